@@ -1,0 +1,33 @@
+"""What the server and the agent on a Kubernetes node tell each other."""
+
+from dataclasses import dataclass, field
+
+from tidecell.messages.signals import Check, NodeSignals
+
+AGENT_PORT = 9471
+
+
+@dataclass(slots=True)
+class HostedPod:
+    attempt: str
+    uid: str
+    online: bool
+    batch: bool  # It gives way to online pods on its node.
+    cpu_request: float
+    cpu_limit: float | None  # What the kubelet holds the whole pod to.
+    quota: float | None = None  # The CPUs that the core holds it to.
+    gpus: list[int] = field(default_factory=list)  # Empty unless Tidecell picked them.
+
+
+@dataclass(slots=True)
+class Roster:
+    """The body of `POST /sample`: every pod that the core has on the node."""
+
+    pods: list[HostedPod]
+
+
+@dataclass(slots=True)
+class AgentReport:
+    signals: NodeSignals
+    checks: list[Check]
+    levels: dict[str, list[list[int]]]  # The GPUs in each cell.
