@@ -16,6 +16,7 @@ DEFAULT_TENANT = "default"
 MAX_TENANT_DEPTH = 8
 
 _WORD = r"[A-Za-z0-9][A-Za-z0-9._-]{0,127}"
+_DNS_LABEL = r"[a-z0-9]([a-z0-9-]{0,61}[a-z0-9])?"
 
 
 class Spec(BaseModel):
@@ -111,6 +112,10 @@ TenantName = Annotated[
             f"a tenant such as studio/moba: up to {MAX_TENANT_DEPTH} names, joined by /",
         )
     ),
+]
+Namespace = Annotated[
+    str,
+    AfterValidator(matching(_DNS_LABEL, "a namespace: use up to 63 small letters, digits and -")),
 ]
 Priority = Annotated[Literal["P0", "P1", "P2", "P3"], BeforeValidator(_as_priority)]
 HostList = Annotated[str, BeforeValidator(_joined_hosts), AfterValidator(_checked_hosts)]

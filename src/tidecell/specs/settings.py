@@ -27,3 +27,5 @@ class Settings(Spec):
     heavy_traffic: Annotated[Rate, Field(gt=0)] = 200_000_000
     keep_off: Seconds = 600.0
     max_outside_gpu_share: Fraction = 0.2
+    node_timeout: Seconds = 60.0
+    gang_timeout: Seconds = 60.0

@@ -4,7 +4,7 @@ from typing import Annotated, Literal
 
 from pydantic import BeforeValidator, Field
 
-from tidecell.specs.base import HostList, Name, Priority, Spec, TenantName, as_list
+from tidecell.specs.base import HostList, Name, Namespace, Priority, Spec, TenantName, as_list
 from tidecell.specs.hardware import Custom
 from tidecell.specs.quantities import Amount, Count, Rate, Size, thousandths
 
@@ -46,3 +46,5 @@ class Tenant(Spec):
     weight: Annotated[float, Field(ge=0, le=1e12)] = 1.0
     max_priority: Priority = "P0"
     max_queued: Count | None = None
+    # On Kubernetes: their pods may use this tenant and those under it.
+    namespaces: Annotated[tuple[Namespace, ...], BeforeValidator(as_list)] = ()
