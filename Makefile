@@ -2,6 +2,7 @@ PYTHON ?= python3
 VENV := .venv
 INSTALLED := $(VENV)/.installed
 TOOLS := $(VENV)/tools
+PROGRAMS := $(if $(shell command -v micromamba),$(TOOLS)/bin/traefik $(TOOLS)/bin/kube-apiserver)
 export PATH := $(CURDIR)/$(VENV)/bin:$(PATH):$(CURDIR)/$(TOOLS)/bin
 
 .PHONY: up test lint bench pin
@@ -10,7 +11,7 @@ export PATH := $(CURDIR)/$(VENV)/bin:$(PATH):$(CURDIR)/$(TOOLS)/bin
 up: $(INSTALLED)
 	$(VENV)/bin/tidecell up examples/game-studio --fake-gpus 4 --state .tidecell --tear-down $(ARGS)
 
-test: $(INSTALLED) $(if $(shell command -v micromamba),$(TOOLS)/bin/traefik)
+test: $(INSTALLED) $(PROGRAMS)
 	$(VENV)/bin/pytest -n auto --maxprocesses 4 --dist loadfile $(ARGS)
 
 lint: $(INSTALLED)
@@ -19,7 +20,7 @@ lint: $(INSTALLED)
 	$(VENV)/bin/mypy
 	$(VENV)/bin/lint-imports
 
-bench: $(INSTALLED)
+bench: $(INSTALLED) $(PROGRAMS)
 	$(VENV)/bin/python -m benchmarks $(ARGS)
 
 # After a change to the dependencies in pyproject.toml.
@@ -35,3 +36,8 @@ $(INSTALLED): pyproject.toml requirements-dev.txt
 # Without it, the one test that needs Traefik is skipped.
 $(TOOLS)/bin/traefik: | $(INSTALLED)
 	-micromamba create --yes --quiet --prefix $(CURDIR)/$(TOOLS) --channel conda-forge 'traefik>=3'
+
+# Without these, tests/kubernetes is skipped.
+$(TOOLS)/bin/kube-apiserver: | $(TOOLS)/bin/traefik
+	-micromamba install --yes --quiet --prefix $(CURDIR)/$(TOOLS) --channel conda-forge \
+		etcd kubernetes-server=1.34 kubernetes-client=1.34

@@ -1,0 +1,125 @@
+"""A pod's container `main`, run as a plain process.
+
+Nothing is mounted. Each volume is a folder, whose path replaces its mount path in the command and
+the variables.
+"""
+
+import os
+import re
+import signal
+import subprocess
+import sys
+import threading
+from base64 import b64decode
+from contextlib import suppress
+from datetime import UTC, datetime
+from pathlib import Path
+
+
+def expand(text, variables):
+    """`$(NAME)` is a variable, if there is one of that name, and `$$` is a dollar."""
+    return re.sub(
+        r"\$\$|\$\(([^)]*)\)",
+        lambda found: "$" if found[1] is None else variables.get(found[1], found[0]),
+        text,
+    )
+
+
+def field(pod, path):
+    if found := re.fullmatch(r"metadata\.(\w+)\['(.*)'\]", path):
+        return pod["metadata"].get(found[1], {}).get(found[2], "")
+    part, name = path.split(".")
+    return pod[part][name]
+
+
+class Container:
+    def __init__(self, plane, pod, folder):
+        self.lines = []  # Each with the time at which it was written.
+        self.ended = threading.Event()
+        self._plane, self._pod, self._folder = plane, pod, folder
+        [main] = (each for each in pod["spec"]["containers"] if each["name"] == "main")
+        volumes = {each["name"]: each for each in pod["spec"].get("volumes", ())}
+        self._mounts = {
+            each["mountPath"]: self._fill(volumes[each["name"]]) / each.get("subPath", "")
+            for each in main.get("volumeMounts", ())
+        }
+        for mount in self._mounts.values():
+            mount.mkdir(parents=True, exist_ok=True)
+        variables = {}
+        for each in main.get("env", ()):
+            variables[each["name"]] = self._value(each, variables)
+        command = [
+            expand(each, variables) for each in main.get("command", []) + main.get("args", [])
+        ]
+        path = os.pathsep.join([str(Path(sys.executable).parent), os.defpath])
+        self._process = subprocess.Popen(
+            [self._mapped(each) for each in command],
+            env={"PATH": path} | {name: self._mapped(value) for name, value in variables.items()},
+            cwd=folder,
+            stdin=subprocess.DEVNULL,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
+            start_new_session=True,
+        )
+        self._reader = threading.Thread(target=self._read, daemon=True)
+        self._reader.start()
+
+    def wait(self):
+        """Its exit code. As in a container, all that it started ends with it."""
+        os.waitid(os.P_PID, self._process.pid, os.WEXITED | os.WNOWAIT)
+        os.killpg(self._process.pid, signal.SIGKILL)
+        self._reader.join()
+        self.ended.set()
+        with self._process:
+            code = self._process.wait()
+        return code if code >= 0 else 128 - code
+
+    def stop(self, grace):
+        for number in (signal.SIGTERM, signal.SIGKILL):
+            if not self.ended.is_set():
+                with suppress(ProcessLookupError):
+                    os.kill(self._process.pid, number)
+            self.ended.wait(grace)
+
+    def _read(self):
+        for line in self._process.stdout:
+            self.lines.append((datetime.now(UTC), line))
+
+    def _value(self, variable, earlier):
+        source = variable.get("valueFrom", {})
+        if reference := source.get("fieldRef"):
+            return field(self._pod, reference["fieldPath"])
+        if reference := source.get("secretKeyRef"):
+            return self._data("secrets", reference["name"])[reference["key"]]
+        return expand(variable.get("value", ""), earlier)
+
+    def _data(self, kind, name):
+        namespace = self._pod["metadata"]["namespace"]
+        data = self._plane.get(f"/api/v1/namespaces/{namespace}/{kind}/{name}")["data"]
+        return {k: b64decode(v).decode() for k, v in data.items()} if kind == "secrets" else data
+
+    def _fill(self, volume):
+        """Claims and host paths outlast the pod, though never at the host's real path."""
+        place, files = Path(self._pod["metadata"]["uid"], volume["name"]), {}
+        if source := volume.get("persistentVolumeClaim"):
+            place = Path("claims", source["claimName"])
+        elif source := volume.get("hostPath"):
+            place = Path(self._pod["spec"]["nodeName"], source["path"].lstrip("/"))
+        elif source := volume.get("secret"):
+            files = self._data("secrets", source["secretName"])
+        elif source := volume.get("configMap"):
+            files = self._data("configmaps", source["name"])
+        elif source := volume.get("downwardAPI"):
+            files = {
+                i["path"]: field(self._pod, i["fieldRef"]["fieldPath"]) for i in source["items"]
+            }
+        (self._folder / place).mkdir(parents=True, exist_ok=True)
+        for name, text in files.items():
+            (self._folder / place / name).write_text(text)
+        return self._folder / place
+
+    def _mapped(self, text):
+        if not self._mounts:
+            return text
+        paths = "|".join(map(re.escape, sorted(self._mounts, key=len, reverse=True)))
+        return re.sub(rf"(?<![\w/.-])({paths})(?![\w.-])", lambda m: str(self._mounts[m[1]]), text)

@@ -1,0 +1,159 @@
+"""A stand-in for every node's kubelet. It admits any pod, and leaves checking to the audit."""
+
+import hashlib
+import ipaddress
+import itertools
+import random
+import threading
+import time
+from contextlib import suppress
+from datetime import UTC, datetime
+from urllib.parse import parse_qsl, urlsplit
+
+import httpx
+
+from tests.kubernetes import https
+from tests.kubernetes.audit import holds_a_node, node_of
+from tests.kubernetes.containers import Container
+
+RUNNABLE = "local/"  # Pods of other images only pretend to run.
+_DYING = 0.2  # Seconds, so that the audit sees a pod that is bound before its victim has gone.
+
+
+def _now():
+    return datetime.now(UTC).strftime("%Y-%m-%dT%H:%M:%SZ")
+
+
+def path_of(pod):
+    return "/api/v1/namespaces/{namespace}/pods/{name}".format_map(pod["metadata"])
+
+
+def _in_background(function, *arguments):
+    def call():
+        with suppress(httpx.TransportError):  # A test has killed the API server.
+            function(*arguments)
+
+    threading.Thread(target=call, daemon=True).start()
+
+
+class Kubelet:
+    """Listens to a watch."""
+
+    def __init__(self, plane, folder):
+        self.folder = folder
+        self.silent = set()  # Nodes that are lost.
+        self.pushes = {}  # What a test has pushed over a tag, which changes its digest.
+        self._plane = plane
+        self._containers = {}
+        self._begun, self._stopping = set(), set()
+        # A block of its own, since tests run side by side and their pods use the same ports.
+        first = ipaddress.ip_address("127.1.0.1") + (random.randrange(60_000) << 8)
+        self._addresses = (str(first + number) for number in itertools.count())
+        self._server = https.Server(plane, self._logs)
+
+    def status(self):
+        """Where the API server finds it."""
+        return {
+            "addresses": [{"type": "InternalIP", "address": "127.0.0.1"}],
+            "daemonEndpoints": {"kubeletEndpoint": {"Port": self._server.server_port}},
+        }
+
+    def __call__(self, old, new):
+        pod = new or old
+        uid = pod["metadata"]["uid"]
+        if not new:
+            if container := self._containers.get(uid):
+                _in_background(container.stop, 0)
+        elif not node_of(pod) or node_of(pod) in self.silent:
+            return
+        elif "deletionTimestamp" in pod["metadata"]:
+            if uid not in self._stopping:
+                self._stopping.add(uid)
+                _in_background(self._stop, pod)
+        elif uid not in self._begun:
+            self._begun.add(uid)
+            self._start(pod)
+
+    def end(self, pod, code=0, reason=None):
+        reason = reason or ("Error" if code else "Completed")
+        state = {"terminated": {"exitCode": code, "reason": reason, "finishedAt": _now()}}
+        self._report(pod, "Failed" if code else "Succeeded", state)
+
+    def reset(self):
+        self.silent.clear()
+        self.pushes.clear()
+        for container in list(self._containers.values()):
+            container.stop(0)
+
+    def close(self):
+        self.reset()
+        self._server.close()
+
+    def image_id(self, image):
+        name, _, digest = image.partition("@")
+        content = self.pushes.get(image, image).encode()
+        return f"{name.split(':')[0]}@{digest or 'sha256:' + hashlib.sha256(content).hexdigest()}"
+
+    def _start(self, pod):
+        address = next(self._addresses)
+        status = {"podIP": address, "hostIP": "127.0.0.1", "startTime": _now()}
+        container = None
+        if any(each["image"].startswith(RUNNABLE) for each in pod["spec"]["containers"]):
+            container = Container(self._plane, pod | {"status": status}, self.folder)
+            self._containers[pod["metadata"]["uid"]] = container
+        self._report(pod, "Running", {"running": {"startedAt": _now()}}, **status)
+        if container:
+            _in_background(self._attend, pod, container)
+
+    def _attend(self, pod, container):
+        self.end(pod, container.wait())
+
+    def _stop(self, pod):
+        if container := self._containers.get(pod["metadata"]["uid"]):
+            container.stop(pod["metadata"]["deletionGracePeriodSeconds"])
+            while (now := self._plane.api.get(path_of(pod))).is_success and holds_a_node(
+                now.json()
+            ):
+                time.sleep(0.02)
+        elif holds_a_node(pod):
+            time.sleep(_DYING)
+            self.end(pod, 143)
+        options = {"gracePeriodSeconds": 0, "preconditions": {"uid": pod["metadata"]["uid"]}}
+        self._plane.api.request("DELETE", path_of(pod), json=options)
+
+    def _report(self, pod, phase, state, **more):
+        ready = phase == "Running"
+        containers = [
+            {
+                "name": each["name"],
+                "image": each["image"],
+                "imageID": self.image_id(each["image"]),
+                "ready": ready,
+                "restartCount": 0,
+                "state": state,
+            }
+            for each in pod["spec"]["containers"]
+        ]
+        conditions = [
+            {"type": kind, "status": str(ready), "lastTransitionTime": _now()}
+            for kind in ("ContainersReady", "Ready")
+        ]
+        status = {"phase": phase, "conditions": conditions, "containerStatuses": containers} | more
+        body = {"metadata": {"uid": pod["metadata"]["uid"]}, "status": status}
+        self._plane.patch(f"{path_of(pod)}/status", body)
+
+    def _logs(self, url, _):
+        """`/containerLogs/NAMESPACE/POD/CONTAINER`."""
+        namespace, name, _ = urlsplit(url).path.split("/")[2:]
+        query = dict(parse_qsl(urlsplit(url).query))
+        pod = self._plane.get(f"/api/v1/namespaces/{namespace}/pods/{name}")
+        container = self._containers.get(pod["metadata"]["uid"])
+        since = datetime.fromisoformat(query.get("sinceTime", "2000-01-01T00:00:00Z"))
+        sent, last = 0, container is None
+        while not last:
+            last = query.get("follow") != "true" or container.ended.wait(0.02)
+            for written, line in container.lines[sent:]:
+                sent += 1
+                stamp = written.strftime("%Y-%m-%dT%H:%M:%S.%f000Z ").encode()
+                if written >= since:
+                    yield stamp + line if query.get("timestamps") == "true" else line
