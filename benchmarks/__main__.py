@@ -2,10 +2,16 @@
 
 import argparse
 
-from benchmarks import colocation, core, serving, tides
+from benchmarks import colocation, core, kubernetes, serving, tides
 from tidecell.cli import collect_garbage_seldom
 
-PARTS = {"core": core, "serving": serving, "tides": tides, "colocation": colocation}
+PARTS = {
+    "core": core,
+    "serving": serving,
+    "tides": tides,
+    "colocation": colocation,
+    "kubernetes": kubernetes,
+}
 
 parser = argparse.ArgumentParser(prog="python -m benchmarks")
 parser.add_argument("part", nargs="?", choices=PARTS, help="all of them, if none is given")
