@@ -8,7 +8,9 @@ import typer
 
 from tidecell.cli import cluster, colocation, jobs, services
 from tidecell.cli.describe import describe
+from tidecell.cli.export import exporting
 from tidecell.cli.get import get
+from tidecell.cli.node import node
 from tidecell.cli.run import run
 from tidecell.cli.simulate import simulate
 from tidecell.cli.terminal import note
@@ -39,6 +41,8 @@ for _admin_command in (
     colocation.doctor,
 ):
     app.command(rich_help_panel="Cluster")(_admin_command)
+app.command(rich_help_panel="Kubernetes")(node)
+app.add_typer(exporting, name="export", rich_help_panel="Kubernetes")
 
 
 def _print_version(asked: bool) -> None:

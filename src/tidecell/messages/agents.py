@@ -5,6 +5,8 @@ from dataclasses import dataclass, field
 from tidecell.messages.signals import Check, NodeSignals
 
 AGENT_PORT = 9471
+AGENT_PATIENCE = 60.0  # Seconds without a roster, after which an agent lifts all that it holds.
+MAX_ROSTER_BYTES = 2**20
 
 
 @dataclass(slots=True)
@@ -17,6 +19,7 @@ class HostedPod:
     cpu_limit: float | None  # What the kubelet holds the whole pod to.
     quota: float | None = None  # The CPUs that the core holds it to.
     gpus: list[int] = field(default_factory=list)  # Empty unless Tidecell picked them.
+    memory: int | None = None  # What the core has booked for it.
 
 
 @dataclass(slots=True)

@@ -12,6 +12,10 @@ from hashlib import blake2b
 from itertools import product
 from pathlib import Path
 
+# The files, by version.
+QUOTA = {1: "cpu.cfs_quota_us", 2: "cpu.max"}
+WEIGHT = {1: "cpu.shares", 2: "cpu.weight"}
+
 _CONTROLLERS = ("cpu", "memory")
 _OWN_LEAF = "tidecell-server"
 _PERIOD = 100_000  # Microseconds.
@@ -25,7 +29,7 @@ class Cgroups:
         self.has_idle = False
         self._label = label
         mount = root / "sys/fs/cgroup"
-        self.version = 2 if (mount / "cgroup.controllers").exists() else 1
+        self.version = version_of(mount)
         for controller, own in _own_groups(root, mount, self.version).items():
             try:
                 self.parents[controller] = self._try(controller, own, only_look)
@@ -59,11 +63,7 @@ class Cgroups:
                     remove(leaf)
 
     def set_quota(self, leaf: Path, cpus: float | None) -> None:
-        quota = None if cpus is None else max(1000, round(cpus * _PERIOD))
-        if self.version == 2:
-            _write(leaf / "cpu.max", f"{quota or 'max'} {_PERIOD}")
-        else:
-            _write(leaf / "cpu.cfs_quota_us", quota or -1)
+        _write(leaf / QUOTA[self.version], quota_text(self.version, cpus))
 
     def _branch(self, controller: str, batch: bool) -> Path:
         return self.parents[controller] / f"tidecell-{self._label}-{'batch' if batch else 'firm'}"
@@ -82,12 +82,7 @@ class Cgroups:
         if self.has_idle:
             _write(group / "cpu.idle", int(weight is None))
         if weight is not None or not self.has_idle:
-            name, one, least, most = (
-                ("cpu.weight", 100, 1, 10_000)
-                if self.version == 2
-                else ("cpu.shares", 1024, 2, 2**18)
-            )
-            _write(group / name, min(most, max(least, round((weight or 0) * one))))
+            _write(group / WEIGHT[self.version], weight_text(self.version, weight or 0))
 
     def _try(self, controller: str, own: Path, only_look: bool) -> Path:
         if self.version == 2:
@@ -98,6 +93,20 @@ class Cgroups:
         self.has_idle |= (trial / "cpu.idle").exists()
         trial.rmdir()
         return own
+
+
+def version_of(mount: Path) -> int:
+    return 2 if (mount / "cgroup.controllers").exists() else 1
+
+
+def quota_text(version: int, cpus: float | None, period: int = _PERIOD) -> str:
+    quota = None if cpus is None else max(1000, round(cpus * period))
+    return f"{quota or 'max'} {period}" if version == 2 else str(quota or -1)
+
+
+def weight_text(version: int, cpus: float) -> str:
+    one, least, most = (100, 1, 10_000) if version == 2 else (1024, 2, 2**18)
+    return str(min(most, max(least, round(cpus * one))))
 
 
 def label_of(folder: Path) -> str:

@@ -3,6 +3,7 @@
 import ctypes
 import os
 import platform
+import resource
 import struct
 from collections.abc import Iterable
 
@@ -15,6 +16,7 @@ _WITH_TIMES = 3
 _INHERITED_BY_USER_CODE = 1 << 1 | 1 << 5 | 1 << 6  # inherit, exclude_kernel, exclude_hv
 _CLOSE_ON_EXEC = 8
 _MAX_THREADS = 64
+_OPEN_FILES = 65536
 
 _libc = ctypes.CDLL(None, use_errno=True)
 
@@ -53,6 +55,12 @@ def why_missing(events: tuple[Event, ...] = HARDWARE) -> str | None:
     except OSError:
         return "this CPU, or virtual machine, has no counters"
     return None
+
+
+def allow_open_files() -> None:
+    """Each counter of each thread is one."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(hard, _OPEN_FILES)), hard))
 
 
 def _open(event: Event, thread: int) -> int:

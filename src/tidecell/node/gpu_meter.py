@@ -24,12 +24,19 @@ class GpuMeter:
                 with suppress(pynvml.NVMLError):
                     self._handles[gpu] = pynvml.nvmlDeviceGetHandleByUUID(uuid)
 
-    def measure(self, users: Mapping[int, Collection[int]]) -> list[GpuSignals]:
-        """`users` has the processes of the replicas on each GPU that has some."""
-        return [_measure(gpu, handle, users.get(gpu)) for gpu, handle in self._handles.items()]
+    def measure(
+        self, users: Mapping[int, Collection[int]], insiders: Collection[int] = ()
+    ) -> list[GpuSignals]:
+        """`users` has the processes of the replicas on each GPU that has some.
+
+        What `insiders` hold is not outside use either, on any GPU.
+        """
+        return [_measure(gpu, h, users.get(gpu), insiders) for gpu, h in self._handles.items()]
 
 
-def _measure(gpu: int, handle: Any, ours: Collection[int] | None) -> GpuSignals:
+def _measure(
+    gpu: int, handle: Any, ours: Collection[int] | None, insiders: Collection[int]
+) -> GpuSignals:
     if handle is None:
         return GpuSignals(gpu, fault="it is no longer found")
     signals = GpuSignals(gpu)
@@ -46,10 +53,14 @@ def _measure(gpu: int, handle: Any, ours: Collection[int] | None) -> GpuSignals:
         signals.busy, signals.memory_busy = rates.gpu / 100, rates.memory / 100
     if memory := ask(pynvml.nvmlDeviceGetMemoryInfo):
         signals.memory_used = memory.used
-    listed = ask(pynvml.nvmlDeviceGetComputeRunningProcesses) or ()
-    held = [each.usedGpuMemory for each in listed if each.pid in (ours or ())]
+    listed = list(ask(pynvml.nvmlDeviceGetComputeRunningProcesses) or ())
+    if insiders:
+        computing = {each.pid for each in listed}
+        drawing = ask(pynvml.nvmlDeviceGetGraphicsRunningProcesses) or ()
+        listed += [each for each in drawing if each.pid not in computing]
+    held = [e.usedGpuMemory for e in listed if e.pid in (ours or ()) or e.pid in insiders]
     # In a container, or under MPS, ours are not listed and cannot be told from the rest.
-    if signals.memory_used is not None and (ours is None or (held and None not in held)):
+    if signals.memory_used is not None and None not in held and (ours is None or held):
         signals.outside_memory = max(0, signals.memory_used - sum(held))
     rows = ask(pynvml.nvmlDeviceGetRemappedRows)
     uncorrected = pynvml.NVML_MEMORY_ERROR_TYPE_UNCORRECTED, pynvml.NVML_VOLATILE_ECC

@@ -3,7 +3,7 @@
 import re
 import time
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Hashable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -15,10 +15,13 @@ from tidecell.node import counters, processes
 from tidecell.node.processes import Process, Trees
 from tidecell.node.sockets import bytes_by_socket
 
+NETWORK = "Network traffic"  # The name of a check.
+
+_BY_SOCKETS = "TCP, by the kernel's socket diagnostics"
 _CACHE_LINE = 64
 _LEAST_RUN = 2_000_000  # Nanoseconds. A ratio over less than this is noise.
 _LEAST_INSTRUCTIONS = 1e6
-_UNRECLAIMABLE = re.compile(rb"^(?:anon|rss|shmem) (\d+)$", re.MULTILINE)
+_UNRECLAIMABLE = re.compile(rb"^(?:total_)?(anon|rss|shmem) (\d+)$", re.MULTILINE)
 
 _Totals = dict[str, float]
 
@@ -32,8 +35,20 @@ class Target:
 
 
 @dataclass(slots=True)
+class Usage:
+    """One replica now. Its totals may have `cpu`, in seconds, and `disk` and `network` bytes."""
+
+    origin: Hashable  # When this changes, the replica is measured afresh.
+    pids: list[int]
+    totals: _Totals
+    memory: int | None
+    online: bool
+    witness: int | None  # If we may see this process's sockets, the replica's are its traffic.
+
+
+@dataclass(slots=True)
 class _Past:
-    root: int
+    origin: Hashable
     totals: _Totals = field(default_factory=dict)
     schedules: dict[int, tuple[int, int]] = field(default_factory=dict)
     counts: counters.Counters | None = None
@@ -57,16 +72,20 @@ class Meter:
         self._time = 0.0
 
     def measure(self, targets: Mapping[str, Target]) -> NodeSignals:
+        trees = self._trees.under({target.root for target in targets.values()})
+        usages = {a: _usage(t, trees[t.root]) for a, t in targets.items() if t.root in trees}
+        return self.compare(usages, _network_total())
+
+    def compare(self, usages: Mapping[str, Usage], network: int | None) -> NodeSignals:
+        """`network` is the bytes that the machine has carried so far."""
         now = time.monotonic()
         seconds, self._time = now - self._time, now
-        trees = self._trees.under({target.root for target in targets.values()})
-        alive = {attempt: target for attempt, target in targets.items() if target.root in trees}
         self.forget(
-            {a for a, past in self._pasts.items() if a not in alive or alive[a].root != past.root}
+            {a for a, p in self._pasts.items() if a not in usages or usages[a].origin != p.origin}
         )
-        self.pids = {a: {p.pid for p in trees[t.root][t.is_supervisor :]} for a, t in alive.items()}
-        fresh = alive.keys() - self._pasts.keys()
-        replicas = [self._replica(a, t, trees[t.root], seconds) for a, t in alive.items()]
+        self.pids = {attempt: set(usage.pids) for attempt, usage in usages.items()}
+        fresh = usages.keys() - self._pasts.keys()
+        replicas = [self._replica(attempt, usage, seconds) for attempt, usage in usages.items()]
         carried = self._carried()
         for each in replicas:
             if (
@@ -76,6 +95,8 @@ class Meter:
             ):
                 each.network = carried[each.attempt] / seconds
         totals, memory = _machine_totals(), psutil.virtual_memory()
+        if network is not None:
+            totals["network"] = network
         rates, self._totals = _rates(self._totals, totals, seconds), totals
         return NodeSignals(
             self._node,
@@ -95,13 +116,12 @@ class Meter:
             if held := self._pasts.pop(attempt).counts:
                 held.close()
 
-    def checks(self) -> list[Check]:
+    def checks(self, network: Check | None = None) -> list[Check]:
         pressure, queue = "cpu" in _machine_totals(), bool(processes.read("/proc/self/schedstat"))
-        network = bytes_by_socket() is not None
         return [
             Check("Run-queue delay", queue, "/proc/PID/schedstat"),
             Check("Pressure", pressure, "/proc/pressure" if pressure else "boot with psi=1"),
-            Check("Network traffic", network, "TCP, by the kernel's socket diagnostics"),
+            network or Check(NETWORK, bytes_by_socket() is not None, _BY_SOCKETS),
             Check(
                 "CPI and cache misses",
                 not self._no_counters,
@@ -109,38 +129,40 @@ class Meter:
             ),
         ]
 
-    def _replica(
-        self, attempt: str, target: Target, tree: list[Process], seconds: float
-    ) -> ReplicaSignals:
-        own = tree[target.is_supervisor :]
+    def _replica(self, attempt: str, usage: Usage, seconds: float) -> ReplicaSignals:
         if not (past := self._pasts.get(attempt)):
-            past = self._pasts[attempt] = _Past(target.root)
-            past.sees_sockets = processes.sockets_of(target.root) is not None
-        if own and not (past.counts or self._no_counters):
+            past = self._pasts[attempt] = _Past(usage.origin)
+            past.sees_sockets = (
+                usage.witness is not None and processes.sockets_of(usage.witness) is not None
+            )
+        if usage.pids and not (past.counts or self._no_counters):
             with suppress(OSError):
-                threads = (thread for each in own for thread in processes.threads_of(each.pid))
+                threads = (thread for pid in usage.pids for thread in processes.threads_of(pid))
                 past.counts = counters.Counters(threads, self._events)
-        totals = {"cpu": sum(each.cpu for each in tree)}
-        if disk := [n for each in tree if (n := processes.disk_bytes_of(each.pid)) is not None]:
-            totals["disk"] = sum(disk)
+        totals = dict(usage.totals)
         if past.counts:
             totals |= zip(("cycles", "instructions", "misses"), past.counts.totals(), strict=True)
         rates, past.totals = _rates(past.totals, totals, seconds), totals
         signals = ReplicaSignals(
-            attempt, rates.get("cpu"), _memory(target, own), disk=rates.get("disk")
+            attempt,
+            rates.get("cpu"),
+            usage.memory,
+            network=rates.get("network"),
+            disk=rates.get("disk"),
         )
         if "misses" in rates:
             signals.memory_bandwidth = rates["misses"] * _CACHE_LINE
             if rates.get("instructions", 0) * seconds >= _LEAST_INSTRUCTIONS and "cycles" in rates:
                 signals.cpi = rates["cycles"] / rates["instructions"]
                 signals.cache_misses = 1000 * rates["misses"] / rates["instructions"]
-        if target.online:
-            signals.run_queue_delay = _run_queue(past, own)
+        if usage.online:
+            signals.run_queue_delay = _run_queue(past, usage.pids)
         return signals
 
     def _carried(self) -> Counter[str | None] | None:
         """The bytes of each replica's connections since the sample before."""
-        before, now = self._sockets, bytes_by_socket() if self.pids else None
+        wanted = any(past.sees_sockets for past in self._pasts.values())
+        before, now = self._sockets, bytes_by_socket() if wanted else None
         self._sockets = now
         if before is None or now is None:
             return None
@@ -151,7 +173,7 @@ class Meter:
         if moved.keys() - self._owners.keys():
             self._owners = dict.fromkeys(now)
             for attempt, pids in self.pids.items():
-                for pid in pids:
+                for pid in pids if self._pasts[attempt].sees_sockets else ():
                     self._owners |= dict.fromkeys(processes.sockets_of(pid) or (), attempt)
         carried = Counter[str | None]()
         for inode, count in moved.items():
@@ -159,9 +181,19 @@ class Meter:
         return carried
 
 
-def _run_queue(past: _Past, own: list[Process]) -> float | None:
+def _usage(target: Target, tree: list[Process]) -> Usage:
+    own = tree[target.is_supervisor :]
+    totals = {"cpu": sum(each.cpu for each in tree)}
+    if disk := [n for each in tree if (n := processes.disk_bytes_of(each.pid)) is not None]:
+        totals["disk"] = sum(disk)
+    memory = memory_of(target.memory_group, own, target.online)
+    pids = [each.pid for each in own]
+    return Usage(target.root, pids, totals, memory, target.online, witness=target.root)
+
+
+def _run_queue(past: _Past, pids: list[int]) -> float | None:
     before = past.schedules
-    past.schedules = dict(each for process in own for each in processes.schedules_of(process.pid))
+    past.schedules = dict(each for pid in pids for each in processes.schedules_of(pid))
     ran = waited = 0
     for thread, (run, wait) in past.schedules.items() if before else ():
         ran += run - before.get(thread, (0, 0))[0]
@@ -169,12 +201,14 @@ def _run_queue(past: _Past, own: list[Process]) -> float | None:
     return waited / ran if ran >= _LEAST_RUN and waited >= 0 else None
 
 
-def _memory(target: Target, own: list[Process]) -> int:
+def memory_of(group: str | Path | None, own: list[Process], online: bool) -> int:
     """Its group counts shared pages once, and leaves out the files that the kernel can drop."""
     resident = sum(each.resident for each in own)
-    if target.memory_group and (stat := processes.read(f"{target.memory_group}/memory.stat")):
+    if group and (stat := processes.read(f"{group}/memory.stat")):
+        # Version 1 gives each amount again as a total, with the groups beneath. That comes last.
+        amounts = dict(_UNRECLAIMABLE.findall(stat))
         # A service that has mapped its weights cannot do without those either.
-        return max(sum(map(int, _UNRECLAIMABLE.findall(stat))), resident * target.online)
+        return max(sum(map(int, amounts.values())), resident * online)
     return resident
 
 
@@ -189,15 +223,17 @@ def _machine_totals() -> _Totals:
     for name in ("cpu", "memory", "io"):
         if found := re.search(rb"total=(\d+)", processes.read(f"/proc/pressure/{name}")):
             totals[name] = int(found[1]) / 1e6
-    with suppress(OSError):
-        cards = psutil.net_io_counters(pernic=True)
-        totals["network"] = sum(
-            n.bytes_sent + n.bytes_recv for name, n in cards.items() if name != "lo"
-        )
     with suppress(OSError, NotImplementedError):
         if disks := psutil.disk_io_counters():
             totals["disk"] = disks.read_bytes + disks.write_bytes
     return totals
+
+
+def _network_total() -> int | None:
+    with suppress(OSError):
+        cards = psutil.net_io_counters(pernic=True)
+        return sum(n.bytes_sent + n.bytes_recv for name, n in cards.items() if name != "lo")
+    return None
 
 
 def _cpu_model() -> str:

@@ -24,7 +24,7 @@ class Trees:
         """Each root that still runs, followed by its descendants."""
         pids = {int(name) for name in os.listdir("/proc") if name.isdigit()}
         strangers = self._strangers & pids if self._roots.issuperset(roots) else set()
-        known = {each.pid: each for each in map(_process, pids - strangers) if each}
+        known = {each.pid: each for each in map(process_of, pids - strangers) if each}
         children: dict[int, list[Process]] = {}
         for each in known.values():
             if each.pid not in roots:
@@ -95,7 +95,7 @@ def read(path: str) -> bytes:
         return b""
 
 
-def _process(pid: int) -> Process | None:
+def process_of(pid: int) -> Process | None:
     words = read(f"/proc/{pid}/stat").rpartition(b")")[2].split()
     if not words:
         return None
