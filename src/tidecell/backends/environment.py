@@ -5,7 +5,7 @@ import re
 from collections.abc import Mapping
 
 from tidecell.messages.actions import Launch
-from tidecell.specs import FromFile
+from tidecell.specs import FromFile, FromSecret
 
 # What a job gets from the server when its submitter sent no environment.
 _BASICS = ("PATH", "HOME", "LANG", "USER")
@@ -23,12 +23,12 @@ def inheritable(environment: Mapping[str, str]) -> dict[str, str]:
 
 def variables_of(
     launch: Launch, submitters: Mapping[str, str] | None, addresses: dict[str, list[str]]
-) -> dict[str, str | FromFile]:
+) -> dict[str, str | FromFile | FromSecret]:
     """The submitter's, under the job's and the role's, under those that describe the replica."""
     if submitters is None:
         submitters = {name: os.environ[name] for name in _BASICS if name in os.environ}
     job = launch.job
-    variables: dict[str, str | FromFile] = {
+    variables: dict[str, str | FromFile | FromSecret] = {
         "PYTHONUNBUFFERED": "1",
         **inheritable(submitters),
         "OMP_NUM_THREADS": str(max(1, launch.cpu // 1000)),

@@ -39,6 +39,7 @@ def run(
     priority: Annotated[Text, _field("P0 to P3; P2 by default.", "P")] = None,
     pool: Annotated[Text, _field("The pool of nodes.", "NAME")] = None,
     workdir: Annotated[Text, _field("By default, the current folder.", "DIR")] = None,
+    image: Annotated[Text, _field("On Kubernetes, what it runs in.", "IMAGE", "--image")] = None,
     env: Annotated[Texts, _field("Set a variable.", "NAME=VALUE", "--env", "-e")] = None,
     replicas: Annotated[Text, _field("A count, or a range such as 2..8.", "N")] = None,
     array: Annotated[Text, _field("That many jobs, or one for each of 1..9.", "N")] = None,

@@ -16,12 +16,13 @@ from tidecell.specs.files import KINDS, first_fault
 
 
 def job_of(command: Any, fields: dict[str, Any]) -> Job:
-    """A job in the caller's folder. Resources may be given beside the other fields."""
+    """A job in the caller's folder, or in its image. Resources may be beside the other fields."""
     fields = {name: value for name, value in fields.items() if value is not None}
     resources = {name: fields.pop(name) for name in Resources.model_fields if name in fields}
     data = {"name": _name_for(command), "command": command} | fields
     try:
-        data["workdir"] = str(Path(fields.get("workdir", ".")).absolute())
+        if "image" not in fields:
+            data["workdir"] = str(Path(fields.get("workdir", ".")).absolute())
     except FileNotFoundError:
         raise InputError("the current folder no longer exists") from None
     if resources:

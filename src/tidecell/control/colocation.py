@@ -47,7 +47,7 @@ class Colocation:
             job = replica.workload.record.job
             cluster.traffic.observe(job, each.cpu or 0.0, each.network, each.disk)
             replica.workload.heavy = cluster.traffic.heavy_in(job)
-        harvesting.lend(engine, node, watch, measured)
+        harvesting.lend(engine, node, watch, measured, signals.can_harvest)
         self._protect(engine, node, signals, measured, samples)
         _send_quotas(engine, node, watch)
         watch.note(now, signals, measured, samples)

@@ -10,7 +10,7 @@ from tidecell.control.calendar import Calendar
 from tidecell.control.colocation import Colocation
 from tidecell.control.naming import members_of
 from tidecell.control.steering import Steering
-from tidecell.engine import records, status
+from tidecell.engine import budgets, guests, records, status
 from tidecell.engine.cautions import cautions_of
 from tidecell.engine.datasets import forget_outdated
 from tidecell.engine.engine import Engine
@@ -102,7 +102,7 @@ class Core:
                 )
                 watch.scaler.planner = Planner(message.state)
             case inputs.Scale():
-                deployments.scale(engine, message.service, message.replicas)
+                deployments.scale(engine, message)
             case inputs.DeleteService():
                 deployments.delete(engine, message.service)
                 self._calendar.next_edge = -inf
@@ -110,6 +110,19 @@ class Core:
                 self._calendar.approve(engine, message.event, message.replicas)
             case inputs.DeleteEvent():
                 self._calendar.remove(message.event)
+            case inputs.Welcome():
+                guests.welcome(engine, message)
+            case inputs.Disown():
+                guests.disown(engine, engine.workload(message.workload), message.reason)
+            case inputs.NodeReport():
+                was = engine.cluster.node(message.node).room.blocked
+                engine.health.report(message)
+                if was != engine.cluster.node(message.node).room.blocked:
+                    self._calendar.check_bookings(engine)
+            case inputs.SetTerms():
+                engine.cluster.fences.take(engine, message)
+            case inputs.Spared():
+                budgets.reprieve(engine, message)
             case _:
                 assert_never(message)
 
@@ -135,6 +148,8 @@ class Core:
         return [event.reason for event in events if isinstance(event, Notice) and event.alert]
 
     def next_timer(self) -> float | None:
+        if self._engine.cluster.fences.are_stale:
+            return self._engine.journal.now
         timer = self._engine.agenda.next_time()
         soonest = min(
             self._steering.wake_at, self._calendar.next_edge, inf if timer is None else timer
@@ -191,6 +206,17 @@ class Core:
         if not found.replicas and len(engine.cluster.workloads) <= _MAX_WORKLOADS_FORESEEN:
             explanation.estimated_start = self._foresee_start(workload, engine.journal.now)
         return explanation
+
+    def reason(self, workload: int, now: float) -> Reason:
+        """The part of `explain` that is quick to work out."""
+        engine = self._at(now)
+        return explain(engine, engine.workload(workload), remedy=False).reason
+
+    def lacking_terms(self) -> list[WorkloadRecord]:
+        """The workloads that `SetTerms` has yet to name. Read the records, and keep none."""
+        fences = self._engine.cluster.fences
+        fences.enforce(self._engine)
+        return [workload.record for workload in fences.unknown]
 
     def rehearse(self, message: inputs.Input, now: float) -> "tuple[Core, list[Event]]":
         """A copy that has taken the input, and what it did, its victims exiting at once."""
@@ -293,6 +319,7 @@ class Core:
         outdated = forget_outdated(snapshot.conditions, self.configuration, configuration)
         new = Engine(snapshot, old.journal.now)
         new.journal.actions += outdated
+        new.cluster.fences.succeed(old.cluster.fences, new)
         known = cautions_of(old.cluster)
         for caution in cautions_of(new.cluster):
             if caution not in known:

@@ -3,7 +3,7 @@
 from tidecell.engine.admission import never_serves, pool_for
 from tidecell.engine.engine import Engine
 from tidecell.engine.fleet import Fleet
-from tidecell.messages.inputs import Deployment
+from tidecell.messages.inputs import Deployment, Scale
 from tidecell.messages.reasons import Reason, RefusedError
 from tidecell.messages.services import Revision, ServiceRecord
 from tidecell.policies import rollouts
@@ -29,6 +29,9 @@ def deploy(engine: Engine, deployment: Deployment) -> Fleet:
     if fleet and pool != fleet.record.pool:
         message = f"{service.name} is in pool {fleet.record.pool}; delete it to move it"
         raise RefusedError(Reason("in_use", message), subject)
+    if fleet and fleet.service.deployment != service.deployment:
+        message = f"{service.name} cannot change which Deployment it adopts; delete it first"
+        raise RefusedError(Reason("in_use", message), subject)
     if reason := never_serves(cluster, service, pool, max(1, service.replicas.low)):
         reason.message = f"{service.name} can never run: {reason.message}"
         raise RefusedError(reason, subject)
@@ -43,9 +46,18 @@ def deploy(engine: Engine, deployment: Deployment) -> Fleet:
     return fleet
 
 
-def scale(engine: Engine, service: int, replicas: int) -> None:
-    fleet = fleet_of(engine, service)
-    low, high = fleet.service.replicas
+def scale(engine: Engine, asked: Scale) -> None:
+    fleet, replicas = fleet_of(engine, asked.service), asked.replicas
+    (low, high), adopt = fleet.service.replicas, fleet.service.adopt
+    if asked.found:
+        bounded = min(fleet.service.most, max(low, replicas))
+        fleet.record.size = bounded if adopt and adopt.scale else replicas
+        fleet.record.reason = Reason("found", "its Deployment has that many")
+        engine.journal.stir(fleet)
+        return
+    if adopt and adopt.deployment and not adopt.scale:
+        message = f"{fleet} leaves its Deployment's replicas alone; give its adopt scale: true"
+        raise RefusedError(Reason("not_scaled", message))
     if fleet.service.scales_itself:
         message = f"{fleet} scales by itself; give it autoscale: false, or change its replicas"
         raise RefusedError(Reason("autoscaled", message))
@@ -97,6 +109,8 @@ def _check_names(engine: Engine, deployment: Deployment, service: Service) -> No
             stopping = f"{other} is still stopping; try again once it has gone"
             alike = f"{service.key} and {other} would both be the host {service.host}"
             message = stopping if other.record.deleted else alike
+        elif service.deployment and other.service.deployment == service.deployment:
+            message = f"{other} has adopted {service.deployment} already"
         elif deployment.port and other.record.port == deployment.port and not other.record.deleted:
             message = f"port {deployment.port} is that of {other}"
     if message:

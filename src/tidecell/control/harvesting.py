@@ -20,10 +20,12 @@ _RESERVE, _TIGHT = 0.05, 0.25  # Of a node's memory.
 _SAMPLES_AHEAD = 12
 
 
-def lend(engine: Engine, node: Node, watch: NodeWatch, measured: Measured) -> None:
+def lend(engine: Engine, node: Node, watch: NodeWatch, measured: Measured, allowed: bool) -> None:
     margin, unused = engine.cluster.settings.harvest_margin, {}
+    # A guest on loan would be left on the harvest when seats are taken, which a kubelet refuses.
+    allowed = allowed and not any(replica.workload.record.guest for replica in node.loans)
     for replica in measured:
-        cpu, memory = _lendable_part(replica)
+        cpu, memory = _lendable_part(replica) if allowed else (0, 0)
         unused[replica] = watch.replicas[replica.attempt].slack.lendable(cpu, memory, margin)
     older = (replica for replica in unused if (replica.launched_at or 0.0) < watch.began)
     if watch.samples < WINDOW and any(any(unused[replica]) for replica in older):

@@ -29,7 +29,7 @@ def admit(cluster: Cluster, submissions: Iterable[Submission], now: float) -> li
         job = each.job
         subject = ("Job", each.array or job.name)
         name = (job.tenant, job.name)
-        if other := cluster.names.get(name) or admitted.get(name):
+        if not each.guest and (other := cluster.names.get(name) or admitted.get(name)):
             message = f"tenant {job.tenant} already has an unfinished job named {job.name}"
             raise RefusedError(Reason("name_taken", message, {"job": other.id}), subject)
         if cluster.fleets and any(str(f) == "/".join(name) for f in cluster.fleets.values()):
@@ -45,7 +45,7 @@ def admit(cluster: Cluster, submissions: Iterable[Submission], now: float) -> li
         record = WorkloadRecord(
             each.id, job, pool, now, each.after, each.array, each.array_index, each.online
         )
-        record.waiting_since = now
+        record.waiting_since, record.guest = now, each.guest
         workload = Workload(record, shape_of(job, each.online), cluster.queue(job.tenant, pool))
         key = (workload.shape, workload.priority, workload.may_borrow, workload.online)
         if key not in workload.queue.admitted:

@@ -128,12 +128,13 @@ class Arrivals:
             replica.demand.card_memory,
             service is not None and service.whole_cores,
             service.adopt if service else None,
+            record.guest[replica.role.name][replica.index] if record.guest else None,
         )
 
     def _launch(self, workload: Workload, replicas: list[Replica]) -> None:
         journal, record = self._journal, workload.record
         now, starts = journal.now, record.running_since is None
-        record.awaits = ()
+        record.awaits, workload.held_by = (), None
         if starts:
             self.start_clock(workload)
             record.running_since = now

@@ -10,6 +10,7 @@ from tidecell.engine.binding import Site, sites_in, sources
 from tidecell.engine.commons import Cell
 from tidecell.engine.harm import (
     NO_HARM,
+    PROTECTED,
     Harm,
     Victim,
     cheapest_clearing,
@@ -74,6 +75,8 @@ class CallBack:
             plan.bind(cell, *site)
         node = cell.node
         assert node
+        if workload.fences and not self._lets_in(node, spots):
+            return False
         if workload.shape.strategy == "strict_spread":
             if node in self._taken:
                 return False
@@ -83,7 +86,7 @@ class CallBack:
                 return False
             plan.evict(victims[0], "call_back")
         cards: list[Cards] | None = _shifted(spots, cell.offset)
-        if node.loans:
+        if node.loans or node.outside:
             clearing = self._clear(cell, spots, node, cell.offset)
             if not clearing:
                 return False
@@ -103,31 +106,38 @@ class CallBack:
         for source, entries in sources(pool, kind):
             harmless = entries[0][0] == NO_HARM
             exact = fills and source is kind and not (self._paused or self._was_running)
+            exact = exact and entries[0][0] != PROTECTED
             if not (choosy or self._rack) and (harmless or exact):
                 return pool.nodes[entries[0][1]], entries[0][2]
             sites = (site for entry in entries for site in sites_in(pool, entry, source, kind))
             if choosy:
                 sites = (s for s in sites if sieve.admits(s[0]) and s[0] not in self._taken)
+                sites = (site for site in sites if self._lets_in(site[0], spots))
             if site := self._least_harmful(cell, spots, sites):
                 return site
         return None
 
+    def _lets_in(self, node: Node, spots: list[Spot]) -> bool:
+        barred = self._workload.roles_barred_from(node)
+        return not (barred and any(barred >> spot.role.position & 1 for spot in spots))
+
     def _least_harmful(self, cell: Cell, spots: list[Spot], sites: Iterator[Site]) -> Site | None:
-        best: tuple[tuple[Harm, Harm, int, bool], Site] | None = None
+        best: tuple[tuple[Harm, bool, Harm, int, bool], Site] | None = None
         prefers = self._rack or self._workload.shape.datasets or self._workload.heavy
         compared = 0
         for node, offset in sites:
             later = harm_of_binding(node, cell.kind, offset)
-            clearing = self._clear(cell, spots, node, offset) if node.loans else None
-            if node.loans and not clearing:
+            contested = node.loans or node.outside
+            clearing = self._clear(cell, spots, node, offset) if contested else None
+            if contested and not clearing:
                 continue
             now = harm_of(clearing.victims) if clearing else NO_HARM
             astray = bool(self._rack) and node.rack != self._rack
-            key = (now, later, self._sieve.distance(node), astray)
+            key = (now, bool(node.outside), later, self._sieve.distance(node), astray)
             if best is None or key < best[0]:
                 best = key, (node, offset)
-            compared += later != NO_HARM or not prefers
-            if key == (NO_HARM, NO_HARM, 0, False) or compared >= _SITES_COMPARED:
+            compared += later != NO_HARM or not (prefers or node.outside)
+            if key == (NO_HARM, False, NO_HARM, 0, False) or compared >= _SITES_COMPARED:
                 break
         return best[1] if best else None
 

@@ -6,6 +6,7 @@ from tidecell import specs
 from tidecell.engine.bookings import Moment
 from tidecell.engine.commons import Commons
 from tidecell.engine.datasets import Caches
+from tidecell.engine.fences import Fences
 from tidecell.engine.fleet import Fleet
 from tidecell.engine.guarantees import Division, Holding
 from tidecell.engine.limits import Cap
@@ -39,6 +40,7 @@ class Cluster:
         self.names: dict[tuple[str, str], Workload] = {}
         self.attempts: dict[str, Replica] = {}
         self.fleets: dict[int, Fleet] = {}
+        self.fences = Fences()
         self.moments: list[Moment] = []  # Of bookings.
         self._queues: dict[tuple[str, str], Queue] = {}
         self._declared = {spec.name: spec for spec in configuration.tenants}

@@ -20,6 +20,7 @@ from tidecell.specs.quantities import format_size
 
 _LOSSES = {
     Cause.NODE_FAULT: "could not be launched",
+    Cause.REFUSED: "could not be bound",
     Cause.OUT_OF_MEMORY: "was killed as memory ran out",
 }
 
@@ -105,7 +106,8 @@ class Departures:
         withdrawn = record.running_since == now and outcome is Outcome.PREEMPTED
         ran = record.running_since is not None and not withdrawn
         # A service gets a new member, which need not wait for this one to exit.
-        if workload.fleet or (workload.priority == P3 and ran and not resumable):
+        spent = record.guest and record.running_since is not None
+        if workload.fleet or spent or (workload.priority == P3 and ran and not resumable):
             self.end(workload, outcome, reason, grace)
             return
         if withdrawn:
@@ -164,6 +166,7 @@ class Departures:
             return
         outcome = Outcome.FAILED if cause in (Cause.EXITED, Cause.OVER_MEMORY) else Outcome.LOST
         outcome = Outcome.SUCCEEDED if succeeded else outcome
+        outcome = Outcome.CANCELLED if cause is Cause.REMOVED else outcome
         event = StayEnded(self._journal.now, workload.public_id, replica.attempt, outcome, code)
         self._journal.events.append(event)
         if outcome is Outcome.LOST:
@@ -171,10 +174,13 @@ class Departures:
             who = "it" if workload.fleet else f"replica {replica.index}"
             message = f"{who} {what} on {replica.node.name}"
             facts: dict[str, int | float | str] = {"node": replica.node.name}
-            self.lose(replica, Reason(cause.value, message, facts), cause is Cause.NODE_FAULT)
+            never_ran = cause in (Cause.NODE_FAULT, Cause.REFUSED)
+            self.lose(replica, Reason(cause.value, message, facts), never_ran)
             return
         self.release(replica)
-        if succeeded:
+        if workload.record.guest:
+            self._guest_left(replica, outcome, code)
+        elif succeeded:
             self._succeeded(replica)
         else:
             self._failed(replica, cause, code)
@@ -218,6 +224,24 @@ class Departures:
             if replica.launched_at is not None:
                 self._journal.events.append(StayChanged(now, workload.id, replica.attempt, True))
         self._journal.tell(workload, "unseated", reason)
+
+    def _guest_left(self, replica: Replica, outcome: Outcome, code: int | None) -> None:
+        """The rest go on: whether a gang can do without it is for its own controller to say."""
+        workload, record = replica.workload, replica.workload.record
+        record.done += ((replica.role.name, replica.index),)
+        if outcome is Outcome.FAILED:
+            record.failures, record.exit_code = record.failures + 1, code
+        if workload.replicas:
+            self._waiting.set_state(workload)
+        elif record.failures:
+            message = f"a pod exited with code {record.exit_code}"
+            facts: dict[str, int | float | str] = {"exit_code": record.exit_code or 0}
+            self.end(workload, Outcome.FAILED, Reason("failed", message, facts))
+        elif outcome is Outcome.CANCELLED:
+            self.end(workload, outcome, Reason("removed", "its pod was deleted"))
+        else:
+            record.exit_code = 0
+            self.end(workload, outcome)
 
     def _succeeded(self, replica: Replica) -> None:
         workload, role = replica.workload, replica.role

@@ -1,6 +1,7 @@
 """The engine for one configuration: inputs change the books, and `decide` acts on them."""
 
 from collections.abc import Collection, Iterable
+from math import inf, nextafter
 
 from tidecell.engine.admission import admit
 from tidecell.engine.agenda import Agenda, Subject, Timer
@@ -36,7 +37,7 @@ class Engine:
         self.departures = departures = Departures(cluster, agenda, journal, waiting)
         self.arrivals = Arrivals(cluster, agenda, journal, waiting, departures)
         self.readiness = Readiness(agenda, journal, departures)
-        staffing = Staffing(cluster, agenda, journal, waiting, departures)
+        self.staffing = staffing = Staffing(cluster, agenda, journal, waiting, departures)
         self.health = Health(cluster, agenda, journal, waiting, departures, staffing)
         self.neighbours = Neighbours(cluster, agenda, journal, waiting, departures)
         self._scheduler = Scheduler(cluster, agenda, journal, waiting, self.arrivals, staffing)
@@ -123,6 +124,7 @@ class Engine:
     def decide(self) -> None:
         agenda = self.agenda
         due = agenda.due(self.journal.now)
+        self.health.report_squeezes()
         while True:
             for timer, subject in due:
                 self._fire(timer, subject)
@@ -168,7 +170,9 @@ class Engine:
                 subject.wake_at = None
                 self.agenda.wake(subject)
         elif isinstance(subject, Replica):
-            if subject in subject.node.leaving:
+            # An eviction that was refused leaves its timer behind.
+            overdue = (subject.kill_at or 0.0) + self.cluster.settings.exit_timeout <= now
+            if overdue and subject in subject.node.leaving:
                 self.health.quarantine(subject)
         elif timer is Timer.READINESS:
             self.readiness.check(subject)
@@ -187,6 +191,10 @@ class Engine:
         assert isinstance(workload, Workload)
         record = workload.record
         if record.outcome or record.started_at is not None or workload.replicas:
+            return False
+        if self.cluster.fences.are_stale:
+            # It has not had its chance yet.
+            self.agenda.set(nextafter(self.journal.now, inf), Timer.MAX_WAIT, workload)
             return False
         most = record.job.max_wait or 0.0
         message = f"it did not start within its max_wait of {format_seconds(most)}"

@@ -119,6 +119,8 @@ class _Solver:
             del present[replica]
         if not node or not outlook.sieve.passes(space, present.keys() | outlook.gone.keys()):
             return None
+        if outlook.sieve.bars(space, role):
+            return None
         options = victims_among(
             present, bool(cell), rights.may_shrink, rights.may_stop, self._shrunk
         )

@@ -6,6 +6,7 @@ from dataclasses import replace
 
 from tidecell.engine.admission import never_fits
 from tidecell.engine.bookings import Booking
+from tidecell.engine.budgets import holding_up
 from tidecell.engine.claims import Claim
 from tidecell.engine.engine import Engine
 from tidecell.engine.eviction import choose_victims
@@ -23,6 +24,7 @@ from tidecell.engine.rights import Rights
 from tidecell.engine.rooms import CLOSED
 from tidecell.engine.shapes import P3, WHOLE
 from tidecell.engine.sieve import Sieve
+from tidecell.engine.status import state_of
 from tidecell.engine.workloads import Replica, Workload, least_usage
 from tidecell.messages.reasons import Blocker, Explanation, Reason
 from tidecell.messages.states import Phase
@@ -32,9 +34,9 @@ _MAX_BLOCKERS = 20
 _MAX_NAMED = 5
 
 
-def explain(engine: Engine, workload: Workload) -> Explanation:
+def explain(engine: Engine, workload: Workload, remedy: bool = True) -> Explanation:
     record = workload.record
-    explanation = _not_queued(engine, workload) or _Queued(engine, workload).explain()
+    explanation = _not_queued(engine, workload) or _Queued(engine, workload).explain(remedy)
     if not record.outcome:
         explanation.last_stop = record.reason
     return explanation
@@ -45,7 +47,7 @@ def explain_service(engine: Engine, fleet: Fleet) -> Explanation:
     facts: dict[str, int | float | str] = {"wanted": record.wanted, "ready": total.ready}
     message = f"it has {total.ready:,} of {plural(record.wanted, 'replica')} ready"
     message += f", with {total.loans:,} on loan" if total.loans else ""
-    if fleet.service.adopt and total.placed > total.ready:
+    if fleet.service.adopt and not fleet.service.deployment and total.placed > total.ready:
         message += f", as there is no process at its {' '.join(fleet.service.adopt.target())}"
     explanation = Explanation(Reason("stopping" if record.deleted else "serving", message, facts))
     if waiter := next((member for member in fleet.members if not member.replicas), None):
@@ -114,13 +116,13 @@ class _Queued:
             self._borrows and (workload.shuns_seats or self._needs_a_loan())
         )
 
-    def explain(self) -> Explanation:
+    def explain(self, remedy: bool) -> Explanation:
         plan, workload = Plan(self._now), self._workload
         for hold in list(workload.holds):
             plan.lift_hold(hold)
         try:
             explanation = self._diagnose(plan)
-            if explanation.reason.code != "fetching" and not workload.fleet:
+            if remedy and explanation.reason.code != "fetching" and not workload.fleet:
                 explanation.remedy = smallest_change(self._cluster, workload, self._now)
         finally:
             plan.roll_back()
@@ -160,6 +162,8 @@ class _Queued:
             return Explanation(Reason("kept_off", message, {"seconds": left}))
         if cluster.paused and self._fits_unpaused():
             return Explanation(Reason("paused", "it would evict others, and evictions are paused"))
+        if budget := holding_up(cluster, workload, self._now):
+            return Explanation(budget)
         ahead = self._ahead()
         holders = (
             [w for queue in workload.queue.pool.queues for w in queue.holders]
@@ -279,6 +283,11 @@ class _Queued:
         if workload.shape.selector:
             matching = sum(node.matches(workload.shape.selector) for node in nodes)
             notes.append(f"Its selector allows {matching} of {plural(len(nodes), 'node')}")
+        for fence in dict.fromkeys(fence for fence in workload.fences if fence.barred):
+            allowed = sum(node.name not in fence.barred for node in nodes)
+            notes.append(f"It may use {allowed:,} of {plural(len(nodes), 'node')}: {fence.why}")
+        if shared := len(workload.queue.pool.shared):
+            notes.append(f"Other schedulers' pods use part of {plural(shared, 'node')}")
         if workload.queue.pool.online and (
             mixed := sum(bool(n.clashes(workload, n.seats | n.loans)) for n in nodes)
         ):
@@ -300,7 +309,7 @@ class _Queued:
 
 def _damage_of(node: Node) -> str:
     if node.room.blocked == CLOSED:
-        return f"{node.name} ({'broken' if node.condition.broken else 'cordoned'})"
+        return f"{node.name} ({state_of(node)})"
     kinds = {
         "broken": node.condition.broken_gpus,
         "outsiders'": node.condition.outside_gpus,

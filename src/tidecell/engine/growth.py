@@ -32,6 +32,9 @@ class Growth:
         while turns:
             workload = heappop(turns)[-1]
             queue = workload.queue
+            if self._cluster.fences.are_stale:
+                self._agenda.wake(queue)
+                continue
             if not workload.can_grow:
                 queue.growing.pop(workload, None)
                 continue
@@ -70,7 +73,8 @@ class Growth:
 def _kind(workload: Workload) -> object:
     """Equal for workloads that grow, or fail to, alike."""
     shape = workload.shape
-    if shape.choosy or shape.together or workload.heavy or workload.record.kept_off:
+    picky = workload.heavy or workload.record.kept_off or workload.is_fenced
+    if shape.choosy or shape.together or picky:
         return workload
     requests = tuple(r.request for r in shape.roles if workload.placed[r.position] < r.most)
     return workload.group, requests, workload.has_seats, workload.may_grow_on_loan

@@ -20,6 +20,7 @@ Harm = tuple[int, int, int, float]
 
 NO_HARM: Harm = (0, 0, 0, 0.0)
 _WAIT_FOR_EXITS: Harm = (1, 0, 0, 0.0)
+PROTECTED: Harm = (10, 0, 0, 0.0)
 _SHRINK = {P3: 2, P2: 4, P1: 5, P0: 7}
 # P0 and P1 are stopped only on loan, after their guarantee shrank or as a service's overflow.
 _STOP = {P3: 3, P2: 6, P1: 8, P0: 9}
@@ -82,6 +83,8 @@ def victims_among(
     shrunk: dict[tuple[Workload, Role], int] = {}
     for replica in sorted(replicas, key=_newest_first):
         workload = replica.workload
+        if workload.budget and workload.is_protected:
+            continue
         if workload.shape.elastic and may_shrink(workload):
             key = (workload, replica.role)
             taken = shrunk.get(key, already.get(key, 0) if already else 0)
@@ -156,4 +159,6 @@ def harm_of_binding(node: Node, kind: CellKind, offset: int) -> Harm:
     loans: Iterable[Replica] = node.loans
     if kind is not node.model.whole:
         loans = [loan for loan in loans if mask_of(loan.cards) & kind.mask << offset]
+    if any(loan.workload.budget for loan in loans):
+        return PROTECTED
     return harm_of(victims_among(loans, seats=False))

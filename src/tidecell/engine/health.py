@@ -1,5 +1,6 @@
 """Broken nodes and GPUs, cordons, drains, and replicas that will not exit (rule 12)."""
 
+from tidecell.engine import outsiders
 from tidecell.engine.agenda import Agenda
 from tidecell.engine.cluster import Cluster
 from tidecell.engine.damage import reassess, recharge
@@ -11,9 +12,10 @@ from tidecell.engine.rooms import mask_of
 from tidecell.engine.shapes import P0, P2
 from tidecell.engine.staffing import Staffing
 from tidecell.engine.status import shortfalls
+from tidecell.engine.stock import Stock
 from tidecell.engine.waiting import Waiting
 from tidecell.engine.workloads import Replica, Workload
-from tidecell.messages.inputs import Cause, SetHealth
+from tidecell.messages.inputs import Cause, NodeReport, SetHealth
 from tidecell.messages.reasons import Reason, RefusedError
 from tidecell.messages.states import Outcome, Phase
 from tidecell.specs.quantities import format_seconds, plural
@@ -36,6 +38,7 @@ class Health:
         self._departures = departures
         self._staffing = staffing
         self.draining: dict[Node, None] = {}
+        self.squeezed_stocks: dict[Stock, None] = {}
 
     def set_health(self, change: SetHealth, cause: str = "") -> None:
         node = self._cluster.node(change.node)
@@ -55,6 +58,41 @@ class Health:
         if change.broken:
             self._lose_work(node, reason)
         self._changed(node, reason, alert=change.broken)
+
+    def report(self, report: NodeReport) -> None:
+        node = self._cluster.node(report.node)
+        condition, name = node.condition, node.name
+        if report.state != condition.reported:
+            condition.reported, lost = report.state, report.state == "lost"
+            reason = Reason(report.state, f"{name} is {report.state}", {"node": name})
+            if lost:
+                self._lose_work(node, reason)
+            self._changed(node, reason, alert=lost)
+        if report.gpus != len(condition.outside_gpus):
+            self.leave_to_outsiders(node, outsiders.gpus_for(node, report.gpus))
+        if report.amounts or node.outside or condition.outside:
+            self._leave_amounts(node, report.amounts)
+
+    def _leave_amounts(self, node: Node, amounts: dict[str, int]) -> None:
+        before, node.condition.outside = node.outside, amounts
+        outsiders.settle(node)
+        if node.outside == before:
+            return
+        self._agenda.freed(node, None)
+        self.squeezed_stocks[node.stock] = None
+
+    def report_squeezes(self) -> None:
+        """Alert of the guarantees whose CPU or memory outsiders have newly taken."""
+        while self.squeezed_stocks:
+            stock = self.squeezed_stocks.popitem()[0]
+            before, stock.squeezed = stock.squeezed, outsiders.squeezed(stock)
+            for tenant in sorted(stock.squeezed - before, key=str):
+                message = (
+                    f"the guarantee of {tenant} is short of CPU or memory that others use "
+                    f"on nodes of type {stock.model.name}"
+                )
+                reason = Reason("guarantee_short", message, {"tenant": tenant.name})
+                self._journal.notice(reason, alert=True)
 
     def leave_to_outsiders(self, node: Node, gpus: tuple[int, ...]) -> None:
         """Start nothing new on these GPUs. What runs there already goes on."""
@@ -135,7 +173,13 @@ class Health:
 
     def _move(self, member: Workload, reason: Reason) -> None:
         assert member.record.member
-        if member.record.member.ready:
+        if member.record.guest:
+            # Its Deployment makes the next, so one at a time keeps the service up.
+            assert member.fleet
+            others = member.fleet.members.values()
+            if not (member.budget or member.fleet.leaving) and all(m.ready for m in others):
+                self._departures.stop(member, Outcome.PREEMPTED, reason)
+        elif member.record.member.ready:
             self._staffing.enrol(self._staffing.replacement_for(member), reason)
         else:
             self._departures.stop(member, Outcome.PREEMPTED, reason)
@@ -170,10 +214,10 @@ class Health:
         departures = self._departures
         cards = mask_of(node.model.card_of[gpu] for gpu in node.condition.broken_gpus)
         for replica in list(node.replicas()):
-            hit = node.condition.broken or cards & mask_of(replica.cards)
+            hit = node.condition.is_dead or cards & mask_of(replica.cards)
             if hit and replica in replica.workload.replicas:
                 departures.lose(replica, reason, kill=True)
-        if node.condition.broken:
+        if node.condition.is_dead:
             # A dead node confirms nothing.
             for replica in [*node.leaving, *node.quarantined]:
                 node.quarantined.pop(replica, None)

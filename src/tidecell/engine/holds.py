@@ -117,7 +117,8 @@ def _hold_role(sieve: Sieve, role: Role, left: int, spoken_for: Container[Hardwa
         ranked = []
         for offer in _offers(sieve, spoken_for):
             demand = offer.room.kind.model.demand(role.request)
-            if demand and (offer.room if whole else offer.room.bare()).count(demand):
+            room = offer.room if whole else offer.room.bare()
+            if demand and room.count(demand) and not offer.bars(role):
                 key = (_shortfall(offer.room, (demand,)), offer.tier, -offer.room.gpu)
                 ranked.append((key, offer.members[0], offer, demand))
         ranked.sort(key=lambda each: each[:2])

@@ -9,6 +9,7 @@ from collections import defaultdict
 from tidecell.engine.rooms import CellKind, Demand, shared_demand
 from tidecell.engine.shapes import WHOLE, Request
 from tidecell.specs import NodeType
+from tidecell.specs.hardware import PODS
 from tidecell.specs.quantities import thousandths
 
 _MAX_REMEMBERED = 2**16
@@ -87,6 +88,7 @@ class Model:
         cpu = portion("cpu") if request.gpu else min(WHOLE, self.capacity["cpu"])
         others["cpu"] = cpu if request.cpu is None else request.cpu
         others["memory"] = portion("memory") if request.memory is None else request.memory
+        others.setdefault(PODS, 1)
         share = min(request.gpu, WHOLE)
         card_memory = request.gpu_memory
         if card_memory is None:

@@ -38,6 +38,7 @@ class Node:
         "model",
         "name",
         "ordinal",
+        "outside",
         "pool",
         "quarantined",
         "rack",
@@ -57,6 +58,7 @@ class Node:
         self.labels = spec.labels
         self.condition = NodeCondition()
         self.has_harvested = False
+        self.outside: tuple[int, ...] = ()  # Taken out of its room; see `outsiders`.
         self.room = self.model.whole.empty
         self.seats: dict[Replica, None] = {}
         self.loans: dict[Replica, None] = {}
@@ -77,7 +79,7 @@ class Node:
 
     def unusable(self) -> int:
         """The cards that nothing new may use, or CLOSED."""
-        if self.condition.broken or self.condition.cordoned:
+        if self.condition.broken or self.condition.cordoned or self.condition.reported != "ready":
             return CLOSED
         gpus = (*self.condition.broken_gpus, *self.condition.outside_gpus)
         cards = {self.model.card_of[gpu] for gpu in gpus}
@@ -118,6 +120,8 @@ class Pool:
         self.minimums: dict[Shape, Counter[str]] = {}  # See `least_usage`.
         self.hindered: dict[Commons, None] = {}  # Those that wait on hardware, not on seats.
         self.envious: dict[Queue, None] = {}  # Those that wait for want of a smaller share.
+        self.shared: set[Node] = set()  # With outsiders.
+        self.heeds_budgets = True
         self.stale: dict[Node, None] = {}
         # An owner binds idle nodes first, but fills the cells that it has bound before that.
         self._unbound = Index(self.nodes, self.mix)

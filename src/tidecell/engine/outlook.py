@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Iterable
+from dataclasses import replace
 
 from tidecell.engine.commons import Cell
 from tidecell.engine.models import Model
@@ -31,7 +32,7 @@ class Outlook:
         self._short = Counter(role for role, _ in units)
         for role in self._short:
             self._short[role] -= sum(
-                self.count(o.room, role) * len(o.members) for o in self._offers
+                self.count(o.room, role) * len(o.members) for o in self._offers if not o.bars(role)
             )
 
     def count(self, room: Room, role: Role) -> int:
@@ -48,7 +49,8 @@ class Outlook:
         return self._rooms.get(space) or self.sieve.trim(space, space.room)
 
     def places(self, space: Space, role: Role) -> int:
-        return self.count(self.room(space), role) if self.sieve.passes(space, self.gone) else 0
+        passes = self.sieve.passes(space, self.gone) and not self.sieve.bars(space, role)
+        return self.count(self.room(space), role) if passes else 0
 
     def space_of(self, replica: Replica) -> Space | None:
         if not self.sieve.seats:
@@ -77,11 +79,12 @@ class Outlook:
         for offer in self._offers:
             spaces = offer.index.spaces
             if members := [m for m in offer.members if spaces[m] not in self._rooms]:
-                offers.append(Offer(offer.room, members, offer.index, offer.tier, offer.distance))
+                offers.append(replace(offer, members=members))
         for space, room in self._rooms.items():
             tier = self.sieve.tier_of(space)
             if tier is not None and self.sieve.passes(space, self.gone):
-                offers.append(Offer(room, [space.ordinal], self.sieve.indexes[tier], tier))
+                index, barred = self.sieve.indexes[tier], self.sieve.roles_barred_from(space)
+                offers.append(Offer(room, [space.ordinal], index, tier, barred=barred))
         search = self.sieve.new_search(offers, 0)
         search.run(self._wanted)
         return search

@@ -27,6 +27,10 @@ class Offer:
     index: Index
     tier: int  # The index's place in the order of preference.
     distance: int = 0  # From the workload's data.
+    barred: int = 0  # The roles that fences keep out, as a mask of their positions.
+
+    def bars(self, role: Role) -> bool:
+        return bool(self.barred >> role.position & 1)
 
 
 @dataclass(slots=True)
@@ -120,6 +124,8 @@ class Search:
             room, model = offer.room, offer.room.kind.model
             if room.gpu < gpu or not (rank := offer.index.mix.rank(room, wanted[0][0].request)):
                 continue
+            if offer.barred and any(offer.bars(role) for role, _ in wanted):
+                continue
             if model not in by_model:
                 by_model[model] = demands_on(model, wanted)
             if (demands := by_model[model]) and holds_together(room, self._shape, demands):
@@ -180,7 +186,7 @@ class Search:
             offer.index.mix.rank(room, role.request),
             room.kind.model.demand(role.request),
         )
-        if not rank or not demand:
+        if not rank or not demand or (offer.barred and offer.bars(role)):
             return None
         if self._spreads:
             first, taken = self._crowd[node_of(space) or space], 1

@@ -86,9 +86,8 @@ class Queue:
         record = workload.record
         key = (workload.group, record.promoted, workload.shape, workload.may_borrow, workload.fleet)
         timed = record.job.time_limit is not None
-        self._join(
-            self.waiting, (key, timed, workload.heavy, record.kept_off), workload, workload.band, 0
-        )
+        where = (workload.heavy, record.kept_off, workload.fences, not record.guest)
+        self._join(self.waiting, (key, timed, where), workload, workload.band, 0)
 
     def add_borrower(self, workload: Workload, cells: int = 0) -> None:
         band = workload.priority + AFTER_MINIMUMS * workload.has_seats

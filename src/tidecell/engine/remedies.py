@@ -21,6 +21,7 @@ def smallest_change(cluster: Cluster, workload: Workload, now: float) -> Reason 
         variant = Workload(
             replace(workload.record, job=job), shape_of(job, workload.online), workload.queue
         )
+        variant.fences = workload.fences
         borrows = variant.may_borrow and cluster.settings.lending
         for seats in [True] * bool(variant.queue.chain) + [False] * borrows:
             claim = Claim(cluster, variant, variant.shape.minimum, Plan(now), seats)

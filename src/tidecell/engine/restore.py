@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
-from tidecell.engine import harvest, inplace, occupancy
+from tidecell.engine import harvest, inplace, occupancy, outsiders
 from tidecell.engine.agenda import Timer
 from tidecell.engine.cluster import Cluster
 from tidecell.engine.commons import Commons
@@ -67,10 +67,14 @@ def restore(engine: Engine, snapshot: Snapshot) -> None:
             present = tuple(gpu for gpu in condition.broken_gpus if gpu in node.model.card_of)
             outside = tuple(gpu for gpu in condition.outside_gpus if gpu in node.model.card_of)
             node.condition = replace(condition, broken_gpus=present, outside_gpus=outside)
+            if condition.outside:
+                outsiders.settle(node)
         if node.unusable():
             engine.health.apply(node)
     for workload in list(cluster.workloads.values()):
         _resume(engine, workload, seats)
+    for stock in {node.stock for pool in cluster.pools.values() for node in pool.shared}:
+        engine.health.squeezed_stocks[stock] = None
 
 
 def _workload(cluster: Cluster, record: WorkloadRecord) -> Workload:

@@ -196,6 +196,7 @@ class MoveRights(Rights):
             self.reaches(*workload.group)
             and workload not in self.immovable
             and workload.online == bool(workload.fleet)
+            and not (workload.record.guest or workload.is_tied)
             and not workload.is_being_replaced
             and not workload.loans
             and workload.shape.gpu <= self.claimant.shape.gpu

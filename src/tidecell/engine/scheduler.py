@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable
 
-from tidecell.engine import harvest, holds, inplace, occupancy
+from tidecell.engine import budgets, harvest, holds, inplace, occupancy
 from tidecell.engine.agenda import Agenda
 from tidecell.engine.arrivals import Arrivals
 from tidecell.engine.bookings import guard_for
@@ -59,6 +59,10 @@ class Scheduler:
                 recharge(agenda.stocks.popitem()[0], agenda)
             elif agenda.rebound:
                 self._nudge_borrowers()
+            elif self._cluster.fences.are_stale:
+                for queue in growing:
+                    agenda.wake(queue)
+                return
             elif agenda.families:
                 top = next(iter(agenda.families))
                 del agenda.families[top]
@@ -114,6 +118,7 @@ class Scheduler:
             return True
         if claim.capped or claim.booking:
             return False
+        self._report_budget(workload)
         if (
             holders
             and workload.record.job.time_limit is not None
@@ -140,8 +145,18 @@ class Scheduler:
             holds.hold_for(Sieve(workload, self._cluster.caches, seats=True), spoken_for)
         holders.append(workload)
         held = [(hold.cell.commons, hold.cell.kind.model) for hold in workload.holds]
-        spoken_for.update(held if held and workload.shape.choosy else hardware)
+        choosy = (held and workload.shape.choosy) or workload.is_fenced
+        spoken_for.update(held if choosy else hardware)
         return False
+
+    def _report_budget(self, workload: Workload) -> None:
+        if not workload.queue.chain[0].owner.parent or workload.held_by:
+            return
+        if reason := budgets.holding_up(self._cluster, workload, self._journal.now):
+            workload.held_by, owner = reason.facts["budget"], workload.queue.chain[0].owner
+            reason.message = f"{workload} waits for the guarantee of {owner}: {reason.message}"
+            reason.facts |= {"job": workload.public_id, "tenant": owner.name}
+            self._journal.notice(reason, alert=True)
 
     def _backfill(self, line: Line, head: Workload, holders: list[Workload]) -> bool:
         """Seat the first of the line that will be gone before the held cells are needed."""
@@ -171,7 +186,8 @@ class Scheduler:
             if self._settle(claim, claim.make()):
                 turns.another(line, workload)
                 agenda = self._agenda
-                if agenda.families or agenda.rebound or agenda.fleets or agenda.harvests:
+                urgent = agenda.families or agenda.rebound or agenda.fleets or agenda.harvests
+                if urgent or self._cluster.fences.are_stale:
                     # Seats come first, and it may have given up cells that were held for it.
                     self._agenda.pools[pool] = None
                     return
@@ -195,6 +211,9 @@ class Scheduler:
             if starts and claim.seats and not plan.is_for_fairness():
                 queue.served_at = plan.now
             self._arrivals.commit(plan, workload)
+            if workload.is_tied:
+                self._cluster.fences.shifted = True
+                self._agenda.wake(queue)
             if not (claim.seats or workload.shuns_seats) and queue.chain and workload.replicas:
                 self._seat_in_place(workload)
             return True

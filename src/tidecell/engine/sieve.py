@@ -1,10 +1,10 @@
-"""Which nodes a workload may use: labels, racks, its own replicas, rule 9 and its data."""
+"""Which nodes a workload may use: labels, fences, racks, its own replicas, rule 9 and its data."""
 
 from collections import Counter
 from collections.abc import Container, Iterator, Sequence
 from itertools import islice
 
-from tidecell.engine import harvest
+from tidecell.engine import harvest, outsiders
 from tidecell.engine.binding import free_sites
 from tidecell.engine.commons import Cell
 from tidecell.engine.datasets import Caches
@@ -12,10 +12,12 @@ from tidecell.engine.index import Index
 from tidecell.engine.nodes import Node
 from tidecell.engine.placement import Offer, Search, Space, Spot, best_spot, node_of, offers_in
 from tidecell.engine.rooms import ANYWHERE, CellKind, Room
-from tidecell.engine.shapes import WHOLE
+from tidecell.engine.shapes import WHOLE, Role
 from tidecell.engine.workloads import Replica, Wanted, Workload
 
 _CROWDED = 2**80
+
+_Site = tuple[int, int]  # Its distance, and the roles that are barred from it.
 
 
 class Sieve:
@@ -65,6 +67,8 @@ class Sieve:
         return bool(
             self.is_picky
             or self.workload.queue.pool.online
+            or self.workload.queue.pool.shared
+            or self.workload.is_fenced
             or self.excluded
             or self.barred
             or self.rack
@@ -77,6 +81,8 @@ class Sieve:
         if (self.rack and node.rack != self.rack) or not node.matches(shape.selector):
             return False
         if any(name == node.name for name, _ in workload.record.kept_off):
+            return False
+        if workload.fences and self._is_fenced_off(node):
             return False
         if self._hosts and shape.together and node is not self._hosts[0]:
             return False
@@ -94,6 +100,13 @@ class Sieve:
             return False
         return node is None or self.admits(node, gone)
 
+    def roles_barred_from(self, space: Space) -> int:
+        node = node_of(space) if self.workload.fences else None
+        return self.workload.roles_barred_from(node) if node else 0
+
+    def bars(self, space: Space, role: Role) -> bool:
+        return bool(self.roles_barred_from(space) >> role.position & 1)
+
     def distance(self, node: Node) -> int:
         """From its data. Beside another heavy user of the network or disk is farthest of all."""
         crowded = _CROWDED * node.is_crowded_for(self.workload)
@@ -103,6 +116,8 @@ class Sieve:
         """The part of a space's room that is on offer."""
         if isinstance(space, Node) and space.has_harvested:
             room = harvest.room_for(self.workload, space, room)
+        elif isinstance(space, Cell) and space.node and space.node.outside:
+            room = outsiders.left_for_seats(space.node, room)
         if self.zone == ANYWHERE:
             return room
         return room.only(self.zone >> space.offset if isinstance(space, Cell) else self.zone)
@@ -112,7 +127,7 @@ class Sieve:
         if not self.is_choosy:
             return offers
         least = 0 if full_too else min(role.request.gpu for role in self.workload.shape.roles)
-        sites: dict[CellKind, Iterator[int]] = {}
+        sites: dict[CellKind, Iterator[_Site]] = {}
         narrowed = []
         for offer in sorted(offers, key=lambda offer: (offer.tier, -offer.room.gpu)):
             if offer.room.gpu >= least:
@@ -124,7 +139,7 @@ class Sieve:
         if len(wanted) == 1 and not (self._hosts or shape.together or self.is_picky or self.rack):
             spot = best_spot(self._fresh_indexes(), *wanted[0])
             # Rule 9 seldom rejects the best spot, and sieving would scan the cluster.
-            if not spot or not self.is_choosy or self._is_all_on_offer(spot.space):
+            if not spot or not self.is_choosy or self._is_on_offer(spot):
                 return [spot] if spot else None
         offers = self.offers()
         if self.seats:
@@ -143,7 +158,8 @@ class Sieve:
                     tier = self.tier_of(space)
                     if tier is not None and tier < tiers and self.passes(space):
                         room = self.trim(space, space.room)
-                        beside[space] = Offer(room, (), self.indexes[tier], tier)
+                        barred = self.roles_barred_from(space)
+                        beside[space] = Offer(room, (), self.indexes[tier], tier, barred=barred)
         return Search(self.workload.shape, offers, beside, self._hosts)
 
     def tier_of(self, space: Space) -> int | None:
@@ -183,37 +199,58 @@ class Sieve:
         racks = [rack for rack, gpu in size.items() if rack and gpu >= self.workload.shape.gpu]
         return sorted(racks, key=lambda rack: (-free[rack], rack))
 
-    def _is_all_on_offer(self, space: Space) -> bool:
-        return self.passes(space) and self.trim(space, space.room) is space.room
+    def _is_fenced_off(self, node: Node) -> bool:
+        barred = (node.name in fence.barred for fence in self.workload.fences)
+        return any(barred) if self.workload.shape.together else all(barred)
+
+    def _is_on_offer(self, spot: Spot) -> bool:
+        space = spot.space
+        if not self.passes(space) or self.bars(space, spot.role):
+            return False
+        if self.workload.is_fenced and not node_of(space):
+            return False
+        return self.trim(space, space.room).can_take(spot.demand, spot.cards)
 
     def _fresh_indexes(self) -> Sequence[Index]:
         return self.indexes if self.seats else self.workload.queue.pool.indexes()
 
-    def _narrow(self, offer: Offer, sites: dict[CellKind, Iterator[int]]) -> list[Offer]:
-        groups: dict[tuple[Room, int], list[int]] = {}
+    def _narrow(self, offer: Offer, sites: dict[CellKind, Iterator[_Site]]) -> list[Offer]:
+        groups: dict[tuple[Room, _Site], list[int]] = {}
         kind = offer.room.kind
         for ordinal in offer.members:
             space = offer.index.spaces[ordinal]
             if not self.passes(space):
                 continue
             if node := node_of(space):
-                distances = [self.distance(node)]
+                found = [(self.distance(node), self.roles_barred_from(node))]
             elif self.zone == ANYWHERE:
                 if kind not in sites:
-                    sites[kind] = self._site_distances(kind)
-                distances = list(islice(sites[kind], 1))
+                    sites[kind] = self._sites(kind)
+                found = list(islice(sites[kind], 1))
             else:
                 continue
-            for distance in distances:
-                groups.setdefault((self.trim(space, offer.room), distance), []).append(ordinal)
+            for site in found:
+                groups.setdefault((self.trim(space, offer.room), site), []).append(ordinal)
         return [
-            Offer(room, members, offer.index, offer.tier, distance)
-            for (room, distance), members in groups.items()
+            Offer(room, members, offer.index, offer.tier, *site)
+            for (room, site), members in groups.items()
         ]
 
-    def _site_distances(self, kind: CellKind) -> Iterator[int]:
+    def _sites(self, kind: CellKind) -> Iterator[_Site]:
+        """Nearest first. Where roles have different fences, each gets its part of the first."""
         nodes = (node for node, _ in free_sites(self.workload.queue.pool, kind))
-        return iter(sorted(self.distance(node) for node in nodes if self.admits(node)))
+        sites = sorted(
+            (self.distance(n), self.roles_barred_from(n)) for n in nodes if self.admits(n)
+        )
+        if len(self.workload.fences) < 2:
+            return iter(sites)
+        roles, seen = self.workload.shape.roles, Counter[int]()
+
+        def turn(site: _Site) -> float:
+            seen[site[1]] += 1
+            return seen[site[1]] / sum(r.most for r in roles if not site[1] >> r.position & 1)
+
+        return iter(sorted(sites, key=turn))
 
 
 def _zone_of(workload: Workload) -> int:

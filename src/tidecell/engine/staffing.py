@@ -50,7 +50,7 @@ class Staffing:
         for workload, member in fleet.members.items():
             if workload.id not in replaced:
                 own[member.revision].append(workload)
-        for revision in fleet.record.revisions:
+        for revision in () if fleet.service.deployment else fleet.record.revisions:
             surplus = len(own[revision.number]) - revision.wanted
             if surplus > 0:
                 self._retire(fleet, own[revision.number], surplus)
@@ -74,8 +74,11 @@ class Staffing:
         assert member
         new = next(self._new_members(fleet, fleet.record.revision(member.revision)))
         assert new.record.member
-        new.record.member.replaces, new.rank = old.id, old.rank
+        new.record.member.replaces, new.rank, new.fences = old.id, old.rank, old.fences
         return new
+
+    def new_member(self, fleet: Fleet) -> Workload:
+        return next(self._new_members(fleet, fleet.record.revision(fleet.record.stable)))
 
     def enrol(self, workload: Workload, reason: Reason) -> None:
         fleet = workload.fleet

@@ -58,24 +58,30 @@ def shortfalls(cluster: Cluster, stock: Stock) -> Counter[Tenant]:
     return +short
 
 
+def state_of(node: Node) -> str:
+    condition = node.condition
+    flags = {
+        "broken": condition.broken,
+        condition.reported: condition.reported in ("lost", "unready"),
+        "draining": condition.draining,
+        "cordoned": condition.cordoned or condition.reported == "cordoned",
+    }
+    return next((state for state, holds in flags.items() if holds), "ready")
+
+
 def _unusable(cell: Cell) -> int:
     return (cell.room.blocked & (1 << cell.kind.size) - 1).bit_count()
 
 
 def _node_status(cluster: Cluster, node: Node, held: int) -> NodeStatus:
     condition, capacity = node.condition, node.model.capacity
-    flags = {
-        "broken": condition.broken,
-        "draining": condition.draining,
-        "cordoned": condition.cordoned,
-    }
     return NodeStatus(
         name=node.name,
         type=node.model.name,
         pool=node.pool.name,
         rack=node.rack,
         labels=dict(node.labels),
-        state=next((state for state, holds in flags.items() if holds), "ready"),
+        state=state_of(node),
         gpu=node.model.gpus,
         gpu_seated=sum(replica.demand.gpu for replica in node.seats) / WHOLE,
         gpu_lent=sum(replica.demand.gpu for replica in node.loans) / WHOLE,

@@ -12,6 +12,7 @@ from tidecell.engine.rooms import CellKind
 if TYPE_CHECKING:
     from tidecell.engine.commons import Commons
     from tidecell.engine.nodes import Node
+    from tidecell.engine.tenants import Tenant
 
 Entry = tuple[Harm, int, int]  # Then the node's ordinal and the cell's first card.
 
@@ -29,6 +30,7 @@ class Stock:
         self.owners: list[Commons] = []  # In the order that they are charged for damage.
         self.damaged: dict[Node, None] = {}
         self.last_charged = -1  # The last of the owners that pays for damage.
+        self.squeezed: set[Tenant] = set()  # See `outsiders`.
         self._ranked: list[list[Entry]] = [[] for _ in model.kinds]
 
     def add(self, node: Node) -> None:

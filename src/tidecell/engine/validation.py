@@ -87,7 +87,7 @@ def _check_fleet(fleet: Fleet, workloads: list[Workload]) -> None:
         _expect(workload.rank == rank, f"the ranks of {fleet}")
         _expect(not member.ready or workload.replicas, f"{fleet} has a ready member with no place")
     each = fleet.census()[1]
-    for revision in fleet.record.revisions:
+    for revision in () if fleet.service.deployment else fleet.record.revisions:
         _expect(each[revision.number].members >= revision.wanted, f"{fleet} lacks members")
 
 
@@ -111,7 +111,9 @@ def _check_node(node: Node, replicas: list[Replica]) -> None:
     _expect({r for r in replicas if r.cell} == node.seats.keys(), f"seats on {node.name}")
     _expect({r for r in replicas if not r.cell} == node.loans.keys(), f"loans on {node.name}")
     uses = [(replica.demand, replica.cards) for replica in replicas]
-    _check_room(node.room, uses, node.name, node.condition.harvest)
+    outside = [(Demand(0, 0, 0, 0, node.outside), ())] if node.outside else []
+    _check_room(node.room, [*uses, *outside], node.name, node.condition.harvest)
+    _expect(bool(node.outside) == (node in node.pool.shared), f"outsiders on {node.name}")
     owed = zip(harvest.offered_on(node), harvest.overdraft_of(node), strict=True)
     _expect(node.condition.harvest == tuple(map(max, owed)), f"the harvest of {node.name}")
     _expect(node.room.blocked == node.unusable(), f"damage on {node.name}")

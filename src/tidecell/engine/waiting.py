@@ -25,8 +25,10 @@ class Waiting:
         if fleet := workload.fleet:
             assert record.member
             (fleet.leaving if record.outcome else fleet.members)[workload] = record.member
-        else:
+        elif not record.guest:
             cluster.names[record.job.tenant, record.job.name] = workload
+        if cluster.fences.in_force:
+            cluster.fences.unknown[workload] = None
         workload.queue.pool.online += workload.online
         if record.state is State.WAITING:
             self._count(workload, 1)
@@ -43,8 +45,9 @@ class Waiting:
         if fleet := workload.fleet:
             del fleet.leaving[workload]
             self._agenda.fleets[fleet] = None
-        else:
+        elif not workload.record.guest:
             del cluster.names[job.tenant, job.name]
+        cluster.fences.forget(workload)
         workload.queue.pool.online -= workload.online
 
     def enqueue(self, workload: Workload) -> None:

@@ -13,6 +13,7 @@ from tidecell.messages.states import Outcome, Phase
 
 if TYPE_CHECKING:
     from tidecell.engine.commons import Cell, Hold
+    from tidecell.engine.fences import Fence
     from tidecell.engine.fleet import Fleet
     from tidecell.engine.nodes import Node
     from tidecell.engine.queues import Line, Queue
@@ -81,11 +82,14 @@ class Workload:
     __slots__ = (
         "age",
         "bounces",
+        "budget",
         "caps",
         "ends_at",
+        "fences",
         "fleet",
         "group",
         "heavy",
+        "held_by",
         "holds",
         "id",
         "leaving",
@@ -125,6 +129,9 @@ class Workload:
         self.holds: list[Hold] = []
         self.ends_at: float | None = None
         self.bounces = (0.0, 0)  # The last instant in which it lost its place, and how often.
+        self.fences: tuple[Fence, ...] = ()  # One for each role, or none.
+        self.budget = ""  # The disruption budget that forbids evicting it.
+        self.held_by: object = None  # The budget that it was last reported to wait for.
 
     def __str__(self) -> str:
         job = self.record.job
@@ -148,6 +155,22 @@ class Workload:
     def is_firm(self) -> bool:
         """Whether its seats, or those of its minimum, are beyond anyone's reach."""
         return self.priority == P0 or (self.priority == P1 and not self.is_spare) or self.is_booked
+
+    @property
+    def is_protected(self) -> bool:
+        return bool(self.budget) and self.queue.pool.heeds_budgets
+
+    @property
+    def is_fenced(self) -> bool:
+        return bool(self.fences) and any(fence.barred for fence in self.fences)
+
+    @property
+    def is_tied(self) -> bool:
+        return bool(self.fences) and any(fence.tied for fence in self.fences)
+
+    def roles_barred_from(self, node: Node) -> int:
+        """As a mask of their positions."""
+        return sum(1 << i for i, fence in enumerate(self.fences) if node.name in fence.barred)
 
     @property
     def is_being_replaced(self) -> bool:

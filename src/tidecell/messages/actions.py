@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from math import inf
 
+from tidecell.messages.guests import PodName
 from tidecell.specs import Dataset, Job
 from tidecell.specs.colocation import Adopt
 
@@ -26,6 +27,7 @@ class Launch:
     gpu_memory: int = 0  # On each.
     whole_cores: bool = False
     adopt: Adopt | None = None  # Then there is nothing to run, but this to watch.
+    pod: PodName | None = None  # Then there is nothing to run, but this to bind.
 
 
 @dataclass(slots=True)

@@ -29,6 +29,7 @@ DecisionKind = Literal[
     "recovered",
     "throttled",
     "restored",
+    "spared",
 ]
 
 

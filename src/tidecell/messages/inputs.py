@@ -1,10 +1,13 @@
 """What the core can be told."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from enum import StrEnum
 
 from tidecell.messages.forecasts import ForecastState
+from tidecell.messages.guests import Guest
+from tidecell.messages.reasons import Reason
 from tidecell.messages.signals import NodeSignals
+from tidecell.messages.states import NodeState
 from tidecell.specs import Configuration, Event, Function, Job, Service
 
 
@@ -18,6 +21,7 @@ class Submission:
     array: str | None = None
     array_index: int | None = None
     online: bool = False
+    guest: Guest | None = None
 
 
 @dataclass(slots=True)
@@ -57,6 +61,8 @@ class Cause(StrEnum):
     NODE_FAULT = "node_fault"  # The node could not launch it.
     OVER_MEMORY = "over_memory"  # The kernel killed it, and it had booked less or nothing.
     OUT_OF_MEMORY = "out_of_memory"  # The kernel killed it, though it was within its booking.
+    REFUSED = "refused"  # Its pod could not be bound, through no fault of the node.
+    REMOVED = "removed"  # Someone else deleted a guest's pod.
 
 
 @dataclass(slots=True)
@@ -151,6 +157,7 @@ class Trained:
 class Scale:
     service: int
     replicas: int
+    found: bool = False  # That is how many its Deployment has, and nobody's wish.
 
 
 @dataclass(slots=True)
@@ -169,6 +176,69 @@ class Approve:
 @dataclass(slots=True)
 class DeleteEvent:
     event: str
+
+
+@dataclass(slots=True)
+class Welcome:
+    """A guest. It runs once, since its pods cannot move."""
+
+    job: Job
+    guest: Guest
+    online: bool
+    since: float  # When its pods began to wait.
+    service: int | None = None  # That has adopted it.
+    node: str | None = None  # Where its one pod runs already.
+    gpus: tuple[int, ...] = ()  # Those that it has there, if that is known.
+    id: int = 0  # Chosen by the caller, unless it has a service.
+
+
+@dataclass(slots=True)
+class Disown:
+    """End a guest, and leave its pods as they are."""
+
+    workload: int
+    reason: Reason
+
+
+@dataclass(slots=True)
+class NodeReport:
+    """What the platform says of a node, and how much of it others use."""
+
+    node: str
+    state: NodeState = "ready"
+    gpus: int = 0
+    amounts: dict[str, int] = field(default_factory=dict)
+
+
+@dataclass(slots=True, frozen=True)
+class Fence:
+    """The nodes that a platform's own constraints keep some replicas off."""
+
+    barred: frozenset[str] = frozenset()
+    why: str = ""
+    tied: bool = False  # Placing such a replica may change some fence.
+
+
+@dataclass(slots=True)
+class Terms:
+    fences: tuple[int, ...] = ()  # For each role, by number.
+    budget: str = ""  # The disruption budget that forbids evicting it just now.
+
+
+@dataclass(slots=True)
+class SetTerms:
+    """What has changed. After the first, nothing is placed while any terms may be out of date."""
+
+    fences: dict[int, Fence | None] = field(default_factory=dict)  # None once unused.
+    workloads: dict[int, Terms] = field(default_factory=dict)
+
+
+@dataclass(slots=True)
+class Spared:
+    """A budget refused to let these replicas of one workload be evicted."""
+
+    attempts: tuple[str, ...]
+    budget: str
 
 
 Input = (
@@ -190,4 +260,9 @@ Input = (
     | DeleteService
     | Approve
     | DeleteEvent
+    | Welcome
+    | Disown
+    | NodeReport
+    | SetTerms
+    | Spared
 )

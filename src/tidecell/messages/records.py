@@ -3,10 +3,11 @@
 from dataclasses import dataclass, field
 
 from tidecell.messages.forecasts import ForecastState
+from tidecell.messages.guests import Guest
 from tidecell.messages.reasons import Reason
 from tidecell.messages.services import EventRecord, Member, ServiceRecord
 from tidecell.messages.signals import Baseline
-from tidecell.messages.states import Outcome, Phase, State
+from tidecell.messages.states import NodeState, Outcome, Phase, State
 from tidecell.specs import Configuration, Job
 
 
@@ -67,6 +68,7 @@ class WorkloadRecord:
     awaits: tuple[str, ...] = ()  # Attempts elsewhere that must exit before it launches.
     replicas: tuple[ReplicaRecord, ...] = ()
     kept_off: tuple[tuple[str, float], ...] = ()  # Nodes, each until a time.
+    guest: Guest | None = None
 
 
 @dataclass(slots=True)
@@ -78,6 +80,12 @@ class NodeCondition:
     launch_failures: int = 0
     outside_gpus: tuple[int, ...] = ()  # Processes that Tidecell did not start are using them.
     harvest: tuple[int, int] = (0, 0)  # Thousandths of a CPU and bytes, beyond its capacity.
+    reported: NodeState = "ready"  # By the platform, whatever an admin has said.
+    outside: dict[str, int] = field(default_factory=dict)  # What others use, but for GPUs.
+
+    @property
+    def is_dead(self) -> bool:
+        return self.broken or self.reported == "lost"
 
 
 @dataclass(slots=True)

@@ -45,6 +45,7 @@ class NodeSignals:
     disk: float | None = None
     can_throttle: bool = True
     can_limit_memory: bool = True
+    can_harvest: bool = True
     replicas: list[ReplicaSignals] = field(default_factory=list)
     gpus: list[GpuSignals] = field(default_factory=list)
 

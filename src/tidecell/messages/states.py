@@ -1,6 +1,9 @@
-"""The words for where a workload or a replica stands."""
+"""The words for where a node, a workload or a replica stands."""
 
 from enum import StrEnum
+from typing import Literal
+
+NodeState = Literal["ready", "cordoned", "unready", "lost"]
 
 
 class State(StrEnum):

@@ -14,7 +14,7 @@ class NodeStatus:
     pool: str
     rack: str | None
     labels: dict[str, str]
-    state: str  # ready, cordoned, draining or broken
+    state: str  # ready, cordoned, draining, broken, unready or lost
     gpu: int
     gpu_seated: float
     gpu_lent: float

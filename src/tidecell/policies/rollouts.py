@@ -28,6 +28,8 @@ Counts = Mapping[int, Count]
 
 
 def runs_alike(one: Service, other: Service) -> bool:
+    if one.deployment:
+        return True  # Its Deployment does the rolling out.
     keys = ("probe", "whole_cores")
     alike = all(getattr(one, key) == getattr(other, key) for key in keys)
     return alike and one.replica() == other.replica()

@@ -17,7 +17,8 @@ from tidecell.server.models import (
     ReplicaView,
     Why,
 )
-from tidecell.specs import FromFile, Job
+from tidecell.specs import Job
+from tidecell.specs.jobs import Environment
 from tidecell.specs.quantities import plural
 
 _HIDDEN = "(hidden)"
@@ -43,6 +44,7 @@ _VERBS = {
     "recovered": ("has recovered", "would recover"),
     "throttled": ("was throttled", "would be throttled"),
     "restored": ("got CPU back", "would get CPU back"),
+    "spared": ("goes on", "would go on"),
     "held": ("holds its size", "would hold its size"),
 }
 _SETBACKS = {Outcome.FAILED: "failed, and waits again", Outcome.LOST: "was lost, and waits again"}
@@ -168,9 +170,9 @@ def log_page(excerpt: Excerpt, finished: bool) -> LogPage:
     )
 
 
-def hidden(env: dict[str, str | FromFile]) -> dict[str, object]:
+def hidden(env: Environment) -> dict[str, object]:
     """An update for a document that hides the values of its `env`."""
-    return {"env": {k: v if isinstance(v, FromFile) else _HIDDEN for k, v in env.items()}}
+    return {"env": {k: _HIDDEN if isinstance(v, str) else v for k, v in env.items()}}
 
 
 def _masked(job: Job) -> Job:

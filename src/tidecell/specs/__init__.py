@@ -2,6 +2,7 @@
 
 from tidecell.specs.calendar import Event, Window
 from tidecell.specs.configuration import AnyDocument, Configuration, Declaration, Document, Runnable
+from tidecell.specs.containers import FromSecret
 from tidecell.specs.errors import InputError
 from tidecell.specs.hardware import Dataset, Node, Nodes, NodeType, Pool
 from tidecell.specs.jobs import FromFile, Job, Resources, Role
@@ -17,6 +18,7 @@ __all__ = [
     "Document",
     "Event",
     "FromFile",
+    "FromSecret",
     "Function",
     "Guarantee",
     "InputError",

@@ -11,6 +11,12 @@ from tidecell.specs.quantities import Count, Fraction, Ratio, Seconds
 Unit = Annotated[
     str, AfterValidator(matching(r"[\w:.@\\][\w:.@\\-]{0,254}", "a unit such as game.service"))
 ]
+DeploymentName = Annotated[
+    str,
+    AfterValidator(
+        matching(r"[a-z0-9-]{1,63}/[a-z0-9.-]{1,253}", "NAMESPACE/NAME of a Deployment")
+    ),
+]
 
 
 class Interference(Spec):
@@ -44,17 +50,21 @@ class Thresholds:
 
 
 class Adopt(Spec):
-    """A process that something else started."""
+    """A process, or a Deployment's pods, that something else starts."""
 
     pid: Annotated[Count, Field(ge=2, le=2**22)] | None = None
     pid_file: Text | None = None
     unit: Unit | None = None
+    deployment: DeploymentName | None = None
+    scale: bool = False  # Whether Tidecell sets the Deployment's replicas.
 
     def target(self) -> tuple[str, str]:
         return next((key, str(value)) for key, value in self if value)
 
     @model_validator(mode="after")
     def _check_one(self) -> Self:
-        if sum(bool(value) for _, value in self) != 1:
-            raise ValueError("give one of pid, pid_file and unit")
+        if sum(map(bool, (self.pid, self.pid_file, self.unit, self.deployment))) != 1:
+            raise ValueError("give one of pid, pid_file, unit and deployment")
+        if self.scale and not self.deployment:
+            raise ValueError("only a deployment can be scaled")
         return self

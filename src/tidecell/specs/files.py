@@ -1,5 +1,6 @@
 """Reading YAML files into documents, with the file and line of every fault."""
 
+import re
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -129,7 +130,8 @@ def _existing(location: Sequence[str | int], data: Any) -> Location:
 
 
 def _anchored(document: AnyDocument, folder: Path) -> AnyDocument:
-    if not isinstance(document, Runnable):
+    # With an image, it is a folder of that.
+    if not isinstance(document, Runnable) or document.has_image:
         return document
     workdir = Path(document.workdir or ".")
     if workdir.parts[:1] == ("~",):
@@ -193,7 +195,16 @@ class _Reader:
             return [self.value(item, (*place, i)) for i, item in enumerate(node.value)]
         if isinstance(node, MappingNode):
             return self.mapping(node, place)
-        return None if str(node.tag).endswith(":null") else node.value
+        kind = str(node.tag).rpartition(":")[2]
+        if place[:1] == ("pod",) or place[:3:2] == ("roles", "pod"):
+            # Kubernetes tells 80 from "80", and reads 0644 as octal.
+            if kind == "bool":
+                return node.value.lower() == "true"
+            if kind == "int" and re.fullmatch(
+                r"0[0-7]{1,18}|[-+]?(0|[1-9][0-9]{0,18})", node.value
+            ):
+                return int(node.value, 8 if node.value[0] == "0" else 10)
+        return None if kind == "null" else node.value
 
     def mapping(self, node: MappingNode, place: Location) -> dict[str, Any]:
         merged: dict[str, Any] = {}

@@ -7,12 +7,14 @@ from pydantic import AfterValidator, Field, model_validator
 
 from tidecell.specs.base import DEFAULT_POOL, Command, HostList, Labels, Name, Spec
 from tidecell.specs.colocation import Interference
+from tidecell.specs.containers import Image
 from tidecell.specs.quantities import Amount, Count, Fraction, Rate, Size
 
 MAX_GPUS_IN_NODE = 64
 BUILT_IN_LEVELS = ("gpu", "node", "rack")
 BUILT_IN_RESOURCES = ("gpu", "gpu_memory", "cpu", "memory", "disk", "bandwidth")
 CO_LOCATE_LABEL = "allow-co-locate"
+PODS = "pods"  # A custom resource, of which each replica takes one.
 
 
 def _not_built_in(custom: dict[str, int]) -> dict[str, int]:
@@ -101,6 +103,7 @@ class Pool(Spec):
     name: Name
     offline_ceiling: Fraction = 1.0
     mode: Literal["enforce", "observe"] = "enforce"
+    gpus: Literal["plugin", "exact"] = "plugin"  # Who picks a pod's GPUs on Kubernetes.
 
 
 class Dataset(Spec):
@@ -111,3 +114,4 @@ class Dataset(Spec):
     size: Size
     nodes: HostList | None = None
     fetch: Command | None = None
+    image: Image | None = None  # In which `fetch` runs on Kubernetes.

@@ -16,6 +16,7 @@ from tidecell.specs.base import (
     as_list,
     as_word,
 )
+from tidecell.specs.containers import FromSecret, Image, PodTemplate, PullSecrets, Volumes
 from tidecell.specs.errors import quote
 from tidecell.specs.hardware import Custom
 from tidecell.specs.quantities import Amount, Count, Range, Rate, Seconds, Size, Span, parse_range
@@ -67,7 +68,7 @@ class FromFile(Spec):
 
 
 Replicas = Annotated[Span, AfterValidator(_replica_counts)]
-Environment = dict[Annotated[Text, AfterValidator(_variable_name)], Text | FromFile]
+Environment = dict[Annotated[Text, AfterValidator(_variable_name)], Text | FromFile | FromSecret]
 
 
 class Resources(Spec):
@@ -97,6 +98,8 @@ class Role(Spec):
     resources: Resources = Resources()
     env: Environment = Field(default_factory=dict)
     leader: bool = False
+    image: Image | None = None
+    pod: PodTemplate = Field(default_factory=dict)
 
 
 class Job(Spec):
@@ -123,6 +126,14 @@ class Job(Spec):
     retries: Count = 0
     array: Annotated[str, BeforeValidator(_array_indexes)] | None = None
     after: Annotated[tuple[str, ...], BeforeValidator(as_list)] = ()
+    image: Image | None = None
+    pull_secrets: PullSecrets = ()
+    volumes: Volumes = Field(default_factory=dict)
+    pod: PodTemplate = Field(default_factory=dict)
+
+    @property
+    def has_image(self) -> bool:
+        return bool(self.image or any(role.image for role in self.roles.values()))
 
     def all_roles(self) -> dict[str, Role]:
         """The job's roles. A job that states none has one, called `main`."""

@@ -20,6 +20,7 @@ from tidecell.specs.base import (
     matching,
 )
 from tidecell.specs.colocation import Adopt, Interference
+from tidecell.specs.containers import CONTAINER_FIELDS, Image, PodTemplate, PullSecrets, Volumes
 from tidecell.specs.errors import quote
 from tidecell.specs.jobs import MAX_REPLICAS, Environment, Job, Replicas, Resources
 from tidecell.specs.quantities import Amount, Count, Fraction, Range, Seconds, Size
@@ -29,7 +30,8 @@ BUILT_IN_SIGNALS = ("requests", "in_flight", "cpu", "gpu")
 RUNNER_VARIABLE = "TIDECELL_RUNNER"
 
 _BUSY = 0.7  # How busy a replica's CPUs or GPUs are kept, unless `capacity` says.
-_ADOPTED = {"tier": "gold", "borrow": False, "gateway": False, "probe": "tcp", "drain": 0}
+_ADOPTED_PODS = {"gateway": False, "probe": "tcp", "drain": 0}
+_ADOPTED_PROCESS = _ADOPTED_PODS | {"tier": "gold", "borrow": False}
 _PATH = r"/[!-~]*"
 
 
@@ -86,6 +88,14 @@ class _Online(Spec):
     port: Annotated[Count, Field(ge=1, le=65535)] | None = None
     queue: Count = 1000
     shrink_after: Seconds = 300.0
+    image: Image | None = None
+    pull_secrets: PullSecrets = ()
+    volumes: Volumes = Field(default_factory=dict)
+    pod: PodTemplate = Field(default_factory=dict)
+
+    @property
+    def has_image(self) -> bool:
+        return bool(self.image)
 
     @property
     def key(self) -> str:
@@ -130,12 +140,18 @@ class Service(_Online):
 
     @property
     def scales_itself(self) -> bool:
-        return self.autoscale and self.replicas.low < self.replicas.high
+        is_allowed = not self.adopt or self.adopt.scale
+        return self.autoscale and is_allowed and self.replicas.low < self.replicas.high
+
+    @property
+    def deployment(self) -> str | None:
+        """The Kubernetes Deployment whose pods are its replicas."""
+        return self.adopt.deployment if self.adopt else None
 
     @property
     def most(self) -> int:
         """A range bounds every way of scaling. A single count is only where it begins."""
-        if self.adopt:
+        if self.adopt and not self.deployment:
             return 1
         return self.replicas.high if self.replicas.low < self.replicas.high else MAX_REPLICAS
 
@@ -145,7 +161,8 @@ class Service(_Online):
     def replica(self, count: int = 1) -> Job:
         """What the engine places and a back end runs, for so many of its replicas."""
         shared = ("name", "tenant", "pool", "command", "workdir", "resources", "selector")
-        fields = {key: getattr(self, key) for key in (*shared, "datasets", "strategy", "borrow")}
+        placing = ("datasets", "strategy", "borrow")
+        fields = {key: getattr(self, key) for key in (*shared, *placing, *CONTAINER_FIELDS)}
         if self.adopt:
             fields["command"] = ("adopt", *self.adopt.target())  # A back end reads `adopt` itself.
         return Job.model_construct(
@@ -166,16 +183,21 @@ class Service(_Online):
     @model_validator(mode="before")
     @classmethod
     def _default_for_adoption(cls, data: Any) -> Any:
-        return _ADOPTED | data if isinstance(data, dict) and data.get("adopt") else data
+        if not (isinstance(data, dict) and (adopt := data.get("adopt"))):
+            return data
+        has_pods = isinstance(adopt, dict | Adopt) and dict(adopt).get("deployment")
+        return (_ADOPTED_PODS if has_pods else _ADOPTED_PROCESS) | data
 
     @model_validator(mode="after")
     def _check_sharing(self) -> Self:
         if self.whole_cores and not self.resources.cpu:
             raise ValueError("whole_cores needs resources.cpu, to say how many")
         if self.adopt:
-            fixed = _ADOPTED | {"command": None, "replicas": (1, 1), "whole_cores": False}
+            fixed = {"command": None, "image": None, "whole_cores": False} | (
+                _ADOPTED_PODS if self.deployment else _ADOPTED_PROCESS | {"replicas": (1, 1)}
+            )
             wrong = [key for key, value in fixed.items() if getattr(self, key) != value]
-            if wrong or self.resources.gpu:
+            if wrong or (self.resources.gpu and not self.deployment):
                 key = wrong[0] if wrong else "resources.gpu"
                 raise ValueError(f"Tidecell only watches what it adopts, so leave {key} out")
         return self
