@@ -41,7 +41,7 @@ class Cluster:
         self.audit.faults.clear()
         self.audit.bound.clear()
         self._earlier = len(self.plane.requests())
-        self.forbidden = []  # The requests that the test expects RBAC to refuse.
+        self.may_be_forbidden = None  # Part of the paths that the test expects RBAC to refuse.
 
     def clear(self):
         self.tidecell.close()
@@ -76,6 +76,9 @@ class Cluster:
         condition = {"type": "Ready", "status": "True" if ready else "Unknown"}
         body = {"status": {"conditions": [condition]}}
         self.plane.patch(f"/api/v1/nodes/{node}/status", body).raise_for_status()
+        for each in self.pods():
+            if node_of(each) == node:
+                self.kubelet(each, each)  # It catches up with what it missed.
 
     def apply(self, *objects):
         listed = {"apiVersion": "v1", "kind": "List", "items": objects}

@@ -35,5 +35,6 @@ def cluster(_control_plane, tmp_path):
         f"{each['verb']} {each['requestURI']}"
         for each in requests
         if each["annotations"].get("authorization.k8s.io/decision") == "forbid"
+        and not (cluster.may_be_forbidden and cluster.may_be_forbidden in each["requestURI"])
     ]
-    assert forbidden == cluster.forbidden
+    assert forbidden == []

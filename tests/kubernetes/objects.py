@@ -3,6 +3,10 @@
 DEDICATED = {"key": "tidecell.io/dedicated", "effect": "NoSchedule"}
 
 
+def name_of(made):
+    return made["metadata"]["name"]
+
+
 def an(api_version, kind, name, namespace=None, **fields):
     metadata = {"name": name} | ({"namespace": namespace} if namespace else {})
     return {"apiVersion": api_version, "kind": kind, "metadata": metadata} | fields

@@ -9,14 +9,20 @@ from tests.kubernetes.objects import an
 from tests.live import eventually
 
 _CONFIGURATIONS = "/apis/admissionregistration.k8s.io/v1/validatingwebhookconfigurations"
+_TRIAL = "no-such-pod"
 
 
 class Webhook:
-    """Inside the block, the first so many bindings pass. The rest are refused, or stall first."""
+    """Judges each `binding` or `eviction` that is sent inside the block.
 
-    def __init__(self, plane, passing, stall=False):
-        self.passed, self.stopped = [], []
-        self._plane, self._passing, self._stall = plane, passing, stall
+    `allows` is given the pod's name, and those that were judged before it. What it does not allow
+    is refused: at once, or with `stall` at the end of the block.
+    """
+
+    def __init__(self, plane, subresource, allows, stall=False):
+        self.asked = []
+        self._plane, self._subresource = plane, subresource
+        self._allows, self._stall = allows, stall
         self._lock, self._over = threading.Lock(), threading.Event()
         self._server = https.Server(plane, self._review)
 
@@ -25,10 +31,10 @@ class Webhook:
             "apiGroups": [""],
             "apiVersions": ["v1"],
             "operations": ["CREATE"],
-            "resources": ["pods/binding"],
+            "resources": [f"pods/{self._subresource}"],
         }
         hook = {
-            "name": "bindings.example.com",
+            "name": "test.example.com",
             "admissionReviewVersions": ["v1"],
             "sideEffects": "None",
             "timeoutSeconds": 30,
@@ -50,18 +56,23 @@ class Webhook:
         self._server.close()
 
     def _is_in_force(self):
-        binding = an("v1", "Binding", "trial", target={"name": "none"})
-        path = "/api/v1/namespaces/default/pods/trial/binding?dryRun=All"
-        return "denied the request" in self._plane.api.post(path, json=binding).text
+        trials = {
+            "binding": an("v1", "Binding", _TRIAL, target={"name": "none"}),
+            "eviction": an("policy/v1", "Eviction", _TRIAL),
+        }
+        path = f"/api/v1/namespaces/default/pods/{_TRIAL}/{self._subresource}"
+        return "not now" in self._plane.api.post(path, json=trials[self._subresource]).text
 
     def _review(self, _, body):
         review = json.loads(body)
         request, allowed = review.pop("request"), False
-        if not request["dryRun"]:
+        if request["name"] != _TRIAL:
             with self._lock:
-                allowed = len(self.passed) < self._passing
-                (self.passed if allowed else self.stopped).append(request["name"])
+                allowed = self._allows(request["name"], self.asked)
+                self.asked.append(request["name"])
             if self._stall and not allowed:
                 self._over.wait()
-        response = {"uid": request["uid"], "allowed": allowed, "status": {"message": "not now"}}
+        # A budget refuses with 429.
+        status = {"message": "not now", "code": 429 if self._subresource == "eviction" else 403}
+        response = {"uid": request["uid"], "allowed": allowed, "status": status}
         yield json.dumps(review | {"response": response}).encode()

@@ -1,0 +1,66 @@
+"""The shipped manifests, and the quotas that go with them."""
+
+import pytest
+
+from tests.kubernetes.control_plane import ACCOUNT
+from tests.kubernetes.objects import DEDICATED, nodes, pod
+from tests.live import eventually
+
+
+def template_of(cluster, path):
+    return cluster.plane.get(f"/apis/apps/v1/namespaces/tidecell/{path}")["spec"]["template"]
+
+
+def may(cluster, verb, resource, namespace):
+    asked = {"verb": verb, "resource": resource, "namespace": namespace}
+    review = {"spec": {"user": ACCOUNT, "resourceAttributes": asked}}
+    answer = cluster.plane.api.post(
+        "/apis/authorization.k8s.io/v1/subjectaccessreviews", json=review
+    )
+    return answer.json()["status"]["allowed"]
+
+
+def test_the_account_makes_pods_only_where_it_is_told_to_and_reads_no_secrets(cluster):
+    assert may(cluster, "create", "pods", "tidecell-jobs")
+    for namespace in ("default", "kube-system", "tidecell"):
+        assert not may(cluster, "create", "pods", namespace)
+        assert not may(cluster, "delete", "pods", namespace)
+        assert not may(cluster, "get", "secrets", namespace)
+        assert not may(cluster, "list", "secrets", namespace)
+    assert not may(cluster, "patch", "nodes", "")
+
+
+def test_the_servers_command_is_understood_and_never_uses_the_users_kubeconfig(cluster, tmp_path):
+    (tmp_path / ".kube").mkdir()
+    (tmp_path / ".kube/config").write_text(cluster.plane.account.read_text())
+    [main] = template_of(cluster, "deployments/tidecell")["spec"]["containers"]
+    arguments = [each.replace("0.0.0.0", "127.0.0.1") for each in main["command"][1:]]
+    env = {"HOME": str(tmp_path), "TIDECELL_STATE": str(tmp_path / "state")}
+    assert "--kubeconfig" in cluster.tidecell.cli(*arguments, code=2, env=env).stderr
+
+
+def test_the_server_reaches_an_agent_that_runs_as_the_daemon_set_says(cluster):
+    tidecell = cluster.up(nodes(1, taints=[DEDICATED]), "{kind: Settings, sample_every: 0.2}")
+    cluster.kubectl("-n", "tidecell", "wait", "--for=create", "secret/tidecell-node")
+    agent = template_of(cluster, "daemonsets/tidecell-node")
+    agent["metadata"] |= {"name": "agent", "namespace": "tidecell"}
+    agent["spec"]["nodeName"] = "n1"
+    [main] = agent["spec"]["containers"]
+    main["image"] = "local/tidecell"
+    main["env"].append({"name": "IP", "valueFrom": {"fieldRef": {"fieldPath": "status.podIP"}}})
+    main["command"] = [each.replace("0.0.0.0", "$(IP)") for each in main["command"]]
+    cluster.apply({"apiVersion": "v1", "kind": "Pod"} | agent)
+
+    eventually(lambda: tidecell.http("GET", "/v1/nodes/n1/signals").is_success)
+    assert tidecell.client.checks("n1")
+
+
+def test_exported_quotas_hold_other_schedulers_pods_to_a_tenants_limit(cluster):
+    tenant = "{kind: Tenant, name: lab, namespaces: [a], limit: {gpu: 4, cpu: 8.5, memory: 1Ti}}"
+    quotas = cluster.up(nodes(1), tenant).cli("export", "quotas").stdout
+    cluster.kubectl("apply", "-f", "-", stdin=quotas)
+    cluster.kubectl("-n", "a", "wait", "quota/tidecell", "--for=jsonpath={.status.used}")
+
+    cluster.apply(pod("within", "a", gpu=4, schedulerName="default-scheduler"))
+    with pytest.raises(AssertionError, match="exceeded quota"):
+        cluster.apply(pod("beyond", "a", gpu=1, schedulerName="default-scheduler"))

@@ -1,0 +1,168 @@
+"""Tidecell's own jobs, as pods whose commands the stand-in kubelet really runs."""
+
+import signal
+
+import pytest
+
+from tests.kubernetes.objects import an, job, nodes
+from tests.live import eventually, until_exists
+from tidecell import InputError
+
+
+def only_pod(cluster):
+    [found] = eventually(lambda: cluster.running(None))
+    return found
+
+
+def test_run_gives_the_output_and_the_exit_code_and_leaves_no_pod(cluster):
+    tidecell = cluster.up(nodes(1))
+    script = "echo '$(TIDECELL_ROLE) $$' ${MINE:-not sent}; echo oops >&2; exit 7"
+    arguments = ["--name", "once", "--image", "local/shell", "--gpu", 2, "--", "sh", "-c", script]
+    ran = tidecell.cli("run", *arguments, code=7, env=tidecell.env | {"MINE": "sent"})
+    assert ran.stdout == "$(TIDECELL_ROLE) $$ not sent\noops\n"
+
+    eventually(lambda: not cluster.pods())
+    assert tidecell.cli("logs", "once").stdout == ran.stdout
+    with pytest.raises(InputError, match="image"):
+        tidecell.apply("{kind: Job, name: bare, command: 'true'}")
+
+
+def test_ranks_are_told_each_others_names(cluster):
+    tidecell = cluster.up(nodes(2))
+    tidecell.apply("""
+        kind: Job
+        name: ppo
+        image: local/trainer
+        command: echo $TIDECELL_ROLE $TIDECELL_REPLICA $TIDECELL_ADDRESSES_ACTOR; exec sleep 600
+        roles:
+          learner: {resources: {gpu: 8}, image: local/learner}
+          actor: {replicas: 2, resources: {gpu: 4}}
+    """)
+    eventually(lambda: tidecell.client.logs("ppo").count("\n") == 3)
+    lines = sorted(line.split() for line in tidecell.client.logs("ppo").splitlines())
+    assert [line[:2] for line in lines] == [["actor", "0"], ["actor", "1"], ["learner", "0"]]
+
+    [addresses] = {line[2] for line in lines}
+    specs = [each["spec"] for each in cluster.pods()]
+    actors = [each for each in specs if "trainer" in each["containers"][0]["image"]]
+    assert [address.split(".")[:2] for address in addresses.split(",")] == [
+        [each["hostname"], each["subdomain"]] for each in actors
+    ]
+    assert [each["containers"][0]["resources"]["limits"]["nvidia.com/gpu"] for each in actors] == [
+        "4",
+        "4",
+    ]
+    service = cluster.plane.get("/api/v1/namespaces/tidecell-jobs/services/tidecell")["spec"]
+    assert service["clusterIP"] == "None"
+    assert service["selector"].items() <= cluster.pods()[0]["metadata"]["labels"].items()
+
+    tidecell.cli("cancel", "ppo")
+    eventually(lambda: not cluster.pods())
+
+
+def test_secrets_volumes_and_the_pod_override(cluster):
+    tidecell = cluster.up(nodes(1, taints=[{"key": "spot", "effect": "NoSchedule"}]))
+    cluster.apply(
+        an("v1", "Secret", "hub", "tidecell-jobs", stringData={"token": "s3cret"}),
+        an("v1", "ConfigMap", "rules", "tidecell-jobs", data={"size": "19"}),
+    )
+    tidecell.apply("""
+        kind: Job
+        name: full
+        image: local/trainer
+        pull_secrets: [registry]
+        command: echo $TOKEN $(cat /rules/size) $EXTRA; exec sleep 600
+        env: {TOKEN: {secret: hub, key: token}}
+        volumes: {/rules: {config_map: rules}, /scratch: {host_path: /mnt, read_only: true}}
+        pod:
+          spec:
+            tolerations: [{key: spot, operator: Exists}]
+            containers: [{name: main, env: [{name: EXTRA, value: "007"}]}]
+    """)
+    tidecell.writes("full", "s3cret 19 007")
+    spec = only_pod(cluster)["spec"]
+    assert spec["imagePullSecrets"] == [{"name": "registry"}]
+    mounts = {each["mountPath"]: each for each in spec["containers"][0]["volumeMounts"]}
+    assert mounts["/scratch"]["readOnly"]
+    assert "s3cret" not in str(spec)
+
+
+def test_an_evicted_job_resumes_from_its_checkpoint_with_the_same_image(cluster):
+    tidecell = cluster.up(nodes(1))
+    spec = {"accessModes": ["ReadWriteMany"], "storageClassName": "", "volumeName": "shared"}
+    size = {"storage": "1Gi"}
+    nfs = {"capacity": size, "accessModes": ["ReadWriteMany"], "hostPath": {"path": "/shared"}}
+    cluster.apply(
+        an("v1", "PersistentVolume", "shared", spec=nfs),
+        an(
+            "v1",
+            "PersistentVolumeClaim",
+            "tidecell-checkpoints",
+            "tidecell-jobs",
+            spec=spec | {"resources": {"requests": size}},
+        ),
+    )
+    cluster.kubectl(
+        "-n", "tidecell-jobs", "wait", "pvc", "--all", "--for=jsonpath={.status.phase}=Bound"
+    )
+    tidecell.apply("""
+        kind: Job
+        name: train
+        image: local/trainer:latest
+        resources: {gpu: 8}
+        command: |
+          cd $TIDECELL_CHECKPOINT_DIR; touch model
+          trap 'echo step 5 > model; echo saved; exit 1' TERM
+          echo start $TIDECELL_RESTARTS $(cat model); sleep 600 & wait
+    """)
+    tidecell.writes("train", "start 0")
+    pinned = cluster.kubelet.image_id("local/trainer:latest")
+    cluster.kubelet.pushes["local/trainer:latest"] = "newer"
+
+    cluster.apply(job("urgent", 1, gpu=8, priorityClassName="tidecell-p0"))
+    cluster.runs("urgent")
+    cluster.end("urgent")
+    tidecell.writes("train", "start 1")
+    assert tidecell.client.logs("train") == "start 0\nsaved\nstart 1 step 5\n"
+    assert [tidecell.client.job("train")[key] for key in ("evictions", "failures")] == [1, 0]
+    assert only_pod(cluster)["spec"]["containers"][0]["image"].endswith(pinned.partition("@")[2])
+
+
+def test_killing_the_server_loses_and_repeats_no_output(cluster):
+    tidecell = cluster.up(nodes(1))
+    gate = tidecell.folder / "go"
+    tidecell.submit(
+        "job", f"echo before; {until_exists(gate)}; echo after; exit 3", image="local/sh"
+    )
+    tidecell.writes("job", "before")
+
+    tidecell.down(signal.SIGKILL)
+    gate.touch()
+    eventually(lambda: not cluster.running(None))
+    tidecell.up()
+    assert [tidecell.finished("job")[key] for key in ("exit_code", "starts")] == [3, 1]
+    assert tidecell.client.logs("job") == "before\nafter\n"
+
+
+def test_a_pod_that_someone_deletes_is_started_again_without_its_checkpoint(cluster):
+    tidecell = cluster.up(nodes(1))
+    tidecell.submit("job", "echo start $TIDECELL_RESTARTS; exec sleep 600", image="local/sh")
+    tidecell.writes("job", "start 0")
+    cluster.kubectl("-n", "tidecell-jobs", "delete", "pods", "--all", "--wait=false")
+    tidecell.writes("job", "start 1")
+    assert "tidecell-checkpoints" in tidecell.client.logs("job")
+    assert tidecell.client.job("job")["failures"] == 0
+
+
+def test_a_tenants_jobs_run_in_its_namespace_once_the_role_is_bound_there(cluster):
+    tenants = "{kind: Tenant, name: lab, namespaces: [a]}\n---\n{kind: Tenant, name: lab/vision}"
+    tidecell = cluster.up(nodes(1), tenants)
+    cluster.may_be_forbidden = "/namespaces/a/"
+    tidecell.submit("early", image="local/sh", tenant="lab/vision")
+    assert tidecell.finished("early")["exit_code"] == 126
+    assert "forbidden" in tidecell.client.logs("early")
+
+    binding = ["--clusterrole=tidecell-workloads", "--serviceaccount=tidecell:tidecell"]
+    cluster.kubectl("-n", "a", "create", "rolebinding", "tidecell-workloads", *binding)
+    tidecell.submit("late", image="local/sh", tenant="lab/vision")
+    assert only_pod(cluster)["metadata"]["namespace"] == "a"

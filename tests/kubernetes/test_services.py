@@ -1,0 +1,112 @@
+"""Tidecell's own services and functions as pods, and Deployments that a service adopts."""
+
+import json
+import sys
+
+from tests.kubernetes.objects import deployment, job, name_of, nodes
+from tests.live import eventually
+from tests.serving import Load, fetch, url_of
+
+# At its pod's address, since no network namespace keeps the pods' ports apart.
+SERVER = """
+import os
+from socketserver import ThreadingTCPServer
+from tests.serving import Handler
+address = os.environ["POD_IP"], int(os.environ["TIDECELL_PORT"])
+ThreadingTCPServer(address, Handler).serve_forever()
+"""
+POD_IP = {"name": "POD_IP", "valueFrom": {"fieldRef": {"fieldPath": "status.podIP"}}}
+LOBBY = """
+kind: Service
+name: lobby
+tier: gold
+adopt: {deployment: default/lobby, scale: %s}
+replicas: 2..4
+autoscale: false
+"""
+
+
+def bots(root, **fields):
+    service = {
+        "kind": "Service",
+        "name": "bots",
+        "image": "local/bots:latest",
+        "command": [sys.executable, "-c", SERVER],
+        "env": {"PYTHONPATH": str(root)},
+        "pod": {"spec": {"containers": [{"name": "main", "env": [POD_IP]}]}},
+        "resources": {"gpu": 1},
+        "probe": "/healthz",
+        "drain": 0,
+        "rollout": {"step_time": 0},
+    }
+    return f"kind: Settings\nsample_every: 0.2\n---\n{json.dumps(service | fields)}\n"
+
+
+def image_ids(cluster):
+    return {each["status"]["containerStatuses"][0]["imageID"] for each in cluster.running(None)}
+
+
+def test_a_service_grows_on_its_pinned_image_and_a_rollout_takes_the_new_one(cluster, pytestconfig):
+    tidecell = cluster.up(nodes(1), bots(pytestconfig.rootpath, version="v1"))
+    url = url_of(tidecell, 1)
+    assert fetch(url) == (200, "v1 0")
+    first = image_ids(cluster)
+
+    cluster.kubelet.pushes["local/bots:latest"] = "newer"
+    tidecell.cli("scale", "bots", 2)
+    url_of(tidecell, 2)
+    assert image_ids(cluster) == first
+    addresses = {each["address"].split(":")[0] for each in tidecell.client.resolve("bots")}
+    assert addresses == {each["status"]["podIP"] for each in cluster.pods()}
+
+    with Load(url, threads=2, pause=0.01) as load:
+        tidecell.apply(bots(pytestconfig.rootpath, version="v2"))
+        eventually(lambda: {text[:2] for text in load.latest()} == {"v2"})
+        eventually(lambda: image_ids(cluster) == {cluster.kubelet.image_id("local/bots:latest")})
+    assert load.failures() == []
+
+    tidecell.cli("delete", "service", "bots")
+    eventually(lambda: not cluster.pods())
+
+
+def test_an_adopted_deployment_keeps_its_pods_and_its_own_size(cluster):
+    tidecell = cluster.up(nodes(1))
+    cluster.apply(deployment("lobby", 3, gpu=2))
+    cluster.runs("lobby", 3)
+    before = list(map(name_of, cluster.pods("lobby")))
+
+    tidecell.apply(LOBBY % "false")
+    eventually(lambda: tidecell.client.service("lobby")["ready"] == 3)
+    cluster.kubectl("scale", "deployment/lobby", "--replicas=4")
+    eventually(lambda: tidecell.client.service("lobby")["ready"] == 4)
+    assert tidecell.gpus_in_use() == 8
+
+    tidecell.cli("delete", "service", "lobby")
+    eventually(lambda: len(tidecell.client.jobs(states="running")) == 4)
+    assert set(before) < set(map(name_of, cluster.running("lobby")))
+    assert not [each for each in cluster.requests() if "/scale" in each["requestURI"]]
+
+
+def test_an_event_scales_an_adopted_deployment_and_training_gives_way(cluster):
+    tidecell = cluster.up(nodes(2))
+    cluster.apply(deployment("lobby", 2, gpu=4))
+    cluster.runs("lobby", 2)
+    cluster.apply(job("train", 1, gpu=8))
+    cluster.runs("train")
+    tidecell.apply(LOBBY % "true")
+
+    tidecell.apply("""
+        kind: Event
+        name: battle
+        start: +30s
+        duration: 1h
+        approved: true
+        services: {lobby: {replicas: 4}}
+    """)
+    assert cluster.runs("lobby", 4) == ["n1", "n1", "n2", "n2"]
+    assert cluster.placed("train") == []
+
+    tidecell.cli("delete", "event", "battle")
+    tidecell.cli("scale", "lobby", 3)
+    cluster.runs("lobby", 3)
+    assert cluster.kubectl("get", "deployment/lobby", "-o", "jsonpath={.spec.replicas}") == "3"
