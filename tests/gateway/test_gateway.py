@@ -29,7 +29,7 @@ def free_port():
 
 class Rig:
     def __init__(self, stack, client):
-        self.gateway, self.client, self._stack = Gateway(), client, stack
+        self.gateway, self.client, self._stack = Gateway("127.0.0.1"), client, stack
         self._route = Route(1, "a/bots", "bots.a", free_port(), 100, 100, 30, 30, None, [])
         self.url = f"http://127.0.0.1:{self._route.port}"
 

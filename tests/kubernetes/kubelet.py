@@ -30,7 +30,7 @@ def path_of(pod):
 
 def _in_background(function, *arguments):
     def call():
-        with suppress(httpx.TransportError):  # A test has killed the API server.
+        with suppress(httpx.TransportError, RuntimeError):  # The API server or its client has gone.
             function(*arguments)
 
     threading.Thread(target=call, daemon=True).start()

@@ -69,7 +69,7 @@ def test_a_growing_deployment_displaces_training(cluster):
 
 
 def test_a_pod_whose_budget_has_nothing_to_spare_is_not_chosen(cluster):
-    cluster.up(nodes(2), OWNER)
+    cluster.up(nodes(2), TWO_OWNERS)
     cluster.apply(*pods("plain", 2, gpu=4))
     nodes_of_plain = cluster.runs("plain", 2)
     cluster.apply(pod("guarded", gpu=1), budget("guarded", 1))  # Otherwise the cheaper victim.
@@ -96,7 +96,7 @@ def test_a_budget_holds_up_a_guarantee_with_an_alert_until_it_allows(cluster):
 
 
 def test_after_a_refused_eviction_the_claimant_plans_again(cluster):
-    tidecell = cluster.up(nodes(2), OWNER)
+    tidecell = cluster.up(nodes(2), TWO_OWNERS)
     cluster.apply(*pods("borrower", 2, gpu=8))
     cluster.runs("borrower", 2)
 

@@ -12,7 +12,8 @@ from secrets import token_hex
 
 from tidecell.backends.environment import inheritable, variables_of
 from tidecell.backends.local_hardware import NODE, LocalHardware
-from tidecell.backends.protocol import Tell
+from tidecell.backends.processes import refuse_pods
+from tidecell.backends.protocol import AnyKind, Tell
 from tidecell.messages.actions import CancelFetch, Fetch, Launch, Stop, Throttle
 from tidecell.messages.inputs import Cause, Exited, Fetched, Started
 from tidecell.messages.signals import Check, NodeSignals
@@ -24,7 +25,7 @@ from tidecell.node.logs import Excerpt, read_log
 from tidecell.node.machine import describe_machine
 from tidecell.node.ports import HOST, Ports
 from tidecell.node.runs import Order, Runs
-from tidecell.specs import FromFile
+from tidecell.specs import Configuration, FromFile
 from tidecell.specs.services import RUNNER_VARIABLE
 
 _RUNNER = files("tidecell.node") / "runner.py"
@@ -37,6 +38,7 @@ class LocalBackend:
 
     def __init__(self, folder: Path, gpus: Gpus, tell: Tell) -> None:
         self.hardware = LocalHardware(describe_machine(gpus, folder))
+        self.steward = None
         self._folder = folder
         self._gpus = gpus
         self._tell = tell
@@ -50,6 +52,10 @@ class LocalBackend:
         )
         self._host = Host(NODE, folder, gpus, self._attempts)
         self._fetches = Runs(folder / "running/fetches", lambda _: None, self._fetched)
+
+    def admit(self, document: AnyKind, configuration: Configuration) -> AnyKind:
+        refuse_pods(document)
+        return document
 
     def launch(self, launch: Launch, environment: dict[str, str] | None) -> None:
         if launch.attempt in self._attempts:

@@ -1,15 +1,19 @@
 """What the server needs from a back end. No call blocks, unless it says so."""
 
 from collections.abc import Callable, Sequence
-from typing import Protocol
+from typing import Protocol, TypeVar
 
 from tidecell.messages.actions import CancelFetch, Fetch, Launch, Stop, Throttle
-from tidecell.messages.inputs import Exited, Fetched, Started
+from tidecell.messages.inputs import Input, Welcome
+from tidecell.messages.reasons import Reason
+from tidecell.messages.records import Snapshot, WorkloadRecord
+from tidecell.messages.services import ServiceRecord
 from tidecell.messages.signals import Check, NodeSignals
 from tidecell.node.logs import Excerpt
-from tidecell.specs import Configuration, Declaration
+from tidecell.specs import AnyDocument, Configuration, Declaration
 
-Tell = Callable[[Started | Exited | Fetched], None]
+Tell = Callable[[Input], None]
+AnyKind = TypeVar("AnyKind", bound=AnyDocument)
 
 
 class Hardware(Protocol):
@@ -22,9 +26,49 @@ class Hardware(Protocol):
     def without(self, configuration: Configuration, kind: str, name: str) -> Configuration: ...
 
 
+class Books(Protocol):
+    """The core, during one batch. What it refuses raises RefusedError, and changes nothing."""
+
+    now: float
+
+    @property
+    def configuration(self) -> Configuration: ...
+
+    def accept(self, message: Input) -> None: ...
+
+    def welcome(self, message: Welcome) -> None: ...
+
+    def alert(self, reason: Reason) -> None: ...
+
+    def services(self) -> list[ServiceRecord]: ...
+
+    def lacking_terms(self) -> list[WorkloadRecord]: ...
+
+    def reason(self, workload: int) -> Reason: ...
+
+
+class Steward(Protocol):
+    """Keeps the core true to a platform that changes by itself."""
+
+    def restored(self, snapshot: Snapshot) -> None:
+        """The core was built from this, and knows nothing else that it was told."""
+
+    def sync(self, books: Books) -> None:
+        """Tell what has changed. It comes last in each batch, just before the decision."""
+
+    def stored(self, books: Books, records: list[WorkloadRecord]) -> None:
+        """The batch is stored, and its actions are about to be sent. Only read the books."""
+
+
 class Backend(Protocol):
     @property
     def hardware(self) -> Hardware: ...
+
+    @property
+    def steward(self) -> Steward | None: ...
+
+    def admit(self, document: AnyKind, configuration: Configuration) -> AnyKind:
+        """With what only the back end knows filled in. Raises InputError if it cannot run here."""
 
     def launch(self, launch: Launch, environment: dict[str, str] | None) -> None:
         """Start a replica in its submitter's environment, unless that attempt is known."""

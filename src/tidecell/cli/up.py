@@ -7,6 +7,8 @@ import socket
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
+from enum import StrEnum
+from ipaddress import ip_address
 from logging.handlers import QueueHandler, QueueListener
 from pathlib import Path
 from queue import SimpleQueue
@@ -26,6 +28,11 @@ _OPEN_FILES = 65536  # The server holds one for each running replica.
 _log = logging.getLogger("tidecell")
 
 
+class Backend(StrEnum):
+    LOCAL = "local"
+    KUBERNETES = "kubernetes"
+
+
 def up(
     files: Annotated[
         list[Path] | None, typer.Argument(help="YAML files or folders to apply.")
@@ -34,6 +41,13 @@ def up(
     port: Annotated[
         int, typer.Option(min=0, max=65535, help="The port on loopback. 0 picks a free one.")
     ] = 0,
+    backend: Annotated[Backend, typer.Option(help="What hosts the replicas.")] = Backend.LOCAL,
+    kubeconfig: Annotated[
+        Path | None, typer.Option(help="Without it, the service account of the server's pod.")
+    ] = None,
+    gateway_host: Annotated[
+        str, typer.Option(metavar="ADDRESS", help="Where services take requests, from anyone.")
+    ] = _HOST,
     fake_gpus: Annotated[
         int | None,
         typer.Option(min=0, max=MAX_GPUS_IN_NODE, help="Pretend to have this many GPUs."),
@@ -50,6 +64,18 @@ def up(
     """Run the server in the foreground. Ctrl-C stops it, and leaves running jobs running."""
     if sys.platform != "linux":
         raise InputError("the server runs on Linux only; `tidecell simulate` runs anywhere")
+    for flag, is_given, its in (
+        ("--fake-gpus", fake_gpus is not None, Backend.LOCAL),
+        ("--until-done", until_done, Backend.LOCAL),
+        ("--tear-down", tear_down, Backend.LOCAL),
+        ("--kubeconfig", kubeconfig, Backend.KUBERNETES),
+    ):
+        if is_given and backend is not its:
+            raise InputError(f"{flag} is only for --backend {its}")
+    try:
+        ip_address(gateway_host)
+    except ValueError as error:
+        raise InputError(f"--gateway-host: {error}") from None
     documents = read_documents(files or [])
 
     from tidecell.client.state import StateFolder
@@ -57,6 +83,7 @@ def up(
     folder = StateFolder(state)
     with folder.claimed(), _listen(port) as listener, _printing():
         # After the claim, so that a client started just after us waits out these slow imports.
+        from tidecell.server.platforms import Choice
         from tidecell.server.serve import Options, serve
         from tidecell.server.writer import UnavailableError
         from tidecell.store import StoreError
@@ -75,8 +102,16 @@ def up(
 
         _allow_open_files()
         try:
+            choice = Choice(backend.value, fake_gpus, kubeconfig)
             options = Options(
-                folder.path, listener, folder.token(), documents, fake_gpus, until_done, tear_down
+                folder.path,
+                listener,
+                folder.token(),
+                documents,
+                choice,
+                gateway_host,
+                until_done,
+                tear_down,
             )
             code = serve(options, ready)
         except (StoreError, UnavailableError) as error:

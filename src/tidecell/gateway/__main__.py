@@ -67,8 +67,8 @@ class Link:
             return await answer.read()
 
 
-async def main(folder: StateFolder) -> None:
-    gateway = Gateway()
+async def main(folder: StateFolder, host: str) -> None:
+    gateway = Gateway(host)
     async with aiohttp.ClientSession(raise_for_status=True) as api, asyncio.TaskGroup() as group:
         link = Link(folder, gateway, api)
         asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, link.stop.set)
@@ -83,4 +83,4 @@ async def main(folder: StateFolder) -> None:
 
 if __name__ == "__main__":
     logging.basicConfig(format="%(asctime)s %(message)s")
-    asyncio.run(main(StateFolder(sys.argv[1])))
+    asyncio.run(main(StateFolder(sys.argv[1]), sys.argv[2]))

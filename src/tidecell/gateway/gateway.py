@@ -13,8 +13,6 @@ from tidecell.gateway.balancer import Balancer
 from tidecell.gateway.proxy import LONGEST_LINE, Proxy, new_session
 from tidecell.messages.traffic import Routes, TrafficReport
 
-HOST = "127.0.0.1"
-
 _BACKLOG = 2048
 _LAST_REQUESTS = 30.0
 
@@ -35,7 +33,8 @@ class _Door:
 class Gateway:
     """Build it inside the event loop."""
 
-    def __init__(self) -> None:
+    def __init__(self, host: str) -> None:
+        self._host = host
         self.news = asyncio.Event()
         self.version = 0
         self._session = new_session()
@@ -79,7 +78,9 @@ class Gateway:
         for door in [door for door in self._doors.values() if not door.listener]:
             port = door.balancer.route.port or 0
             try:
-                door.listener = await loop.create_server(door.http, HOST, port, backlog=_BACKLOG)
+                door.listener = await loop.create_server(
+                    door.http, self._host, port, backlog=_BACKLOG
+                )
                 door.balancer.fault = None
             except OSError as error:
                 cause = os.strerror(error.errno or 0)

@@ -11,10 +11,11 @@ from tidecell.ledger.books import eviction_in
 from tidecell.ledger.serving import Review, review, span_shown
 from tidecell.messages import inputs
 from tidecell.messages.status import Step
+from tidecell.server.batch import Batch
 from tidecell.server.models import Change, Page, Receipt
 from tidecell.server.parameters import Paging, TheWriter
 from tidecell.server.service_models import ApproveRequest, EventView, Reviews
-from tidecell.server.writer import Batch, Writer
+from tidecell.server.writer import Writer
 from tidecell.specs import InputError
 from tidecell.specs.errors import quote, suggest
 from tidecell.specs.quantities import plural

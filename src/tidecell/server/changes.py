@@ -9,11 +9,12 @@ from tidecell.messages.events import Decision, Notice
 from tidecell.messages.inputs import Apply
 from tidecell.messages.reasons import Reason
 from tidecell.messages.states import State
+from tidecell.server.batch import Batch
 from tidecell.server.deployments import plan_deployments
 from tidecell.server.models import Change, Receipt
 from tidecell.server.submissions import check_job, number, size_of
 from tidecell.server.views import decision_view, why_view
-from tidecell.server.writer import Batch, Writer
+from tidecell.server.writer import Writer
 from tidecell.specs import (
     AnyDocument,
     Configuration,
@@ -45,7 +46,8 @@ async def submit(
     writer: Writer, job: Job, environment: dict[str, str] | None, dry_run: bool
 ) -> Change:
     def step(batch: Batch) -> Change:
-        return _change(writer.store, batch, _Wishes(jobs=[job], environment=environment), dry_run)
+        jobs = [writer.backend.admit(job, batch.configuration)]
+        return _change(writer.store, batch, _Wishes(jobs=jobs, environment=environment), dry_run)
 
     return await writer.perform(step, leads=dry_run or bool(job.after))
 
@@ -65,7 +67,7 @@ async def apply(
         after = writer.backend.hardware.applying(before, declarations)
         wishes = _Wishes(configuration=None if after == before else after, environment=environment)
         wishes.receipts = [_receipt(each, before, after) for each in declarations]
-        for each in documents:
+        for each in [writer.backend.admit(each, after) for each in documents]:
             if isinstance(each, Service | Function):
                 wishes.services.append(each)
             elif isinstance(each, Event):
@@ -104,7 +106,10 @@ def declared(configuration: Configuration, kind: str) -> dict[str, Declaration]:
 
 
 def _change(store: Store, batch: Batch, wishes: _Wishes, dry_run: bool) -> Change:
-    core, environment = batch.core, wishes.environment
+    core = batch.core
+    # A pod's variables are its image's, so the submitter's are not even kept.
+    in_pods = any(each.has_image for each in (*wishes.jobs, *wishes.services))
+    environment = None if in_pods else wishes.environment
     configuration = wishes.configuration or core.configuration
     for job in wishes.jobs:
         check_job(job, configuration)

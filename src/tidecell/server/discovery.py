@@ -1,10 +1,9 @@
 """The writer's first step: bringing the stored cluster into line with the machine as it is now."""
 
 from tidecell.backends.local_hardware import NODE, LocalHardware
-from tidecell.messages.events import Notice
 from tidecell.messages.inputs import Apply, SetHealth
 from tidecell.messages.reasons import Reason, RefusedError
-from tidecell.server.writer import Batch
+from tidecell.server.batch import Batch
 from tidecell.store import Discovery
 
 
@@ -30,7 +29,7 @@ def adopt_hardware(
         assert stored, "nothing rests on hardware that was never seen"
         known = core.configuration.node_types[core.configuration.nodes[NODE].type]
         message = f"this machine is now {found.name}, but is kept as {known.name}: {error}"
-        batch.commit.events.append(Notice(batch.now, Reason("hardware_changed", message), True))
+        batch.alert(Reason("hardware_changed", message))
         if missing := tuple(range(found.gpu, known.gpu)):
             batch.accept(SetHealth(NODE, True, missing))
         batch.commit.discovery = Discovery(stored.node_type, missing, uuids)

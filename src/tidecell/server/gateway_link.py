@@ -19,7 +19,10 @@ _TIME_TO_START = 10.0
 
 
 class GatewayLink:
-    def __init__(self, folder: Path, routing: Routing, stop: Callable[[Stop], None]) -> None:
+    def __init__(
+        self, folder: Path, host: str, routing: Routing, stop: Callable[[Stop], None]
+    ) -> None:
+        self._host = host
         self._folder = folder
         self._routing = routing
         self._stop = stop
@@ -89,7 +92,7 @@ class GatewayLink:
     def _spawn(self, lock: int) -> subprocess.Popen[bytes]:
         with (self._folder / "gateway.log").open("ab") as log:
             return subprocess.Popen(
-                [sys.executable, "-P", "-m", "tidecell.gateway", self._folder],
+                [sys.executable, "-P", "-m", "tidecell.gateway", self._folder, self._host],
                 stdin=subprocess.DEVNULL,
                 stdout=log,
                 stderr=log,

@@ -12,6 +12,7 @@ from tidecell.messages.reasons import Reason, RefusedError
 from tidecell.messages.records import WorkloadRecord
 from tidecell.messages.states import FINISHED, State
 from tidecell.server import changes, views
+from tidecell.server.batch import Batch
 from tidecell.server.models import (
     Affected,
     Change,
@@ -25,7 +26,6 @@ from tidecell.server.models import (
 )
 from tidecell.server.names import find_jobs
 from tidecell.server.parameters import Cursor, Paging, TheWriter, decisions_page
-from tidecell.server.writer import Batch
 from tidecell.store import UNFINISHED, JobFilter
 
 router = APIRouter(tags=["jobs"])

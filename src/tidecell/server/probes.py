@@ -25,7 +25,8 @@ class Probes:
         """Probe just those of the service's replicas that run."""
         old, new = self._tasks.pop(service, {}), {}
         probes = {r.number: r.service.probe for r in status.record.revisions} if status else {}
-        for each in status.members if status else ():
+        # A Deployment's kubelets probe its pods, and the back end tells what they find.
+        for each in status.members if status and not status.service.deployment else ():
             if each.attempt and each.address and each.state != "draining":
                 if each.attempt not in old:
                     watch = self._watch(each.attempt, each.address, probes[each.revision])

@@ -6,28 +6,26 @@ import os
 import signal
 import socket
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import AsyncExitStack, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
 import uvicorn
 
-from tidecell.backends import Tell
 from tidecell.backends.environment import inheritable
-from tidecell.backends.local import LocalBackend
 from tidecell.messages.events import Decision, Event, Notice
 from tidecell.messages.inputs import Cancel, DeleteEvent, DeleteService
 from tidecell.messages.states import FINAL_STATE, State
-from tidecell.node.gpus import Gpus, find_gpus, numbered_as, pretend_gpus
 from tidecell.server import changes
 from tidecell.server.app import create_app
-from tidecell.server.discovery import adopt_hardware
+from tidecell.server.batch import Batch
+from tidecell.server.platforms import Choice, platform_for
 from tidecell.server.serving import Serving
 from tidecell.server.views import sentence
-from tidecell.server.writer import Batch, Writer
-from tidecell.specs import InputError, NodeType
+from tidecell.server.writer import Writer
+from tidecell.specs import InputError
 from tidecell.specs.files import Documents
-from tidecell.specs.quantities import format_resource, format_size, plural, thousandths
+from tidecell.specs.quantities import plural
 from tidecell.store import UNFINISHED, JobFilter, Store, sqlite_at
 
 _log = logging.getLogger(__name__)
@@ -39,7 +37,8 @@ class Options:
     listener: socket.socket
     token: str
     documents: Documents
-    fake_gpus: int | None = None
+    choice: Choice
+    gateway_host: str
     until_done: bool = False
     tear_down: bool = False
 
@@ -52,13 +51,9 @@ class Server:
         self._store = store
         self._failed = self._cut_short = 0
         self._finished = asyncio.Event()
-        self._gpus = find_gpus() if options.fake_gpus is None else pretend_gpus(options.fake_gpus)
-        stored = store.discovery()
-        if stored and stored.uuids and any(each.replicas for each in store.snapshot().workloads):
-            # The books know their GPUs by number.
-            self._gpus = numbered_as(self._gpus, stored.uuids, stored.node_type)
-        self._writer = Writer(store, self._connect, self._publish)
-        self._serving = Serving(options.folder, self._writer)
+        self._platform = platform_for(options.choice, options.folder, store)
+        self._writer = Writer(store, self._platform.connect, self._publish)
+        self._serving = Serving(options.folder, options.gateway_host, self._writer)
         self._leaving = asyncio.Event()
 
     async def run(self, ready: Callable[[], None]) -> int:
@@ -71,8 +66,9 @@ class Server:
         for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
             if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:
                 asyncio.get_running_loop().add_signal_handler(number, self._interrupt, http)
-        with ExitStack() as stack:
-            stack.callback(self._backend.close)
+        async with AsyncExitStack() as stack:
+            stack.push_async_callback(self._platform.close)
+            await self._platform.open(self._writer)
             stack.callback(asyncio.create_task(self._writer.run()).cancel)
             await self._start()
             ready()
@@ -84,20 +80,11 @@ class Server:
         self._writer.store_learned()
         return self._take_leave()
 
-    def _connect(self, tell: Tell) -> LocalBackend:
-        self._backend = LocalBackend(self._options.folder, self._gpus, tell)
-        return self._backend
-
     async def _start(self) -> None:
-        hardware, documents = self._backend.hardware, self._options.documents
-        _log.info(_describe(hardware.found, self._gpus))
+        documents = self._options.documents
         if unfinished := self._store.count_unfinished():
             _log.info("adopting %s", plural(unfinished, "unfinished job"))
-        stored = self._store.discovery()
-        # Queued before the writer's first batch, so nothing is placed on hardware that has gone.
-        await self._writer.perform(
-            lambda batch: adopt_hardware(batch, hardware, self._gpus.uuids, stored)
-        )
+        await self._writer.perform(self._platform.adopt)
         # So that no new job is put on a GPU that has failed, or that someone else is using.
         await self._serving.measure()
         try:
@@ -109,9 +96,8 @@ class Server:
             fresh = [each for each in documents.items if each not in known]
             await changes.apply(self._writer, fresh, environment)
         except InputError as error:
-            hint = "" if hardware.found.gpu else " (no GPU was found; --fake-gpus N pretends)"
-            located = documents.locate(error)
-            raise InputError(f"{located}{hint if 'gpu' in str(error).lower() else ''}") from None
+            raise InputError(f"{documents.locate(error)}{self._platform.hint(error)}") from None
+        self._platform.begin()
         if self._writer.core.paused:
             _log.info("evictions are paused until `tidecell resume`")
         for node in self._writer.core.nodes():
@@ -119,7 +105,9 @@ class Server:
                 _log.info("node %s is %s", node.name, node.state)
         for record in self._writer.core.services():
             if record.port:
-                _log.info("%s is served at http://127.0.0.1:%d", record.document.key, record.port)
+                _log.info(
+                    "%s is served at %s", record.document.key, self._serving.url_of(record.port)
+                )
 
     def _publish(self, events: list[Event]) -> None:
         for event in events:
@@ -130,7 +118,7 @@ class Server:
                 self._finished.set()
                 if event.online:
                     asyncio.get_running_loop().run_in_executor(
-                        None, self._backend.discard, event.workload
+                        None, self._writer.backend.discard, event.workload
                     )
 
     def _interrupt(self, http: "_Http") -> None:
@@ -214,14 +202,3 @@ def serve(options: Options, ready: Callable[[], None]) -> int:
         return asyncio.run(run())
     finally:
         store.close()
-
-
-def _describe(found: NodeType, gpus: Gpus) -> str:
-    if gpus.pretended:
-        cards = f"{plural(found.gpu, 'pretended GPU')}, scheduled as if real"
-    elif found.gpu:
-        cards = f"{plural(found.gpu, f'{found.gpu_model} GPU')} of {format_size(found.gpu_memory)}"
-    else:
-        cards = f"no GPU (NVML says: {gpus.fault})" if gpus.fault else "no GPU"
-    cpu, memory = format_resource("cpu", thousandths(found.cpu)), format_size(found.memory)
-    return f"this machine, of type {found.name}, has {cpu}, {memory} of memory and {cards}"

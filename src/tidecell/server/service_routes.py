@@ -15,6 +15,7 @@ from tidecell.messages.states import State
 from tidecell.messages.status import ServiceStatus
 from tidecell.messages.traffic import Endpoint, Routes, TrafficReport
 from tidecell.server import views
+from tidecell.server.batch import Batch
 from tidecell.server.deployments import find_service, services_named
 from tidecell.server.models import DecisionView, LogPage, Page, Why
 from tidecell.server.parameters import Cursor, Paging, TheWriter, decisions_page
@@ -27,7 +28,6 @@ from tidecell.server.service_models import (
     ServiceView,
 )
 from tidecell.server.serving import Serving
-from tidecell.server.writer import Batch
 from tidecell.specs import InputError
 
 router = APIRouter(tags=["services"])
@@ -191,7 +191,7 @@ def _view(status: ServiceStatus, serving: Serving) -> ServiceView:
         state="stopping" if record.deleted else serves,
         tier=service.tier,
         pool=record.pool,
-        url=f"http://127.0.0.1:{record.port}" if record.port else None,
+        url=serving.url_of(record.port) if record.port else None,
         host=service.host,
         wanted=record.wanted,
         ready=gauge.ready or 0,

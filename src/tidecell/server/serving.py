@@ -4,6 +4,7 @@ import asyncio
 import logging
 from collections.abc import Collection
 from contextlib import suppress
+from ipaddress import ip_address
 from pathlib import Path
 
 import httpx
@@ -25,11 +26,12 @@ _log = logging.getLogger(__name__)
 class Serving:
     """Build it inside the event loop."""
 
-    def __init__(self, folder: Path, writer: Writer) -> None:
+    def __init__(self, folder: Path, gateway_host: str, writer: Writer) -> None:
+        self._gateway_host = gateway_host
         self.routing = Routing()
         self.faults: dict[int, str] = {}  # The gateway's, by service.
         self._writer = writer
-        self._gateway = GatewayLink(folder, self.routing, writer.backend.stop)
+        self._gateway = GatewayLink(folder, gateway_host, self.routing, writer.backend.stop)
         limits = httpx.Limits(max_connections=None, max_keepalive_connections=0)
         self._http = httpx.AsyncClient(trust_env=False, timeout=None, limits=limits)
         self._probes = Probes(self._http, writer.tell)
@@ -70,6 +72,13 @@ class Serving:
         return [
             Reason("gateway", f"the gateway of {r.name} {fault}") for r, fault in faults if fault
         ]
+
+    def url_of(self, port: int) -> str:
+        """Of a service, at the gateway."""
+        host = ip_address(self._gateway_host)
+        if host.is_unspecified:
+            host = ip_address("127.0.0.1" if host.version == 4 else "::1")
+        return f"http://{host}:{port}" if host.version == 4 else f"http://[{host}]:{port}"
 
     def routes(self) -> Routes:
         every = min(1.0, self._sample_every / 2)

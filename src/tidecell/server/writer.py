@@ -6,7 +6,7 @@ import time
 from collections import deque
 from collections.abc import Callable, Collection
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any, TypeVar, assert_never
 
 from tidecell.backends import Backend, Tell
@@ -15,6 +15,7 @@ from tidecell.messages.actions import Action, CancelFetch, Fetch, Launch, Stop, 
 from tidecell.messages.events import Event, StayBegan, StayEnded
 from tidecell.messages.inputs import Input, Reconcile, Sampled
 from tidecell.messages.signals import NodeSignals
+from tidecell.server.batch import Batch
 from tidecell.specs import InputError
 from tidecell.store import Commit, Store, StoreError
 
@@ -29,19 +30,6 @@ T = TypeVar("T")
 
 class UnavailableError(Exception):
     """A batch could not be stored, so none of it happened."""
-
-
-@dataclass(slots=True)
-class Batch:
-    """What a step may read and add to. A step that raises InputError must have changed nothing."""
-
-    core: Core
-    now: float
-    last_id: int
-    commit: Commit = field(default_factory=Commit)
-
-    def accept(self, message: Input) -> None:
-        self.core.accept(message, self.now)
 
 
 @dataclass(slots=True)
@@ -97,7 +85,7 @@ class Writer:
             self._wake.clear()
             if not self._write_batch():
                 await asyncio.sleep(RETRY_AFTER)
-            elif self._requests or self._news:
+            elif self._requests or self._wake.is_set():
                 await asyncio.sleep(0)
             else:
                 with suppress(TimeoutError):
@@ -110,6 +98,9 @@ class Writer:
 
     def tell(self, message: Input) -> None:
         self._news.append(message)
+        self._wake.set()
+
+    def wake(self) -> None:
         self._wake.set()
 
     def _idle_time(self) -> float:
@@ -125,8 +116,11 @@ class Writer:
             self._reconcile_if_due()
             news, self._news = self._news, []
             for message in news:
-                batch.accept(message)
+                with suppress(InputError):  # Such as a sample of a node that has since gone.
+                    batch.accept(message)
             results += [_result_of(request, batch) for request in requests if not request.leads]
+            if self.backend.steward:
+                self.backend.steward.sync(batch)
             actions = self._decide_and_store(batch)
         except Exception as error:
             self._news[:0] = [message for message in news if not isinstance(message, _MOMENTARY)]
@@ -136,7 +130,7 @@ class Writer:
             return False
         for request, result in zip(requests, results, strict=True):
             _answer(request, result)
-        return self._act(actions, batch.commit)
+        return self._act(actions, batch)
 
     def _take_requests(self) -> list[_Request]:
         taken: list[_Request] = []
@@ -150,6 +144,8 @@ class Writer:
         self._last_id = self.store.last_id()
         self._attempts = {r.attempt for each in snapshot.workloads for r in each.replicas} - {""}
         self._core, self._reconcile_at = core, 0.0
+        if self.backend.steward:
+            self.backend.steward.restored(snapshot)
         self.on_services([record.id for record in snapshot.services])
         self._send(core.pending_actions())
         return core
@@ -174,10 +170,12 @@ class Writer:
         self._last_id, self._fault = batch.last_id, ""
         return actions
 
-    def _act(self, actions: list[Action], commit: Commit) -> bool:
-        events = commit.events
+    def _act(self, actions: list[Action], batch: Batch) -> bool:
+        commit, events = batch.commit, batch.commit.events
         self._publish(events)
         try:
+            if self.backend.steward:
+                self.backend.steward.stored(batch, commit.changes.workloads)
             members = (record.member for record in commit.changes.workloads)
             services = {member.service for member in members if member}
             self.on_services(services.union(record.id for record in commit.changes.services))
@@ -196,6 +194,8 @@ class Writer:
     def _send(self, actions: list[Action]) -> None:
         for action in actions:
             match action:
+                case Launch() if action.pod or action.job.has_image:
+                    self.backend.launch(action, None)
                 case Launch():
                     environment = self.store.environment_of(action.workload, action.revision)
                     self.backend.launch(action, environment)

@@ -5,6 +5,7 @@ import json
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from secrets import token_hex
 from typing import Any, get_args
 
 from pydantic import TypeAdapter
@@ -135,6 +136,14 @@ class Store:
         found: Discovery | None = self._singleton(Discovery)
         return found
 
+    def identity(self) -> str:
+        """It tells what this store started on a platform from what another did."""
+        return self._first("Identity", token_hex(3))
+
+    def backend(self, chosen: str) -> str:
+        """The one that its work runs on, which is the one that it was first used with."""
+        return self._first("Backend", chosen)
+
     def last_id(self) -> int:
         return max(self._value(select(func.max(t.c.id))) or 0 for t in (workloads, services))
 
@@ -229,6 +238,13 @@ class Store:
         query = select(column.body).where(column.type == name, column.time.between(start, end))
         with self._transaction() as connection:
             return [_EVENTS[name].validate_json(body) for body in connection.scalars(query)]
+
+    def _first(self, name: str, value: str) -> str:
+        with self._transaction() as connection:
+            body = connection.scalar(select(singletons.c.body).where(singletons.c.name == name))
+            if body is None:
+                connection.execute(insert(singletons), {"name": name, "body": json.dumps(value)})
+        return value if body is None else str(json.loads(body))
 
     def _singleton(self, kind: type) -> Any:
         body = self._value(select(singletons.c.body).where(singletons.c.name == kind.__name__))

@@ -1,0 +1,1 @@
+"""Replicas as pods, and pods that name Tidecell as their scheduler."""

@@ -1,0 +1,118 @@
+"""Refusing, when it is applied, what could not run as pods, and filling in what they imply."""
+
+from typing import Any
+
+import msgspec
+
+from tidecell.backends.kubernetes import vocabulary as words
+from tidecell.backends.kubernetes.amounts import requests_of
+from tidecell.backends.kubernetes.constraints import check_supported, layout_of, tightened
+from tidecell.backends.kubernetes.render import SHARED_OUT, Renderer
+from tidecell.backends.kubernetes.tenancy import Tenancy
+from tidecell.backends.kubernetes.translation import resources_of
+from tidecell.backends.kubernetes.view import View
+from tidecell.backends.protocol import AnyKind
+from tidecell.specs import (
+    Configuration,
+    Dataset,
+    FromFile,
+    Function,
+    InputError,
+    Job,
+    Resources,
+    Service,
+)
+from tidecell.specs.errors import suggest
+from tidecell.specs.hardware import PODS
+from tidecell.specs.quantities import format_resource, thousandths
+
+_NOT_FOR_TEMPLATES = {
+    "metadata": ("name", "namespace", "generateName"),
+    "spec": ("nodeName", "schedulerName", "schedulingGates", "restartPolicy", "resources"),
+}
+
+
+def admitted(
+    document: AnyKind, configuration: Configuration, view: View, renderer: Renderer
+) -> AnyKind:
+    update: dict[str, Any] = {}
+    try:
+        if isinstance(document, Dataset) and document.fetch and not document.image:
+            raise InputError("its fetch needs an image on Kubernetes")
+        if isinstance(document, Service) and document.adopt:
+            update = {"resources": _adopted(document, configuration, view)}
+        elif isinstance(document, Service | Function):
+            _layout(document.as_service().replica(), configuration, view, renderer)
+        elif isinstance(document, Job):
+            update = _layout(document, configuration, view, renderer)
+    except InputError as error:
+        raise InputError(f"{document.name}: {error}", (document.kind, document.name)) from None
+    return document.model_copy(update=update) if update else document  # type: ignore[return-value]
+
+
+def _adopted(service: Service, configuration: Configuration, view: View) -> Resources:
+    if not service.deployment:
+        raise InputError("on Kubernetes a service adopts a deployment, and not a process")
+    namespace, _, name = service.deployment.partition("/")
+    Tenancy(configuration.tenants).tenant_for(namespace, service.tenant)
+    if not (found := view.deployments.items.get((namespace, name))):
+        known = [each.title for each in view.deployments.items.values() if each.key[0] == namespace]
+        hint = suggest(service.deployment, known)
+        raise InputError(f"there is no Deployment {service.deployment}{hint}")
+    if found.spec.template.spec.scheduler_name != words.SCHEDULER:
+        raise InputError(f"the pods of {found.title} need schedulerName: {words.SCHEDULER}")
+    return resources_of(found.spec.template)
+
+
+def _layout(
+    job: Job, configuration: Configuration, view: View, renderer: Renderer
+) -> dict[str, str]:
+    """Check its pods. Returns the strategy and level that keep them true to their template."""
+    roles = job.all_roles().values()
+    exact = [name for name, pool in configuration.pools.items() if pool.gpus == "exact"]
+    for role in roles:
+        if not (role.image or job.image):
+            raise InputError("it needs an image on Kubernetes")
+        if any(isinstance(value, FromFile) for value in (job.env | role.env).values()):
+            raise InputError("on Kubernetes a variable comes from a secret, and not from a file")
+        if 0 < role.resources.gpu < 1 and not (job.pool in exact if job.pool else exact):
+            raise InputError("a fraction of a GPU needs a pool with gpus: exact")
+    for template in (job.pod, *(role.pod for role in roles)):
+        _check_template(template)
+    try:
+        candidates = renderer.candidates(job, 0)
+        for each, role in zip(candidates, roles, strict=True):
+            check_supported(each.pod)
+            _check_other_containers(requests_of(each.pod.spec), role.resources)
+    except (msgspec.ValidationError, ValueError) as error:
+        message = str(error).replace(" - at `$", " at `pod")
+        raise InputError(message if isinstance(error, InputError) else f"pod: {message}") from None
+    gang = [(each, role.replicas.high) for each, role in zip(candidates, roles, strict=True)]
+    stated = {"strategy": job.strategy} | ({"within": job.within} if job.within else {})
+    layout = tightened(stated, layout_of(gang, view.selects, view.is_sole))
+    return {} if layout == stated else layout
+
+
+def _check_template(template: dict[str, Any]) -> None:
+    for part, keys in _NOT_FOR_TEMPLATES.items():
+        for key in keys:
+            if key in template.get(part, ()):
+                raise InputError(f"Tidecell sets pod.{part}.{key} itself, so leave it out")
+    containers = template.get("spec", {}).get("containers")
+    for each in containers if isinstance(containers, list) else ():
+        is_main = isinstance(each, dict) and each.get("name") == words.MAIN_CONTAINER
+        if is_main and (own := each.keys() & {"resources", "image"}):
+            raise InputError(f"give {min(own)} beside pod, and not in its container main")
+
+
+def _check_other_containers(others: dict[str, int], stated: Resources) -> None:
+    """What goes with GPUs is not known until there is a node."""
+    cpu = 1.0 if stated.cpu is None else stated.cpu
+    has = {"cpu": thousandths(cpu), "memory": stated.memory or 0, "disk": stated.disk}
+    for name, amount in others.items():
+        follows_gpus = stated.gpu and name != "disk" and getattr(stated, name, 0) is None
+        if name not in (*SHARED_OUT, PODS) and amount:
+            raise InputError(f"only the container main can have {name}; give it in resources")
+        if name in has and amount > has[name] and not follows_gpus:
+            asked = format_resource(name, amount)
+            raise InputError(f"its resources must cover the {asked} of its other containers")

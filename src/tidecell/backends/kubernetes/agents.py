@@ -1,0 +1,130 @@
+"""Asking each node's agent for its signals, and telling it whom to hold back."""
+
+import asyncio
+import logging
+from base64 import b64decode
+from collections import defaultdict
+from collections.abc import Callable
+from secrets import token_urlsafe
+
+import aiohttp
+import msgspec
+
+from tidecell.backends.kubernetes.amounts import cpu_limit_of
+from tidecell.backends.kubernetes.api import Api, ApiError
+from tidecell.backends.kubernetes.objects import Key, Pod
+from tidecell.backends.kubernetes.stays import Stay, Stays
+from tidecell.backends.kubernetes.view import View
+from tidecell.backends.kubernetes.vocabulary import HOME
+from tidecell.messages.agents import AGENT_PORT, AgentReport, HostedPod, Roster
+from tidecell.messages.signals import Check
+
+_NAME = "tidecell-node"  # Of the DaemonSet, and of the Secret with its token.
+_PATIENCE = 5.0
+_AT_ONCE = 64
+_LONGEST_REPORT = 2**22
+
+_log = logging.getLogger(__name__)
+
+
+class Agents:
+    def __init__(
+        self, api: Api, view: View, stays: Stays, booked: Callable[[Pod], tuple[int, int] | None]
+    ) -> None:
+        self.quotas: dict[str, dict[str, float]] = {}
+        self._api = api
+        self._view = view
+        self._stays = stays
+        self._booked = booked
+        self._pods: dict[Key, Pod] = {}
+        self._checks: dict[str, list[Check]] = {}
+        self._token = ""
+        self._session: aiohttp.ClientSession | None = None
+        self._calls = asyncio.Semaphore(_AT_ONCE)
+        view.pods.listeners.append(self._pod_changed)
+
+    async def get_token(self) -> None:
+        path = f"/api/v1/namespaces/{HOME}/secrets"
+        secret = {"metadata": {"name": _NAME}, "stringData": {"token": token_urlsafe(32)}}
+        try:
+            try:
+                answer = await self._api.insist("POST", path, secret)
+            except ApiError:
+                answer = await self._api.insist("GET", f"{path}/{_NAME}")
+            self._token = b64decode(msgspec.json.decode(answer)["data"]["token"]).decode().strip()
+        except (ApiError, KeyError, ValueError) as error:
+            _log.warning("no node agent can be called, for want of the Secret %s: %s", _NAME, error)
+
+    async def close(self) -> None:
+        if self._session:
+            await self._session.close()
+
+    def checks(self, node: str) -> list[Check]:
+        absent = Check("Node agent", False, f"no pod of the DaemonSet {_NAME} has answered there")
+        return self._checks.get(node, [absent])
+
+    async def sample(self, only: str | None = None) -> dict[str, AgentReport]:
+        known = self._view.configuration.nodes
+        addresses = {
+            node: address
+            for pod in self._pods.values()
+            if (node := pod.spec.node_name) in known and only in (None, node)
+            if self._token and (address := pod.address(AGENT_PORT))
+        }
+        if not only:
+            self._checks = {node: each for node, each in self._checks.items() if node in addresses}
+        rosters: dict[str, list[HostedPod]] = defaultdict(list)
+        for stay in self._stays.by_attempt.values() if addresses else ():
+            if stay.replica.node in addresses and (pod := self._stays.pod_of(stay)):
+                rosters[stay.replica.node] += self._hosted(stay, pod)
+        calls = (self._call(node, at, Roster(rosters[node])) for node, at in addresses.items())
+        reports = zip(addresses, await asyncio.gather(*calls), strict=True)
+        return {node: report for node, report in reports if report}
+
+    def _hosted(self, stay: Stay, pod: Pod) -> list[HostedPod]:
+        resident, booked = self._view.resident(pod.uid), self._booked(pod)
+        if not (resident and resident.amounts and booked):
+            return []
+        record, node = stay.record, stay.replica.node
+        hosted = HostedPod(
+            attempt=stay.attempt,
+            uid=pod.uid,
+            online=record.online,
+            batch=not record.online and record.job.priority >= "P2",
+            cpu_request=resident.amounts["cpu"] / 1000,
+            cpu_limit=cpu_limit_of(pod.spec),
+            quota=self.quotas.get(node, {}).get(stay.attempt),
+            gpus=list(stay.replica.gpus) if self._view.is_exact(node) else [],
+            memory=booked[1],
+        )
+        return [hosted]
+
+    async def _call(self, node: str, address: str, roster: Roster) -> AgentReport | None:
+        self._session = self._session or aiohttp.ClientSession(
+            connector=aiohttp.TCPConnector(limit=0, force_close=True),
+            timeout=aiohttp.ClientTimeout(total=_PATIENCE),
+            headers={"Authorization": f"Bearer {self._token}"},
+            raise_for_status=True,
+        )
+        url, body = f"http://{address}/sample", msgspec.json.encode(roster)
+        try:
+            async with (
+                self._calls,
+                self._session.post(url, data=body, allow_redirects=False) as got,
+            ):
+                if not 0 < (got.content_length or 0) <= _LONGEST_REPORT:
+                    raise aiohttp.ClientPayloadError("its report is empty or too long")
+                report = msgspec.json.decode(await got.read(), type=AgentReport)
+        except (aiohttp.ClientError, msgspec.DecodeError, TimeoutError) as error:
+            detail = f"{address}: {str(error) or 'it did not answer in time'}"
+            self._checks[node] = [Check("Node agent", False, detail)]
+            return None
+        self._checks[node] = [Check("Node agent", True, address), *report.checks]
+        return report
+
+    def _pod_changed(self, old: Pod | None, new: Pod | None) -> None:
+        if old:
+            self._pods.pop(old.key, None)
+        is_agent = new and (new.key[0], new.says("app.kubernetes.io/name")) == (HOME, _NAME)
+        if new and is_agent and new.is_live and new.status.phase == "Running":
+            self._pods[new.key] = new

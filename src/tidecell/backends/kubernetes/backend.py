@@ -1,0 +1,228 @@
+"""The Kubernetes back end: its parts, and the order in which they see each batch."""
+
+import asyncio
+import shutil
+import time
+from collections.abc import Callable
+from math import inf
+from pathlib import Path
+
+from tidecell.backends.chores import Chores
+from tidecell.backends.kubernetes.admission import admitted
+from tidecell.backends.kubernetes.agents import Agents
+from tidecell.backends.kubernetes.api import Api, ApiError, UnreachableError
+from tidecell.backends.kubernetes.budgets import Budgets
+from tidecell.backends.kubernetes.constraints import Candidate
+from tidecell.backends.kubernetes.deployments import Deployments
+from tidecell.backends.kubernetes.evictor import Evictor
+from tidecell.backends.kubernetes.fetches import Fetches
+from tidecell.backends.kubernetes.guests import Guests
+from tidecell.backends.kubernetes.inventory import Inventory
+from tidecell.backends.kubernetes.launcher import Launcher
+from tidecell.backends.kubernetes.objects import Claim, Pod
+from tidecell.backends.kubernetes.obstacles import Obstacles
+from tidecell.backends.kubernetes.reasons import Reporter
+from tidecell.backends.kubernetes.render import CHECKPOINT_DIR, CHECKPOINTS_CLAIM, Renderer
+from tidecell.backends.kubernetes.stays import Stays
+from tidecell.backends.kubernetes.terms import TermsKeeper
+from tidecell.backends.kubernetes.translation import Translator
+from tidecell.backends.kubernetes.view import View
+from tidecell.backends.protocol import AnyKind, Books, Tell
+from tidecell.messages.actions import CancelFetch, Fetch, Launch, Stop, Throttle
+from tidecell.messages.records import Snapshot, WorkloadRecord
+from tidecell.messages.signals import Check, NodeSignals
+from tidecell.node.logs import Excerpt, read_log
+from tidecell.specs import Configuration, InputError
+
+_GATHER = 0.02  # Changes come in bursts, and each batch is a write to disk.
+
+
+class KubernetesBackend:
+    """Build it inside the event loop, and `open` it before the first batch."""
+
+    def __init__(self, folder: Path, api: Api, identity: str, tell: Tell) -> None:
+        self.steward = self
+        self._api = api
+        self._wake: Callable[[], None] = lambda: None
+        self._alarm: tuple[float, asyncio.TimerHandle] | None = None
+        self._has_begun = False
+        self._chores = chores = Chores()
+        self._view = view = View(api)
+        self._renderer = renderer = Renderer(view, identity)
+        self._obstacles = obstacles = Obstacles(view)
+        self._reporter = reporter = Reporter(api, view)
+        self._stays = stays = Stays(folder, api, view, renderer, chores, tell)
+        self._budgets = budgets = Budgets(view, stays.running_in)
+        self._evictor = evictor = Evictor(api, stays, budgets, reporter, chores, tell)
+        self._launcher = Launcher(api, view, stays, obstacles, renderer, reporter, chores)
+        self._guests = Guests(view, Translator(view, obstacles), evictor.evict)
+        self._inventory = Inventory(view, self._booked)
+        self._terms = TermsKeeper(view, obstacles, budgets, self._candidates)
+        self._deployments = Deployments(api, view, chores, self._stir)
+        self._fetches = Fetches(api, view, identity, evictor, chores, tell)
+        self._agents = Agents(api, view, stays, self._booked)
+        self.hardware = self._inventory.hardware
+        stays.on_end = self._guests.on_booking = self._node_changed
+        view.claims.listeners.append(self._claim_changed)
+        for mirror in view.mirrors():
+            mirror.listeners.append(self._stir)
+
+    async def open(self, wake: Callable[[], None]) -> int:
+        """`wake` asks for a batch. Returns the number of nodes."""
+        loads = (mirror.load() for mirror in self._view.mirrors())
+        for error in await asyncio.gather(*loads, return_exceptions=True):
+            if isinstance(error, ApiError | UnreachableError):
+                raise InputError(f"cannot read the cluster at {self._api.url}: {error}")
+            if error:
+                raise error
+        self._wake = wake
+        for mirror in self._view.mirrors():
+            self._chores.start(mirror.follow())
+        self._chores.start(self._reporter.run())
+        self._chores.start(self._agents.get_token())
+        return len(self._view.nodes.items)
+
+    def begin(self) -> None:
+        """Take in pods, now that the tenants that they may belong to are declared."""
+        self._has_begun = True
+        self._wake()
+
+    async def close(self) -> None:
+        """Pods go on, and those not yet sent are left to the next server."""
+        await self._chores.close()
+        await self._agents.close()
+        await self._api.close()
+
+    def restored(self, snapshot: Snapshot) -> None:
+        self._follow(snapshot.configuration)
+        self._inventory.restored(snapshot.conditions)
+        self._terms.reset()
+        self._guests.restored(snapshot.workloads)
+        for record in snapshot.workloads:
+            self._take(record)
+
+    def sync(self, books: Books) -> None:
+        self._follow(books.configuration)
+        self._inventory.adopt(books)
+        self._follow(books.configuration)
+        self._deployments.follow(books)
+        arrivals = self._guests.review(books) if self._has_begun else []
+        # A pod that runs already must stop being an outsider before it can be a guest.
+        self._inventory.report(books)
+        self._guests.welcome(arrivals, books)
+        self._inventory.report(books)
+        self._terms.sync(books)
+
+    def stored(self, books: Books, records: list[WorkloadRecord]) -> None:
+        for record in records:
+            self._guests.stored(record, books.now)
+            self._take(record)
+            self._terms.stored(record)
+        self._deployments.lead(books)
+        self._reporter.explain(self._guests.waits, books, self._terms.fences_of)
+        parts = (self._inventory, self._budgets, self._reporter)
+        self._wake_at(min(self._guests.due if self._has_begun else inf, *(p.due for p in parts)))
+
+    def admit(self, document: AnyKind, configuration: Configuration) -> AnyKind:
+        return admitted(document, configuration, self._view, self._renderer)
+
+    def launch(self, launch: Launch, environment: dict[str, str] | None) -> None:
+        self._launcher.launch(launch)
+
+    def stop(self, stop: Stop) -> None:
+        self._evictor.stop(stop)
+
+    def fetch(self, fetch: Fetch) -> None:
+        self._fetches.fetch(fetch)
+
+    def cancel_fetch(self, cancel: CancelFetch) -> None:
+        self._fetches.cancel(cancel.node, cancel.dataset)
+
+    def survey(self) -> frozenset[str]:
+        return self._stays.survey()
+
+    def release(self, attempt: str) -> None:
+        stay, orphans = self._stays.remove(attempt)
+        if stay:
+            node = stay.replica.node
+            self._evictor.clear_away(
+                stay, self._inventory.is_lost(node) or not self._view.node(node)
+            )
+        for pod in orphans:
+            self._evictor.delete(pod)
+
+    def read_log(self, workload: int, offset: int) -> Excerpt:
+        return read_log(self._stays.home(workload) / "log", offset)
+
+    def throttle(self, throttle: Throttle) -> None:
+        async def push() -> None:
+            await self._agents.sample(only=throttle.node)
+
+        self._agents.quotas[throttle.node] = throttle.quotas
+        self._chores.start(push())
+
+    async def measure(self) -> list[NodeSignals]:
+        found = []
+        for node, report in (await self._agents.sample()).items():
+            self._inventory.measured(node, report.levels)
+            signals = report.signals
+            signals.node, signals.can_harvest = node, self._renderer.harvests(node)
+            # The device plugin's GPUs are not those in the books. Outsiders show as pods.
+            signals.gpus = signals.gpus if self._view.is_exact(node) else []
+            for gpu in signals.gpus:
+                gpu.outside_memory = None
+            found.append(signals)
+        return found
+
+    def checks(self, node: str) -> list[Check]:
+        return self._agents.checks(node)
+
+    def checkpoint_dir(self, workload: int) -> str:
+        return CHECKPOINT_DIR
+
+    def discard(self, workload: int) -> None:
+        shutil.rmtree(self._stays.home(workload), ignore_errors=True)
+
+    def _take(self, record: WorkloadRecord) -> None:
+        for stay in self._stays.stored(record, self._terms.candidates):
+            if (pod := self._stays.pod_of(stay)) and pod.spec.node_name:
+                self._budgets.reconsider(pod)
+
+    def _follow(self, configuration: Configuration) -> None:
+        if configuration is not self._view.configuration:
+            self._view.configuration = configuration
+            self._obstacles.forget()
+            self._inventory.reconfigured()
+            self._guests.reconfigured()
+
+    def _booked(self, pod: Pod) -> tuple[int, int] | None:
+        return self._guests.booked(pod) or self._stays.booked(pod)
+
+    def _candidates(self, record: WorkloadRecord) -> list[Candidate]:
+        if record.guest:
+            return self._guests.candidates(record)
+        workload = record.member.service if record.member else record.id
+        return self._renderer.candidates(record.job, workload)
+
+    def _claim_changed(self, *claims: Claim | None) -> None:
+        if any(each and each.metadata.name == CHECKPOINTS_CLAIM for each in claims):
+            self._terms.outdate_own()
+
+    def _node_changed(self, node: str) -> None:
+        self._inventory.dirty.add(node)
+        self._stir()
+
+    def _stir(self, *_: object) -> None:
+        self._wake_at(0.0)
+
+    def _wake_at(self, due: float) -> None:
+        now = time.time()
+        due = max(due, now + _GATHER)
+        if due < (self._alarm[0] if self._alarm else inf):
+            if self._alarm:
+                self._alarm[1].cancel()
+            self._alarm = due, asyncio.get_running_loop().call_later(due - now, self._ring)
+
+    def _ring(self) -> None:
+        self._alarm = None
+        self._wake()

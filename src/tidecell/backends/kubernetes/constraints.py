@@ -1,0 +1,134 @@
+"""What a pod requires of its node and its neighbours, apart from resources."""
+
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, replace
+from itertools import product
+from typing import Literal
+
+from tidecell.backends.kubernetes.objects import Key, NodeSelector, Pod, Requirement, Toleration
+from tidecell.backends.kubernetes.selectors import Term, equal_to, term_of
+from tidecell.backends.kubernetes.vocabulary import HOSTNAME, RACK
+from tidecell.messages.reasons import Reason, RefusedError
+
+HostPort = tuple[int, str, str]  # With its protocol, and its address unless that is every one.
+GpuNeed = Literal["plugin", "exact", "either"] | None  # The pools whose GPUs it can use.
+Selects = Callable[[Term, Pod], bool]
+
+
+@dataclass(slots=True, frozen=True)
+class Siting:
+    """The part that no other pod bears on."""
+
+    selector: tuple[Requirement, ...]
+    affinity: NodeSelector | None
+    tolerations: tuple[Toleration, ...]
+    claims: tuple[Key, ...]
+    gpus: GpuNeed
+
+
+@dataclass(slots=True, frozen=True)
+class Constraints:
+    siting: Siting
+    ports: tuple[HostPort, ...]
+    near: tuple[Term, ...]
+    away: tuple[Term, ...]
+    mutual: tuple[Term, ...] = ()  # Those of `near` that it, or its gang, can be first to meet.
+
+
+@dataclass(slots=True, frozen=True)
+class Candidate:
+    """A pod that stands for all of a role."""
+
+    pod: Pod
+    constraints: Constraints
+
+
+def constraints_of(pod: Pod, gpus: GpuNeed = None) -> Constraints:
+    spec, affinity = pod.spec, pod.spec.affinity
+    claims = (
+        each.persistent_volume_claim.claim_name
+        if each.persistent_volume_claim
+        else f"{pod.metadata.name}-{each.name}"
+        for each in spec.volumes
+        if each.persistent_volume_claim or each.ephemeral is not None
+    )
+    sidecars = (each for each in spec.init_containers if each.restart_policy == "Always")
+    ports = (
+        (number, port.protocol, "" if port.host_ip in ("0.0.0.0", "::") else port.host_ip)
+        for container in (*spec.containers, *sidecars)
+        for port in container.ports
+        if (number := port.host_port or port.container_port * spec.host_network)
+    )
+    siting = Siting(
+        equal_to(spec.node_selector),
+        affinity.node_affinity.required,
+        spec.tolerations,
+        tuple((pod.metadata.namespace, name) for name in claims),
+        gpus,
+    )
+    return Constraints(
+        siting,
+        tuple(ports),
+        tuple(term_of(each, pod) for each in affinity.pod_affinity.required),
+        tuple(term_of(each, pod) for each in affinity.pod_anti_affinity.required),
+    )
+
+
+def candidates_of(roles: Sequence[tuple[Pod, GpuNeed]], selects: Selects) -> list[Candidate]:
+    found = []
+    for pod, gpus in roles:
+        own = constraints_of(pod, gpus)
+        mutual = tuple(term for term in own.near if any(selects(term, peer) for peer, _ in roles))
+        found.append(Candidate(pod, replace(own, mutual=mutual) if mutual else own))
+    return found
+
+
+def clash(ports: Iterable[HostPort], others: Iterable[HostPort]) -> HostPort | None:
+    for one, other in product(ports, others):
+        if one[:2] == other[:2] and (one[2] == other[2] or not (one[2] and other[2])):
+            return one
+    return None
+
+
+def check_supported(pod: Pod) -> None:
+    spreads = pod.spec.topology_spread_constraints
+    if pod.spec.resource_claims:
+        raise unsupported("resource claims (DRA) are not supported")
+    if any(each.when_unsatisfiable != "ScheduleAnyway" for each in spreads):
+        raise unsupported("topology spread constraints with DoNotSchedule are not supported")
+
+
+def layout_of(
+    gang: Sequence[tuple[Candidate, int]], selects: Selects, is_sole: Callable[[Key], bool]
+) -> dict[str, str]:
+    """The fields of a job that keep so many pods of each role true to each other's constraints."""
+    layout: dict[str, str] = {}
+    for (one, count), (other, _) in product(gang, gang):
+        if one is other and count == 1:
+            continue
+        own, theirs = one.constraints, other.constraints
+        if any(is_sole(claim) for claim in own.siting.claims if claim in theirs.siting.claims):
+            raise unsupported("the pods of a gang cannot share a ReadWriteOncePod claim")
+        apart = {term.key for term in own.away if selects(term, other.pod)}
+        together = {term.key for term in own.near if selects(term, other.pod)}
+        for kind, keys in (("anti-", apart - {HOSTNAME}), ("", together - {HOSTNAME, RACK})):
+            if keys:
+                raise unsupported(f"{kind}affinity by {min(keys)} within a gang is not supported")
+        if apart or clash(own.ports, theirs.ports):
+            layout["strategy"] = "strict_spread"
+        if together and layout.get("within") != "node":
+            layout["within"] = "node" if HOSTNAME in together else "rack"
+    return layout
+
+
+def tightened(stated: dict[str, str], layout: dict[str, str]) -> dict[str, str]:
+    """What a user asked of a gang's layout, with what its constraints add."""
+    within = stated.get("within") or ("node" if stated.get("strategy") == "strict_pack" else "rack")
+    both = stated | layout | ({} if within == "rack" else {"within": within})
+    if layout and both.get("strategy") == "strict_spread" and both.get("within", "rack") != "rack":
+        raise unsupported("its pods must both share a node and keep apart")
+    return both if layout else stated
+
+
+def unsupported(message: str) -> RefusedError:
+    return RefusedError(Reason("unsupported", message))

@@ -1,0 +1,70 @@
+"""How a pod ended, in the core's words."""
+
+from tidecell.backends.kubernetes.objects import ContainerStatus, Pod, Remark
+from tidecell.backends.kubernetes.vocabulary import MAIN_CONTAINER
+from tidecell.messages.inputs import Cause
+
+CANNOT_START = 126
+
+Ending = tuple[Cause, int | None, str]  # With a remark for its log, if the pod's status has one.
+
+_STARTING = ("", "ContainerCreating", "PodInitializing")
+
+
+def ending_of_guest(pod: Pod) -> Ending | None:
+    if not pod.is_finished:
+        return None
+    if _was_taken_away(pod):
+        return Cause.REMOVED, None, ""
+    code = 0 if pod.status.phase == "Succeeded" else _failure_in(pod)
+    return Cause.EXITED, code, ""
+
+
+def ending_of_own(pod: Pod) -> Ending | None:
+    main, status = main_status(pod), pod.status
+    exit_ = main.state.terminated if main else None
+    # Other containers would keep it running for ever.
+    if not (pod.is_finished or (exit_ and len(pod.spec.containers) > 1)):
+        return None
+    remark = ": ".join(filter(None, (status.reason, status.message)))
+    if _was_taken_away(pod):
+        return Cause.LOST, None, remark
+    if exit_:
+        cause = Cause.OVER_MEMORY if exit_.reason == "OOMKilled" else Cause.EXITED
+        return cause, exit_.exit_code, exit_.message
+    if status.reason.startswith("OutOf"):
+        return Cause.REFUSED, None, remark
+    if status.reason == "UnexpectedAdmissionError":
+        return Cause.NODE_FAULT, None, remark
+    if status.reason:
+        return Cause.EXITED, CANNOT_START, remark
+    return Cause.EXITED, _failure_in(pod), "an init container failed"
+
+
+def hitch_of(pod: Pod) -> Remark | None:
+    """What keeps it from starting, unless it is only slow."""
+    for each in (*pod.status.init_container_statuses, *pod.status.container_statuses):
+        if each.state.waiting and each.state.waiting.reason not in _STARTING:
+            return each.state.waiting
+    return None
+
+
+def main_status(pod: Pod) -> ContainerStatus | None:
+    return next((s for s in pod.status.container_statuses if s.name == MAIN_CONTAINER), None)
+
+
+def _was_taken_away(pod: Pod) -> bool:
+    """Deleted, or stopped by its kubelet for the node's sake."""
+    disrupted = any(
+        c.type == "DisruptionTarget" and c.status == "True" for c in pod.status.conditions
+    )
+    main = main_status(pod)
+    is_unknown = main and main.state.terminated and "Unknown" in main.state.terminated.reason
+    by_node = pod.status.phase == "Failed" and (disrupted or is_unknown)
+    return bool(pod.metadata.deletion_timestamp or by_node)
+
+
+def _failure_in(pod: Pod) -> int:
+    every = (*pod.status.init_container_statuses, *pod.status.container_statuses)
+    codes = (each.state.terminated.exit_code for each in every if each.state.terminated)
+    return next(filter(None, codes), 1)

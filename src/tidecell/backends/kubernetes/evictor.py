@@ -1,0 +1,150 @@
+"""Taking pods off their nodes, within their disruption budgets."""
+
+import asyncio
+import logging
+import time
+from collections.abc import Awaitable, Callable
+from contextlib import suppress
+from math import ceil
+
+from tidecell.backends.chores import Chores
+from tidecell.backends.kubernetes.api import MERGE_PATCH, Api, ApiError
+from tidecell.backends.kubernetes.budgets import Budgets
+from tidecell.backends.kubernetes.objects import Key, Pod, path_of
+from tidecell.backends.kubernetes.reasons import Reporter
+from tidecell.backends.kubernetes.stays import Stay, Stays
+from tidecell.backends.protocol import Tell
+from tidecell.messages.actions import Stop
+from tidecell.messages.inputs import Cause, Exited, Spared
+from tidecell.messages.states import Outcome
+
+_AT_ONCE = 16
+_TRY_AGAIN = 2.0
+_FOR_ANOTHER = (Outcome.PREEMPTED, Outcome.SHRUNK)
+
+_log = logging.getLogger(__name__)
+
+
+class Evictor:
+    def __init__(
+        self,
+        api: Api,
+        stays: Stays,
+        budgets: Budgets,
+        reporter: Reporter,
+        chores: Chores,
+        tell: Tell,
+    ) -> None:
+        self._api = api
+        self._stays = stays
+        self._budgets = budgets
+        self._reporter = reporter
+        self._chores = chores
+        self._tell = tell
+        self._gathering: dict[int, dict[Stay, float]] = {}
+        self._removing: set[str] = set()
+        self._requests = asyncio.Semaphore(_AT_ONCE)
+
+    def stop(self, stop: Stop) -> None:
+        if not (stay := self._stays.by_attempt.get(stop.attempt)):
+            self._tell(Exited(stop.attempt, Cause.STOPPED, None))
+            return
+        stay.is_stopping, workload = True, stay.record.id
+        if workload not in self._gathering:
+            self._chores.start(self._stop_all(workload))
+        self._gathering.setdefault(workload, {})[stay] = stop.grace
+
+    def evict(self, pod: Pod, why: str) -> None:
+        """For no decision of the core's, to which it will look as if someone had deleted it."""
+        if pod.uid not in self._removing:
+            self._removing.add(pod.uid)
+            task = self._chores.start(self._evict(pod, why))
+            task.add_done_callback(lambda _: self._removing.discard(pod.uid))
+
+    def clear_away(self, stay: Stay, is_lost: bool) -> None:
+        self._chores.start(self._clear_away(stay, is_lost))
+
+    def delete(self, pod: Pod) -> None:
+        self._chores.start(self._delete(pod.key, pod.uid))
+
+    async def _stop_all(self, workload: int) -> None:
+        graces = self._gathering.pop(workload)
+        if sending := {stay.sending for stay in graces if stay.sending}:
+            await asyncio.wait(sending)
+        for stay in list(graces):
+            self._stays.review(stay)
+            pod = self._stays.pod_of(stay)
+            if stay.exit or not (stay.sent_at or (pod and pod.spec.node_name)):
+                self._stays.end(stay, (Cause.STOPPED, None, ""))
+                del graces[stay]
+        if not graces:
+            return
+        # One first, so that a refusal can leave the gang whole.
+        first = next(iter(graces))
+        if await self._stop(first, graces[first]):
+            del graces[first]
+        elif first.replica.outcome in _FOR_ANOTHER and (pod := self._stays.pod_of(first)):
+            budget = self._budgets.refused(workload, pod, time.time())
+            self._tell(Spared(tuple(stay.attempt for stay in graces), budget))
+            await asyncio.sleep(_TRY_AGAIN)
+        await asyncio.gather(*(self._keep_stopping(stay, grace) for stay, grace in graces.items()))
+
+    async def _keep_stopping(self, stay: Stay, grace: float) -> None:
+        while stay.is_stopping and not stay.exit and not await self._stop(stay, grace):
+            await asyncio.sleep(_TRY_AGAIN)
+
+    async def _stop(self, stay: Stay, grace: float) -> bool:
+        is_victim = stay.replica.outcome in _FOR_ANOTHER
+        gently = is_victim or bool(stay.record.guest)
+        # With no grace at all, the pod would be forgotten before its processes had gone.
+        if not await self._remove(stay.key, stay.uid, max(1, ceil(grace)), gently):
+            return False
+        if gently and stay.record.reason:
+            kind = "Preempted" if is_victim else "Evicted"
+            self._reporter.tell(stay.key, stay.uid, kind, stay.record.reason.message)
+        return True
+
+    async def _evict(self, pod: Pod, why: str) -> None:
+        await self._until(lambda: self._remove(pod.key, pod.uid, None, gently=True))
+        self._reporter.tell(pod.key, pod.uid, "Evicted", why)
+
+    async def _delete(self, key: Key, uid: str) -> None:
+        await self._remove(key, uid, None, gently=False)
+
+    async def _clear_away(self, stay: Stay, is_lost: bool) -> None:
+        if stay.sending:
+            await asyncio.wait([stay.sending])
+        pod = self._stays.pod_of(stay)
+        owner = pod.controller if pod else None
+        if not stay.record.guest:
+            if pod.metadata.deletion_timestamp is None if pod else stay.sent_at and not stay.uid:
+                await self._delete(stay.key, stay.uid)
+        elif is_lost and pod and pod.holds_a_node and owner and owner.kind == "Job":
+            # No kubelet will say that it has ended, and a Job may wait for that to replace it.
+            await self._until(lambda: self._remove(stay.key, stay.uid, None, gently=True))
+            failed = {"metadata": {"uid": stay.uid}, "status": {"phase": "Failed"}}
+            with suppress(ApiError):
+                await self._api.insist("PATCH", path_of(stay.key, "status"), failed, MERGE_PATCH)
+
+    async def _remove(self, key: Key, uid: str, grace: int | None, gently: bool) -> bool:
+        """Whether it is on its way out, or gone."""
+        options = {"gracePeriodSeconds": grace, "preconditions": {"uid": uid or None}}
+        head = {"apiVersion": "policy/v1", "kind": "Eviction", "metadata": {"name": key[1]}}
+        try:
+            async with self._requests:
+                if gently:
+                    eviction = head | {"deleteOptions": options}
+                    await self._api.insist("POST", path_of(key, "eviction"), eviction)
+                else:
+                    await self._api.insist("DELETE", path_of(key), options)
+        except ApiError as error:
+            is_gone = error.code == 404 or (error.code == 409 and "UID" in str(error))
+            if not is_gone and error.code != 429:
+                _log.warning("cannot remove the pod %s: %s", "/".join(key), error)
+            return is_gone
+        return True
+
+    @staticmethod
+    async def _until(attempt: Callable[[], Awaitable[bool]]) -> None:
+        while not await attempt():
+            await asyncio.sleep(_TRY_AGAIN)

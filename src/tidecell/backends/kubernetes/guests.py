@@ -1,0 +1,393 @@
+"""Keeping the core's guests true to the pods that name Tidecell as their scheduler."""
+
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from dataclasses import dataclass, field
+from functools import partial
+from math import inf
+
+from tidecell.backends.kubernetes import gangs
+from tidecell.backends.kubernetes.constraints import Candidate
+from tidecell.backends.kubernetes.gangs import GangKey
+from tidecell.backends.kubernetes.inventory import gpus_of
+from tidecell.backends.kubernetes.objects import Key, Object, Pod
+from tidecell.backends.kubernetes.translation import Translator, by_turns, deployment_of
+from tidecell.backends.kubernetes.view import View
+from tidecell.backends.kubernetes.vocabulary import MIN_AVAILABLE, SCHEDULER
+from tidecell.backends.protocol import Books
+from tidecell.messages.guests import PodName
+from tidecell.messages.inputs import Disown, Welcome
+from tidecell.messages.reasons import Reason, RefusedError
+from tidecell.messages.records import WorkloadRecord
+from tidecell.messages.services import ServiceRecord
+from tidecell.messages.states import FINISHED, Outcome
+from tidecell.specs import Job
+from tidecell.specs.quantities import format_seconds, plural, thousandths
+
+_TRY_AGAIN = 30.0
+_FIRST_BACK_OFF, _LONGEST_BACK_OFF = 0.5, 60.0
+
+
+@dataclass(slots=True)
+class _Gang:
+    """A pod that is in no gang is one of these too."""
+
+    pods: dict[str, Pod] = field(default_factory=dict)  # Those that are live, by uid.
+    succeeded: set[str] = field(default_factory=set)
+    broken_since: float | None = None
+    back_off: float = 0.0
+    not_before: float = 0.0
+    fault: Reason | None = None  # Why it backs off.
+
+
+@dataclass(slots=True)
+class _Host:
+    """The guest that a pod is part of."""
+
+    booked: tuple[int, int]
+    record: WorkloadRecord | None = None  # Until it is stored.
+
+
+class Guests:
+    def __init__(
+        self, view: View, translator: Translator, evict: Callable[[Pod, str], None]
+    ) -> None:
+        self.waits: dict[str, tuple[Key, Reason | int]] = {}  # By uid: why, or its workload.
+        self.on_booking: Callable[[str], None] = lambda _: None  # Given a node.
+        self._view = view
+        self._translator = translator
+        self._evict = evict
+        self._gangs: dict[GangKey, _Gang] = {}
+        self._hosts: dict[str, _Host] = {}
+        self._records: dict[int, WorkloadRecord] = {}
+        self._adopters: dict[Key, ServiceRecord] = {}
+        self._dirty: dict[GangKey, None] = {}
+        self._timers: dict[GangKey, float] = {}
+        self._outdated: set[int] = set()  # Guests that wait, and whose pods have changed.
+        self._refused: set[GangKey] = set()
+        view.pods.listeners.append(self._pod_changed)
+        view.jobs.listeners.append(partial(self._sized, None))
+        for group, mirror in view.groups.items():
+            mirror.listeners.append(partial(self._sized, group))
+
+    @property
+    def due(self) -> float:
+        return 0.0 if self._dirty else min(self._timers.values(), default=inf)
+
+    def booked(self, pod: Pod) -> tuple[int, int] | None:
+        host = self._hosts.get(pod.uid)
+        return host.booked if host else None
+
+    def candidates(self, record: WorkloadRecord) -> list[Candidate]:
+        assert record.guest
+        firsts = [self._pod(record.guest[role][0]) for role in record.job.all_roles()]
+        return self._translator.candidates([pod for pod in firsts if pod]) if all(firsts) else []
+
+    def restored(self, records: list[WorkloadRecord]) -> None:
+        self._hosts.clear()
+        self._records.clear()
+        self.waits.clear()
+        self._adopters = {}
+        self._dirty = dict.fromkeys(self._gangs)
+        for record in records:
+            self.stored(record, 0.0)
+            if not all(pod and _is_pending(pod) for pod in self._pods_of(record)):
+                self._outdated.add(record.id)
+
+    def reconfigured(self) -> None:
+        self._dirty |= dict.fromkeys(self._refused)
+        for record in self._records.values():
+            if not (record.starts or record.member) and (pod := next(self._pods_of(record))):
+                standing = None
+                with suppress(RefusedError):
+                    standing = self._translator.standing_of(pod)
+                if standing != (record.job.tenant, record.job.priority, record.online):
+                    self._outdated.add(record.id)
+
+    def stored(self, record: WorkloadRecord, now: float) -> None:
+        if not record.guest:
+            return
+        before = self._records.get(record.id)
+        if record.state in FINISHED:
+            self._ended(record, now)
+            return
+        self._records[record.id] = record
+        for role, names in record.guest.items():
+            host = _Host(_booked_by(record.job, role), record)
+            for name in names:
+                self._hosts[name.uid] = host
+                if record.starts:
+                    self.waits.pop(name.uid, None)
+                elif (pod := self._pod(name)) and _is_pending(pod):
+                    self.waits[name.uid] = pod.key, record.id
+        if (record.starts, record.outcome) != ((before.starts, before.outcome) if before else None):
+            keys = (gangs.gang_of(pod) for pod in self._pods_of(record) if pod)
+            self._dirty |= {key: None for key in keys if key.convention != gangs.ALONE}
+
+    def review(self, books: Books) -> list[tuple[GangKey, Welcome]]:
+        """Let go of guests that are out of date. Returns new ones, whose pods are now booked."""
+        self._follow_adopters(books)
+        while self._outdated:
+            record = self._records.get(self._outdated.pop())
+            if record and not record.starts:
+                self._disown(record, books, "its pods changed or went before it started")
+        self._dirty |= {key: None for key, time in self._timers.items() if time <= books.now}
+        found: list[tuple[GangKey, Welcome]] = []
+        while self._dirty:
+            dirty, self._dirty = self._dirty, {}
+            for key in dirty:
+                self._timers.pop(key, None)
+                self._refused.discard(key)
+                if gang := self._gangs.get(key):
+                    found += ((key, each) for each in self._review(key, gang, books))
+        return found
+
+    def welcome(self, arrivals: list[tuple[GangKey, Welcome]], books: Books) -> None:
+        # Those that run already come first, so that the rest are planned around them.
+        for key, message in sorted(arrivals, key=lambda each: not each[1].node):
+            try:
+                books.welcome(message)
+            except RefusedError as error:
+                names = [name for role in message.guest.values() for name in role]
+                for name in names:
+                    self._unbook(name)
+                if len(names) > 1 and error.reason.code == "never_fits":
+                    error.reason.message += f'. If it is no gang, set {MIN_AVAILABLE}: "1"'
+                self._refuse(key, list(filter(None, map(self._pod, names))), error.reason, books)
+
+    def _review(self, key: GangKey, gang: _Gang, books: Books) -> Iterator[Welcome]:
+        free, queued, running = self._sort_out(gang, books)
+        for pod in [pod for pod in free if pod.spec.node_name or self._adopter(pod)]:
+            free.remove(pod)
+            node = self._view.node(pod.spec.node_name)
+            running += [pod] if node and node.is_ready and not self._adopter(pod) else []
+            yield from self._arrival(key, pod.metadata.name, [pod], books)
+        if not (sample := next(iter([*free, *queued, *running]), None)):
+            return
+        try:
+            size = gangs.size_of(key, sample, len(gang.succeeded), bool(running), self._view)
+        except RefusedError as error:
+            self._refuse(key, free, error.reason, books)
+            return
+        needed = size - len(running)
+        self._time_out(key, gang, running if needed > 0 else [], size, books)
+        if free and books.now < gang.not_before and gang.fault:
+            self._hold(free, gang.fault)
+            self._wake_at(key, gang.not_before)
+        elif needed > 0 and size > 1:
+            yield from self._muster(key, free, queued, needed, size, books)
+        else:
+            if any(len(self._names_in(pod)) > 1 for pod in queued):
+                free += self._requeue(queued, books)
+            for pod in free:
+                yield from self._arrival(key, pod.metadata.name, [pod], books)
+
+    def _sort_out(self, gang: _Gang, books: Books) -> tuple[list[Pod], list[Pod], list[Pod]]:
+        """Its pods that are in no guest, in one that waits, and in one that runs."""
+        free, queued, running = list[Pod](), list[Pod](), list[Pod]()
+        for pod in gang.pods.values():
+            host = self._hosts.get(pod.uid)
+            record, adopter = host.record if host else None, self._adopter(pod)
+            if record and self._changes_hands(record, adopter):
+                self._disown(record, books, "its pods are now part of a service, or no longer")
+                host = record = None
+            if not host:
+                free.append(pod)
+            elif not (adopter or (record and record.outcome)):
+                is_running = pod.spec.node_name or (record and record.starts)
+                (running if is_running else queued).append(pod)
+        return free, queued, running
+
+    def _muster(
+        self, key: GangKey, free: list[Pod], queued: list[Pod], needed: int, size: int, books: Books
+    ) -> Iterator[Welcome]:
+        """Make one guest of the pods that a gang lacks."""
+        if not (queued and len(queued) == len(self._names_in(queued[0])) == needed):
+            free += self._requeue(queued, books)
+            if len(free) < needed:
+                present = size - needed + len(free)
+                message = f"its gang has {present:,} of the {plural(size, 'pod')} that it needs"
+                self._hold(free, Reason("incomplete_gang", message))
+                return
+            try:
+                free = by_turns(free)
+            except RefusedError as error:
+                self._refuse(key, free, error.reason, books)
+                return
+            yield from self._arrival(key, key.name, free[:needed], books)
+            free = free[needed:]
+        message = f"the first {plural(size, 'pod')} of its gang must start before it"
+        self._hold(free, Reason("behind_gang", message))
+
+    def _arrival(self, key: GangKey, name: str, pods: list[Pod], books: Books) -> Iterator[Welcome]:
+        try:
+            message = self._translator.welcome(name, pods, self._adopter(pods[0]))
+        except RefusedError as error:
+            self._refuse(key, pods, error.reason, books)
+            return
+        for role, names in message.guest.items():
+            host = _Host(_booked_by(message.job, role))
+            self._hosts |= {each.uid: host for each in names}
+        if message.node:
+            message.gpus = gpus_of(pods[0])
+            self.on_booking(message.node)
+        yield message
+
+    def _time_out(
+        self, key: GangKey, gang: _Gang, stranded: list[Pod], size: int, books: Books
+    ) -> None:
+        if not stranded:
+            gang.broken_since = None
+            return
+        timeout = books.configuration.settings.gang_timeout
+        gang.broken_since = gang.broken_since or books.now
+        if books.now < gang.broken_since + timeout:
+            self._wake_at(key, gang.broken_since + timeout)
+            self._refused.add(key)  # The timeout may be changed.
+            return
+        why = f"its gang has not had {plural(size, 'pod')} for {format_seconds(timeout)}"
+        for pod in stranded:
+            self._evict(pod, why)
+
+    def _requeue(self, queued: list[Pod], books: Books) -> list[Pod]:
+        for pod in queued:
+            if (host := self._hosts.get(pod.uid)) and host.record:
+                self._disown(host.record, books, "its gang changed before it started")
+        return [pod for pod in queued if pod.uid not in self._hosts]
+
+    def _changes_hands(self, record: WorkloadRecord, adopter: ServiceRecord | None) -> bool:
+        if (record.member and record.member.service) == (adopter and adopter.id) or record.outcome:
+            return False
+        # A binding that is on its way would be sent twice.
+        return not (
+            record.starts and any(pod and _is_pending(pod) for pod in self._pods_of(record))
+        )
+
+    def _disown(self, record: WorkloadRecord, books: Books, why: str) -> None:
+        with suppress(RefusedError):  # It has finished in this very batch.
+            books.accept(Disown(record.id, Reason("disowned", why)))
+            self._let_go(record)
+
+    def _ended(self, record: WorkloadRecord, now: float) -> None:
+        for pod in self._let_go(record):
+            gang = self._gangs.get(gangs.gang_of(pod))
+            if not (gang and record.reason and _is_pending(pod)):
+                continue
+            if record.reason.code == "cancelled":
+                self._evict(pod, "it was cancelled")
+                gang.not_before, gang.fault = now + _TRY_AGAIN, record.reason
+            elif record.outcome is Outcome.LOST and gang.not_before <= now:
+                gang.back_off = min(_LONGEST_BACK_OFF, 2 * gang.back_off or _FIRST_BACK_OFF)
+                gang.not_before, gang.fault = now + gang.back_off, record.reason
+
+    def _let_go(self, record: WorkloadRecord) -> list[Pod]:
+        """Returns those of its pods that are still there, and in no newer guest."""
+        self._records.pop(record.id, None)
+        left = []
+        for name in (name for role in (record.guest or {}).values() for name in role):
+            host = self._hosts.get(name.uid)
+            if host and host.record and host.record.id == record.id:
+                self._unbook(name)
+                left += [pod] if (pod := self._pod(name)) else []
+        self._dirty |= dict.fromkeys(map(gangs.gang_of, left))
+        return left
+
+    def _unbook(self, name: PodName) -> None:
+        del self._hosts[name.uid]
+        self.waits.pop(name.uid, None)
+        if (pod := self._pod(name)) and pod.spec.node_name:
+            self.on_booking(pod.spec.node_name)
+
+    def _refuse(self, key: GangKey, pods: list[Pod], reason: Reason, books: Books) -> None:
+        self._hold(pods, reason)
+        self._refused.add(key)
+        self._wake_at(key, books.now + _TRY_AGAIN)
+
+    def _hold(self, pods: list[Pod], reason: Reason) -> None:
+        self.waits |= {pod.uid: (pod.key, reason) for pod in pods if _is_pending(pod)}
+
+    def _wake_at(self, key: GangKey, time: float) -> None:
+        self._timers[key] = min(time, self._timers.get(key, inf))
+
+    def _follow_adopters(self, books: Books) -> None:
+        before, self._adopters = self._adopters, adopters_in(books)
+        ids = [
+            {(key, each.id) for key, each in table.items()} for table in (before, self._adopters)
+        ]
+        if ids[0] != ids[1]:
+            self._dirty |= dict.fromkeys(self._gangs)
+
+    def _adopter(self, pod: Pod) -> ServiceRecord | None:
+        deployment = deployment_of(pod) if self._adopters else None
+        return self._adopters.get(deployment) if deployment else None
+
+    def _names_in(self, pod: Pod) -> list[PodName]:
+        record = self._hosts[pod.uid].record
+        return [name for role in (record.guest or {}).values() for name in role] if record else []
+
+    def _pod(self, name: PodName) -> Pod | None:
+        return self._view.pod((name.namespace, name.name), name.uid)
+
+    def _pods_of(self, record: WorkloadRecord) -> Iterator[Pod | None]:
+        return (self._pod(name) for role in (record.guest or {}).values() for name in role)
+
+    def _pod_changed(self, old: Pod | None, new: Pod | None) -> None:
+        pod = new or old
+        assert pod
+        if pod.spec.scheduler_name != SCHEDULER:
+            return
+        if not (new and _is_pending(new)):
+            self.waits.pop(pod.uid, None)
+        host = self._hosts.get(pod.uid)
+        is_same = bool(old and new and _wishes_of(old) == _wishes_of(new))
+        if host and host.record and not host.record.starts and not is_same:
+            self._outdated.add(host.record.id)
+        left = gangs.gang_of(old) if old else None
+        if old and left and (gang := self._gangs.get(left)):
+            gang.pods.pop(old.uid, None)
+        if new and not new.spec.scheduling_gates:
+            gang = self._gangs.setdefault(key := gangs.gang_of(new), _Gang())
+            if new.is_live:
+                gang.pods[new.uid] = new
+            elif new.status.phase == "Succeeded":
+                gang.succeeded.add(new.uid)
+            if not is_same:
+                self._dirty[key] = None
+        if left and not is_same:
+            self._dirty[left] = None
+        # A first listing may give the pods that have succeeded before those that are live.
+        if left in self._gangs and not self._gangs[left].pods:
+            del self._gangs[left]
+
+    def _sized(self, group: str | None, old: Object | None, new: Object | None) -> None:
+        for each in filter(None, (old, new)):
+            namespace, name = each.key
+            keys = gangs.keys_for_group(group, namespace, name) if group else []
+            for key in keys or [GangKey(namespace, gangs.JOB, name)]:
+                if key in self._gangs:
+                    self._dirty[key] = None
+
+
+def adopters_in(books: Books) -> dict[Key, ServiceRecord]:
+    """The services that have adopted Deployments."""
+    found = {}
+    for record in books.services():
+        adopt = getattr(record.document, "adopt", None)
+        if adopt and adopt.deployment and not record.deleted:
+            namespace, _, name = adopt.deployment.partition("/")
+            found[namespace, name] = record
+    return found
+
+
+def _is_pending(pod: Pod) -> bool:
+    return pod.is_live and not pod.spec.node_name
+
+
+def _wishes_of(pod: Pod) -> object:
+    metadata = pod.metadata
+    return pod.is_live, pod.spec, metadata.labels, metadata.annotations, metadata.owner_references
+
+
+def _booked_by(job: Job, role: str) -> tuple[int, int]:
+    resources = job.roles[role].resources if job.roles else job.resources
+    return thousandths(resources.cpu or 0), resources.memory or 0

@@ -1,0 +1,190 @@
+"""Telling the core which nodes there are, how they stand, and what others use of them."""
+
+from collections import Counter
+from collections.abc import Callable
+from contextlib import suppress
+from math import inf
+
+from tidecell.backends.discovered import DiscoveredHardware, Machine
+from tidecell.backends.kubernetes import vocabulary
+from tidecell.backends.kubernetes.amounts import Amounts, offered, resource_name
+from tidecell.backends.kubernetes.objects import Node, Pod
+from tidecell.backends.kubernetes.view import Resident, View
+from tidecell.backends.protocol import Books
+from tidecell.messages.inputs import NodeReport
+from tidecell.messages.records import Conditions
+from tidecell.messages.states import NodeState
+from tidecell.specs import NodeType
+from tidecell.specs.base import DEFAULT_POOL
+from tidecell.specs.hardware import MAX_GPUS_IN_NODE
+from tidecell.specs.quantities import thousandths
+from tidecell.specs.topology import short_model
+
+_ADVICE = "on Kubernetes nodes are discovered: label them with tidecell.io/pool, /rack and /type"
+_SETTLE, _TRY_AGAIN = 1.0, 30.0  # Changing the hardware rebuilds the books.
+_LONGEST_NAME = 128
+
+Booked = Callable[[Pod], tuple[int, int] | None]  # The CPU and memory that the core counts for it.
+
+
+class Inventory:
+    def __init__(self, view: View, booked: Booked) -> None:
+        self.hardware = DiscoveredHardware(self._machines, _ADVICE)
+        self.dirty: set[str] = set()
+        self._view = view
+        self._booked = booked
+        self._levels: dict[str, dict[str, list[list[int]]]] = {}
+        self._told: dict[str, NodeReport] = {}
+        self._unready: dict[str, float] = {}  # Since when, for those that are not yet lost.
+        self._lost: set[str] = set()
+        self._adopt_at, self._adopted_at = 0.0, -inf
+        view.nodes.listeners.append(self._node_changed)
+        view.on_move = self._moved
+
+    @property
+    def due(self) -> float:
+        timeout = self._view.configuration.settings.node_timeout
+        return min(self._adopt_at, min(self._unready.values(), default=inf) + timeout)
+
+    def is_lost(self, node: str) -> bool:
+        return node in self._lost
+
+    def restored(self, conditions: Conditions) -> None:
+        self._lost = {name for name, each in conditions.nodes.items() if each.reported == "lost"}
+        self._adopt_at = 0.0
+        self.reconfigured()
+
+    def reconfigured(self) -> None:
+        self._told.clear()
+        self.dirty.update(self._view.configuration.nodes)
+
+    def measured(self, node: str, levels: dict[str, list[list[int]]]) -> None:
+        if levels != self._levels.get(node, {}):
+            self._levels[node] = levels
+            self._outdate()
+
+    def adopt(self, books: Books) -> None:
+        if self._adopt_at > books.now:
+            return
+        # Work must leave a node before the node can leave the books.
+        for name in books.configuration.nodes:
+            if not self._view.node(name):
+                self._lost.add(name)
+                books.accept(NodeReport(name, "lost"))
+        is_whole = self.hardware.adopt(books)
+        self._adopt_at, self._adopted_at = inf if is_whole else books.now + _TRY_AGAIN, books.now
+        self._lost &= books.configuration.nodes.keys()
+
+    def report(self, books: Books) -> None:
+        configuration = books.configuration
+        overdue = books.now - configuration.settings.node_timeout
+        self.dirty.update(name for name, since in self._unready.items() if since <= overdue)
+        dirty, self.dirty = self.dirty, set()
+        for name in sorted(dirty):
+            if not (known := configuration.nodes.get(name)):
+                self._unready.pop(name, None)
+                continue
+            node = self._view.node(name)
+            report = NodeReport(name, self._state_of(name, node, books.now, overdue))
+            if node:
+                self._count_outsiders(node, configuration.node_types[known.type], report)
+            # The core sets aside only what is free, so it must hear again as its own work goes.
+            if report.amounts or report != self._told.get(name):
+                books.accept(report)
+                self._told[name] = report
+
+    def _state_of(self, name: str, node: Node | None, now: float, overdue: float) -> NodeState:
+        if node and node.is_ready:
+            self._unready.pop(name, None)
+            self._lost.discard(name)
+            return "cordoned" if node.spec.unschedulable else "ready"
+        if node and name not in self._lost and self._unready.setdefault(name, now) > overdue:
+            return "unready"
+        self._unready.pop(name, None)
+        self._lost.add(name)
+        return "lost"
+
+    def _count_outsiders(self, node: Node, node_type: NodeType, report: NodeReport) -> None:
+        left, exact = offered(node.status.allocatable), self._view.is_exact(report.node)
+        left["gpu"] = node_type.gpu if exact else left["gpu"]
+        for each in self._view.on.get(report.node, {}).values():
+            if not each.amounts:
+                continue
+            if booked := self._booked(each.pod):
+                # A resize, or a container that a webhook added.
+                for resource, amount in zip(("cpu", "memory"), booked, strict=True):
+                    left[resource] -= max(0, each.amounts[resource] - amount)
+            else:
+                left.subtract(each.amounts)
+                left["gpu"] -= len(gpus_of(each.pod)) * exact
+        sizes = {"memory": node_type.memory, "disk": node_type.disk}
+        has = {"cpu": thousandths(node_type.cpu), **sizes, **node_type.custom}
+        report.amounts = {
+            name: most - left[name] for name, most in has.items() if left[name] < most
+        }
+        report.gpus = node_type.gpu - max(0, min(node_type.gpu, left["gpu"]))
+
+    def _machines(self) -> dict[str, Machine]:
+        return {node.metadata.name: self._machine(node) for node in self._view.nodes.items.values()}
+
+    def _machine(self, node: Node) -> Machine:
+        name, labels = node.metadata.name, node.metadata.labels
+        room, capacity = offered(node.status.allocatable), offered(node.status.capacity)
+        size = room["cpu"], room["memory"]
+        # A device that is unhealthy for now makes no other type. It is reported as in use.
+        for resource in (resource_name(key) for key in node.status.capacity if "/" in key):
+            room[resource] = capacity[resource]
+        gpu = min(MAX_GPUS_IN_NODE, room.pop("gpu", 0) or _number(labels, "count"))
+        names = [key for key, amount in room.items() if amount and len(key) <= _LONGEST_NAME]
+        daemons = (r.amounts for r in self._view.on.get(name, {}).values() if _is_daemon(r))
+        room -= sum(filter(None, daemons), Amounts())
+        product = labels.get(f"{vocabulary.NVIDIA_GPU}.product", "")
+        return Machine(
+            pool=labels.get(vocabulary.POOL) or DEFAULT_POOL,
+            rack=labels.get(vocabulary.RACK) or None,
+            labels=labels,
+            type=labels.get(vocabulary.TYPE) or None,
+            gpu=gpu,
+            gpu_model=short_model(product) if gpu else "",
+            gpu_memory=_number(labels, "memory") * 2**20 if gpu else 0,
+            size=size,
+            room={key: room[key] for key in sorted(names)},
+            levels=self._levels.get(name, {}),
+        )
+
+    def _outdate(self) -> None:
+        self._adopt_at = min(self._adopt_at, self._adopted_at + _SETTLE)
+
+    def _node_changed(self, old: Node | None, new: Node | None) -> None:
+        self.dirty.update(each.metadata.name for each in (old, new) if each)
+        if not (old and new and _hardware_of(old) == _hardware_of(new)):
+            self._outdate()
+
+    def _moved(self, resident: Resident) -> None:
+        self.dirty.add(resident.node)
+        if _is_daemon(resident):
+            self._outdate()
+
+
+def gpus_of(pod: Pod) -> tuple[int, ...]:
+    """Those that Tidecell picked for it."""
+    with suppress(ValueError):
+        return tuple(
+            Counter(map(int, pod.metadata.annotations.get(vocabulary.GPUS, "").split(",")))
+        )
+    return ()
+
+
+def _hardware_of(node: Node) -> object:
+    return node.metadata.labels, node.status.allocatable, node.status.capacity
+
+
+def _is_daemon(resident: Resident) -> bool:
+    """A static pod belongs to its node."""
+    owner = resident.pod.controller
+    return owner is not None and owner.kind in ("DaemonSet", "Node")
+
+
+def _number(labels: dict[str, str], feature: str) -> int:
+    text = labels.get(f"{vocabulary.NVIDIA_GPU}.{feature}", "")
+    return int(text) if text.isdecimal() and len(text) < 10 else 0

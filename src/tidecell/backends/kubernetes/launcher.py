@@ -1,0 +1,179 @@
+"""Binding guests' pods and creating Tidecell's own, a whole gang at a time."""
+
+import asyncio
+import time
+from contextlib import suppress
+from dataclasses import dataclass
+
+import msgspec
+
+from tidecell.backends.chores import Chores
+from tidecell.backends.kubernetes import pins
+from tidecell.backends.kubernetes.amounts import Amounts, offered, requests_of
+from tidecell.backends.kubernetes.api import Api, ApiError
+from tidecell.backends.kubernetes.endings import CANNOT_START
+from tidecell.backends.kubernetes.objects import Pod, path_of
+from tidecell.backends.kubernetes.obstacles import Obstacles
+from tidecell.backends.kubernetes.reasons import Reporter
+from tidecell.backends.kubernetes.render import (
+    CHECKPOINTS_CLAIM,
+    HEADLESS_SERVICE,
+    Manifest,
+    Renderer,
+)
+from tidecell.backends.kubernetes.stays import Stay, Stays
+from tidecell.backends.kubernetes.view import View
+from tidecell.backends.kubernetes.vocabulary import GPUS
+from tidecell.messages.actions import Launch
+from tidecell.messages.inputs import Cause
+
+_AT_ONCE = 32
+_CHECKS, _BETWEEN_CHECKS = 5, 0.25  # A pod that is in the way may be about to go.
+_TIME_TO_SHOW = 2.0  # For the watch to tell what an answer has hinted at.
+
+
+@dataclass(slots=True)
+class _Parcel:
+    stay: Stay
+    launch: Launch
+    manifest: Manifest | None = None
+
+
+class Launcher:
+    def __init__(
+        self,
+        api: Api,
+        view: View,
+        stays: Stays,
+        obstacles: Obstacles,
+        renderer: Renderer,
+        reporter: Reporter,
+        chores: Chores,
+    ) -> None:
+        self._api = api
+        self._view = view
+        self._stays = stays
+        self._obstacles = obstacles
+        self._renderer = renderer
+        self._reporter = reporter
+        self._chores = chores
+        self._gathering: dict[int, list[_Parcel]] = {}
+        # A gang is checked only when its turn has come, so that the check is fresh.
+        self._turns, self._requests = asyncio.Semaphore(_AT_ONCE), asyncio.Semaphore(_AT_ONCE)
+
+    def launch(self, launch: Launch) -> None:
+        stay = self._stays.by_attempt[launch.attempt]
+        if stay.sending or self._is_there(stay):
+            stay.has_started, stay.answers = False, None
+            self._stays.review(stay)
+            return
+        gang = self._gathering.setdefault(stay.record.id, [])
+        stay.sending = (
+            gang[0].stay.sending if gang else self._chores.start(self._send(stay.record.id))
+        )
+        gang.append(_Parcel(stay, launch))
+
+    async def _send(self, workload: int) -> None:
+        gang = self._gathering.pop(workload)
+        for _ in range(_CHECKS):
+            async with self._turns:
+                gang = [each for each in gang if self._is_wanted(each.stay)]
+                if not (fault := self._fault_in(gang)):
+                    await self._send_all(gang)
+                    return
+            await asyncio.sleep(_BETWEEN_CHECKS)
+        for each in gang:
+            self._refuse(each.stay, fault)
+
+    async def _send_all(self, gang: list[_Parcel]) -> None:
+        if not gang:
+            return
+        first = gang[0]
+        if (
+            first.manifest
+            and sum(r.replicas.high for r in first.launch.job.all_roles().values()) > 1
+        ):
+            path = f"/api/v1/namespaces/{first.stay.key[0]}/services"
+            with suppress(ApiError):  # It is there, or else its pods will be refused too.
+                await self._api.insist("POST", path, HEADLESS_SERVICE)
+        await (asyncio.gather(*map(self._send_one, gang)) if gang[1:] else self._send_one(first))
+
+    def _fault_in(self, gang: list[_Parcel]) -> str:
+        arriving = [self._stays.expect_as(each.stay, self._pod_for(each)) for each in gang]
+        needs: dict[str, Amounts] = {}
+        for each in arriving:
+            if obstacle := self._obstacles.before(each):
+                return f"{obstacle} rules out {each.node}"
+            needs.setdefault(each.node, Amounts()).update(requests_of(each.pod.spec))
+        for name, needed in needs.items():
+            node, there = self._view.node(name), self._view.on[name].values()
+            assert node
+            has = offered(node.status.allocatable)
+            for resource, amount in needed.items():
+                used = sum(each.amounts[resource] for each in there if each.amounts)
+                if amount and amount + used > has[resource]:
+                    return f"{name} no longer has the {resource} for it"
+        return ""
+
+    def _pod_for(self, parcel: _Parcel) -> Pod:
+        stay = parcel.stay
+        if stay.record.guest:
+            pod = self._stays.pod_of(stay)
+            assert pod
+            return pod
+        image = pins.pinned(self._stays.transcript(stay).home, stay.revision, stay.image)
+        parcel.manifest = self._renderer.pod(parcel.launch, image)
+        parcel.manifest["metadata"]["namespace"] = stay.key[0]
+        return msgspec.convert(parcel.manifest, Pod)
+
+    async def _send_one(self, parcel: _Parcel) -> None:
+        stay = parcel.stay
+        async with self._requests:
+            if not self._is_wanted(stay):
+                return
+            try:
+                await (self._create(parcel) if parcel.manifest else self._bind(parcel))
+                stay.sent_at = time.monotonic()
+                return
+            except ApiError as error:
+                refusal = error
+        if parcel.manifest and refusal.code == 409:
+            stay.sent_at = time.monotonic()  # An earlier try got through.
+        elif parcel.manifest:
+            self._stays.end(stay, (Cause.EXITED, CANNOT_START, f"cannot create its pod: {refusal}"))
+        else:
+            await asyncio.sleep(_TIME_TO_SHOW * (refusal.code in (404, 409) or refusal.may_pass))
+            if not self._is_there(stay):
+                self._refuse(stay, f"its binding to {stay.replica.node} was refused: {refusal}")
+
+    async def _bind(self, parcel: _Parcel) -> None:
+        stay, launch = parcel.stay, parcel.launch
+        metadata: Manifest = {"name": stay.key[1], "uid": stay.uid}
+        if launch.gpus and self._view.is_exact(launch.node):
+            metadata["annotations"] = {GPUS: ",".join(map(str, launch.gpus))}
+        head = {"apiVersion": "v1", "kind": "Binding"}
+        binding = head | {"metadata": metadata, "target": {"name": launch.node}}
+        await self._api.insist("POST", path_of(stay.key, "binding"), binding)
+        self._reporter.bound(stay.key, stay.uid, launch.node)
+
+    async def _create(self, parcel: _Parcel) -> None:
+        stay, launch = parcel.stay, parcel.launch
+        resumes = launch.restarts and not (launch.revision or launch.replica)
+        if resumes and not self._renderer.keeps_checkpoints(launch.job):
+            lack = f"{stay.key[0]} has no bound claim {CHECKPOINTS_CLAIM}"
+            self._stays.transcript(stay).note(f"it starts without its checkpoints, since {lack}")
+        await self._api.insist("POST", f"/api/v1/namespaces/{stay.key[0]}/pods", parcel.manifest)
+
+    def _refuse(self, stay: Stay, why: str) -> None:
+        if stay.record.guest and not stay.exit:
+            self._reporter.tell(stay.key, stay.uid, "FailedScheduling", why)
+        self._stays.end(stay, (Cause.REFUSED, None, ""))
+
+    def _is_there(self, stay: Stay) -> bool:
+        pod = self._stays.pod_of(stay)
+        return pod is not None and bool(pod.spec.node_name)
+
+    def _is_wanted(self, stay: Stay) -> bool:
+        self._stays.review(stay)
+        is_kept = self._stays.by_attempt.get(stay.attempt) is stay
+        return is_kept and not (stay.is_stopping or stay.exit or self._is_there(stay))

@@ -1,0 +1,120 @@
+"""Copying pods' output to the server, where it outlives them."""
+
+import asyncio
+import time
+from contextlib import suppress
+from dataclasses import dataclass
+from datetime import UTC, datetime
+from pathlib import Path
+
+from tidecell.backends.kubernetes.api import Api, ApiError, UnreachableError
+from tidecell.backends.kubernetes.objects import Key, path_of
+from tidecell.backends.kubernetes.vocabulary import MAIN_CONTAINER
+
+_FIRST_PAUSE, _LONGEST_PAUSE = 0.2, 10.0
+_LONGEST_STAMP = 64
+
+
+@dataclass(slots=True)
+class Transcript:
+    """One attempt's part of a workload's log. See `node.logs` for the format."""
+
+    home: Path
+    attempt: str
+    label: str  # Its role and its replica.
+
+    @property
+    def cursor(self) -> Path:
+        return self.home / f"copied-{self.attempt}"
+
+    def note(self, text: str) -> None:
+        lines = f"tidecell: {text}".encode(errors="replace").splitlines()
+        self.append([self.entry(time.time(), "stderr", line + b"\n") for line in lines])
+
+    def entry(self, written: float, stream: str, data: bytes) -> bytes:
+        tail = b"F " + data if data.endswith(b"\n") else b"P " + data + b"\n"
+        return f"{written:.3f} {self.label} {stream} ".encode() + tail
+
+    def append(self, entries: list[bytes]) -> None:
+        with suppress(OSError):  # A full disk costs output, not the work.
+            self.home.mkdir(parents=True, exist_ok=True)
+            with (self.home / "log").open("ab") as log:
+                log.write(b"".join(entries))
+
+
+class Copier:
+    """Its place is the time of the last line, and the bytes that were written at that time."""
+
+    def __init__(self, api: Api, pod: Key, transcript: Transcript) -> None:
+        self.has_ended = asyncio.Event()  # Set it, and `run` returns once it has read the rest.
+        self._api = api
+        self._pod = pod
+        self._transcript = transcript
+        self._time, self._bytes = 0.0, 0
+        with suppress(OSError, ValueError):
+            stamp, count = transcript.cursor.read_text().split()
+            self._time, self._bytes = float(stamp), int(count)
+
+    async def run(self) -> None:
+        pause = _FIRST_PAUSE
+        while True:
+            is_last = self.has_ended.is_set()
+            with suppress(ApiError, UnreachableError):
+                await self._read(follow=not is_last)
+                pause = _FIRST_PAUSE
+            if is_last:
+                return
+            with suppress(TimeoutError):
+                await asyncio.wait_for(self.has_ended.wait(), pause)
+            pause = min(2 * pause, _LONGEST_PAUSE)
+
+    async def _read(self, follow: bool) -> None:
+        since = datetime.fromtimestamp(int(self._time), UTC).strftime("%Y-%m-%dT%H:%M:%SZ")
+        query = {"container": MAIN_CONTAINER, "timestamps": "true", "follow": str(follow).lower()}
+        query |= {"sinceTime": since} if self._time else {}
+        # It begins at a whole second, so some of it was copied before.
+        repeated: int | None = self._bytes
+        async with self._api.stream(path_of(self._pod, "log"), query, None) as answer:
+            lines = _Lines()
+            async for chunk in answer.iter_any():
+                entries = []
+                for written, data in lines.split(chunk):
+                    if repeated is not None and written <= self._time:
+                        skipped = len(data) if written < self._time else min(repeated, len(data))
+                        repeated -= skipped * (written == self._time)
+                        data = data[skipped:]
+                    if data:
+                        repeated = None
+                        self._bytes = len(data) + self._bytes * (written == self._time)
+                        self._time = written
+                        entries.append(self._transcript.entry(written, "stdout", data))
+                self._transcript.append(entries)
+                with suppress(OSError):
+                    self._transcript.cursor.write_text(f"{self._time!r} {self._bytes}")
+
+
+class _Lines:
+    """A kubelet puts a time before each line. A line may come in parts, such as a progress bar."""
+
+    def __init__(self) -> None:
+        self._rest = b""
+        self._written = 0.0
+        self._is_within = False
+
+    def split(self, chunk: bytes) -> list[tuple[float, bytes]]:
+        *whole, last = (self._rest + chunk).split(b"\n")
+        parts, self._rest = [line + b"\n" for line in whole], b""
+        if b" " in last or len(last) > _LONGEST_STAMP or (self._is_within and not whole):
+            parts.append(last)
+        else:
+            self._rest = last
+        found = []
+        for part in parts:
+            stamp, _, text = part.partition(b" ")
+            data = part
+            if not self._is_within:
+                with suppress(ValueError):  # The kubelet's own remarks have no time.
+                    self._written, data = datetime.fromisoformat(stamp.decode()).timestamp(), text
+            self._is_within = not part.endswith(b"\n")
+            found += [(self._written, data[i : i + 2**16]) for i in range(0, len(data), 2**16)]
+        return found

@@ -1,0 +1,333 @@
+"""The parts of Kubernetes objects that Tidecell reads. Decoding skips the rest."""
+
+from datetime import datetime
+
+import msgspec
+from msgspec import field
+
+Key = tuple[str, str]  # Namespace and name.
+Quantities = dict[str, str | float]
+
+
+class Part(msgspec.Struct, rename="camel", frozen=True, gc=False):
+    pass
+
+
+class Owner(Part, frozen=True):
+    api_version: str = ""
+    kind: str = ""
+    name: str = ""
+    uid: str = ""
+    controller: bool = False
+
+
+class Metadata(Part, frozen=True):
+    name: str = ""
+    namespace: str = ""
+    uid: str = ""
+    resource_version: str = ""
+    labels: dict[str, str] = field(default_factory=dict)
+    annotations: dict[str, str] = field(default_factory=dict)
+    creation_timestamp: datetime | None = None
+    deletion_timestamp: str | None = None
+    owner_references: tuple[Owner, ...] = ()
+
+
+class Object(Part, frozen=True):
+    metadata: Metadata = field(default_factory=Metadata)
+
+    @property
+    def key(self) -> Key:
+        return self.metadata.namespace, self.metadata.name
+
+    @property
+    def uid(self) -> str:
+        return self.metadata.uid
+
+    @property
+    def title(self) -> str:
+        return "/".join(self.key)
+
+
+class Condition(Part, frozen=True):
+    type: str
+    status: str
+    message: str = ""
+
+
+def holds(conditions: tuple[Condition, ...], kind: str) -> bool:
+    return any(each.type == kind and each.status == "True" for each in conditions)
+
+
+class Requirement(Part, frozen=True):
+    key: str
+    operator: str
+    values: tuple[str, ...] = ()
+
+
+class LabelSelector(Part, frozen=True):
+    match_labels: dict[str, str] = field(default_factory=dict)
+    match_expressions: tuple[Requirement, ...] = ()
+
+
+class NodeTerm(Part, frozen=True):
+    match_expressions: tuple[Requirement, ...] = ()
+    match_fields: tuple[Requirement, ...] = ()
+
+
+class NodeSelector(Part, frozen=True):
+    node_selector_terms: tuple[NodeTerm, ...] = ()
+
+
+class PodTerm(Part, frozen=True):
+    topology_key: str
+    label_selector: LabelSelector | None = None
+    namespaces: tuple[str, ...] = ()
+    namespace_selector: LabelSelector | None = None
+    match_label_keys: tuple[str, ...] = ()
+    mismatch_label_keys: tuple[str, ...] = ()
+
+
+_REQUIRED = "requiredDuringSchedulingIgnoredDuringExecution"
+
+
+class NodeAffinity(Part, frozen=True):
+    required: NodeSelector | None = field(default=None, name=_REQUIRED)
+
+
+class PodAffinity(Part, frozen=True):
+    required: tuple[PodTerm, ...] = field(default=(), name=_REQUIRED)
+
+
+class Affinity(Part, frozen=True):
+    node_affinity: NodeAffinity = NodeAffinity()
+    pod_affinity: PodAffinity = PodAffinity()
+    pod_anti_affinity: PodAffinity = PodAffinity()
+
+
+class Taint(Part, frozen=True):
+    key: str = ""
+    value: str = ""
+    effect: str = ""
+
+
+class Toleration(Taint, frozen=True):
+    operator: str = "Equal"
+
+
+class Port(Part, frozen=True):
+    container_port: int = 0
+    host_port: int = 0
+    host_ip: str = field(default="", name="hostIP")
+    protocol: str = "TCP"
+
+
+class Needs(Part, frozen=True):
+    requests: Quantities = field(default_factory=dict)
+    limits: Quantities = field(default_factory=dict)
+
+
+class Container(Part, frozen=True):
+    name: str = ""
+    resources: Needs = field(default_factory=Needs)
+    ports: tuple[Port, ...] = ()
+    restart_policy: str = ""
+
+
+class ClaimSource(Part, frozen=True):
+    claim_name: str
+
+
+class PodVolume(Part, frozen=True):
+    name: str = ""
+    persistent_volume_claim: ClaimSource | None = None
+    ephemeral: Part | None = None
+
+
+class Spread(Part, frozen=True):
+    when_unsatisfiable: str = "DoNotSchedule"
+
+
+class PodSpec(Part, frozen=True):
+    scheduler_name: str = ""
+    node_name: str = ""
+    priority_class_name: str = ""
+    termination_grace_period_seconds: int = 30
+    host_network: bool = False
+    containers: tuple[Container, ...] = ()
+    init_containers: tuple[Container, ...] = ()
+    resources: Needs | None = None
+    overhead: Quantities = field(default_factory=dict)
+    node_selector: dict[str, str] = field(default_factory=dict)
+    affinity: Affinity = Affinity()
+    tolerations: tuple[Toleration, ...] = ()
+    volumes: tuple[PodVolume, ...] = ()
+    scheduling_gates: tuple[Part, ...] = ()
+    resource_claims: tuple[Part, ...] = ()
+    topology_spread_constraints: tuple[Spread, ...] = ()
+
+
+class Remark(Part, frozen=True):
+    reason: str = ""
+    message: str = ""
+    exit_code: int = 0
+
+
+class ContainerState(Part, frozen=True):
+    waiting: Remark | None = None
+    terminated: Remark | None = None
+
+
+class ContainerStatus(Part, frozen=True):
+    name: str
+    image_id: str = field(default="", name="imageID")
+    state: ContainerState = ContainerState()
+
+
+class PodStatus(Part, frozen=True):
+    phase: str = "Pending"
+    reason: str = ""
+    message: str = ""
+    pod_ip: str = field(default="", name="podIP")
+    conditions: tuple[Condition, ...] = ()
+    container_statuses: tuple[ContainerStatus, ...] = ()
+    init_container_statuses: tuple[ContainerStatus, ...] = ()
+
+
+class Pod(Object, frozen=True):
+    spec: PodSpec = field(default_factory=PodSpec)
+    status: PodStatus = PodStatus()
+
+    @property
+    def is_finished(self) -> bool:
+        return self.status.phase in ("Succeeded", "Failed")
+
+    @property
+    def is_live(self) -> bool:
+        return not (self.is_finished or self.metadata.deletion_timestamp)
+
+    @property
+    def is_ready(self) -> bool:
+        return self.is_live and holds(self.status.conditions, "Ready")
+
+    @property
+    def holds_a_node(self) -> bool:
+        """One that is terminating still does."""
+        return bool(self.spec.node_name) and not self.is_finished
+
+    @property
+    def controller(self) -> Owner | None:
+        return next((each for each in self.metadata.owner_references if each.controller), None)
+
+    @property
+    def created_at(self) -> float:
+        created = self.metadata.creation_timestamp
+        return created.timestamp() if created else 0.0
+
+    def says(self, key: str) -> str:
+        """Its annotation, or else its label."""
+        return (self.metadata.annotations.get(key) or self.metadata.labels.get(key, "")).strip()
+
+    def address(self, port: int | None) -> str | None:
+        ip = self.status.pod_ip
+        return f"{f'[{ip}]' if ':' in ip else ip}:{port}" if ip and port else None
+
+
+def path_of(key: Key, subresource: str = "") -> str:
+    """A pod's."""
+    return f"/api/v1/namespaces/{key[0]}/pods/{key[1]}{subresource and '/'}{subresource}"
+
+
+class NodeSpec(Part, frozen=True):
+    unschedulable: bool = False
+    taints: tuple[Taint, ...] = ()
+
+
+class NodeStatus(Part, frozen=True):
+    capacity: Quantities = field(default_factory=dict)
+    allocatable: Quantities = field(default_factory=dict)
+    conditions: tuple[Condition, ...] = ()
+
+
+class Node(Object, frozen=True):
+    spec: NodeSpec = NodeSpec()
+    status: NodeStatus = field(default_factory=NodeStatus)
+
+    @property
+    def is_ready(self) -> bool:
+        return holds(self.status.conditions, "Ready")
+
+
+class ClaimSpec(Part, frozen=True):
+    volume_name: str = ""
+    access_modes: tuple[str, ...] = ()
+
+
+class ClaimStatus(Part, frozen=True):
+    phase: str = ""
+
+
+class Claim(Object, frozen=True):
+    spec: ClaimSpec = ClaimSpec()
+    status: ClaimStatus = ClaimStatus()
+
+    @property
+    def is_bound(self) -> bool:
+        return self.status.phase == "Bound" and not self.metadata.deletion_timestamp
+
+
+class VolumeAffinity(Part, frozen=True):
+    required: NodeSelector | None = None
+
+
+class VolumeSpec(Part, frozen=True):
+    node_affinity: VolumeAffinity = VolumeAffinity()
+
+
+class Volume(Object, frozen=True):
+    spec: VolumeSpec = VolumeSpec()
+
+
+class BatchSpec(Part, frozen=True):
+    parallelism: int = 1
+    completions: int | None = None
+    backoff_limit_per_index: int | None = None
+
+
+class BatchStatus(Part, frozen=True):
+    succeeded: int = 0
+
+
+class BatchJob(Object, frozen=True):
+    spec: BatchSpec = BatchSpec()
+    status: BatchStatus = BatchStatus()
+
+
+class PodGroupSpec(Part, frozen=True):
+    min_member: int = 1
+
+
+class PodGroup(Object, frozen=True):
+    spec: PodGroupSpec = PodGroupSpec()
+
+
+class DeploymentSpec(Part, frozen=True):
+    template: Pod
+    replicas: int = 1
+
+
+class Deployment(Object, frozen=True, kw_only=True):
+    spec: DeploymentSpec
+
+
+class BudgetSpec(Part, frozen=True):
+    selector: LabelSelector | None = None
+
+
+class BudgetStatus(Part, frozen=True):
+    disruptions_allowed: int = 0
+
+
+class Budget(Object, frozen=True):
+    spec: BudgetSpec = BudgetSpec()
+    status: BudgetStatus = BudgetStatus()

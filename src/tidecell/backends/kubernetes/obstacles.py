@@ -1,0 +1,176 @@
+"""What keeps a pod off a node. Fences are made of these, and each binding is checked by them."""
+
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator
+
+from tidecell.backends.kubernetes.constraints import Constraints, Siting, clash
+from tidecell.backends.kubernetes.objects import Node, Object
+from tidecell.backends.kubernetes.selectors import Term, matches, selects_node, tolerates
+from tidecell.backends.kubernetes.view import Resident, View, Where
+from tidecell.backends.kubernetes.vocabulary import DEDICATED, GPU, NVIDIA_GPU
+from tidecell.messages.inputs import Fence
+from tidecell.specs.quantities import plural
+
+_MOST_NAMED = 4
+_MOST_REMEMBERED = 1024
+_ZONE_LABELS = ("topology.kubernetes.io/zone", "topology.kubernetes.io/region")
+
+_Test = tuple[str, Callable[[Node], bool]]  # An obstacle, and whether it is on a node.
+
+
+class Obstacles:
+    def __init__(self, view: View) -> None:
+        self.changes = 0  # It rises whenever what is fixed may have changed.
+        self._view = view
+        self._fixed: dict[Siting, dict[str, str]] = {}
+        self._pools: dict[Siting, set[str]] = {}
+        view.nodes.listeners.append(self._node_changed)
+        view.claims.listeners.append(self._storage_changed)
+        view.volumes.listeners.append(self._storage_changed)
+
+    def forget(self) -> None:
+        self._fixed.clear()
+        self._pools.clear()
+        self.changes += 1
+
+    def pools(self, siting: Siting) -> set[str]:
+        """Those with a node that suits it."""
+        if siting not in self._pools:
+            barred, known = self.fixed(siting), self._view.configuration
+            self._pools[siting] = {
+                node.pool
+                for name, node in known.nodes.items()
+                if name not in barred and (known.node_types[node.type].gpu or not siting.gpus)
+            }
+        return self._pools[siting]
+
+    def fixed(self, siting: Siting) -> dict[str, str]:
+        """For each node that does not suit it whatever runs there, why not."""
+        if siting not in self._fixed:
+            if len(self._fixed) >= _MOST_REMEMBERED:
+                self._fixed.clear()
+                self._pools.clear()
+            nodes = self._view.nodes.items.values()
+            found = ((node.metadata.name, self._fixed_on(node, siting)) for node in nodes)
+            self._fixed[siting] = {name: why for name, why in found if why}
+        return self._fixed[siting]
+
+    def fence(self, constraints: Constraints, selected_by: frozenset[Term]) -> Fence:
+        barred = dict(self.fixed(constraints.siting))
+        for why, is_on in self._tests(constraints, selected_by, None):
+            for node in self._view.nodes.items.values():
+                if node.metadata.name not in barred and is_on(node):
+                    barred[node.metadata.name] = why
+        counts = Counter(barred.values()).most_common(_MOST_NAMED)
+        why = "; ".join(f"{why} rules out {plural(count, 'node')}" for why, count in counts)
+        return Fence(frozenset(barred), why, self.is_tied(constraints, selected_by))
+
+    def is_tied(self, constraints: Constraints, selected_by: frozenset[Term]) -> bool:
+        sole = any(map(self._view.is_sole, constraints.siting.claims))
+        return bool(
+            sole or selected_by or constraints.ports or constraints.near or constraints.away
+        )
+
+    def before(self, resident: Resident) -> str | None:
+        """What keeps a pod that is on its way from its node."""
+        view, constraints = self._view, resident.constraints
+        if not (node := view.node(resident.node)):
+            return "its deletion"
+        repelled = (term for term in view.repellers if view.selects(term, resident.pod))
+        found = (why for why, is_on in self._tests(constraints, repelled, resident) if is_on(node))
+        return self._fixed_on(node, constraints.siting) or next(found, None)
+
+    def _tests(
+        self, constraints: Constraints, selected_by: Iterable[Term], itself: Resident | None
+    ) -> Iterator[_Test]:
+        view = self._view
+
+        def others(where: Where, counts_itself: Callable[[Resident], bool]) -> Where:
+            return where - Counter([itself.node]) if itself and counts_itself(itself) else where
+
+        def selected(term: Term) -> Where:
+            return others(view.selected_by(term), lambda own: view.selects(term, own.pod))
+
+        def has_port(node: Node) -> bool:
+            beside = (r for r in view.on.get(node.metadata.name, {}).values() if r is not itself)
+            return any(clash(constraints.ports, each.constraints.ports) for each in beside)
+
+        for claim in filter(view.is_sole, constraints.siting.claims):
+            if others(view.users.get(claim, Counter()), lambda _: True):
+                yield f"another pod's use of the ReadWriteOncePod claim {claim[1]}", lambda _: True
+        if constraints.ports:
+            yield "a host port that is in use", has_port
+        for term in constraints.near:
+            where = selected(term)
+            is_first = not where and term in constraints.mutual
+            yield "its pod affinity", _away_from(term.key, None if is_first else where, view)
+        for term in constraints.away:
+            yield "its pod anti-affinity", _beside(term.key, selected(term), view)
+        for term in selected_by:
+            # Its own terms were tested above, and against more pods.
+            if where := others(view.repellers.get(term, Counter()), _holding(term)):
+                yield "another pod's anti-affinity", _beside(term.key, where, view)
+
+    def _fixed_on(self, node: Node, siting: Siting) -> str | None:
+        if not matches(siting.selector, node.metadata.labels):
+            return "its node selector"
+        if not selects_node(siting.affinity, node):
+            return "its node affinity"
+        for taint in node.spec.taints:
+            is_hard = taint.effect == "NoExecute" or (
+                taint.effect == "NoSchedule" and taint.key != DEDICATED
+            )
+            if is_hard and not any(tolerates(each, taint) for each in siting.tolerations):
+                return f"the taint {taint.key}"
+        return self._storage_on(node, siting) or self._gpus_on(node.metadata.name, siting)
+
+    def _storage_on(self, node: Node, siting: Siting) -> str | None:
+        for key in siting.claims:
+            claim = self._view.claims.items.get(key)
+            volume = claim and self._view.volumes.items.get(("", claim.spec.volume_name))
+            if not (claim and claim.is_bound and volume):
+                return f"its volume claim {key[1]}, which is not bound,"
+            here = node.metadata.labels
+            # Older volumes give their zones only as labels.
+            zones = ((here.get(k), volume.metadata.labels.get(k)) for k in _ZONE_LABELS)
+            elsewhere = any(own and its and own not in its.split("__") for own, its in zones)
+            if elsewhere or not selects_node(volume.spec.node_affinity.required, node):
+                return f"the node affinity of its volume {key[1]}"
+        return None
+
+    def _gpus_on(self, node: str, siting: Siting) -> str | None:
+        if not siting.gpus:
+            return None
+        if not self._view.is_exact(node):
+            return "its need of a pool with gpus: exact" if siting.gpus == "exact" else None
+        if siting.gpus == "plugin":
+            return f"asking for {NVIDIA_GPU}, where a pool with exact GPUs takes {GPU},"
+        if not self._view.is_dedicated(node):
+            return f"the lack of the taint {DEDICATED}, which exact GPUs need,"
+        return None
+
+    def _node_changed(self, old: Node | None, new: Node | None) -> None:
+        if not (old and new and (old.metadata.labels, old.spec) == (new.metadata.labels, new.spec)):
+            self.forget()
+
+    def _storage_changed(self, *_: Object | None) -> None:
+        self._fixed = {siting: found for siting, found in self._fixed.items() if not siting.claims}
+        self._pools.clear()
+        self.changes += 1
+
+
+def _holding(term: Term) -> Callable[[Resident], bool]:
+    return lambda resident: term in resident.constraints.away
+
+
+def _beside(key: str, where: Where, view: View) -> Callable[[Node], bool]:
+    nodes = filter(None, map(view.node, where))
+    domains = {node.metadata.labels.get(key) for node in nodes} - {None}
+    return lambda node: node.metadata.labels.get(key) in domains
+
+
+def _away_from(key: str, where: Where | None, view: View) -> Callable[[Node], bool]:
+    if where is None:
+        return lambda node: key not in node.metadata.labels
+    is_beside = _beside(key, where, view)
+    return lambda node: not is_beside(node)

@@ -1,0 +1,259 @@
+"""The pods of Tidecell's own workloads."""
+
+import re
+from functools import cache, reduce
+from importlib.resources import files
+from math import ceil
+from typing import Any
+
+import msgspec
+
+from tidecell.backends.environment import variables_of
+from tidecell.backends.kubernetes import vocabulary as words
+from tidecell.backends.kubernetes.amounts import quantity_of, requests_of, resource_name
+from tidecell.backends.kubernetes.constraints import Candidate, GpuNeed, candidates_of
+from tidecell.backends.kubernetes.objects import Pod
+from tidecell.backends.kubernetes.view import View
+from tidecell.messages.actions import Launch
+from tidecell.specs import FromSecret, Job
+from tidecell.specs.base import Command
+from tidecell.specs.containers import Volume
+from tidecell.specs.hardware import CO_LOCATE_LABEL, PODS
+from tidecell.specs.services import RUNNER_VARIABLE
+
+JOB_PORT, SERVICE_PORT = 29500, 8000
+CHECKPOINTS_CLAIM, CHECKPOINT_DIR = "tidecell-checkpoints", "/tidecell/checkpoint"
+DATASETS_DIR = "/var/lib/tidecell/datasets"
+SUBDOMAIN = "tidecell"
+HEADLESS_SERVICE = {
+    "apiVersion": "v1",
+    "kind": "Service",
+    "metadata": {"name": SUBDOMAIN, "labels": words.MANAGED},
+    # Ranks must find each other before any is ready.
+    "spec": {"clusterIP": "None", "selector": words.MANAGED, "publishNotReadyAddresses": True},
+}
+SHARED_OUT = ("cpu", "memory", "disk")  # Among a pod's containers.
+
+_RUNNER_DIR = "/tidecell/runner"
+_SHARED_MEMORY = "/dev/shm"
+_KEYS = {"disk": "ephemeral-storage"}
+
+Manifest = dict[str, Any]
+
+
+class Renderer:
+    def __init__(self, view: View, identity: str) -> None:
+        self.identity = identity
+        self._view = view
+
+    def name_of(self, job: Job, attempt: str) -> str:
+        return f"{_slug(job.name)}-{attempt.replace('.', '-')}-{self.identity}"
+
+    def keeps_checkpoints(self, job: Job) -> bool:
+        namespace = self._view.tenancy.namespace_of(job.tenant)
+        claim = self._view.claims.items.get((namespace, CHECKPOINTS_CLAIM))
+        return claim is not None and claim.is_bound
+
+    def candidates(self, job: Job, workload: int) -> list[Candidate]:
+        """Raises msgspec.ValidationError if a template is malformed."""
+        roles: list[tuple[Pod, GpuNeed]] = []
+        for name, role in job.all_roles().items():
+            pod = msgspec.convert(self._manifest(job, name, workload, {}), Pod)
+            gpu = role.resources.gpu
+            roles.append((pod, "either" if gpu >= 1 else "exact" if gpu else None))
+        return candidates_of(roles, self._view.selects)
+
+    def pod(self, launch: Launch, image: str) -> Manifest:
+        job, role = launch.job, launch.job.all_roles()[launch.role]
+        annotations = {
+            words.OWNER: self.identity,
+            words.ATTEMPT: launch.attempt,
+            words.BOOKED: f"{launch.cpu} {launch.memory}",
+        }
+        if launch.gpus and self._view.is_exact(launch.node):
+            annotations[words.GPUS] = ",".join(map(str, launch.gpus))
+            annotations[words.GPU] = f"{role.resources.gpu:g}"
+        main: Manifest = {"name": words.MAIN_CONTAINER, "image": image, "env": self._env(launch)}
+        spec: Manifest = {"nodeName": launch.node, "containers": [main]}
+        if command := role.command or job.command:
+            main["command"] = argv_of(command)
+        if job.workdir:
+            main["workingDir"] = job.workdir
+        if not launch.revision:
+            spec |= {"hostname": _hostname(launch, launch.role, launch.replica)}
+            spec["subdomain"] = SUBDOMAIN
+        elif RUNNER_VARIABLE in str(command):
+            annotations[words.RUNNER] = _runner()
+            field = {"fieldPath": f"metadata.annotations['{words.RUNNER}']"}
+            items = [{"path": "runner.py", "fieldRef": field}]
+            spec["volumes"] = [{"name": "runner", "downwardAPI": {"items": items}}]
+            main["volumeMounts"] = [{"name": "runner", "mountPath": _RUNNER_DIR}]
+        manifest = self._manifest(job, launch.role, launch.workload, {"spec": spec})
+        metadata = {"name": self.name_of(job, launch.attempt), "annotations": annotations}
+        main = {"name": words.MAIN_CONTAINER, "resources": self._resources(launch, manifest)}
+        merged: Manifest = merge(manifest, {"metadata": metadata, "spec": {"containers": [main]}})
+        return merged
+
+    def _manifest(self, job: Job, role_name: str, workload: int, more: Manifest) -> Manifest:
+        role = job.all_roles()[role_name]
+        volumes, mounts = self._volumes(job, workload)
+        labels = words.MANAGED | {words.WORKLOAD: str(workload), words.ROLE: _slug(role_name)}
+        uses_gpus = role.resources.gpu or any("mig-" in name for name in role.resources.custom)
+        tolerated = (words.DEDICATED, words.NVIDIA_GPU) if uses_gpus else (words.DEDICATED,)
+        spec = {
+            "containers": [{"name": words.MAIN_CONTAINER, "volumeMounts": mounts}],
+            "volumes": volumes,
+            "restartPolicy": "Never",
+            "terminationGracePeriodSeconds": max(1, ceil(job.grace)),
+            "priorityClassName": words.PRIORITY_CLASS_PREFIX + job.priority.lower(),
+            "tolerations": [{"key": key, "operator": "Exists"} for key in tolerated],
+            "imagePullSecrets": [{"name": name} for name in job.pull_secrets],
+            "automountServiceAccountToken": False,
+            "enableServiceLinks": False,
+        }
+        metadata = {"namespace": self._view.tenancy.namespace_of(job.tenant)}
+        usual = {"apiVersion": "v1", "kind": "Pod", "metadata": metadata, "spec": spec}
+        parts = (more, job.pod, role.pod, {"metadata": {"labels": labels}})
+        manifest: Manifest = reduce(merge, parts, usual)
+        # Else the command is process 1, which ignores SIGTERM unless it has a handler.
+        manifest["spec"].setdefault("shareProcessNamespace", not manifest["spec"].get("hostPID"))
+        return manifest
+
+    def _volumes(self, job: Job, workload: int) -> tuple[list[Manifest], list[Manifest]]:
+        own: dict[str, tuple[Manifest, Manifest]] = {
+            CHECKPOINT_DIR: ({"emptyDir": {}}, {}),
+            # A runtime's own is 64Mi, too little for NCCL or a data loader.
+            _SHARED_MEMORY: ({"emptyDir": {"medium": "Memory"}}, {}),
+        }
+        if self.keeps_checkpoints(job):
+            claim = {"persistentVolumeClaim": {"claimName": CHECKPOINTS_CLAIM}}
+            own[CHECKPOINT_DIR] = claim, {"subPath": f"{self.identity}/{workload}"}
+        if job.datasets:
+            own[DATASETS_DIR] = host_folder(DATASETS_DIR), {"readOnly": True}
+        own |= {path: (_source(v), {"readOnly": v.read_only}) for path, v in job.volumes.items()}
+        named = {f"tidecell-{number}": each for number, each in enumerate(own.items())}
+        return (
+            [{"name": name} | source for name, (_, (source, _)) in named.items()],
+            [{"name": name, "mountPath": path} | how for name, (path, (_, how)) in named.items()],
+        )
+
+    def _env(self, launch: Launch) -> list[Manifest]:
+        namespace = self._view.tenancy.namespace_of(launch.job.tenant)
+        counts = {} if launch.revision else {r: len(nodes) for r, nodes in launch.peers.items()}
+        if counts:
+            counts[launch.role] = max(counts[launch.role], launch.replica + 1)
+        domain = f"{SUBDOMAIN}.{namespace}.svc:{JOB_PORT}"
+        addresses = {
+            role: [f"{_hostname(launch, role, index)}.{domain}" for index in range(count)]
+            for role, count in counts.items()
+        }
+        variables = variables_of(launch, {}, addresses) | self._gpu_variables(launch)
+        variables |= {
+            "TIDECELL_PORT": str(SERVICE_PORT if launch.revision else JOB_PORT),
+            "TIDECELL_CHECKPOINT_DIR": CHECKPOINT_DIR,
+            "TIDECELL_DATASETS_DIR": DATASETS_DIR,
+        }
+        if launch.revision:
+            variables |= {"PORT": str(SERVICE_PORT), RUNNER_VARIABLE: f"{_RUNNER_DIR}/runner.py"}
+        host = {"name": "TIDECELL_HOST", "valueFrom": {"fieldRef": {"fieldPath": "status.podIP"}}}
+        return [host, *(_variable(name, value) for name, value in variables.items())]
+
+    def _gpu_variables(self, launch: Launch) -> dict[str, str]:
+        if any("mig-" in name for name in launch.job.all_roles()[launch.role].resources.custom):
+            return {}
+        variables = {"CUDA_VISIBLE_DEVICES": ",".join(map(str, range(len(launch.gpus))))}
+        # CUDA's images ask for every GPU unless they are told otherwise.
+        if self._view.is_exact(launch.node) or not launch.gpus:
+            variables["NVIDIA_VISIBLE_DEVICES"] = ",".join(map(str, launch.gpus)) or "void"
+        return variables
+
+    def _resources(self, launch: Launch, manifest: Manifest) -> Manifest:
+        """The command's container gets what the others leave of the booking."""
+        asked, node = launch.job.all_roles()[launch.role].resources, self._view.node(launch.node)
+        others = requests_of(msgspec.convert(manifest, Pod).spec)
+        booked = {"cpu": launch.cpu, "memory": launch.memory, "disk": asked.disk}
+        own = {name: max(0, booked[name] - others[name]) for name in SHARED_OUT}
+        limits = {"memory": launch.memory} | {n: v for n, v in asked.custom.items() if n != PODS}
+        if not self._view.is_exact(launch.node):
+            limits["gpu"] = len(launch.gpus)
+        if launch.whole_cores:
+            limits |= {"cpu": own["cpu"], "memory": own["memory"]}
+        if not launch.revision and launch.job.priority >= "P2" and self.harvests(launch.node):
+            own |= {"cpu": 0, "memory": 0}
+        keys = {resource_name(key): key for key in node.status.capacity} if node else {}
+        keys |= _KEYS | {"gpu": words.NVIDIA_GPU}
+        return {
+            "requests": {keys.get(n, n): quantity_of(n, v) for n, v in own.items()},
+            "limits": {keys.get(n, n): quantity_of(n, v) for n, v in limits.items() if v},
+        }
+
+    def harvests(self, name: str) -> bool:
+        node = self._view.node(name)
+        shares = node is not None and node.metadata.labels.get(CO_LOCATE_LABEL) == "true"
+        return shares and self._view.is_dedicated(name)
+
+
+def merge(under: Any, over: Any) -> Any:
+    """Mappings merge by key, and lists of mappings by name. Anything else is replaced."""
+    if isinstance(under, dict) and isinstance(over, dict):
+        merged = under | {key: merge(under.get(key), value) for key, value in over.items()}
+        return {key: value for key, value in merged.items() if value is not None}
+    lists = isinstance(under, list) and isinstance(over, list)
+    if not (lists and all(isinstance(item, dict) for item in (*under, *over))):
+        return merge({}, over) if isinstance(over, dict) else over
+    places = {item["name"]: i for i, item in enumerate(under) if isinstance(item.get("name"), str)}
+    items = list(under)
+    for item in over:
+        if isinstance(item.get("name"), str) and item["name"] in places:
+            place = places.pop(item["name"])
+            is_variable = "value" in item or "valueFrom" in item
+            items[place] = item if is_variable else merge(items[place], item)
+        else:
+            items.append(item)
+    return items
+
+
+def argv_of(command: Command) -> list[str]:
+    words = ("/bin/sh", "-c", command) if isinstance(command, str) else command
+    return [_literal(word) for word in words]
+
+
+def host_folder(path: str) -> Manifest:
+    return {"hostPath": {"path": path, "type": "DirectoryOrCreate"}}
+
+
+def _literal(text: str) -> str:
+    """A kubelet would expand $(NAME)."""
+    return text.replace("$", "$$")
+
+
+def _variable(name: str, value: object) -> Manifest:
+    if isinstance(value, FromSecret):
+        reference = {"name": value.secret, "key": value.key}
+        return {"name": name, "valueFrom": {"secretKeyRef": reference}}
+    return {"name": name, "value": _literal(str(value))}
+
+
+def _source(volume: Volume) -> Manifest:
+    if volume.claim:
+        return {"persistentVolumeClaim": {"claimName": volume.claim}}
+    if volume.secret:
+        return {"secret": {"secretName": volume.secret}}
+    if volume.config_map:
+        return {"configMap": {"name": volume.config_map}}
+    return {"hostPath": {"path": volume.host_path}}
+
+
+def _hostname(launch: Launch, role: str, index: int) -> str:
+    """With the start in it, since a pod on a lost node keeps its name in DNS."""
+    position = list(launch.job.all_roles()).index(role)
+    return f"{_slug(role)[:16]}-{index}-j{launch.workload}-{launch.restarts}-{position}"
+
+
+def _slug(name: str) -> str:
+    return re.sub(r"[^a-z0-9]+", "-", name.lower())[:32].strip("-")
+
+
+@cache
+def _runner() -> str:
+    return (files("tidecell.node") / "runner.py").read_text()

@@ -1,0 +1,47 @@
+"""Which tenants a namespace may use, and which namespace a tenant's own pods go to."""
+
+from tidecell.backends.kubernetes.vocabulary import JOBS_NAMESPACE
+from tidecell.messages.reasons import Reason, RefusedError
+from tidecell.specs import Tenant
+from tidecell.specs.base import DEFAULT_TENANT, Priority
+from tidecell.specs.errors import quote, suggest
+
+
+class Tenancy:
+    def __init__(self, tenants: tuple[Tenant, ...]) -> None:
+        self.tenants = tenants
+        self._declared = {tenant.name: tenant for tenant in tenants}
+        self._known = {DEFAULT_TENANT, *(name for t in tenants for name in _lineage(t.name))}
+        self._listing: dict[str, list[str]] = {}
+        for name, tenant in sorted(self._declared.items()):
+            for namespace in tenant.namespaces:
+                self._listing.setdefault(namespace, []).append(name)
+
+    def tenant_for(self, namespace: str, asked: str) -> str:
+        allowed = self._listing.get(namespace, [DEFAULT_TENANT])
+        if not asked:
+            return allowed[0]
+        if set(allowed).isdisjoint(_lineage(asked)):
+            message = (
+                f"the namespace {namespace} may not use the tenant {quote(asked)}, "
+                f"only {', '.join(allowed)}"
+            )
+            raise RefusedError(Reason("tenant_not_allowed", message))
+        if asked not in self._known:
+            message = f"there is no tenant {quote(asked)}{suggest(asked, self._known)}"
+            raise RefusedError(Reason("unknown_tenant", message))
+        return asked
+
+    def capped(self, tenant: str, priority: Priority) -> Priority:
+        return max([priority, *(each.max_priority for each in self._above(tenant))])
+
+    def namespace_of(self, tenant: str) -> str:
+        return next((t.namespaces[0] for t in self._above(tenant) if t.namespaces), JOBS_NAMESPACE)
+
+    def _above(self, tenant: str) -> list[Tenant]:
+        return [self._declared[name] for name in _lineage(tenant) if name in self._declared]
+
+
+def _lineage(tenant: str) -> list[str]:
+    """Itself first."""
+    return [tenant.rsplit("/", up)[0] for up in range(tenant.count("/") + 1)]

@@ -1,0 +1,120 @@
+"""Keeping the core told of each workload's fences and budget."""
+
+from collections import Counter
+from collections.abc import Callable
+from dataclasses import dataclass
+from itertools import count
+
+from tidecell.backends.kubernetes.budgets import Budgets
+from tidecell.backends.kubernetes.constraints import Candidate, Constraints
+from tidecell.backends.kubernetes.obstacles import Obstacles
+from tidecell.backends.kubernetes.selectors import Term
+from tidecell.backends.kubernetes.view import View
+from tidecell.backends.protocol import Books
+from tidecell.messages.inputs import Fence, SetTerms, Terms
+from tidecell.messages.records import WorkloadRecord
+from tidecell.messages.states import FINISHED
+
+_Rule = tuple[Constraints, frozenset[Term]]  # With the terms that select such a pod.
+
+
+@dataclass(slots=True, eq=False)
+class _Shared:
+    """The fence of all the roles that have one rule."""
+
+    number: int
+    rule: _Rule
+    told: Fence | None = None
+
+
+class TermsKeeper:
+    def __init__(
+        self,
+        view: View,
+        obstacles: Obstacles,
+        budgets: Budgets,
+        candidates: Callable[[WorkloadRecord], list[Candidate]],
+    ) -> None:
+        self._view = view
+        self._obstacles = obstacles
+        self._budgets = budgets
+        self._candidates_of = candidates
+        self._numbers = count(1)
+        self._rekey = False
+        self.reset()
+        view.namespaces.listeners.append(self._namespace_changed)
+
+    def reset(self) -> None:
+        self._open: dict[int, tuple[WorkloadRecord, list[Candidate]]] = {}  # It may yet be placed.
+        self._fences_of: dict[int, list[_Shared]] = {}
+        self._shared: dict[_Rule, _Shared] = {}
+        self._users = Counter[_Shared]()
+        self._terms: set[Term] = set()
+        self._seen = (-1, -1)
+        self._outdated: set[int] = set()
+
+    def outdate_own(self) -> None:
+        """Tidecell's own pods would now be made differently."""
+        self._outdated |= {id_ for id_, (record, _) in self._open.items() if not record.guest}
+
+    def candidates(self, record: WorkloadRecord) -> list[Candidate]:
+        known = self._open.get(record.id)
+        return known[1] if known else self._candidates_of(record)
+
+    def fences_of(self, workload: int) -> list[Fence]:
+        return [each.told for each in self._fences_of.get(workload, ()) if each.told]
+
+    def stored(self, record: WorkloadRecord) -> None:
+        if record.state in FINISHED or (record.guest and record.starts):
+            self._open.pop(record.id, None)
+            self._users.subtract(self._fences_of.pop(record.id, ()))
+
+    def sync(self, books: Books) -> None:
+        records = [self._open[id_][0] for id_ in self._outdated if id_ in self._open]
+        self._outdated.clear()
+        due = self._budgets.changed(books.now)
+        terms = set(self._view.repellers)
+        for record in (*records, *books.lacking_terms()):
+            due.add(record.id)
+            if not (record.guest and record.starts):
+                self._open[record.id] = record, (found := self._candidates_of(record))
+                terms.update(*((*c.constraints.near, *c.constraints.away) for c in found))
+        if self._rekey or not terms <= self._terms:
+            self._rekey = False
+            every = (each.constraints for _, found in self._open.values() for each in found)
+            self._terms = terms.union(*((*each.near, *each.away) for each in every))
+            self._view.keep_terms(self._terms)
+            due.update(self._open)
+        workloads = {id_: Terms(self._assign(id_), self._budgets.of(id_)) for id_ in due}
+        books.accept(SetTerms(self._changed_fences(), workloads))
+
+    def _namespace_changed(self, *_: object) -> None:
+        self._rekey = bool(self._terms)
+
+    def _assign(self, workload: int) -> tuple[int, ...]:
+        fences = []
+        for each in self._open[workload][1] if workload in self._open else ():
+            selected_by = frozenset(t for t in self._terms if self._view.selects(t, each.pod))
+            rule = each.constraints, selected_by
+            if not (shared := self._shared.get(rule)):
+                shared = self._shared[rule] = _Shared(next(self._numbers), rule)
+            fences.append(shared)
+        self._users.subtract(self._fences_of.pop(workload, ()))
+        if fences:
+            self._users.update(fences)
+            self._fences_of[workload] = fences
+        return tuple(each.number for each in fences)
+
+    def _changed_fences(self) -> dict[int, Fence | None]:
+        before, self._seen = self._seen, (self._obstacles.changes, self._view.moves)
+        changed: dict[int, Fence | None] = {}
+        for shared, users in list(self._users.items()):
+            told = shared.told
+            if not users:
+                del self._users[shared], self._shared[shared.rule]
+                changed[shared.number] = None
+            elif not told or before[0] != self._seen[0] or (told.tied and before != self._seen):
+                shared.told = self._obstacles.fence(*shared.rule)
+                if shared.told != told:
+                    changed[shared.number] = shared.told
+        return changed

@@ -1,0 +1,151 @@
+"""The cluster as last seen, with the pods that are on their way to a node counted as there."""
+
+from collections import Counter
+from collections.abc import Callable, Collection, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from tidecell.backends.kubernetes import objects
+from tidecell.backends.kubernetes.amounts import Amounts, requests_of
+from tidecell.backends.kubernetes.api import Api
+from tidecell.backends.kubernetes.constraints import Constraints, constraints_of
+from tidecell.backends.kubernetes.mirror import Mirror
+from tidecell.backends.kubernetes.objects import Key, Node, Pod
+from tidecell.backends.kubernetes.selectors import Term
+from tidecell.backends.kubernetes.tenancy import Tenancy
+from tidecell.backends.kubernetes.vocabulary import DEDICATED
+from tidecell.specs import Configuration
+
+COSCHEDULING, VOLCANO = "scheduling.x-k8s.io/v1alpha1", "scheduling.volcano.sh/v1beta1"
+
+Where = Counter[str]  # How many are on each node.
+
+
+@dataclass(slots=True)
+class Resident:
+    node: str
+    pod: Pod
+    constraints: Constraints
+    amounts: Amounts | None = None  # None while it is only on its way.
+
+
+class View:
+    def __init__(self, api: Api) -> None:
+        self.nodes = Mirror(api, "/api/v1/nodes", Node)
+        self.pods = Mirror(api, "/api/v1/pods", Pod)
+        self.namespaces = Mirror(api, "/api/v1/namespaces", objects.Object)
+        self.claims = Mirror(api, "/api/v1/persistentvolumeclaims", objects.Claim)
+        self.volumes = Mirror(api, "/api/v1/persistentvolumes", objects.Volume)
+        self.jobs = Mirror(api, "/apis/batch/v1/jobs", objects.BatchJob)
+        self.deployments = Mirror(api, "/apis/apps/v1/deployments", objects.Deployment)
+        self.budgets = Mirror(api, "/apis/policy/v1/poddisruptionbudgets", objects.Budget)
+        self.groups = {
+            group: Mirror(api, f"/apis/{group}/podgroups", objects.PodGroup, optional=True)
+            for group in (COSCHEDULING, VOLCANO)
+        }
+        self.configuration = Configuration()  # As of the last batch.
+        self._tenancy = Tenancy(())
+        self.on: dict[str, dict[str, Resident]] = {}  # By node, and then by uid or by place.
+        self.repellers: dict[Term, Where] = {}  # Those that have each term of anti-affinity.
+        self.users: dict[Key, Where] = {}  # Of each claim.
+        self.moves = 0  # It rises whenever a resident comes, goes or changes.
+        self.on_move: Callable[[Resident], None] = lambda _: None
+        self._residents: dict[str, Resident] = {}
+        self._selected: dict[Term, Where] = {}
+        self.pods.listeners.append(self._pod_changed)
+        self.namespaces.listeners.append(lambda *_: self.keep_terms(()))
+
+    @property
+    def tenancy(self) -> Tenancy:
+        if self._tenancy.tenants is not self.configuration.tenants:
+            self._tenancy = Tenancy(self.configuration.tenants)
+        return self._tenancy
+
+    def mirrors(self) -> list[Mirror[Any]]:
+        found = [each for each in vars(self).values() if isinstance(each, Mirror)]
+        return [*found, *self.groups.values()]
+
+    def node(self, name: str) -> Node | None:
+        return self.nodes.items.get(("", name))
+
+    def pod(self, key: Key, uid: str) -> Pod | None:
+        found = self.pods.items.get(key)
+        return found if found and found.uid == uid else None
+
+    def resident(self, name: str) -> Resident | None:
+        return self._residents.get(name)
+
+    def is_exact(self, node: str) -> bool:
+        """Whether Tidecell picks its GPUs."""
+        known = self.configuration.nodes.get(node)
+        pool = self.configuration.pools.get(known.pool) if known else None
+        return pool is not None and pool.gpus == "exact"
+
+    def is_dedicated(self, node: str) -> bool:
+        found = self.node(node)
+        taints = found.spec.taints if found else ()
+        return any(each.key == DEDICATED and each.effect == "NoSchedule" for each in taints)
+
+    def is_sole(self, claim: Key) -> bool:
+        found = self.claims.items.get(claim)
+        return found is not None and "ReadWriteOncePod" in found.spec.access_modes
+
+    def selects(self, term: Term, pod: Pod) -> bool:
+        namespace = self.namespaces.items.get(("", pod.metadata.namespace))
+        return term.selects(pod, namespace.metadata.labels if namespace else {})
+
+    def selected_by(self, term: Term) -> Where:
+        if term not in self._selected:
+            every = self._residents.values()
+            self._selected[term] = Counter(r.node for r in every if self.selects(term, r.pod))
+        return self._selected[term]
+
+    def keep_terms(self, terms: Collection[Term]) -> None:
+        """Stop counting whom the others select."""
+        self._selected = {term: where for term, where in self._selected.items() if term in terms}
+        self.moves += 1
+
+    def put(self, name: str, new: Resident | None) -> None:
+        if old := self._residents.pop(name, None):
+            del self.on[old.node][name]
+            self._count(old, -1)
+        if new:
+            self._residents[name] = self.on.setdefault(new.node, {})[name] = new
+            self._count(new, 1)
+
+    def _pod_changed(self, old: Pod | None, new: Pod | None) -> None:
+        if new and new.holds_a_node:
+            was = self._residents.get(new.uid)
+            if not (was and was.amounts and _sits_alike(was.pod, new)):
+                amounts = requests_of(new.spec)
+                self.put(new.uid, Resident(new.spec.node_name, new, constraints_of(new), amounts))
+        elif old and old.holds_a_node:
+            self.put(old.uid, None)
+
+    def _count(self, resident: Resident, change: int) -> None:
+        self.moves += 1
+        for term in resident.constraints.away:
+            _tally(self.repellers, term, resident.node, change)
+        for claim in resident.constraints.siting.claims:
+            _tally(self.users, claim, resident.node, change)
+        for term, where in self._selected.items():
+            if self.selects(term, resident.pod):
+                _add(where, resident.node, change)
+        if resident.amounts:
+            self.on_move(resident)
+
+
+def _sits_alike(one: Pod, other: Pod) -> bool:
+    return one.spec == other.spec and one.metadata.labels == other.metadata.labels
+
+
+def _tally(table: dict[Any, Where], key: object, node: str, change: int) -> None:
+    if not _add(table.setdefault(key, Counter()), node, change):
+        del table[key]
+
+
+def _add(where: Where, node: str, change: int) -> Mapping[str, int]:
+    where[node] += change
+    if not where[node]:
+        del where[node]
+    return where

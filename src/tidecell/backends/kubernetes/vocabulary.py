@@ -1,0 +1,37 @@
+"""The names that Tidecell reads from and writes to Kubernetes objects."""
+
+SCHEDULER = "tidecell"
+HOME = "tidecell"  # The namespace of the server and the agents.
+JOBS_NAMESPACE = "tidecell-jobs"
+PRIORITY_CLASS_PREFIX = "tidecell-"
+
+# On nodes.
+POOL = "tidecell.io/pool"
+RACK = "tidecell.io/rack"
+TYPE = "tidecell.io/type"
+DEDICATED = "tidecell.io/dedicated"
+HOSTNAME = "kubernetes.io/hostname"
+NVIDIA_GPU = "nvidia.com/gpu"
+
+# On pods, from users.
+TENANT = "tidecell.io/tenant"
+PRIORITY = "tidecell.io/priority"
+ONLINE = "tidecell.io/online"
+STRATEGY = "tidecell.io/strategy"
+WITHIN = "tidecell.io/within"
+POD_GROUP = "tidecell.io/pod-group"
+MIN_AVAILABLE = "tidecell.io/min-available"
+GPU = "tidecell.io/gpu"
+GPU_MEMORY = "tidecell.io/gpu-memory"
+
+# On pods, from Tidecell.
+GPUS = "tidecell.io/gpus"
+MANAGED = {"app.kubernetes.io/managed-by": "tidecell"}
+WORKLOAD = "tidecell.io/workload"
+ROLE = "tidecell.io/role"
+OWNER = "tidecell.io/owner"  # The identity of the store that made it.
+ATTEMPT = "tidecell.io/attempt"
+BOOKED = "tidecell.io/booked"  # Thousandths of a CPU, and bytes of memory.
+DATASET = "tidecell.io/dataset"
+RUNNER = "tidecell.io/runner"
+MAIN_CONTAINER = "main"

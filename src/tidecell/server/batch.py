@@ -1,0 +1,49 @@
+"""One turn of the writer, as its steps and the back end see it."""
+
+from dataclasses import dataclass, field
+
+from tidecell.control import Core
+from tidecell.messages.events import Notice
+from tidecell.messages.inputs import Input, Welcome
+from tidecell.messages.reasons import Reason
+from tidecell.messages.records import WorkloadRecord
+from tidecell.messages.services import ServiceRecord
+from tidecell.specs import Configuration
+from tidecell.store import Commit, Submitted
+
+
+@dataclass(slots=True)
+class Batch:
+    """What a step may read and add to. A step that raises InputError must have changed nothing."""
+
+    core: Core
+    now: float
+    last_id: int
+    commit: Commit = field(default_factory=Commit)
+
+    @property
+    def configuration(self) -> Configuration:
+        return self.core.configuration
+
+    def accept(self, message: Input) -> None:
+        self.core.accept(message, self.now)
+
+    def welcome(self, message: Welcome) -> None:
+        message.id = self.last_id + 1
+        self.accept(message)
+        if message.service is None:
+            self.last_id = message.id
+            ids = range(message.id, message.id + 1)
+            self.commit.submitted.append(Submitted(message.job, ids, None))
+
+    def alert(self, reason: Reason) -> None:
+        self.commit.events.append(Notice(self.now, reason, alert=True))
+
+    def services(self) -> list[ServiceRecord]:
+        return self.core.services()
+
+    def lacking_terms(self) -> list[WorkloadRecord]:
+        return self.core.lacking_terms()
+
+    def reason(self, workload: int) -> Reason:
+        return self.core.reason(workload, self.now)

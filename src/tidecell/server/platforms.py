@@ -1,0 +1,125 @@
+"""What the server does for each back end as it starts and stops."""
+
+import logging
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Protocol
+
+from tidecell.backends import Backend, Tell
+from tidecell.backends.local import LocalBackend
+from tidecell.node.gpus import Gpus, find_gpus, numbered_as, pretend_gpus
+from tidecell.server.batch import Batch
+from tidecell.server.discovery import adopt_hardware
+from tidecell.server.writer import Writer
+from tidecell.specs import InputError, NodeType
+from tidecell.specs.quantities import format_resource, format_size, plural, thousandths
+from tidecell.store import Store
+
+_log = logging.getLogger(__name__)
+
+
+@dataclass(slots=True)
+class Choice:
+    backend: str = "local"
+    fake_gpus: int | None = None
+    kubeconfig: Path | None = None
+
+
+class Platform(Protocol):
+    def connect(self, tell: Tell) -> Backend: ...
+
+    async def open(self, writer: Writer) -> None:
+        """Before the writer runs."""
+
+    def adopt(self, batch: Batch) -> None:
+        """The writer's first step, so that nothing is placed on hardware that has gone."""
+
+    def hint(self, error: InputError) -> str:
+        """To follow the refusal of a file that the server was started with."""
+
+    def begin(self) -> None:
+        """Those files are applied."""
+
+    async def close(self) -> None: ...
+
+
+def platform_for(choice: Choice, folder: Path, store: Store) -> Platform:
+    used = store.backend(choice.backend)
+    if used != choice.backend:
+        raise InputError(f"{folder} holds the state of --backend {used}; use another --state")
+    if choice.backend == "kubernetes":
+        return _Kubernetes(folder, store, choice.kubeconfig)
+    return _Local(folder, store, choice.fake_gpus)
+
+
+class _Local:
+    def __init__(self, folder: Path, store: Store, fake_gpus: int | None) -> None:
+        self._folder = folder
+        self._gpus = find_gpus() if fake_gpus is None else pretend_gpus(fake_gpus)
+        stored = self._stored = store.discovery()
+        if stored and stored.uuids and any(each.replicas for each in store.snapshot().workloads):
+            # The books know their GPUs by number.
+            self._gpus = numbered_as(self._gpus, stored.uuids, stored.node_type)
+
+    def connect(self, tell: Tell) -> Backend:
+        self._backend = LocalBackend(self._folder, self._gpus, tell)
+        return self._backend
+
+    async def open(self, writer: Writer) -> None:
+        _log.info(_describe(self._backend.hardware.found, self._gpus))
+
+    def adopt(self, batch: Batch) -> None:
+        adopt_hardware(batch, self._backend.hardware, self._gpus.uuids, self._stored)
+
+    def hint(self, error: InputError) -> str:
+        lacks = "gpu" in str(error).lower() and not self._backend.hardware.found.gpu
+        return " (no GPU was found; --fake-gpus N pretends)" if lacks else ""
+
+    def begin(self) -> None:
+        pass
+
+    async def close(self) -> None:
+        self._backend.close()
+
+
+class _Kubernetes:
+    def __init__(self, folder: Path, store: Store, kubeconfig: Path | None) -> None:
+        try:
+            from tidecell.backends.kubernetes.api import Api
+        except ModuleNotFoundError as error:
+            message = f"{error}; --backend kubernetes needs `pip install 'tidecell[kubernetes]'`"
+            raise InputError(message) from None
+        self._folder, self._api, self._identity = folder, Api(kubeconfig), store.identity()
+
+    def connect(self, tell: Tell) -> Backend:
+        from tidecell.backends.kubernetes.backend import KubernetesBackend
+
+        self._backend = KubernetesBackend(self._folder, self._api, self._identity, tell)
+        return self._backend
+
+    async def open(self, writer: Writer) -> None:
+        nodes = await self._backend.open(writer.wake)
+        _log.info("the cluster at %s has %s", self._api.url, plural(nodes, "node"))
+
+    def adopt(self, batch: Batch) -> None:
+        """Its steward does that in every batch."""
+
+    def hint(self, error: InputError) -> str:
+        return ""
+
+    def begin(self) -> None:
+        self._backend.begin()
+
+    async def close(self) -> None:
+        await self._backend.close()
+
+
+def _describe(found: NodeType, gpus: Gpus) -> str:
+    if gpus.pretended:
+        cards = f"{plural(found.gpu, 'pretended GPU')}, scheduled as if real"
+    elif found.gpu:
+        cards = f"{plural(found.gpu, f'{found.gpu_model} GPU')} of {format_size(found.gpu_memory)}"
+    else:
+        cards = f"no GPU (NVML says: {gpus.fault})" if gpus.fault else "no GPU"
+    cpu, memory = format_resource("cpu", thousandths(found.cpu)), format_size(found.memory)
+    return f"this machine, of type {found.name}, has {cpu}, {memory} of memory and {cards}"
