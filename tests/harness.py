@@ -85,7 +85,7 @@ class World:
         for message in messages:
             self.core.accept(message, self.now)
         for _ in range(500):
-            actions, events = self.core.decide(self.now)
+            actions, events = self._decide()
             self.events += events
             self._store()
             self.core.validate()
@@ -254,6 +254,9 @@ class World:
 
     def tenant(self, name):
         return next(tenant for tenant in self.core.tenants() if tenant.name == name)
+
+    def _decide(self):
+        return self.core.decide(self.now)
 
     def _store(self):
         changes = self.core.take_changes()

@@ -205,7 +205,9 @@ def _check_gpus(engine: Engine, node: Node, signals: NodeSignals) -> None:
             engine.health.set_health(SetHealth(node.name, True, (each.gpu,)), each.fault)
         if each.outside_memory is not None and node.model.card_memory:
             (outside.add if each.outside_memory > most else outside.discard)(each.gpu)
-    engine.health.leave_to_outsiders(node, tuple(sorted(outside)))
+    # Where the platform counts them, it also knows of those that hold no memory yet.
+    if "gpu" not in node.condition.outside:
+        engine.health.leave_to_outsiders(node, tuple(sorted(outside)))
 
 
 def _evidence(whose: str, node: str, finding: Finding) -> Reason:

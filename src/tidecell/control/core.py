@@ -52,6 +52,7 @@ class Core:
         )
         self._colocation = Colocation(snapshot.learned.baselines, now)
         self._reconfigured = False
+        self._damaged = False  # A report has changed what is usable, since the last decision.
 
     @property
     def configuration(self) -> Configuration:
@@ -117,8 +118,7 @@ class Core:
             case inputs.NodeReport():
                 was = engine.cluster.node(message.node).room.blocked
                 engine.health.report(message)
-                if was != engine.cluster.node(message.node).room.blocked:
-                    self._calendar.check_bookings(engine)
+                self._damaged |= was != engine.cluster.node(message.node).room.blocked
             case inputs.SetTerms():
                 engine.cluster.fences.take(engine, message)
             case inputs.Spared():
@@ -130,6 +130,10 @@ class Core:
         """The actions and events of every input since the last call, and of what they allow."""
         engine = self._at(now)
         journal, calendar, steering = engine.journal, self._calendar, self._steering
+        if self._damaged:
+            self._damaged = False
+            engine.health.review()
+            calendar.check_bookings(engine)
         if calendar.next_edge <= journal.now:
             calendar.refresh(engine)
         steering.steer(engine, calendar.floors)
@@ -220,7 +224,7 @@ class Core:
 
     def rehearse(self, message: inputs.Input, now: float) -> "tuple[Core, list[Event]]":
         """A copy that has taken the input, and what it did, its victims exiting at once."""
-        copy = Core(self.snapshot(), now, self._calendar.epoch)
+        copy = self._copy(now)
         copy.decide(now)
         copy.accept(message, now)
         return copy, copy._play(now)
@@ -279,9 +283,16 @@ class Core:
             journal.now = now
         return self._engine
 
+    def _copy(self, now: float) -> "Core":
+        """Nobody tells it terms, so it keeps to those of now, and waits for none."""
+        copy = Core(self.snapshot(), now, self._calendar.epoch)
+        copy._engine.cluster.fences.copy_from(self._engine.cluster, copy._engine)
+        copy._engine.health.recall_squeezes(self._engine.cluster)
+        return copy
+
     def _foresee_start(self, workload: int, now: float) -> float | None:
         """When it starts if nothing arrives, and every job runs until its time limit."""
-        copy = Core(self.snapshot(), now, self._calendar.epoch)
+        copy = self._copy(now)
         for action in copy.pending_actions():
             if isinstance(action, Stop) and action.grace:
                 copy.accept(inputs.Exited(action.attempt, inputs.Cause.STOPPED, None), now)
@@ -309,6 +320,7 @@ class Core:
     def _rebuild(self, message: inputs.Apply) -> None:
         """Make the change on new books, which replace the old only if all of it is taken."""
         old, configuration = self._engine, message.configuration or self.configuration
+        old.health.review()
         snapshot = replace(self.snapshot(), configuration=configuration)
         kept = {tenant.name for tenant in configuration.tenants}
         for tenant in self.configuration.tenants:
@@ -319,7 +331,10 @@ class Core:
         outdated = forget_outdated(snapshot.conditions, self.configuration, configuration)
         new = Engine(snapshot, old.journal.now)
         new.journal.actions += outdated
-        new.cluster.fences.succeed(old.cluster.fences, new)
+        if old.cluster.fences.in_force:
+            new.cluster.fences.enforce(new)
+        new.cluster.fences.copy_from(old.cluster, new)
+        new.health.recall_squeezes(old.cluster)
         known = cautions_of(old.cluster)
         for caution in cautions_of(new.cluster):
             if caution not in known:

@@ -32,7 +32,8 @@ def admit(cluster: Cluster, submissions: Iterable[Submission], now: float) -> li
         if not each.guest and (other := cluster.names.get(name) or admitted.get(name)):
             message = f"tenant {job.tenant} already has an unfinished job named {job.name}"
             raise RefusedError(Reason("name_taken", message, {"job": other.id}), subject)
-        if cluster.fleets and any(str(f) == "/".join(name) for f in cluster.fleets.values()):
+        fleets = () if each.guest else cluster.fleets.values()
+        if fleets and any(str(fleet) == "/".join(name) for fleet in fleets):
             message = f"tenant {job.tenant} already has a service named {job.name}"
             raise RefusedError(Reason("name_taken", message), subject)
         if each.id in cluster.workloads or each.id in ids:
@@ -101,8 +102,19 @@ def never_fits(cluster: Cluster, workload: Workload) -> Reason | None:
 
 
 def fits_its_cells(workload: Workload, healthy: bool = False) -> bool:
-    """Whether it would have seats if nothing ran. `healthy` leaves closed nodes out of a choice."""
-    return not _unfit(workload, True, healthy)
+    """Whether it would have seats if nothing ran. `healthy` leaves out closed and fenced nodes."""
+    if _unfit(workload, True, healthy):
+        return False
+    if not (healthy and workload.is_fenced):
+        return True
+    shape, pool = workload.shape, workload.queue.pool
+    usable = [n for n in pool.nodes if n.room.blocked != CLOSED and n.matches(shape.selector)]
+    for fence in dict.fromkeys(workload.fences):
+        wanted = tuple(w for w in shape.minimum if workload.fences[w[0].position] is fence)
+        nodes = [node for node in usable if node.name not in fence.barred]
+        if wanted and not Search(shape, list(_bare_cells(workload, nodes))).run(wanted):
+            return False
+    return True
 
 
 def pool_for(cluster: Cluster, job: Job, subject: tuple[str, str]) -> str:

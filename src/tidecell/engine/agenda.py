@@ -34,6 +34,7 @@ class Agenda:
         self.pools: dict[Pool, None] = {}
         self.rebound: dict[Node, None] = {}  # Their borrowers may now be able to take seats.
         self.harvests: dict[Node, None] = {}  # Their allowance may be out of date.
+        self.shared: dict[Node, None] = {}  # What is left to outsiders may be out of date.
         self.stocks: dict[Stock, None] = {}  # Their damage is to be charged anew.
         self.reviews: dict[Queue, None] = {}  # Who is first may have changed.
         self.fleets: dict[Fleet, None] = {}  # Their members, or the numbers wanted, have changed.
@@ -55,6 +56,8 @@ class Agenda:
         pool = node.pool
         if node.has_harvested:
             self.harvests[node] = None
+        if node.overdrawn:
+            self.shared[node] = None
         if pool.queues:
             self.pools[pool] = None
         if pool.hindered:

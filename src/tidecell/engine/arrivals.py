@@ -87,10 +87,17 @@ class Arrivals:
             placed = [replica for replica in workload.replicas if replica.phase is Phase.PLACED]
             member = workload.record.member
             backs_off = member and member.not_before > self._journal.now
-            if not (backs_off or self.in_the_way(workload, placed)):
+            unsure = workload in self._cluster.fences.unknown
+            if not (backs_off or unsure or self.in_the_way(workload, placed)):
                 del launches[workload]
                 if placed:
                     self._launch(workload, placed)
+
+    def found_running(self, workload: Workload) -> None:
+        """Launch it in the books at once, or a plan could take its place without stopping it."""
+        self.placed(workload)
+        del self._agenda.launches[workload]
+        self._launch(workload, list(workload.replicas))
 
     def in_the_way(self, workload: Workload, placed: list[Replica]) -> list[Replica]:
         """Some replicas that must exit before these launch; none if the way is clear."""

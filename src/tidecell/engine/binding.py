@@ -1,9 +1,10 @@
 """Which free physical cell a virtual one may take, in buddy order (rule 1)."""
 
 from collections.abc import Iterator
+from operator import sub
 
 from tidecell.engine.nodes import Node, Pool
-from tidecell.engine.rooms import CellKind
+from tidecell.engine.rooms import CellKind, Room, mask_of
 from tidecell.engine.stock import Entry
 
 Site = tuple[Node, int]  # A node, and the first card of a cell in it.
@@ -21,6 +22,18 @@ def sources(pool: Pool, kind: CellKind) -> Iterator[tuple[CellKind, list[Entry]]
 def sites_in(pool: Pool, entry: Entry, source: CellKind, kind: CellKind) -> list[Site]:
     _, ordinal, first = entry
     return [(pool.nodes[ordinal], at) for at in range(first, first + source.width, kind.width)]
+
+
+def left_for_seats(room: Room, node: Node, offset: int) -> Room:
+    """A cell's room at a site, less what no call-back frees: outsiders' and protected loans'."""
+    kept = [loan for loan in node.loans if loan.workload.is_protected] if node.pool.budgeted else ()
+    if not (kept or node.outside):
+        return room
+    most = node.model.whole.capacity
+    for amounts in filter(None, (node.outside, *(r.demand.amounts for r in (*node.seats, *kept)))):
+        most = tuple(map(sub, most, amounts))
+    cards = mask_of({card for loan in kept for card in loan.cards})
+    return room.at_most(most).only(~(cards >> offset))
 
 
 def free_sites(pool: Pool, kind: CellKind) -> Iterator[Site]:

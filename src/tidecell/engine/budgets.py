@@ -7,13 +7,11 @@ from typing import TYPE_CHECKING
 from tidecell.engine import occupancy
 from tidecell.engine.claims import Claim
 from tidecell.engine.cluster import Cluster
-from tidecell.engine.nodes import Node
 from tidecell.engine.plan import Plan
-from tidecell.engine.rooms import Room
 from tidecell.engine.workloads import Replica, Workload
 from tidecell.messages.events import StayChanged
 from tidecell.messages.inputs import Spared
-from tidecell.messages.reasons import Reason
+from tidecell.messages.reasons import Reason, RefusedError
 from tidecell.messages.states import Outcome, Phase
 
 if TYPE_CHECKING:
@@ -22,7 +20,7 @@ if TYPE_CHECKING:
 
 def holding_up(cluster: Cluster, workload: Workload, now: float) -> Reason | None:
     """Why it has no seats, if it would have them but for budgets."""
-    if not (cluster.fences.budgeted and workload.queue.chain):
+    if not (workload.queue.pool.budgeted and workload.queue.chain):
         return None
     claim = Claim(cluster, workload, workload.shape.minimum, Plan(now), seats=True)
     workload.queue.pool.heeds_budgets = False
@@ -39,27 +37,34 @@ def holding_up(cluster: Cluster, workload: Workload, now: float) -> Reason | Non
 
 def reprieve(engine: Engine, spared: Spared) -> None:
     """The replicas keep their places. Whoever was waiting for those plans again."""
-    found = (engine.cluster.attempts.get(attempt) for attempt in spared.attempts)
+    found = (engine.cluster.attempts.get(attempt) for attempt in dict.fromkeys(spared.attempts))
     replicas = [replica for replica in found if replica and replica.phase is Phase.STOPPING]
+    if len({replica.workload for replica in replicas}) > 1:
+        raise RefusedError(Reason("bad_spared", "the replicas are of more than one workload"))
     if not (replicas and _may_go_on(replicas)):
         return
     workload, journal, departures = replicas[0].workload, engine.journal, engine.departures
     message = f"the disruption budget {spared.budget} refused the eviction of {workload}"
     reason = Reason("budget", message, {"budget": spared.budget})
     nodes = {replica.node: None for replica in replicas}
-    for replica in [*workload.replicas, *(each for node in nodes for each in node.replicas())]:
-        in_the_way = replica.workload is workload or not _fit(replicas, replica.node)
-        if replica.phase is Phase.PLACED and replica in replica.workload.replicas and in_the_way:
-            departures.lose(replica, reason)
-    if not all(_fit(replicas, node) for node in nodes):
+    if not all(occupancy.fit(replicas, node, launched_only=True) for node in nodes):
         return
-    _revive(engine, workload)
+    for planner in [w for w in engine.agenda.launches if _counts_on(w, replicas)]:
+        for replica in [r for r in planner.replicas if r.phase is Phase.PLACED]:
+            if replica in planner.replicas:
+                departures.lose(replica, reason)
+    departures.make_way(replicas, reason)
+    if not _may_go_on(replicas):
+        return
+    _revive(engine, workload, replicas)
     for replica in replicas:
         departures.forget_leaver(replica)
         replica.phase, replica.outcome, replica.kill_at = Phase.RUNNING, None, None
         occupancy.occupy(replica, journal.now)
-        engine.agenda.rebound[replica.node] = None
+        engine.agenda.rebound[replica.node] = engine.agenda.shared[replica.node] = None
         journal.events.append(StayChanged(journal.now, workload.public_id, replica.attempt, True))
+    if workload.has_seats and any(workload.spare(r, seats=True) < 0 for r in workload.shape.roles):
+        departures.unseat_all(workload, reason)
     engine.cluster.fences.protect(workload, spared.budget)
     departures.offer_growth(workload)
     engine.waiting.set_state(workload)
@@ -78,18 +83,17 @@ def _may_go_on(replicas: list[Replica]) -> bool:
     return bool(is_whole) or workload.record.running_since is not None
 
 
-def _fit(replicas: list[Replica], node: Node) -> bool:
-    room: Room = node.room.blocking(0)
-    for replica in (replica for replica in replicas if replica.node is node):
-        if not room.can_take(replica.demand, replica.cards):
-            return False
-        room = room.take(replica.demand, replica.cards)
-    return not node.clashes(replicas[0].workload, node.seats | node.loans)
+def _counts_on(planner: Workload, replicas: list[Replica]) -> bool:
+    """Whether it is to replace them, or to take their share of a limit."""
+    awaits = planner.record.awaits
+    return planner is replicas[0].workload or any(r.attempt in awaits for r in replicas)
 
 
-def _revive(engine: Engine, workload: Workload) -> None:
-    record = workload.record
+def _revive(engine: Engine, workload: Workload, replicas: list[Replica]) -> None:
+    record, now = workload.record, engine.journal.now
+    spared = {(replica.role.name, replica.index) for replica in replicas}
     if record.running_since is not None:
+        record.done = tuple(place for place in record.done if place not in spared)
         return
     if record.outcome is None:
         record.evictions = max(0, record.evictions - 1)
@@ -97,8 +101,14 @@ def _revive(engine: Engine, workload: Workload) -> None:
         fleet.members[workload] = fleet.leaving.pop(workload)
         fleet.ended[:] = [each for each in fleet.ended if each is not workload]
         engine.agenda.fleets[fleet] = None
-    present = {(replica.role, replica.index) for replica in workload.leaving}
-    record.done = tuple((r.name, i) for r, i in workload.shape.minimum if (r, i) not in present)
-    record.outcome, record.reason, record.running_since = None, None, engine.journal.now
+    # A guest goes on without the pods that were evicted.
+    minimum = ((role.name, index) for role, index in workload.shape.minimum)
+    record.done = tuple(place for place in minimum if place not in spared)
+    # It never stopped, so it need not warm up again.
+    began = min(now if r.launched_at is None else r.launched_at for r in replicas)
+    record.running_since, record.run_time = began, max(0.0, record.run_time - (now - began))
+    if record.started_at is None:
+        record.started_at, record.starts = began, 1
+    record.outcome = record.reason = None
     engine.waiting.dequeue(workload)
     engine.arrivals.start_clock(workload)

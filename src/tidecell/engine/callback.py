@@ -60,11 +60,17 @@ class CallBack:
             by_cell.setdefault(spot.space, []).append(spot)
         if len(by_cell) > 1:
             self._rack = self._rack_for(by_cell)
-            by_cell = dict(sorted(by_cell.items(), key=lambda item: item[0].node is None))
+            by_cell = dict(sorted(by_cell.items(), key=lambda item: self._turn(*item)))
         for cell, group in by_cell.items():
             if not self._seat_in(cell, group):
                 return cell
         return None
+
+    def _turn(self, cell: Cell, spots: list[Spot]) -> tuple[bool, int]:
+        """Bound cells first, and then those that fences leave the fewest nodes."""
+        fences = self._workload.fences
+        barred = max(len(fences[spot.role.position].barred) for spot in spots) if fences else 0
+        return cell.node is None, -barred
 
     def _seat_in(self, cell: Cell, spots: list[Spot]) -> bool:
         plan, workload = self._plan, self._workload
@@ -113,6 +119,8 @@ class CallBack:
             if choosy:
                 sites = (s for s in sites if sieve.admits(s[0]) and s[0] not in self._taken)
                 sites = (site for site in sites if self._lets_in(site[0], spots))
+                if len({fence.barred for fence in self._workload.fences}) > 1:
+                    sites = iter(sorted(sites, key=self._roles_let_in))
             if site := self._least_harmful(cell, spots, sites):
                 return site
         return None
@@ -120,6 +128,9 @@ class CallBack:
     def _lets_in(self, node: Node, spots: list[Spot]) -> bool:
         barred = self._workload.roles_barred_from(node)
         return not (barred and any(barred >> spot.role.position & 1 for spot in spots))
+
+    def _roles_let_in(self, site: Site) -> int:
+        return len(self._workload.fences) - self._workload.roles_barred_from(site[0]).bit_count()
 
     def _least_harmful(self, cell: Cell, spots: list[Spot], sites: Iterator[Site]) -> Site | None:
         best: tuple[tuple[Harm, bool, Harm, int, bool], Site] | None = None
@@ -136,8 +147,11 @@ class CallBack:
             key = (now, bool(node.outside), later, self._sieve.distance(node), astray)
             if best is None or key < best[0]:
                 best = key, (node, offset)
-            compared += later != NO_HARM or not (prefers or node.outside)
-            if key == (NO_HARM, False, NO_HARM, 0, False) or compared >= _SITES_COMPARED:
+            compared += bool(later[0]) or not prefers
+            # Sites that harm nobody come in the order of what outsiders leave of them.
+            if (
+                now == NO_HARM and not (later[0] or key[3] or astray)
+            ) or compared >= _SITES_COMPARED:
                 break
         return best[1] if best else None
 
@@ -158,7 +172,7 @@ class CallBack:
         """The chosen cards, and then others in the cell that span no more levels."""
         demands = tuple(spot.demand for spot in spots)
         chosen: _Layout = partial(_on_cards, demands, _shifted(spots, offset))
-        room = self._sieve.trim(cell, cell.room)
+        room = self._sieve.trim(cell)
         if not any(d.cards for d in demands) or sum(d.gpu for d in demands) == room.gpu:
             return [chosen]
         if all(demand.share == WHOLE or not demand.cards for demand in demands):
@@ -193,7 +207,7 @@ class CallBack:
         free = Counter[str | None]()
         for source, entries in islice(sources(pool, unbound[0].kind), 1):
             for harm, ordinal, _ in entries[:_SITES_SEEN_FOR_A_RACK]:
-                if harm == NO_HARM:
+                if not harm[0]:
                     free[pool.nodes[ordinal].rack] += source.width // unbound[0].kind.width
         return min((r for r in free if free[r] >= len(unbound)), key=free.__getitem__, default=None)
 

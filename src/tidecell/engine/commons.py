@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from operator import sub
 from typing import TYPE_CHECKING
 
 from tidecell.engine.index import Index, Occupants
@@ -20,16 +21,29 @@ class Cell:
     """`room` counts seats and holds, never loans.
 
     A cell is bound while it has seats, is `fixed` (pinned, or part of a rack), or is charged
-    with damaged hardware.
+    with damaged hardware. The index lists it as `filed`: its room, less what outsiders must have
+    taken from it.
     """
 
-    __slots__ = ("commons", "fixed", "kind", "node", "offset", "ordinal", "room", "seats")
+    __slots__ = (
+        "_lack",
+        "commons",
+        "filed",
+        "fixed",
+        "kind",
+        "node",
+        "offset",
+        "ordinal",
+        "room",
+        "seats",
+    )
 
     def __init__(self, commons: Commons, kind: CellKind) -> None:
         self.commons = commons
         self.ordinal = len(commons.cells)
         self.kind = kind
-        self.room = kind.empty
+        self.room = self.filed = kind.empty
+        self._lack: tuple[int, ...] = ()
         self.seats: dict[Replica, None] = {}
         self.node: Node | None = None
         self.offset = 0
@@ -37,9 +51,10 @@ class Cell:
 
     def set_room(self, room: Room) -> None:
         index = self.commons.index
-        index.remove(self.room, self.ordinal)
-        index.add(room, self.ordinal)
-        self.room = room
+        filed = room.at_most(map(sub, room.free, self._lack)) if self._lack else room
+        index.remove(self.filed, self.ordinal)
+        index.add(filed, self.ordinal)
+        self.room, self.filed = room, filed
 
     def own_cards(self, cards: Cards) -> Cards:
         """A node's cards, counted from the start of this cell."""
@@ -53,6 +68,8 @@ class Cell:
         del self.commons.unbound[self.kind][self]
         if node.room.blocked:
             self.mirror_damage()
+        if node.outside:
+            self.mirror_outsiders()
 
     def unbind(self) -> None:
         node = self.node
@@ -64,6 +81,14 @@ class Cell:
         self.node, self.offset = None, 0
         if self.room.blocked:
             self.mirror_damage()
+        if self._lack:
+            self.mirror_outsiders()
+
+    def mirror_outsiders(self) -> None:
+        """It lacks what they use beyond all the rest of its node."""
+        rest = map(sub, self.kind.model.whole.capacity, self.kind.capacity)
+        self._lack = tuple(map(sub, self.node.outside, rest)) if self.node else ()
+        self.set_room(self.room)
 
     def mirror_damage(self) -> None:
         blocked = self.node.room.blocked if self.node else 0

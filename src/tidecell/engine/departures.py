@@ -105,9 +105,9 @@ class Departures:
         # A start that is withdrawn in the same instant never happened.
         withdrawn = record.running_since == now and outcome is Outcome.PREEMPTED
         ran = record.running_since is not None and not withdrawn
-        # A service gets a new member, which need not wait for this one to exit.
-        spent = record.guest and record.running_since is not None
-        if workload.fleet or spent or (workload.priority == P3 and ran and not resumable):
+        # A guest's pod cannot move. A service's new member need not wait for this one to exit.
+        spent = record.running_since is not None if record.guest else workload.fleet
+        if spent or (workload.priority == P3 and ran and not resumable):
             self.end(workload, outcome, reason, grace)
             return
         if withdrawn:
@@ -166,7 +166,8 @@ class Departures:
             return
         outcome = Outcome.FAILED if cause in (Cause.EXITED, Cause.OVER_MEMORY) else Outcome.LOST
         outcome = Outcome.SUCCEEDED if succeeded else outcome
-        outcome = Outcome.CANCELLED if cause is Cause.REMOVED else outcome
+        if cause is Cause.REMOVED and workload.record.guest:
+            outcome = Outcome.CANCELLED
         event = StayEnded(self._journal.now, workload.public_id, replica.attempt, outcome, code)
         self._journal.events.append(event)
         if outcome is Outcome.LOST:
@@ -203,8 +204,15 @@ class Departures:
             self.stop(workload, Outcome.LOST, reason, [replica], resumable=resumable)
             return
         if stands_in:
-            self._unseat_all(workload, reason)
+            self.unseat_all(workload, reason)
         self.shrunk(workload, [replica], reason, Outcome.LOST)
+
+    def make_way(self, replicas: Sequence[Replica], reason: Reason) -> None:
+        """For replicas that run whatever the books say, withdraw those placed where they are."""
+        for node in dict.fromkeys(replica.node for replica in replicas):
+            for other in reversed([r for r in node.replicas() if r.phase is Phase.PLACED]):
+                if other in other.workload.replicas and not occupancy.fit(replicas, node):
+                    self.lose(other, reason)
 
     def forget_leaver(self, replica: Replica) -> None:
         node, workload = replica.node, replica.workload
@@ -212,7 +220,7 @@ class Departures:
         node.stock.stale[node] = None
         del workload.leaving[replica]
 
-    def _unseat_all(self, workload: Workload, reason: Reason) -> None:
+    def unseat_all(self, workload: Workload, reason: Reason) -> None:
         now = self._journal.now
         for replica in [replica for replica in workload.replicas if replica.cell]:
             cell = replica.cell

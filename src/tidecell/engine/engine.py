@@ -124,13 +124,14 @@ class Engine:
     def decide(self) -> None:
         agenda = self.agenda
         due = agenda.due(self.journal.now)
-        self.health.report_squeezes()
         while True:
+            self.health.review()
             for timer, subject in due:
                 self._fire(timer, subject)
-            if self.health.draining and not self.cluster.paused:
+            may_evict = not (self.cluster.paused or self.cluster.fences.are_stale)
+            if self.health.draining and may_evict:
                 self.health.drain()
-            if self._must_trim and not self.cluster.paused:
+            if self._must_trim and may_evict:
                 self._must_trim = False
                 for cap in self.cluster.timed_caps:
                     trim(cap, self.departures)
@@ -140,7 +141,7 @@ class Engine:
             while agenda.reviews:
                 self.waiting.review(agenda.reviews.popitem()[0])
             due = agenda.due(self.journal.now)
-            if not due and not any(expired):
+            if not (due or any(expired) or agenda.shared):
                 break
         if agenda.launches:
             self.arrivals.launch_ready()

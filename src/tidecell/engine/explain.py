@@ -309,7 +309,8 @@ class _Queued:
 
 def _damage_of(node: Node) -> str:
     if node.room.blocked == CLOSED:
-        return f"{node.name} ({state_of(node)})"
+        state = state_of(node)
+        return f"{node.name} ({'others use more than is free' if state == 'ready' else state})"
     kinds = {
         "broken": node.condition.broken_gpus,
         "outsiders'": node.condition.outside_gpus,

@@ -8,10 +8,13 @@ from __future__ import annotations
 from typing import TYPE_CHECKING
 
 from tidecell.messages import inputs
+from tidecell.messages.reasons import Reason, RefusedError
+from tidecell.messages.states import Phase
 
 if TYPE_CHECKING:
+    from tidecell.engine.cluster import Cluster
     from tidecell.engine.engine import Engine
-    from tidecell.engine.workloads import Workload
+    from tidecell.engine.workloads import Replica, Workload
 
 
 class Fence:
@@ -27,31 +30,43 @@ class Fences:
     def __init__(self) -> None:
         self.in_force = False
         self.unknown: dict[Workload, None] = {}  # Those that have yet to be given their terms.
-        self.shifted = False  # A tied replica was placed since they were told.
-        self.budgeted: set[Workload] = set()
+        self._shifted: set[Workload] = set()  # Tied, and placed since terms were last told.
         self._numbered: dict[int, Fence] = {}
 
     @property
     def are_stale(self) -> bool:
         """Then placing waits, so that nobody overtakes one whose fence is not known."""
-        return self.shifted or bool(self.unknown)
+        return bool(self._shifted or self.unknown)
 
     def enforce(self, engine: Engine) -> None:
         if not self.in_force:
             self.in_force, self.unknown = True, dict.fromkeys(engine.cluster.workloads.values())
 
-    def succeed(self, old: Fences, engine: Engine) -> None:
-        if old.in_force:
-            self.enforce(engine)
-            self._numbered = old._numbered
+    def copy_from(self, old: Cluster, engine: Engine) -> None:
+        """Give new books the terms of those that they were made from."""
+        workloads = engine.cluster.workloads
+        self._numbered = dict(old.fences._numbered)
+        if self.in_force:
+            self._shifted = {workloads[w.id] for w in old.fences._shifted if w.id in workloads}
+        for id_, was in old.workloads.items():
+            if was.fences or was.budget or was.held_by:
+                workloads[id_].held_by = was.held_by
+                self.protect(workloads[id_], was.budget)
+                _assign(engine, workloads[id_], was.fences)
+
+    def note_tied(self, workload: Workload) -> None:
+        if self.in_force:
+            self._shifted.add(workload)
 
     def forget(self, workload: Workload) -> None:
         self.unknown.pop(workload, None)
-        self.budgeted.discard(workload)
+        workload.queue.pool.budgeted.discard(workload)
 
     def take(self, engine: Engine, told: inputs.SetTerms) -> None:
+        self._check(engine.cluster, told)
         self.enforce(engine)
-        self.shifted = changed = False
+        placed, changed = self._placed_within_fences(engine), False
+        self._shifted = set()
         for number, fence in told.fences.items():
             if fence is None:
                 self._numbered.pop(number, None)
@@ -63,22 +78,48 @@ class Fences:
                 self.unknown.pop(workload, None)
                 changed |= bool(workload.budget) and not terms.budget
                 self.protect(workload, terms.budget)
-                self._assign(engine, workload, terms.fences)
+                _assign(engine, workload, tuple([self._numbered[n] for n in terms.fences]))
+        for replica in placed:
+            if (fence_ := _barring(replica)) and replica in replica.workload.replicas:
+                message = f"it may no longer use {replica.node.name}: {fence_.why}"
+                reason = Reason("fenced_off", message, {"node": replica.node.name})
+                engine.departures.lose(replica, reason)
         for pool in engine.cluster.pools.values() if changed else ():
             engine.agenda.wake_pool(pool)
 
     def protect(self, workload: Workload, budget: str) -> None:
         if budget != workload.budget:
-            workload.budget = budget
-            (self.budgeted.add if budget else self.budgeted.discard)(workload)
+            workload.budget, budgeted = budget, workload.queue.pool.budgeted
+            (budgeted.add if budget else budgeted.discard)(workload)
             for replica in workload.replicas:
                 replica.node.stock.stale[replica.node] = None
 
-    def _assign(self, engine: Engine, workload: Workload, numbers: tuple[int, ...]) -> None:
-        fences = tuple(self._numbered[number] for number in numbers)
-        if fences != workload.fences:
-            workload.fences = fences
-            if not workload.replicas:
-                engine.waiting.enqueue(workload)
-            else:
-                engine.departures.offer_growth(workload)
+    def _check(self, cluster: Cluster, told: inputs.SetTerms) -> None:
+        for id_, terms in told.workloads.items():
+            workload = cluster.workloads.get(id_)
+            if workload and terms.fences:
+                known = all(told.fences.get(n, n in self._numbered) for n in terms.fences)
+                if not known or len(terms.fences) != len(workload.shape.roles):
+                    message = f"{workload} needs a known fence for each role, not {terms.fences}"
+                    raise RefusedError(Reason("bad_terms", message))
+
+    def _placed_within_fences(self, engine: Engine) -> list[Replica]:
+        """Those yet to launch. A tied one may bar its own node, which is no reason to leave it."""
+        workloads = (w for w in engine.agenda.launches if w not in self._shifted)
+        replicas = (replica for workload in workloads for replica in workload.replicas)
+        return [r for r in replicas if r.phase is Phase.PLACED and not _barring(r)]
+
+
+def _barring(replica: Replica) -> Fence | None:
+    fences = replica.workload.fences
+    fence = fences[replica.role.position] if fences else None
+    return fence if fence and replica.node.name in fence.barred else None
+
+
+def _assign(engine: Engine, workload: Workload, fences: tuple[Fence, ...]) -> None:
+    if fences != workload.fences:
+        workload.fences = fences
+        if not workload.replicas:
+            engine.waiting.enqueue(workload)
+        else:
+            engine.departures.offer_growth(workload)

@@ -2,17 +2,20 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from tidecell.engine import harvest, occupancy
 from tidecell.engine.admission import admit
+from tidecell.engine.nodes import Node
+from tidecell.engine.rooms import Room
 from tidecell.engine.shapes import shape_of
 from tidecell.engine.waiting import age_of
 from tidecell.engine.workloads import Replica, Workload
 from tidecell.messages.events import StayEnded
 from tidecell.messages.inputs import Submission, Welcome
 from tidecell.messages.reasons import Reason, RefusedError
-from tidecell.messages.states import Outcome
+from tidecell.messages.states import Outcome, Phase
 
 if TYPE_CHECKING:
     from tidecell.engine.engine import Engine
@@ -20,30 +23,37 @@ if TYPE_CHECKING:
 
 def welcome(engine: Engine, message: Welcome) -> None:
     cluster, settings = engine.cluster, engine.cluster.settings
+    _check_pods(message)
+    if message.node and message.job.within:
+        # It is too late to ask for a level.
+        message = replace(message, job=message.job.model_copy(update={"within": None}))
     if message.service is None:
         submission = Submission(message.id, message.job, online=message.online, guest=message.guest)
         (workload,) = admit(cluster, [submission], engine.journal.now)
     else:
-        fleet = cluster.fleets[message.service]
-        record = engine.staffing.new_member(fleet).record
-        record.job, record.guest = message.job, message.guest
-        workload = Workload(record, shape_of(message.job, online=True), fleet.queue, fleet)
-        engine.agenda.fleets[fleet] = None
+        workload = _member(engine, message, message.service)
+    running = _as_it_runs(engine, workload, message) if message.node else None
     workload.record.submitted_at = min(message.since, engine.journal.now)
     workload.age = age_of(workload, settings.eviction_credit, settings.deadline_credit)
-    running = _as_it_runs(engine, workload, message) if message.node else None
     workload.queue.observe(workload.shape)
     engine.waiting.register(workload)
     engine.journal.tell(workload, "submitted")
+    if workload.fleet:
+        engine.agenda.fleets[workload.fleet] = None
     if running:
+        node = running.node
+        reason = Reason("place_taken", f"{workload} runs on {node.name}", {"node": node.name})
+        engine.departures.make_way([running], reason)
         occupancy.occupy(running, engine.journal.now)
-        engine.agenda.rebound[running.node] = None
-        engine.arrivals.placed(workload)
+        engine.agenda.rebound[node] = None
+        engine.arrivals.found_running(workload)
     else:
         engine.waiting.enqueue(workload)
 
 
 def disown(engine: Engine, workload: Workload, reason: Reason) -> None:
+    if not workload.record.guest:
+        raise RefusedError(Reason("not_a_guest", f"{workload} is Tidecell's own"))
     for replica in list(workload.replicas):
         engine.departures.release(replica)
         if engine.cluster.attempts.pop(replica.attempt, None):
@@ -54,17 +64,52 @@ def disown(engine: Engine, workload: Workload, reason: Reason) -> None:
     engine.departures.end(workload, Outcome.CANCELLED, reason)
 
 
+def _check_pods(message: Welcome) -> None:
+    pods = {role: (len(each), len(each)) for role, each in message.guest.items()}
+    wanted = {name: role.replicas for name, role in message.job.all_roles().items()}
+    alone = message.node or message.service is not None
+    if pods != wanted or (alone and list(pods.values()) != [(1, 1)]):
+        text = "one pod and one replica" if alone else "one pod for each replica"
+        raise RefusedError(Reason("bad_guest", f"{message.job.name} must have {text}"))
+
+
+def _member(engine: Engine, message: Welcome, service: int) -> Workload:
+    fleet = engine.cluster.fleets.get(service)
+    if not fleet or fleet.record.deleted or not fleet.service.deployment:
+        raise RefusedError(Reason("not_found", f"no service {service} adopts a Deployment"))
+    record = engine.staffing.new_member(fleet).record
+    record.job, record.guest = message.job, message.guest
+    return Workload(record, shape_of(message.job, online=True), fleet.queue, fleet)
+
+
 def _as_it_runs(engine: Engine, workload: Workload, message: Welcome) -> Replica:
     """On loan, until it takes a seat in place."""
     node, (role,) = engine.cluster.node(message.node or ""), workload.shape.roles
-    room = harvest.room_for(workload, node, node.room)
-    # It is there already, so a cordon does not keep it out.
-    room = room.blocking(max(0, room.blocked))
-    demand = node.model.demand(role.request)
+    demand, room = node.model.demand(role.request), _left_on(node, workload)
     suits = node.pool is workload.queue.pool and not node.condition.is_dead
-    if demand and suits and room.count(demand):
-        known = tuple(node.model.card_of[gpu] for gpu in message.gpus if gpu in node.model.card_of)
-        cards = known if len(known) == demand.cards else room.choices(demand)[0]
-        if room.can_take(demand, cards) and not node.clashes(workload, node.seats | node.loans):
-            return Replica(workload, role, 0, node, demand, cards)
+    if demand and suits and room and room.count(demand):
+        known = {node.model.card_of[gpu] for gpu in message.gpus if gpu in node.model.card_of}
+        unplanned = node.room.blocking(room.blocked)
+        guesses = unplanned.choices(demand) if unplanned.count(demand) else []
+        choices = [tuple(sorted(known))] if len(known) == demand.cards else []
+        for cards in choices or [*guesses, *room.choices(demand)]:
+            if room.can_take(demand, cards):
+                return Replica(workload, role, 0, node, demand, cards)
     raise RefusedError(Reason("no_room", f"the books of {node.name} have no place for it"))
+
+
+def _left_on(node: Node, workload: Workload) -> Room | None:
+    """Beside what really runs there. It is there already, so a cordon does not keep it out."""
+    room, running = node.room.blocking(0), dict(node.leaving)
+    for replica in node.replicas():
+        if replica.phase is Phase.PLACED:
+            room = room.give(replica.demand, replica.cards)
+        else:
+            running[replica] = None
+    for replica in node.leaving:
+        if not room.can_take(replica.demand, replica.cards):
+            return None
+        room = room.take(replica.demand, replica.cards)
+    if node.clashes(workload, running):
+        return None
+    return harvest.room_for(workload, node, room).blocking(node.unusable_cards())

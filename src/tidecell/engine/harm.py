@@ -155,10 +155,18 @@ def cheapest_clearing(
 def harm_of_binding(node: Node, kind: CellKind, offset: int) -> Harm:
     """What an owner would disturb by filling this physical cell."""
     if not node.loans:
-        return _WAIT_FOR_EXITS if node.leaving else NO_HARM
+        return _WAIT_FOR_EXITS if node.leaving else _sharing(node) if node.outside else NO_HARM
     loans: Iterable[Replica] = node.loans
     if kind is not node.model.whole:
         loans = [loan for loan in loans if mask_of(loan.cards) & kind.mask << offset]
     if any(loan.workload.budget for loan in loans):
         return PROTECTED
-    return harm_of(victims_among(loans, seats=False))
+    return max(harm_of(victims_among(loans, seats=False)), _sharing(node))
+
+
+def _sharing(node: Node) -> Harm:
+    """It disturbs nobody, but the less that outsiders use, the more of a cell is there."""
+    if not node.outside:
+        return NO_HARM
+    pairs = zip(node.outside, node.model.whole.capacity, strict=True)
+    return 0, max(-(-used * WHOLE // has) for used, has in pairs if has), 0, 0.0

@@ -1,5 +1,7 @@
 """Broken nodes and GPUs, cordons, drains, and replicas that will not exit (rule 12)."""
 
+from collections import Counter
+
 from tidecell.engine import outsiders
 from tidecell.engine.agenda import Agenda
 from tidecell.engine.cluster import Cluster
@@ -13,6 +15,7 @@ from tidecell.engine.shapes import P0, P2
 from tidecell.engine.staffing import Staffing
 from tidecell.engine.status import shortfalls
 from tidecell.engine.stock import Stock
+from tidecell.engine.tenants import Tenant
 from tidecell.engine.waiting import Waiting
 from tidecell.engine.workloads import Replica, Workload
 from tidecell.messages.inputs import Cause, NodeReport, SetHealth
@@ -39,6 +42,7 @@ class Health:
         self._staffing = staffing
         self.draining: dict[Node, None] = {}
         self.squeezed_stocks: dict[Stock, None] = {}
+        self._reported: dict[Stock, Counter[Tenant]] = {}  # With the shortfalls before that.
 
     def set_health(self, change: SetHealth, cause: str = "") -> None:
         node = self._cluster.node(change.node)
@@ -60,28 +64,61 @@ class Health:
         self._changed(node, reason, alert=change.broken)
 
     def report(self, report: NodeReport) -> None:
+        """Reports come by the thousand, so `review` works out what they cost the guarantees."""
         node = self._cluster.node(report.node)
         condition, name = node.condition, node.name
+        used = {key: n for key, n in (report.amounts | {"gpu": report.gpus}).items() if n > 0}
         if report.state != condition.reported:
             condition.reported, lost = report.state, report.state == "lost"
             reason = Reason(report.state, f"{name} is {report.state}", {"node": name})
             if lost:
                 self._lose_work(node, reason)
-            self._changed(node, reason, alert=lost)
-        if report.gpus != len(condition.outside_gpus):
-            self.leave_to_outsiders(node, outsiders.gpus_for(node, report.gpus))
-        if report.amounts or node.outside or condition.outside:
-            self._leave_amounts(node, report.amounts)
+            self._changed(node, reason, alert=lost, later=True)
+        if used != condition.outside:
+            had_gpus, condition.outside = "gpu" in condition.outside, used
+            if had_gpus and not report.gpus:
+                self.leave_to_outsiders(node, (), later=True)
+            self._share(node)
 
-    def _leave_amounts(self, node: Node, amounts: dict[str, int]) -> None:
-        before, node.condition.outside = node.outside, amounts
+    def review(self) -> None:
+        """Finish what reports began."""
+        while self._agenda.shared:
+            self._share(self._agenda.shared.popitem()[0])
+        while self._reported:
+            self._charge(*self._reported.popitem())
+        self._report_squeezes()
+
+    def _share(self, node: Node) -> None:
+        """Leave outsiders what they use. Replicas that have yet to launch give way."""
+        before, was_overdrawn = node.outside, node.overdrawn
+        facts: dict[str, int | float | str] = {"node": node.name}
+        for replica in reversed([r for r in node.replicas() if r.phase is Phase.PLACED]):
+            if not outsiders.fit(node):
+                message = f"others have taken its place on {node.name}"
+                self._withdraw([replica], Reason("outside_use", message, facts))
         outsiders.settle(node)
-        if node.outside == before:
-            return
-        self._agenda.freed(node, None)
-        self.squeezed_stocks[node.stock] = None
+        if node.overdrawn != was_overdrawn:
+            state = "more than is free" if node.overdrawn else "no more than is free again"
+            reason = Reason("outside_use", f"on {node.name} others use {state}", facts)
+            self._changed(node, reason, later=True)
+        if "gpu" in node.condition.outside:
+            self.leave_to_outsiders(node, outsiders.gpus_for(node), later=True)
+        if node.outside != before:
+            self._agenda.freed(node, None)
+            self._agenda.families |= {cell.commons.top: None for cell in node.cells}
+            self.squeezed_stocks[node.stock] = None
+        self._agenda.shared.pop(node, None)
 
-    def report_squeezes(self) -> None:
+    def recall_squeezes(self, old: Cluster) -> None:
+        """So that a new configuration does not repeat their alerts."""
+        for pool in old.pools.values():
+            for was in (stock for stock in pool.stocks.values() if stock.squeezed):
+                names = {tenant.name for tenant in was.squeezed}
+                for stock in self.squeezed_stocks:
+                    if (stock.nodes[0].pool.name, stock.model.name) == (pool.name, was.model.name):
+                        stock.squeezed = {c.owner for c in stock.owners if c.owner.name in names}
+
+    def _report_squeezes(self) -> None:
         """Alert of the guarantees whose CPU or memory outsiders have newly taken."""
         while self.squeezed_stocks:
             stock = self.squeezed_stocks.popitem()[0]
@@ -94,15 +131,14 @@ class Health:
                 reason = Reason("guarantee_short", message, {"tenant": tenant.name})
                 self._journal.notice(reason, alert=True)
 
-    def leave_to_outsiders(self, node: Node, gpus: tuple[int, ...]) -> None:
+    def leave_to_outsiders(self, node: Node, gpus: tuple[int, ...], later: bool = False) -> None:
         """Start nothing new on these GPUs. What runs there already goes on."""
         if gpus != node.condition.outside_gpus:
             node.condition.outside_gpus = gpus
             which = f"GPU {', '.join(map(str, gpus))}" if gpus else "no GPU"
             message = f"{which} of {node.name} is left to processes that Tidecell did not start"
-            self._changed(
-                node, Reason("outside_use", message, {"node": node.name, "gpus": len(gpus)})
-            )
+            reason = Reason("outside_use", message, {"node": node.name, "gpus": len(gpus)})
+            self._changed(node, reason, later=later)
 
     def cordon(self, name: str, drain: bool) -> None:
         node = self._cluster.node(name)
@@ -173,15 +209,13 @@ class Health:
 
     def _move(self, member: Workload, reason: Reason) -> None:
         assert member.record.member
-        if member.record.guest:
-            # Its Deployment makes the next, so one at a time keeps the service up.
-            assert member.fleet
-            others = member.fleet.members.values()
-            if not (member.budget or member.fleet.leaving) and all(m.ready for m in others):
-                self._departures.stop(member, Outcome.PREEMPTED, reason)
-        elif member.record.member.ready:
+        assert member.fleet
+        if member.record.member.ready and not member.record.guest:
             self._staffing.enrol(self._staffing.replacement_for(member), reason)
-        else:
+            return
+        # A guest's Deployment makes the next, so one at a time keeps the service up.
+        is_whole = not member.fleet.leaving and all(m.ready for m in member.fleet.members.values())
+        if not member.budget and (is_whole or not member.record.member.ready):
             self._departures.stop(member, Outcome.PREEMPTED, reason)
 
     def apply(self, node: Node) -> None:
@@ -191,15 +225,23 @@ class Health:
         else:
             self.draining.pop(node, None)
 
-    def _changed(self, node: Node, reason: Reason, alert: bool = False) -> None:
-        before = shortfalls(self._cluster, node.stock)
+    def _changed(
+        self, node: Node, reason: Reason, alert: bool = False, later: bool = False
+    ) -> None:
+        stock = node.stock
+        if stock not in self._reported:
+            self._reported[stock] = shortfalls(self._cluster, stock)
         self.apply(node)
         blocked = node.room.blocked
         placed = [replica for replica in node.replicas() if replica.phase is Phase.PLACED]
         self._withdraw([r for r in placed if blocked < 0 or blocked & mask_of(r.cards)], reason)
-        recharge(node.stock, self._agenda)
         self._journal.notice(reason, alert)
-        for tenant, short in shortfalls(self._cluster, node.stock).items():
+        if not later:
+            self._charge(stock, self._reported.pop(stock))
+
+    def _charge(self, stock: Stock, before: Counter[Tenant]) -> None:
+        recharge(stock, self._agenda)
+        for tenant, short in shortfalls(self._cluster, stock).items():
             if short > before.get(tenant, 0):
                 message = f"the guarantee of {tenant} is {plural(short, 'GPU')} short"
                 facts: dict[str, int | float | str] = {"tenant": tenant.name, "gpu": short}

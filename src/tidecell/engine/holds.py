@@ -46,8 +46,13 @@ def usable_hardware(workload: Workload) -> list[Hardware]:
 
 
 def waits_for_repairs(workload: Workload) -> bool:
-    """Whether its minimum would not fit the healthy part of its cells, were they all free."""
+    """Whether its minimum would not fit the healthy part of its cells, were they all free.
+
+    A fence is like damage: holding what it allows would only keep others waiting.
+    """
     queue, shape = workload.queue, workload.shape
+    if workload.is_fenced and not fits_its_cells(workload, healthy=True):
+        return True
     if not any(stock.damaged for stock in queue.pool.stocks.values()):
         return False
     offers = offers_in(queue.indexes)

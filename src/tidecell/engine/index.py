@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 from bisect import bisect_left, insort
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
-from heapq import heappop, heappush
+from heapq import heappop, heappush, merge
 from typing import TYPE_CHECKING
 
 from tidecell.engine.mix import Mix, Rank
@@ -59,6 +59,15 @@ class Index:
                 return self.spaces[min(firsts)]
             del rooms[heappop(heap)]
         return None
+
+    def ranked(self, request: Request) -> Iterator[Cell | Node]:
+        """All that fit, best first. The index must not change meanwhile."""
+        groups, ranking = self.groups, self._ranking(request)
+        heap = ranking.heap.copy()
+        while heap:
+            members = [groups[room] for room in ranking.rooms[heappop(heap)] if room in groups]
+            for ordinal in members[0] if len(members) == 1 else merge(*members):
+                yield self.spaces[ordinal]
 
     def _ranking(self, request: Request) -> _Ranking:
         groups, formed, mix = self.groups, self._formed, self.mix

@@ -43,6 +43,8 @@ class Neighbours:
 
     def move(self, workload: Workload, node: Node, reason: Reason) -> None:
         """Take it off the node, by shrinking if that is enough, and keep it off for a while."""
+        if workload.budget:
+            return
         until = self._journal.now + self._cluster.settings.keep_off
         workload.record.kept_off += ((node.name, until),)
         self._agenda.set(until, Timer.KEPT_OFF, workload)

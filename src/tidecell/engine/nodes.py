@@ -39,6 +39,7 @@ class Node:
         "name",
         "ordinal",
         "outside",
+        "overdrawn",
         "pool",
         "quarantined",
         "rack",
@@ -59,6 +60,7 @@ class Node:
         self.condition = NodeCondition()
         self.has_harvested = False
         self.outside: tuple[int, ...] = ()  # Taken out of its room; see `outsiders`.
+        self.overdrawn = False
         self.room = self.model.whole.empty
         self.seats: dict[Replica, None] = {}
         self.loans: dict[Replica, None] = {}
@@ -79,8 +81,12 @@ class Node:
 
     def unusable(self) -> int:
         """The cards that nothing new may use, or CLOSED."""
-        if self.condition.broken or self.condition.cordoned or self.condition.reported != "ready":
+        condition = self.condition
+        if condition.broken or condition.cordoned or condition.reported != "ready":
             return CLOSED
+        return CLOSED if self.overdrawn else self.unusable_cards()
+
+    def unusable_cards(self) -> int:
         gpus = (*self.condition.broken_gpus, *self.condition.outside_gpus)
         cards = {self.model.card_of[gpu] for gpu in gpus}
         return mask_of(cards.union(*(replica.cards for replica in self.quarantined)))
@@ -121,6 +127,7 @@ class Pool:
         self.hindered: dict[Commons, None] = {}  # Those that wait on hardware, not on seats.
         self.envious: dict[Queue, None] = {}  # Those that wait for want of a smaller share.
         self.shared: set[Node] = set()  # With outsiders.
+        self.budgeted: set[Workload] = set()  # Those that a disruption budget protects.
         self.heeds_budgets = True
         self.stale: dict[Node, None] = {}
         # An owner binds idle nodes first, but fills the cells that it has bound before that.

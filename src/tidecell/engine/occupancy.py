@@ -1,7 +1,11 @@
 """Counting a replica in and out of every book that it appears in."""
 
+from collections.abc import Sequence
+
 from tidecell.engine.commons import Cell, Hold
+from tidecell.engine.nodes import Node
 from tidecell.engine.workloads import Replica, Workload
+from tidecell.messages.states import Phase
 
 
 def occupy(replica: Replica, now: float) -> None:
@@ -30,6 +34,19 @@ def reseat(replica: Replica, cell: Cell | None, now: float) -> None:
     _leave(replica, now)
     replica.cell = cell
     _enter(replica, now)
+
+
+def fit(replicas: Sequence[Replica], node: Node, launched_only: bool = False) -> bool:
+    """Whether those of one workload's replicas that belong on the node could be put there."""
+    room, others = node.room.blocking(0), node.seats | node.loans
+    for other in [r for r in others if r.phase is Phase.PLACED] if launched_only else ():
+        room = room.give(other.demand, other.cards)
+        del others[other]
+    for replica in (replica for replica in replicas if replica.node is node):
+        if not room.can_take(replica.demand, replica.cards):
+            return False
+        room = room.take(replica.demand, replica.cards)
+    return not node.clashes(replicas[0].workload, others)
 
 
 def is_releasable(cell: Cell) -> bool:

@@ -46,7 +46,7 @@ class Outlook:
         return min(count, 1) if self._shape.strategy == "strict_spread" else count
 
     def room(self, space: Space) -> Room:
-        return self._rooms.get(space) or self.sieve.trim(space, space.room)
+        return self._rooms.get(space) or self.sieve.trim(space)
 
     def places(self, space: Space, role: Role) -> int:
         passes = self.sieve.passes(space, self.gone) and not self.sieve.bars(space, role)

@@ -1,9 +1,12 @@
-"""Leaving others the CPU, memory and GPUs that they use on a shared node (rule 1)."""
+"""Leaving others the CPU, memory and GPUs that they use on a shared node (rule 1).
 
-from operator import sub
+A node on which they use more than is free is *overdrawn*, and closed until enough has left.
+"""
+
+from collections import Counter
+from operator import add, le, sub
 
 from tidecell.engine.nodes import Node
-from tidecell.engine.rooms import Room, cards_in, mask_of
 from tidecell.engine.stock import Stock
 from tidecell.engine.tenants import Tenant
 from tidecell.messages.states import Phase
@@ -11,36 +14,38 @@ from tidecell.messages.states import Phase
 
 def settle(node: Node) -> None:
     """Take what outsiders use out of the node's room, as far as that is free."""
-    room, used = node.room, node.condition.outside
-    before = node.outside or (0,) * len(room.free)
-    had = [free + taken for free, taken in zip(room.free, before, strict=True)]
-    taken = tuple(map(min, had, (used.get(name, 0) for name in node.model.capacity)))
-    node.set_room(room.kind.room(room.cards, tuple(map(sub, had, taken)), room.blocked))
-    node.outside = taken if any(taken) else ()
-    (node.pool.shared.add if node.outside else node.pool.shared.discard)(node)
+    room, had = node.room, _without_outsiders(node)
+    taken = tuple(map(min, had, _amounts(node)))
+    node.overdrawn = not fit(node)
+    if (outside := taken if any(taken) else ()) != node.outside:
+        node.set_room(room.kind.room(room.cards, tuple(map(sub, had, taken)), room.blocked))
+        node.outside, node.stock.stale[node] = outside, None
+        (node.pool.shared.add if outside else node.pool.shared.discard)(node)
+        for cell in node.cells:
+            cell.mirror_outsiders()
 
 
-def left_for_seats(node: Node, room: Room) -> Room:
-    """A cell's room, less what its node lacks even once the loans there are called back."""
-    most = list(map(sub, node.model.whole.capacity, node.outside))
-    for replica in node.seats:
-        most = list(map(sub, most, replica.demand.amounts))
-    free = tuple(max(0, min(pair)) for pair in zip(room.free, most, strict=True))
-    return room.kind.room(room.cards, free, room.blocked)
+def fit(node: Node) -> bool:
+    """Whether the books leave outsiders all that they use."""
+    if not node.condition.outside:
+        return True
+    has_amounts = all(map(le, _amounts(node), _without_outsiders(node)))
+    return has_amounts and _count(node) <= len(_idle_cards(node))
 
 
-def gpus_for(node: Node, count: int) -> tuple[int, ...]:
-    """Which GPUs stand for so many: idle ones, and first those that no cell is bound to."""
-    model, kept = node.model, node.condition.outside_gpus[:count]
-    alive = [r for r in node.replicas() if r.phase is not Phase.PLACED] + list(node.quarantined)
-    taken = {card for replica in alive for card in replica.cards}
-    taken |= {model.card_of[gpu] for gpu in (*kept, *node.condition.broken_gpus)}
+def gpus_for(node: Node) -> tuple[int, ...]:
+    """Which idle GPUs stand for theirs: those that did, and then those that no cell is bound to."""
+    model, condition = node.model, node.condition
     leaving = {card for replica in node.leaving for card in replica.cards}
-    cards = sorted(
-        cards_in((1 << model.gpus) - 1 & ~mask_of(taken)),
-        key=lambda card: (card in leaving, node.room.cards[card][0], node.taken >> card & 1, -card),
-    )
-    return tuple(sorted((*kept, *(model.gpu_at[card] for card in cards[: count - len(kept)]))))
+    placed = {card for r in node.replicas() if r.phase is Phase.PLACED for card in r.cards}
+
+    def cost(card: int) -> tuple[int, ...]:
+        gpu = model.gpu_at[card]
+        fresh, broken = gpu not in condition.outside_gpus, gpu in condition.broken_gpus
+        return fresh, broken, card in leaving, card in placed, node.taken >> card & 1, -card
+
+    cards = sorted(_idle_cards(node), key=cost)[: _count(node)]
+    return tuple(sorted(model.gpu_at[card] for card in cards))
 
 
 def squeezed(stock: Stock) -> set[Tenant]:
@@ -49,18 +54,42 @@ def squeezed(stock: Stock) -> set[Tenant]:
     nodes = [stock.nodes[ordinal] for ordinal in stock.ordinals]
     found: set[Tenant] = set()
     for node in (node for node in nodes if node.outside):
-        cells = [cell for cell in node.cells if cell.commons.owner.parent]
+        owned = (cell for cell in node.cells if cell.commons.owner.parent)
+        cells = [cell for cell in owned if ~cell.room.blocked & cell.kind.mask]
         owed = map(sum, zip(node.outside, *(cell.kind.capacity for cell in cells), strict=True))
         if any(need > has for need, has in zip(owed, node.model.whole.capacity, strict=True)):
             found.update(cell.commons.owner for cell in cells)
-    spare = sum(_clear_cards(node) for node in nodes)
+    clear = Counter(map(_clear_cards, nodes))
+    kinds = stock.model.kinds
+    # For each level, the cards in its whole cells that no older guarantee needs.
+    spare = [sum(n * (cards - cards % k.width) for cards, n in clear.items()) for k in kinds]
     for commons in reversed(owners):
-        kinds = [kind for kind in commons.unbound if kind.model is stock.model]
-        unbound = sum(kind.width * len(commons.unbound[kind]) for kind in kinds)
-        spare -= unbound
-        if unbound and spare < 0:
-            found.add(commons.owner)
+        for kind in kinds:
+            cards = kind.width * len(commons.unbound.get(kind, ()))
+            for level in range(kind.level + 1) if cards else ():
+                spare[level] -= cards
+                if spare[level] < 0:
+                    found.add(commons.owner)
     return found
+
+
+def _amounts(node: Node) -> list[int]:
+    used = node.condition.outside
+    return [min(used.get(name, 0), most) for name, most in node.model.capacity.items()]
+
+
+def _count(node: Node) -> int:
+    return min(node.condition.outside.get("gpu", 0), node.model.gpus)
+
+
+def _without_outsiders(node: Node) -> tuple[int, ...]:
+    return tuple(map(add, node.room.free, node.outside)) if node.outside else node.room.free
+
+
+def _idle_cards(node: Node) -> set[int]:
+    """Those on which nothing has been launched, or all of that is on its way out."""
+    alive = [r for r in node.replicas() if r.phase is not Phase.PLACED] + list(node.quarantined)
+    return set(range(node.model.gpus)).difference(*(replica.cards for replica in alive))
 
 
 def _clear_cards(node: Node) -> int:
@@ -69,4 +98,6 @@ def _clear_cards(node: Node) -> int:
     lost = (
         -(-used * width // has) for used, has in zip(node.outside, capacity, strict=False) if has
     )
-    return max(0, width - node.taken.bit_count() - max(lost, default=0))
+    # Each of their GPUs is charged to a cell already, with its share.
+    cards = max(lost, default=0) - len(node.condition.outside_gpus)
+    return max(0, width - node.taken.bit_count() - max(0, cards))

@@ -1,7 +1,7 @@
 """Choosing where replicas go among cells or nodes (rule 10). Nothing here changes the books."""
 
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from heapq import heappop, heappush
 from itertools import count, groupby
@@ -13,6 +13,7 @@ from tidecell.engine.nodes import Node
 from tidecell.engine.rooms import ANYWHERE, Cards, Demand, Room
 from tidecell.engine.shapes import Role, Shape
 from tidecell.engine.workloads import Wanted
+from tidecell.specs.jobs import MAX_REPLICAS
 
 Space = Cell | Node
 _Key = tuple[float, ...]
@@ -68,10 +69,15 @@ def holds_together(room: Room, shape: Shape, demands: tuple[Demand, ...] | None)
     return bool(zones) and span <= room.kind.model.level_sizes.get(level, -1)
 
 
-def best_spot(indexes: Iterable[Index], role: Role, replica: int) -> Spot | None:
+def best_spot(
+    indexes: Iterable[Index], role: Role, replica: int, lets_in: Callable[[Space], bool] | None
+) -> Spot | None:
     """The search for one replica with no constraint, which most workloads are."""
     for index in indexes:
-        if space := index.best(role.request):
+        space = index.best(role.request)
+        if space and lets_in and not lets_in(space):
+            space = next(filter(lets_in, index.ranked(role.request)), None)
+        if space:
             room = space.room
             demand = room.kind.model.demand(role.request)
             assert demand
@@ -194,6 +200,9 @@ class Search:
                 return None
         else:
             first, taken = space not in self._used, min(left, room.count(demand))
+        if offer.barred:
+            # What other roles may not use comes first, since they may have little else.
+            first -= offer.barred.bit_count() * MAX_REPLICAS
         span = room.span((demand,) * taken) if demand.cards and taken > 1 else rank[0]
         return first, -taken, offer.tier, span, offer.distance, *rank[1:], space.ordinal
 

@@ -124,6 +124,10 @@ class Room:
             found = self.answers[zone] = self.blocking(blocked)
         return found
 
+    def at_most(self, amounts: Iterable[int]) -> Room:
+        free = tuple([max(0, min(pair)) for pair in zip(self.free, amounts, strict=True)])
+        return self if free == self.free else self.kind.room(self.cards, free, self.blocked)
+
     def bare(self) -> Room:
         """The room once all work has left."""
         return self.kind.empty.blocking(self.blocked)

@@ -212,7 +212,7 @@ class Scheduler:
                 queue.served_at = plan.now
             self._arrivals.commit(plan, workload)
             if workload.is_tied:
-                self._cluster.fences.shifted = True
+                self._cluster.fences.note_tied(workload)
                 self._agenda.wake(queue)
             if not (claim.seats or workload.shuns_seats) and queue.chain and workload.replicas:
                 self._seat_in_place(workload)

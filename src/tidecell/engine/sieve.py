@@ -1,11 +1,12 @@
 """Which nodes a workload may use: labels, fences, racks, its own replicas, rule 9 and its data."""
 
 from collections import Counter
-from collections.abc import Container, Iterator, Sequence
+from collections.abc import Callable, Container, Iterator, Sequence
+from functools import cache
 from itertools import islice
 
-from tidecell.engine import harvest, outsiders
-from tidecell.engine.binding import free_sites
+from tidecell.engine import harvest
+from tidecell.engine.binding import free_sites, left_for_seats
 from tidecell.engine.commons import Cell
 from tidecell.engine.datasets import Caches
 from tidecell.engine.index import Index
@@ -17,7 +18,7 @@ from tidecell.engine.workloads import Replica, Wanted, Workload
 
 _CROWDED = 2**80
 
-_Site = tuple[int, int]  # Its distance, and the roles that are barred from it.
+_Site = tuple[int, int, Room]  # Its distance, the roles barred from it, and what it would offer.
 
 
 class Sieve:
@@ -67,13 +68,18 @@ class Sieve:
         return bool(
             self.is_picky
             or self.workload.queue.pool.online
-            or self.workload.queue.pool.shared
-            or self.workload.is_fenced
+            or self._is_wary
             or self.excluded
             or self.barred
             or self.rack
             or (self._hosts and shape.together)
         )
+
+    @property
+    def _is_wary(self) -> bool:
+        """Whether a platform may keep it from room that the indexes show."""
+        pool = self.workload.queue.pool
+        return self.workload.is_fenced or (self.seats and bool(pool.shared or pool.budgeted))
 
     def admits(self, node: Node, gone: Container[Replica] = ()) -> bool:
         workload = self.workload
@@ -91,6 +97,10 @@ class Sieve:
         if node.pool.online:
             # Loans of the other class are no obstacle to a seat: they are called back.
             clashing = node.clashes(workload, node.seats if self.seats else node.seats | node.loans)
+            if self.seats and node.loans:
+                clashing += [
+                    r for r in node.clashes(workload, node.loans) if r.workload.is_protected
+                ]
             return all(replica in gone for replica in clashing)
         return True
 
@@ -112,12 +122,13 @@ class Sieve:
         crowded = _CROWDED * node.is_crowded_for(self.workload)
         return crowded + self._caches.distance(node, self.workload.shape.datasets)
 
-    def trim(self, space: Space, room: Room) -> Room:
+    def trim(self, space: Space) -> Room:
         """The part of a space's room that is on offer."""
+        room = space.room
         if isinstance(space, Node) and space.has_harvested:
             room = harvest.room_for(self.workload, space, room)
-        elif isinstance(space, Cell) and space.node and space.node.outside:
-            room = outsiders.left_for_seats(space.node, room)
+        elif isinstance(space, Cell) and space.node:
+            room = left_for_seats(space.filed, space.node, space.offset)
         if self.zone == ANYWHERE:
             return room
         return room.only(self.zone >> space.offset if isinstance(space, Cell) else self.zone)
@@ -137,7 +148,8 @@ class Sieve:
     def search(self, wanted: Wanted) -> list[Spot] | None:
         shape = self.workload.shape
         if len(wanted) == 1 and not (self._hosts or shape.together or self.is_picky or self.rack):
-            spot = best_spot(self._fresh_indexes(), *wanted[0])
+            screen = self._screen(wanted[0][0]) if self._is_wary else None
+            spot = best_spot(self._fresh_indexes(), *wanted[0], screen)
             # Rule 9 seldom rejects the best spot, and sieving would scan the cluster.
             if not spot or not self.is_choosy or self._is_on_offer(spot):
                 return [spot] if spot else None
@@ -157,7 +169,7 @@ class Sieve:
                 for space in node.cells if self.seats else (node,):
                     tier = self.tier_of(space)
                     if tier is not None and tier < tiers and self.passes(space):
-                        room = self.trim(space, space.room)
+                        room = self.trim(space)
                         barred = self.roles_barred_from(space)
                         beside[space] = Offer(room, (), self.indexes[tier], tier, barred=barred)
         return Search(self.workload.shape, offers, beside, self._hosts)
@@ -203,48 +215,75 @@ class Sieve:
         barred = (node.name in fence.barred for fence in self.workload.fences)
         return any(barred) if self.workload.shape.together else all(barred)
 
+    def _screen(self, role: Role) -> Callable[[Space], bool]:
+        """Whether the platform lets one replica into a space that has room for it."""
+        workload = self.workload
+        barred = workload.fences[role.position].barred if workload.fences else frozenset()
+        bindable: dict[CellKind, bool] = {}
+
+        def suits(room: Room, node: Node, offset: int) -> bool:
+            demand = None if node.name in barred else node.model.demand(role.request)
+            return bool(demand and left_for_seats(room, node, offset).count(demand))
+
+        def lets_in(space: Space) -> bool:
+            if isinstance(space, Node):
+                return space.name not in barred
+            if space.node:
+                return suits(space.room, space.node, space.offset)
+            if (kind := space.kind) not in bindable:
+                sites = free_sites(workload.queue.pool, kind)
+                bindable[kind] = any(suits(kind.empty, *site) for site in sites)
+            return bindable[kind]
+
+        return lets_in
+
     def _is_on_offer(self, spot: Spot) -> bool:
-        space = spot.space
-        if not self.passes(space) or self.bars(space, spot.role):
-            return False
-        if self.workload.is_fenced and not node_of(space):
-            return False
-        return self.trim(space, space.room).can_take(spot.demand, spot.cards)
+        return self.passes(spot.space) and self.trim(spot.space).can_take(spot.demand, spot.cards)
 
     def _fresh_indexes(self) -> Sequence[Index]:
         return self.indexes if self.seats else self.workload.queue.pool.indexes()
 
     def _narrow(self, offer: Offer, sites: dict[CellKind, Iterator[_Site]]) -> list[Offer]:
-        groups: dict[tuple[Room, _Site], list[int]] = {}
+        groups: dict[_Site, list[int]] = {}
         kind = offer.room.kind
         for ordinal in offer.members:
             space = offer.index.spaces[ordinal]
             if not self.passes(space):
                 continue
             if node := node_of(space):
-                found = [(self.distance(node), self.roles_barred_from(node))]
+                site = self.distance(node), self.roles_barred_from(node), self.trim(space)
+                groups.setdefault(site, []).append(ordinal)
             elif self.zone == ANYWHERE:
                 if kind not in sites:
                     sites[kind] = self._sites(kind)
-                found = list(islice(sites[kind], 1))
-            else:
-                continue
-            for site in found:
-                groups.setdefault((self.trim(space, offer.room), site), []).append(ordinal)
+                for distance, barred, most in islice(sites[kind], 1):
+                    room = offer.room
+                    if most is not kind.empty:
+                        room = room.at_most(most.free).blocking(most.blocked)
+                    groups.setdefault((distance, barred, room), []).append(ordinal)
         return [
-            Offer(room, members, offer.index, offer.tier, *site)
-            for (room, site), members in groups.items()
+            Offer(room, members, offer.index, offer.tier, distance, barred)
+            for (distance, barred, room), members in groups.items()
         ]
 
     def _sites(self, kind: CellKind) -> Iterator[_Site]:
         """Nearest first. Where roles have different fences, each gets its part of the first."""
-        nodes = (node for node, _ in free_sites(self.workload.queue.pool, kind))
-        sites = sorted(
-            (self.distance(n), self.roles_barred_from(n)) for n in nodes if self.admits(n)
-        )
-        if len(self.workload.fences) < 2:
-            return iter(sites)
         roles, seen = self.workload.shape.roles, Counter[int]()
+        demands = [demand for role in roles if (demand := kind.model.demand(role.request))]
+
+        def site_on(node: Node, offset: int) -> _Site:
+            room = left_for_seats(kind.empty, node, offset)
+            return self.distance(node), self.roles_barred_from(node), room
+
+        @cache
+        def order(site: _Site) -> tuple[int, ...]:
+            counts = [site[2].count(demand) for demand in demands]
+            return counts.count(0), site[0], site[1], -sum(counts)
+
+        free = free_sites(self.workload.queue.pool, kind)
+        sites = sorted((site_on(*site) for site in free if self.admits(site[0])), key=order)
+        if len(set(self.workload.fences)) < 2:
+            return iter(sites)
 
         def turn(site: _Site) -> float:
             seen[site[1]] += 1

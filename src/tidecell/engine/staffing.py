@@ -155,7 +155,8 @@ class Staffing:
             if record.outcome in (Outcome.FAILED, Outcome.SUCCEEDED):
                 delay = self._back_off(fleet.record.revision(member.revision), workload)
                 delays.setdefault(member.revision, []).append(delay)
-                reason.message += f"; the next starts in {format_seconds(delay)}" if delay else ""
+                if delay and not record.guest:
+                    reason.message += f"; the next starts in {format_seconds(delay)}"
                 fleet.record.last_fault = reason
                 self._alert_if_looping(fleet, fleet.record.revision(member.revision), cause)
             outcome = Outcome.FAILED if record.outcome is Outcome.SUCCEEDED else record.outcome

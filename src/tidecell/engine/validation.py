@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Iterable
 
-from tidecell.engine import harvest
+from tidecell.engine import harvest, outsiders
 from tidecell.engine.cluster import Cluster
 from tidecell.engine.commons import Cell, Commons, Hold
 from tidecell.engine.fleet import Fleet
@@ -114,6 +114,7 @@ def _check_node(node: Node, replicas: list[Replica]) -> None:
     outside = [(Demand(0, 0, 0, 0, node.outside), ())] if node.outside else []
     _check_room(node.room, [*uses, *outside], node.name, node.condition.harvest)
     _expect(bool(node.outside) == (node in node.pool.shared), f"outsiders on {node.name}")
+    _expect(node.overdrawn != outsiders.fit(node), f"whether {node.name} is overdrawn")
     owed = zip(harvest.offered_on(node), harvest.overdraft_of(node), strict=True)
     _expect(node.condition.harvest == tuple(map(max, owed)), f"the harvest of {node.name}")
     _expect(node.room.blocked == node.unusable(), f"damage on {node.name}")
@@ -178,6 +179,7 @@ def _check_commons(commons: Commons, replicas: list[Replica], holds: list[Hold])
         uses = [(replica.demand, cell.own_cards(replica.cards)) for replica in here]
         _check_room(cell.room, uses + [(h.demand, h.cards) for h in holds if h.cell is cell], where)
         _expect(set(here) == cell.seats.keys(), where)
+        _expect(cell.filed is cell.room or (cell.node and cell.node.outside), f"{where}: outsiders")
         _expect(
             bool(cell.node) == bool(here or cell.fixed or cell.room.blocked), f"{where}: binding"
         )
@@ -194,7 +196,8 @@ def _check_commons(commons: Commons, replicas: list[Replica], holds: list[Hold])
 def _check_index(index: Index, spaces: Iterable[Cell | Node]) -> None:
     groups: dict[Room, list[int]] = {}
     for space in spaces:
-        groups.setdefault(space.room, []).append(space.ordinal)
+        room = space.filed if isinstance(space, Cell) else space.room
+        groups.setdefault(room, []).append(space.ordinal)
     _expect(groups == index.groups, "an index is out of date")
 
 

@@ -81,7 +81,7 @@ class NodeCondition:
     outside_gpus: tuple[int, ...] = ()  # Processes that Tidecell did not start are using them.
     harvest: tuple[int, int] = (0, 0)  # Thousandths of a CPU and bytes, beyond its capacity.
     reported: NodeState = "ready"  # By the platform, whatever an admin has said.
-    outside: dict[str, int] = field(default_factory=dict)  # What others use, but for GPUs.
+    outside: dict[str, int] = field(default_factory=dict)  # What others use; `gpu` is a count.
 
     @property
     def is_dead(self) -> bool:

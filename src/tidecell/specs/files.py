@@ -139,6 +139,11 @@ def _anchored(document: AnyDocument, folder: Path) -> AnyDocument:
     return document.model_copy(update={"workdir": str((folder / workdir).resolve())})
 
 
+def _is_in_pod(place: Location) -> bool:
+    keys = [key for key in place if key != "<<" and isinstance(key, str)]
+    return keys[:1] == ["pod"] or keys[:3:2] == ["roles", "pod"]
+
+
 def _compose(text: str, source: str) -> Iterator[Any]:
     try:
         yield from YAML(typ="safe", pure=True).compose_all(text)
@@ -196,7 +201,7 @@ class _Reader:
         if isinstance(node, MappingNode):
             return self.mapping(node, place)
         kind = str(node.tag).rpartition(":")[2]
-        if place[:1] == ("pod",) or place[:3:2] == ("roles", "pod"):
+        if _is_in_pod(place):
             # Kubernetes tells 80 from "80", and reads 0644 as octal.
             if kind == "bool":
                 return node.value.lower() == "true"

@@ -2,7 +2,7 @@
 
 from typing import Annotated, Literal, Self
 
-from pydantic import AfterValidator, BeforeValidator, Field, model_validator
+from pydantic import AfterValidator, BeforeValidator, Discriminator, Field, Tag, model_validator
 
 from tidecell.specs.base import (
     DEFAULT_TENANT,
@@ -67,8 +67,21 @@ class FromFile(Spec):
     file: Text
 
 
+def _source_of(value: object) -> str:
+    """So that a fault is told of the form that was meant."""
+    if not isinstance(value, dict | Spec):
+        return "as_text"
+    return "from_secret" if dict(value).keys() & {"secret", "key"} else "from_file"
+
+
+_Value = Annotated[
+    Annotated[Text, Tag("as_text")]
+    | Annotated[FromFile, Tag("from_file")]
+    | Annotated[FromSecret, Tag("from_secret")],
+    Discriminator(_source_of),
+]
 Replicas = Annotated[Span, AfterValidator(_replica_counts)]
-Environment = dict[Annotated[Text, AfterValidator(_variable_name)], Text | FromFile | FromSecret]
+Environment = dict[Annotated[Text, AfterValidator(_variable_name)], _Value]
 
 
 class Resources(Spec):

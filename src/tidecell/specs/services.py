@@ -193,8 +193,11 @@ class Service(_Online):
         if self.whole_cores and not self.resources.cpu:
             raise ValueError("whole_cores needs resources.cpu, to say how many")
         if self.adopt:
-            fixed = {"command": None, "image": None, "whole_cores": False} | (
-                _ADOPTED_PODS if self.deployment else _ADOPTED_PROCESS | {"replicas": (1, 1)}
+            unset = {"command": None, "image": None, "pull_secrets": (), "volumes": {}, "pod": {}}
+            fixed = (
+                unset
+                | {"whole_cores": False}
+                | (_ADOPTED_PODS if self.deployment else _ADOPTED_PROCESS | {"replicas": (1, 1)})
             )
             wrong = [key for key, value in fixed.items() if getattr(self, key) != value]
             if wrong or (self.resources.gpu and not self.deployment):
