@@ -23,6 +23,8 @@ def job_of(command: Any, fields: dict[str, Any]) -> Job:
     try:
         if "image" not in fields:
             data["workdir"] = str(Path(fields.get("workdir", ".")).absolute())
+        elif "workdir" in fields:
+            data["workdir"] = str(fields["workdir"])
     except FileNotFoundError:
         raise InputError("the current folder no longer exists") from None
     if resources:
