@@ -1,6 +1,7 @@
 """One run of the server, from adopting what is there to leaving it for the next."""
 
 import asyncio
+import gc
 import logging
 import os
 import signal
@@ -27,6 +28,8 @@ from tidecell.specs import InputError
 from tidecell.specs.files import Documents
 from tidecell.specs.quantities import plural
 from tidecell.store import UNFINISHED, JobFilter, Store, sqlite_at
+
+_ALLOCATIONS_BETWEEN_COLLECTIONS = 20_000
 
 _log = logging.getLogger(__name__)
 
@@ -197,6 +200,9 @@ def serve(options: Options, ready: Callable[[], None]) -> int:
     async def run() -> int:
         return await Server(options, store).run(ready)
 
+    # Collections would otherwise walk every module, and every record as thousands are made.
+    gc.freeze()
+    gc.set_threshold(_ALLOCATIONS_BETWEEN_COLLECTIONS)
     store = Store(sqlite_at(options.folder / "tidecell.db"))
     try:
         return asyncio.run(run())
