@@ -119,6 +119,8 @@ services = stated(
 class Histories(RuleBasedStateMachine):
     """`World` calls `validate()` after every decision, and fails if one instant never ends."""
 
+    world_type = World
+
     @initialize(
         big=st.integers(1, 4),
         small=st.integers(0, 2),
@@ -142,7 +144,7 @@ class Histories(RuleBasedStateMachine):
         ]
         data = Dataset(name="replays", size="1Gi", nodes="big0", fetch="true")
         pool = Pool(name="default", offline_ceiling=ceiling)
-        self.world = World(
+        self.world = self.world_type(
             TYPES, hardware, data, pool, Settings(lending=lending), prompt_exits=prompt_exits
         )
         for tenant in declared:
@@ -306,7 +308,7 @@ class Histories(RuleBasedStateMachine):
     def a_free_guaranteed_cell_can_be_had(self):
         core = self.world.core
         engine = core._engine
-        if core.paused or engine.cluster.pools["default"].ceiling:
+        if core.paused or engine.cluster.pools["default"].ceiling or self.has_excuse():
             return
         for commons in engine.cluster.all_commons():
             owner = commons.owner
@@ -325,7 +327,7 @@ class Histories(RuleBasedStateMachine):
         for queue in engine.cluster.pools["default"].queues:
             for line in list(queue.waiting.values()):
                 head = line.entries[0][2]
-                assert explain(engine, head).reason.code != "next", head
+                assert explain(engine, head, remedy=False).reason.code != "next", head
 
     @invariant()
     def priorities_are_respected(self):
@@ -339,15 +341,20 @@ class Histories(RuleBasedStateMachine):
                     not event.on_loan
                     or (job.borrow and world.core.configuration.settings.lending)
                     or was_unseated(world, event.workload)
+                    or self.has_excuse()
                 )
             elif isinstance(event, StayEnded) and event.outcome in ("preempted", "shrunk"):
                 record = world.records[event.workload]
                 protected = record.job.priority == "P0" or (
                     record.job.priority == "P1" and event.outcome == "preempted"
                 )
-                assert not protected or record.online or was_unseated(world, event.workload)
+                on_loan = record.online or was_unseated(world, event.workload)
+                assert not protected or on_loan or self.has_excuse()
         assert "unsettled" not in world.alerts()
         self.seen = len(world.events)
+
+    def has_excuse(self):
+        return False
 
     def unfinished(self):
         return [name for name in self.world.ids if self.world.state(name) not in FINISHED]

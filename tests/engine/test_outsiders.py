@@ -25,8 +25,8 @@ def test_outsiders_gpus_are_not_booked_until_they_leave():
 def test_outsiders_amounts_are_not_booked_until_they_leave(tenant, used):
     world = Hosted(nodes(1, gpu=4, custom={"pods": 10}), owns("owner", 1))
     world.report("n1", **used)
-    world.submit("job", gpu=1, tenant=tenant)
     world.restart()
+    world.submit("job", gpu=1, tenant=tenant)
     assert "Other schedulers' pods use part of 1 node" in world.why("job").reason.message
     world.report("n1")
     assert world.state("job") == "running"
@@ -98,6 +98,16 @@ def test_a_place_that_outsiders_take_before_the_launch_is_given_up(used):
     world.report("n1", **used)
     world.confirm_exits()
     assert world.state("job") == "waiting"
+
+
+def test_outsiders_get_another_gpu_if_theirs_is_quarantined():
+    world = Hosted(nodes(1, gpu=2), prompt_exits=False)
+    world.submit_many("job", 2, gpu=1)
+    world.cancel("job0")
+    world.report("n1", gpus=1)
+    world.advance(3600)
+    world.finish("job1")
+    assert world.node("n1").outside_gpus == [1]
 
 
 @pytest.mark.parametrize(("reported", "measured"), [(1, 0), (0, 2**34)])

@@ -125,9 +125,9 @@ class Engine:
         agenda = self.agenda
         due = agenda.due(self.journal.now)
         while True:
-            self.health.review()
             for timer, subject in due:
                 self._fire(timer, subject)
+            self.health.review()
             may_evict = not (self.cluster.paused or self.cluster.fences.are_stale)
             if self.health.draining and may_evict:
                 self.health.drain()

@@ -76,6 +76,7 @@ class Health:
             self._changed(node, reason, alert=lost, later=True)
         if used != condition.outside:
             had_gpus, condition.outside = "gpu" in condition.outside, used
+            self._journal.conditions_changed = True
             if had_gpus and not report.gpus:
                 self.leave_to_outsiders(node, (), later=True)
             self._share(node)
@@ -220,6 +221,8 @@ class Health:
 
     def apply(self, node: Node) -> None:
         reassess(node, self._agenda)
+        if node.condition.outside:
+            self._agenda.shared[node] = None
         if node.condition.draining:
             self.draining[node] = None
         else:
