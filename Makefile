@@ -8,11 +8,11 @@ export PATH := $(CURDIR)/$(VENV)/bin:$(PATH):$(CURDIR)/$(TOOLS)/bin
 .PHONY: up test lint bench pin
 
 # The example keeps its own state, apart from yours. Try `make up ARGS=--until-done`.
-up: $(INSTALLED)
+up: $(VENV)/bin/tidecell
 	$(VENV)/bin/tidecell up examples/game-studio --fake-gpus 4 --state .tidecell --tear-down $(ARGS)
 
 test: $(INSTALLED) $(PROGRAMS)
-	$(VENV)/bin/pytest -n auto --maxprocesses 4 --dist loadfile $(ARGS)
+	tests/offline $(VENV)/bin/pytest -n auto --maxprocesses 4 --dist loadfile $(ARGS)
 
 lint: $(INSTALLED)
 	$(VENV)/bin/ruff check
@@ -21,15 +21,20 @@ lint: $(INSTALLED)
 	$(VENV)/bin/lint-imports
 
 bench: $(INSTALLED) $(PROGRAMS)
-	$(VENV)/bin/python -m benchmarks $(ARGS)
+	tests/offline $(VENV)/bin/python -m benchmarks $(ARGS)
 
 # After a change to the dependencies in pyproject.toml.
 pin: $(INSTALLED)
-	$(VENV)/bin/pip freeze --exclude tidecell > requirements-dev.txt
+	$(VENV)/bin/pip freeze --exclude tidecell | sed 's/+cpu$$//' > requirements-dev.txt
 
-$(INSTALLED): pyproject.toml requirements-dev.txt
+$(VENV)/bin/tidecell: pyproject.toml requirements-dev.txt
 	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("Tidecell needs Python 3.11 or later: try make PYTHON=python3.11")'
 	test -x $(VENV)/bin/pip || $(PYTHON) -m venv $(VENV)
+	$(VENV)/bin/pip install --quiet --constraint requirements-dev.txt --editable .
+	touch $@
+
+# Apart from the above, since Ray and PyTorch are large.
+$(INSTALLED): $(VENV)/bin/tidecell
 	$(VENV)/bin/pip install --quiet --constraint requirements-dev.txt --editable '.[dev]'
 	touch $@
 

@@ -90,9 +90,12 @@ class Live:
         self._processes = []
 
     def up(self, *arguments, gpus=2):
+        return self.start("--fake-gpus", gpus, *arguments)
+
+    def start(self, *arguments):
         (self.state / "url").unlink(missing_ok=True)
         with (self.folder / "up.log").open("w") as log:
-            self.server = self.spawn("up", "--fake-gpus", gpus, *arguments, stdout=log, stderr=log)
+            self.server = self.spawn("up", *arguments, stdout=log, stderr=log)
         eventually(lambda: (self.state / "url").exists() or self.server.poll() is not None)
         assert self.server.poll() is None, self.printed()
         return self

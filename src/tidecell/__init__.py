@@ -6,11 +6,19 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from tidecell.client.client import Client
     from tidecell.client.errors import ServerError
+    from tidecell.client.grants import Grant
+    from tidecell.client.stopping import stop_requested
     from tidecell.specs import InputError
 
-__all__ = ["Client", "InputError", "ServerError"]
+__all__ = ["Client", "Grant", "InputError", "ServerError", "stop_requested"]
 
-_HOMES = {"Client": "client.client", "InputError": "specs", "ServerError": "client.errors"}
+_HOMES = {
+    "Client": "client.client",
+    "Grant": "client.grants",
+    "InputError": "specs",
+    "ServerError": "client.errors",
+    "stop_requested": "client.stopping",
+}
 
 
 def __getattr__(name: str) -> Any:

@@ -4,25 +4,31 @@ import os
 import re
 from collections.abc import Mapping
 
+from tidecell.backends.ranks import Meeting, rank_variables
 from tidecell.messages.actions import Launch
 from tidecell.specs import FromFile, FromSecret
 
 # What a job gets from the server when its submitter sent no environment.
 _BASICS = ("PATH", "HOME", "LANG", "USER")
 _INHERITED = ("TIDECELL_STATE", "TIDECELL_URL")
+_RANKS = ("RANK", "NODE_RANK", "LOCAL_RANK", "WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT")
 
 
 def inheritable(environment: Mapping[str, str]) -> dict[str, str]:
     """Without the token, and without what a submitter that is itself a replica was given."""
+    given = ("TIDECELL_", "PET_") if "TIDECELL_JOB_ID" in environment else ("TIDECELL_",)
     return {
         name: value
         for name, value in environment.items()
-        if not name.startswith("TIDECELL_") or name in _INHERITED
+        if name in _INHERITED or not (name.startswith(given) or name in _RANKS)
     }
 
 
 def variables_of(
-    launch: Launch, submitters: Mapping[str, str] | None, addresses: dict[str, list[str]]
+    launch: Launch,
+    submitters: Mapping[str, str] | None,
+    addresses: dict[str, list[str]],
+    meeting: Meeting | None = None,
 ) -> dict[str, str | FromFile | FromSecret]:
     """The submitter's, under the job's and the role's, under those that describe the replica."""
     if submitters is None:
@@ -32,6 +38,7 @@ def variables_of(
         "PYTHONUNBUFFERED": "1",
         **inheritable(submitters),
         "OMP_NUM_THREADS": str(max(1, launch.cpu // 1000)),
+        **rank_variables(launch, addresses, meeting),
         **job.env,
         **job.all_roles()[launch.role].env,
         "TIDECELL_JOB_ID": str(launch.workload),

@@ -1,36 +1,26 @@
 """Replicas as processes of this machine."""
 
 import asyncio
-import logging
 import os
 import shutil
-import sys
-from dataclasses import replace
-from importlib.resources import files
+from itertools import chain
 from pathlib import Path
-from secrets import token_hex
 
+from tidecell.backends.admission import refuse_foreign, with_head
 from tidecell.backends.environment import inheritable, variables_of
 from tidecell.backends.local_hardware import NODE, LocalHardware
-from tidecell.backends.processes import refuse_pods
 from tidecell.backends.protocol import AnyKind, Tell
+from tidecell.backends.ranks import Meeting
 from tidecell.messages.actions import CancelFetch, Fetch, Launch, Stop, Throttle
-from tidecell.messages.inputs import Cause, Exited, Fetched, Started
+from tidecell.messages.inputs import Cause, Exited
 from tidecell.messages.signals import Check, NodeSignals
-from tidecell.node import watcher
-from tidecell.node.gpu_sharing import gpu_variables, instances_for
 from tidecell.node.gpus import Gpus
-from tidecell.node.host import Host
 from tidecell.node.logs import Excerpt, read_log
 from tidecell.node.machine import describe_machine
+from tidecell.node.meetings import Meetings
 from tidecell.node.ports import HOST, Ports
-from tidecell.node.runs import Order, Runs
-from tidecell.specs import Configuration, FromFile
-from tidecell.specs.services import RUNNER_VARIABLE
-
-_RUNNER = files("tidecell.node") / "runner.py"
-
-_log = logging.getLogger(__name__)
+from tidecell.node.station import Site, Station
+from tidecell.specs import Configuration
 
 
 class LocalBackend:
@@ -38,24 +28,19 @@ class LocalBackend:
 
     def __init__(self, folder: Path, gpus: Gpus, tell: Tell) -> None:
         self.hardware = LocalHardware(describe_machine(gpus, folder))
-        self.steward = None
+        self.steward = self.archives = None
         self._folder = folder
-        self._gpus = gpus
         self._tell = tell
         self._ports = Ports()
         self._queued: dict[str, tuple[Launch, dict[str, str] | None]] = {}
         self._launching: asyncio.Handle | None = None
-        self._attempts = Runs(
-            folder / "running/attempts",
-            lambda attempt: tell(Started(attempt, self._attempts.address_of(attempt))),
-            self._exited,
-        )
-        self._host = Host(NODE, folder, gpus, self._attempts)
-        self._fetches = Runs(folder / "running/fetches", lambda _: None, self._fetched)
+        self._station = Station(NODE, folder, gpus, tell)
+        self._attempts = self._station.attempts
+        self._meetings = Meetings(folder / "running/meetings", HOST, self._ports)
 
     def admit(self, document: AnyKind, configuration: Configuration) -> AnyKind:
-        refuse_pods(document)
-        return document
+        refuse_foreign(document, "local")
+        return with_head(document)
 
     def launch(self, launch: Launch, environment: dict[str, str] | None) -> None:
         if launch.attempt in self._attempts:
@@ -72,45 +57,32 @@ class LocalBackend:
             self._tell(Exited(stop.attempt, Cause.STOPPED, None))
 
     def fetch(self, fetch: Fetch) -> None:
-        name = fetch.dataset.name
-        cache, log = self._folder / "datasets" / name, self._folder / "fetches" / f"{name}.log"
-        env = inheritable(os.environ) | {"TIDECELL_DATASET": name, "CUDA_VISIBLE_DEVICES": ""}
-        try:
-            cache.mkdir(parents=True, exist_ok=True)
-            log.parent.mkdir(exist_ok=True)
-            order = Order(fetch.dataset.fetch or "true", str(cache), env, log, "fetch")
-            # The suffix tells it from a cancelled fetch that has yet to die.
-            self._fetches.start(self._fetch_of(name) or f"{name}@{token_hex(4)}", order)
-        except OSError as error:
-            _log.error("cannot fetch %s: %s", name, error)
-            self._tell(Fetched(NODE, name, succeeded=False))
+        self._station.fetch(fetch.dataset, inheritable(os.environ))
 
     def cancel_fetch(self, cancel: CancelFetch) -> None:
-        if run := self._fetch_of(cancel.dataset):
-            self._fetches.release(run)
+        self._station.cancel_fetch(cancel.dataset)
 
     def survey(self) -> frozenset[str]:
-        self._fetches.survey()
-        return frozenset(self._attempts.survey() | self._queued.keys())
+        found = frozenset(self._station.survey() | self._queued.keys())
+        self._meetings.keep_for(found)
+        return found
 
     def release(self, attempt: str) -> None:
         self._queued.pop(attempt, None)
         self._attempts.release(attempt)
+        self._meetings.keep_for(chain(self._attempts.names(), self._queued))
 
     def read_log(self, workload: int, offset: int) -> Excerpt:
         return read_log(self._home(workload) / "log", offset)
 
     def throttle(self, throttle: Throttle) -> None:
-        try:
-            self._host.throttle(throttle.quotas)
-        except OSError as error:
-            _log.error("cannot set a CPU quota: %s", error)
+        self._station.throttle(throttle.quotas)
 
     async def measure(self) -> list[NodeSignals]:
-        return [await self._host.measure()]
+        return [await self._station.measure()]
 
     def checks(self, node: str) -> list[Check]:
-        return self._host.checks()
+        return self._station.checks()
 
     def checkpoint_dir(self, workload: int) -> str:
         return str(self._home(workload) / "checkpoint")
@@ -122,10 +94,8 @@ class LocalBackend:
         """Replicas go on, and those not yet launched are left to the next server."""
         if self._launching:
             self._launching.cancel()
-        # Nobody would be left to lift a quota.
-        self.throttle(Throttle(NODE, {}))
-        self._attempts.close()
-        self._fetches.close()
+        self._station.close()
+        self._meetings.close()
 
     def _home(self, workload: int) -> Path:
         return self._folder / "jobs" / str(workload)
@@ -137,52 +107,20 @@ class LocalBackend:
 
     def _launch_next(self) -> None:
         self._launching = None
-        if not self._queued:
-            return
-        launch, environment = self._queued.pop(next(iter(self._queued)))
-        self._schedule()
-        try:
-            self._attempts.start(launch.attempt, self._order(launch, environment))
-            if launch.revision:
-                self._rearrange()
-        except OSError as error:
-            _log.error("cannot launch %s (%d): %s", launch.job.name, launch.workload, error)
-            self._tell(Exited(launch.attempt, Cause.NODE_FAULT, None))
+        if self._queued:
+            launch, environment = self._queued.pop(next(iter(self._queued)))
+            self._schedule()
+            self._station.start(launch, lambda: self._site(launch, environment))
 
-    def _order(self, launch: Launch, environment: dict[str, str] | None) -> Order:
-        job, home = launch.job, self._home(launch.workload)
-        taken = {uuid for each in self._attempts.confinements().values() for uuid in each.mig}
-        instances = instances_for(launch, self._gpus, taken)
-        checkpoint = self.checkpoint_dir(launch.workload)
-        Path(checkpoint).mkdir(parents=True, exist_ok=True)
+    def _site(self, launch: Launch, environment: dict[str, str] | None) -> Site:
+        home, meeting = self._home(launch.workload), None
+        home.mkdir(parents=True, exist_ok=True)
         port, addresses = self._ports_of(launch)
-        workdir = job.workdir or checkpoint
-        variables = variables_of(launch, environment, addresses) | {
-            "PWD": workdir,
-            **gpu_variables(launch, self._gpus, instances),
-            "TIDECELL_PORT": str(port),
-            "TIDECELL_HOST": HOST,
-            "TIDECELL_CHECKPOINT_DIR": checkpoint,
-            "TIDECELL_DATASETS_DIR": str(self._folder / "datasets"),
-        }
-        if launch.revision:
-            variables |= {"PORT": str(port), RUNNER_VARIABLE: str(_RUNNER)}
-        command = job.all_roles()[launch.role].command or job.command
-        if launch.adopt:
-            command = (sys.executable, "-I", "-S", watcher.__file__, *launch.adopt.target())
-        assert command
-        return Order(
-            command,
-            workdir,
-            {name: value for name, value in variables.items() if isinstance(value, str)},
-            home / "log",
-            f"r{launch.revision}" if launch.revision else launch.role,
-            launch.replica,
-            job.grace,
-            {name: value.file for name, value in variables.items() if isinstance(value, FromFile)},
-            f"{HOST}:{port}" if launch.revision else None,
-            replace(self._host.confine(launch), mig=instances),
-        )
+        if launch.job.needs_rendezvous:
+            meeting = Meeting(self._meetings.address_for(launch.workload, home / "log"), HOST)
+        variables = variables_of(launch, environment, addresses, meeting)
+        checkpoint = Path(self.checkpoint_dir(launch.workload))
+        return Site(variables, addresses, HOST, port, launch.job.workdir, checkpoint, home / "log")
 
     def _ports_of(self, launch: Launch) -> tuple[int, dict[str, list[str]]]:
         """Its own port, and the addresses of its gang."""
@@ -197,20 +135,3 @@ class LocalBackend:
             for role, count in counts.items()
         }
         return ports[launch.role][launch.replica], addresses
-
-    def _exited(self, attempt: str, cause: Cause, code: int | None) -> None:
-        self._rearrange()
-        self._tell(Exited(attempt, cause, code))
-
-    def _rearrange(self) -> None:
-        try:
-            self._host.rearrange()
-        except OSError as error:
-            _log.error("cannot put jobs behind services: %s", error)
-
-    def _fetch_of(self, dataset: str) -> str | None:
-        return next((run for run in self._fetches.names() if run.startswith(f"{dataset}@")), None)
-
-    def _fetched(self, run: str, cause: Cause, code: int | None) -> None:
-        self._fetches.release(run)
-        self._tell(Fetched(NODE, run.partition("@")[0], cause is Cause.EXITED and code == 0))

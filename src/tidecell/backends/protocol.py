@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from typing import Protocol, TypeVar
 
+from tidecell.backends.archives import Archives
 from tidecell.messages.actions import CancelFetch, Fetch, Launch, Stop, Throttle
 from tidecell.messages.inputs import Input, Welcome
 from tidecell.messages.reasons import Reason
@@ -66,6 +67,10 @@ class Backend(Protocol):
 
     @property
     def steward(self) -> Steward | None: ...
+
+    @property
+    def archives(self) -> Archives | None:
+        """Where workdirs are uploaded to, if its nodes cannot see them and have no images."""
 
     def admit(self, document: AnyKind, configuration: Configuration) -> AnyKind:
         """With what only the back end knows filled in. Raises InputError if it cannot run here."""

@@ -1,6 +1,7 @@
 """`tidecell get`."""
 
 import time
+from collections import Counter
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Annotated
 
@@ -138,6 +139,7 @@ _COLUMNS: dict[str, dict[str, Column]] = {
         "ADDRESS": "address",
         "WEIGHT": "weight",
     },
+    "hosts": {},
     "events": {
         "NAME": "name",
         "STATE": "state",
@@ -193,6 +195,8 @@ def get(
     items = client.jobs(name, tenant) if kind == "jobs" else fetch(client, kind, name)
     if output is Format.JSON:
         print_json(items)
+    elif kind == "hosts":
+        print("".join(f"{each['host']}:{each['slots']}\n" for each in items), end="")
     elif not items:
         note(f"there are no {kind}")
     elif columns := _COLUMNS[kind]:
@@ -222,6 +226,14 @@ def fetch(client: "Client", kind: str, name: str | None) -> list[Data]:
             for each in client.signals(node["name"])["replicas"]
             if name in (None, node["name"], each["name"], str(each["workload"]))
         ]
+    if kind == "hosts":
+        if name is None:
+            raise InputError("hosts need the name of a job")
+        slots = Counter[str]()
+        for each in client.job(name)["replicas"]:
+            if each["phase"] == "running" and each["address"]:
+                slots[each["address"].rpartition(":")[0]] += len(each["gpus"]) or 1
+        return [{"host": host, "slots": count} for host, count in slots.items()]
     if kind == "endpoints":
         if name is None:
             raise InputError("endpoints need the name of a service")

@@ -40,6 +40,13 @@ def run(
     pool: Annotated[Text, _field("The pool of nodes.", "NAME")] = None,
     workdir: Annotated[Text, _field("By default, the current folder.", "DIR")] = None,
     image: Annotated[Text, _field("On Kubernetes, what it runs in.", "IMAGE", "--image")] = None,
+    upload: Annotated[
+        bool | None, _field("On Ray, whether the folder is sent.", "", "--upload/--no-upload")
+    ] = None,
+    ray: Annotated[bool | None, _field("Run it in a Ray cluster of its own.", "", "--ray")] = None,
+    rendezvous: Annotated[
+        bool | None, _field("Host torchrun's.", "", "--rendezvous/--no-rendezvous")
+    ] = None,
     env: Annotated[Texts, _field("Set a variable.", "NAME=VALUE", "--env", "-e")] = None,
     replicas: Annotated[Text, _field("A count, or a range such as 2..8.", "N")] = None,
     array: Annotated[Text, _field("That many jobs, or one for each of 1..9.", "N")] = None,

@@ -16,7 +16,7 @@ from typing import Annotated
 
 import typer
 
-from tidecell.cli.options import StateOption
+from tidecell.cli.options import StateOption, pairs
 from tidecell.cli.terminal import note
 from tidecell.specs import InputError
 from tidecell.specs.files import read_documents
@@ -31,6 +31,7 @@ _log = logging.getLogger("tidecell")
 class Backend(StrEnum):
     LOCAL = "local"
     KUBERNETES = "kubernetes"
+    RAY = "ray"
 
 
 def up(
@@ -44,6 +45,15 @@ def up(
     backend: Annotated[Backend, typer.Option(help="What hosts the replicas.")] = Backend.LOCAL,
     kubeconfig: Annotated[
         Path | None, typer.Option(help="Without it, the service account of the server's pod.")
+    ] = None,
+    ray_address: Annotated[
+        str | None, typer.Option(metavar="HOST:PORT", help="Ray's head; `auto` by default.")
+    ] = None,
+    ray_label: Annotated[
+        list[str] | None, typer.Option(metavar="KEY=VALUE", help="Take only Ray's nodes with this.")
+    ] = None,
+    checkpoints: Annotated[
+        Path | None, typer.Option(metavar="DIR", help="A folder that all Ray's nodes share.")
     ] = None,
     gateway_host: Annotated[
         str, typer.Option(metavar="ADDRESS", help="Where services take requests, from anyone.")
@@ -65,13 +75,17 @@ def up(
     if sys.platform != "linux":
         raise InputError("the server runs on Linux only; `tidecell simulate` runs anywhere")
     for flag, is_given, its in (
-        ("--fake-gpus", fake_gpus is not None, Backend.LOCAL),
-        ("--until-done", until_done, Backend.LOCAL),
-        ("--tear-down", tear_down, Backend.LOCAL),
-        ("--kubeconfig", kubeconfig, Backend.KUBERNETES),
+        ("--fake-gpus", fake_gpus is not None, ["local"]),
+        ("--until-done", until_done, ["local", "ray"]),
+        ("--tear-down", tear_down, ["local", "ray"]),
+        ("--kubeconfig", kubeconfig, ["kubernetes"]),
+        ("--ray-address", ray_address, ["ray"]),
+        ("--ray-label", ray_label, ["ray"]),
+        ("--checkpoints", checkpoints, ["ray"]),
     ):
-        if is_given and backend is not its:
-            raise InputError(f"{flag} is only for --backend {its}")
+        if is_given and backend not in its:
+            raise InputError(f"{flag} is only for --backend {' or '.join(its)}")
+    labels = dict(pairs("ray-label", ray_label or []))
     try:
         ip_address(gateway_host)
     except ValueError as error:
@@ -102,7 +116,14 @@ def up(
 
         _allow_open_files()
         try:
-            choice = Choice(backend.value, fake_gpus, kubeconfig)
+            choice = Choice(
+                backend.value,
+                fake_gpus,
+                kubeconfig,
+                ray_address,
+                labels,
+                checkpoints and checkpoints.absolute(),
+            )
             options = Options(
                 folder.path,
                 listener,

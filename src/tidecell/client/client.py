@@ -6,16 +6,19 @@ import time
 from base64 import b64decode
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, Self, TypeVar
 
 from tidecell.client.connection import Connection
+from tidecell.client.grants import Grant, grant_job
+from tidecell.client.mapping import Mapper
 from tidecell.client.requests import as_data, body_of, job_of, kind_of, segment
 from tidecell.messages.states import FINISHED
-from tidecell.specs import InputError
+from tidecell.specs import AnyDocument, InputError
 from tidecell.specs.files import read_documents
 
 Data = dict[str, Any]
 Reference = int | str
+T = TypeVar("T", bound=AnyDocument)
 
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.02, 0.4
 
@@ -35,6 +38,7 @@ class Client:
         state: str | os.PathLike[str] | None = None,
     ) -> None:
         self._server = Connection(url, token, state)
+        self._takes_archives: bool | None = None
 
     def __enter__(self) -> Self:
         return self
@@ -57,9 +61,47 @@ class Client:
         `fields` are a job's, and its resources'. While the tenant's queue is full it calls
         `pause` with the seconds to wait, and tries again; raise there to give up.
         """
-        body = body_of(False, job=as_data(job_of(command, fields)))
+        body = body_of(False, job=as_data(*self._uploaded([job_of(command, fields)])))
         receipt: Data = self._server.request("POST", "/jobs", body, pause)["documents"][0]
         return receipt
+
+    def map(
+        self,
+        command: str | Sequence[str],
+        inputs: Iterable[object],
+        *,
+        batch: int | None = None,
+        in_flight: int = 16,
+        **fields: Any,
+    ) -> Iterator[Data]:
+        """Run a command once for each input, which takes the place of `{}` or else comes last.
+
+        It yields each one's `input`, `exit_code`, `stdout` and `job`, in order. A job runs `batch`
+        inputs in turn: by default as many as take about ten seconds. At most `in_flight` jobs are
+        submitted and not yet read. Closing the iterator cancels those.
+        """
+        (job,) = self._uploaded([job_of(command, fields)])
+        shared = fields | {"name": job.name, "archive": job.archive}
+        return iter(Mapper(self, command, inputs, batch, in_flight, shared))
+
+    def placement_group(
+        self,
+        bundles: Sequence[Mapping[str, float]],
+        strategy: str = "PACK",
+        *,
+        up_to: int | None = None,
+        on_grow: Callable[[Any], None] | None = None,
+        on_shrink: Callable[[Any], None] | None = None,
+        **fields: Any,
+    ) -> Grant:
+        """Ask for a Ray placement group, from a Ray driver. `fields` are a job's.
+
+        With `up_to`, further bundles like the last come and go, each as a group of its own.
+        `on_grow` is given each group that comes, and `on_shrink` each that is about to go.
+        """
+        job = grant_job(bundles, strategy, up_to, fields)
+        receipt = self._server.request("POST", "/jobs", json.dumps({"job": as_data(job)}).encode())
+        return Grant(self, receipt["documents"][0]["id"], on_grow, on_shrink)
 
     def dry_run(self, command: str | Sequence[str] | None = None, **fields: Any) -> Data:
         """What `submit` would start, move and stop, and why the job would wait."""
@@ -69,8 +111,8 @@ class Client:
     def apply(self, *paths: str | os.PathLike[str], dry_run: bool = False) -> Data:
         """Apply all the documents in some files and folders, or none."""
         documents = read_documents(map(Path, paths))
-        body = body_of(dry_run, documents=[as_data(each) for each in documents.items])
         try:
+            body = body_of(dry_run, documents=list(map(as_data, self._uploaded(documents.items))))
             return self._server.request("POST", "/apply", body)
         except InputError as error:
             raise documents.locate(error) from None
@@ -240,6 +282,19 @@ class Client:
 
     def resume(self) -> Data:
         return self._server.request("POST", "/resume")
+
+    def _uploaded(self, documents: Sequence[T]) -> Sequence[T]:
+        if self._takes_archives is None:
+            self._takes_archives = self.status()["takes_archives"]
+        if not self._takes_archives:
+            return documents
+        from tidecell.client.folders import uploaded
+
+        return uploaded(documents, self._upload)
+
+    def _upload(self, digest: str, archive: bytes) -> None:
+        if not self._server.request("GET", f"/archives/{digest}")["present"]:
+            self._server.request("PUT", f"/archives/{digest}", archive)
 
     def _ask(
         self,

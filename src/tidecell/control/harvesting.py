@@ -22,8 +22,8 @@ _SAMPLES_AHEAD = 12
 
 def lend(engine: Engine, node: Node, watch: NodeWatch, measured: Measured, allowed: bool) -> None:
     margin, unused = engine.cluster.settings.harvest_margin, {}
-    # A guest on loan would be left on the harvest when seats are taken, which a kubelet refuses.
-    allowed = allowed and not any(replica.workload.record.guest for replica in node.loans)
+    # Such a loan would be left on the harvest when seats are taken.
+    allowed = allowed and not any(replica.workload.is_counted_by_platform for replica in node.loans)
     for replica in measured:
         cpu, memory = _lendable_part(replica) if allowed else (0, 0)
         unused[replica] = watch.replicas[replica.attempt].slack.lendable(cpu, memory, margin)

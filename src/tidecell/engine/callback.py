@@ -115,6 +115,7 @@ class CallBack:
             exact = exact and entries[0][0] != PROTECTED
             if not (choosy or self._rack) and (harmless or exact):
                 return pool.nodes[entries[0][1]], entries[0][2]
+            sites: Iterator[tuple[Node, int]]
             sites = (site for entry in entries for site in sites_in(pool, entry, source, kind))
             if choosy:
                 sites = (s for s in sites if sieve.admits(s[0]) and s[0] not in self._taken)

@@ -39,8 +39,7 @@ def grant(node: Node, allowance: Amounts) -> None:
 
 def room_for(workload: Workload, node: Node, room: Room) -> Room:
     """The node's room without the harvest, unless the workload may use that."""
-    # A kubelet admits a guest by its requests, and knows of no harvest.
-    if workload.is_batch and not (workload.record.guest or node.is_crowded_for(workload)):
+    if workload.is_batch and not (workload.is_counted_by_platform or node.is_crowded_for(workload)):
         return room
     cpu, memory = node.condition.harvest
     return shifted(room, -min(cpu, room.free[0]), -min(memory, room.free[1]))

@@ -74,6 +74,8 @@ class Health:
             if lost:
                 self._lose_work(node, reason)
             self._changed(node, reason, alert=lost, later=True)
+        if report.which_gpus:
+            self.leave_to_outsiders(node, report.which_gpus, later=True)
         if used != condition.outside:
             had_gpus, condition.outside = "gpu" in condition.outside, used
             self._journal.conditions_changed = True

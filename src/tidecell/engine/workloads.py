@@ -157,6 +157,11 @@ class Workload:
         return self.priority == P0 or (self.priority == P1 and not self.is_spare) or self.is_booked
 
     @property
+    def is_counted_by_platform(self) -> bool:
+        """A kubelet or Ray admits it by its requests, and knows of no harvest."""
+        return bool(self.record.guest or self.record.job.driver)
+
+    @property
     def is_protected(self) -> bool:
         return bool(self.budget) and self.queue.pool.heeds_budgets
 

@@ -29,6 +29,11 @@ class Launch:
     adopt: Adopt | None = None  # Then there is nothing to run, but this to watch.
     pod: PodName | None = None  # Then there is nothing to run, but this to bind.
 
+    @property
+    def label(self) -> str:
+        """What stands for its role in a log."""
+        return f"r{self.revision}" if self.revision else self.role
+
 
 @dataclass(slots=True)
 class Stop:

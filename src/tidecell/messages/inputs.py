@@ -208,6 +208,7 @@ class NodeReport:
     state: NodeState = "ready"
     gpus: int = 0
     amounts: dict[str, int] = field(default_factory=dict)
+    which_gpus: tuple[int, ...] = ()  # If that is known.
 
 
 @dataclass(slots=True, frozen=True)

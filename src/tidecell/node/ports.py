@@ -13,7 +13,8 @@ FOR_THE_GATEWAY, FOR_REPLICAS = range(12000, 20000), range(20000, 32000)
 
 
 class Ports:
-    def __init__(self, span: range = FOR_REPLICAS) -> None:
+    def __init__(self, span: range = FOR_REPLICAS, host: str = HOST) -> None:
+        self._host = host
         self._span = span
         # Taken in turn, since a port that was handed out may not be bound yet.
         self._next = islice(cycle(span), random.randrange(len(span)), None)
@@ -36,7 +37,7 @@ class Ports:
         for port in islice(self._next, len(self._span)):
             with socket.socket() as probe:
                 try:
-                    probe.bind((HOST, port))
+                    probe.bind((self._host, port))
                 except OSError:
                     continue
             return port

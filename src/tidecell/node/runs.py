@@ -22,6 +22,7 @@ import psutil
 from tidecell.messages.inputs import Cause
 from tidecell.node import cgroups, supervisor
 from tidecell.node.isolation import Confinement
+from tidecell.specs.base import argv_of
 
 _CONTROL = "control"
 _ADDRESS = "address"
@@ -41,6 +42,7 @@ class Order:
     env_files: dict[str, str] = field(default_factory=dict)
     address: str | None = None  # Where it will listen, for whoever adopts it to know.
     confinement: Confinement = field(default_factory=Confinement)
+    tied_to: int = 0  # A process whose exit kills it.
 
 
 @dataclass(slots=True)
@@ -208,9 +210,8 @@ class Runs:
 
 def _spawn(folder: Path, order: Order) -> subprocess.Popen[bytes]:
     encode, held = os.fsencode, order.confinement
-    argv = ("/bin/sh", "-c", order.command) if isinstance(order.command, str) else order.command
     written = {
-        "argv": [encode(word) for word in argv],
+        "argv": [encode(word) for word in argv_of(order.command)],
         "workdir": encode(order.workdir),
         "env": {encode(k): encode(v) for k, v in (order.env | {_RUN_MARK: str(folder)}).items()},
         "files": {encode(k): encode(v) for k, v in order.env_files.items()},
@@ -218,6 +219,7 @@ def _spawn(folder: Path, order: Order) -> subprocess.Popen[bytes]:
         "label": f"{order.role} {order.replica}".encode(),
         "grace": order.grace,
         "confinement": (sorted({*held.groups.values()}), held.oom_score, held.nice, held.cpus),
+        "tied_to": order.tied_to,
         "limited": held.has_memory_limit,
     }
     folder.mkdir()

@@ -22,7 +22,8 @@ _ENDING_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP)
 
 
 class Supervisor:
-    def __init__(self, log: bytes, label: bytes, grace: float) -> None:
+    def __init__(self, log: bytes, label: bytes, grace: float, tied_to: int) -> None:
+        self._ties = [os.pidfd_open(tied_to)] if tied_to else []
         self.cause = "exited"
         self.code: int | None = None
         self._log = os.open(log, os.O_WRONLY | os.O_APPEND | os.O_CREAT, 0o600)
@@ -69,7 +70,12 @@ class Supervisor:
             if timeout is not None and timeout <= 0:
                 self._signal_tree(signal.SIGKILL)
                 timeout = 0.1
-            ready = select.select([self._signals, _CONTROL, *self._streams], [], [], timeout)[0]
+            watched = [self._signals, _CONTROL, *self._ties, *self._streams]
+            ready = select.select(watched, [], [], timeout)[0]
+            if self._ties and self._ties[0] in ready:
+                # Its node has left the cluster, so its job is about to start elsewhere.
+                self._ties = []
+                self._stop(0.0, "lost")
             # Someone else ends us, such as a shutdown: that is no fault of the replica's.
             if self._signals in ready and set(os.read(self._signals, 4096)) - {signal.SIGCHLD}:
                 self._stop(self._grace, "lost")
@@ -218,7 +224,7 @@ def main(folder: str) -> None:
     with open(f"{folder}/{ORDER}", "rb") as file:
         order = marshal.load(file)
     os.unlink(f"{folder}/{ORDER}")
-    supervisor = Supervisor(order["log"], order["label"], order["grace"])
+    supervisor = Supervisor(order["log"], order["label"], order["grace"], order["tied_to"])
     # Written now and overwritten in place, so that even a full disk keeps the exit code.
     status = os.open(f"{folder}/{STATUS}", os.O_WRONLY | os.O_CREAT, 0o600)
     os.write(status, b"lost".ljust(STATUS_BYTES))

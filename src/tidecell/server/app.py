@@ -5,7 +5,13 @@ from importlib.metadata import version
 from fastapi import Depends, FastAPI
 from fastapi.security import HTTPBearer
 
-from tidecell.server import calendar_routes, cluster_routes, job_routes, service_routes
+from tidecell.server import (
+    archive_routes,
+    calendar_routes,
+    cluster_routes,
+    job_routes,
+    service_routes,
+)
 from tidecell.server.guards import guard
 from tidecell.server.models import Problem
 from tidecell.server.serving import Serving
@@ -25,6 +31,6 @@ def create_app(writer: Writer, serving: Serving, token: str) -> FastAPI:
     )
     app.state.writer, app.state.serving = writer, serving
     guard(app, token)
-    for module in (job_routes, service_routes, calendar_routes, cluster_routes):
+    for module in (job_routes, service_routes, calendar_routes, cluster_routes, archive_routes):
         app.include_router(module.router, prefix="/v1")
     return app

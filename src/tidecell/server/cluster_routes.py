@@ -19,13 +19,16 @@ from tidecell.specs import Declaration
 
 router = APIRouter(tags=["cluster"])
 
+_VERSION = version("tidecell")
+
 Kind = Literal["NodeType", "Nodes", "Pool", "Dataset", "Tenant", "Window", "Settings"]
 AnyDeclaration = Annotated[Declaration, Field(discriminator="kind")]
 
 
 @router.get("/status")
 async def get_status(writer: TheWriter) -> ServerStatus:
-    return ServerStatus(version=version("tidecell"), paused=writer.core.paused)
+    takes = writer.backend.archives is not None
+    return ServerStatus(version=_VERSION, paused=writer.core.paused, takes_archives=takes)
 
 
 @router.post("/apply")

@@ -13,6 +13,7 @@ from tidecell.messages.reasons import QueueFullError, RefusedError
 from tidecell.server.models import Problem
 from tidecell.server.writer import UnavailableError
 from tidecell.specs import InputError
+from tidecell.specs.archives import MAX_ARCHIVE_BYTES
 from tidecell.store import StoreError
 
 MAX_REQUEST_BYTES = 32 * 2**20
@@ -34,14 +35,15 @@ class Gate:
             problem = Problem(code="unauthorized", message="the token is missing or wrong")
             await _respond(401, problem, {"WWW-Authenticate": "Bearer"})(scope, receive, send)
             return
-        size = 0
+        size, is_archive = 0, scope["path"].startswith("/v1/archives/")
+        most = MAX_ARCHIVE_BYTES if is_archive else MAX_REQUEST_BYTES
 
         async def receive_within_limit() -> Message:
             nonlocal size
             message = await receive()
             size += len(message.get("body", b""))
-            if size > MAX_REQUEST_BYTES:
-                raise HTTPException(413, f"a request is at most {MAX_REQUEST_BYTES // 2**20} MiB")
+            if size > most:
+                raise HTTPException(413, f"a request is at most {most // 2**20} MiB")
             return message
 
         await self._app(scope, receive_within_limit, send)

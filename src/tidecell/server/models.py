@@ -70,6 +70,7 @@ class Problem(BaseModel):
 class ServerStatus(BaseModel):
     version: str
     paused: bool
+    takes_archives: bool = Field(description="A workdir must be uploaded, for nodes to have it.")
 
 
 class ReplicaView(BaseModel):
@@ -79,6 +80,7 @@ class ReplicaView(BaseModel):
     gpus: list[int]
     phase: Phase
     on_loan: bool
+    address: str | None = Field(description="HOST:PORT, or a bundle's PLACEMENT_GROUP:INDEX.")
 
 
 class JobView(BaseModel):
@@ -170,3 +172,8 @@ class Change(BaseModel):
 
 class Affected(BaseModel):
     jobs: list[int]
+
+
+class ArchiveView(BaseModel):
+    digest: str
+    present: bool

@@ -1,9 +1,11 @@
 """What the server does for each back end as it starts and stops."""
 
 import logging
-from dataclasses import dataclass
+from abc import ABC, abstractmethod
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Protocol
 
 from tidecell.backends import Backend, Tell
 from tidecell.backends.local import LocalBackend
@@ -23,24 +25,33 @@ class Choice:
     backend: str = "local"
     fake_gpus: int | None = None
     kubeconfig: Path | None = None
+    ray_address: str | None = None
+    ray_labels: dict[str, str] = field(default_factory=dict)
+    checkpoints: Path | None = None
 
 
-class Platform(Protocol):
+class Platform(ABC):
+    @abstractmethod
     def connect(self, tell: Tell) -> Backend: ...
 
+    @abstractmethod
     async def open(self, writer: Writer) -> None:
         """Before the writer runs."""
 
     def adopt(self, batch: Batch) -> None:
         """The writer's first step, so that nothing is placed on hardware that has gone."""
+        return  # A steward does that in every batch.
 
     def hint(self, error: InputError) -> str:
         """To follow the refusal of a file that the server was started with."""
+        return ""
 
     def begin(self) -> None:
         """Those files are applied."""
+        return
 
-    async def close(self) -> None: ...
+    @abstractmethod
+    async def close(self, is_torn_down: bool) -> None: ...
 
 
 def platform_for(choice: Choice, folder: Path, store: Store) -> Platform:
@@ -49,10 +60,12 @@ def platform_for(choice: Choice, folder: Path, store: Store) -> Platform:
         raise InputError(f"{folder} holds the state of --backend {used}; use another --state")
     if choice.backend == "kubernetes":
         return _Kubernetes(folder, store, choice.kubeconfig)
+    if choice.backend == "ray":
+        return _Ray(folder, store, choice)
     return _Local(folder, store, choice.fake_gpus)
 
 
-class _Local:
+class _Local(Platform):
     def __init__(self, folder: Path, store: Store, fake_gpus: int | None) -> None:
         self._folder = folder
         self._gpus = find_gpus() if fake_gpus is None else pretend_gpus(fake_gpus)
@@ -75,20 +88,14 @@ class _Local:
         lacks = "gpu" in str(error).lower() and not self._backend.hardware.found.gpu
         return " (no GPU was found; --fake-gpus N pretends)" if lacks else ""
 
-    def begin(self) -> None:
-        pass
-
-    async def close(self) -> None:
+    async def close(self, is_torn_down: bool) -> None:
         self._backend.close()
 
 
-class _Kubernetes:
+class _Kubernetes(Platform):
     def __init__(self, folder: Path, store: Store, kubeconfig: Path | None) -> None:
-        try:
+        with _extra("kubernetes"):
             from tidecell.backends.kubernetes.api import Api
-        except ModuleNotFoundError as error:
-            message = f"{error}; --backend kubernetes needs `pip install 'tidecell[kubernetes]'`"
-            raise InputError(message) from None
         self._folder, self._api, self._identity = folder, Api(kubeconfig), store.identity()
 
     def connect(self, tell: Tell) -> Backend:
@@ -101,17 +108,44 @@ class _Kubernetes:
         nodes = await self._backend.open(writer.wake)
         _log.info("the cluster at %s has %s", self._api.url, plural(nodes, "node"))
 
-    def adopt(self, batch: Batch) -> None:
-        """Its steward does that in every batch."""
-
-    def hint(self, error: InputError) -> str:
-        return ""
-
     def begin(self) -> None:
         self._backend.begin()
 
-    async def close(self) -> None:
+    async def close(self, is_torn_down: bool) -> None:
         await self._backend.close()
+
+
+class _Ray(Platform):
+    def __init__(self, folder: Path, store: Store, choice: Choice) -> None:
+        with _extra("ray"):
+            from tidecell.backends.ray.backend import connect_to
+        self._folder, self._store, self._choice = folder, store, choice
+        connect_to(choice.ray_address or "auto")
+
+    def connect(self, tell: Tell) -> Backend:
+        from tidecell.backends.ray.backend import RayBackend
+
+        choice, identity = self._choice, self._store.identity()
+        self._backend = RayBackend(
+            self._folder, identity, choice.ray_labels, choice.checkpoints, tell
+        )
+        return self._backend
+
+    async def open(self, writer: Writer) -> None:
+        links = await self._backend.open(self._store.snapshot(), writer.wake)
+        held = sum(not link.fault for link in links)
+        _log.info("holding %s of the Ray cluster", plural(held, "node"))
+
+    async def close(self, is_torn_down: bool) -> None:
+        await self._backend.close(give_back=is_torn_down)
+
+
+@contextmanager
+def _extra(name: str) -> Iterator[None]:
+    try:
+        yield
+    except ModuleNotFoundError as error:
+        raise InputError(f"{error}; install Tidecell with its extra [{name}]") from None
 
 
 def _describe(found: NodeType, gpus: Gpus) -> str:

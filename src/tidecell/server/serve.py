@@ -14,6 +14,7 @@ from pathlib import Path
 import uvicorn
 
 from tidecell.backends.environment import inheritable
+from tidecell.client.folders import uploaded
 from tidecell.messages.events import Decision, Event, Notice
 from tidecell.messages.inputs import Cancel, DeleteEvent, DeleteService
 from tidecell.messages.states import FINAL_STATE, State
@@ -28,8 +29,6 @@ from tidecell.specs import InputError
 from tidecell.specs.files import Documents
 from tidecell.specs.quantities import plural
 from tidecell.store import UNFINISHED, JobFilter, Store, sqlite_at
-
-_ALLOCATIONS_BETWEEN_COLLECTIONS = 20_000
 
 _log = logging.getLogger(__name__)
 
@@ -70,7 +69,7 @@ class Server:
             if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:
                 asyncio.get_running_loop().add_signal_handler(number, self._interrupt, http)
         async with AsyncExitStack() as stack:
-            stack.push_async_callback(self._platform.close)
+            stack.push_async_callback(self._close)
             await self._platform.open(self._writer)
             stack.callback(asyncio.create_task(self._writer.run()).cancel)
             await self._start()
@@ -82,6 +81,9 @@ class Server:
             await http.serve([self._options.listener])
         self._writer.store_learned()
         return self._take_leave()
+
+    async def _close(self) -> None:
+        await self._platform.close(self._options.tear_down and not any(self._left()))
 
     async def _start(self) -> None:
         documents = self._options.documents
@@ -96,7 +98,10 @@ class Server:
             known = [
                 record.document for record in self._writer.core.services() if record.rolled_back
             ]
-            fresh = [each for each in documents.items if each not in known]
+            items, archives = documents.items, self._writer.backend.archives
+            if archives:
+                items = await asyncio.to_thread(uploaded, items, archives.put)
+            fresh = [each for each in items if each not in known]
             await changes.apply(self._writer, fresh, environment)
         except InputError as error:
             raise InputError(f"{documents.locate(error)}{self._platform.hint(error)}") from None
@@ -200,9 +205,8 @@ def serve(options: Options, ready: Callable[[], None]) -> int:
     async def run() -> int:
         return await Server(options, store).run(ready)
 
-    # Collections would otherwise walk every module, and every record as thousands are made.
+    # A full collection would otherwise walk every module, and stall scheduling while it did.
     gc.freeze()
-    gc.set_threshold(_ALLOCATIONS_BETWEEN_COLLECTIONS)
     store = Store(sqlite_at(options.folder / "tidecell.db"))
     try:
         return asyncio.run(run())

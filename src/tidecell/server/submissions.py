@@ -19,7 +19,7 @@ MAX_DEPENDENCIES = 2_000_000
 def check_job(job: Job, configuration: Configuration, kind: str = "Job") -> None:
     """What a live job, or a service's replica, needs beyond what the core asks of it."""
     for name, role in job.all_roles().items():
-        if not (role.command or job.command or role.image or job.image):
+        if not (role.command or job.command or role.image or job.image or job.driver):
             who = f"role {name} of {job.name}" if job.roles else job.name
             raise _refusal(job, "no_command", f"{who} needs a command", kind)
     if job.workdir is not None and not job.workdir.startswith("/"):

@@ -81,6 +81,7 @@ def job_view(record: WorkloadRecord) -> JobView:
                 gpus=list(replica.gpus),
                 phase=replica.phase,
                 on_loan=replica.seat is None and replica.outcome is None,
+                address=replica.address,
             )
             for replica in record.replicas
         ],

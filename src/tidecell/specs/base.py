@@ -88,6 +88,11 @@ def _as_label(value: object) -> object:
     return str(value).lower() if isinstance(value, bool) else value
 
 
+def argv_of(command: str | tuple[str, ...]) -> tuple[str, ...]:
+    """A string runs in a shell."""
+    return ("/bin/sh", "-c", command) if isinstance(command, str) else command
+
+
 def as_word(value: object) -> object:
     """A keyword, in any case and with - for _."""
     return value.lower().replace("-", "_") if isinstance(value, str) else value

@@ -139,9 +139,13 @@ def _anchored(document: AnyDocument, folder: Path) -> AnyDocument:
     return document.model_copy(update={"workdir": str((folder / workdir).resolve())})
 
 
-def _is_in_pod(place: Location) -> bool:
+def _is_typed(place: Location) -> bool:
     keys = [key for key in place if key != "<<" and isinstance(key, str)]
-    return keys[:1] == ["pod"] or keys[:3:2] == ["roles", "pod"]
+    return (
+        keys[:1] == ["pod"]
+        or keys[:2] == ["runtime_env", "config"]
+        or keys[:3:2] == ["roles", "pod"]
+    )
 
 
 def _compose(text: str, source: str) -> Iterator[Any]:
@@ -201,7 +205,7 @@ class _Reader:
         if isinstance(node, MappingNode):
             return self.mapping(node, place)
         kind = str(node.tag).rpartition(":")[2]
-        if _is_in_pod(place):
+        if _is_typed(place):
             # Kubernetes tells 80 from "80", and reads 0644 as octal.
             if kind == "bool":
                 return node.value.lower() == "true"

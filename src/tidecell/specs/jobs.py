@@ -1,5 +1,6 @@
 """The document that describes offline work."""
 
+import re
 from typing import Annotated, Literal, Self
 
 from pydantic import AfterValidator, BeforeValidator, Discriminator, Field, Tag, model_validator
@@ -20,11 +21,14 @@ from tidecell.specs.containers import FromSecret, Image, PodTemplate, PullSecret
 from tidecell.specs.errors import quote
 from tidecell.specs.hardware import Custom
 from tidecell.specs.quantities import Amount, Count, Range, Rate, Seconds, Size, Span, parse_range
+from tidecell.specs.ray import Digest, Driver, RuntimeEnv
 
 MAX_REPLICAS = 100_000
 MAX_ARRAY = 100_000
 MAX_ROLES = 32
 MAIN_ROLE = "main"
+
+_TORCHRUN = re.compile(r"torchrun|torch\.distributed\.run")
 
 Strategy = Literal["pack", "spread", "strict_pack", "strict_spread"]
 
@@ -143,6 +147,21 @@ class Job(Spec):
     pull_secrets: PullSecrets = ()
     volumes: Volumes = Field(default_factory=dict)
     pod: PodTemplate = Field(default_factory=dict)
+    rendezvous: bool | None = None  # By default, if it is elastic and its command names torchrun.
+    ray: bool = False  # Its replicas make a Ray cluster of their own.
+    runtime_env: RuntimeEnv = Field(default_factory=dict)
+    upload: bool = True
+    archive: Digest | None = None  # Of its workdir, as it was uploaded.
+    driver: Driver | None = None  # Then its replicas are that Ray program's bundles.
+
+    @property
+    def needs_rendezvous(self) -> bool:
+        if self.rendezvous is not None:
+            return self.rendezvous
+        roles = self.all_roles().values()
+        commands = " ".join(str(role.command or self.command) for role in roles)
+        is_elastic = any(role.replicas.low < role.replicas.high for role in roles)
+        return is_elastic and not self.ray and _TORCHRUN.search(commands) is not None
 
     @property
     def has_image(self) -> bool:

@@ -24,6 +24,7 @@ from tidecell.specs.containers import CONTAINER_FIELDS, Image, PodTemplate, Pull
 from tidecell.specs.errors import quote
 from tidecell.specs.jobs import MAX_REPLICAS, Environment, Job, Replicas, Resources
 from tidecell.specs.quantities import Amount, Count, Fraction, Range, Seconds, Size
+from tidecell.specs.ray import RAY_FIELDS, Digest, RuntimeEnv
 
 PRIORITY_OF_TIER: dict[str, Priority] = {"gold": "P0", "silver": "P1", "bronze": "P2"}
 BUILT_IN_SIGNALS = ("requests", "in_flight", "cpu", "gpu")
@@ -92,6 +93,9 @@ class _Online(Spec):
     pull_secrets: PullSecrets = ()
     volumes: Volumes = Field(default_factory=dict)
     pod: PodTemplate = Field(default_factory=dict)
+    runtime_env: RuntimeEnv = Field(default_factory=dict)
+    upload: bool = True
+    archive: Digest | None = None
 
     @property
     def has_image(self) -> bool:
@@ -162,7 +166,8 @@ class Service(_Online):
         """What the engine places and a back end runs, for so many of its replicas."""
         shared = ("name", "tenant", "pool", "command", "workdir", "resources", "selector")
         placing = ("datasets", "strategy", "borrow")
-        fields = {key: getattr(self, key) for key in (*shared, *placing, *CONTAINER_FIELDS)}
+        hosting = (*CONTAINER_FIELDS, *RAY_FIELDS)
+        fields = {key: getattr(self, key) for key in (*shared, *placing, *hosting)}
         if self.adopt:
             fields["command"] = ("adopt", *self.adopt.target())  # A back end reads `adopt` itself.
         return Job.model_construct(
@@ -193,7 +198,13 @@ class Service(_Online):
         if self.whole_cores and not self.resources.cpu:
             raise ValueError("whole_cores needs resources.cpu, to say how many")
         if self.adopt:
-            unset = {"command": None, "image": None, "pull_secrets": (), "volumes": {}, "pod": {}}
+            unset: dict[str, object] = {
+                "command": None,
+                "image": None,
+                "pull_secrets": (),
+                "volumes": {},
+                "pod": {},
+            }
             fixed = (
                 unset
                 | {"whole_cores": False}

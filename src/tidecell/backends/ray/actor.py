@@ -1,0 +1,184 @@
+"""The one actor on each node. Replicas outlive it, and it adopts them when Ray restarts it."""
+
+import asyncio
+import os
+import shutil
+import time
+from contextlib import suppress
+from importlib.metadata import version
+
+from platformdirs import user_state_path
+
+from tidecell.backends.ray import raylet
+from tidecell.backends.ray.protocol import Description, Errand, News
+from tidecell.backends.ray.sites import Sites
+from tidecell.messages.inputs import Cause, Exited, Fetched, Started
+from tidecell.messages.signals import Check, NodeSignals
+from tidecell.node.logs import whole_entries
+from tidecell.node.machine import describe_machine
+from tidecell.node.ports import Ports
+from tidecell.node.station import Station
+from tidecell.specs import Dataset
+
+_LONGEST_POLL, _LOOK_EVERY = 5.0, 0.1
+_OUTPUT_AT_ONCE = 2**22
+_PATIENCE = 60.0  # Without a word from the server, after which no replica is held back.
+
+
+class NodeActor:
+    """Each call may be repeated. Ray runs them all in one event loop."""
+
+    def __init__(self, node: str, identity: str, host: str, gpus: int) -> None:
+        self._node, self._identity, self._host, self._gpu_count = node, identity, host, gpus
+        self._folder = user_state_path("tidecell-node") / identity / node
+        self._ports = Ports(host=host)
+        self._began, self._changes = time.time(), 0
+        self._states: dict[str, Started | Exited | None] = {}
+        self._preparing: dict[str, asyncio.Task[None]] = {}
+        self._fetched: dict[str, Fetched] = {}
+        self._opened: Station | None = None
+        self._lapse: asyncio.TimerHandle | None = None
+
+    async def describe(self) -> Description:
+        self._station.survey()
+        gpus, ids = self._gpus
+        found = describe_machine(gpus, self._folder)
+        levels = {name: [*map(list, cells)] for name, cells in found.groups().items()}
+        sizes = found.gpu_model, found.gpu_memory, found.disk
+        return Description(version("tidecell"), self._identity, *sizes, levels, found.custom, ids)
+
+    async def ports(self, count: int) -> list[int]:
+        return [self._ports.free() for _ in range(count)]
+
+    async def launch(self, errand: Errand, archive: bytes | None) -> None:
+        station, attempt = self._station, errand.launch.attempt
+        if attempt not in self._states:
+            self._set(attempt, None)
+            self._preparing[attempt] = asyncio.create_task(self._start(station, errand, archive))
+
+    async def stop(self, attempt: str, grace: float) -> None:
+        if attempt in self._station.attempts:
+            self._station.attempts.stop(attempt, grace)
+        elif not isinstance(self._states.get(attempt), Exited):
+            self._give_up_preparing(attempt)
+            self._set(attempt, Exited(attempt, Cause.STOPPED, None))
+
+    async def release(self, attempt: str) -> None:
+        self._give_up_preparing(attempt)
+        self._station.attempts.release(attempt)
+        self._states.pop(attempt, None)
+        await self._sites.release(attempt)
+
+    async def news(self, known: tuple[float, int], offsets: dict[str, int]) -> News:
+        """It waits a while for there to be any."""
+        station, loop = self._station, asyncio.get_running_loop()
+        if self._lapse:
+            self._lapse.cancel()
+        self._lapse = loop.call_later(_PATIENCE, station.throttle, {})
+        until = loop.time() + _LONGEST_POLL
+        while True:
+            output, states = self._output(offsets), dict(self._states)
+            if output or known != (self._began, self._changes) or loop.time() >= until:
+                break
+            self._changed.clear()
+            with suppress(TimeoutError):
+                await asyncio.wait_for(
+                    self._changed.wait(), _LOOK_EVERY if states else _LONGEST_POLL
+                )
+        for attempt in output:
+            # Its exit is told once all its output has been.
+            if isinstance(states[attempt], Exited):
+                states[attempt] = None
+        now = (self._began, -1 if output else self._changes)
+        return News(now, states, output, station.fetching(), list(self._fetched.values()))
+
+    async def fetch(self, dataset: Dataset) -> None:
+        self._fetched.pop(dataset.name, None)
+        self._station.fetch(dataset, raylet.environment())
+        self._touch()
+
+    async def cancel_fetch(self, dataset: str) -> None:
+        self._station.cancel_fetch(dataset)
+
+    async def throttle(self, quotas: dict[str, float]) -> None:
+        self._station.throttle(quotas)
+
+    async def measure(self) -> tuple[NodeSignals, list[Check]]:
+        signals = await self._station.measure()
+        return signals, [*self._station.checks(), self._priority]
+
+    async def discard(self, workload: int) -> None:
+        await asyncio.to_thread(shutil.rmtree, self._folder / "jobs" / str(workload), True)
+
+    async def restart(self) -> None:
+        """For Ray to start it anew. An orderly exit would have Ray kill its children."""
+        os._exit(1)
+
+    async def retire(self) -> None:
+        for attempt in list(self._states):
+            await self.release(attempt)
+        for dataset in self._station.fetching():
+            self._station.cancel_fetch(dataset)
+        while self._station.attempts.confinements():
+            await asyncio.sleep(_LOOK_EVERY)
+
+    @property
+    def _station(self) -> Station:
+        """It is built at the first call, since Ray runs no event loop for the constructor."""
+        if not self._opened:
+            self._folder.mkdir(parents=True, exist_ok=True)
+            self._folder.chmod(0o700)
+            self._changed = asyncio.Event()
+            self._priority = raylet.regain_priority()
+            self._gpus = raylet.gpus_of(self._gpu_count)
+            self._sites = Sites(self._folder, self._identity, self._host)
+            self._opened = Station(
+                self._node, self._folder, self._gpus[0], self._tell, raylet.pid()
+            )
+            for attempt in self._opened.attempts.names():
+                self._states[attempt] = None
+                self._opened.attempts.report(attempt)
+            self._sites.sweep(kept=self._states)
+        return self._opened
+
+    async def _start(self, station: Station, errand: Errand, archive: bytes | None) -> None:
+        attempt = errand.launch.attempt
+        try:
+            site = await self._sites.prepare(errand, archive)
+        except Exception as error:
+            self._sites.note(errand.launch, f"cannot prepare it: {error}")
+            is_own = not isinstance(error, OSError)
+            self._tell(
+                Exited(attempt, *((Cause.EXITED, 126) if is_own else (Cause.NODE_FAULT, None)))
+            )
+        else:
+            station.start(errand.launch, lambda: site)
+        finally:
+            self._preparing.pop(attempt, None)
+
+    def _give_up_preparing(self, attempt: str) -> None:
+        if task := self._preparing.pop(attempt, None):
+            task.cancel()
+
+    def _output(self, offsets: dict[str, int]) -> dict[str, bytes]:
+        """An attempt with no offset is new to the server, which has then copied none of it."""
+        # Each gets a part, so that one that floods its log holds up no other.
+        most = max(2**20, _OUTPUT_AT_ONCE // (len(self._states) or 1))
+        logs = ((attempt, self._sites.log_of(attempt)) for attempt in self._states)
+        found = ((name, whole_entries(log, offsets.get(name, 0), most)) for name, log in logs)
+        return {attempt: data for attempt, data in found if data}
+
+    def _tell(self, message: Started | Exited | Fetched) -> None:
+        if isinstance(message, Fetched):
+            self._fetched[message.dataset] = message
+            self._touch()
+        elif message.attempt in self._states and message != self._states[message.attempt]:
+            self._set(message.attempt, message)
+
+    def _set(self, attempt: str, state: Started | Exited | None) -> None:
+        self._states[attempt] = state
+        self._touch()
+
+    def _touch(self) -> None:
+        self._changes += 1
+        self._changed.set()

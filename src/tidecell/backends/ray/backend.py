@@ -1,0 +1,242 @@
+"""The Ray back end: its parts, and each node's conversation with its actor."""
+
+import asyncio
+import logging
+import shutil
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+
+import ray
+from ray.exceptions import RayError
+
+from tidecell.backends.admission import refuse_foreign, with_head
+from tidecell.backends.archives import Archives
+from tidecell.backends.chores import Chores
+from tidecell.backends.protocol import AnyKind, Books, Tell
+from tidecell.backends.ray.admission import check
+from tidecell.backends.ray.grants import Grants
+from tidecell.backends.ray.links import GoneError, Link
+from tidecell.backends.ray.membership import Membership
+from tidecell.backends.ray.protocol import NAMESPACE, News
+from tidecell.backends.ray.replicas import Replicas
+from tidecell.messages.actions import CancelFetch, Fetch, Launch, Stop, Throttle
+from tidecell.messages.records import Snapshot, WorkloadRecord
+from tidecell.messages.signals import Check, NodeSignals
+from tidecell.messages.states import FINISHED
+from tidecell.node.logs import Excerpt, read_log
+from tidecell.node.meetings import Meetings
+from tidecell.node.ports import Ports
+from tidecell.specs import Configuration, InputError, Runnable
+
+_TIME_TO_GREET, _TIME_TO_MEASURE, _TIME_TO_ANSWER = 60.0, 5.0, 30.0
+_TRY_AGAIN = 0.5
+_SWEEP_EVERY = 3600.0
+
+_log = logging.getLogger(__name__)
+
+
+def connect_to(address: str) -> None:
+    """It blocks, and must be called from the main thread."""
+    if "://" in address or address == "local":
+        raise InputError("--ray-address is `auto`, or the HOST:PORT of a running cluster's head")
+    try:
+        ray.init(address, namespace=NAMESPACE, log_to_driver=False, configure_logging=False)
+    except (ConnectionError, RuntimeError, ValueError, RayError) as error:
+        raise InputError(f"cannot join the Ray cluster at {address}: {error}") from None
+
+
+class RayBackend:
+    """Build it inside the event loop once Ray is connected, and `open` it before any batch."""
+
+    def __init__(
+        self,
+        folder: Path,
+        identity: str,
+        selector: dict[str, str],
+        checkpoints: Path | None,
+        tell: Tell,
+    ) -> None:
+        self.steward = self
+        self.archives = Archives(folder / "archives")
+        self._tell = tell
+        self._checkpoints = checkpoints / identity if checkpoints else None
+        self._loop = asyncio.get_running_loop()
+        self._chores = chores = Chores()
+        self._membership = Membership(identity, selector, chores, self._attend)
+        self._links, self.hardware = self._membership.links, self._membership.hardware
+        host = ray.util.get_node_ip_address()
+        self._meetings = Meetings(folder / "running/meetings", host, Ports(host=host))
+        shared = str(checkpoints) if checkpoints else None
+        self._replicas = Replicas(
+            folder, self._links, self.archives, self._meetings, shared, chores, tell
+        )
+        self._grants = Grants(self._membership, chores, tell)
+        self._knows_records = asyncio.Event()
+        self._fetches: dict[tuple[str, str], tuple[Fetch, bool]] = {}  # With whether it was sent.
+        self._archives_used: dict[int, str | None] = {}
+        self._swept_at = 0.0
+
+    async def open(self, snapshot: Snapshot, wake: Callable[[], None]) -> list[Link]:
+        """`wake` asks for a batch. It waits a while for the nodes to be ready, and returns them."""
+        self._membership.wake = wake
+        others = await self._membership.open(snapshot.configuration)
+        self._grants.adopt({words[1]: group for words, group, _ in others}, snapshot.workloads)
+        self.restored(snapshot)
+        self._knows_records.set()
+        self._chores.start(self._membership.run())
+        self._chores.start(self._grants.watch_drivers())
+        with suppress(TimeoutError):
+            async with asyncio.timeout(_TIME_TO_GREET):
+                while any(link.is_starting for link in self._links.values()):
+                    await asyncio.sleep(0.02)
+        return list(self._links.values())
+
+    async def close(self, give_back: bool) -> None:
+        """Replicas go on and nodes stay held, unless they are given back to Ray."""
+        await self._chores.close()
+        self._meetings.close()
+        if give_back:
+            await self._membership.give_back()
+
+    def restored(self, snapshot: Snapshot) -> None:
+        self._membership.restored()
+        self._take(snapshot.workloads)
+
+    def sync(self, books: Books) -> None:
+        self._membership.sync(books)
+
+    def stored(self, books: Books, records: list[WorkloadRecord]) -> None:
+        self._take(records)
+        if books.now > self._swept_at + _SWEEP_EVERY:
+            self._swept_at = books.now
+            revisions = (each for record in books.services() for each in record.revisions)
+            self.archives.sweep(
+                {*self._archives_used.values(), *(r.service.archive for r in revisions)}
+            )
+
+    def admit(self, document: AnyKind, configuration: Configuration) -> AnyKind:
+        refuse_foreign(document, "ray")
+        if isinstance(document, Runnable):
+            check(document, self.archives)
+        return with_head(document)
+
+    def launch(self, launch: Launch, environment: dict[str, str] | None) -> None:
+        if launch.job.driver:
+            self._grants.launch(launch)
+        else:
+            self._replicas.launch(launch, environment)
+
+    def stop(self, stop: Stop) -> None:
+        (self._grants if stop.attempt in self._grants.attempts else self._replicas).stop(stop)
+
+    def fetch(self, fetch: Fetch) -> None:
+        async def send() -> None:
+            await self._ask(fetch.node, "fetch", fetch.dataset)
+            if key in self._fetches:
+                self._fetches[key] = fetch, True
+
+        self._fetches[key := (fetch.node, fetch.dataset.name)] = fetch, False
+        self._chores.start(send())
+
+    def cancel_fetch(self, cancel: CancelFetch) -> None:
+        self._fetches.pop((cancel.node, cancel.dataset), None)
+        self._chores.start(self._ask(cancel.node, "cancel_fetch", cancel.dataset))
+
+    def survey(self) -> frozenset[str]:
+        return frozenset(self._replicas.survey() | self._grants.survey())
+
+    def release(self, attempt: str) -> None:
+        (self._grants if attempt in self._grants.attempts else self._replicas).release(attempt)
+
+    def read_log(self, workload: int, offset: int) -> Excerpt:
+        return read_log(self._replicas.home(workload) / "log", offset)
+
+    def throttle(self, throttle: Throttle) -> None:
+        self._chores.start(self._ask(throttle.node, "throttle", throttle.quotas))
+
+    async def measure(self) -> list[NodeSignals]:
+        links = [link for link in self._links.values() if not link.fault]
+        return [each for each in await asyncio.gather(*map(self._measure, links)) if each]
+
+    def checks(self, node: str) -> list[Check]:
+        link = self._links.get(node)
+        fault = link.fault if link else "the node has left Ray"
+        return [
+            Check("Node actor", not fault, fault or "it answers"),
+            *(link.checks if link else ()),
+        ]
+
+    def checkpoint_dir(self, workload: int) -> str:
+        root = self._checkpoints or Path("(on each node) jobs")
+        return str(root / str(workload) / "checkpoint")
+
+    def discard(self, workload: int) -> None:
+        def on_the_nodes() -> None:
+            for node in self._links:
+                self._chores.start(self._ask(node, "discard", workload))
+
+        shutil.rmtree(self._replicas.home(workload), ignore_errors=True)
+        if self._checkpoints:
+            shutil.rmtree(self._checkpoints / str(workload), ignore_errors=True)
+        else:
+            self._loop.call_soon_threadsafe(on_the_nodes)
+
+    def _take(self, records: list[WorkloadRecord]) -> None:
+        for record in records:
+            (self._grants if record.job.driver else self._replicas).stored(record)
+            self._archives_used[record.id] = record.job.archive
+            if record.state in FINISHED:
+                del self._archives_used[record.id]
+
+    async def _attend(self, link: Link) -> None:
+        await self._knows_records.wait()
+        known = (0.0, 0)
+        while True:
+            try:
+                if link.fault:
+                    await link.greet()
+                    self._set_fault(link, "")
+                sent = [f for (n, _), (f, was) in self._fetches.items() if was and n == link.name]
+                news = await asyncio.wait_for(
+                    self._replicas.hear_from(link, known), _TIME_TO_ANSWER
+                )
+                known = news.version
+                self._follow_fetches(sent, news)
+            except (RayError, TimeoutError) as error:
+                lines = str(error).strip().splitlines() or ["its actor does not answer"]
+                self._set_fault(link, lines[-1])
+                await asyncio.sleep(_TRY_AGAIN)
+
+    def _set_fault(self, link: Link, fault: str) -> None:
+        if fault and fault != link.fault:
+            _log.warning("nothing new can start on %s: %s", link.name, fault)
+        link.fault = fault
+        self._membership.wake()
+
+    def _follow_fetches(self, sent: list[Fetch], news: News) -> None:
+        ended = {each.dataset: each for each in news.fetched}
+        for fetch in sent:
+            key = fetch.node, fetch.dataset.name
+            if key in self._fetches and key[1] in ended:
+                del self._fetches[key]
+                self._tell(ended[key[1]])
+            elif key in self._fetches and key[1] not in news.fetching:
+                self.fetch(fetch)
+
+    async def _measure(self, link: Link) -> NodeSignals | None:
+        try:
+            answer = await asyncio.wait_for(link.try_call("measure"), _TIME_TO_MEASURE)
+        except (GoneError, RayError, TimeoutError):
+            return None
+        signals: NodeSignals = answer[0]
+        link.checks = answer[1]
+        granted = {gpu for gpus in link.granted_gpus.values() for gpu in gpus}
+        for gpu in signals.gpus:
+            gpu.outside_memory = 0 if gpu.gpu in granted else gpu.outside_memory
+        return signals
+
+    async def _ask(self, node: str, method: str, *arguments: object) -> None:
+        if link := self._links.get(node):
+            with suppress(GoneError):
+                await link.call(method, *arguments)

@@ -1,0 +1,110 @@
+"""The server's side of each node: its actor and its holds."""
+
+import asyncio
+from dataclasses import dataclass
+from importlib.metadata import version
+from typing import Any
+
+import ray
+from ray.exceptions import ActorDiedError, RayError, RayTaskError
+
+from tidecell.backends.ray.actor import NodeActor
+from tidecell.backends.ray.holds import GPU, Holds
+from tidecell.backends.ray.protocol import NAMESPACE, NODE_ID, Description
+from tidecell.messages.signals import Check
+
+_TRY_AGAIN = 0.25
+_STARTING = "its actor has yet to start"
+_VERSION = version("tidecell")
+
+
+class GoneError(Exception):
+    """The node has left."""
+
+
+@dataclass(slots=True, frozen=True)
+class RayNode:
+    id: str
+    name: str  # The one that it would like.
+    host: str
+    resources: dict[str, float]  # Those that work can use up.
+    labels: dict[str, str]
+
+
+class Link:
+    def __init__(self, name: str, node: RayNode, identity: str, holds: Holds) -> None:
+        self.name = name
+        self.node = node
+        self.holds = holds
+        self.description: Description | None = None
+        self.fault = _STARTING  # Empty while that answers.
+        self.checks: list[Check] = []
+        self.outside: tuple[dict[str, float], tuple[int, ...]] | None = None  # Once it is known.
+        self.granted_gpus: dict[str, tuple[int, ...]] = {}  # By attempt.
+        self.is_gone = False
+        self._identity = identity
+        self._actor: Any = None
+        self._starting = asyncio.Lock()
+
+    @property
+    def is_starting(self) -> bool:
+        return self.fault == _STARTING or (not self.fault and self.outside is None)
+
+    async def call(self, method: str, *arguments: Any) -> Any:
+        """Until it is answered. Raises GoneError, or what the method itself raised."""
+        while True:
+            try:
+                return await self.try_call(method, *arguments)
+            except RayTaskError:
+                raise
+            except RayError:
+                await asyncio.sleep(_TRY_AGAIN)
+
+    async def try_call(self, method: str, *arguments: Any) -> Any:
+        if self.is_gone:
+            raise GoneError
+        actor = self._actor or await self._find_actor()
+        try:
+            return await getattr(actor, method).remote(*arguments)
+        except ActorDiedError:
+            if self._actor is actor:
+                self._actor = None
+            raise
+
+    async def greet(self) -> None:
+        """Raises RayError if the actor does not answer, or is not one that will do."""
+        found: Description = await self.try_call("describe")
+        if found.identity != self._identity:
+            raise RayError("a Tidecell with another state folder holds it")
+        if found.version != _VERSION:
+            self._actor.restart.remote()
+            await asyncio.sleep(10)
+            raise RayError(f"it has Tidecell {found.version}, and the server has {_VERSION}")
+        self.description = found
+
+    async def close(self, retire: bool) -> None:
+        """With `retire`, the node is still there, and is given back to Ray."""
+        actor, self.is_gone = self._actor, True
+        if actor and self.description:
+            if retire:
+                await asyncio.wait([actor.retire.remote().as_future()], timeout=30)
+            await asyncio.to_thread(ray.kill, actor)
+        async with self.holds.lock:
+            await self.holds.clear()
+
+    async def _find_actor(self) -> Any:
+        options = {
+            "name": f"node {self.node.id}",
+            "namespace": NAMESPACE,
+            "lifetime": "detached",
+            "get_if_exists": True,
+            "max_restarts": -1,
+            "num_cpus": 0,
+            "label_selector": {NODE_ID: self.node.id},
+        }
+        arguments = self.name, self._identity, self.node.host, int(self.node.resources.get(GPU, 0))
+        async with self._starting:
+            if not self._actor:
+                make = ray.remote(NodeActor).options(**options).remote
+                self._actor = await asyncio.to_thread(make, *arguments)
+        return self._actor

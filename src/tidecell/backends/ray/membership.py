@@ -1,0 +1,233 @@
+"""Following Ray's nodes as they join and leave, holding them, and telling the core."""
+
+import asyncio
+import logging
+import re
+from collections.abc import Callable, Coroutine
+from contextlib import suppress
+from math import ceil, floor, inf
+from typing import Any
+
+import ray
+from ray._private.state import available_resources_per_node
+from ray.exceptions import RayError
+
+from tidecell.backends.chores import Chores
+from tidecell.backends.discovered import DiscoveredHardware, Machine
+from tidecell.backends.protocol import Books
+from tidecell.backends.ray import groups
+from tidecell.backends.ray.holds import CPU, GPU, Hold, Holds
+from tidecell.backends.ray.links import Link, RayNode
+from tidecell.backends.ray.protocol import NODE_ID, Description
+from tidecell.messages.inputs import NodeReport
+from tidecell.specs import Configuration
+from tidecell.specs.base import DEFAULT_POOL
+from tidecell.specs.hardware import BUILT_IN_RESOURCES, MAX_GPUS_IN_NODE
+
+_ADVICE = (
+    "on Ray nodes are discovered: start them with the labels tidecell.io/pool, /rack and /type"
+)
+_LOOK_EVERY, _TRY_AGAIN = 1.0, 30.0
+_NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9._-]{0,127}")
+_NOT_USED_UP = ("object_store_memory", *(name for name in BUILT_IN_RESOURCES if name != "memory"))
+
+_log = logging.getLogger(__name__)
+
+
+class Membership:
+    def __init__(
+        self,
+        identity: str,
+        selector: dict[str, str],
+        chores: Chores,
+        attend: Callable[[Link], Coroutine[Any, Any, None]],
+    ) -> None:
+        """`attend` follows a node's replicas for as long as it is there."""
+        self.prefix = f"tidecell {identity}"  # Of its placement groups' names.
+        self.links: dict[str, Link] = {}
+        self.hardware = DiscoveredHardware(self._machines, _ADVICE)
+        self.wake: Callable[[], None] = lambda: None
+        self._identity = identity
+        self._selector = selector
+        self._chores = chores
+        self._attend = attend
+        self._known = Configuration()
+        self._tasks: dict[Link, asyncio.Task[None]] = {}
+        self._told: dict[str, NodeReport] = {}
+        self._adopted: object = None
+        self._adopt_at = 0.0
+
+    async def open(self, known: Configuration) -> list[tuple[list[str], Any, dict[str, Any]]]:
+        """Take over the holds of an earlier server. Returns its other placement groups."""
+        self._known = known
+        await self._look_at_nodes()
+        by_id, stale, others = {link.node.id: link for link in self.links.values()}, [], []
+        for words, group, row in await asyncio.to_thread(list, groups.named(self.prefix)):
+            if words[0] != "hold":
+                others.append((words, group, row))
+            elif (link := by_id.get(words[1])) and row["state"] == "CREATED":
+                ((resource, amount),) = row["bundles"][0].items()
+                link.holds.holds.append(Hold(group, resource, amount))
+            else:
+                stale.append(group)
+        await asyncio.to_thread(groups.remove, stale)
+        return others
+
+    async def run(self) -> None:
+        while True:
+            try:
+                await self._look_at_nodes()
+                await self._hold_what_is_free()
+            except RayError as error:
+                _log.warning("cannot ask Ray about its nodes: %s", error)
+            is_settled = all(link.outside is not None for link in self.links.values())
+            await asyncio.sleep(_LOOK_EVERY if is_settled else _LOOK_EVERY / 10)
+
+    async def give_back(self) -> None:
+        await asyncio.gather(*(link.close(retire=True) for link in self.links.values()))
+
+    async def settle(self, link: Link, available: dict[str, float] | None = None) -> None:
+        """Hold what is missing, and note what could not be. The caller has the lock."""
+        if link.is_gone or not link.description:
+            return
+        await link.holds.fill(available)
+        missing, numbers = link.holds.missing(), link.description.gpu_ids
+        lacking: tuple[int, ...] = ()
+        if missing.pop(GPU, 0):
+            ours = {numbers.get(each) for each in await link.holds.gpu_ids()}
+            ours.update(*link.granted_gpus.values())
+            lacking = tuple(gpu for gpu in range(_gpus_of(link.node)) if gpu not in ours)
+        if link.outside != (missing, lacking):
+            link.outside = missing, lacking
+            self.wake()
+
+    def restored(self) -> None:
+        self._told.clear()
+        self._adopted = None
+
+    def sync(self, books: Books) -> None:
+        before = self._known = books.configuration
+        # A node that Ray has replaced under the same name has lost its work too.
+        for name, node in before.nodes.items():
+            if name not in self.links or self.links[name].node.id != node.labels.get(NODE_ID):
+                self._report(books, NodeReport(name, "lost"))
+        described = [(link.node.id, link.description) for link in self.links.values()]
+        if described != self._adopted or books.now >= self._adopt_at:
+            self._adopted = described
+            self._adopt_at = inf if self.hardware.adopt(books) else books.now + _TRY_AGAIN
+        self._known = books.configuration
+        self._told = {name: told for name, told in self._told.items() if name in self._known.nodes}
+        for name, link in self.links.items():
+            known = self._known.nodes.get(name)
+            if known and known.labels.get(NODE_ID) == link.node.id:
+                self._report(books, self._report_of(link))
+
+    def _report(self, books: Books, report: NodeReport) -> None:
+        if report != self._told.get(report.node):
+            books.accept(report)
+            self._told[report.node] = report
+
+    def _report_of(self, link: Link) -> NodeReport:
+        if link.fault or link.outside is None:
+            return NodeReport(link.name, "unready")
+        (missing, gpus), has = link.outside, _room_of(link.node.resources, floor)
+        node_type = self._known.node_types[self._known.nodes[link.name].type]
+        least = {"cpu": round(node_type.cpu * 1000), "memory": node_type.memory, **node_type.custom}
+        # A node that is larger than its type has that much to spare.
+        used = {
+            n: v - (has.get(n, 0) - least.get(n, 0)) for n, v in _room_of(missing, ceil).items()
+        }
+        amounts = {name: amount for name, amount in used.items() if amount > 0}
+        return NodeReport(link.name, "ready", len(gpus), amounts, gpus)
+
+    async def _look_at_nodes(self) -> None:
+        rows = [row for row in await asyncio.to_thread(ray.nodes) if row["Alive"]]
+        nodes = {node.id: node for node in map(_node_of, rows) if self._manages(node)}
+        for link in [link for link in self.links.values() if link.node.id not in nodes]:
+            del self.links[link.name]
+            self._tasks.pop(link).cancel()
+            self._chores.start(link.close(retire=False))
+            self.wake()
+        names = {node.labels.get(NODE_ID): name for name, node in self._known.nodes.items()}
+        new = nodes.keys() - {link.node.id for link in self.links.values()}
+        for id_ in sorted(new, key=lambda id_: (id_ not in names, id_)):
+            node = nodes[id_]
+            name = names.get(id_, node.name)
+            name = f"{name}-{id_[:6]}" if name in self.links else name
+            holds = Holds(self.prefix, id_, node.resources)
+            link = self.links[name] = Link(name, node, self._identity, holds)
+            self._tasks[link] = self._chores.start(self._attend(link))
+
+    async def _hold_what_is_free(self) -> None:
+        links = [link for link in self.links.values() if link.description]
+        if not (
+            short := [link for link in links if link.outside != ({}, ()) or link.holds.missing()]
+        ):
+            return
+        available = await asyncio.to_thread(available_resources_per_node)
+
+        async def settle(link: Link) -> None:
+            if not link.holds.lock.locked():
+                async with link.holds.lock:
+                    with suppress(TimeoutError):
+                        await self.settle(link, available.get(link.node.id, {}))
+
+        await asyncio.gather(*map(settle, short))
+
+    def _manages(self, node: RayNode) -> bool:
+        return CPU in node.resources and self._selector.items() <= node.labels.items()
+
+    def _machines(self) -> dict[str, Machine]:
+        machines = {}
+        for name, link in self.links.items():
+            if description := link.description or self._last_description(link):
+                machines[name] = _machine(link.node, description)
+        return machines
+
+    def _last_description(self, link: Link) -> Description | None:
+        if not (node := self._known.nodes.get(link.name)):
+            return None
+        known = self._known.node_types[node.type]
+        mig = {name: count for name, count in known.custom.items() if name.startswith("mig-")}
+        return Description("", "", known.gpu_model, known.gpu_memory, known.disk, mig=mig)
+
+
+def _node_of(row: dict[str, Any]) -> RayNode:
+    host, stated = row["NodeManagerAddress"], row["NodeName"]
+    name = re.sub(r"[^A-Za-z0-9._-]", "-", stated if stated != host else row["NodeManagerHostname"])
+    resources = {
+        name: amount
+        for name, amount in row["Resources"].items()
+        if _NAME.fullmatch(name) and name not in _NOT_USED_UP and "_group_" not in name and amount
+    }
+    return RayNode(row["NodeID"], name or host, host, resources, dict(row["Labels"]))
+
+
+def _gpus_of(node: RayNode) -> int:
+    return min(MAX_GPUS_IN_NODE, int(node.resources.get(GPU, 0)))
+
+
+def _room_of(resources: dict[str, float], rounded: Callable[[float], int]) -> dict[str, int]:
+    """In the core's names and units."""
+    room = {name: rounded(amount) for name, amount in resources.items() if name not in (CPU, GPU)}
+    return room | ({"cpu": round(resources[CPU] * 1000)} if CPU in resources else {})
+
+
+def _machine(node: RayNode, description: Description) -> Machine:
+    def label(key: str) -> str | None:
+        value = node.labels.get(f"tidecell.io/{key}", "")
+        return value if _NAME.fullmatch(value) else None
+
+    room = _room_of(node.resources, floor) | {"disk": description.disk} | description.mig
+    return Machine(
+        pool=label("pool") or DEFAULT_POOL,
+        rack=label("rack"),
+        labels=node.labels,
+        type=label("type"),
+        gpu=_gpus_of(node),
+        gpu_model=description.gpu_model,
+        gpu_memory=description.gpu_memory,
+        size=(room["cpu"], room.get("memory", 0)),
+        room=dict(sorted(room.items())),
+        levels=description.levels,
+    )

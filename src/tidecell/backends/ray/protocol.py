@@ -1,0 +1,42 @@
+"""What the server and a node's actor tell each other."""
+
+from dataclasses import dataclass, field
+
+from tidecell.messages.actions import Launch
+from tidecell.messages.inputs import Exited, Fetched, Started
+from tidecell.specs import FromFile, FromSecret
+
+NAMESPACE = "tidecell"
+NODE_ID = "ray.io/node-id"
+
+
+@dataclass(slots=True)
+class Description:
+    version: str
+    identity: str  # Of the store that it works for.
+    gpu_model: str = ""
+    gpu_memory: int = 0
+    disk: int = 0
+    levels: dict[str, list[list[int]]] = field(default_factory=dict)
+    mig: dict[str, int] = field(default_factory=dict)
+    gpu_ids: dict[str, int] = field(default_factory=dict)  # For each of Ray's, Tidecell's number.
+
+
+@dataclass(slots=True)
+class Errand:
+    launch: Launch
+    variables: dict[str, str | FromFile | FromSecret]
+    addresses: dict[str, list[str]]
+    port: int
+    checkpoints: str | None  # A folder that every node sees.
+
+
+@dataclass(slots=True)
+class News:
+    """All that holds now, so that none is the worse for having been missed."""
+
+    version: tuple[float, int]
+    attempts: dict[str, Started | Exited | None]  # None if there is nothing to tell yet.
+    output: dict[str, bytes]  # Whole entries of each log, from the offset that was asked for.
+    fetching: list[str]
+    fetched: list[Fetched]

@@ -1,0 +1,210 @@
+"""Each attempt's process on its node, followed from its launch until the store has its exit."""
+
+import asyncio
+import json
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+from weakref import WeakValueDictionary
+
+from ray.exceptions import RayError
+
+from tidecell.backends.archives import Archives
+from tidecell.backends.chores import Chores
+from tidecell.backends.environment import variables_of
+from tidecell.backends.protocol import Tell
+from tidecell.backends.ranks import Meeting
+from tidecell.backends.ray.links import GoneError, Link
+from tidecell.backends.ray.protocol import Errand, News
+from tidecell.messages.actions import Launch, Stop
+from tidecell.messages.inputs import Cause, Exited, Started
+from tidecell.messages.records import WorkloadRecord
+from tidecell.messages.states import Phase
+from tidecell.node import logs
+from tidecell.node.meetings import Meetings
+
+_Place = tuple[str, int, str]  # A role, an index and a node.
+
+
+@dataclass(slots=True, eq=False)
+class _Attempt:
+    workload: int
+    node: str
+    is_sent: bool  # Its node must know it.
+    sending: asyncio.Task[None] | None = None
+    told: Started | Exited | None = None
+    copied: int = 0  # Bytes of its log.
+
+
+class Replicas:
+    def __init__(
+        self,
+        folder: Path,
+        links: dict[str, Link],
+        archives: Archives,
+        meetings: Meetings,
+        checkpoints: str | None,
+        chores: Chores,
+        tell: Tell,
+    ) -> None:
+        self.attempts: dict[str, _Attempt] = {}
+        self._folder = folder
+        self._links = links
+        self._archives = archives
+        self._meetings = meetings
+        self._checkpoints = checkpoints
+        self._chores = chores
+        self._tell = tell
+        self._on: dict[str, set[str]] = {}
+        self._places: dict[int, list[_Place]] = {}  # Of each job's gang.
+        self._numbering = WeakValueDictionary[int, asyncio.Lock]()
+
+    def home(self, workload: int) -> Path:
+        return self._folder / "jobs" / str(workload)
+
+    def stored(self, record: WorkloadRecord) -> None:
+        workload = record.member.service if record.member else record.id
+        for each in record.replicas:
+            if each.attempt and each.attempt not in self.attempts:
+                attempt = _Attempt(workload, each.node, is_sent=each.phase is Phase.RUNNING)
+                with suppress(OSError, ValueError):
+                    attempt.copied = int(self._cursor(each.attempt, attempt).read_text())
+                self.attempts[each.attempt] = attempt
+                self._on.setdefault(each.node, set()).add(each.attempt)
+        self._places.pop(record.id, None)
+        gang = [(r.role, r.index, r.node) for r in record.replicas if not r.outcome]
+        if gang and not record.member:
+            self._places[record.id] = gang
+
+    def launch(self, launch: Launch, environment: dict[str, str] | None) -> None:
+        attempt = self.attempts[launch.attempt]
+        if attempt.told:
+            self._tell(attempt.told)
+        elif not attempt.sending:
+            gang = self._places.get(launch.workload, [])
+            attempt.sending = self._chores.start(self._launch(launch, environment, attempt, gang))
+
+    def stop(self, stop: Stop) -> None:
+        if attempt := self.attempts.get(stop.attempt):
+            self._chores.start(self._ask(attempt, "stop", stop.attempt, stop.grace))
+        else:
+            self._tell(Exited(stop.attempt, Cause.STOPPED, None))
+
+    def survey(self) -> set[str]:
+        for attempt in self.attempts.values():
+            if isinstance(attempt.told, Exited):
+                self._tell(attempt.told)
+        self._meetings.keep_for(self.attempts)
+        return set(self.attempts)
+
+    def release(self, name: str) -> None:
+        if attempt := self.attempts.pop(name, None):
+            self._on[attempt.node].discard(name)
+            self._cursor(name, attempt).unlink(missing_ok=True)
+            self._chores.start(self._ask(attempt, "release", name))
+            self._meetings.keep_for(self.attempts)
+
+    async def hear_from(self, link: Link, known: tuple[float, int]) -> News:
+        own = {name: self.attempts[name] for name in self._on.get(link.name, ())}
+        # Only what was sent before the question must be in the answer.
+        expected = {name for name, attempt in own.items() if attempt.is_sent}
+        offsets = {name: attempt.copied for name, attempt in own.items()}
+        news: News = await link.try_call("news", known, offsets)
+        for name, state in news.attempts.items():
+            attempt = self.attempts.get(name)
+            if not attempt or attempt.node != link.name:
+                await link.try_call("release", name)
+                continue
+            if data := news.output.get(name):
+                logs.append(self.home(attempt.workload) / "log", data)
+                attempt.copied += len(data)
+                with suppress(OSError):
+                    self._cursor(name, attempt).write_text(str(attempt.copied))
+            if state:
+                self._note(attempt, state)
+        for name in (expected - news.attempts.keys()) & self.attempts.keys():
+            self._note(self.attempts[name], Exited(name, Cause.LOST, None))
+        return news
+
+    def _note(self, attempt: _Attempt, state: Started | Exited) -> None:
+        if state != attempt.told and not isinstance(attempt.told, Exited):
+            attempt.told = state
+            self._tell(state)
+
+    async def _launch(
+        self,
+        launch: Launch,
+        environment: dict[str, str] | None,
+        attempt: _Attempt,
+        gang: list[_Place],
+    ) -> None:
+        try:
+            link, digest = self._link(launch.node), launch.job.archive
+            errand = await self._errand(link, launch, environment, gang)
+            archive = await asyncio.to_thread(self._archives.read, digest) if digest else None
+            await link.call("launch", errand, archive)
+            attempt.is_sent = True
+        except GoneError:
+            self._note(attempt, Exited(launch.attempt, Cause.LOST, None))
+        except (OSError, RayError) as error:
+            label, log = f"{launch.label} {launch.replica}", self.home(launch.workload) / "log"
+            logs.note(log, label, f"cannot launch it: {error}")
+            is_nodes = isinstance(error, RayError)
+            ending = (Cause.NODE_FAULT, None) if is_nodes else (Cause.EXITED, 126)
+            self._note(attempt, Exited(launch.attempt, *ending))
+
+    async def _errand(
+        self, link: Link, launch: Launch, environment: dict[str, str] | None, gang: list[_Place]
+    ) -> Errand:
+        own, host = (launch.role, launch.replica, launch.node), link.node.host
+        if sum(role.replicas.high for role in launch.job.all_roles().values()) == 1:
+            ports = {own: (await link.call("ports", 1))[0]}
+        else:
+            ports = await self._ports_of(launch, sorted({*gang, own}))
+        addresses: dict[str, list[str]] = {} if launch.revision else {r: [] for r in launch.peers}
+        for (role, _, node), port in ports.items() if addresses else ():
+            addresses[role].append(f"{self._link(node).node.host}:{port}")
+        meeting = None
+        if launch.job.needs_rendezvous:
+            log = self.home(launch.workload) / "log"
+            meeting = Meeting(self._meetings.address_for(launch.workload, log), host)
+        # Else a program that calls ray.init would join this cluster, outside what it was granted.
+        submitters = (environment or {}) | {"RAY_ADDRESS": "local"}
+        variables = variables_of(launch, submitters, addresses, meeting)
+        return Errand(launch, variables, addresses, ports[own], self._checkpoints)
+
+    async def _ports_of(self, launch: Launch, gang: list[_Place]) -> dict[_Place, int]:
+        """A file keeps them, so that all of a gang agree even if the server restarts."""
+        file = self.home(launch.workload) / "ports.json"
+        lock = self._numbering.setdefault(launch.workload, asyncio.Lock())
+        async with lock:
+            kept: dict[str, int] = {}
+            with suppress(FileNotFoundError, ValueError):
+                kept = json.loads(file.read_bytes())
+            keys = {place: f"{launch.restarts} {place}" for place in gang}
+            new: dict[str, list[str]] = {}
+            for place, key in keys.items():
+                if key not in kept:
+                    new.setdefault(place[2], []).append(key)
+            calls = (self._link(node).call("ports", len(own)) for node, own in new.items())
+            for own, ports in zip(new.values(), await asyncio.gather(*calls), strict=True):
+                kept |= dict(zip(own, ports, strict=True))
+            if new:
+                file.parent.mkdir(parents=True, exist_ok=True)
+                file.write_text(json.dumps({key: kept[key] for key in keys.values()}))
+        return {place: kept[key] for place, key in keys.items()}
+
+    async def _ask(self, attempt: _Attempt, method: str, *arguments: object) -> None:
+        if attempt.sending:
+            await asyncio.wait([attempt.sending])
+        with suppress(GoneError):  # Then the core is told that the node is lost.
+            await self._link(attempt.node).call(method, *arguments)
+            attempt.is_sent = True
+
+    def _link(self, node: str) -> Link:
+        if node not in self._links:
+            raise GoneError
+        return self._links[node]
+
+    def _cursor(self, name: str, attempt: _Attempt) -> Path:
+        return self.home(attempt.workload) / f"copied-{name}"

@@ -1,0 +1,124 @@
+"""`Client.map`: one command over many inputs, several to a job."""
+
+import re
+import shlex
+from collections import deque
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
+from itertools import islice
+from secrets import token_hex
+from typing import TYPE_CHECKING, Any
+
+from tidecell.client.errors import ServerError
+from tidecell.specs import InputError
+from tidecell.specs.errors import quote
+
+if TYPE_CHECKING:
+    from tidecell.client.client import Client
+
+_SECONDS_FOR_A_JOB = 10.0
+_MOST_BYTES = 100_000  # Linux takes no argument over 128 KiB.
+_PLACE = "{}"
+_QUOTED_PLACE = re.compile(r"""(["']?)\{\}\1""")
+
+
+class Mapper:
+    def __init__(
+        self,
+        client: "Client",
+        command: str | Sequence[str],
+        inputs: Iterable[object],
+        batch: int | None,
+        in_flight: int,
+        fields: dict[str, Any],
+    ) -> None:
+        if in_flight < 1 or (batch is not None and batch < 1):
+            raise InputError("batch and in_flight are at least 1")
+        if clash := fields.keys() & {"array", "replicas", "roles"}:
+            raise InputError(f"each job of a map has one replica, so leave {min(clash)} out")
+        self._client = client
+        self._command = command
+        self._inputs = iter(inputs)
+        self._is_fixed, self._size = batch is not None, batch or 1
+        self._in_flight = in_flight
+        self._fields = fields
+        self._mark = token_hex(8)
+        self._held: list[object] = []  # One that did not fit in the job before.
+        self._submitted = 0
+
+    def __iter__(self) -> Iterator[dict[str, Any]]:
+        flying: deque[tuple[int, list[object]]] = deque()
+        try:
+            while True:
+                while len(flying) < self._in_flight and (job := self._submit()):
+                    flying.append(job)
+                if not flying:
+                    return
+                results = self._results(*flying[0])
+                flying.popleft()
+                yield from results
+        finally:
+            for id_, _ in reversed(flying):
+                with suppress(InputError, ServerError):
+                    self._client.cancel(id_)
+
+    def _submit(self) -> tuple[int, list[object]] | None:
+        taken: list[object] = []
+        lines, size = ["failed=0"], 0
+        while len(taken) < self._size:
+            if not (self._held or self._fetch()):
+                break
+            line = self._line(len(taken), self._held[0])
+            size += len(line.encode(errors="replace"))
+            if size > _MOST_BYTES:
+                if taken:
+                    break
+                raise InputError(f"the input {quote(self._held[0])} is too long for a command")
+            taken.append(self._held.pop())
+            lines.append(line)
+        if not taken:
+            return None
+        self._submitted += 1
+        name = f"{self._fields['name'][:110]}-{self._submitted}"
+        script = "\n".join([*lines, "exit $failed"])
+        fields: dict[str, Any] = self._fields | {"name": name}
+        return self._client.submit(script, **fields)["id"], taken
+
+    def _fetch(self) -> bool:
+        self._held.extend(islice(self._inputs, 1))
+        return bool(self._held)
+
+    def _line(self, index: int, value: object) -> str:
+        """The input is only ever an argument, so no shell reads it."""
+        command, text = self._command, str(value)
+        if isinstance(command, str):
+            script = (
+                _QUOTED_PLACE.sub('"$1"', command)
+                if _PLACE in command
+                else f'{command.rstrip()} "$1"'
+            )
+            argv = ["/bin/sh", "-c", script, "sh", text]
+        else:
+            words = [*map(str, command)]
+            words += [] if any(_PLACE in word for word in words) else [_PLACE]
+            argv = [word.replace(_PLACE, text) for word in words]
+        begin, end = f"echo {self._mark} {index}", f'echo "{self._mark} =$code"'
+        return f"{begin}; (exec {shlex.join(argv)}); code=$?; {end}; [ $code = 0 ] || failed=$code"
+
+    def _results(self, id_: int, inputs: list[object]) -> list[dict[str, Any]]:
+        (job,) = self._client.wait(id_)
+        if not self._is_fixed and job["run_time"]:
+            fitting = int(_SECONDS_FOR_A_JOB * len(inputs) / job["run_time"])
+            self._size = max(1, min(fitting, max(self._size, 4 * len(inputs))))
+        pieces = (each["data"] for each in self._client.output(id_) if each["stream"] == "stdout")
+        text = b"".join(pieces).decode(errors="replace")
+        # A job that was stopped starts over, and then its last word counts.
+        runs = re.findall(
+            rf"(?s){self._mark} (\d+)\n((?:(?!{self._mark}).)*){self._mark} =(\d+)\n", text
+        )
+        found = {int(index): (int(code), output) for index, output, code in runs}
+        ends = (found.get(index, (None, "")) for index in range(len(inputs)))
+        return [
+            {"input": value, "exit_code": code, "stdout": output, "job": id_}
+            for value, (code, output) in zip(inputs, ends, strict=True)
+        ]

@@ -1,0 +1,160 @@
+"""One machine's part in hosting: it starts, stops and measures replicas, and fetches datasets."""
+
+import logging
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from importlib.resources import files
+from pathlib import Path
+from secrets import token_hex
+
+from tidecell.messages.actions import Launch
+from tidecell.messages.inputs import Cause, Exited, Fetched, Started
+from tidecell.messages.signals import Check, NodeSignals
+from tidecell.node.commands import command_of
+from tidecell.node.gpu_sharing import gpu_variables, instances_for
+from tidecell.node.gpus import Gpus
+from tidecell.node.host import Host
+from tidecell.node.runs import Order, Runs
+from tidecell.specs import Dataset, FromFile, FromSecret
+from tidecell.specs.services import RUNNER_VARIABLE
+
+_RUNNER = files("tidecell.node") / "runner.py"
+
+_log = logging.getLogger(__name__)
+
+
+@dataclass(slots=True)
+class Site:
+    """What a back end has arranged for one replica."""
+
+    variables: dict[str, str | FromFile | FromSecret]
+    addresses: dict[str, list[str]]  # Of its gang.
+    host: str
+    port: int
+    workdir: str | None
+    checkpoint: Path
+    log: Path
+
+
+class Station:
+    """Build it inside the event loop. It adopts whatever an earlier one left in `folder`."""
+
+    def __init__(
+        self,
+        node: str,
+        folder: Path,
+        gpus: Gpus,
+        tell: Callable[[Started | Exited | Fetched], None],
+        tied_to: int = 0,
+    ) -> None:
+        self.attempts: Runs = Runs(
+            folder / "running/attempts",
+            lambda attempt: tell(Started(attempt, self.attempts.address_of(attempt))),
+            self._exited,
+        )
+        self._node = node
+        self._folder = folder
+        self._gpus = gpus
+        self._tell = tell
+        self._tied_to = tied_to
+        self._host = Host(node, folder, gpus, self.attempts)
+        self._fetches = Runs(folder / "running/fetches", lambda _: None, self._fetched)
+
+    def start(self, launch: Launch, arrange: Callable[[], Site]) -> None:
+        try:
+            self.attempts.start(launch.attempt, self._order(launch, arrange()))
+            if launch.revision:
+                self._rearrange()
+        except OSError as error:
+            _log.error("cannot launch %s (%d): %s", launch.job.name, launch.workload, error)
+            self._tell(Exited(launch.attempt, Cause.NODE_FAULT, None))
+
+    def fetch(self, dataset: Dataset, environment: dict[str, str]) -> None:
+        name = dataset.name
+        cache, log = self._folder / "datasets" / name, self._folder / "fetches" / f"{name}.log"
+        env = environment | {"TIDECELL_DATASET": name, "CUDA_VISIBLE_DEVICES": ""}
+        try:
+            cache.mkdir(parents=True, exist_ok=True)
+            log.parent.mkdir(exist_ok=True)
+            command = dataset.fetch or "true"
+            order = Order(command, str(cache), env, log, "fetch", tied_to=self._tied_to)
+            # The suffix tells it from a cancelled fetch that has yet to die.
+            self._fetches.start(self._fetch_of(name) or f"{name}@{token_hex(4)}", order)
+        except OSError as error:
+            _log.error("cannot fetch %s: %s", name, error)
+            self._tell(Fetched(self._node, name, succeeded=False))
+
+    def cancel_fetch(self, dataset: str) -> None:
+        if run := self._fetch_of(dataset):
+            self._fetches.release(run)
+
+    def fetching(self) -> list[str]:
+        return [run.partition("@")[0] for run in self._fetches.names()]
+
+    def survey(self) -> set[str]:
+        self._fetches.survey()
+        return self.attempts.survey()
+
+    def throttle(self, quotas: dict[str, float]) -> None:
+        try:
+            self._host.throttle(quotas)
+        except OSError as error:
+            _log.error("cannot set a CPU quota: %s", error)
+
+    async def measure(self) -> NodeSignals:
+        return await self._host.measure()
+
+    def checks(self) -> list[Check]:
+        return self._host.checks()
+
+    def close(self) -> None:
+        """Replicas go on."""
+        self.throttle({})  # Nobody would be left to lift a quota.
+        self.attempts.close()
+        self._fetches.close()
+
+    def _order(self, launch: Launch, site: Site) -> Order:
+        taken = {uuid for each in self.attempts.confinements().values() for uuid in each.mig}
+        instances = instances_for(launch, self._gpus, taken)
+        site.checkpoint.mkdir(parents=True, exist_ok=True)
+        workdir = site.workdir or str(site.checkpoint)
+        variables = site.variables | {
+            "PWD": workdir,
+            **gpu_variables(launch, self._gpus, instances),
+            "TIDECELL_PORT": str(site.port),
+            "TIDECELL_HOST": site.host,
+            "TIDECELL_CHECKPOINT_DIR": str(site.checkpoint),
+            "TIDECELL_DATASETS_DIR": str(self._folder / "datasets"),
+        }
+        if launch.revision:
+            variables |= {"PORT": str(site.port), RUNNER_VARIABLE: str(_RUNNER)}
+        return Order(
+            command_of(launch, site.addresses),
+            workdir,
+            {name: value for name, value in variables.items() if isinstance(value, str)},
+            site.log,
+            launch.label,
+            launch.replica,
+            launch.job.grace,
+            {name: value.file for name, value in variables.items() if isinstance(value, FromFile)},
+            f"{site.host}:{site.port}",
+            replace(self._host.confine(launch), mig=instances),
+            self._tied_to,
+        )
+
+    def _exited(self, attempt: str, cause: Cause, code: int | None) -> None:
+        self._rearrange()
+        self._tell(Exited(attempt, cause, code))
+
+    def _rearrange(self) -> None:
+        try:
+            self._host.rearrange()
+        except OSError as error:
+            _log.error("cannot put jobs behind services: %s", error)
+
+    def _fetch_of(self, dataset: str) -> str | None:
+        return next((run for run in self._fetches.names() if run.startswith(f"{dataset}@")), None)
+
+    def _fetched(self, run: str, cause: Cause, code: int | None) -> None:
+        self._fetches.release(run)
+        self._tell(Fetched(self._node, run.partition("@")[0], cause is Cause.EXITED and code == 0))
