@@ -1,6 +1,7 @@
 """The nodes of a platform as a configuration: machines that are alike make one type."""
 
-from collections.abc import Callable, Sequence
+import re
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from itertools import chain, count
 from math import isclose
@@ -14,10 +15,12 @@ from tidecell.messages.reasons import Reason, RefusedError
 from tidecell.specs import Configuration, Declaration, InputError, Node, Nodes, NodeType
 from tidecell.specs.files import first_fault
 from tidecell.specs.hardware import BUILT_IN_RESOURCES
+from tidecell.specs.quantities import MAX_AMOUNT, MAX_BYTES
 
 _DECLARED = ("levels", "speed", "bandwidth", "interference")
 _ALIKE = 0.03  # Machines of one model differ a little in what their kernels keep.
 _GI = 2**30
+_NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9._-]{0,127}")
 
 
 @dataclass(slots=True)
@@ -73,13 +76,8 @@ class DiscoveredHardware:
 
     def adopt(self, books: Books) -> bool:
         """Change all that work and guarantees allow. Returns whether that was everything."""
-        known, machines = books.configuration, self._machines()
-        found = _configured(known, machines)
-        gone = {name: node for name, node in known.nodes.items() if name not in machines}
-        kept = _with(known, known.node_types | found.node_types, known.nodes | found.nodes)
-        added = _with(known, found.node_types | known.node_types, found.nodes | known.nodes)
-        fault = ""
-        for wanted in (found, kept, added) if gone else (found, added):
+        known, fault = books.configuration, ""
+        for wanted in _choices(known, self._machines()):
             try:
                 if wanted != known:
                     books.accept(Apply(configuration=wanted))
@@ -101,10 +99,31 @@ class DiscoveredHardware:
         if not any(node.type == document.name for node in configuration.nodes.values()):
             return document
         both = configuration.node_types[document.name].model_dump() | _declared_in(document)
+        if not document.levels:
+            nodes, machines = configuration.nodes.items(), self._machines()
+            own = (machines.get(name) for name, node in nodes if node.type == document.name)
+            both["levels"] = _measured_in(filter(None, own))
         try:
             return NodeType.model_validate(both)
         except ValidationError as error:
             raise InputError(first_fault(error, both)[1], subject) from None
+
+
+def _choices(known: Configuration, machines: dict[str, Machine]) -> Iterator[Configuration]:
+    """All that was found, and then less and less of it."""
+    found = _configured(known, machines)
+    yield from _fallbacks(known, found)
+    # A new type or pool is refused while some guarantee does not say which it means.
+    kinds = {(node.pool, node.type) for node in known.nodes.values()}
+    usual = {name: node for name, node in found.nodes.items() if (node.pool, node.type) in kinds}
+    yield from _fallbacks(known, _with(known, found.node_types, usual))
+
+
+def _fallbacks(known: Configuration, found: Configuration) -> Iterator[Configuration]:
+    yield found
+    if known.nodes.keys() - found.nodes.keys():
+        yield _with(known, known.node_types | found.node_types, known.nodes | found.nodes)
+    yield _with(known, found.node_types | known.node_types, found.nodes | known.nodes)
 
 
 def _configured(known: Configuration, machines: dict[str, Machine]) -> Configuration:
@@ -135,26 +154,31 @@ def _type_for(machine: Machine, old: str | None, groups: dict[str, list[Machine]
 
 
 def _node_type(name: str, group: list[Machine], known: NodeType | None) -> NodeType:
+    """What is beyond a type's bounds is left out, so that one odd node stops no other."""
     first = group[0]
     least = {key: min(each.room.get(key, 0) for each in group) for key in first.room}
+    custom = (key for key in least if key not in BUILT_IN_RESOURCES and _NAME.fullmatch(key))
     found = {
         "name": name,
-        "cpu": least.get("cpu", 0) / 1000,
-        "memory": f"{least.get('memory', 0)}B",
-        "disk": f"{least.get('disk', 0)}B",
+        "cpu": min(MAX_AMOUNT, least.get("cpu", 0) / 1000),
+        "memory": f"{min(MAX_BYTES, least.get('memory', 0))}B",
+        "disk": f"{min(MAX_BYTES, least.get('disk', 0))}B",
         "gpu": first.gpu,
         "gpu_model": first.gpu_model,
         "gpu_memory": f"{min(each.gpu_memory for each in group)}B",
-        "custom": {key: n for key, n in least.items() if key not in BUILT_IN_RESOURCES},
+        "custom": {key: min(MAX_AMOUNT, least[key]) for key in custom},
     }
     declared = _declared_in(known) if known else {}
-    measured = next((each.levels for each in group if each.levels), {})
-    for levels in filter(None, (declared.get("levels"), measured)):
+    for levels in filter(None, (declared.get("levels"), _measured_in(group))):
         try:
             return NodeType.model_validate(found | declared | {"levels": levels})
         except ValidationError:
             continue  # They are for another number of GPUs.
     return NodeType.model_validate(found | declared | {"levels": {}})
+
+
+def _measured_in(machines: Iterable[Machine]) -> dict[str, list[list[int]]]:
+    return next((each.levels for each in machines if each.levels), {})
 
 
 def _declared_in(node_type: NodeType) -> dict[str, Any]:
