@@ -17,8 +17,7 @@ spec:
       nodeSelector: {kubernetes.io/os: linux}
       # Where NVIDIA's is not the default runtime, add `runtimeClassName: nvidia`.
       tolerations:
-        - {key: tidecell.io/dedicated, operator: Exists}
-        - {key: nvidia.com/gpu, operator: Exists}
+        - {operator: Exists}  # Work may tolerate any taint, and needs an agent where it runs.
       containers:
         - name: main
           image: tidecell

@@ -79,6 +79,8 @@ class Cluster:
         for each in self.pods():
             if node_of(each) == node:
                 self.kubelet(each, each)  # It catches up with what it missed.
+                if not ready:
+                    self.kubelet.mark_unready(each)
 
     def apply(self, *objects):
         listed = {"apiVersion": "v1", "kind": "List", "items": objects}

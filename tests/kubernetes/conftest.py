@@ -6,7 +6,7 @@ from tests.kubernetes.cluster import Cluster
 from tests.kubernetes.control_plane import PROGRAMS, find
 
 
-@pytest.fixture(scope="module")
+@pytest.fixture(scope="package")
 def _control_plane(tmp_path_factory):
     if missing := ", ".join(program for program in PROGRAMS if not find(program)):
         assert "CI" not in os.environ, f"CI must install {missing}"

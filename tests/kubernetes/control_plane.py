@@ -54,13 +54,14 @@ class ControlPlane:
         self.admin = self._kubeconfig("admin", self.token, "default")
         self.api = None
         self._requests = folder / "requests.log" if log_requests else None
-        self._processes = {}
+        self._processes, self._asked = {}, []
 
     def start(self):
         """With the shipped manifests applied. `account` is then a kubeconfig for Tidecell's."""
         etcd, peer = (f"http://127.0.0.1:{port}" for port in (self._etcd, self._peer))
         self.run(
             "etcd",
+            "--unsafe-no-fsync",
             f"--data-dir={self.folder / 'etcd'}",
             f"--listen-client-urls={etcd}",
             f"--advertise-client-urls={etcd}",
@@ -106,6 +107,7 @@ class ControlPlane:
             f"--controllers={_CONTROLLERS}",
             "--secure-port=0",
             "--leader-elect=false",
+            "--pvclaimbinder-sync-period=1s",
             "--kube-api-qps=500",
             "--kube-api-burst=500",
         )
@@ -141,7 +143,9 @@ class ControlPlane:
 
     def requests(self):
         """All that Tidecell's account has asked, from the API server's audit log."""
-        return [json.loads(line) for line in self._requests.read_text().split("\n")[:-1]]
+        lines = self._requests.read_text().split("\n")[len(self._asked) : -1]
+        self._asked += map(json.loads, lines)
+        return self._asked
 
     def trust(self):
         return ssl.create_default_context(cafile=self.certificate)

@@ -1,4 +1,4 @@
-"""A stand-in for every node's kubelet. It admits any pod, and leaves checking to the audit."""
+"""A stand-in for every node's kubelet. It leaves checking that a pod fits to the audit."""
 
 import hashlib
 import ipaddress
@@ -7,7 +7,7 @@ import random
 import threading
 import time
 from contextlib import suppress
-from datetime import UTC, datetime
+from datetime import UTC, datetime, timedelta
 from urllib.parse import parse_qsl, urlsplit
 
 import httpx
@@ -17,11 +17,8 @@ from tests.kubernetes.audit import holds_a_node, node_of
 from tests.kubernetes.containers import Container
 
 RUNNABLE = "local/"  # Pods of other images only pretend to run.
+MISSING = "missing/"  # These cannot be pulled.
 _DYING = 0.2  # Seconds, so that the audit sees a pod that is bound before its victim has gone.
-
-
-def _now():
-    return datetime.now(UTC).strftime("%Y-%m-%dT%H:%M:%SZ")
 
 
 def path_of(pod):
@@ -43,6 +40,8 @@ class Kubelet:
         self.folder = folder
         self.silent = set()  # Nodes that are lost.
         self.pushes = {}  # What a test has pushed over a tag, which changes its digest.
+        self.lag = timedelta()  # Of its clock. A Job's back-off counts from the times it gives.
+        self.rejections = []  # The reasons for which it turns away the next pods.
         self._plane = plane
         self._containers = {}
         self._begun, self._stopping = set(), set()
@@ -76,12 +75,22 @@ class Kubelet:
 
     def end(self, pod, code=0, reason=None):
         reason = reason or ("Error" if code else "Completed")
-        state = {"terminated": {"exitCode": code, "reason": reason, "finishedAt": _now()}}
-        self._report(pod, "Failed" if code else "Succeeded", state)
+        state = {"terminated": {"exitCode": code, "reason": reason, "finishedAt": self._now()}}
+        # Only the container `main` ever ends by itself.
+        goes_on = (
+            len(pod["spec"]["containers"]) > 1 and pod["metadata"]["uid"] not in self._stopping
+        )
+        self._report(pod, "Running" if goes_on else "Failed" if code else "Succeeded", state)
+
+    def mark_unready(self, pod):
+        ready = {"type": "Ready", "status": "False", "lastTransitionTime": self._now()}
+        self._plane.patch(f"{path_of(pod)}/status", {"status": {"conditions": [ready]}})
 
     def reset(self):
         self.silent.clear()
         self.pushes.clear()
+        self.rejections.clear()
+        self.lag = timedelta()
         for container in list(self._containers.values()):
             container.stop(0)
 
@@ -94,14 +103,25 @@ class Kubelet:
         content = self.pushes.get(image, image).encode()
         return f"{name.split(':')[0]}@{digest or 'sha256:' + hashlib.sha256(content).hexdigest()}"
 
+    def _now(self):
+        return (datetime.now(UTC) - self.lag).strftime("%Y-%m-%dT%H:%M:%SZ")
+
     def _start(self, pod):
+        if self.rejections:
+            status = {"phase": "Failed", "reason": self.rejections.pop(0), "message": "rejected"}
+            self._plane.patch(f"{path_of(pod)}/status", {"status": status})
+            return
+        if any(each["image"].startswith(MISSING) for each in pod["spec"]["containers"]):
+            waiting = {"reason": "ErrImagePull", "message": "no such image"}
+            self._report(pod, "Pending", {"waiting": waiting})
+            return
         address = next(self._addresses)
-        status = {"podIP": address, "hostIP": "127.0.0.1", "startTime": _now()}
+        status = {"podIP": address, "hostIP": "127.0.0.1", "startTime": self._now()}
         container = None
         if any(each["image"].startswith(RUNNABLE) for each in pod["spec"]["containers"]):
             container = Container(self._plane, pod | {"status": status}, self.folder)
             self._containers[pod["metadata"]["uid"]] = container
-        self._report(pod, "Running", {"running": {"startedAt": _now()}}, **status)
+        self._report(pod, "Running", {"running": {"startedAt": self._now()}}, **status)
         if container:
             _in_background(self._attend, pod, container)
 
@@ -109,7 +129,8 @@ class Kubelet:
         self.end(pod, container.wait())
 
     def _stop(self, pod):
-        if container := self._containers.get(pod["metadata"]["uid"]):
+        container = self._containers.get(pod["metadata"]["uid"])
+        if container and len(pod["spec"]["containers"]) == 1:
             container.stop(pod["metadata"]["deletionGracePeriodSeconds"])
             while (now := self._plane.api.get(path_of(pod))).is_success and holds_a_node(
                 now.json()
@@ -135,7 +156,7 @@ class Kubelet:
             for each in pod["spec"]["containers"]
         ]
         conditions = [
-            {"type": kind, "status": str(ready), "lastTransitionTime": _now()}
+            {"type": kind, "status": str(ready), "lastTransitionTime": self._now()}
             for kind in ("ContainersReady", "Ready")
         ]
         status = {"phase": phase, "conditions": conditions, "containerStatuses": containers} | more

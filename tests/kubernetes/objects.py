@@ -1,6 +1,8 @@
 """Kubernetes objects, with only what a test cares about left to say."""
 
 DEDICATED = {"key": "tidecell.io/dedicated", "effect": "NoSchedule"}
+HOST, RACK, ZONE = "kubernetes.io/hostname", "tidecell.io/rack", "topology.kubernetes.io/zone"
+REQUIRED = "requiredDuringSchedulingIgnoredDuringExecution"
 
 
 def name_of(made):
@@ -79,3 +81,42 @@ def budget(app, least, namespace="default"):
 
 def selecting(app):
     return {"matchLabels": {"app": app}}
+
+
+def on(name):
+    return {"nodeSelector": {HOST: name}}
+
+
+def terms(key, operator, *values):
+    expression = {"key": key, "operator": operator, "values": values}
+    return {"nodeSelectorTerms": [{"matchExpressions": [expression]}]}
+
+
+def near(app, key):
+    return {"podAffinity": {REQUIRED: [{"labelSelector": selecting(app), "topologyKey": key}]}}
+
+
+def away_from(app, key):
+    return {"podAntiAffinity": near(app, key)["podAffinity"]}
+
+
+def claim(name, **spec):
+    size = {"requests": {"storage": "1Gi"}}
+    spec = {"accessModes": ["ReadWriteOnce"], "resources": size, "storageClassName": ""} | spec
+    return an("v1", "PersistentVolumeClaim", name, "default", spec=spec)
+
+
+def volume(name, node, mode="ReadWriteOnce"):
+    """With its claim."""
+    spec = {
+        "capacity": {"storage": "1Gi"},
+        "accessModes": [mode],
+        "local": {"path": "/data"},
+        "nodeAffinity": {"required": terms(HOST, "In", node)},
+    }
+    made = an("v1", "PersistentVolume", name, spec=spec)
+    return made, claim(name, volumeName=name, accessModes=[mode])
+
+
+def using(claim):
+    return {"volumes": [{"name": "data", "persistentVolumeClaim": {"claimName": claim}}]}

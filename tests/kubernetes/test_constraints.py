@@ -2,58 +2,26 @@
 
 from tests.kubernetes.objects import (
     DEDICATED,
+    HOST,
+    RACK,
+    REQUIRED,
+    ZONE,
     an,
+    away_from,
+    claim,
     container,
     job,
     name_of,
+    near,
     node,
     nodes,
+    on,
     pod,
     pods,
-    selecting,
+    terms,
+    using,
+    volume,
 )
-
-HOST, RACK, ZONE = "kubernetes.io/hostname", "tidecell.io/rack", "topology.kubernetes.io/zone"
-REQUIRED = "requiredDuringSchedulingIgnoredDuringExecution"
-
-
-def on(name):
-    return {"nodeSelector": {HOST: name}}
-
-
-def terms(key, operator, *values):
-    expression = {"key": key, "operator": operator, "values": values}
-    return {"nodeSelectorTerms": [{"matchExpressions": [expression]}]}
-
-
-def near(app, key):
-    return {"podAffinity": {REQUIRED: [{"labelSelector": selecting(app), "topologyKey": key}]}}
-
-
-def away_from(app, key):
-    return {"podAntiAffinity": near(app, key)["podAffinity"]}
-
-
-def claim(name, **spec):
-    size = {"requests": {"storage": "1Gi"}}
-    spec = {"accessModes": ["ReadWriteOnce"], "resources": size, "storageClassName": ""} | spec
-    return an("v1", "PersistentVolumeClaim", name, "default", spec=spec)
-
-
-def volume(name, node, mode="ReadWriteOnce"):
-    """With its claim."""
-    spec = {
-        "capacity": {"storage": "1Gi"},
-        "accessModes": [mode],
-        "local": {"path": "/data"},
-        "nodeAffinity": {"required": terms(HOST, "In", node)},
-    }
-    made = an("v1", "PersistentVolume", name, spec=spec)
-    return made, claim(name, volumeName=name, accessModes=[mode])
-
-
-def using(claim):
-    return {"volumes": [{"name": "data", "persistentVolumeClaim": {"claimName": claim}}]}
 
 
 def test_selectors_node_affinity_and_taints(cluster):

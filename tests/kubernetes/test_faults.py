@@ -2,8 +2,11 @@
 
 import json
 import signal
+import sqlite3
+from contextlib import closing
+from datetime import timedelta
 
-from tests.kubernetes.objects import job, name_of, nodes, pod, pods
+from tests.kubernetes.objects import deployment, job, name_of, nodes, pod, pods
 from tests.kubernetes.webhook import Webhook
 from tests.live import eventually
 
@@ -42,6 +45,7 @@ def test_a_job_on_a_lost_node_starts_elsewhere(cluster):
 
 def test_a_kubernetes_job_on_a_lost_node_starts_elsewhere_whole(cluster):
     tidecell = cluster.up(nodes(3), "{kind: Settings, node_timeout: 1}")
+    cluster.kubelet.lag = timedelta(minutes=10)
     cluster.apply(job("gang", 2, gpu=8))
     lost, _ = cluster.runs("gang", 2)
 
@@ -60,6 +64,7 @@ def test_what_changed_while_the_api_server_was_down_is_found_after_410_gone(clus
     cluster.waits("next")
     before = len(cluster.requests())
 
+    cluster.may_be_forbidden = "/"  # Until it has read its roles again.
     cluster.plane.kill("kube-apiserver")
     cluster.plane.etcdctl("del", "/registry/pods/default/vanishes")  # No watch will tell of this.
     cluster.plane.start_api_server()
@@ -145,3 +150,58 @@ def test_what_changed_while_tidecell_was_down_is_found(cluster):
     assert tidecell.finished("default.ends")["exit_code"] == 3
     assert tidecell.client.job("default.stays")["starts"] == 1
     assert list(map(name_of, cluster.running("stays"))) == ["stays"]
+
+
+def test_nothing_is_bound_lost_or_repeated_while_the_store_fails(cluster):
+    tidecell = cluster.up(nodes(3))
+    cluster.apply(pod("ends", gpu=8), deployment("stays", 1, gpu=8), pod("moves", gpu=9))
+    cluster.apply(pod("picky", nodeSelector={"never": "true"}))
+    eventually(lambda: len(tidecell.client.jobs(states="running")) == 2)
+    cluster.waits("picky")
+
+    with closing(sqlite3.connect(next(tidecell.state.glob("*.db")), timeout=30)) as store:
+        store.execute(
+            "CREATE TRIGGER f BEFORE INSERT ON events BEGIN SELECT RAISE(ABORT, 'full'); END"
+        )
+        cluster.kubectl("label", "pod", "picky", "tidecell.io/priority=P3")
+        cluster.end("ends", code=3)
+        cluster.apply(job("gang", 2, gpu=8))
+        eventually(lambda: "full" in tidecell.printed() and len(cluster.pods("gang")) == 2)
+        assert len(cluster.accepted("binding")) == 2
+        store.execute("DROP TRIGGER f")
+
+    cluster.runs("gang", 2)
+    assert tidecell.finished("default.ends")["exit_code"] == 3
+    assert [each["priority"] for each in tidecell.client.jobs(states="waiting")] == ["P3"]
+    assert (len(cluster.accepted("binding")), cluster.accepted("eviction")) == (4, [])
+    assert tidecell.gpus_in_use() == 24
+
+
+def test_a_new_server_takes_in_bound_pods_and_deletes_only_its_own_orphans(cluster):
+    tidecell = cluster.up(nodes(2))
+    tidecell.submit("job", image="trainer")
+    [own] = eventually(lambda: cluster.running(None))
+    mine = own["metadata"]["annotations"]["tidecell.io/owner"]
+    tidecell.down(signal.SIGKILL)
+
+    def left(app, name, owner, key="tidecell.io/attempt"):
+        notes = {"tidecell.io/owner": owner, key: "99.1"}
+        other = {"schedulerName": "default-scheduler", "nodeName": "n1"}
+        return pod(name, "tidecell-jobs", app, annotations=notes, **other)
+
+    cluster.apply(
+        left("orphan", f"old-99-1-{mine}", mine),
+        left("orphan", f"fetch-0-{mine}", mine, "tidecell.io/dataset"),
+        left("kept", "old-99-1-another", "another"),
+        left("kept", "debug-copy", mine),
+        pod("found", gpu=8, nodeName="n2"),
+    )
+    eventually(lambda: len(cluster.running(None)) == 6)
+    tidecell.up()
+
+    eventually(lambda: not cluster.pods("orphan") and tidecell.gpus_in_use() == 8)
+    assert len(cluster.running(None)) == 4
+    tidecell.reaches("default.found", "running")
+    cluster.apply(*pods("urgent", 2, gpu=8, priorityClassName="tidecell-p0"))
+    cluster.runs("urgent", 2)
+    assert cluster.accepted("eviction") == ["found"]

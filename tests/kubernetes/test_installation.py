@@ -1,10 +1,13 @@
 """The shipped manifests, and the quotas that go with them."""
 
+import time
+
 import pytest
 
 from tests.kubernetes.control_plane import ACCOUNT
-from tests.kubernetes.objects import DEDICATED, nodes, pod
+from tests.kubernetes.objects import DEDICATED, deployment, nodes, pod
 from tests.live import eventually
+from tests.node.pods import Folders
 
 
 def template_of(cluster, path):
@@ -39,8 +42,11 @@ def test_the_servers_command_is_understood_and_never_uses_the_users_kubeconfig(c
     assert "--kubeconfig" in cluster.tidecell.cli(*arguments, code=2, env=env).stderr
 
 
-def test_the_server_reaches_an_agent_that_runs_as_the_daemon_set_says(cluster):
-    tidecell = cluster.up(nodes(1, taints=[DEDICATED]), "{kind: Settings, sample_every: 0.2}")
+def test_an_agent_that_runs_as_the_daemon_set_says_lends_and_throttles(cluster, tmp_path):
+    shared = nodes(1, gpu=0, taints=[DEDICATED], labels={"allow-co-locate": "true"})
+    tidecell = cluster.up(shared, "{kind: Settings, sample_every: 0.1}")
+    groups = Folders(tmp_path / "n1/sys/fs/cgroup", driver="cgroupfs")
+    bursty = groups.pod("none").parent
     cluster.kubectl("-n", "tidecell", "wait", "--for=create", "secret/tidecell-node")
     agent = template_of(cluster, "daemonsets/tidecell-node")
     agent["metadata"] |= {"name": "agent", "namespace": "tidecell"}
@@ -53,6 +59,30 @@ def test_the_server_reaches_an_agent_that_runs_as_the_daemon_set_says(cluster):
 
     eventually(lambda: tidecell.http("GET", "/v1/nodes/n1/signals").is_success)
     assert tidecell.client.checks("n1")
+
+    def group_of(app):
+        [found] = eventually(lambda: cluster.running(app))
+        files = {"cpu.stat": "usage_usec 0", "memory.stat": "anon 0", "memory.current": "0"}
+        return groups.group(bursty / f"pod{found['metadata']['uid']}", files)
+
+    cluster.apply(deployment("web", 1, cpu=60))
+    web = group_of("web")
+    tidecell.apply("{kind: Service, name: web, adopt: {deployment: default/web}, autoscale: false}")
+    tidecell.submit("loan", image="trainer", cpu=30, pod={"metadata": {"labels": {"app": "loan"}}})
+    loan = group_of("loan")
+    assert (
+        cluster.running("loan")[0]["spec"]["containers"][0]["resources"]["requests"]["cpu"] == "0"
+    )
+
+    def is_held():
+        """While the service uses 55 CPUs."""
+        (web / "new").write_text(f"usage_usec {int((time.monotonic() - began) * 55e6)}")
+        (web / "new").replace(web / "cpu.stat")
+        return (loan / "cpu.max").read_text()[:1].isdigit()
+
+    began = time.monotonic()
+    eventually(is_held)
+    assert (web / "cpu.max").read_text() == "max 100000"
 
 
 def test_exported_quotas_hold_other_schedulers_pods_to_a_tenants_limit(cluster):

@@ -1,12 +1,14 @@
 """Tidecell's own jobs, as pods whose commands the stand-in kubelet really runs."""
 
+import json
 import signal
 
 import pytest
 
-from tests.kubernetes.objects import an, job, nodes
+from tests.kubernetes.objects import an, container, job, nodes
 from tests.live import eventually, until_exists
 from tidecell import InputError
+from tidecell.backends.kubernetes.render import DATASETS_DIR
 
 
 def only_pod(cluster):
@@ -166,3 +168,77 @@ def test_a_tenants_jobs_run_in_its_namespace_once_the_role_is_bound_there(cluste
     cluster.kubectl("-n", "a", "create", "rolebinding", "tidecell-workloads", *binding)
     tidecell.submit("late", image="local/sh", tenant="lab/vision")
     assert only_pod(cluster)["metadata"]["namespace"] == "a"
+
+
+def test_other_containers_come_out_of_the_booking_and_do_not_outlive_the_command(cluster):
+    tidecell = cluster.up(nodes(1))
+
+    def beside(cpu):
+        others = {"containers": [container("proxy", cpu=cpu)]}
+        return {"spec": others | {"initContainers": [container("setup", cpu=3)]}}
+
+    gate = tidecell.folder / "go"
+    fields = {"image": "local/sh", "memory": "4Gi", "pod": beside(1)}
+    tidecell.submit("job", f"{until_exists(gate)}; exit 3", cpu=4, **fields)
+    main, _ = only_pod(cluster)["spec"]["containers"]
+    assert [main["resources"]["requests"][key] for key in ("cpu", "memory")] == [
+        "3",
+        str(3 * 2**30),
+    ]
+    gate.touch()
+    assert tidecell.finished("job")["exit_code"] == 3
+    eventually(lambda: not cluster.pods())
+
+    # One GPU comes with 8 CPUs.
+    tidecell.client.submit("true", name="greedy", image="trainer", gpu=1, pod=beside(40))
+    assert tidecell.finished("greedy")["exit_code"] == 126
+    assert "40 CPUs" in tidecell.client.logs("greedy")
+
+    tidecell.submit("typo", image="missing/trainer")
+    tidecell.writes("typo", "ErrImagePull: no such image")
+    tidecell.client.cancel("typo")
+    assert tidecell.finished("typo")["state"] == "cancelled"
+
+
+def test_a_full_quota_or_a_node_that_turns_its_pod_away_does_not_fail_a_job(cluster):
+    tidecell = cluster.up(nodes(1))
+    cluster.apply(an("v1", "ResourceQuota", "full", "tidecell-jobs", spec={"hard": {"pods": 0}}))
+    tidecell.submit("job", "echo ran", image="local/sh")
+    tidecell.writes("job", "quota")
+
+    cluster.kubelet.rejections.append("NodeShutdown")
+    cluster.plane.api.delete("/api/v1/namespaces/tidecell-jobs/resourcequotas/full")
+    assert [tidecell.finished("job")[key] for key in ("state", "failures")] == ["succeeded", 0]
+    assert "NodeShutdown" in tidecell.client.logs("job")
+    assert tidecell.client.job("job")["starts"] < 8
+
+
+def test_datasets_are_fetched_in_pods_that_are_then_deleted(cluster):
+    tidecell = cluster.up(nodes(1))
+    fetches = {
+        "good": ("local/sh", f"echo fetched > {DATASETS_DIR}/good/file"),
+        "bad": ("local/sh", "exit 3"),
+        "typo": ("missing/sh", "true"),
+        "slow": ("local/sh", "exec sleep 600"),
+    }
+
+    def declare(name):
+        image, fetch = fetches[name]
+        dataset = {"kind": "Dataset", "name": name, "size": "1Gi", "fetch": fetch, "image": image}
+        tidecell.apply(json.dumps(dataset))
+
+    for name in fetches:
+        declare(name)
+        command = f"cat $TIDECELL_DATASETS_DIR/{name}/file"
+        tidecell.submit(name, command, image="local/sh", datasets=[name])
+    assert [tidecell.finished(name)["exit_code"] for name in ("good", "bad", "typo")] == [0, 1, 1]
+    assert tidecell.client.logs("good") == "fetched\n"
+    assert len(tidecell.alerts("fetch_failed")) == 2
+    assert "code 3" in tidecell.printed()
+    assert "ErrImagePull" in tidecell.printed()
+
+    # A change to the dataset cancels its fetch.
+    fetches["slow"] = "local/sh", f"echo anew > {DATASETS_DIR}/slow/file"
+    declare("slow")
+    tidecell.writes("slow", "anew")
+    eventually(lambda: not cluster.pods())

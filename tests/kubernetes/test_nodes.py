@@ -109,3 +109,30 @@ def test_the_device_plugin_gives_no_fractions(cluster):
         tidecell.apply("{kind: Job, name: half, image: trainer, resources: {gpu: 0.5}}")
     cluster.apply(pod("half", annotations={"tidecell.io/gpu": "0.5"}))
     cluster.waits("half", saying="exact")
+
+
+def test_a_guarantee_outlasts_changes_to_the_nodes_that_it_rests_on(cluster):
+    documents = """
+        {kind: NodeType, name: 8xa100, cpu: 1, memory: 1Gi, gpu: 8, levels: {numa: 4}}
+        ---
+        {kind: Tenant, name: a, namespaces: [a], guarantee: {type: 8xa100, cell: numa, count: 4}}
+    """
+    odd = {"example.com/bytes": "1Ti", "cpu": "0", "memory": "0"}
+    tidecell = cluster.up([*nodes(2), node("odd", gpu=0, allocatable=odd)], documents)
+    types = {each["name"]: each for each in tidecell.client.documents("nodetypes")}
+    assert (types["8xa100"]["cpu"], types["8xa100"]["levels"]) == (64, {"numa": 4})
+
+    def types_of_nodes():
+        return {each["name"]: each["type"] for each in tidecell.client.nodes()}
+
+    cluster.kubectl("label", "node", "n1", "tidecell.io/type=other")
+    cluster.kubectl("delete", "node", "n2")
+    eventually(lambda: tidecell.alerts("hardware_changed") and tidecell.alerts("guarantee_short"))
+    cluster.apply(job("owner", 2, "a", gpu=4, labels={"tidecell.io/within": "node"}))
+    assert cluster.runs("owner", 2) == ["n1", "n1"]
+
+    cluster.end("owner")
+    tidecell.finished("a.owner")
+    cluster.add(node("n3"), node("n4"))
+    now = {"n1": "other", "n3": "8xa100", "n4": "8xa100", "odd": "cpu-0c-0g"}
+    eventually(lambda: types_of_nodes() == now)

@@ -1,6 +1,6 @@
 """The tenant, priority and gang of a pod that names Tidecell as its scheduler."""
 
-from tests.kubernetes.objects import an, deployment, job, nodes, pod, pods
+from tests.kubernetes.objects import an, deployment, job, node, nodes, pod, pods
 from tests.live import eventually
 
 TENANT, PRIORITY = "tidecell.io/tenant", "tidecell.io/priority"
@@ -130,3 +130,42 @@ def test_a_job_that_works_through_a_list_is_no_gang(cluster):
 
     eventually(finish)
     cluster.kubectl("wait", "job/list", "--for=condition=Complete")
+
+
+def test_a_pod_that_waits_follows_tenants_and_pools_that_come_later(cluster):
+    tidecell = cluster.up(nodes(1))
+    cluster.apply(
+        pod("early", "a", labels={TENANT: "lab"}),
+        pod("picky", "a", nodeSelector={"disk": "fast"}),
+        pod("absurd", cpu="1e200"),
+    )
+    cluster.waits("early", saying="namespace")
+    cluster.waits("picky", saying="selector")
+    cluster.waits("absurd", saying="too large")
+
+    tidecell.apply(TENANTS)
+    cluster.runs("early")
+    cluster.add(node("new", labels={"disk": "fast", "tidecell.io/pool": "fast"}))
+    assert cluster.runs("picky") == ["new"]
+    assert {each["tenant"] for each in tidecell.client.jobs(states=["starting", "running"])} == {
+        "lab"
+    }
+
+
+def test_pods_beyond_a_gangs_size_follow_it_and_cancelling_evicts(cluster):
+    tidecell = cluster.up(nodes(2))
+    cluster.apply(pod("blocker", gpu=8))
+    cluster.runs("blocker")
+    group = {"tidecell.io/pod-group": "pair", "tidecell.io/min-available": "2"}
+    cluster.apply(*pods("pair", 4, gpu=5, labels=group))
+    cluster.waits("pair", 2, saying="must start before it")
+    assert cluster.placed("pair") == []
+
+    tidecell.cli("cancel", "default.blocker")
+    assert cluster.runs("pair", 2) == ["n1", "n2"]
+    assert (cluster.pods("blocker"), tidecell.state_of("default.blocker")) == ([], "cancelled")
+
+    eventually(lambda: len(tidecell.client.jobs(states="waiting")) == 2)
+    tidecell.client.cancel("default.pair-3")
+    eventually(lambda: cluster.accepted("eviction") == ["blocker", "pair-3"])
+    assert cluster.runs("pair", 2) == ["n1", "n2"]

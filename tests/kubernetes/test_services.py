@@ -110,3 +110,19 @@ def test_an_event_scales_an_adopted_deployment_and_training_gives_way(cluster):
     tidecell.cli("scale", "lobby", 3)
     cluster.runs("lobby", 3)
     assert cluster.kubectl("get", "deployment/lobby", "-o", "jsonpath={.spec.replicas}") == "3"
+
+
+def test_a_function_starts_for_its_first_request(cluster):
+    tidecell = cluster.up(nodes(1))
+    handler = tidecell.write("def handle(request): return sum(request.json())", "add.py")
+    tidecell.apply(f"""
+        kind: Function
+        name: add
+        image: local/python
+        handler: {handler}:handle
+        resources: {{cpu: 1}}
+    """)
+    assert cluster.pods() == []
+    assert fetch(tidecell.client.service("add")["url"], "POST", b"[2, 3]") == (200, "5")
+    tidecell.cli("delete", "function", "add")
+    eventually(lambda: not cluster.pods())

@@ -22,14 +22,15 @@ from tidecell.specs import (
     Resources,
     Service,
 )
-from tidecell.specs.errors import suggest
+from tidecell.specs.errors import quote, suggest
 from tidecell.specs.hardware import PODS
 from tidecell.specs.quantities import format_resource, thousandths
 
-_NOT_FOR_TEMPLATES = {
-    "metadata": ("name", "namespace", "generateName"),
-    "spec": ("nodeName", "schedulerName", "schedulingGates", "restartPolicy", "resources"),
-}
+# What decides where a pod runs, what it may use, and whether a kubelet evicts others for it.
+_NOT_FOR_TEMPLATES = (
+    *("nodeName", "schedulerName", "schedulingGates", "restartPolicy", "resources"),
+    *("priority", "priorityClassName", "preemptionPolicy"),
+)
 
 
 def admitted(
@@ -75,6 +76,8 @@ def _layout(
             raise InputError("it needs an image on Kubernetes")
         if any(isinstance(value, FromFile) for value in (job.env | role.env).values()):
             raise InputError("on Kubernetes a variable comes from a secret, and not from a file")
+        if words.VISIBLE_GPUS in job.env | role.env:
+            raise _reserved(words.VISIBLE_GPUS)
         if 0 < role.resources.gpu < 1 and not (job.pool in exact if job.pool else exact):
             raise InputError("a fraction of a GPU needs a pool with gpus: exact")
     for template in (job.pod, *(role.pod for role in roles)):
@@ -94,15 +97,36 @@ def _layout(
 
 
 def _check_template(template: dict[str, Any]) -> None:
-    for part, keys in _NOT_FOR_TEMPLATES.items():
-        for key in keys:
-            if key in template.get(part, ()):
-                raise InputError(f"Tidecell sets pod.{part}.{key} itself, so leave it out")
-    containers = template.get("spec", {}).get("containers")
-    for each in containers if isinstance(containers, list) else ():
-        is_main = isinstance(each, dict) and each.get("name") == words.MAIN_CONTAINER
+    """Only what is Tidecell's to set. A part of the wrong shape is refused when it is decoded."""
+    spec = template.get("spec", {})
+    for part, keys in template.get("metadata", {}).items():
+        if part not in ("labels", "annotations"):
+            raise InputError(f"pod.metadata takes labels and annotations, and not {quote(part)}")
+        for key in keys if isinstance(keys, dict) else ():
+            if key.startswith(words.PREFIX):
+                raise _reserved(f"pod.metadata.{part}.{key}")
+    for key in _NOT_FOR_TEMPLATES:
+        if key in spec:
+            raise _reserved(f"pod.spec.{key}")
+    if spec.get("containers", ()) is None:
+        raise InputError("pod.spec.containers cannot be removed")
+    if any("ephemeral" in each for each in _listed(spec, "volumes")):
+        raise InputError("an ephemeral volume is not supported; use a claim or an emptyDir")
+    for each in _listed(spec, "containers") + _listed(spec, "initContainers"):
+        is_main = each.get("name") == words.MAIN_CONTAINER
         if is_main and (own := each.keys() & {"resources", "image"}):
             raise InputError(f"give {min(own)} beside pod, and not in its container main")
+        if any(variable.get("name") == words.VISIBLE_GPUS for variable in _listed(each, "env")):
+            raise _reserved(words.VISIBLE_GPUS)
+
+
+def _listed(part: dict[str, Any], key: str) -> list[dict[str, Any]]:
+    items = part.get(key)
+    return [each for each in items if isinstance(each, dict)] if isinstance(items, list) else []
+
+
+def _reserved(what: str) -> InputError:
+    return InputError(f"Tidecell sets {what} itself, so leave it out")
 
 
 def _check_other_containers(others: dict[str, int], stated: Resources) -> None:

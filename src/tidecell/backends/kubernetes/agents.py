@@ -3,7 +3,6 @@
 import asyncio
 import logging
 from base64 import b64decode
-from collections import defaultdict
 from collections.abc import Callable
 from secrets import token_urlsafe
 
@@ -13,8 +12,8 @@ import msgspec
 from tidecell.backends.kubernetes.amounts import cpu_limit_of
 from tidecell.backends.kubernetes.api import Api, ApiError
 from tidecell.backends.kubernetes.objects import Key, Pod
-from tidecell.backends.kubernetes.stays import Stay, Stays
-from tidecell.backends.kubernetes.view import View
+from tidecell.backends.kubernetes.stays import Stays
+from tidecell.backends.kubernetes.view import Resident, View
 from tidecell.backends.kubernetes.vocabulary import HOME
 from tidecell.messages.agents import AGENT_PORT, AgentReport, HostedPod, Roster
 from tidecell.messages.signals import Check
@@ -73,20 +72,22 @@ class Agents:
         }
         if not only:
             self._checks = {node: each for node, each in self._checks.items() if node in addresses}
-        rosters: dict[str, list[HostedPod]] = defaultdict(list)
-        for stay in self._stays.by_attempt.values() if addresses else ():
-            if stay.replica.node in addresses and (pod := self._stays.pod_of(stay)):
-                rosters[stay.replica.node] += self._hosted(stay, pod)
-        calls = (self._call(node, at, Roster(rosters[node])) for node, at in addresses.items())
+            self.quotas = {node: each for node, each in self.quotas.items() if node in known}
+        calls = (self._call(node, address) for node, address in addresses.items())
         reports = zip(addresses, await asyncio.gather(*calls), strict=True)
         return {node: report for node, report in reports if report}
 
-    def _hosted(self, stay: Stay, pod: Pod) -> list[HostedPod]:
-        resident, booked = self._view.resident(pod.uid), self._booked(pod)
-        if not (resident and resident.amounts and booked):
-            return []
-        record, node = stay.record, stay.replica.node
-        hosted = HostedPod(
+    def _roster(self, node: str) -> bytes:
+        found = map(self._hosted, self._view.on.get(node, {}).values())
+        return msgspec.json.encode(Roster([each for each in found if each]))
+
+    def _hosted(self, resident: Resident) -> HostedPod | None:
+        pod, node = resident.pod, resident.node
+        stay, booked = self._stays.at(pod.key), self._booked(pod)
+        if not (stay and resident.amounts and booked):
+            return None
+        record = stay.record
+        return HostedPod(
             attempt=stay.attempt,
             uid=pod.uid,
             online=record.online,
@@ -97,20 +98,20 @@ class Agents:
             gpus=list(stay.replica.gpus) if self._view.is_exact(node) else [],
             memory=booked[1],
         )
-        return [hosted]
 
-    async def _call(self, node: str, address: str, roster: Roster) -> AgentReport | None:
+    async def _call(self, node: str, address: str) -> AgentReport | None:
         self._session = self._session or aiohttp.ClientSession(
             connector=aiohttp.TCPConnector(limit=0, force_close=True),
             timeout=aiohttp.ClientTimeout(total=_PATIENCE),
             headers={"Authorization": f"Bearer {self._token}"},
             raise_for_status=True,
         )
-        url, body = f"http://{address}/sample", msgspec.json.encode(roster)
+        url = f"http://{address}/sample"
         try:
             async with (
                 self._calls,
-                self._session.post(url, data=body, allow_redirects=False) as got,
+                # Only once its turn has come, lest it undo a quota that was set meanwhile.
+                self._session.post(url, data=self._roster(node), allow_redirects=False) as got,
             ):
                 if not 0 < (got.content_length or 0) <= _LONGEST_REPORT:
                     raise aiohttp.ClientPayloadError("its report is empty or too long")

@@ -3,6 +3,7 @@
 import re
 from collections import Counter
 from collections.abc import Callable
+from decimal import Decimal
 from fractions import Fraction
 from functools import lru_cache
 from math import ceil, floor
@@ -16,11 +17,12 @@ from tidecell.specs.hardware import BUILT_IN_RESOURCES, PODS
 
 Amounts = Counter[str]
 
-_QUANTITY = re.compile(r"(\+?(?:\d+\.?\d*|\.\d+)(?:[eE][+-]?\d{1,2})?)([numkMGTPE]?|[KMGTPE]i)")
+_QUANTITY = re.compile(r"\+?(\d+\.?\d*|\.\d+)(?:[eE]([+-]?\d+)|([numkMGTPE]?|[KMGTPE]i))")
 _UNITS = {unit: Fraction(1000) ** power for power, unit in enumerate([*"num", "", *"kMGTPE"], -3)}
 _UNITS |= {f"{unit}i": Fraction(1024**power) for power, unit in enumerate("KMGTPE", 1)}
 _NAMES = {NVIDIA_GPU: "gpu", "ephemeral-storage": "disk"}
 _HUGE_PAGES = "hugepages-"
+_MOST, _MOST_DIGITS = 2**62, 100  # The API server takes numbers of any size.
 
 
 def resource_name(key: str) -> str:
@@ -91,6 +93,7 @@ def _asked(quantities: Quantities) -> dict[str, int]:
 def _amount(key: str, text: str | float, rounded: Callable[[Fraction], int]) -> tuple[str, int]:
     if not (match := _QUANTITY.fullmatch(str(text))):
         raise ValueError(f"{quote(text)} is not a quantity of {key}")
-    value = Fraction(match[1]) * _UNITS[match[2]]
-    scaled = value * 1000 if key == "cpu" else value / 2**20 if _HUGE_PAGES in key else value
-    return resource_name(key), rounded(scaled)
+    power = max(-_MOST_DIGITS, min(_MOST_DIGITS, float(match[2] or 0)))
+    value = Fraction(Decimal(match[1])) * Fraction(10) ** int(power) * _UNITS[match[3] or ""]
+    unit = Fraction(1, 1000) if key == "cpu" else 2**20 if key.startswith(_HUGE_PAGES) else 1
+    return resource_name(key), min(_MOST, rounded(value / unit))

@@ -22,6 +22,7 @@ MERGE_PATCH = "application/strategic-merge-patch+json"
 PATIENCE = 60.0  # For one answer, and for a server that keeps failing.
 
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.1, 2.0
+_WARMING_UP = 10.0  # A server that has just started forbids all, until it has read its roles.
 
 Query = Mapping[str, str | int]
 
@@ -34,7 +35,9 @@ class ApiError(Exception):
         self.code = code
         # A pod under two budgets can never be evicted, which is told as a server's error.
         is_fault = code >= 500 and "PodDisruptionBudget" not in message
-        self.may_pass = is_busy or is_fault or code == 401
+        # Pods that are made side by side race to update their quota.
+        is_race = code == 409 and "on resourcequotas " in message
+        self.may_pass = is_busy or is_fault or is_race or code == 401
 
 
 class UnreachableError(Exception):
@@ -69,6 +72,7 @@ class Api:
         self._session: aiohttp.ClientSession | None = None
         self._headers: dict[str, str] | None = None
         self._signing_in = asyncio.Lock()
+        self._warm_at = 0.0
 
     async def close(self) -> None:
         if self._session:
@@ -130,9 +134,12 @@ class Api:
                 if answer.status == 401:
                     self._headers = None  # Tokens expire.
                 if answer.status >= 300:
-                    raise _error_of(answer.status, await answer.read())
+                    refusal = _error_of(answer.status, await answer.read())
+                    refusal.may_pass |= answer.status == 403 and time.monotonic() < self._warm_at
+                    raise refusal
                 yield answer.content
         except (aiohttp.ClientError, ConfigError, TimeoutError) as error:
+            self._warm_at = time.monotonic() + _WARMING_UP
             raise UnreachableError(str(error) or "it did not answer in time") from None
 
     async def _sign_in(self) -> dict[str, str]:

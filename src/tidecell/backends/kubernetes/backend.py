@@ -7,6 +7,7 @@ from collections.abc import Callable
 from math import inf
 from pathlib import Path
 
+from tidecell.backends.admission import refuse_foreign
 from tidecell.backends.chores import Chores
 from tidecell.backends.kubernetes.admission import admitted
 from tidecell.backends.kubernetes.agents import Agents
@@ -15,6 +16,7 @@ from tidecell.backends.kubernetes.budgets import Budgets
 from tidecell.backends.kubernetes.constraints import Candidate
 from tidecell.backends.kubernetes.deployments import Deployments
 from tidecell.backends.kubernetes.evictor import Evictor
+from tidecell.backends.kubernetes.expected import Expected
 from tidecell.backends.kubernetes.fetches import Fetches
 from tidecell.backends.kubernetes.guests import Guests
 from tidecell.backends.kubernetes.inventory import Inventory
@@ -22,6 +24,7 @@ from tidecell.backends.kubernetes.launcher import Launcher
 from tidecell.backends.kubernetes.objects import Claim, Pod
 from tidecell.backends.kubernetes.obstacles import Obstacles
 from tidecell.backends.kubernetes.reasons import Reporter
+from tidecell.backends.kubernetes.register import Register
 from tidecell.backends.kubernetes.render import CHECKPOINT_DIR, CHECKPOINTS_CLAIM, Renderer
 from tidecell.backends.kubernetes.stays import Stays
 from tidecell.backends.kubernetes.terms import TermsKeeper
@@ -41,7 +44,7 @@ class KubernetesBackend:
     """Build it inside the event loop, and `open` it before the first batch."""
 
     def __init__(self, folder: Path, api: Api, identity: str, tell: Tell) -> None:
-        self.steward = self
+        self.steward, self.archives = self, None
         self._api = api
         self._wake: Callable[[], None] = lambda: None
         self._alarm: tuple[float, asyncio.TimerHandle] | None = None
@@ -51,18 +54,21 @@ class KubernetesBackend:
         self._renderer = renderer = Renderer(view, identity)
         self._obstacles = obstacles = Obstacles(view)
         self._reporter = reporter = Reporter(api, view)
-        self._stays = stays = Stays(folder, api, view, renderer, chores, tell)
+        expected = Expected(view, lambda record: self._terms.candidates(record))
+        self._stays = stays = Stays(folder, api, view, renderer, expected, chores, tell)
         self._budgets = budgets = Budgets(view, stays.running_in)
         self._evictor = evictor = Evictor(api, stays, budgets, reporter, chores, tell)
-        self._launcher = Launcher(api, view, stays, obstacles, renderer, reporter, chores)
-        self._guests = Guests(view, Translator(view, obstacles), evictor.evict)
+        self._launcher = Launcher(api, view, stays, expected, obstacles, renderer, reporter, chores)
+        self._register = register = Register(view)
+        self._translator = translator = Translator(view, obstacles)
+        self._guests = Guests(view, register, translator, evictor.evict)
         self._inventory = Inventory(view, self._booked)
-        self._terms = TermsKeeper(view, obstacles, budgets, self._candidates)
+        self._terms: TermsKeeper = TermsKeeper(view, obstacles, budgets, self._candidates)
         self._deployments = Deployments(api, view, chores, self._stir)
         self._fetches = Fetches(api, view, identity, evictor, chores, tell)
         self._agents = Agents(api, view, stays, self._booked)
         self.hardware = self._inventory.hardware
-        stays.on_end = self._guests.on_booking = self._node_changed
+        stays.on_end = register.on_change = self._node_changed
         view.claims.listeners.append(self._claim_changed)
         for mirror in view.mirrors():
             mirror.listeners.append(self._stir)
@@ -119,11 +125,12 @@ class KubernetesBackend:
             self._take(record)
             self._terms.stored(record)
         self._deployments.lead(books)
-        self._reporter.explain(self._guests.waits, books, self._terms.fences_of)
+        self._reporter.explain(self._register.waits, books, self._terms.fences_of)
         parts = (self._inventory, self._budgets, self._reporter)
         self._wake_at(min(self._guests.due if self._has_begun else inf, *(p.due for p in parts)))
 
     def admit(self, document: AnyKind, configuration: Configuration) -> AnyKind:
+        refuse_foreign(document, "kubernetes")
         return admitted(document, configuration, self._view, self._renderer)
 
     def launch(self, launch: Launch, environment: dict[str, str] | None) -> None:
@@ -139,6 +146,7 @@ class KubernetesBackend:
         self._fetches.cancel(cancel.node, cancel.dataset)
 
     def survey(self) -> frozenset[str]:
+        self._fetches.sweep()
         return self._stays.survey()
 
     def release(self, attempt: str) -> None:
@@ -184,7 +192,7 @@ class KubernetesBackend:
         shutil.rmtree(self._stays.home(workload), ignore_errors=True)
 
     def _take(self, record: WorkloadRecord) -> None:
-        for stay in self._stays.stored(record, self._terms.candidates):
+        for stay in self._stays.stored(record):
             if (pod := self._stays.pod_of(stay)) and pod.spec.node_name:
                 self._budgets.reconsider(pod)
 
@@ -196,11 +204,11 @@ class KubernetesBackend:
             self._guests.reconfigured()
 
     def _booked(self, pod: Pod) -> tuple[int, int] | None:
-        return self._guests.booked(pod) or self._stays.booked(pod)
+        return self._register.booked(pod) or self._stays.booked(pod)
 
     def _candidates(self, record: WorkloadRecord) -> list[Candidate]:
         if record.guest:
-            return self._guests.candidates(record)
+            return self._translator.candidates(self._register.firsts_of(record))
         workload = record.member.service if record.member else record.id
         return self._renderer.candidates(record.job, workload)
 

@@ -86,6 +86,12 @@ class Budgets:
         self._dirty.update(each.key for each in (old, new) if each)
 
     def _pod_changed(self, old: Pod | None, new: Pod | None) -> None:
+        if old and new and _standing_of(old) == _standing_of(new):
+            return
         for pod in (old, new):
             if pod and pod.is_ready:
                 self.reconsider(pod)
+
+
+def _standing_of(pod: Pod) -> object:
+    return pod.is_ready, pod.metadata.labels

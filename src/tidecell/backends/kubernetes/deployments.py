@@ -6,7 +6,6 @@ from collections.abc import Callable
 
 from tidecell.backends.chores import Chores
 from tidecell.backends.kubernetes.api import Api, ApiError
-from tidecell.backends.kubernetes.guests import adopters_in
 from tidecell.backends.kubernetes.objects import Key
 from tidecell.backends.kubernetes.view import View
 from tidecell.backends.protocol import Books
@@ -53,6 +52,17 @@ class Deployments:
         await asyncio.sleep(_BETWEEN_CHANGES)
         self._scaling.discard(key)
         self._wake()
+
+
+def adopters_in(books: Books) -> dict[Key, ServiceRecord]:
+    """The services that have adopted Deployments."""
+    found = {}
+    for record in books.services():
+        adopt = getattr(record.document, "adopt", None)
+        if adopt and adopt.deployment and not record.deleted:
+            namespace, _, name = adopt.deployment.partition("/")
+            found[namespace, name] = record
+    return found
 
 
 def _scales(record: ServiceRecord) -> bool:

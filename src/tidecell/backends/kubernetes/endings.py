@@ -3,12 +3,16 @@
 from tidecell.backends.kubernetes.objects import ContainerStatus, Pod, Remark
 from tidecell.backends.kubernetes.vocabulary import MAIN_CONTAINER
 from tidecell.messages.inputs import Cause
+from tidecell.specs.quantities import format_seconds
 
 CANNOT_START = 126
 
 Ending = tuple[Cause, int | None, str]  # With a remark for its log, if the pod's status has one.
 
+_TIME_TO_MEND, _TIME_TO_START = 300.0, 3600.0
 _STARTING = ("", "ContainerCreating", "PodInitializing")
+# A kubelet turns a pod away with these when its node has changed since the pod was placed.
+_NOT_HERE = ("OutOf", "NodeAffinity", "NodePorts", "NodeShutdown", "TaintToleration", "Evicted")
 
 
 def ending_of_guest(pod: Pod) -> Ending | None:
@@ -32,7 +36,7 @@ def ending_of_own(pod: Pod) -> Ending | None:
     if exit_:
         cause = Cause.OVER_MEMORY if exit_.reason == "OOMKilled" else Cause.EXITED
         return cause, exit_.exit_code, exit_.message
-    if status.reason.startswith("OutOf"):
+    if status.reason.startswith(_NOT_HERE):
         return Cause.REFUSED, None, remark
     if status.reason == "UnexpectedAdmissionError":
         return Cause.NODE_FAULT, None, remark
@@ -47,6 +51,21 @@ def hitch_of(pod: Pod) -> Remark | None:
         if each.state.waiting and each.state.waiting.reason not in _STARTING:
             return each.state.waiting
     return None
+
+
+def overdue(pod: Pod, waited: float, hitched: float) -> Ending | None:
+    """Given the seconds since it was launched, and since its first hitch."""
+    if pod.status.phase != "Pending":
+        return None
+    every = (*pod.status.init_container_statuses, *pod.status.container_statuses)
+    if hitched > _TIME_TO_MEND and (hitch := hitch_of(pod)):
+        why = hitch.message or hitch.reason
+    elif waited > _TIME_TO_START and all(each.state.waiting for each in every):
+        # A volume that cannot be mounted looks just like an image that is slow to come.
+        why = f"no container has started in {format_seconds(_TIME_TO_START)}; see its events"
+    else:
+        return None
+    return Cause.EXITED, CANNOT_START, f"its pod {pod.title} cannot start: {why}"
 
 
 def main_status(pod: Pod) -> ContainerStatus | None:

@@ -3,12 +3,12 @@
 import asyncio
 import logging
 import time
-from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from math import ceil
 
 from tidecell.backends.chores import Chores
 from tidecell.backends.kubernetes.api import MERGE_PATCH, Api, ApiError
+from tidecell.backends.kubernetes.back_off import BackOff
 from tidecell.backends.kubernetes.budgets import Budgets
 from tidecell.backends.kubernetes.objects import Key, Pod, path_of
 from tidecell.backends.kubernetes.reasons import Reporter
@@ -55,7 +55,7 @@ class Evictor:
         self._gathering.setdefault(workload, {})[stay] = stop.grace
 
     def evict(self, pod: Pod, why: str) -> None:
-        """For no decision of the core's, to which it will look as if someone had deleted it."""
+        """One try. To the core it will look as if someone had deleted it."""
         if pod.uid not in self._removing:
             self._removing.add(pod.uid)
             task = self._chores.start(self._evict(pod, why))
@@ -73,8 +73,7 @@ class Evictor:
             await asyncio.wait(sending)
         for stay in list(graces):
             self._stays.review(stay)
-            pod = self._stays.pod_of(stay)
-            if stay.exit or not (stay.sent_at or (pod and pod.spec.node_name)):
+            if stay.exit or not (stay.sent_at or self._stays.is_there(stay)):
                 self._stays.end(stay, (Cause.STOPPED, None, ""))
                 del graces[stay]
         if not graces:
@@ -90,8 +89,11 @@ class Evictor:
         await asyncio.gather(*(self._keep_stopping(stay, grace) for stay, grace in graces.items()))
 
     async def _keep_stopping(self, stay: Stay, grace: float) -> None:
+        back_off = BackOff()
         while stay.is_stopping and not stay.exit and not await self._stop(stay, grace):
-            await asyncio.sleep(_TRY_AGAIN)
+            await asyncio.sleep(max(_TRY_AGAIN, back_off.failed(time.monotonic())))
+            if not self._stays.is_open(stay):
+                return  # Its node was lost. If that returns, the pod is a guest anew.
 
     async def _stop(self, stay: Stay, grace: float) -> bool:
         is_victim = stay.replica.outcome in _FOR_ANOTHER
@@ -105,8 +107,8 @@ class Evictor:
         return True
 
     async def _evict(self, pod: Pod, why: str) -> None:
-        await self._until(lambda: self._remove(pod.key, pod.uid, None, gently=True))
-        self._reporter.tell(pod.key, pod.uid, "Evicted", why)
+        if await self._remove(pod.key, pod.uid, None, gently=True):
+            self._reporter.tell(pod.key, pod.uid, "Evicted", why)
 
     async def _delete(self, key: Key, uid: str) -> None:
         await self._remove(key, uid, None, gently=False)
@@ -121,10 +123,17 @@ class Evictor:
                 await self._delete(stay.key, stay.uid)
         elif is_lost and pod and pod.holds_a_node and owner and owner.kind == "Job":
             # No kubelet will say that it has ended, and a Job may wait for that to replace it.
-            await self._until(lambda: self._remove(stay.key, stay.uid, None, gently=True))
-            failed = {"metadata": {"uid": stay.uid}, "status": {"phase": "Failed"}}
-            with suppress(ApiError):
-                await self._api.insist("PATCH", path_of(stay.key, "status"), failed, MERGE_PATCH)
+            await self._write_off(pod)
+
+    async def _write_off(self, pod: Pod) -> None:
+        back_off = BackOff()
+        while not await self._remove(pod.key, pod.uid, None, gently=True):
+            await asyncio.sleep(max(_TRY_AGAIN, back_off.failed(time.monotonic())))
+            if self._stays.at(pod.key):
+                return  # Its node has returned.
+        failed = {"metadata": {"uid": pod.uid}, "status": {"phase": "Failed"}}
+        with suppress(ApiError):
+            await self._api.insist("PATCH", path_of(pod.key, "status"), failed, MERGE_PATCH)
 
     async def _remove(self, key: Key, uid: str, grace: int | None, gently: bool) -> bool:
         """Whether it is on its way out, or gone."""
@@ -143,8 +152,3 @@ class Evictor:
                 _log.warning("cannot remove the pod %s: %s", "/".join(key), error)
             return is_gone
         return True
-
-    @staticmethod
-    async def _until(attempt: Callable[[], Awaitable[bool]]) -> None:
-        while not await attempt():
-            await asyncio.sleep(_TRY_AGAIN)

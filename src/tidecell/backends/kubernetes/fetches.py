@@ -6,7 +6,7 @@ from hashlib import sha256
 from tidecell.backends.chores import Chores
 from tidecell.backends.kubernetes import vocabulary as words
 from tidecell.backends.kubernetes.api import Api, ApiError
-from tidecell.backends.kubernetes.endings import hitch_of
+from tidecell.backends.kubernetes.endings import ending_of_own, hitch_of
 from tidecell.backends.kubernetes.evictor import Evictor
 from tidecell.backends.kubernetes.objects import Key, Pod
 from tidecell.backends.kubernetes.render import DATASETS_DIR, argv_of, host_folder
@@ -29,6 +29,7 @@ class Fetches:
         self._chores = chores
         self._tell = tell
         self._wanted: dict[Key, Fetch] = {}
+        self._seen: set[Key] = set()  # This store's pods.
         self._leaving: set[str] = set()
         view.pods.listeners.append(self._pod_changed)
 
@@ -36,6 +37,8 @@ class Fetches:
         key = self._key(fetch.node, fetch.dataset.name)
         self._wanted[key] = fetch
         if pod := self._view.pods.items.get(key):
+            if pod.metadata.deletion_timestamp:
+                self._leaving.add(pod.uid)
             self._pod_changed(pod, pod)
         else:
             self._chores.start(self._create(key, fetch))
@@ -45,6 +48,11 @@ class Fetches:
         if pod := self._view.pods.items.get(key):
             self._delete(pod)
 
+    def sweep(self) -> None:
+        """Delete those whose fetch ended while they were being made, or while no server ran."""
+        for key in self._seen - self._wanted.keys():
+            self._delete(self._view.pods.items[key])
+
     def _key(self, node: str, dataset: str) -> Key:
         digest = sha256(f"{node} {dataset}".encode()).hexdigest()[:16]
         return words.JOBS_NAMESPACE, f"fetch-{digest}-{self._identity}"
@@ -52,7 +60,7 @@ class Fetches:
     async def _create(self, key: Key, fetch: Fetch) -> None:
         dataset = fetch.dataset
         cache = f"{DATASETS_DIR}/{dataset.name}"
-        variables = {"TIDECELL_DATASET": dataset.name, "NVIDIA_VISIBLE_DEVICES": "void"}
+        variables = {"TIDECELL_DATASET": dataset.name, words.VISIBLE_GPUS: "void"}
         main = {
             "name": words.MAIN_CONTAINER,
             "image": dataset.image,
@@ -64,22 +72,27 @@ class Fetches:
         spec = {
             "nodeName": fetch.node,
             "restartPolicy": "Never",
+            "tolerations": [{"operator": "Exists"}],  # The work that it is for was let on.
             "automountServiceAccountToken": False,
             "containers": [main],
             "volumes": [{"name": "cache"} | host_folder(cache)],
         }
-        metadata = {"name": key[1], "annotations": {words.DATASET: dataset.name}}
+        annotations = {words.DATASET: _edition_of(fetch), words.OWNER: self._identity}
+        metadata = {"name": key[1], "annotations": annotations}
         pod = {"apiVersion": "v1", "kind": "Pod", "metadata": metadata, "spec": spec}
         try:
             await self._api.insist("POST", f"/api/v1/namespaces/{key[0]}/pods", pod)
         except ApiError as error:
-            if error.code != 409:
-                _log.error("cannot fetch %s: %s", dataset.name, error)
-                self._end(key, succeeded=False)
+            if error.code != 409 or error.may_pass:
+                self._end(key, str(error))
 
     def _pod_changed(self, old: Pod | None, new: Pod | None) -> None:
         pod = new or old
         assert pod
+        notes = pod.metadata.annotations
+        self._seen.discard(pod.key)
+        if new and words.DATASET in notes and notes.get(words.OWNER) == self._identity:
+            self._seen.add(pod.key)
         if not (fetch := self._wanted.get(pod.key)):
             if not new:
                 self._leaving.discard(pod.uid)
@@ -87,15 +100,29 @@ class Fetches:
             if not new:  # It had the name that the next one needs.
                 self._leaving.discard(pod.uid)
                 self._chores.start(self._create(pod.key, fetch))
-        elif not new or new.is_finished or hitch_of(new):
-            self._end(pod.key, succeeded=pod.status.phase == "Succeeded")
-            if new:
-                self._delete(new)
+        elif not new:
+            self._end(pod.key, "its pod was deleted")
+        elif notes.get(words.DATASET) != _edition_of(fetch):
+            self._delete(new)  # It was cancelled before it was seen.
+        elif hitch := hitch_of(new):
+            self._end(pod.key, f"{hitch.reason}: {hitch.message}")
+            self._delete(new)
+        elif ending := ending_of_own(new):
+            _, code, remark = ending
+            self._end(pod.key, "" if code == 0 else remark or f"it exited with code {code}")
+            self._delete(new)
 
-    def _end(self, key: Key, succeeded: bool) -> None:
+    def _end(self, key: Key, fault: str) -> None:
         if fetch := self._wanted.pop(key, None):
-            self._tell(Fetched(fetch.node, fetch.dataset.name, succeeded))
+            if fault:
+                _log.warning("cannot fetch %s to %s: %s", fetch.dataset.name, fetch.node, fault)
+            self._tell(Fetched(fetch.node, fetch.dataset.name, not fault))
 
     def _delete(self, pod: Pod) -> None:
         self._leaving.add(pod.uid)
         self._evictor.delete(pod)
+
+
+def _edition_of(fetch: Fetch) -> str:
+    dataset = fetch.dataset
+    return f"{dataset.name} {sha256(repr(dataset.fetch).encode()).hexdigest()[:16]}"

@@ -7,25 +7,24 @@ from functools import partial
 from math import inf
 
 from tidecell.backends.kubernetes import gangs
-from tidecell.backends.kubernetes.constraints import Candidate
+from tidecell.backends.kubernetes.back_off import BackOff
+from tidecell.backends.kubernetes.deployments import adopters_in
 from tidecell.backends.kubernetes.gangs import GangKey
 from tidecell.backends.kubernetes.inventory import gpus_of
 from tidecell.backends.kubernetes.objects import Key, Object, Pod
+from tidecell.backends.kubernetes.register import Register
 from tidecell.backends.kubernetes.translation import Translator, by_turns, deployment_of
 from tidecell.backends.kubernetes.view import View
 from tidecell.backends.kubernetes.vocabulary import MIN_AVAILABLE, SCHEDULER
 from tidecell.backends.protocol import Books
-from tidecell.messages.guests import PodName
 from tidecell.messages.inputs import Disown, Welcome
 from tidecell.messages.reasons import Reason, RefusedError
 from tidecell.messages.records import WorkloadRecord
 from tidecell.messages.services import ServiceRecord
 from tidecell.messages.states import FINISHED, Outcome
-from tidecell.specs import Job
-from tidecell.specs.quantities import format_seconds, plural, thousandths
+from tidecell.specs.quantities import format_seconds, plural
 
 _TRY_AGAIN = 30.0
-_FIRST_BACK_OFF, _LONGEST_BACK_OFF = 0.5, 60.0
 
 
 @dataclass(slots=True)
@@ -35,36 +34,29 @@ class _Gang:
     pods: dict[str, Pod] = field(default_factory=dict)  # Those that are live, by uid.
     succeeded: set[str] = field(default_factory=set)
     broken_since: float | None = None
-    back_off: float = 0.0
-    not_before: float = 0.0
+    back_off: BackOff = field(default_factory=BackOff)
     fault: Reason | None = None  # Why it backs off.
-
-
-@dataclass(slots=True)
-class _Host:
-    """The guest that a pod is part of."""
-
-    booked: tuple[int, int]
-    record: WorkloadRecord | None = None  # Until it is stored.
 
 
 class Guests:
     def __init__(
-        self, view: View, translator: Translator, evict: Callable[[Pod, str], None]
+        self,
+        view: View,
+        register: Register,
+        translator: Translator,
+        evict: Callable[[Pod, str], None],
     ) -> None:
-        self.waits: dict[str, tuple[Key, Reason | int]] = {}  # By uid: why, or its workload.
-        self.on_booking: Callable[[str], None] = lambda _: None  # Given a node.
         self._view = view
+        self._register = register
         self._translator = translator
         self._evict = evict
         self._gangs: dict[GangKey, _Gang] = {}
-        self._hosts: dict[str, _Host] = {}
-        self._records: dict[int, WorkloadRecord] = {}
         self._adopters: dict[Key, ServiceRecord] = {}
         self._dirty: dict[GangKey, None] = {}
         self._timers: dict[GangKey, float] = {}
         self._outdated: set[int] = set()  # Guests that wait, and whose pods have changed.
         self._refused: set[GangKey] = set()
+        self._recheck_at = 0.0
         view.pods.listeners.append(self._pod_changed)
         view.jobs.listeners.append(partial(self._sized, None))
         for group, mirror in view.groups.items():
@@ -74,61 +66,37 @@ class Guests:
     def due(self) -> float:
         return 0.0 if self._dirty else min(self._timers.values(), default=inf)
 
-    def booked(self, pod: Pod) -> tuple[int, int] | None:
-        host = self._hosts.get(pod.uid)
-        return host.booked if host else None
-
-    def candidates(self, record: WorkloadRecord) -> list[Candidate]:
-        assert record.guest
-        firsts = [self._pod(record.guest[role][0]) for role in record.job.all_roles()]
-        return self._translator.candidates([pod for pod in firsts if pod]) if all(firsts) else []
-
     def restored(self, records: list[WorkloadRecord]) -> None:
-        self._hosts.clear()
-        self._records.clear()
-        self.waits.clear()
-        self._adopters = {}
+        self._register.clear()
+        self._adopters, self._recheck_at = {}, 0.0
         self._dirty = dict.fromkeys(self._gangs)
         for record in records:
             self.stored(record, 0.0)
-            if not all(pod and _is_pending(pod) for pod in self._pods_of(record)):
+            if not all(pod and pod.is_pending for pod in self._register.pods_of(record.guest)):
                 self._outdated.add(record.id)
 
     def reconfigured(self) -> None:
         self._dirty |= dict.fromkeys(self._refused)
-        for record in self._records.values():
-            if not (record.starts or record.member) and (pod := next(self._pods_of(record))):
-                standing = None
-                with suppress(RefusedError):
-                    standing = self._translator.standing_of(pod)
-                if standing != (record.job.tenant, record.job.priority, record.online):
-                    self._outdated.add(record.id)
+        self._recheck_at = 0.0
 
     def stored(self, record: WorkloadRecord, now: float) -> None:
         if not record.guest:
             return
-        before = self._records.get(record.id)
         if record.state in FINISHED:
             self._ended(record, now)
             return
-        self._records[record.id] = record
-        for role, names in record.guest.items():
-            host = _Host(_booked_by(record.job, role), record)
-            for name in names:
-                self._hosts[name.uid] = host
-                if record.starts:
-                    self.waits.pop(name.uid, None)
-                elif (pod := self._pod(name)) and _is_pending(pod):
-                    self.waits[name.uid] = pod.key, record.id
-        if (record.starts, record.outcome) != ((before.starts, before.outcome) if before else None):
-            keys = (gangs.gang_of(pod) for pod in self._pods_of(record) if pod)
+        before = self._register.records.get(record.id)
+        self._register.stored(record)
+        if not before or (record.starts, record.outcome) != (before.starts, before.outcome):
+            keys = (gangs.gang_of(pod) for pod in self._register.pods_of(record.guest) if pod)
             self._dirty |= {key: None for key in keys if key.convention != gangs.ALONE}
 
     def review(self, books: Books) -> list[tuple[GangKey, Welcome]]:
         """Let go of guests that are out of date. Returns new ones, whose pods are now booked."""
         self._follow_adopters(books)
+        self._recheck(books.now)
         while self._outdated:
-            record = self._records.get(self._outdated.pop())
+            record = self._register.records.get(self._outdated.pop())
             if record and not record.starts:
                 self._disown(record, books, "its pods changed or went before it started")
         self._dirty |= {key: None for key, time in self._timers.items() if time <= books.now}
@@ -148,17 +116,16 @@ class Guests:
             try:
                 books.welcome(message)
             except RefusedError as error:
-                names = [name for role in message.guest.values() for name in role]
-                for name in names:
-                    self._unbook(name)
-                if len(names) > 1 and error.reason.code == "never_fits":
+                pods = self._register.strike(message.guest)
+                if len(pods) > 1 and error.reason.code == "never_fits":
                     error.reason.message += f'. If it is no gang, set {MIN_AVAILABLE}: "1"'
-                self._refuse(key, list(filter(None, map(self._pod, names))), error.reason, books)
+                self._refuse(key, pods, error.reason, books)
 
     def _review(self, key: GangKey, gang: _Gang, books: Books) -> Iterator[Welcome]:
         free, queued, running = self._sort_out(gang, books)
-        for pod in [pod for pod in free if pod.spec.node_name or self._adopter(pod)]:
-            free.remove(pod)
+        apart = {pod.uid: pod for pod in free if pod.spec.node_name or self._adopter(pod)}
+        free = [pod for pod in free if pod.uid not in apart]
+        for pod in apart.values():
             node = self._view.node(pod.spec.node_name)
             running += [pod] if node and node.is_ready and not self._adopter(pod) else []
             yield from self._arrival(key, pod.metadata.name, [pod], books)
@@ -171,13 +138,13 @@ class Guests:
             return
         needed = size - len(running)
         self._time_out(key, gang, running if needed > 0 else [], size, books)
-        if free and books.now < gang.not_before and gang.fault:
-            self._hold(free, gang.fault)
-            self._wake_at(key, gang.not_before)
+        if free and books.now < gang.back_off.until and gang.fault:
+            self._register.hold(free, gang.fault)
+            self._wake_at(key, gang.back_off.until)
         elif needed > 0 and size > 1:
             yield from self._muster(key, free, queued, needed, size, books)
         else:
-            if any(len(self._names_in(pod)) > 1 for pod in queued):
+            if any(self._register.size_of(pod) > 1 for pod in queued):
                 free += self._requeue(queued, books)
             for pod in free:
                 yield from self._arrival(key, pod.metadata.name, [pod], books)
@@ -186,12 +153,10 @@ class Guests:
         """Its pods that are in no guest, in one that waits, and in one that runs."""
         free, queued, running = list[Pod](), list[Pod](), list[Pod]()
         for pod in gang.pods.values():
-            host = self._hosts.get(pod.uid)
-            record, adopter = host.record if host else None, self._adopter(pod)
+            record, adopter = self._register.record_of(pod), self._adopter(pod)
             if record and self._changes_hands(record, adopter):
                 self._disown(record, books, "its pods are now part of a service, or no longer")
-                host = record = None
-            if not host:
+            if pod not in self._register:
                 free.append(pod)
             elif not (adopter or (record and record.outcome)):
                 is_running = pod.spec.node_name or (record and record.starts)
@@ -202,12 +167,12 @@ class Guests:
         self, key: GangKey, free: list[Pod], queued: list[Pod], needed: int, size: int, books: Books
     ) -> Iterator[Welcome]:
         """Make one guest of the pods that a gang lacks."""
-        if not (queued and len(queued) == len(self._names_in(queued[0])) == needed):
+        if not (queued and len(queued) == self._register.size_of(queued[0]) == needed):
             free += self._requeue(queued, books)
             if len(free) < needed:
                 present = size - needed + len(free)
                 message = f"its gang has {present:,} of the {plural(size, 'pod')} that it needs"
-                self._hold(free, Reason("incomplete_gang", message))
+                self._register.hold(free, Reason("incomplete_gang", message))
                 return
             try:
                 free = by_turns(free)
@@ -217,7 +182,7 @@ class Guests:
             yield from self._arrival(key, key.name, free[:needed], books)
             free = free[needed:]
         message = f"the first {plural(size, 'pod')} of its gang must start before it"
-        self._hold(free, Reason("behind_gang", message))
+        self._register.hold(free, Reason("behind_gang", message))
 
     def _arrival(self, key: GangKey, name: str, pods: list[Pod], books: Books) -> Iterator[Welcome]:
         try:
@@ -225,12 +190,9 @@ class Guests:
         except RefusedError as error:
             self._refuse(key, pods, error.reason, books)
             return
-        for role, names in message.guest.items():
-            host = _Host(_booked_by(message.job, role))
-            self._hosts |= {each.uid: host for each in names}
+        self._register.enter(message.job, message.guest)
         if message.node:
             message.gpus = gpus_of(pods[0])
-            self.on_booking(message.node)
         yield message
 
     def _time_out(
@@ -248,20 +210,20 @@ class Guests:
         why = f"its gang has not had {plural(size, 'pod')} for {format_seconds(timeout)}"
         for pod in stranded:
             self._evict(pod, why)
+        self._wake_at(key, books.now + _TRY_AGAIN)  # A budget may refuse.
 
     def _requeue(self, queued: list[Pod], books: Books) -> list[Pod]:
         for pod in queued:
-            if (host := self._hosts.get(pod.uid)) and host.record:
-                self._disown(host.record, books, "its gang changed before it started")
-        return [pod for pod in queued if pod.uid not in self._hosts]
+            if record := self._register.record_of(pod):
+                self._disown(record, books, "its gang changed before it started")
+        return [pod for pod in queued if pod not in self._register]
 
     def _changes_hands(self, record: WorkloadRecord, adopter: ServiceRecord | None) -> bool:
         if (record.member and record.member.service) == (adopter and adopter.id) or record.outcome:
             return False
         # A binding that is on its way would be sent twice.
-        return not (
-            record.starts and any(pod and _is_pending(pod) for pod in self._pods_of(record))
-        )
+        pods = self._register.pods_of(record.guest)
+        return not (record.starts and any(pod and pod.is_pending for pod in pods))
 
     def _disown(self, record: WorkloadRecord, books: Books, why: str) -> None:
         with suppress(RefusedError):  # It has finished in this very batch.
@@ -271,40 +233,36 @@ class Guests:
     def _ended(self, record: WorkloadRecord, now: float) -> None:
         for pod in self._let_go(record):
             gang = self._gangs.get(gangs.gang_of(pod))
-            if not (gang and record.reason and _is_pending(pod)):
+            if not (gang and record.reason and pod.is_pending):
                 continue
             if record.reason.code == "cancelled":
                 self._evict(pod, "it was cancelled")
-                gang.not_before, gang.fault = now + _TRY_AGAIN, record.reason
-            elif record.outcome is Outcome.LOST and gang.not_before <= now:
-                gang.back_off = min(_LONGEST_BACK_OFF, 2 * gang.back_off or _FIRST_BACK_OFF)
-                gang.not_before, gang.fault = now + gang.back_off, record.reason
+                gang.back_off.until, gang.fault = now + _TRY_AGAIN, record.reason
+            elif record.outcome is Outcome.LOST:
+                gang.back_off.failed(now)
+                gang.fault = record.reason
 
     def _let_go(self, record: WorkloadRecord) -> list[Pod]:
-        """Returns those of its pods that are still there, and in no newer guest."""
-        self._records.pop(record.id, None)
-        left = []
-        for name in (name for role in (record.guest or {}).values() for name in role):
-            host = self._hosts.get(name.uid)
-            if host and host.record and host.record.id == record.id:
-                self._unbook(name)
-                left += [pod] if (pod := self._pod(name)) else []
+        left = self._register.strike(record.guest, record.id)
         self._dirty |= dict.fromkeys(map(gangs.gang_of, left))
         return left
 
-    def _unbook(self, name: PodName) -> None:
-        del self._hosts[name.uid]
-        self.waits.pop(name.uid, None)
-        if (pod := self._pod(name)) and pod.spec.node_name:
-            self.on_booking(pod.spec.node_name)
+    def _recheck(self, now: float) -> None:
+        """A pod's tenant and pool also follow from documents, nodes and volumes."""
+        if now < self._recheck_at:
+            return
+        self._recheck_at = now + _TRY_AGAIN
+        has_pools = len({node.pool for node in self._view.configuration.nodes.values()}) > 1
+        for record in self._register.records.values():
+            if record.starts or record.member or not (pods := self._register.firsts_of(record)):
+                continue
+            if not self._translator.still_holds(record, pods, has_pools):
+                self._outdated.add(record.id)
 
     def _refuse(self, key: GangKey, pods: list[Pod], reason: Reason, books: Books) -> None:
-        self._hold(pods, reason)
+        self._register.hold(pods, reason)
         self._refused.add(key)
         self._wake_at(key, books.now + _TRY_AGAIN)
-
-    def _hold(self, pods: list[Pod], reason: Reason) -> None:
-        self.waits |= {pod.uid: (pod.key, reason) for pod in pods if _is_pending(pod)}
 
     def _wake_at(self, key: GangKey, time: float) -> None:
         self._timers[key] = min(time, self._timers.get(key, inf))
@@ -321,27 +279,17 @@ class Guests:
         deployment = deployment_of(pod) if self._adopters else None
         return self._adopters.get(deployment) if deployment else None
 
-    def _names_in(self, pod: Pod) -> list[PodName]:
-        record = self._hosts[pod.uid].record
-        return [name for role in (record.guest or {}).values() for name in role] if record else []
-
-    def _pod(self, name: PodName) -> Pod | None:
-        return self._view.pod((name.namespace, name.name), name.uid)
-
-    def _pods_of(self, record: WorkloadRecord) -> Iterator[Pod | None]:
-        return (self._pod(name) for role in (record.guest or {}).values() for name in role)
-
     def _pod_changed(self, old: Pod | None, new: Pod | None) -> None:
         pod = new or old
         assert pod
         if pod.spec.scheduler_name != SCHEDULER:
             return
-        if not (new and _is_pending(new)):
-            self.waits.pop(pod.uid, None)
-        host = self._hosts.get(pod.uid)
+        if not (new and new.is_pending):
+            self._register.waits.pop(pod.uid, None)
+        record = self._register.record_of(pod)
         is_same = bool(old and new and _wishes_of(old) == _wishes_of(new))
-        if host and host.record and not host.record.starts and not is_same:
-            self._outdated.add(host.record.id)
+        if record and not record.starts and not is_same:
+            self._outdated.add(record.id)
         left = gangs.gang_of(old) if old else None
         if old and left and (gang := self._gangs.get(left)):
             gang.pods.pop(old.uid, None)
@@ -368,26 +316,6 @@ class Guests:
                     self._dirty[key] = None
 
 
-def adopters_in(books: Books) -> dict[Key, ServiceRecord]:
-    """The services that have adopted Deployments."""
-    found = {}
-    for record in books.services():
-        adopt = getattr(record.document, "adopt", None)
-        if adopt and adopt.deployment and not record.deleted:
-            namespace, _, name = adopt.deployment.partition("/")
-            found[namespace, name] = record
-    return found
-
-
-def _is_pending(pod: Pod) -> bool:
-    return pod.is_live and not pod.spec.node_name
-
-
 def _wishes_of(pod: Pod) -> object:
     metadata = pod.metadata
     return pod.is_live, pod.spec, metadata.labels, metadata.annotations, metadata.owner_references
-
-
-def _booked_by(job: Job, role: str) -> tuple[int, int]:
-    resources = job.roles[role].resources if job.roles else job.resources
-    return thousandths(resources.cpu or 0), resources.memory or 0

@@ -1,5 +1,6 @@
 """Telling the core which nodes there are, how they stand, and what others use of them."""
 
+import time
 from collections import Counter
 from collections.abc import Callable
 from contextlib import suppress
@@ -21,8 +22,8 @@ from tidecell.specs.quantities import thousandths
 from tidecell.specs.topology import short_model
 
 _ADVICE = "on Kubernetes nodes are discovered: label them with tidecell.io/pool, /rack and /type"
-_SETTLE, _TRY_AGAIN = 1.0, 30.0  # Changing the hardware rebuilds the books.
-_LONGEST_NAME = 128
+# Changing the hardware rebuilds the books, so the next change waits, and longer if that was slow.
+_SETTLE, _SETTLE_FACTOR, _TRY_AGAIN = 1.0, 10, 30.0
 
 Booked = Callable[[Pod], tuple[int, int] | None]  # The CPU and memory that the core counts for it.
 
@@ -37,7 +38,7 @@ class Inventory:
         self._told: dict[str, NodeReport] = {}
         self._unready: dict[str, float] = {}  # Since when, for those that are not yet lost.
         self._lost: set[str] = set()
-        self._adopt_at, self._adopted_at = 0.0, -inf
+        self._adopt_at = self._settled_at = 0.0
         view.nodes.listeners.append(self._node_changed)
         view.on_move = self._moved
 
@@ -71,9 +72,13 @@ class Inventory:
             if not self._view.node(name):
                 self._lost.add(name)
                 books.accept(NodeReport(name, "lost"))
+        began = time.thread_time()
         is_whole = self.hardware.adopt(books)
-        self._adopt_at, self._adopted_at = inf if is_whole else books.now + _TRY_AGAIN, books.now
-        self._lost &= books.configuration.nodes.keys()
+        self._settled_at = books.now + max(_SETTLE, _SETTLE_FACTOR * (time.thread_time() - began))
+        self._adopt_at = inf if is_whole else max(self._settled_at, books.now + _TRY_AGAIN)
+        known = books.configuration.nodes.keys()
+        self._lost &= known
+        self._levels = {name: each for name, each in self._levels.items() if name in known}
 
     def report(self, books: Books) -> None:
         configuration = books.configuration
@@ -135,7 +140,7 @@ class Inventory:
         for resource in (resource_name(key) for key in node.status.capacity if "/" in key):
             room[resource] = capacity[resource]
         gpu = min(MAX_GPUS_IN_NODE, room.pop("gpu", 0) or _number(labels, "count"))
-        names = [key for key, amount in room.items() if amount and len(key) <= _LONGEST_NAME]
+        names = [key for key, amount in room.items() if amount]
         daemons = (r.amounts for r in self._view.on.get(name, {}).values() if _is_daemon(r))
         room -= sum(filter(None, daemons), Amounts())
         product = labels.get(f"{vocabulary.NVIDIA_GPU}.product", "")
@@ -153,7 +158,7 @@ class Inventory:
         )
 
     def _outdate(self) -> None:
-        self._adopt_at = min(self._adopt_at, self._adopted_at + _SETTLE)
+        self._adopt_at = min(self._adopt_at, self._settled_at)
 
     def _node_changed(self, old: Node | None, new: Node | None) -> None:
         self.dirty.update(each.metadata.name for each in (old, new) if each)
@@ -180,9 +185,12 @@ def _hardware_of(node: Node) -> object:
 
 
 def _is_daemon(resident: Resident) -> bool:
-    """A static pod belongs to its node."""
-    owner = resident.pod.controller
-    return owner is not None and owner.kind in ("DaemonSet", "Node")
+    """A static pod belongs to its node. A guest is counted in the books, whoever owns it."""
+    owner, is_guest = (
+        resident.pod.controller,
+        resident.pod.spec.scheduler_name == vocabulary.SCHEDULER,
+    )
+    return owner is not None and owner.kind in ("DaemonSet", "Node") and not is_guest
 
 
 def _number(labels: dict[str, str], feature: str) -> int:

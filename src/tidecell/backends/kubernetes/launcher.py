@@ -1,6 +1,7 @@
 """Binding guests' pods and creating Tidecell's own, a whole gang at a time."""
 
 import asyncio
+import logging
 import time
 from contextlib import suppress
 from dataclasses import dataclass
@@ -12,6 +13,7 @@ from tidecell.backends.kubernetes import pins
 from tidecell.backends.kubernetes.amounts import Amounts, offered, requests_of
 from tidecell.backends.kubernetes.api import Api, ApiError
 from tidecell.backends.kubernetes.endings import CANNOT_START
+from tidecell.backends.kubernetes.expected import Expected
 from tidecell.backends.kubernetes.objects import Pod, path_of
 from tidecell.backends.kubernetes.obstacles import Obstacles
 from tidecell.backends.kubernetes.reasons import Reporter
@@ -26,10 +28,15 @@ from tidecell.backends.kubernetes.view import View
 from tidecell.backends.kubernetes.vocabulary import GPUS
 from tidecell.messages.actions import Launch
 from tidecell.messages.inputs import Cause
+from tidecell.specs.quantities import format_resource
 
 _AT_ONCE = 32
 _CHECKS, _BETWEEN_CHECKS = 5, 0.25  # A pod that is in the way may be about to go.
 _TIME_TO_SHOW = 2.0  # For the watch to tell what an answer has hinted at.
+# A quota is told a little late that a victim has gone, and others' pods use it too.
+_QUOTA_IS_FULL = ("exceeded quota", "status unknown for quota")
+
+_log = logging.getLogger(__name__)
 
 
 @dataclass(slots=True)
@@ -45,6 +52,7 @@ class Launcher:
         api: Api,
         view: View,
         stays: Stays,
+        expected: Expected,
         obstacles: Obstacles,
         renderer: Renderer,
         reporter: Reporter,
@@ -53,6 +61,7 @@ class Launcher:
         self._api = api
         self._view = view
         self._stays = stays
+        self._expected = expected
         self._obstacles = obstacles
         self._renderer = renderer
         self._reporter = reporter
@@ -63,7 +72,7 @@ class Launcher:
 
     def launch(self, launch: Launch) -> None:
         stay = self._stays.by_attempt[launch.attempt]
-        if stay.sending or self._is_there(stay):
+        if stay.sending or self._stays.is_there(stay):
             stay.has_started, stay.answers = False, None
             self._stays.review(stay)
             return
@@ -75,10 +84,32 @@ class Launcher:
 
     async def _send(self, workload: int) -> None:
         gang = self._gathering.pop(workload)
+        try:
+            await self._back_off(gang)
+            await self._check_and_send(gang)
+        except Exception as error:
+            # Else they would keep their places for ever.
+            _log.exception("cannot send the pods of workload %s", gang[0].stay.owner)
+            for each in gang:
+                if not each.stay.sent_at:
+                    self._fail(each.stay, f"it could not be sent: {error!r}")
+
+    async def _back_off(self, gang: list[_Parcel]) -> None:
+        """The core tries again at once, and would likely choose the same node."""
+        setback = self._stays.setbacks.get(gang[0].stay.owner)
+        while setback and time.monotonic() < setback.until and self._is_wanted(gang[0].stay):
+            await asyncio.sleep(_BETWEEN_CHECKS)
+
+    async def _check_and_send(self, gang: list[_Parcel]) -> None:
         for _ in range(_CHECKS):
             async with self._turns:
                 gang = [each for each in gang if self._is_wanted(each.stay)]
-                if not (fault := self._fault_in(gang)):
+                pods = list(map(self._pod_for, gang))
+                if excess := next(filter(None, map(_excess_of, gang, pods)), None):
+                    for each in gang:
+                        self._fail(each.stay, excess)
+                    return
+                if not (fault := self._fault_in(gang, pods)):
                     await self._send_all(gang)
                     return
             await asyncio.sleep(_BETWEEN_CHECKS)
@@ -98,8 +129,11 @@ class Launcher:
                 await self._api.insist("POST", path, HEADLESS_SERVICE)
         await (asyncio.gather(*map(self._send_one, gang)) if gang[1:] else self._send_one(first))
 
-    def _fault_in(self, gang: list[_Parcel]) -> str:
-        arriving = [self._stays.expect_as(each.stay, self._pod_for(each)) for each in gang]
+    def _fault_in(self, gang: list[_Parcel], pods: list[Pod]) -> str:
+        arriving = [
+            self._expected.exactly(each.stay.record, each.stay.replica, pod)
+            for each, pod in zip(gang, pods, strict=True)
+        ]
         needs: dict[str, Amounts] = {}
         for each in arriving:
             if obstacle := self._obstacles.before(each):
@@ -137,13 +171,14 @@ class Launcher:
                 return
             except ApiError as error:
                 refusal = error
-        if parcel.manifest and refusal.code == 409:
+        if parcel.manifest and refusal.code == 409 and not refusal.may_pass:
             stay.sent_at = time.monotonic()  # An earlier try got through.
         elif parcel.manifest:
-            self._stays.end(stay, (Cause.EXITED, CANNOT_START, f"cannot create its pod: {refusal}"))
+            may_pass = refusal.may_pass or any(each in str(refusal) for each in _QUOTA_IS_FULL)
+            (self._refuse if may_pass else self._fail)(stay, f"cannot create its pod: {refusal}")
         else:
             await asyncio.sleep(_TIME_TO_SHOW * (refusal.code in (404, 409) or refusal.may_pass))
-            if not self._is_there(stay):
+            if not self._stays.is_there(stay):
                 self._refuse(stay, f"its binding to {stay.replica.node} was refused: {refusal}")
 
     async def _bind(self, parcel: _Parcel) -> None:
@@ -167,13 +202,26 @@ class Launcher:
     def _refuse(self, stay: Stay, why: str) -> None:
         if stay.record.guest and not stay.exit:
             self._reporter.tell(stay.key, stay.uid, "FailedScheduling", why)
-        self._stays.end(stay, (Cause.REFUSED, None, ""))
+        self._stays.end(stay, (Cause.REFUSED, None, why))
 
-    def _is_there(self, stay: Stay) -> bool:
-        pod = self._stays.pod_of(stay)
-        return pod is not None and bool(pod.spec.node_name)
+    def _fail(self, stay: Stay, why: str) -> None:
+        """Whether a guest's pod has failed is not for Tidecell to say."""
+        if stay.record.guest:
+            self._refuse(stay, why)
+        else:
+            self._stays.end(stay, (Cause.EXITED, CANNOT_START, why))
 
     def _is_wanted(self, stay: Stay) -> bool:
-        self._stays.review(stay)
-        is_kept = self._stays.by_attempt.get(stay.attempt) is stay
-        return is_kept and not (stay.is_stopping or stay.exit or self._is_there(stay))
+        stays = self._stays
+        stays.review(stay)
+        return stays.is_open(stay) and not (stay.is_stopping or stays.is_there(stay))
+
+
+def _excess_of(parcel: _Parcel, pod: Pod) -> str | None:
+    """The CPU and memory that go with GPUs were not known when its template was checked."""
+    asked = requests_of(pod.spec) if parcel.manifest else Amounts()
+    for name, booked in (("cpu", parcel.launch.cpu), ("memory", parcel.launch.memory)):
+        if asked[name] > booked:
+            amount = format_resource(name, asked[name])
+            return f"its resources must cover the {amount} of its other containers"
+    return None

@@ -75,7 +75,7 @@ class Copier:
         # It begins at a whole second, so some of it was copied before.
         repeated: int | None = self._bytes
         async with self._api.stream(path_of(self._pod, "log"), query, None) as answer:
-            lines = _Lines()
+            lines = Lines()
             async for chunk in answer.iter_any():
                 entries = []
                 for written, data in lines.split(chunk):
@@ -93,7 +93,7 @@ class Copier:
                     self._transcript.cursor.write_text(f"{self._time!r} {self._bytes}")
 
 
-class _Lines:
+class Lines:
     """A kubelet puts a time before each line. A line may come in parts, such as a progress bar."""
 
     def __init__(self) -> None:
@@ -114,7 +114,9 @@ class _Lines:
             data = part
             if not self._is_within:
                 with suppress(ValueError):  # The kubelet's own remarks have no time.
-                    self._written, data = datetime.fromisoformat(stamp.decode()).timestamp(), text
+                    written, data = datetime.fromisoformat(stamp.decode()).timestamp(), text
+                    # Stdout and stderr are stamped apart, so times can go back.
+                    self._written = max(self._written, written)
             self._is_within = not part.endswith(b"\n")
             found += [(self._written, data[i : i + 2**16]) for i in range(0, len(data), 2**16)]
         return found

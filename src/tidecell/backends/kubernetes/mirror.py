@@ -4,7 +4,6 @@ import asyncio
 import logging
 import time
 from collections.abc import Callable
-from types import GenericAlias
 from typing import Generic, TypeVar
 
 import msgspec
@@ -17,6 +16,7 @@ T = TypeVar("T", bound=Object)
 _PAGE = 1000
 _WATCH_FOR = 240  # Seconds, so that a connection that has died in silence is found.
 _FIRST_PAUSE, _LONGEST_PAUSE, _LOOK_AGAIN = 0.2, 5.0, 10.0
+_NOT_NOW = (401, 403, 429, 503)  # A listing would only add to the server's troubles.
 
 _log = logging.getLogger(__name__)
 
@@ -28,7 +28,7 @@ class _Place(Part, frozen=True):
 
 class _Page(Part, frozen=True):
     metadata: _Place
-    items: msgspec.Raw = msgspec.Raw(b"[]")
+    items: list[msgspec.Raw] | None = None
 
 
 class _Event(Part, frozen=True):
@@ -40,7 +40,10 @@ _PAGES, _EVENTS = msgspec.json.Decoder(_Page), msgspec.json.Decoder(_Event)
 
 
 class Mirror(Generic[T]):
-    """Listeners get the old and the new object. One that is made anew is removed first."""
+    """Listeners get the old and the new object. One that is made anew is removed first.
+
+    An object that cannot be read, or that trips a listener, holds up no other.
+    """
 
     def __init__(self, api: Api, path: str, kind: type[T], optional: bool = False) -> None:
         self.items: dict[Key, T] = {}
@@ -50,7 +53,6 @@ class Mirror(Generic[T]):
         self._path = path
         self._optional = optional  # Its definition may not be installed.
         self._one = msgspec.json.Decoder(kind)
-        self._many: msgspec.json.Decoder[list[T]] = msgspec.json.Decoder(GenericAlias(list, kind))
         self._version = ""
 
     async def load(self) -> None:
@@ -59,7 +61,7 @@ class Mirror(Generic[T]):
         try:
             while True:
                 page = _PAGES.decode(await self._api.ask("GET", self._path, query=query))
-                found |= {each.key: each for each in self._many.decode(page.items)}
+                found |= {each.key: each for each in map(self._read, page.items or ()) if each}
                 if not page.metadata.rest:
                     break
                 query["continue"] = page.metadata.rest
@@ -84,11 +86,10 @@ class Mirror(Generic[T]):
                 await (self._watch() if self._version else asyncio.sleep(_LOOK_AGAIN))
                 pause = _FIRST_PAUSE
             except Exception as error:
-                if not isinstance(error, UnreachableError):
+                code = error.code if isinstance(error, ApiError) else None
+                if not (isinstance(error, UnreachableError) or code in _NOT_NOW):
                     self._version = ""
-                if pause == _FIRST_PAUSE and not (
-                    isinstance(error, ApiError) and error.code == 410
-                ):
+                if pause == _FIRST_PAUSE and code != 410:
                     expected = isinstance(error, ApiError | UnreachableError)
                     _log.warning("cannot watch %s: %s", self._path, error, exc_info=not expected)
                 pause = min(1.5 * pause, _LONGEST_PAUSE)
@@ -115,9 +116,18 @@ class Mirror(Generic[T]):
         if event.type == "BOOKMARK":
             self._version = _PAGES.decode(event.object).metadata.resource_version
             return
-        found = self._one.decode(event.object)
-        self._put(found.key, None if event.type == "DELETED" else found)
-        self._version = found.metadata.resource_version
+        found = self._read(event.object)
+        named = found or msgspec.json.decode(event.object, type=Object)
+        self._put(named.key, None if event.type == "DELETED" else found)
+        self._version = named.metadata.resource_version
+
+    def _read(self, text: msgspec.Raw) -> T | None:
+        try:
+            return self._one.decode(text)
+        except msgspec.ValidationError as error:
+            title = msgspec.json.decode(text, type=Object).title
+            _log.warning("cannot read %s of %s: %s", title, self._path, error)
+            return None
 
     def _put(self, key: Key, new: T | None) -> None:
         old = self.items.get(key)
@@ -131,4 +141,7 @@ class Mirror(Generic[T]):
         else:
             del self.items[key]
         for listener in self.listeners:
-            listener(old, new)
+            try:
+                listener(old, new)
+            except Exception:
+                _log.exception("cannot follow %s of %s", "/".join(key), self._path)

@@ -207,6 +207,11 @@ class Pod(Object, frozen=True):
         return not (self.is_finished or self.metadata.deletion_timestamp)
 
     @property
+    def is_pending(self) -> bool:
+        """Whether it waits for a node."""
+        return self.is_live and not self.spec.node_name
+
+    @property
     def is_ready(self) -> bool:
         return self.is_live and holds(self.status.conditions, "Ready")
 

@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 
 from tidecell.backends.kubernetes.constraints import Constraints, Siting, clash
-from tidecell.backends.kubernetes.objects import Node, Object
+from tidecell.backends.kubernetes.objects import Claim, Key, Node, Volume
 from tidecell.backends.kubernetes.selectors import Term, matches, selects_node, tolerates
 from tidecell.backends.kubernetes.view import Resident, View, Where
 from tidecell.backends.kubernetes.vocabulary import DEDICATED, GPU, NVIDIA_GPU
@@ -24,13 +24,15 @@ class Obstacles:
         self._view = view
         self._fixed: dict[Siting, dict[str, str]] = {}
         self._pools: dict[Siting, set[str]] = {}
+        self._claims: set[Key] = set()  # Those that any answer since `forget` has rested on.
         view.nodes.listeners.append(self._node_changed)
-        view.claims.listeners.append(self._storage_changed)
-        view.volumes.listeners.append(self._storage_changed)
+        view.claims.listeners.append(self._claim_changed)
+        view.volumes.listeners.append(self._volume_changed)
 
     def forget(self) -> None:
         self._fixed.clear()
         self._pools.clear()
+        self._claims.clear()
         self.changes += 1
 
     def pools(self, siting: Siting) -> set[str]:
@@ -50,6 +52,7 @@ class Obstacles:
             if len(self._fixed) >= _MOST_REMEMBERED:
                 self._fixed.clear()
                 self._pools.clear()
+            self._claims.update(siting.claims)
             nodes = self._view.nodes.items.values()
             found = ((node.metadata.name, self._fixed_on(node, siting)) for node in nodes)
             self._fixed[siting] = {name: why for name, why in found if why}
@@ -91,15 +94,19 @@ class Obstacles:
         def selected(term: Term) -> Where:
             return others(view.selected_by(term), lambda own: view.selects(term, own.pod))
 
-        def has_port(node: Node) -> bool:
-            beside = (r for r in view.on.get(node.metadata.name, {}).values() if r is not itself)
+        def has_port(node: str) -> bool:
+            beside = (r for r in view.on[node].values() if r is not itself)
             return any(clash(constraints.ports, each.constraints.ports) for each in beside)
 
         for claim in filter(view.is_sole, constraints.siting.claims):
             if others(view.users.get(claim, Counter()), lambda _: True):
                 yield f"another pod's use of the ReadWriteOncePod claim {claim[1]}", lambda _: True
         if constraints.ports:
-            yield "a host port that is in use", has_port
+            used = {node for port in constraints.ports for node in view.ports.get(port[:2], ())}
+            yield (
+                "a host port that is in use",
+                lambda node: node.metadata.name in used and has_port(node.metadata.name),
+            )
         for term in constraints.near:
             where = selected(term)
             is_first = not where and term in constraints.mutual
@@ -153,10 +160,21 @@ class Obstacles:
         if not (old and new and (old.metadata.labels, old.spec) == (new.metadata.labels, new.spec)):
             self.forget()
 
-    def _storage_changed(self, *_: Object | None) -> None:
-        self._fixed = {siting: found for siting, found in self._fixed.items() if not siting.claims}
-        self._pools.clear()
-        self.changes += 1
+    def _claim_changed(self, *claims: Claim | None) -> None:
+        self._outdate({each.key for each in claims if each})
+
+    def _volume_changed(self, *volumes: Volume | None) -> None:
+        names = {each.metadata.name for each in volumes if each}
+        claims = filter(None, map(self._view.claims.items.get, self._claims))
+        self._outdate({each.key for each in claims if each.spec.volume_name in names})
+
+    def _outdate(self, claims: set[Key]) -> None:
+        if claims := claims & self._claims:
+            self._claims -= claims
+            for siting in [each for each in self._fixed if not claims.isdisjoint(each.claims)]:
+                del self._fixed[siting]
+                self._pools.pop(siting, None)
+            self.changes += 1
 
 
 def _holding(term: Term) -> Callable[[Resident], bool]:

@@ -170,7 +170,9 @@ class Renderer:
     def _resources(self, launch: Launch, manifest: Manifest) -> Manifest:
         """The command's container gets what the others leave of the booking."""
         asked, node = launch.job.all_roles()[launch.role].resources, self._view.node(launch.node)
-        others = requests_of(msgspec.convert(manifest, Pod).spec)
+        spec = msgspec.convert(manifest, Pod).spec
+        sidecars = tuple(each for each in spec.init_containers if each.restart_policy == "Always")
+        others = requests_of(msgspec.structs.replace(spec, init_containers=sidecars))
         booked = {"cpu": launch.cpu, "memory": launch.memory, "disk": asked.disk}
         own = {name: max(0, booked[name] - others[name]) for name in SHARED_OUT}
         limits = {"memory": launch.memory} | {n: v for n, v in asked.custom.items() if n != PODS}

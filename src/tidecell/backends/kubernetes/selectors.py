@@ -27,10 +27,10 @@ class Term:
     key: str
 
     def selects(self, pod: Pod, namespace_labels: Mapping[str, str]) -> bool:
-        return matches(self.selector, pod.metadata.labels) and (
+        return (
             pod.metadata.namespace in self.namespaces
             or matches(self.namespace_selector, namespace_labels)
-        )
+        ) and matches(self.selector, pod.metadata.labels)
 
 
 def term_of(stated: PodTerm, pod: Pod) -> Term:

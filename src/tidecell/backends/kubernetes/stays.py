@@ -1,27 +1,28 @@
 """Each attempt's pod, followed from its launch until the store has its exit."""
 
 import asyncio
+import time
 from collections.abc import Callable, Iterator
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from tidecell.backends.chores import Chores
 from tidecell.backends.kubernetes import endings, pins
 from tidecell.backends.kubernetes import vocabulary as words
 from tidecell.backends.kubernetes.api import Api
-from tidecell.backends.kubernetes.constraints import Candidate, constraints_of
-from tidecell.backends.kubernetes.endings import CANNOT_START, Ending
+from tidecell.backends.kubernetes.back_off import BackOff
+from tidecell.backends.kubernetes.endings import Ending
+from tidecell.backends.kubernetes.expected import Expected
 from tidecell.backends.kubernetes.logs import Copier, Transcript
 from tidecell.backends.kubernetes.objects import Key, Pod
 from tidecell.backends.kubernetes.render import SERVICE_PORT, Renderer
-from tidecell.backends.kubernetes.view import Resident, View
+from tidecell.backends.kubernetes.view import View
 from tidecell.backends.protocol import Tell
 from tidecell.messages.inputs import Cause, Exited, Probed, Started
 from tidecell.messages.records import ReplicaRecord, WorkloadRecord
 from tidecell.messages.states import Phase
 
-_TIME_TO_START = 300.0
 _TIME_TO_COPY = 30.0
 
 
@@ -36,7 +37,8 @@ class Stay:
     is_stopping: bool = False
     has_started: bool = False
     answers: bool | None = None
-    hitch: asyncio.TimerHandle | None = None
+    since: float = field(default_factory=time.monotonic)
+    hitch_at: float | None = None
     copier: tuple[Copier, asyncio.Task[None]] | None = None
     exit: Exited | None = None
     exit_is_told: bool = False
@@ -46,9 +48,9 @@ class Stay:
         return self.replica.attempt
 
     @property
-    def place(self) -> str:
-        """Its name in the view, for as long as it is only on its way."""
-        return _place_of(self.record, self.replica)
+    def owner(self) -> int:
+        """The job or the service."""
+        return self.record.member.service if self.record.member else self.record.id
 
     @property
     def revision(self) -> int | None:
@@ -66,53 +68,68 @@ class Stay:
 
 class Stays:
     def __init__(
-        self, folder: Path, api: Api, view: View, renderer: Renderer, chores: Chores, tell: Tell
+        self,
+        folder: Path,
+        api: Api,
+        view: View,
+        renderer: Renderer,
+        expected: Expected,
+        chores: Chores,
+        tell: Tell,
     ) -> None:
         self.by_attempt: dict[str, Stay] = {}
         self.on_end: Callable[[str], None] = lambda _: None  # Given its node.
+        self.setbacks: dict[int, BackOff] = {}  # Of jobs and services whose pods were turned away.
         self._folder = folder
         self._api = api
         self._view = view
         self._renderer = renderer
+        self._expected = expected
         self._chores = chores
         self._tell = tell
-        self._by_key: dict[Key, Stay] = {}
+        self._in: dict[str, dict[str, Stay]] = {}  # By namespace, and then by the pod's name.
         self._made: dict[Key, str] = {}  # The attempt of each pod that this store has made.
-        self._expected: dict[int, list[str]] = {}  # Each workload's places in the view.
         view.pods.listeners.append(self._pod_changed)
 
     def home(self, workload: int) -> Path:
         return self._folder / "jobs" / str(workload)
 
     def transcript(self, stay: Stay) -> Transcript:
-        record, replica = stay.record, stay.replica
-        if member := record.member:
-            label = f"r{member.revision} {member.index}"
-            return Transcript(self.home(member.service), stay.attempt, label)
-        return Transcript(self.home(record.id), stay.attempt, f"{replica.role} {replica.index}")
+        member, replica = stay.record.member, stay.replica
+        who = f"r{member.revision} {member.index}" if member else f"{replica.role} {replica.index}"
+        return Transcript(self.home(stay.owner), stay.attempt, who)
+
+    def at(self, key: Key) -> Stay | None:
+        return self._in.get(key[0], {}).get(key[1])
 
     def pod_of(self, stay: Stay) -> Pod | None:
         pod = self._view.pods.items.get(stay.key)
         return pod if pod and stay.uid in ("", pod.uid) else None
 
+    def is_there(self, stay: Stay) -> bool:
+        pod = self.pod_of(stay)
+        return pod is not None and bool(pod.spec.node_name)
+
+    def is_open(self, stay: Stay) -> bool:
+        """Whether it has neither ended nor been released."""
+        return not stay.exit and self.by_attempt.get(stay.attempt) is stay
+
     def running_in(self, namespace: str) -> Iterator[tuple[int, Pod]]:
-        for key, stay in self._by_key.items():
-            if key[0] == namespace and (pod := self.pod_of(stay)):
+        for stay in self._in.get(namespace, {}).values():
+            if pod := self.pod_of(stay):
                 yield stay.record.id, pod
 
     def booked(self, pod: Pod) -> tuple[int, int] | None:
-        stay = self._by_key.get(pod.key)
+        stay = self.at(pod.key)
         if stay and not (stay.record.guest or stay.exit_is_told):
             with suppress(KeyError, ValueError):
                 cpu, memory = map(int, pod.metadata.annotations[words.BOOKED].split())
                 return cpu, memory
         return None
 
-    def stored(
-        self, record: WorkloadRecord, candidates: Callable[[WorkloadRecord], list[Candidate]]
-    ) -> list[Stay]:
+    def stored(self, record: WorkloadRecord) -> list[Stay]:
         """Returns the stays that are new."""
-        new, expected = [], {}
+        new, coming = [], []
         for replica in record.replicas:
             stay = self.by_attempt.get(replica.attempt)
             if replica.attempt and not stay:
@@ -120,17 +137,16 @@ class Stays:
             if stay:
                 stay.record, stay.replica = record, replica
                 stay.is_stopping &= replica.outcome is not None
-            pod = self.pod_of(stay) if stay else None
-            if replica.phase in (Phase.PLACED, Phase.LAUNCHED) and not (pod and pod.spec.node_name):
-                expected[_place_of(record, replica)] = replica
-        for place in self._expected.pop(record.id, ()):
-            if (resident := self._view.resident(place)) and not resident.amounts:
-                self._view.put(place, None)
-        if expected and (found := candidates(record)):
-            self._expect(record, expected, dict(zip(record.job.all_roles(), found, strict=True)))
+            if replica.phase in (Phase.PLACED, Phase.LAUNCHED) and not (
+                stay and self.is_there(stay)
+            ):
+                coming.append(replica)
+        self._expected.only(record, coming)
         return new
 
     def survey(self) -> frozenset[str]:
+        now = time.monotonic()
+        self.setbacks = {id_: each for id_, each in self.setbacks.items() if not each.is_over(now)}
         for stay in list(self.by_attempt.values()):
             if stay.exit and stay.exit_is_told:
                 self._tell(stay.exit)
@@ -144,10 +160,10 @@ class Stays:
             return None, [
                 self._view.pods.items[k] for k, its in self._made.items() if its == attempt
             ]
-        if self._by_key.get(stay.key) is stay:
-            del self._by_key[stay.key]
-        if stay.hitch:
-            stay.hitch.cancel()
+        if self.at(stay.key) is stay:
+            del self._in[stay.key[0]][stay.key[1]]
+            if not self._in[stay.key[0]]:
+                del self._in[stay.key[0]]
         if stay.copier:
             stay.copier[1].cancel()
             self.transcript(stay).cursor.unlink(missing_ok=True)
@@ -155,7 +171,7 @@ class Stays:
         return stay, []
 
     def review(self, stay: Stay) -> None:
-        if stay.exit or self.by_attempt.get(stay.attempt) is not stay:
+        if not self.is_open(stay):
             return
         pod = self.pod_of(stay)
         if pod and not stay.record.guest:
@@ -175,8 +191,10 @@ class Stays:
         stay.exit = Exited(stay.attempt, cause, code)
         if stay.record.guest:
             self._tell_exit(stay)
-        else:
-            self._chores.start(self._end_own(stay, remark))
+            return
+        if cause is Cause.REFUSED:
+            self.setbacks.setdefault(stay.owner, BackOff()).failed(time.monotonic())
+        self._chores.start(self._end_own(stay, remark))
 
     def _add(self, record: WorkloadRecord, replica: ReplicaRecord) -> Stay:
         if record.guest:
@@ -190,32 +208,8 @@ class Stays:
                 key = next((each for each in self._made if each[1] == own), key)
             stay = Stay(record, replica, key, "")
         stay.is_stopping = replica.outcome is not None
-        self.by_attempt[replica.attempt] = self._by_key[stay.key] = stay
+        self.by_attempt[replica.attempt] = self._in.setdefault(stay.key[0], {})[stay.key[1]] = stay
         return stay
-
-    def _expect(
-        self, record: WorkloadRecord, places: dict[str, ReplicaRecord], roles: dict[str, Candidate]
-    ) -> None:
-        self._expected[record.id] = list(places)
-        for place, replica in places.items():
-            pod, constraints = roles[replica.role].pod, roles[replica.role].constraints
-            if record.guest and place != pod.uid:
-                name = record.guest[replica.role][replica.index]
-                pod = self._view.pod((name.namespace, name.name), name.uid) or pod
-            if not self._view.resident(place):
-                self._view.put(place, Resident(replica.node, pod, constraints))
-
-    def expect_as(self, stay: Stay, pod: Pod) -> Resident:
-        """Count the very pod that is about to be sent, in place of one like it."""
-        like = self._view.resident(stay.place)
-        if like and (like.pod.spec, like.pod.metadata.labels) == (pod.spec, pod.metadata.labels):
-            return like
-        own = constraints_of(pod, like.constraints.siting.gpus if like else None)
-        mutual = like.constraints.mutual if like else ()
-        resident = Resident(stay.replica.node, pod, replace(own, mutual=mutual))
-        self._view.put(stay.place, resident)
-        self._expected.setdefault(stay.record.id, []).append(stay.place)
-        return resident
 
     def _ending(self, stay: Stay, pod: Pod | None) -> Ending | None:
         if stay.record.guest:
@@ -225,7 +219,9 @@ class Stays:
                 return Cause.REFUSED, None, ""
             return endings.ending_of_guest(pod)
         if pod:
-            return endings.ending_of_own(pod)
+            now = time.monotonic()
+            waited = now - stay.since, now - (stay.hitch_at or now)
+            return endings.ending_of_own(pod) or endings.overdue(pod, *waited)
         unseen = stay.is_being_sent or (stay.sent_at or 0.0) > self._view.pods.listed_at
         return None if unseen and not stay.uid else (Cause.LOST, None, "")
 
@@ -248,14 +244,9 @@ class Stays:
             pins.pin(transcript.home, stay.revision, stay.image, main.image_id)
             copier = Copier(self._api, stay.key, transcript)
             stay.copier = copier, self._chores.start(copier.run())
-        elif hitch and not (stay.hitch or stay.copier):
+        if hitch and stay.hitch_at is None:
+            stay.hitch_at = time.monotonic()
             self.transcript(stay).note(f"{hitch.reason}: {hitch.message}")
-            stay.hitch = asyncio.get_running_loop().call_later(_TIME_TO_START, self._give_up, stay)
-
-    def _give_up(self, stay: Stay) -> None:
-        stay.hitch, pod = None, self.pod_of(stay)
-        if pod and not stay.copier and (hitch := endings.hitch_of(pod)):
-            self.end(stay, (Cause.EXITED, CANNOT_START, f"it cannot start: {hitch.message}"))
 
     async def _end_own(self, stay: Stay, remark: str) -> None:
         if stay.copier:
@@ -274,18 +265,13 @@ class Stays:
     def _pod_changed(self, old: Pod | None, new: Pod | None) -> None:
         pod = new or old
         assert pod
-        notes = pod.metadata.annotations
-        if notes.get(words.OWNER) == self._renderer.identity and words.ATTEMPT in notes:
-            self._made.pop(pod.key, None)
-            if new and not new.metadata.deletion_timestamp:
-                self._made[pod.key] = notes[words.ATTEMPT]
-        if stay := self._by_key.get(pod.key):
-            if not stay.record.guest and self._view.resident(stay.place):
-                self._view.put(stay.place, None)
+        notes, identity = pod.metadata.annotations, self._renderer.identity
+        # A copy, as `kubectl debug` makes, has the annotations but not the name.
+        is_own = notes.get(words.OWNER) == identity and pod.metadata.name.endswith(identity)
+        self._made.pop(pod.key, None)
+        if new and is_own and words.ATTEMPT in notes and not new.metadata.deletion_timestamp:
+            self._made[pod.key] = notes[words.ATTEMPT]
+        if stay := self.at(pod.key):
+            if not stay.record.guest:
+                self._expected.arrived(stay.record, stay.replica)
             self.review(stay)
-
-
-def _place_of(record: WorkloadRecord, replica: ReplicaRecord) -> str:
-    if record.guest:
-        return record.guest[replica.role][replica.index].uid
-    return f"{record.id} {replica.role} {replica.index}"

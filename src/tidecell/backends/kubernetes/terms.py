@@ -1,7 +1,7 @@
 """Keeping the core told of each workload's fences and budget."""
 
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from itertools import count
 
@@ -24,6 +24,7 @@ class _Shared:
 
     number: int
     rule: _Rule
+    rests_on: frozenset[object]  # Of what the view may say is touched.
     told: Fence | None = None
 
 
@@ -40,7 +41,6 @@ class TermsKeeper:
         self._budgets = budgets
         self._candidates_of = candidates
         self._numbers = count(1)
-        self._rekey = False
         self.reset()
         view.namespaces.listeners.append(self._namespace_changed)
 
@@ -50,7 +50,7 @@ class TermsKeeper:
         self._shared: dict[_Rule, _Shared] = {}
         self._users = Counter[_Shared]()
         self._terms: set[Term] = set()
-        self._seen = (-1, -1)
+        self._seen = -1
         self._outdated: set[int] = set()
 
     def outdate_own(self) -> None:
@@ -79,17 +79,24 @@ class TermsKeeper:
             if not (record.guest and record.starts):
                 self._open[record.id] = record, (found := self._candidates_of(record))
                 terms.update(*((*c.constraints.near, *c.constraints.away) for c in found))
-        if self._rekey or not terms <= self._terms:
-            self._rekey = False
+        if new := terms - self._terms:
             every = (each.constraints for _, found in self._open.values() for each in found)
             self._terms = terms.union(*((*each.near, *each.away) for each in every))
             self._view.keep_terms(self._terms)
-            due.update(self._open)
+            due.update(self._selected_by(new))
         workloads = {id_: Terms(self._assign(id_), self._budgets.of(id_)) for id_ in due}
         books.accept(SetTerms(self._changed_fences(), workloads))
 
     def _namespace_changed(self, *_: object) -> None:
-        self._rekey = bool(self._terms)
+        if terms := {term for term in self._terms if term.namespace_selector}:
+            held = {each for each in self._users if not terms.isdisjoint(each.rule[1])}
+            were = {id_ for id_, fences in self._fences_of.items() if held.intersection(fences)}
+            self._outdated |= were.union(self._selected_by(terms))
+
+    def _selected_by(self, terms: set[Term]) -> Iterator[int]:
+        for id_, (_, found) in self._open.items():
+            if any(self._view.selects(term, each.pod) for each in found for term in terms):
+                yield id_
 
     def _assign(self, workload: int) -> tuple[int, ...]:
         fences = []
@@ -97,7 +104,7 @@ class TermsKeeper:
             selected_by = frozenset(t for t in self._terms if self._view.selects(t, each.pod))
             rule = each.constraints, selected_by
             if not (shared := self._shared.get(rule)):
-                shared = self._shared[rule] = _Shared(next(self._numbers), rule)
+                shared = self._shared[rule] = _Shared(next(self._numbers), rule, _basis_of(*rule))
             fences.append(shared)
         self._users.subtract(self._fences_of.pop(workload, ()))
         if fences:
@@ -106,15 +113,21 @@ class TermsKeeper:
         return tuple(each.number for each in fences)
 
     def _changed_fences(self) -> dict[int, Fence | None]:
-        before, self._seen = self._seen, (self._obstacles.changes, self._view.moves)
+        is_same, self._seen = self._seen == self._obstacles.changes, self._obstacles.changes
+        touched, self._view.touched = self._view.touched, set()
         changed: dict[int, Fence | None] = {}
         for shared, users in list(self._users.items()):
             told = shared.told
             if not users:
                 del self._users[shared], self._shared[shared.rule]
                 changed[shared.number] = None
-            elif not told or before[0] != self._seen[0] or (told.tied and before != self._seen):
+            elif not (told and is_same and shared.rests_on.isdisjoint(touched)):
                 shared.told = self._obstacles.fence(*shared.rule)
                 if shared.told != told:
                     changed[shared.number] = shared.told
         return changed
+
+
+def _basis_of(own: Constraints, selected_by: frozenset[Term]) -> frozenset[object]:
+    ports = (port[:2] for port in own.ports)
+    return frozenset((*own.near, *own.away, *selected_by, *own.siting.claims, *ports))

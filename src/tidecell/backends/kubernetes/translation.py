@@ -26,6 +26,7 @@ from tidecell.backends.kubernetes.view import View
 from tidecell.messages.guests import Guest, PodName
 from tidecell.messages.inputs import Welcome
 from tidecell.messages.reasons import Reason, RefusedError
+from tidecell.messages.records import WorkloadRecord
 from tidecell.messages.services import ServiceRecord
 from tidecell.specs import Job, Resources
 from tidecell.specs.base import Priority
@@ -82,6 +83,16 @@ class Translator:
         }
         since = min(pod.created_at for pod in pods)
         return Welcome(job, guest, online, since, service.id if service else None, node)
+
+    def still_holds(self, record: WorkloadRecord, roles: Sequence[Pod], has_pools: bool) -> bool:
+        """Whether a guest that waits would have the same standing and pool if it came now."""
+        job = record.job
+        try:
+            if self.standing_of(roles[0]) != (job.tenant, job.priority, record.online):
+                return False
+        except RefusedError:
+            return False
+        return not has_pools or self._pool_for(self.candidates(roles)) in (None, record.pool)
 
     def candidates(self, roles: Sequence[Pod]) -> list[Candidate]:
         return candidates_of([(pod, _gpu_need(pod)) for pod in roles], self._view.selects)

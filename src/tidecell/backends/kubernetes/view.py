@@ -1,7 +1,7 @@
 """The cluster as last seen, with the pods that are on their way to a node counted as there."""
 
 from collections import Counter
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from typing import Any
 
@@ -48,12 +48,14 @@ class View:
         self.on: dict[str, dict[str, Resident]] = {}  # By node, and then by uid or by place.
         self.repellers: dict[Term, Where] = {}  # Those that have each term of anti-affinity.
         self.users: dict[Key, Where] = {}  # Of each claim.
-        self.moves = 0  # It rises whenever a resident comes, goes or changes.
+        self.ports: dict[tuple[int, str], Where] = {}  # By number and protocol.
+        # The terms, claims and ports whose counts have changed. Whoever reads it clears it.
+        self.touched: set[object] = set()
         self.on_move: Callable[[Resident], None] = lambda _: None
         self._residents: dict[str, Resident] = {}
         self._selected: dict[Term, Where] = {}
         self.pods.listeners.append(self._pod_changed)
-        self.namespaces.listeners.append(lambda *_: self.keep_terms(()))
+        self.namespaces.listeners.append(self._namespace_changed)
 
     @property
     def tenancy(self) -> Tenancy:
@@ -103,11 +105,12 @@ class View:
     def keep_terms(self, terms: Collection[Term]) -> None:
         """Stop counting whom the others select."""
         self._selected = {term: where for term, where in self._selected.items() if term in terms}
-        self.moves += 1
 
     def put(self, name: str, new: Resident | None) -> None:
         if old := self._residents.pop(name, None):
             del self.on[old.node][name]
+            if not self.on[old.node]:
+                del self.on[old.node]
             self._count(old, -1)
         if new:
             self._residents[name] = self.on.setdefault(new.node, {})[name] = new
@@ -122,30 +125,38 @@ class View:
         elif old and old.holds_a_node:
             self.put(old.uid, None)
 
+    def _namespace_changed(self, *_: object) -> None:
+        for term in [term for term in self._selected if term.namespace_selector]:
+            del self._selected[term]
+            self.touched.add(term)
+
     def _count(self, resident: Resident, change: int) -> None:
-        self.moves += 1
-        for term in resident.constraints.away:
-            _tally(self.repellers, term, resident.node, change)
-        for claim in resident.constraints.siting.claims:
-            _tally(self.users, claim, resident.node, change)
+        node, own = resident.node, resident.constraints
+        for term in own.away:
+            self._tally(self.repellers, term, node, change)
+        for claim in own.siting.claims:
+            self._tally(self.users, claim, node, change)
+        for port in own.ports:
+            self._tally(self.ports, port[:2], node, change)
         for term, where in self._selected.items():
             if self.selects(term, resident.pod):
-                _add(where, resident.node, change)
+                self.touched.add(term)
+                _add(where, node, change)
         if resident.amounts:
             self.on_move(resident)
+
+    def _tally(self, table: dict[Any, Where], key: object, node: str, change: int) -> None:
+        self.touched.add(key)
+        _add(table.setdefault(key, Counter()), node, change)
+        if not table[key]:
+            del table[key]
 
 
 def _sits_alike(one: Pod, other: Pod) -> bool:
     return one.spec == other.spec and one.metadata.labels == other.metadata.labels
 
 
-def _tally(table: dict[Any, Where], key: object, node: str, change: int) -> None:
-    if not _add(table.setdefault(key, Counter()), node, change):
-        del table[key]
-
-
-def _add(where: Where, node: str, change: int) -> Mapping[str, int]:
+def _add(where: Where, node: str, change: int) -> None:
     where[node] += change
     if not where[node]:
         del where[node]
-    return where

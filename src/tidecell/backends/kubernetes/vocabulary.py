@@ -3,6 +3,7 @@
 SCHEDULER = "tidecell"
 HOME = "tidecell"  # The namespace of the server and the agents.
 JOBS_NAMESPACE = "tidecell-jobs"
+PREFIX = "tidecell.io/"
 PRIORITY_CLASS_PREFIX = "tidecell-"
 
 # On nodes.
@@ -35,3 +36,4 @@ BOOKED = "tidecell.io/booked"  # Thousandths of a CPU, and bytes of memory.
 DATASET = "tidecell.io/dataset"
 RUNNER = "tidecell.io/runner"
 MAIN_CONTAINER = "main"
+VISIBLE_GPUS = "NVIDIA_VISIBLE_DEVICES"

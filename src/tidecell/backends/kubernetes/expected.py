@@ -1,0 +1,61 @@
+"""Counting in the view the pods that have a place in the books, and are not yet on a node."""
+
+from collections.abc import Callable
+from dataclasses import replace
+
+from tidecell.backends.kubernetes.constraints import Candidate, constraints_of
+from tidecell.backends.kubernetes.objects import Pod
+from tidecell.backends.kubernetes.view import Resident, View
+from tidecell.messages.records import ReplicaRecord, WorkloadRecord
+
+
+class Expected:
+    def __init__(self, view: View, candidates: Callable[[WorkloadRecord], list[Candidate]]) -> None:
+        self._view = view
+        self._candidates = candidates
+        self._places: dict[int, set[str]] = {}  # By workload.
+
+    def only(self, record: WorkloadRecord, replicas: list[ReplicaRecord]) -> None:
+        """These replicas of a workload are on their way, and no others."""
+        for place in self._places.pop(record.id, ()):
+            self._drop(place)
+        if not (replicas and (found := self._candidates(record))):
+            return
+        roles = dict(zip(record.job.all_roles(), found, strict=True))
+        for replica in replicas:
+            like = roles[replica.role]
+            name = record.guest[replica.role][replica.index] if record.guest else None
+            pod = name and self._view.pod((name.namespace, name.name), name.uid)
+            if not self._view.resident(_place_of(record, replica)):
+                self._put(
+                    record, replica, Resident(replica.node, pod or like.pod, like.constraints)
+                )
+
+    def exactly(self, record: WorkloadRecord, replica: ReplicaRecord, pod: Pod) -> Resident:
+        """Count the very pod that is about to be sent, in place of one like it."""
+        like = self._view.resident(_place_of(record, replica))
+        if like and (like.pod.spec, like.pod.metadata.labels) == (pod.spec, pod.metadata.labels):
+            return like
+        own = constraints_of(pod, like.constraints.siting.gpus if like else None)
+        mutual = like.constraints.mutual if like else ()
+        resident = Resident(replica.node, pod, replace(own, mutual=mutual))
+        self._put(record, replica, resident)
+        return resident
+
+    def arrived(self, record: WorkloadRecord, replica: ReplicaRecord) -> None:
+        self._drop(_place_of(record, replica))
+
+    def _put(self, record: WorkloadRecord, replica: ReplicaRecord, resident: Resident) -> None:
+        self._places.setdefault(record.id, set()).add(place := _place_of(record, replica))
+        self._view.put(place, resident)
+
+    def _drop(self, place: str) -> None:
+        if (resident := self._view.resident(place)) and not resident.amounts:
+            self._view.put(place, None)
+
+
+def _place_of(record: WorkloadRecord, replica: ReplicaRecord) -> str:
+    """A guest's is its pod's uid, so that the pod replaces it once bound."""
+    if record.guest:
+        return record.guest[replica.role][replica.index].uid
+    return f"{record.id} {replica.role} {replica.index}"

@@ -1,0 +1,106 @@
+"""Which of the core's guests each pod is part of."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+
+from tidecell.backends.kubernetes.objects import Key, Pod
+from tidecell.backends.kubernetes.view import View
+from tidecell.messages.guests import Guest, PodName
+from tidecell.messages.reasons import Reason
+from tidecell.messages.records import WorkloadRecord
+from tidecell.specs import Job
+from tidecell.specs.quantities import thousandths
+
+
+@dataclass(slots=True)
+class _Entry:
+    booked: tuple[int, int]
+    record: WorkloadRecord | None  # None until it is stored.
+
+
+class Register:
+    def __init__(self, view: View) -> None:
+        self.records: dict[int, WorkloadRecord] = {}
+        self.waits: dict[str, tuple[Key, Reason | int]] = {}  # By uid: why, or its workload.
+        self.on_change: Callable[[str], None] = lambda _: None  # Given a bound pod's node.
+        self._view = view
+        self._entries: dict[str, _Entry] = {}
+
+    def __contains__(self, pod: Pod) -> bool:
+        return pod.uid in self._entries
+
+    def booked(self, pod: Pod) -> tuple[int, int] | None:
+        entry = self._entries.get(pod.uid)
+        return entry.booked if entry else None
+
+    def record_of(self, pod: Pod) -> WorkloadRecord | None:
+        entry = self._entries.get(pod.uid)
+        return entry.record if entry else None
+
+    def size_of(self, pod: Pod) -> int:
+        """How many pods its stored guest has."""
+        record = self.record_of(pod)
+        return sum(map(len, record.guest.values())) if record and record.guest else 0
+
+    def pods_of(self, guest: Guest | None) -> Iterator[Pod | None]:
+        return map(self._pod, _names_in(guest))
+
+    def firsts_of(self, record: WorkloadRecord) -> list[Pod]:
+        """One pod of each role, or none if any has gone."""
+        assert record.guest
+        found = [self._pod(record.guest[role][0]) for role in record.job.all_roles()]
+        return [pod for pod in found if pod] if all(found) else []
+
+    def clear(self) -> None:
+        for table in (self._entries, self.records, self.waits):
+            table.clear()
+
+    def enter(self, job: Job, guest: Guest, record: WorkloadRecord | None = None) -> None:
+        for role, names in guest.items():
+            resources = job.roles[role].resources if job.roles else job.resources
+            entry = _Entry((thousandths(resources.cpu or 0), resources.memory or 0), record)
+            for name in names:
+                is_new = name.uid not in self._entries
+                self._entries[name.uid] = entry
+                if is_new:
+                    self._changed(name)
+
+    def stored(self, record: WorkloadRecord) -> None:
+        assert record.guest
+        self.records[record.id] = record
+        self.enter(record.job, record.guest, record)
+        for name in _names_in(record.guest):
+            if record.starts:
+                self.waits.pop(name.uid, None)
+            elif (pod := self._pod(name)) and pod.is_pending:
+                self.waits[name.uid] = pod.key, record.id
+
+    def strike(self, guest: Guest | None, workload: int | None = None) -> list[Pod]:
+        """Returns those of its pods that are still there, and in no other stored guest."""
+        if workload is not None:
+            self.records.pop(workload, None)
+        left = []
+        for name in _names_in(guest):
+            entry = self._entries.get(name.uid)
+            # A guest may finish in the batch that welcomed it, and so never be stored before.
+            if entry and (not entry.record or entry.record.id == workload):
+                del self._entries[name.uid]
+                self.waits.pop(name.uid, None)
+                self._changed(name)
+                left += [pod] if (pod := self._pod(name)) else []
+        return left
+
+    def hold(self, pods: list[Pod], reason: Reason) -> None:
+        """Note why these are in no guest."""
+        self.waits |= {pod.uid: (pod.key, reason) for pod in pods if pod.is_pending}
+
+    def _changed(self, name: PodName) -> None:
+        if (pod := self._pod(name)) and pod.spec.node_name:
+            self.on_change(pod.spec.node_name)
+
+    def _pod(self, name: PodName) -> Pod | None:
+        return self._view.pod((name.namespace, name.name), name.uid)
+
+
+def _names_in(guest: Guest | None) -> Iterator[PodName]:
+    return (name for role in (guest or {}).values() for name in role)

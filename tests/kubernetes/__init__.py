@@ -1,0 +1,1 @@
+"""A package, so that its tests share a control plane that ends with them."""
