@@ -2,7 +2,7 @@
 
 import argparse
 
-from benchmarks import colocation, core, kubernetes, serving, tides
+from benchmarks import colocation, core, kubernetes, on_ray, serving, tides, training
 from tidecell.cli import collect_garbage_seldom
 
 PARTS = {
@@ -11,6 +11,8 @@ PARTS = {
     "tides": tides,
     "colocation": colocation,
     "kubernetes": kubernetes,
+    "ray": on_ray,
+    "training": training,
 }
 
 parser = argparse.ArgumentParser(prog="python -m benchmarks")

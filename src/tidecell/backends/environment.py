@@ -3,6 +3,8 @@
 import os
 import re
 from collections.abc import Mapping
+from pathlib import Path
+from secrets import token_hex
 
 from tidecell.backends.ranks import Meeting, rank_variables
 from tidecell.messages.actions import Launch
@@ -55,3 +57,12 @@ def variables_of(
         suffix = re.sub("[^A-Z0-9]", "_", role.upper())
         variables[f"TIDECELL_ADDRESSES_{suffix}"] = ",".join(listed)
     return variables
+
+
+def ray_token(home: Path) -> dict[str, str]:
+    """For a job's own Ray, which then answers nobody else. Raises OSError if it cannot be kept."""
+    file = home / "ray-token"
+    if not (file.exists() and file.stat().st_size):
+        home.mkdir(parents=True, exist_ok=True)
+        file.write_text(token_hex(32))
+    return {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": file.read_text()}

@@ -7,7 +7,7 @@ from itertools import chain
 from pathlib import Path
 
 from tidecell.backends.admission import refuse_foreign, with_head
-from tidecell.backends.environment import inheritable, variables_of
+from tidecell.backends.environment import inheritable, ray_token, variables_of
 from tidecell.backends.local_hardware import NODE, LocalHardware
 from tidecell.backends.protocol import AnyKind, Tell
 from tidecell.backends.ranks import Meeting
@@ -119,6 +119,7 @@ class LocalBackend:
         if launch.job.needs_rendezvous:
             meeting = Meeting(self._meetings.address_for(launch.workload, home / "log"), HOST)
         variables = variables_of(launch, environment, addresses, meeting)
+        variables |= ray_token(home) if launch.job.ray else {}
         checkpoint = Path(self.checkpoint_dir(launch.workload))
         return Site(variables, addresses, HOST, port, launch.job.workdir, checkpoint, home / "log")
 

@@ -4,8 +4,8 @@ from typing import NamedTuple
 
 from tidecell.messages.actions import Launch
 
-# With the defaults, a shrink takes most of a minute.
-_RENDEZVOUS = "is_host=0,last_call_timeout=1,keep_alive_interval=1,keep_alive_max_attempt=3"
+# By default each round waits 30 s for latecomers, and an agent that stalls for 15 s is expelled.
+_RENDEZVOUS = "is_host=0,last_call_timeout=1,keep_alive_interval=5,keep_alive_max_attempt=12"
 # Each shrink uses one. It is the rendezvous that ends a run of real failures.
 _RESTARTS = 1_000_000
 

@@ -7,6 +7,7 @@ any of those may go. It runs in a job's own image, so it imports only the standa
 from __future__ import annotations
 
 import asyncio
+import base64
 import re
 import struct
 import sys
@@ -19,6 +20,9 @@ _MAGIC = 0x3C85F7CE
 _YES, _NO = b"\0", b"\1"
 _LONGEST = 2**26
 _ROUND = re.compile(rb"/torch\.rendezvous\.([^/]*)\.(\d+)/")
+# A datetime of this century, in the pickled state that agents keep here in Base64.
+_TIME = re.compile(rb"C\n\x07.{9}", re.DOTALL)
+_LONG_AGO = b"C\n\x07\xd0\x01\x01" + bytes(6)
 _MOST_ROUNDS = 6  # With the same agents. A resize takes up to three.
 
 
@@ -56,9 +60,20 @@ class Store:
         except (OSError, EOFError, KeyError, ValueError, struct.error):
             if is_agent:
                 self.rounds.clear()
+                self._expire(peer)
         finally:
             self.waits.pop(peer, None)
             writer.close()
+
+    def _expire(self, peer: Peer) -> None:
+        """Backdate the last heartbeat of an agent that has gone, so that the rest need not wait.
+
+        A short timeout would do that too, but it also expels an agent that is only slow. That one
+        trains on, unaware that others have begun a second group.
+        """
+        for key, heartbeat in peer.heartbeats.items():
+            if heartbeat in (state := _decoded(self.values.get(key, b""))):
+                self.put(key, base64.b64encode(state.replace(heartbeat, _LONG_AGO)))
 
     async def _answer(self, peer: Peer, query: int) -> None:
         if query == PING:
@@ -73,6 +88,7 @@ class Store:
             key, expected, value = await peer.data(), await peer.data(), await peer.data()
             if self.values.get(key, b"") == expected:
                 self.put(key, value)
+                peer.note_heartbeat(key, expected, value)
             peer.send_data(self.values.get(key, expected))
         elif query == ADD:
             key, more = await peer.data(), await peer.number("q")
@@ -102,7 +118,13 @@ class Store:
 class Peer:
     def __init__(self, reader: asyncio.StreamReader, send: Callable[[bytes], None]) -> None:
         self.send = send
+        self.heartbeats: dict[bytes, bytes] = {}  # The last that it wrote under each key.
         self._reader = reader
+
+    def note_heartbeat(self, key: bytes, before: bytes, after: bytes) -> None:
+        old, new = (set(_TIME.findall(_decoded(each))) for each in (before, after))
+        if new - old:
+            self.heartbeats[key] = min(new - old)  # A later one is a deadline.
 
     def send_data(self, data: bytes) -> None:
         self.send(struct.pack("=Q", len(data)) + data)
@@ -121,6 +143,13 @@ class Peer:
 
     async def keys(self) -> list[bytes]:
         return [await self.data() for _ in range(await self.size())]
+
+
+def _decoded(value: bytes) -> bytes:
+    try:
+        return base64.b64decode(value, validate=True)
+    except ValueError:
+        return b""
 
 
 async def main(host: str, port: str) -> None:

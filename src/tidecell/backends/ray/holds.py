@@ -15,7 +15,7 @@ from tidecell.backends.ray import groups
 
 GPU, CPU = "GPU", "CPU"
 
-_TIME_TO_HOLD = 2.0
+_TIME_TO_HOLD = 10.0  # The workers of a group that was removed must exit first.
 _TIME_TO_READ = 60.0
 _LEAST = 1e-4  # Ray's smallest amount.
 

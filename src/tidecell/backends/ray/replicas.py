@@ -11,7 +11,7 @@ from ray.exceptions import RayError
 
 from tidecell.backends.archives import Archives
 from tidecell.backends.chores import Chores
-from tidecell.backends.environment import variables_of
+from tidecell.backends.environment import ray_token, variables_of
 from tidecell.backends.protocol import Tell
 from tidecell.backends.ranks import Meeting
 from tidecell.backends.ray.links import GoneError, Link
@@ -171,6 +171,7 @@ class Replicas:
         # Else a program that calls ray.init would join this cluster, outside what it was granted.
         submitters = (environment or {}) | {"RAY_ADDRESS": "local"}
         variables = variables_of(launch, submitters, addresses, meeting)
+        variables |= ray_token(self.home(launch.workload)) if launch.job.ray else {}
         return Errand(launch, variables, addresses, ports[own], self._checkpoints)
 
     async def _ports_of(self, launch: Launch, gang: list[_Place]) -> dict[_Place, int]:

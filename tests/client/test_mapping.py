@@ -1,0 +1,53 @@
+from itertools import count, islice
+
+import pytest
+
+from tests.live import eventually
+from tidecell import InputError
+
+ODD = ["two words", "$(touch pwned)", "'; exit 9 #", "", "line\nbreak", "{}", "-n"]
+
+
+@pytest.mark.parametrize(
+    "command", [["printf", "<%s>", "{}"], "printf '<%s>' \"{}\"", "printf '<%s>'"]
+)
+def test_each_input_stays_one_argument(shared, command):
+    results = list(shared.client.map(command, ODD, batch=3, cpu=0.01, workdir=shared.folder))
+    assert [each["stdout"] for each in results] == [f"<{text}>" for text in ODD]
+    assert [each["input"] for each in results] == ODD
+    assert len({each["job"] for each in results}) == 3
+
+
+def test_an_input_that_fails_spoils_no_other(shared):
+    results = shared.client.map("echo noise >&2; exit {}", [0, 3, 0], batch=3, cpu=0.01)
+    assert [(each["exit_code"], each["stdout"]) for each in results] == [(0, ""), (3, ""), (0, "")]
+
+
+def test_inputs_that_a_job_never_reached_have_no_exit_code(shared):
+    results = shared.client.map(["sleep"], [0, 600, 0], batch=3, time_limit=1, grace=0, cpu=0.01)
+    assert [each["exit_code"] for each in results][::2] == [0, None]
+
+
+def test_small_inputs_are_batched(shared):
+    results = list(shared.client.map(["echo"], range(200), in_flight=2, cpu=0.01))
+    assert [int(each["stdout"]) for each in results] == list(range(200))
+    assert len({each["job"] for each in results}) < 50
+
+
+def test_only_so_many_are_in_flight_and_closing_cancels_them(shared):
+    def unfinished():
+        return shared.client.jobs(states=["waiting", "starting", "running", "stopping"])
+
+    endless = (600 * bool(number) for number in count())
+    results = shared.client.map(["sleep"], endless, batch=1, in_flight=3, cpu=0.01)
+    assert [each["exit_code"] for each in islice(results, 1)] == [0]
+    assert len(unfinished()) == 2
+    results.close()
+    eventually(lambda: not unfinished())
+
+
+def test_what_cannot_be_mapped_is_refused(shared):
+    with pytest.raises(InputError, match="replicas"):
+        shared.client.map("true", [1], replicas=2)
+    with pytest.raises(InputError, match="too long"):
+        list(shared.client.map("true", ["x" * 200_000]))

@@ -1,0 +1,77 @@
+"""Real PyTorch, under torchrun and without it."""
+
+import signal
+import sys
+
+import psutil
+import pytest
+
+from tests import training
+from tests.live import eventually
+from tests.rays import need_offline, quiet_environment
+
+SUM_OF_RANKS = """
+import torch, torch.distributed as dist
+dist.init_process_group("gloo")
+total = torch.tensor(dist.get_rank() + 1)
+dist.all_reduce(total)
+print("sum", int(total))
+dist.destroy_process_group()
+"""
+
+
+@pytest.fixture(autouse=True)
+def _offline(live):
+    need_offline()
+    live.env = quiet_environment(live.folder / "home") | {"TIDECELL_STATE": str(live.state)}
+
+
+def rendezvous_of(live):
+    return [p for p in psutil.process_iter() if str(live.state / "running/meetings") in mark_of(p)]
+
+
+def mark_of(process):
+    try:
+        return process.environ().get("TIDECELL_RUN_DIR", "")
+    except psutil.Error:
+        return ""
+
+
+def test_the_example_shrinks_for_a_gold_service_and_grows_back_without_failing(live):
+    done = training.start(live)
+    training.trains_on(live, 3)
+    live.client.scale("lobby", 2)
+    training.trains_on(live, 1)
+
+    live.down(signal.SIGKILL)
+    live.up(gpus=3)
+    live.client.scale("lobby", 0)
+    training.trains_on(live, 3)
+    done.touch()
+
+    job = live.finished("train")
+    assert [job[key] for key in ("state", "starts", "failures")] == ["succeeded", 1, 0]
+    steps = [step for _, step in training.story(live)]
+    assert steps == sorted(steps)
+    assert "finished at step" in live.client.logs("train")
+    eventually(lambda: not rendezvous_of(live))
+
+
+def test_a_rigid_gang_needs_no_flags_with_torchrun_or_without(live):
+    live.up().write(SUM_OF_RANKS, "ranks.py")
+    for launcher in (sys.executable, "torchrun"):
+        ran = live.cli("run", "--replicas", 2, "--cpu", 0.1, "--", launcher, "ranks.py")
+        assert ran.stdout.count("sum 3") == 2
+
+
+def test_workers_that_keep_failing_fail_the_job(live):
+    options = ["--replicas", "1..2", "--gpu", 2, "--cpu", 0.1]
+    live.up().cli("run", "-d", "--name", "job", *options, "--", "torchrun", "--no-python", "false")
+    assert live.finished("job")["state"] == "failed"
+    assert "with no resize" in live.client.logs("job")
+
+
+def test_a_ray_of_its_own_runs_on_the_local_back_end_too(live):
+    program = "import ray; ray.init(); print('has', ray.cluster_resources()['GPU'])"
+    options = ["--ray", "--replicas", 2, "--gpu", 1, "--cpu", 0.1]
+    assert "has 2.0" in live.up().cli("run", *options, "--", "python3", "-c", program).stdout

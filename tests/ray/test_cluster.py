@@ -1,0 +1,263 @@
+"""Tidecell on three real Ray nodes of four pretended GPUs. The tests share one server."""
+
+import signal
+import textwrap
+from zipfile import ZipFile
+
+import pytest
+
+from tests.live import eventually, is_gone, pid_in, until_exists
+from tests.rays import OnRay, RayCluster, need_offline
+from tidecell import InputError
+
+TENANTS = """
+{kind: Tenant, name: a, guarantee: {cell: node, count: 2}}
+---
+{kind: Tenant, name: b, guarantee: {cell: node}}
+---
+{kind: Settings, resize_cooldown: 0}
+"""
+WHERE = """
+    @ray.remote(num_cpus=0, num_gpus=1, max_calls=0)
+    def where():
+        id_ = ray.get_runtime_context().get_node_id()
+        [name] = [node["NodeName"] for node in ray.nodes() if node["NodeID"] == id_]
+        return [name, int(ray.get_gpu_ids()[0])]
+
+    def gpus_of(group):
+        bundles = [Inside(group, index) for index in range(group.bundle_count)]
+        return sorted(ray.get([where.options(scheduling_strategy=b).remote() for b in bundles]))
+"""
+
+
+@pytest.fixture(scope="module")
+def _server(tmp_path_factory):
+    need_offline()
+    cluster = RayCluster()
+    server = OnRay(tmp_path_factory.mktemp("ray"), cluster)
+    try:
+        cluster.start(resources={"ssd": 1})
+        server.up()
+        eventually(lambda: len(ready(server)) == 3)
+        server.apply(TENANTS)
+        yield server
+    finally:
+        server.close()
+        cluster.close()
+
+
+@pytest.fixture
+def tidecell(_server):
+    yield _server
+    print(_server.printed())  # Pytest shows it if the test failed.
+    _server.clear()
+    assert "Traceback" not in _server.printed()
+
+
+def ready(tidecell):
+    return [each["name"] for each in tidecell.client.nodes() if each["state"] == "ready"]
+
+
+def booked(tidecell, job):
+    replicas = tidecell.client.job(job)["replicas"]
+    return sorted([each["node"], gpu] for each in replicas for gpu in each["gpus"])
+
+
+def test_an_owner_calls_back_a_loan_which_later_resumes_from_its_checkpoint(tidecell):
+    script = """
+        cd $TIDECELL_CHECKPOINT_DIR; trap 'echo saved > model; exit 1' TERM
+        echo start $TIDECELL_RESTARTS $(cat model 2>/dev/null); sleep 600 & wait
+    """
+    tidecell.submit("seated", tenant="a", gpu=4, replicas=2)
+    tidecell.submit("borrower", script, tenant="a", gpu=4)
+    tidecell.writes("borrower", "start 0")
+    [lent] = tidecell.client.job("borrower")["replicas"]
+    assert lent["on_loan"]
+
+    tidecell.submit("owner", tenant="b", gpu=4)
+    tidecell.reaches("owner", "running")
+    assert tidecell.nodes_of("owner") == [lent["node"]]
+    assert tidecell.client.job("borrower")["reason"]["code"] == "call_back"
+
+    tidecell.client.cancel("seated")
+    tidecell.writes("borrower", "start 1")
+    assert tidecell.client.logs("borrower") == "start 0\nstart 1 saved\n"
+
+
+@pytest.mark.parametrize(
+    ("strategy", "count", "on_each_node"),
+    [
+        ("PACK", 6, [2, 4]),
+        ("SPREAD", 6, [2, 2, 2]),
+        ("STRICT_PACK", 4, [4]),
+        ("STRICT_SPREAD", 3, [1, 1, 1]),
+    ],
+)
+def test_each_strategy_places_a_job_as_ray_would(tidecell, strategy, count, on_each_node):
+    command = "echo $CUDA_VISIBLE_DEVICES; exec sleep 600"
+    tidecell.submit("job", command, strategy=strategy, replicas=count, gpu=1)
+    eventually(lambda: tidecell.client.logs("job").count("\n") == count)
+    nodes = tidecell.nodes_of("job")
+    assert sorted(map(nodes.count, set(nodes))) == on_each_node
+    gpus = sorted(gpu for _, gpu in booked(tidecell, "job"))
+    assert sorted(map(int, tidecell.client.logs("job").split())) == gpus
+    if strategy.startswith("STRICT"):
+        with pytest.raises(InputError, match="never"):
+            tidecell.submit("more", strategy=strategy, replicas=count + 1, gpu=1)
+
+
+def test_a_custom_resource_of_rays_is_counted(tidecell):
+    tidecell.submit("three", replicas=3, custom={"ssd": 1})
+    tidecell.reaches("three", "running")
+    assert tidecell.nodes_of("three") == ["n1", "n2", "n3"]
+    tidecell.submit("fourth", custom={"ssd": 1})
+    assert "ssd" in tidecell.client.why("fourth")["reason"]["message"]
+    tidecell.client.cancel("three")
+    tidecell.reaches("fourth", "running")
+
+
+def test_the_folder_is_uploaded_but_for_what_is_ignored(tidecell, tmp_path):
+    files = {"run": "#!/bin/sh\nfind . ! -type d | sort; cat data/*", ".gitignore": "*.log\n"}
+    files |= {"big.log": "", "venv/pyvenv.cfg": "", "pkg/code.py": "", "../shared/row": "linked\n"}
+    for name, text in files.items():
+        (tmp_path / "job" / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / "job" / name).write_text(text)
+    (tmp_path / "job/run").chmod(0o755)
+    (tmp_path / "job/data").symlink_to(tmp_path / "shared")
+    ran = tidecell.cli("run", "--", "./run", cwd=tmp_path / "job")
+    assert ran.stdout.split() == ["./.gitignore", "./data", "./pkg/code.py", "./run", "linked"]
+    in_place = tidecell.cli("run", "--no-upload", "--", "pwd", cwd=tmp_path / "job")
+    assert in_place.stdout.strip() == str(tmp_path / "job")
+    eventually(lambda: not [*tidecell.cluster.folder.glob("home/**/work/*")])
+
+
+def test_a_runtime_env_is_built_by_ray(tidecell, tmp_path):
+    with ZipFile(tmp_path / "extra.zip", "w") as archive:
+        archive.writestr("extra/greeting.py", "WORD = 'hello'")
+    stated = {"py_modules": [f"file://{tmp_path}/extra.zip"], "env_vars": {"WHOM": "Ray"}}
+    script = "import os, greeting; print(greeting.WORD, os.environ['WHOM'])"
+    tidecell.submit("job", ["python3", "-c", script], runtime_env=stated)
+    tidecell.submit("broken", runtime_env={"py_modules": [f"file://{tmp_path}/missing.zip"]})
+    tidecell.finished("job")
+    assert tidecell.client.logs("job") == "hello Ray\n"
+    assert tidecell.finished("broken")["exit_code"] == 126
+    assert "missing.zip" in tidecell.client.logs("broken")
+    with pytest.raises(InputError, match="not a file"):
+        tidecell.submit("other", runtime_env={"pip": "requirements.txt"})
+
+
+def test_plain_ray_gets_nothing_and_a_driver_gets_the_very_gpus_that_were_booked(tidecell):
+    tidecell.submit("first", gpu=1, replicas=3, strategy="strict_spread")
+    driver = tidecell.driver(
+        WHERE
+        + """
+    say([ray.available_resources().get(name, 0) for name in ("GPU", "CPU", "ssd")])
+    bundles = [{"GPU": 1, "CPU": 1}] * 3
+    grant = client.placement_group(bundles, "STRICT_SPREAD", name="group", priority="P2")
+    say(gpus_of(grant.wait()))
+    hear()
+    """
+    )
+    assert driver.says() == [0, 0, 0]
+    assert driver.says() == booked(tidecell, "group")
+    assert tidecell.nodes_of("group") == ["n1", "n2", "n3"]
+
+    tidecell.down(signal.SIGKILL)
+    tidecell.up()
+    assert [tidecell.client.job("group")[key] for key in ("state", "starts")] == ["running", 1]
+    assert not any(each["outside_gpus"] for each in tidecell.client.nodes())
+
+    driver.process.kill()
+    assert tidecell.finished("group")["state"] == "cancelled"
+    tidecell.submit("rest", gpu=3, cpu=3, replicas=3)
+    tidecell.reaches("rest", "running")
+
+
+def test_a_range_of_bundles_is_told_before_it_shrinks_and_when_it_grows(tidecell):
+    driver = tidecell.driver(
+        WHERE.replace("num_gpus=1", "num_gpus=4")
+        + """
+    def tell(what):
+        return lambda group: say([what, gpus_of(group)[0][0]])
+
+    listeners = {"on_grow": tell("grew"), "on_shrink": tell("shrinks")}
+    with client.placement_group([{"GPU": 4}], up_to=3, tenant="a", name="range", **listeners):
+        hear()
+    say(client.job("range")["state"])
+    """
+    )
+    assert sorted(driver.says() for _ in range(3)) == [["grew", f"n{i}"] for i in (1, 2, 3)]
+
+    tidecell.submit("owner", tenant="b", gpu=4)
+    told = driver.says()  # Its task still ran there, so it had the bundle as it was told.
+    tidecell.reaches("owner", "running")
+    assert told == ["shrinks", *tidecell.nodes_of("owner")]
+    tidecell.client.cancel("owner")
+    assert driver.says() == ["grew", told[1]]
+    driver.go_on()
+    assert driver.says() == "cancelled"
+    assert "did not start" not in tidecell.printed()
+
+
+def test_an_unmodified_ray_program_stays_inside_what_it_was_granted(tidecell):
+    (tidecell.work / "program.py").write_text(
+        textwrap.dedent("""
+        import os, ray
+        from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy as Inside
+
+        ray.init()
+        group = ray.util.placement_group([{"GPU": 2}] * 2, "STRICT_SPREAD")
+        task = ray.remote(num_gpus=2, num_cpus=0)(lambda: os.environ["CUDA_VISIBLE_DEVICES"])
+        calls = [task.options(scheduling_strategy=Inside(group, i)).remote() for i in (0, 1)]
+        print("gpus", *sorted(",".join(ray.get(calls)).split(",")))
+        print("of", ray.cluster_resources()["GPU"], ray.cluster_resources()["CPU"])
+        print("more", ray.util.placement_group([{"GPU": 1}]).wait(1))
+        """)
+    )
+    tidecell.submit("first", gpu=2, replicas=3, strategy="strict_spread")
+    options = ["--name", "own", "--ray", "--replicas", 2, "--gpu", 2, "--cpu", 1]
+    tidecell.cli("run", "-d", *options, "--", "python3", "program.py", cwd=tidecell.work)
+    tidecell.reaches("own", "running")
+    gpus = " ".join(sorted(str(gpu) for _, gpu in booked(tidecell, "own")))
+    assert tidecell.finished("own")["state"] == "succeeded", tidecell.client.logs("own")
+    assert f"gpus {gpus}\nof 4.0 2.0\nmore False\n" in tidecell.client.logs("own")
+
+
+def test_a_killed_server_and_a_killed_actor_adopt_what_runs(tidecell, tmp_path):
+    wait = until_exists(tmp_path / "go")
+    script = f"echo $$ >> {tmp_path}/pid; echo before; {wait}; echo after; exit 3"
+    tidecell.submit("job", script)
+    tidecell.submit("stays", f"echo $$ >> {tmp_path}/stays; exec sleep 600", gpu=1)
+    tidecell.writes("job", "before")
+    for node in {*tidecell.nodes_of("job"), *tidecell.nodes_of("stays")}:
+        (actor := tidecell.cluster.actor(node)).kill()
+        eventually(lambda: tidecell.cluster.actor(node) not in (None, actor))  # noqa: B023
+
+    tidecell.down(signal.SIGKILL)
+    (tmp_path / "go").touch()
+    eventually(lambda: is_gone(pid_in(tmp_path / "pid")))
+    tidecell.up()
+    assert [tidecell.finished("job")[key] for key in ("exit_code", "starts")] == [3, 1]
+    assert tidecell.client.logs("job") == "before\nafter\n"
+    assert not is_gone(pid_in(tmp_path / "stays"))
+    tidecell.client.cancel("stays")
+    eventually(lambda: is_gone(pid_in(tmp_path / "stays")))
+
+
+def test_a_killed_nodes_gang_resumes_elsewhere_and_the_node_may_join_again(tidecell, tmp_path):
+    tidecell.client.cordon("n1")
+    script = f"echo $$ > {tmp_path}/$TIDECELL_RESTARTS.$TIDECELL_REPLICA; exec sleep 600"
+    tidecell.submit("gang", script, gpu=4, replicas=2)
+    first = [pid_in(tmp_path / f"0.{replica}") for replica in (0, 1)]
+    tidecell.client.uncordon("n1")
+
+    tidecell.cluster.kill("n3")
+    assert all(pid_in(tmp_path / f"1.{replica}") for replica in (0, 1))
+    assert all(map(is_gone, first))
+    assert tidecell.nodes_of("gang") == ["n1", "n2"]
+    assert tidecell.client.job("gang")["failures"] == 0
+
+    tidecell.cluster.add("n3", resources={"ssd": 1})
+    tidecell.submit("later", gpu=4)
+    tidecell.reaches("later", "running")
+    assert tidecell.nodes_of("later") == ["n3"]
