@@ -1,9 +1,14 @@
 import os
+import sys
+from pathlib import Path
 
 import pytest
 
 from tests.live import Live
 
+pytest.register_assert_rewrite("tests.contract")
+# Jobs get this environment, and must find its python3 and torchrun.
+os.environ["PATH"] = os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]])
 # No test may reach the server of whoever runs the suite.
 for variable in [name for name in os.environ if name.startswith("TIDECELL_")]:
     del os.environ[variable]

@@ -6,6 +6,7 @@ from zipfile import ZipFile
 
 import pytest
 
+from tests.contract import Contract, Host
 from tests.live import eventually, is_gone, pid_in, until_exists
 from tests.rays import OnRay, RayCluster, need_offline
 from tidecell import InputError
@@ -61,6 +62,12 @@ def ready(tidecell):
 def booked(tidecell, job):
     replicas = tidecell.client.job(job)["replicas"]
     return sorted([each["node"], gpu] for each in replicas for gpu in each["gpus"])
+
+
+class TestRay(Contract):
+    @pytest.fixture
+    def host(self, tidecell):
+        return Host(tidecell, everything={"gpu": 4, "tenant": "b", "borrow": False})
 
 
 def test_an_owner_calls_back_a_loan_which_later_resumes_from_its_checkpoint(tidecell):

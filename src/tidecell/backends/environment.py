@@ -13,6 +13,7 @@ from tidecell.specs import FromFile, FromSecret
 # What a job gets from the server when its submitter sent no environment.
 _BASICS = ("PATH", "HOME", "LANG", "USER")
 _INHERITED = ("TIDECELL_STATE", "TIDECELL_URL")
+_LONGEST_VALUE = 130_000  # With a longer one, Linux starts no program.
 _RANKS = ("RANK", "NODE_RANK", "LOCAL_RANK", "WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT")
 
 
@@ -55,7 +56,8 @@ def variables_of(
         variables["TIDECELL_ARRAY_INDEX"] = str(launch.array_index)
     for role, listed in addresses.items():
         suffix = re.sub("[^A-Z0-9]", "_", role.upper())
-        variables[f"TIDECELL_ADDRESSES_{suffix}"] = ",".join(listed)
+        if len(joined := ",".join(listed)) <= _LONGEST_VALUE:
+            variables[f"TIDECELL_ADDRESSES_{suffix}"] = joined
     return variables
 
 

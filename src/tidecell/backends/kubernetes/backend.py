@@ -21,6 +21,7 @@ from tidecell.backends.kubernetes.fetches import Fetches
 from tidecell.backends.kubernetes.guests import Guests
 from tidecell.backends.kubernetes.inventory import Inventory
 from tidecell.backends.kubernetes.launcher import Launcher
+from tidecell.backends.kubernetes.meetings import Meetings
 from tidecell.backends.kubernetes.objects import Claim, Pod
 from tidecell.backends.kubernetes.obstacles import Obstacles
 from tidecell.backends.kubernetes.reasons import Reporter
@@ -58,7 +59,10 @@ class KubernetesBackend:
         self._stays = stays = Stays(folder, api, view, renderer, expected, chores, tell)
         self._budgets = budgets = Budgets(view, stays.running_in)
         self._evictor = evictor = Evictor(api, stays, budgets, reporter, chores, tell)
-        self._launcher = Launcher(api, view, stays, expected, obstacles, renderer, reporter, chores)
+        self._meetings = Meetings(api, view, stays, identity, evictor.delete)
+        self._launcher = Launcher(
+            api, view, stays, expected, obstacles, renderer, reporter, self._meetings, chores
+        )
         self._register = register = Register(view)
         self._translator = translator = Translator(view, obstacles)
         self._guests = Guests(view, register, translator, evictor.evict)
@@ -147,15 +151,15 @@ class KubernetesBackend:
 
     def survey(self) -> frozenset[str]:
         self._fetches.sweep()
+        self._meetings.sweep(self._is_lost)
         return self._stays.survey()
 
     def release(self, attempt: str) -> None:
         stay, orphans = self._stays.remove(attempt)
         if stay:
-            node = stay.replica.node
-            self._evictor.clear_away(
-                stay, self._inventory.is_lost(node) or not self._view.node(node)
-            )
+            self._evictor.clear_away(stay, self._is_lost(stay.replica.node))
+        if stay and stay.record.job.needs_rendezvous:
+            self._meetings.sweep(self._is_lost)
         for pod in orphans:
             self._evictor.delete(pod)
 
@@ -202,6 +206,9 @@ class KubernetesBackend:
             self._obstacles.forget()
             self._inventory.reconfigured()
             self._guests.reconfigured()
+
+    def _is_lost(self, node: str) -> bool:
+        return self._inventory.is_lost(node) or not self._view.node(node)
 
     def _booked(self, pod: Pod) -> tuple[int, int] | None:
         return self._register.booked(pod) or self._stays.booked(pod)

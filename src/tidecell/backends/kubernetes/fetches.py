@@ -9,7 +9,7 @@ from tidecell.backends.kubernetes.api import Api, ApiError
 from tidecell.backends.kubernetes.endings import ending_of_own, hitch_of
 from tidecell.backends.kubernetes.evictor import Evictor
 from tidecell.backends.kubernetes.objects import Key, Pod
-from tidecell.backends.kubernetes.render import DATASETS_DIR, argv_of, host_folder
+from tidecell.backends.kubernetes.render import DATASETS_DIR, host_folder, literal_argv
 from tidecell.backends.kubernetes.view import View
 from tidecell.backends.protocol import Tell
 from tidecell.messages.actions import Fetch
@@ -64,7 +64,7 @@ class Fetches:
         main = {
             "name": words.MAIN_CONTAINER,
             "image": dataset.image,
-            "command": argv_of(dataset.fetch or "true"),
+            "command": literal_argv(dataset.fetch or "true"),
             "workingDir": cache,
             "env": [{"name": name, "value": value} for name, value in variables.items()],
             "volumeMounts": [{"name": "cache", "mountPath": cache}],

@@ -14,6 +14,7 @@ from tidecell.backends.kubernetes.amounts import Amounts, offered, requests_of
 from tidecell.backends.kubernetes.api import Api, ApiError
 from tidecell.backends.kubernetes.endings import CANNOT_START
 from tidecell.backends.kubernetes.expected import Expected
+from tidecell.backends.kubernetes.meetings import MeetingError, Meetings
 from tidecell.backends.kubernetes.objects import Pod, path_of
 from tidecell.backends.kubernetes.obstacles import Obstacles
 from tidecell.backends.kubernetes.reasons import Reporter
@@ -44,6 +45,7 @@ class _Parcel:
     stay: Stay
     launch: Launch
     manifest: Manifest | None = None
+    rendezvous: str | None = None
 
 
 class Launcher:
@@ -56,6 +58,7 @@ class Launcher:
         obstacles: Obstacles,
         renderer: Renderer,
         reporter: Reporter,
+        meetings: Meetings,
         chores: Chores,
     ) -> None:
         self._api = api
@@ -65,6 +68,7 @@ class Launcher:
         self._obstacles = obstacles
         self._renderer = renderer
         self._reporter = reporter
+        self._meetings = meetings
         self._chores = chores
         self._gathering: dict[int, list[_Parcel]] = {}
         # A gang is checked only when its turn has come, so that the check is fresh.
@@ -86,7 +90,11 @@ class Launcher:
         gang = self._gathering.pop(workload)
         try:
             await self._back_off(gang)
+            await self._find_rendezvous(gang)
             await self._check_and_send(gang)
+        except MeetingError as error:
+            for each in gang:
+                self._fail(each.stay, f"its rendezvous cannot start: {error}")
         except Exception as error:
             # Else they would keep their places for ever.
             _log.exception("cannot send the pods of workload %s", gang[0].stay.owner)
@@ -99,6 +107,12 @@ class Launcher:
         setback = self._stays.setbacks.get(gang[0].stay.owner)
         while setback and time.monotonic() < setback.until and self._is_wanted(gang[0].stay):
             await asyncio.sleep(_BETWEEN_CHECKS)
+
+    async def _find_rendezvous(self, gang: list[_Parcel]) -> None:
+        for parcel in gang if gang[0].launch.job.needs_rendezvous else ():
+            self._pod_for(parcel)
+            assert parcel.manifest
+            parcel.rendezvous = await self._meetings.address_for(parcel.stay, parcel.manifest)
 
     async def _check_and_send(self, gang: list[_Parcel]) -> None:
         for _ in range(_CHECKS):
@@ -156,7 +170,7 @@ class Launcher:
             assert pod
             return pod
         image = pins.pinned(self._stays.transcript(stay).home, stay.revision, stay.image)
-        parcel.manifest = self._renderer.pod(parcel.launch, image)
+        parcel.manifest = self._renderer.pod(parcel.launch, image, parcel.rendezvous)
         parcel.manifest["metadata"]["namespace"] = stay.key[0]
         return msgspec.convert(parcel.manifest, Pod)
 

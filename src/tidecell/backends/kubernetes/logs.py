@@ -1,7 +1,6 @@
 """Copying pods' output to the server, where it outlives them."""
 
 import asyncio
-import time
 from contextlib import suppress
 from dataclasses import dataclass
 from datetime import UTC, datetime
@@ -10,6 +9,7 @@ from pathlib import Path
 from tidecell.backends.kubernetes.api import Api, ApiError, UnreachableError
 from tidecell.backends.kubernetes.objects import Key, path_of
 from tidecell.backends.kubernetes.vocabulary import MAIN_CONTAINER
+from tidecell.node import logs
 
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.2, 10.0
 _LONGEST_STAMP = 64
@@ -28,18 +28,14 @@ class Transcript:
         return self.home / f"copied-{self.attempt}"
 
     def note(self, text: str) -> None:
-        lines = f"tidecell: {text}".encode(errors="replace").splitlines()
-        self.append([self.entry(time.time(), "stderr", line + b"\n") for line in lines])
+        logs.note(self.home / "log", self.label, text)
 
-    def entry(self, written: float, stream: str, data: bytes) -> bytes:
+    def entry(self, written: float, data: bytes) -> bytes:
         tail = b"F " + data if data.endswith(b"\n") else b"P " + data + b"\n"
-        return f"{written:.3f} {self.label} {stream} ".encode() + tail
+        return f"{written:.3f} {self.label} stdout ".encode() + tail
 
     def append(self, entries: list[bytes]) -> None:
-        with suppress(OSError):  # A full disk costs output, not the work.
-            self.home.mkdir(parents=True, exist_ok=True)
-            with (self.home / "log").open("ab") as log:
-                log.write(b"".join(entries))
+        logs.append(self.home / "log", b"".join(entries))
 
 
 class Copier:
@@ -87,7 +83,7 @@ class Copier:
                         repeated = None
                         self._bytes = len(data) + self._bytes * (written == self._time)
                         self._time = written
-                        entries.append(self._transcript.entry(written, "stdout", data))
+                        entries.append(self._transcript.entry(written, data))
                 self._transcript.append(entries)
                 with suppress(OSError):
                     self._transcript.cursor.write_text(f"{self._time!r} {self._bytes}")

@@ -14,9 +14,10 @@ from tidecell.backends.kubernetes.amounts import quantity_of, requests_of, resou
 from tidecell.backends.kubernetes.constraints import Candidate, GpuNeed, candidates_of
 from tidecell.backends.kubernetes.objects import Pod
 from tidecell.backends.kubernetes.view import View
+from tidecell.backends.ranks import Meeting
 from tidecell.messages.actions import Launch
 from tidecell.specs import FromSecret, Job
-from tidecell.specs.base import Command
+from tidecell.specs.base import Command, argv_of
 from tidecell.specs.containers import Volume
 from tidecell.specs.hardware import CO_LOCATE_LABEL, PODS
 from tidecell.specs.services import RUNNER_VARIABLE
@@ -32,8 +33,10 @@ HEADLESS_SERVICE = {
     # Ranks must find each other before any is ready.
     "spec": {"clusterIP": "None", "selector": words.MANAGED, "publishNotReadyAddresses": True},
 }
+OWN_ADDRESS = {"name": "TIDECELL_HOST", "valueFrom": {"fieldRef": {"fieldPath": "status.podIP"}}}
 SHARED_OUT = ("cpu", "memory", "disk")  # Among a pod's containers.
 
+_POD_IP = "\0"  # No real value can be this.
 _RUNNER_DIR = "/tidecell/runner"
 _SHARED_MEMORY = "/dev/shm"
 _KEYS = {"disk": "ephemeral-storage"}
@@ -63,7 +66,7 @@ class Renderer:
             roles.append((pod, "either" if gpu >= 1 else "exact" if gpu else None))
         return candidates_of(roles, self._view.selects)
 
-    def pod(self, launch: Launch, image: str) -> Manifest:
+    def pod(self, launch: Launch, image: str, rendezvous: str | None = None) -> Manifest:
         job, role = launch.job, launch.job.all_roles()[launch.role]
         annotations = {
             words.OWNER: self.identity,
@@ -73,10 +76,11 @@ class Renderer:
         if launch.gpus and self._view.is_exact(launch.node):
             annotations[words.GPUS] = ",".join(map(str, launch.gpus))
             annotations[words.GPU] = f"{role.resources.gpu:g}"
-        main: Manifest = {"name": words.MAIN_CONTAINER, "image": image, "env": self._env(launch)}
+        env = self._env(launch, rendezvous)
+        main: Manifest = {"name": words.MAIN_CONTAINER, "image": image, "env": env}
         spec: Manifest = {"nodeName": launch.node, "containers": [main]}
         if command := role.command or job.command:
-            main["command"] = argv_of(command)
+            main["command"] = literal_argv(command)
         if job.workdir:
             main["workingDir"] = job.workdir
         if not launch.revision:
@@ -137,7 +141,7 @@ class Renderer:
             [{"name": name, "mountPath": path} | how for name, (path, (_, how)) in named.items()],
         )
 
-    def _env(self, launch: Launch) -> list[Manifest]:
+    def _env(self, launch: Launch, rendezvous: str | None) -> list[Manifest]:
         namespace = self._view.tenancy.namespace_of(launch.job.tenant)
         counts = {} if launch.revision else {r: len(nodes) for r, nodes in launch.peers.items()}
         if counts:
@@ -147,7 +151,8 @@ class Renderer:
             role: [f"{_hostname(launch, role, index)}.{domain}" for index in range(count)]
             for role, count in counts.items()
         }
-        variables = variables_of(launch, {}, addresses) | self._gpu_variables(launch)
+        meeting = Meeting(rendezvous, _POD_IP) if rendezvous else None
+        variables = variables_of(launch, {}, addresses, meeting) | self._gpu_variables(launch)
         variables |= {
             "TIDECELL_PORT": str(SERVICE_PORT if launch.revision else JOB_PORT),
             "TIDECELL_CHECKPOINT_DIR": CHECKPOINT_DIR,
@@ -155,8 +160,7 @@ class Renderer:
         }
         if launch.revision:
             variables |= {"PORT": str(SERVICE_PORT), RUNNER_VARIABLE: f"{_RUNNER_DIR}/runner.py"}
-        host = {"name": "TIDECELL_HOST", "valueFrom": {"fieldRef": {"fieldPath": "status.podIP"}}}
-        return [host, *(_variable(name, value) for name, value in variables.items())]
+        return [OWN_ADDRESS, *(_variable(name, value) for name, value in variables.items())]
 
     def _gpu_variables(self, launch: Launch) -> dict[str, str]:
         if any("mig-" in name for name in launch.job.all_roles()[launch.role].resources.custom):
@@ -215,9 +219,8 @@ def merge(under: Any, over: Any) -> Any:
     return items
 
 
-def argv_of(command: Command) -> list[str]:
-    words = ("/bin/sh", "-c", command) if isinstance(command, str) else command
-    return [_literal(word) for word in words]
+def literal_argv(command: Command) -> list[str]:
+    return [_literal(word) for word in argv_of(command)]
 
 
 def host_folder(path: str) -> Manifest:
@@ -230,6 +233,8 @@ def _literal(text: str) -> str:
 
 
 def _variable(name: str, value: object) -> Manifest:
+    if value == _POD_IP:
+        return OWN_ADDRESS | {"name": name}
     if isinstance(value, FromSecret):
         reference = {"name": value.secret, "key": value.key}
         return {"name": name, "valueFrom": {"secretKeyRef": reference}}

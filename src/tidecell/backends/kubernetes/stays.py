@@ -16,7 +16,7 @@ from tidecell.backends.kubernetes.endings import Ending
 from tidecell.backends.kubernetes.expected import Expected
 from tidecell.backends.kubernetes.logs import Copier, Transcript
 from tidecell.backends.kubernetes.objects import Key, Pod
-from tidecell.backends.kubernetes.render import SERVICE_PORT, Renderer
+from tidecell.backends.kubernetes.render import JOB_PORT, SERVICE_PORT, Renderer
 from tidecell.backends.kubernetes.view import View
 from tidecell.backends.protocol import Tell
 from tidecell.messages.inputs import Cause, Exited, Probed, Started
@@ -229,7 +229,8 @@ class Stays:
         is_adopted = stay.record.guest and stay.record.member
         if not stay.has_started:
             ports = (port.container_port for each in pod.spec.containers for port in each.ports)
-            port = next(ports, None) if is_adopted else SERVICE_PORT if stay.revision else None
+            own = SERVICE_PORT if stay.revision else None if stay.record.guest else JOB_PORT
+            port = next(ports, None) if is_adopted else own
             stay.has_started = True
             self._tell(Started(stay.attempt, pod.address(port)))
         if is_adopted and stay.answers != pod.is_ready:

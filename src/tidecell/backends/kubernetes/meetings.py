@@ -1,0 +1,120 @@
+"""A pod for the rendezvous of each start of an elastic job."""
+
+import asyncio
+from collections.abc import Callable
+from functools import cache
+from importlib.resources import files
+
+from tidecell.backends.kubernetes import vocabulary as words
+from tidecell.backends.kubernetes.api import Api, ApiError
+from tidecell.backends.kubernetes.endings import hitch_of
+from tidecell.backends.kubernetes.objects import Key, Pod
+from tidecell.backends.kubernetes.render import JOB_PORT, OWN_ADDRESS, Manifest, literal_argv
+from tidecell.backends.kubernetes.stays import Stay, Stays
+from tidecell.backends.kubernetes.view import View
+from tidecell.messages.inputs import Cause
+
+_LOOK_EVERY = 0.1
+_LIKE_A_REPLICA = (
+    "nodeName",
+    "imagePullSecrets",
+    "tolerations",
+    "securityContext",
+    "serviceAccountName",
+    "automountServiceAccountToken",
+    "priorityClassName",
+    "restartPolicy",
+)
+
+
+class MeetingError(Exception):
+    pass
+
+
+class Meetings:
+    def __init__(
+        self, api: Api, view: View, stays: Stays, identity: str, delete: Callable[[Pod], None]
+    ) -> None:
+        self._api = api
+        self._view = view
+        self._stays = stays
+        self._identity = identity
+        self._delete = delete
+        self._seen: set[Key] = set()
+        view.pods.listeners.append(self._pod_changed)
+
+    async def address_for(self, stay: Stay, replica: Manifest) -> str | None:
+        """A new one goes beside that replica's pod. None if the stay ends first."""
+        key = self._key(stay)
+        if key not in self._seen:
+            try:
+                path = f"/api/v1/namespaces/{key[0]}/pods"
+                await self._api.insist("POST", path, self._manifest(key, stay, replica))
+            except ApiError as error:
+                if error.code != 409:
+                    raise MeetingError(str(error)) from None
+        while self._stays.is_open(stay) and not stay.is_stopping:
+            if pod := self._view.pods.items.get(key):
+                if (hitch := hitch_of(pod)) or pod.is_finished:
+                    raise MeetingError(hitch.message if hitch else "its image needs python3")
+                if pod.status.phase == "Running" and (address := pod.address(JOB_PORT)):
+                    return address
+            await asyncio.sleep(_LOOK_EVERY)
+        return None
+
+    def sweep(self, is_lost: Callable[[str], bool]) -> None:
+        """Delete those that nobody needs, and start over the jobs that have lost theirs."""
+        needed = {self._key(stay) for stay in self._users()} if self._seen else set()
+        for key in self._seen:
+            pod = self._view.pods.items[key]
+            if key in needed and is_lost(pod.spec.node_name):
+                self._lose(key)
+            elif key not in needed and not pod.metadata.deletion_timestamp:
+                self._delete(pod)
+
+    def _users(self) -> list[Stay]:
+        return [s for s in self._stays.by_attempt.values() if s.record.job.needs_rendezvous]
+
+    def _key(self, stay: Stay) -> Key:
+        return stay.key[0], f"rendezvous-{stay.record.id}-{stay.record.starts}-{self._identity}"
+
+    def _lose(self, key: Key) -> None:
+        for stay in self._users():
+            if self._key(stay) == key:
+                self._stays.end(stay, (Cause.LOST, None, "its rendezvous was lost"))
+
+    def _manifest(self, key: Key, stay: Stay, replica: Manifest) -> Manifest:
+        like = next(c for c in replica["spec"]["containers"] if c["name"] == words.MAIN_CONTAINER)
+        main = {
+            **{name: like[name] for name in ("name", "image", "securityContext") if name in like},
+            "command": [
+                *literal_argv(("python3", "-c", _source())),
+                "$(TIDECELL_HOST)",
+                str(JOB_PORT),
+            ],
+            "env": [OWN_ADDRESS, {"name": words.VISIBLE_GPUS, "value": "void"}],
+            "resources": {"requests": {"cpu": "0", "memory": "0"}},
+        }
+        spec = {name: value for name, value in replica["spec"].items() if name in _LIKE_A_REPLICA}
+        spec |= {"containers": [main], "terminationGracePeriodSeconds": 1}
+        labels = words.MANAGED | {words.WORKLOAD: str(stay.record.id), words.ROLE: "rendezvous"}
+        metadata = {"name": key[1], "labels": labels, "annotations": {words.OWNER: self._identity}}
+        return {"apiVersion": "v1", "kind": "Pod", "metadata": metadata, "spec": spec}
+
+    def _pod_changed(self, old: Pod | None, new: Pod | None) -> None:
+        pod = new or old
+        assert pod
+        name, notes = pod.metadata.name, pod.metadata.annotations
+        is_own = notes.get(words.OWNER) == self._identity and words.ATTEMPT not in notes
+        if not (is_own and name.startswith("rendezvous-")):
+            return
+        (self._seen.add if new else self._seen.discard)(pod.key)
+        # One that has succeeded has given up on workers that keep failing.
+        is_gone = not new or new.metadata.deletion_timestamp or new.status.phase == "Failed"
+        if is_gone and old and old.is_live and old.status.phase == "Running":
+            self._lose(pod.key)
+
+
+@cache
+def _source() -> str:
+    return (files("tidecell.node") / "rendezvous.py").read_text()

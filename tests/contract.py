@@ -1,0 +1,137 @@
+"""What holds on every back end. Each has a subclass, whose fixture `host` is a `Host`."""
+
+import json
+import signal
+from dataclasses import dataclass, field
+
+import pytest
+
+from tests.live import Live, eventually, until_exists
+from tests.rays import need_offline
+from tests.serving import fetch
+from tidecell import InputError
+
+GANG = """
+import torch, torch.distributed as dist
+dist.init_process_group("gloo")
+total = torch.tensor(1)
+dist.all_reduce(total)
+print(f"we are {int(total)}.")
+dist.destroy_process_group()
+"""
+
+
+@dataclass
+class Host:
+    live: Live
+    everything: dict  # The fields of a job of one replica that leaves no room for a second.
+    fields: dict = field(default_factory=dict)  # What each workload needs there.
+
+    def submit(self, name, *command, **fields):
+        return self.live.submit(name, *command, **self.fields | fields)
+
+    def deploy(self, **fields):
+        own = {"resources": {"cpu": 0.01}, "workdir": str(self.live.folder / "work")}
+        (self.live.folder / "work").mkdir(exist_ok=True)
+        self.live.apply(json.dumps(own | self.fields | fields))
+        return eventually(lambda: self.live.client.service(fields["name"])["url"])
+
+    def output(self, job):
+        self.live.finished(job)
+        return self.live.client.logs(job)
+
+
+class Contract:
+    def test_a_job_gives_its_output_and_its_exit_code_after_its_retries(self, host):
+        script = "echo $GREETING $TIDECELL_JOB_NAME $TIDECELL_RESTARTS; printf unended >&2; exit 7"
+        job = host.submit("retried", script, env={"GREETING": "$(hi)"}, retries=1)
+        assert host.output(job).count("unended") == 2
+        assert [f"$(hi) retried {n}\n" in host.output(job) for n in range(3)] == [True, True, False]
+        assert [host.live.finished(job)[key] for key in ("exit_code", "failures")] == [7, 2]
+
+    def test_a_gang_agrees_on_its_addresses_and_ranks(self, host):
+        script = "echo $RANK $WORLD_SIZE $MASTER_ADDR:$MASTER_PORT $TIDECELL_ADDRESSES_MAIN"
+        job = host.submit("ranks", f"{script}; exec sleep 600", replicas=2, gpu=1)
+        eventually(lambda: host.live.client.logs(job).count("\n") == 2)
+        first, second = sorted(line.split() for line in host.live.client.logs(job).splitlines())
+        assert (first[:2], second[:2], first[2:]) == (["0", "2"], ["1", "2"], second[2:])
+        assert first[2] == first[3].split(",")[0] != first[3].split(",")[1]
+
+        host.live.reaches(job, "running")
+        slots = host.live.cli("get", "hosts", job).stdout.splitlines()
+        assert sum(int(line.rpartition(":")[2]) for line in slots) == 2
+        host.live.client.cancel(job)
+        assert host.live.finished(job)["state"] == "cancelled"
+
+    def test_a_job_that_is_stopped_saves_and_later_resumes(self, host):
+        program = """if True:
+            import os, pathlib, time, tidecell
+            model = pathlib.Path(os.environ["TIDECELL_CHECKPOINT_DIR"], "model")
+            print("found", model.exists(), tidecell.stop_requested(), flush=True)
+            while not tidecell.stop_requested():
+                time.sleep(0.02)
+            model.touch()
+        """
+        job = host.submit("saver", ["python3", "-c", program], **host.everything)
+        host.live.writes(job, "found False False")
+        urgent = host.submit("urgent", "echo urgent", priority="P0", **host.everything)
+        assert host.output(urgent) == "urgent\n"
+        host.live.writes(job, "found True False")
+        assert [host.live.client.job(job)[key] for key in ("evictions", "failures")] == [1, 0]
+
+    def test_one_that_ignores_its_time_limit_is_killed_after_its_grace(self, host):
+        job = host.submit("stubborn", "trap '' TERM; sleep 600", time_limit=1, grace=1)
+        assert host.live.finished(job)["outcome"] == "timed_out"
+
+    def test_a_killed_server_loses_and_repeats_nothing(self, host, tmp_path):
+        script = f"echo before; {until_exists(tmp_path / 'go')}; echo after; touch {tmp_path}/done"
+        job, stays = host.submit("ends", f"{script}; exit 3"), host.submit("stays")
+        host.live.writes(job, "before")
+        host.live.reaches(stays, "running")
+
+        host.live.down(signal.SIGKILL)
+        (tmp_path / "go").touch()
+        eventually((tmp_path / "done").exists)
+        host.live.up()
+        assert (host.output(job), host.live.finished(job)["exit_code"]) == ("before\nafter\n", 3)
+        assert [host.live.client.job(stays)[key] for key in ("state", "starts")] == ["running", 1]
+
+    def test_a_service_is_served_scaled_and_deleted(self, host):
+        command = "exec python3 -m http.server --bind $TIDECELL_HOST $PORT"
+        url = host.deploy(kind="Service", name="files", command=command, drain=0)
+        assert fetch(url)[0] == 200
+        host.live.client.scale("files", 2)
+        eventually(lambda: len({e["address"] for e in host.live.client.resolve("files")}) == 2)
+        host.live.writes("files", "GET / ")
+        host.live.client.delete("service", "files")
+        assert host.live.client.services() == []
+
+    def test_a_function_wakes_for_a_request(self, host):
+        url = host.deploy(kind="Function", name="kind", handler="builtins:repr")
+        status, text = fetch(url)
+        assert (status, "Request object" in text) == (200, True)
+        host.live.client.delete("function", "kind")
+
+    def test_a_dataset_is_fetched_before_the_job_that_reads_it(self, host, tmp_path):
+        fetching = f"echo $TIDECELL_DATASET > {tmp_path}/fetched"
+        dataset = {"kind": "Dataset", "name": "replays", "size": "1Gi", "fetch": fetching}
+        host.live.apply(json.dumps(dataset | host.fields))
+        job = host.submit("reader", f"cat {tmp_path}/fetched", datasets="replays", gpu=1)
+        assert host.output(job) == "replays\n"
+
+    def test_map_gives_each_inputs_output(self, host, tmp_path):
+        fields = {"cpu": 0.01, "workdir": tmp_path, "upload": False} | host.fields
+        results = host.live.client.map(["echo"], "abc", batch=2, **fields)
+        assert [each["stdout"] for each in results] == ["a\n", "b\n", "c\n"]
+
+    def test_torchruns_agents_meet_at_a_rendezvous_with_no_flags(self, host):
+        need_offline()
+        command = ["torchrun", "--no-python", "python3", "-c", GANG]
+        job = host.submit("elastic", command, replicas=2, rendezvous=True)
+        assert host.output(job).count("we are 2.") == 2
+        assert host.live.finished(job)["state"] == "succeeded"
+
+    def test_a_key_of_another_back_end_is_refused(self, host):
+        foreign = {"runtime_env": {"pip": ["x"]}} if host.fields else {"image": "example"}
+        with pytest.raises(InputError, match="needs --backend"):
+            host.submit("foreign", **foreign)
