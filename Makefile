@@ -3,7 +3,8 @@ VENV := .venv
 INSTALLED := $(VENV)/.installed
 TOOLS := $(VENV)/tools
 PROGRAMS := $(if $(shell command -v micromamba),$(TOOLS)/bin/traefik $(TOOLS)/bin/kube-apiserver)
-export PATH := $(CURDIR)/$(VENV)/bin:$(PATH):$(CURDIR)/$(TOOLS)/bin
+PROGRAMS += $(if $(shell command -v apt-get),$(VENV)/debian/usr/bin/promtool)
+export PATH := $(CURDIR)/$(VENV)/bin:$(PATH):$(CURDIR)/$(TOOLS)/bin:$(CURDIR)/$(VENV)/debian/usr/bin
 
 .PHONY: up test lint bench pin
 
@@ -46,3 +47,9 @@ $(TOOLS)/bin/traefik: | $(INSTALLED)
 $(TOOLS)/bin/kube-apiserver: | $(TOOLS)/bin/traefik
 	-micromamba install --yes --quiet --prefix $(CURDIR)/$(TOOLS) --channel conda-forge \
 		etcd kubernetes-server=1.34 kubernetes-client=1.34
+
+# Without it, the test of the alert rules is skipped. Installing its package would start a daemon.
+$(VENV)/debian/usr/bin/promtool: | $(INSTALLED)
+	-mkdir -p $(VENV)/debian && cd $(VENV)/debian && \
+		{ apt-get download -qq promtool 2>/dev/null || apt-get download -qq prometheus; } && \
+		dpkg-deb --extract *.deb . && rm *.deb

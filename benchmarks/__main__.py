@@ -2,7 +2,7 @@
 
 import argparse
 
-from benchmarks import colocation, core, kubernetes, on_ray, serving, tides, training
+from benchmarks import billing, colocation, core, kubernetes, on_ray, serving, tides, training
 from tidecell.cli import collect_garbage_seldom
 
 PARTS = {
@@ -13,6 +13,7 @@ PARTS = {
     "kubernetes": kubernetes,
     "ray": on_ray,
     "training": training,
+    "billing": billing,
 }
 
 parser = argparse.ArgumentParser(prog="python -m benchmarks")

@@ -2,6 +2,7 @@
 
 import asyncio
 import os
+import shutil
 import signal
 import subprocess
 import sys
@@ -12,6 +13,7 @@ from pathlib import Path
 
 import httpx
 import psutil
+import pytest
 
 from tidecell import Client
 from tidecell.node.cgroups import Cgroups, label_of
@@ -45,6 +47,11 @@ async def soon(condition):
         while not (result := condition()):
             await asyncio.sleep(0.01)
     return result
+
+
+def need(program, why="`make test` installs it"):
+    if not shutil.which(program):
+        (pytest.fail if os.environ.get("CI") else pytest.skip)(f"{program} is missing; {why}")
 
 
 def until_exists(path):
@@ -88,6 +95,7 @@ class Live:
         self.client = Client(state=self.state)
         self.server = None
         self._processes = []
+        self._clients = [self.client]
 
     def up(self, *arguments, gpus=2):
         return self.start("--fake-gpus", gpus, *arguments)
@@ -125,6 +133,15 @@ class Live:
         options.setdefault("headers", {"Authorization": f"Bearer {token}"})
         return httpx.request(method, url + path, trust_env=False, timeout=PATIENCE, **options)
 
+    def user(self, name, **fields):
+        """A new user's client, with the `token` and `headers` that stand for them."""
+        self.client.add_user(name, **{"account": ""} | fields)
+        token = self.client.create_token(name)["token"]
+        client = Client((self.state / "url").read_text().strip(), token)
+        client.token, client.headers = token, {"Authorization": f"Bearer {token}"}
+        self._clients.append(client)
+        return client
+
     def write(self, text, name="file.yaml"):
         (self.folder / name).write_text(textwrap.dedent(text).lstrip("\n"))
         return self.folder / name
@@ -154,7 +171,8 @@ class Live:
         eventually(lambda: not self.client.jobs(states=["stopping"]))
 
     def close(self):
-        self.client.close()
+        for client in self._clients:
+            client.close()
         for process in self._processes:
             with process:
                 process.kill()

@@ -154,8 +154,11 @@ class OnRay(Live):
         self.flags = ["--checkpoints", folder / "shared"]
 
     def up(self, *arguments):
-        on_ray = ["--backend", "ray", "--ray-address", self.cluster.address, *self.flags]
-        return self.start(*on_ray, *arguments)
+        return self.start(*self._on_ray(), *self.flags, *arguments)
+
+    def refusal_of(self, *arguments):
+        """What `up` says when it will not start."""
+        return " ".join(self.cli("up", *self._on_ray(), *arguments, code=2).stderr.split())
 
     def submit(self, name, *command, **fields):
         return super().submit(name, *command, **{"workdir": self.work} | fields)
@@ -178,6 +181,9 @@ class OnRay(Live):
 
     def nodes_of(self, job):
         return sorted(each["node"] for each in self.client.job(job)["replicas"])
+
+    def _on_ray(self):
+        return ["--backend", "ray", "--ray-address", self.cluster.address]
 
 
 class Driver:

@@ -9,6 +9,7 @@ from tidecell.messages.actions import CancelFetch, Fetch, Launch, Stop
 from tidecell.messages.inputs import Cause, Exited, Fetched
 from tidecell.node.gpus import Gpus
 from tidecell.specs import Dataset, Job
+from tidecell.specs.places import beside_state
 
 pytestmark = pytest.mark.anyio
 
@@ -86,7 +87,7 @@ async def test_a_machine_that_cannot_launch_is_at_fault(backend, told, tmp_path)
 
 
 async def test_a_cancelled_fetch_dies_and_only_its_successor_answers(backend, told, tmp_path):
-    pid = tmp_path / "datasets/replays/pid"
+    pid = beside_state(tmp_path) / "datasets/replays/pid"
     backend.fetch(Fetch("local", Dataset(name="replays", size=0, fetch="echo $$ > pid; sleep 600")))
     await soon(pid.exists)
     backend.cancel_fetch(CancelFetch("local", "replays"))

@@ -1,3 +1,4 @@
+from concurrent.futures import ThreadPoolExecutor
 from itertools import count, islice
 
 import pytest
@@ -16,6 +17,23 @@ def test_each_input_stays_one_argument(shared, command):
     assert [each["stdout"] for each in results] == [f"<{text}>" for text in ODD]
     assert [each["input"] for each in results] == ODD
     assert len({each["job"] for each in results}) == 3
+
+
+def test_a_place_inside_quotes_is_one_argument_too(shared):
+    command = """printf '<%s>' "a/{}.txt" 'b {}' "$(printf %s {})" {}"""
+    results = shared.client.map(command, [b"x  *"], cpu=0.01)
+    assert [each["stdout"] for each in results] == ["<a/x  *.txt><b x  *><x  *><x  *>"]
+
+
+def test_a_job_that_is_preempted_gives_each_output_once_however_long(live, tmp_path):
+    command = f"echo {{}}; [ {{}} = 1 ] && mkdir {tmp_path}/began && sleep 600; seq 500000"
+    results = live.up().client.map(command, range(3), batch=3, gpu=2, cpu=0.01)
+    with ThreadPoolExecutor() as threads:
+        outputs = threads.submit(lambda: [each["stdout"] for each in results])
+        eventually((tmp_path / "began").exists)
+        live.submit("urgent", "true", gpu=2, priority="P0")
+        numbers = "".join(f"{n + 1}\n" for n in range(500000))
+        assert outputs.result() == [f"{each}\n{numbers}" for each in range(3)]
 
 
 def test_an_input_that_fails_spoils_no_other(shared):
@@ -51,3 +69,6 @@ def test_what_cannot_be_mapped_is_refused(shared):
         shared.client.map("true", [1], replicas=2)
     with pytest.raises(InputError, match="too long"):
         list(shared.client.map("true", ["x" * 200_000]))
+    for odd in ("a\0b", b"\xff"):
+        with pytest.raises(InputError, match="NUL, or is not UTF-8"):
+            list(shared.client.map("true", [odd]))

@@ -2,12 +2,13 @@
 
 import signal
 import sys
+from pathlib import Path
 
 import psutil
 import pytest
 
 from tests import training
-from tests.live import eventually
+from tests.live import eventually, pid_in
 from tests.rays import need_offline, quiet_environment
 
 SUM_OF_RANKS = """
@@ -26,13 +27,14 @@ def _offline(live):
     live.env = quiet_environment(live.folder / "home") | {"TIDECELL_STATE": str(live.state)}
 
 
-def rendezvous_of(live):
-    return [p for p in psutil.process_iter() if str(live.state / "running/meetings") in mark_of(p)]
+def processes_of(live, kind):
+    folder = str(live.state / "running" / kind)
+    return [p for p in psutil.process_iter() if folder in variable_of(p, "TIDECELL_RUN_DIR")]
 
 
-def mark_of(process):
+def variable_of(process, name):
     try:
-        return process.environ().get("TIDECELL_RUN_DIR", "")
+        return process.environ().get(name, "")
     except psutil.Error:
         return ""
 
@@ -47,6 +49,12 @@ def test_the_example_shrinks_for_a_gold_service_and_grows_back_without_failing(l
     live.up(gpus=3)
     live.client.scale("lobby", 0)
     training.trains_on(live, 3)
+
+    # The replica that has rank 0 is lost without a word, as with its machine.
+    [first] = [p for p in processes_of(live, "attempts") if variable_of(p, "RANK") == "0"]
+    before = len(training.story(live))
+    psutil.Process(pid_in(Path(variable_of(first, "TIDECELL_RUN_DIR"), "pid"))).kill()
+    eventually(lambda: any(size == 3 for size, _ in training.story(live)[before:]))
     done.touch()
 
     job = live.finished("train")
@@ -54,7 +62,7 @@ def test_the_example_shrinks_for_a_gold_service_and_grows_back_without_failing(l
     steps = [step for _, step in training.story(live)]
     assert steps == sorted(steps)
     assert "finished at step" in live.client.logs("train")
-    eventually(lambda: not rendezvous_of(live))
+    eventually(lambda: not processes_of(live, "meetings"))
 
 
 def test_a_rigid_gang_needs_no_flags_with_torchrun_or_without(live):

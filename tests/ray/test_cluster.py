@@ -1,5 +1,6 @@
 """Tidecell on three real Ray nodes of four pretended GPUs. The tests share one server."""
 
+import json
 import signal
 import textwrap
 from zipfile import ZipFile
@@ -135,6 +136,23 @@ def test_the_folder_is_uploaded_but_for_what_is_ignored(tidecell, tmp_path):
     assert ran.stdout.split() == ["./.gitignore", "./data", "./pkg/code.py", "./run", "linked"]
     in_place = tidecell.cli("run", "--no-upload", "--", "pwd", cwd=tmp_path / "job")
     assert in_place.stdout.strip() == str(tmp_path / "job")
+
+    # Each node is sent it once, and keeps it for the next job.
+    def copies():
+        nodes = tidecell.cluster.folder.glob(f"home/**/archives/{digest}")
+        return sorted(each.stat().st_ino for each in nodes)
+
+    fields = {"workdir": tmp_path / "job", "replicas": 6, "strategy": "spread"}
+    tidecell.finished(tidecell.submit("many", "./run", **fields))
+    [digest] = {
+        each.name
+        for each in (tidecell.state / "archives").iterdir()
+        if "pkg/code.py" in ZipFile(each).namelist()
+    }
+    assert len(sent := copies()) == 3
+    assert tidecell.finished(tidecell.submit("again", "./run", **fields))["state"] == "succeeded"
+    assert copies() == sent
+    tidecell.client.cancel(tidecell.submit("at-once", **fields))
     eventually(lambda: not [*tidecell.cluster.folder.glob("home/**/work/*")])
 
 
@@ -144,11 +162,17 @@ def test_a_runtime_env_is_built_by_ray(tidecell, tmp_path):
     stated = {"py_modules": [f"file://{tmp_path}/extra.zip"], "env_vars": {"WHOM": "Ray"}}
     script = "import os, greeting; print(greeting.WORD, os.environ['WHOM'])"
     tidecell.submit("job", ["python3", "-c", script], runtime_env=stated)
-    tidecell.submit("broken", runtime_env={"py_modules": [f"file://{tmp_path}/missing.zip"]})
+    broken = {"runtime_env": {"py_modules": [f"file://{tmp_path}/missing.zip"]}}
+    tidecell.submit("broken", replicas="1..2", **broken)
+    service = {"kind": "Service", "name": "web", "command": "true", "upload": False}
+    tidecell.apply(json.dumps(service | {"resources": {"cpu": 0.01}} | broken))
     tidecell.finished("job")
     assert tidecell.client.logs("job") == "hello Ray\n"
     assert tidecell.finished("broken")["exit_code"] == 126
     assert "missing.zip" in tidecell.client.logs("broken")
+    tidecell.writes("web", "missing.zip")
+    assert tidecell.client.logs("web").count("cannot prepare") < 6  # It backs off.
+    tidecell.client.delete("service", "web")
     with pytest.raises(InputError, match="not a file"):
         tidecell.submit("other", runtime_env={"pip": "requirements.txt"})
 
@@ -206,26 +230,71 @@ def test_a_range_of_bundles_is_told_before_it_shrinks_and_when_it_grows(tidecell
     assert "did not start" not in tidecell.printed()
 
 
+def test_groups_share_nodes_and_come_again_if_preempted_or_removed(tidecell):
+    tidecell.submit("seated", tenant="a", gpu=4, replicas=2)
+    driver = tidecell.driver(
+        WHERE
+        + """
+    import queue
+    came = queue.Queue()
+    fields = {"tenant": "a", "on_grow": came.put}
+    bundles = [{"GPU": 1, "CPU": 0.75}] * 2
+    grants = [client.placement_group(bundles, name=name, **fields) for name in ("one", "two")]
+    for _ in range(2):
+        came.get(), came.get()
+        say([gpus_of(each.wait()) for each in grants])
+        hear()
+    ray.util.remove_placement_group(grants[0].group)
+    say(gpus_of(came.get()))
+    hear()
+    for each in grants:
+        each.close()
+    rows = ray.util.placement_group_table().values()
+    say([row["name"] for row in rows if "grant" in row["name"] and row["state"] != "REMOVED"])
+    """
+    )
+    assert driver.says() == [booked(tidecell, "one"), booked(tidecell, "two")]
+    driver.go_on()
+    assert tidecell.finished(tidecell.submit("owner", "true", tenant="b", gpu=4))["starts"] == 1
+    assert driver.says() == [booked(tidecell, "one"), booked(tidecell, "two")]
+    driver.go_on()
+    assert driver.says() == booked(tidecell, "one")
+    driver.go_on()
+    assert driver.says() == []
+    eventually(lambda: not any(each["outside_gpus"] for each in tidecell.client.nodes()))
+
+
 def test_an_unmodified_ray_program_stays_inside_what_it_was_granted(tidecell):
     (tidecell.work / "program.py").write_text(
         textwrap.dedent("""
-        import os, ray
+        import os, time, ray
         from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy as Inside
 
         ray.init()
+        while ray.cluster_resources()["GPU"] < 4:
+            time.sleep(0.1)
         group = ray.util.placement_group([{"GPU": 2}] * 2, "STRICT_SPREAD")
         task = ray.remote(num_gpus=2, num_cpus=0)(lambda: os.environ["CUDA_VISIBLE_DEVICES"])
         calls = [task.options(scheduling_strategy=Inside(group, i)).remote() for i in (0, 1)]
         print("gpus", *sorted(",".join(ray.get(calls)).split(",")))
         print("of", ray.cluster_resources()["GPU"], ray.cluster_resources()["CPU"])
         print("more", ray.util.placement_group([{"GPU": 1}]).wait(1))
+        for count in (1, 2):
+            while sum(node["Alive"] for node in ray.nodes()) != count:
+                time.sleep(0.1)
+            print("nodes", count)
         """)
     )
-    tidecell.submit("first", gpu=2, replicas=3, strategy="strict_spread")
-    options = ["--name", "own", "--ray", "--replicas", 2, "--gpu", 2, "--cpu", 1]
+    tidecell.submit("first", gpu=2, replicas=3, strategy="strict_spread", priority="P1")
+    tidecell.submit("second", gpu=2, priority="P1")
+    options = ["--name", "own", "--ray", "--replicas", "1..2", "--gpu", 2, "--cpu", 1]
     tidecell.cli("run", "-d", *options, "--", "python3", "program.py", cwd=tidecell.work)
-    tidecell.reaches("own", "running")
+    tidecell.writes("own", "more ")
     gpus = " ".join(sorted(str(gpu) for _, gpu in booked(tidecell, "own")))
+
+    tidecell.submit("urgent", gpu=2, priority="P0")
+    tidecell.writes("own", "nodes 1")
+    tidecell.client.cancel("urgent")
     assert tidecell.finished("own")["state"] == "succeeded", tidecell.client.logs("own")
     assert f"gpus {gpus}\nof 4.0 2.0\nmore False\n" in tidecell.client.logs("own")
 

@@ -1,10 +1,13 @@
 """Taking nodes from plain Ray and giving them back."""
 
+import signal
+import socket
+import time
 from contextlib import closing
 
 import pytest
 
-from tests.live import eventually
+from tests.live import eventually, is_gone, pid_in
 from tests.rays import OnRay, RayCluster, need_offline
 
 
@@ -14,13 +17,23 @@ def tidecell(tmp_path):
     with closing(RayCluster()) as cluster, closing(OnRay(tmp_path, cluster)) as server:
         cluster.start(1, gpus=1, labels={"team": "other"})
         for name in ("n2", "n3"):
-            cluster.add(name, gpus=2, labels={"team": "ours"})
+            cluster.add(name, gpus=2, labels={"team": "ours", "name": name})
         server.flags = ["--ray-label", "team=ours"]
         yield server
         print(server.printed())
 
 
-def test_labelled_nodes_are_taken_around_plain_work_and_given_back(tidecell):
+def test_a_wrong_address_is_refused_at_once(tmp_path):
+    need_offline()
+    with closing(RayCluster()) as cluster, closing(OnRay(tmp_path, cluster)) as server:
+        assert "Connection refused" in server.refusal_of()
+        began = time.monotonic()
+        with socket.create_server(("127.0.0.1", int(cluster.address.partition(":")[2]))):
+            assert "cannot join the Ray cluster" in server.refusal_of()
+        assert time.monotonic() - began < 30
+
+
+def test_labelled_nodes_are_taken_around_plain_work_and_given_back(tidecell, tmp_path):
     plain = tidecell.driver("""
         @ray.remote(num_gpus=1, num_cpus=1)
         class Squatter:
@@ -42,13 +55,16 @@ def test_labelled_nodes_are_taken_around_plain_work_and_given_back(tidecell):
         hear()
         say(free(1))
         hear()
+        say(free(3))
+        hear()
         say(free(5))
     """)
     taken = plain.says()
     tidecell.up("--tear-down")
     nodes = {each["name"]: each["outside_gpus"] for each in tidecell.client.nodes()}
     assert nodes == {"n2": [taken], "n3": []}
-    tidecell.submit("pair", "echo start $TIDECELL_RESTARTS; exec sleep 600", gpu=2)
+    script = f"echo $$ > {tmp_path}/pid; echo start $TIDECELL_RESTARTS; exec sleep 600"
+    tidecell.submit("pair", script, gpu=2)
     tidecell.submit("second", gpu=2)
     tidecell.writes("pair", "start 0")
     assert (tidecell.nodes_of("pair"), tidecell.state_of("second")) == (["n3"], "waiting")
@@ -63,6 +79,19 @@ def test_labelled_nodes_are_taken_around_plain_work_and_given_back(tidecell):
     tidecell.client.drain("n3")
     tidecell.writes("pair", "start 1")
     assert "n2 cannot see the job's last checkpoints" in tidecell.client.logs("pair")
+
+    other = tidecell.refusal_of(*tidecell.flags, "--state", tmp_path / "other", "--tear-down")
+    assert "another state folder" in other
+    tidecell.down(signal.SIGKILL)
+    assert "no node has that" in tidecell.refusal_of("--ray-label", "team=uors")
+    assert not is_gone(pid := pid_in(tmp_path / "pid"))
+
+    # A node that is no longer selected is emptied before its work can start elsewhere.
+    tidecell.flags = ["--ray-label", "name=n3"]
+    tidecell.up("--tear-down")
+    assert is_gone(pid)
+    plain.go_on()
+    assert plain.says() == 3
 
     assert tidecell.down() == 0
     plain.go_on()

@@ -1,4 +1,4 @@
-"""The folders that were uploaded, kept on the server while some workload needs them."""
+"""The folders that were uploaded, kept while some workload needs them."""
 
 import os
 import time
@@ -11,13 +11,12 @@ from secrets import token_hex
 from tidecell.specs import InputError
 from tidecell.specs.archives import check_archive
 
-_KEEP_UNUSED = 86400.0
-
 
 class Archives:
     """Any thread may use it."""
 
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Path, keep_unused: float = 86400.0) -> None:
+        self._keep_unused = keep_unused
         self._folder = folder
         folder.mkdir(exist_ok=True)
 
@@ -44,7 +43,8 @@ class Archives:
         return (self._folder / digest).read_bytes()
 
     def sweep(self, needed: Container[str | None]) -> None:
-        for path in self._folder.iterdir():
+        long_ago = time.time() - self._keep_unused
+        for path in self._folder.glob("*"):
             with suppress(OSError):
-                if path.name not in needed and path.stat().st_mtime < time.time() - _KEEP_UNUSED:
+                if path.name not in needed and path.stat().st_mtime < long_ago:
                     path.unlink()

@@ -13,7 +13,7 @@ from tidecell.backends.protocol import Books
 from tidecell.messages.inputs import Apply
 from tidecell.messages.reasons import Reason, RefusedError
 from tidecell.specs import Configuration, Declaration, InputError, Node, Nodes, NodeType
-from tidecell.specs.files import first_fault
+from tidecell.specs.faults import first_fault
 from tidecell.specs.hardware import BUILT_IN_RESOURCES
 from tidecell.specs.quantities import MAX_AMOUNT, MAX_BYTES
 

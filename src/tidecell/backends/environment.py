@@ -11,7 +11,7 @@ from tidecell.messages.actions import Launch
 from tidecell.specs import FromFile, FromSecret
 
 # What a job gets from the server when its submitter sent no environment.
-_BASICS = ("PATH", "HOME", "LANG", "USER")
+_BASICS = ("PATH", "LANG", "HOME", "USER")
 _INHERITED = ("TIDECELL_STATE", "TIDECELL_URL")
 _LONGEST_VALUE = 130_000  # With a longer one, Linux starts no program.
 _RANKS = ("RANK", "NODE_RANK", "LOCAL_RANK", "WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT")
@@ -35,7 +35,8 @@ def variables_of(
 ) -> dict[str, str | FromFile | FromSecret]:
     """The submitter's, under the job's and the role's, under those that describe the replica."""
     if submitters is None:
-        submitters = {name: os.environ[name] for name in _BASICS if name in os.environ}
+        basics = _BASICS[:2] if launch.job.account else _BASICS
+        submitters = {name: os.environ[name] for name in basics if name in os.environ}
     job = launch.job
     variables: dict[str, str | FromFile | FromSecret] = {
         "PYTHONUNBUFFERED": "1",

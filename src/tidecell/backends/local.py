@@ -3,6 +3,7 @@
 import asyncio
 import os
 import shutil
+from contextlib import suppress
 from itertools import chain
 from pathlib import Path
 
@@ -14,6 +15,7 @@ from tidecell.backends.ranks import Meeting
 from tidecell.messages.actions import CancelFetch, Fetch, Launch, Stop, Throttle
 from tidecell.messages.inputs import Cause, Exited
 from tidecell.messages.signals import Check, NodeSignals
+from tidecell.node.accounts import give_folder, open_folder
 from tidecell.node.gpus import Gpus
 from tidecell.node.logs import Excerpt, read_log
 from tidecell.node.machine import describe_machine
@@ -21,6 +23,7 @@ from tidecell.node.meetings import Meetings
 from tidecell.node.ports import HOST, Ports
 from tidecell.node.station import Site, Station
 from tidecell.specs import Configuration
+from tidecell.specs.places import beside_state
 
 
 class LocalBackend:
@@ -29,12 +32,15 @@ class LocalBackend:
     def __init__(self, folder: Path, gpus: Gpus, tell: Tell) -> None:
         self.hardware = LocalHardware(describe_machine(gpus, folder))
         self.steward = self.archives = None
+        self.name, self.can_switch_accounts = "local", os.geteuid() == 0
         self._folder = folder
         self._tell = tell
         self._ports = Ports()
         self._queued: dict[str, tuple[Launch, dict[str, str] | None]] = {}
         self._launching: asyncio.Handle | None = None
-        self._station = Station(NODE, folder, gpus, tell)
+        self._station = Station(
+            NODE, folder, gpus, tell, datasets=beside_state(folder) / "datasets"
+        )
         self._attempts = self._station.attempts
         self._meetings = Meetings(folder / "running/meetings", HOST, self._ports)
 
@@ -57,6 +63,8 @@ class LocalBackend:
             self._tell(Exited(stop.attempt, Cause.STOPPED, None))
 
     def fetch(self, fetch: Fetch) -> None:
+        with suppress(OSError):  # Then the fetch fails too.
+            open_folder(self._folder)
         self._station.fetch(fetch.dataset, inheritable(os.environ))
 
     def cancel_fetch(self, cancel: CancelFetch) -> None:
@@ -84,11 +92,15 @@ class LocalBackend:
     def checks(self, node: str) -> list[Check]:
         return self._station.checks()
 
-    def checkpoint_dir(self, workload: int) -> str:
+    def checkpoint_dir(self, workload: int, account: str | None) -> str:
+        if account:
+            return str(beside_state(self._folder) / f"checkpoint-{workload}-{account}")
         return str(self._home(workload) / "checkpoint")
 
     def discard(self, workload: int) -> None:
-        shutil.rmtree(self._home(workload), ignore_errors=True)
+        others = beside_state(self._folder).glob(f"checkpoint-{workload}-*")
+        for folder in (self._home(workload), *others):
+            shutil.rmtree(folder, ignore_errors=True)
 
     def close(self) -> None:
         """Replicas go on, and those not yet launched are left to the next server."""
@@ -120,7 +132,10 @@ class LocalBackend:
             meeting = Meeting(self._meetings.address_for(launch.workload, home / "log"), HOST)
         variables = variables_of(launch, environment, addresses, meeting)
         variables |= ray_token(home) if launch.job.ray else {}
-        checkpoint = Path(self.checkpoint_dir(launch.workload))
+        checkpoint = Path(self.checkpoint_dir(launch.workload, launch.job.account))
+        if launch.job.account:
+            open_folder(self._folder)
+            give_folder(checkpoint, launch.job.account)
         return Site(variables, addresses, HOST, port, launch.job.workdir, checkpoint, home / "log")
 
     def _ports_of(self, launch: Launch) -> tuple[int, dict[str, list[str]]]:

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from pydantic import ValidationError
 
 from tidecell.specs import Configuration, Declaration, InputError, Node, Nodes, NodeType
-from tidecell.specs.files import first_fault
+from tidecell.specs.faults import first_fault
 from tidecell.specs.hardware import CO_LOCATE_LABEL
 from tidecell.specs.hostlists import expand_hosts
 from tidecell.specs.quantities import plural

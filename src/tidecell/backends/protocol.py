@@ -62,6 +62,12 @@ class Steward(Protocol):
 
 
 class Backend(Protocol):
+    name: str
+
+    @property
+    def can_switch_accounts(self) -> bool | None:
+        """None if it starts no processes itself."""
+
     @property
     def hardware(self) -> Hardware: ...
 
@@ -101,7 +107,7 @@ class Backend(Protocol):
     def checks(self, node: str) -> list[Check]:
         """What the node can enforce and measure."""
 
-    def checkpoint_dir(self, workload: int) -> str: ...
+    def checkpoint_dir(self, workload: int, account: str | None) -> str: ...
 
     def discard(self, workload: int) -> None:
         """Remove a finished workload's log and checkpoints. It may block."""

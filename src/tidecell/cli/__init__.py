@@ -6,7 +6,7 @@ from typing import Annotated
 
 import typer
 
-from tidecell.cli import cluster, colocation, jobs, services
+from tidecell.cli import bills, cluster, colocation, jobs, services, users
 from tidecell.cli.describe import describe
 from tidecell.cli.export import exporting
 from tidecell.cli.get import get
@@ -41,6 +41,10 @@ for _admin_command in (
     colocation.doctor,
 ):
     app.command(rich_help_panel="Cluster")(_admin_command)
+for _people_command in (users.login, users.logout, bills.bill, bills.report, bills.sla):
+    app.command(rich_help_panel="People and bills")(_people_command)
+for _name, _group in (("user", users.users), ("token", users.tokens), ("quota", bills.quota)):
+    app.add_typer(_group, name=_name, rich_help_panel="People and bills")
 app.command(rich_help_panel="Kubernetes")(node)
 app.add_typer(exporting, name="export", rich_help_panel="Kubernetes")
 

@@ -39,6 +39,8 @@ def print_change(change: Data) -> None:
             )
         elif each["id"] is not None:
             name = title(each)
+        elif each.get("tenant"):
+            name = f"{each['tenant']}/{name}"
         say(f"{each['kind']} {name} {'would be ' if change['dry_run'] else ''}{result}")
     for warning in change["warnings"]:
         note(f"warning: {warning['message']}")

@@ -12,7 +12,8 @@ from tidecell.cli.options import Format, OutputOption, StateOption, connect
 from tidecell.cli.terminal import Data, note, print_json, print_table, say
 from tidecell.client.errors import ServerError
 from tidecell.specs import InputError, NodeType
-from tidecell.specs.files import MAX_FILE_BYTES, first_fault, read_text
+from tidecell.specs.faults import first_fault
+from tidecell.specs.files import MAX_FILE_BYTES, read_text
 from tidecell.specs.nvidia_smi import node_type_in
 from tidecell.specs.quantities import parse_seconds
 

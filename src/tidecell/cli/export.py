@@ -9,7 +9,7 @@ import typer
 from tidecell.cli.options import StateOption, connect
 from tidecell.cli.terminal import Data, note
 from tidecell.specs.quantities import exact_size
-from tidecell.specs.tenants import Limit
+from tidecell.specs.tenants import Limit, lineage_of
 
 _Limits = Mapping[str, Mapping[str, int]]  # By tenant and resource, in the core's units.
 
@@ -69,7 +69,7 @@ def quotas_for(tenants: list[Data], pools: list[Data]) -> tuple[list[Data], list
 
 def _lineage(tenants: Collection[str]) -> set[str]:
     """Themselves and their ancestors."""
-    return {name.rsplit("/", up)[0] for name in tenants for up in range(name.count("/") + 1)}
+    return {each for name in tenants for each in lineage_of(name)}
 
 
 def _caps(tenants: Collection[str], limits: _Limits) -> Iterator[tuple[str, float]]:

@@ -61,6 +61,10 @@ def _signal(name: str, shown: Callable[[float], str]) -> Callable[[Data], object
     return lambda each: None if each[name] is None else shown(each[name])
 
 
+def _time(name: str) -> Callable[[Data], object]:
+    return _signal(name, clock)
+
+
 def _bytes(count: float) -> str:
     return f"{count / 2**20:,.1f}Mi"
 
@@ -140,6 +144,44 @@ _COLUMNS: dict[str, dict[str, Column]] = {
         "WEIGHT": "weight",
     },
     "hosts": {},
+    "queues": {
+        "ID": "id",
+        "NAME": "name",
+        "TENANT": "tenant",
+        "PRIORITY": "priority",
+        "GPUS": "gpu",
+        "WAITED": lambda job: format_seconds(max(0.0, time.time() - job["since"])),
+    },
+    "profiles": {"NAME": "name", "ABOUT": "about", "DEFAULTS": "defaults"},
+    "prices": {
+        name.upper(): name for name in ("name", "since", "currency", "gpu", "cpu", "memory")
+    },
+    "users": {
+        "NAME": "name",
+        "ROLE": "role",
+        "TENANT": "tenant",
+        "ACCOUNT": "account",
+        "UP TO": "max_priority",
+    },
+    "tokens": {
+        "ID": "id",
+        "USER": "user",
+        "CREATED": _time("created_at"),
+        "EXPIRES": _time("expires_at"),
+    },
+    "audits": {
+        "TIME": _time("time"),
+        **{n.upper(): n for n in ("user", "action", "target", "detail")},
+    },
+    "quotarequests": {
+        **{name.upper(): name for name in ("name", "tenant", "state")},
+        "CELLS": lambda request: request["spec"]["guarantee"],
+        "LIMIT": lambda request: request["spec"]["limit"],
+        "FROM": _time("start"),
+        "FOR": lambda request: format_seconds(request["spec"]["duration"]),
+        "REASON": lambda request: request["spec"]["reason"],
+        "NOTE": lambda request: request["fault"] or request["note"],
+    },
     "events": {
         "NAME": "name",
         "STATE": "state",
@@ -242,9 +284,15 @@ def fetch(client: "Client", kind: str, name: str | None) -> list[Data]:
         found = client.services(None if name is None else client.service(name)["id"])
         return [each for each in found if name or kind == f"{each['kind'].lower()}s"]
     live = {"nodes": client.nodes, "tenants": client.tenants, "events": client.events}
+    live |= {"users": client.users, "tokens": client.tokens, "audits": client.audit}
+    live |= {"quotarequests": client.quota_requests, "queues": client.queue}
     items = live[kind]() if kind in live else client.documents(kind)
     if name is None:
         return items
+    if kind in ("tokens", "audits"):
+        return [item for item in items if item["user"] == name]
+    if kind == "quotarequests":
+        return [client.quota_request(name)]
     names = [item["name"] for item in items]
     if name not in names:
         raise InputError(f"there is no {kind[:-1]} {quote(name)}{suggest(name, names)}")

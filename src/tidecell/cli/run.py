@@ -12,6 +12,7 @@ import typer
 from tidecell.cli.answers import exit_code, print_change
 from tidecell.cli.options import DryRunOption, StateOption, connect, pairs
 from tidecell.cli.terminal import Data, Relay, note, title
+from tidecell.specs import InputError
 
 
 def _field(help_: str, metavar: str, *names: str, panel: str = "Job") -> Any:
@@ -28,13 +29,20 @@ Texts = list[str] | None
 
 def run(
     context: typer.Context,
-    command: Annotated[list[str], typer.Argument(help="What to run, after `--`.")],
+    command: Annotated[Texts, typer.Argument(help="What to run, after `--`.")] = None,
+    interactive: Annotated[
+        bool,
+        typer.Option("-i", "-t", "--interactive", help="On your terminal; by default a shell."),
+    ] = False,
     detach: Annotated[
         bool, typer.Option("--detach", "-d", help="Print the job's id and return.")
     ] = False,
     dry_run: DryRunOption = False,
     state: StateOption = None,
     name: Annotated[Text, _field("By default, made from the command.", "NAME", "--name")] = None,
+    profile: Annotated[
+        Text, _field("Defaults; `get profiles` lists them.", "NAME", "--profile")
+    ] = None,
     tenant: Annotated[Text, _field("Whose job it is.", "NAME")] = None,
     priority: Annotated[Text, _field("P0 to P3; P2 by default.", "P")] = None,
     pool: Annotated[Text, _field("The pool of nodes.", "NAME")] = None,
@@ -55,12 +63,17 @@ def run(
     within: Annotated[Text, _field("Keep all replicas in one such cell.", "LEVEL")] = None,
     selector: Annotated[Texts, _field("Only nodes with this label.", "KEY=VALUE")] = None,
     datasets: Annotated[Texts, _field("Data that it reads.", "NAME", "--dataset")] = None,
-    borrow: Annotated[bool, _field("Whether it may run on loan.", "")] = True,
+    borrow: Annotated[
+        bool | None, _field("Whether it may run on loan.", "", "--borrow/--no-borrow")
+    ] = None,
     time_limit: Annotated[Text, _field("Stop it after running this long.", "TIME")] = None,
     max_wait: Annotated[Text, _field("Give up if it has not started by then.", "TIME")] = None,
     deadline: Annotated[Text, _field("Move it up the queue to meet this.", "TIME")] = None,
     grace: Annotated[Text, _field("From SIGTERM to SIGKILL; 30s by default.", "TIME")] = None,
     retries: Annotated[Text, _field("Run it again after this many failures.", "N")] = None,
+    resources: Annotated[
+        Text, _field("Such as C4-8-100.", "SIZE", "--size", panel="Resources of each replica")
+    ] = None,
     gpu: Annotated[Text, _need("A whole number, or a fraction below 1.", "N")] = None,
     gpu_model: Annotated[Text, _need("Such as A100|H100.", "MODEL")] = None,
     gpu_memory: Annotated[Text, _need("On each GPU, such as 16Gi.", "SIZE")] = None,
@@ -74,7 +87,7 @@ def run(
 
     It runs in your folder and environment. Ctrl-C cancels it; a hang-up leaves it running.
     """
-    own = ("command", "detach", "dry_run", "state")
+    own = ("command", "interactive", "detach", "dry_run", "state")
     fields = {key: value for key, value in context.params.items() if key not in own}
     fields = {key: value for key, value in fields.items() if value not in (None, (), [])}
     fields |= {
@@ -83,6 +96,15 @@ def run(
     fields |= {
         key: ",".join(fields[key]).split(",") for key in ("after", "datasets") if key in fields
     }
+    if interactive and not (dry_run or detach):
+        from tidecell.cli.interactive import run_on_terminal
+
+        shell = [os.environ.get("SHELL", "/bin/sh")]
+        raise typer.Exit(run_on_terminal(connect(state), command or shell, fields))
+    if interactive or not command:
+        raise InputError(
+            "-it goes with neither -d nor --dry-run" if interactive else "give a command, after --"
+        )
     if dry_run:
         print_change(connect(state).dry_run(command, **fields))
     elif detach:

@@ -13,9 +13,12 @@ from rich.progress import MofNCompleteColumn, Progress
 from rich.table import Table
 
 from tidecell.cli.options import pairs
-from tidecell.specs import Configuration, InputError
+from tidecell.specs import Configuration, InputError, QuotaRequest, Runnable
+from tidecell.specs.errors import quote, suggest
 from tidecell.specs.files import read_documents
+from tidecell.specs.profiles import with_profile
 from tidecell.specs.quantities import format_seconds, parse_seconds, plural
+from tidecell.specs.tenants import lineage_of
 
 if TYPE_CHECKING:
     from tidecell.ledger.figures import Summary, Totals
@@ -44,6 +47,9 @@ def simulate(
     restart_cost: Annotated[
         str, typer.Option(metavar="TIME", help="What each resume or resize costs a job.")
     ] = "60s",
+    report: Annotated[
+        list[str] | None, typer.Option(metavar="TENANT", help="Write its weekly reports too.")
+    ] = None,
 ) -> None:
     """Replay jobs and traffic through the real scheduler, under a virtual clock."""
     from tidecell.sim.outputs import write_outputs
@@ -63,17 +69,29 @@ def simulate(
         if no_lending:
             settings = configuration.settings.model_copy(update={"lending": False})
             configuration = configuration.applying([settings])
+        documents.items = [
+            with_profile(each, configuration.profiles) if isinstance(each, Runnable) else each
+            for each in documents.items
+        ]
         given = read_inputs(configuration, documents, trace, failures, series)
+        work = (*(each.job for each in given.arrivals), *documents.services)
+        known = {name for each in work for name in lineage_of(each.tenant)} if report else set()
+        for tenant in set(report or ()) - known - configuration.tenant_names():
+            raise InputError(
+                f"--report: there is no tenant {quote(tenant)}{suggest(tenant, known)}"
+            )
         simulation = Simulation(configuration, given, cost)
     except InputError as error:
         raise documents.locate(error) from None
+    if any(isinstance(each, QuotaRequest) for each in documents.items):
+        given.notes.append("a QuotaRequest has no effect, since nobody is there to approve it")
     for note in given.notes:
         print(f"note: {note}", file=sys.stderr)
     try:
         out.mkdir(parents=True, exist_ok=True)
         _protect_inputs(out, [trace, failures, *(path for _, path in series)])
         result = _run(simulation, len(given.arrivals))
-        summary = write_outputs(out, configuration, result)
+        summary = write_outputs(out, configuration, result, report or ())
     except OSError as error:
         raise InputError(f"--out {out}: {error.strerror}") from None
     _list("skipped", [(arrival.job.name, why) for arrival, why in result.skipped.items()])
@@ -88,7 +106,7 @@ def simulate(
 
 def _protect_inputs(out: Path, inputs: list[Path | None]) -> None:
     for path in filter(None, inputs):
-        for output in (out / "jobs.csv", out / "runs.csv"):
+        for output in (out / "jobs.csv", out / "runs.csv", out / "bill.csv"):
             if output.exists() and output.samefile(path):
                 raise InputError(
                     f"--out {out}: the results would replace {path}; use another folder"

@@ -6,9 +6,9 @@ import shlex
 import socket
 import sys
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from enum import StrEnum
-from ipaddress import ip_address
+from ipaddress import IPv4Address, IPv6Address, ip_address
 from logging.handlers import QueueHandler, QueueListener
 from pathlib import Path
 from queue import SimpleQueue
@@ -39,9 +39,15 @@ def up(
         list[Path] | None, typer.Argument(help="YAML files or folders to apply.")
     ] = None,
     state: StateOption = None,
-    port: Annotated[
-        int, typer.Option(min=0, max=65535, help="The port on loopback. 0 picks a free one.")
-    ] = 0,
+    port: Annotated[int, typer.Option(min=0, max=65535, help="0 picks a free one.")] = 0,
+    host: Annotated[
+        str, typer.Option(metavar="ADDRESS", help="Beyond loopback it needs TLS, or a proxy's.")
+    ] = _HOST,
+    tls_cert: Annotated[Path | None, typer.Option(help="A certificate chain, in PEM.")] = None,
+    tls_key: Annotated[Path | None, typer.Option(help="Its key.")] = None,
+    behind_proxy: Annotated[
+        bool, typer.Option("--behind-proxy", help="Serve plain HTTP to a proxy that adds TLS.")
+    ] = False,
     backend: Annotated[Backend, typer.Option(help="What hosts the replicas.")] = Backend.LOCAL,
     kubeconfig: Annotated[
         Path | None, typer.Option(help="Without it, the service account of the server's pod.")
@@ -86,16 +92,25 @@ def up(
         if is_given and backend not in its:
             raise InputError(f"{flag} is only for --backend {' or '.join(its)}")
     labels = dict(pairs("ray-label", ray_label or []))
-    try:
-        ip_address(gateway_host)
-    except ValueError as error:
-        raise InputError(f"--gateway-host: {error}") from None
+    _address("--gateway-host", gateway_host)
+    tls = _checked_tls(tls_cert, tls_key)
+    if not (_address("--host", host).is_loopback or tls or behind_proxy):
+        raise InputError(
+            f"tokens sent to {host} would cross the network in the clear. "
+            "Give --tls-cert and --tls-key, or --behind-proxy if a proxy adds TLS"
+        )
+    is_public = host != _HOST or tls is not None
     documents = read_documents(files or [])
 
     from tidecell.client.state import StateFolder
 
     folder = StateFolder(state)
-    with folder.claimed(), _listen(port) as listener, _printing():
+    with (
+        folder.claimed(),
+        _listen(host, port) if is_public else nullcontext() as public,
+        _listen(_HOST, 0 if is_public else port) as listener,
+        _printing(),
+    ):
         # After the claim, so that a client started just after us waits out these slow imports.
         from tidecell.server.platforms import Choice
         from tidecell.server.serve import Options, serve
@@ -107,6 +122,9 @@ def up(
         def ready() -> None:
             folder.publish(url)
             _log.info("listening on %s, with state and token in %s", url, folder.path)
+            if public:
+                where = f"[{host}]" if ":" in host else host
+                _log.info("and on http%s://%s:%d", "s" * bool(tls), where, public.getsockname()[1])
             if folder.path != StateFolder().path:
                 _log.info(
                     "in other terminals: export TIDECELL_STATE=%s", shlex.quote(str(folder.path))
@@ -133,6 +151,8 @@ def up(
                 gateway_host,
                 until_done,
                 tear_down,
+                public,
+                tls,
             )
             code = serve(options, ready)
         except (StoreError, UnavailableError) as error:
@@ -141,9 +161,31 @@ def up(
     raise typer.Exit(code)
 
 
-def _listen(port: int) -> socket.socket:
+def _address(flag: str, text: str) -> IPv4Address | IPv6Address:
     try:
-        listener = socket.create_server((_HOST, port))
+        return ip_address(text)
+    except ValueError as error:
+        raise InputError(f"{flag}: {error}") from None
+
+
+def _checked_tls(certificate: Path | None, key: Path | None) -> tuple[Path, Path] | None:
+    if not (certificate or key):
+        return None
+    if not (certificate and key):
+        raise InputError("--tls-cert and --tls-key go together")
+    import ssl
+
+    try:
+        ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER).load_cert_chain(certificate, key, password="")
+    except OSError as error:
+        raise InputError(f"cannot use {certificate} with {key}: {error.strerror}") from None
+    return certificate, key
+
+
+def _listen(host: str, port: int) -> socket.socket:
+    try:
+        family = socket.AF_INET6 if ":" in host else socket.AF_INET
+        listener = socket.create_server((host, port), family=family)
     except OSError as error:
         cause = os.strerror(error.errno or 0)
         raise InputError(f"cannot listen on port {port}: {cause}; --port 0 picks one") from None

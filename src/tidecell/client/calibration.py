@@ -11,7 +11,8 @@ from statistics import median
 
 import aiohttp
 
-from tidecell.client.client import Client, Data
+from tidecell.client.client import Client
+from tidecell.client.governing import Data
 from tidecell.specs import InputError
 
 _FEWEST_SAMPLES = 5

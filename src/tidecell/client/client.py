@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any, Self, TypeVar
 
 from tidecell.client.connection import Connection
+from tidecell.client.governing import Data, Governing
 from tidecell.client.grants import Grant, grant_job
 from tidecell.client.mapping import Mapper
 from tidecell.client.requests import as_data, body_of, job_of, kind_of, segment
@@ -16,14 +17,13 @@ from tidecell.messages.states import FINISHED
 from tidecell.specs import AnyDocument, InputError
 from tidecell.specs.files import read_documents
 
-Data = dict[str, Any]
 Reference = int | str
 T = TypeVar("T", bound=AnyDocument)
 
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.02, 0.4
 
 
-class Client:
+class Client(Governing):
     """A Tidecell server. Answers are the API's own objects, as dictionaries.
 
     With no arguments it finds the server as the command line does. A job is referred to by its id,
@@ -36,8 +36,9 @@ class Client:
         token: str | None = None,
         *,
         state: str | os.PathLike[str] | None = None,
+        ca: str | None = None,
     ) -> None:
-        self._server = Connection(url, token, state)
+        self._server = Connection(url, token, state, ca)
         self._takes_archives: bool | None = None
 
     def __enter__(self) -> Self:
@@ -129,6 +130,9 @@ class Client:
             while not dry_run and self.services(service["id"]):
                 time.sleep(next(pauses))
             return _deletion(service["kind"], [service], dry_run)
+        if kind == "QuotaRequest":
+            found = self._on_request("GET" if dry_run else "DELETE", str(name))
+            return _deletion(kind, [found], dry_run)
         if kind == "Event" and dry_run:
             return _deletion(kind, [self.event(str(name))], dry_run)
         if kind != "Job":
@@ -259,6 +263,10 @@ class Client:
 
     def tenants(self) -> list[Data]:
         return list(self._server.pages("/tenants"))
+
+    def queue(self) -> list[Data]:
+        """The jobs that wait, in order."""
+        return list(self._server.pages("/queue"))
 
     def status(self) -> Data:
         return self._server.request("GET", "/status")

@@ -2,9 +2,10 @@
 
 import logging
 import os
+import ssl
 import time
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, NoReturn
 
 import httpx
 
@@ -12,6 +13,7 @@ from tidecell.client.errors import ServerError
 from tidecell.client.state import StateFolder
 from tidecell.specs import InputError
 
+_UNIX = "unix:"
 _PAGE = 1000
 _RECONNECT_AFTER = 0.5
 _TIMEOUT = httpx.Timeout(300, connect=10)
@@ -25,18 +27,29 @@ class _AwayError(ServerError):
 
 class Connection:
     def __init__(
-        self, url: str | None, token: str | None, state: str | os.PathLike[str] | None
+        self,
+        url: str | None,
+        token: str | None,
+        state: str | os.PathLike[str] | None,
+        ca: str | None = None,
     ) -> None:
         # A state folder that is named outright is not overruled by the environment.
         given = {} if state else os.environ
         self._url = url or given.get("TIDECELL_URL")
         self._token = token or given.get("TIDECELL_TOKEN")
         self._folder = StateFolder(state)
-        # A proxy from the environment would be handed the token.
-        self._http = httpx.Client(trust_env=False, timeout=_TIMEOUT)
+        self._ca = ca or given.get("TIDECELL_CA")
+        self._clients: dict[str, httpx.Client] = {}
 
     def close(self) -> None:
-        self._http.close()
+        for client in self._clients.values():
+            client.close()
+
+    def page(self, path: str, **parameters: Any) -> str:
+        response = self._send("GET", path, None, parameters)
+        if not response.is_success:
+            _refuse(response)
+        return response.text
 
     def request(
         self,
@@ -53,15 +66,9 @@ class Connection:
                 log.warning("%s; waiting for room", _decode(response)["message"])
                 told = True
             pause(float(response.headers.get("Retry-After", 1)))
-        answer = _decode(response)
-        if response.is_success:
-            return answer
-        if response.status_code == 401:
-            raise ServerError(answer["message"])
-        if response.is_server_error:
-            raise _AwayError(answer["message"])
-        subject = answer.get("subject")
-        raise InputError(answer["message"], (subject[0], subject[1]) if subject else None)
+        if not response.is_success:
+            _refuse(response)
+        return _decode(response)
 
     def poll(self, path: str, until: float | None = None, **parameters: Any) -> dict[str, Any]:
         """A read that outlasts a restart of the server, up to a time on the monotonic clock."""
@@ -89,9 +96,9 @@ class Connection:
     ) -> httpx.Response:
         url, token = self._address()
         try:
-            return self._http.request(
+            return self._client_for(url).request(
                 method,
-                f"{url.rstrip('/')}/v1{path}",
+                f"{'http://localhost' if url.startswith(_UNIX) else url.rstrip('/')}/v1{path}",
                 content=body,
                 params={name: value for name, value in parameters.items() if value is not None},
                 headers={"Authorization": f"Bearer {token}", "Content-Type": "application/json"},
@@ -101,6 +108,24 @@ class Connection:
         except httpx.TransportError as error:
             raise _AwayError(f"cannot reach the server at {url}: {error}") from None
 
+    def _client_for(self, url: str) -> httpx.Client:
+        socket = url.removeprefix(_UNIX) if url.startswith(_UNIX) else ""
+        key = socket or url.partition(":")[0]
+        if key not in self._clients:
+            # Loading the usual authorities takes longer than a request does.
+            trust = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+            if key == "https":
+                try:
+                    trust = ssl.create_default_context(cafile=self._ca)
+                except OSError as error:
+                    raise InputError(f"cannot trust {self._ca}: {error.strerror}") from None
+            transport = httpx.HTTPTransport(trust, uds=socket or None)
+            # A proxy from the environment would be handed the token.
+            self._clients[key] = httpx.Client(
+                transport=transport, trust_env=False, timeout=_TIMEOUT
+            )
+        return self._clients[key]
+
     def _address(self) -> tuple[str, str]:
         folder = self._folder
         if self._url and self._token:
@@ -109,11 +134,16 @@ class Connection:
             try:
                 while (local := folder.url()) is None and folder.is_claimed():
                     time.sleep(0.05)  # It is starting.
+                login = folder.login() if local is None else None
+                if login and self._url in (None, login["url"]):
+                    self._ca = self._ca or login.get("ca")
+                    return login["url"], self._token or login["token"]
                 # The folder's token goes to the folder's server and to no other.
                 if self._url and self._url.rstrip("/") != local:
                     raise InputError(f"the server at {self._url} needs a token: set TIDECELL_TOKEN")
                 if local is None:
                     message = f"no server is running on {folder.path}; start one with `tidecell up`"
+                    message += ", or `tidecell login`"
                     raise _AwayError(message)
                 url, token = local, self._token or folder.token()
             except OSError as error:
@@ -122,6 +152,16 @@ class Connection:
         if not (token.isascii() and token.isprintable()):
             raise InputError("the token has characters that no token has")
         return url, token
+
+
+def _refuse(response: httpx.Response) -> NoReturn:
+    answer = _decode(response)
+    if response.status_code == 401:
+        raise ServerError(answer["message"])
+    if response.is_server_error:
+        raise _AwayError(answer["message"])
+    subject = answer.get("subject")
+    raise InputError(answer["message"], (subject[0], subject[1]) if subject else None)
 
 
 def _decode(response: httpx.Response) -> dict[str, Any]:

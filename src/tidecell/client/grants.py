@@ -4,6 +4,7 @@ import logging
 import threading
 import time
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from itertools import groupby
 from math import ceil
 from secrets import token_hex
@@ -84,7 +85,8 @@ class Grant:
 
     def close(self) -> None:
         self._on_grow = self._on_shrink = None
-        self._client.cancel(self.job)
+        with suppress(InputError):  # The job is deleted.
+            self._client.cancel(self.job)
         if threading.current_thread() is not self._follower:
             self._follower.join()
 
@@ -94,7 +96,7 @@ class Grant:
                 self._take(self._client.job(self.job))
             except ServerError:
                 pass  # The groups outlast a restart of the server.
-            except (InputError, RuntimeError) as error:  # The job is deleted, or the client closed.
+            except Exception as error:  # The job is deleted, the client closed or Ray shut down.
                 self._end(str(error))
             time.sleep(0 if self._ending else _LOOK_EVERY)
 
@@ -107,17 +109,17 @@ class Grant:
         for group in [*self.extra, *filter(None, [self.group])]:
             if group.id.hex() not in running:
                 self._give_up(group)
+        for id_ in parts.keys() - running - self._seen:
+            self._seen.add(id_)
+            _remove(_group_of(id_))  # It was stopped before the program heard of it.
         for id_ in sorted(running - self._seen, key=lambda id_: parts[id_][0]["role"] == _EXTRA):
             self._receive(id_, is_extra=parts[id_][0]["role"] == _EXTRA)
         if job["state"] in FINISHED:
             self._end((job["reason"] or {"message": job["state"]})["message"])
 
     def _receive(self, id_: str, is_extra: bool) -> None:
-        from ray import PlacementGroupID
-        from ray.util.placement_group import PlacementGroup
-
         self._seen.add(id_)
-        group = PlacementGroup(PlacementGroupID(bytes.fromhex(id_)))
+        group = _group_of(id_)
         with self._changed:
             if is_extra:
                 self.extra = [*self.extra, group]
@@ -128,18 +130,29 @@ class Grant:
 
     def _give_up(self, group: Any) -> None:
         """Once the program has been told, nobody need wait for the rest of the grace."""
-        import ray
-
         self.extra = [each for each in self.extra if each is not group]
         self.group = None if group is self.group else self.group
         _call(self._on_shrink, group)
-        if ray.is_initialized():
-            ray.util.remove_placement_group(group)
+        _remove(group)
 
     def _end(self, why: str) -> None:
         with self._changed:
             self._ending = why
             self._changed.notify_all()
+
+
+def _group_of(id_: str) -> Any:
+    from ray import PlacementGroupID
+    from ray.util.placement_group import PlacementGroup
+
+    return PlacementGroup(PlacementGroupID(bytes.fromhex(id_)))
+
+
+def _remove(group: Any) -> None:
+    import ray
+
+    if ray.is_initialized():
+        ray.util.remove_placement_group(group)
 
 
 def _call(listener: Listener, group: Any) -> None:

@@ -1,11 +1,12 @@
 """`Client.map`: one command over many inputs, several to a job."""
 
+import os
 import re
 import shlex
 from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
-from itertools import islice
+from itertools import islice, pairwise
 from secrets import token_hex
 from typing import TYPE_CHECKING, Any
 
@@ -19,7 +20,7 @@ if TYPE_CHECKING:
 _SECONDS_FOR_A_JOB = 10.0
 _MOST_BYTES = 100_000  # Linux takes no argument over 128 KiB.
 _PLACE = "{}"
-_QUOTED_PLACE = re.compile(r"""(["']?)\{\}\1""")
+_TOKEN = re.compile(r"""\\.|'[^']*'|"(?:\\.|[^"\\])*"|\{\}""", re.DOTALL)
 
 
 class Mapper:
@@ -90,13 +91,13 @@ class Mapper:
 
     def _line(self, index: int, value: object) -> str:
         """The input is only ever an argument, so no shell reads it."""
-        command, text = self._command, str(value)
+        command = self._command
+        text = os.fsdecode(value) if isinstance(value, bytes) else str(value)
+        if re.search("[\0\ud800-\udfff]", text):
+            raise InputError(f"the input {text[:40]!r} has a NUL, or is not UTF-8")
         if isinstance(command, str):
-            script = (
-                _QUOTED_PLACE.sub('"$1"', command)
-                if _PLACE in command
-                else f'{command.rstrip()} "$1"'
-            )
+            placed = command if _PLACE in command else f"{command.rstrip()} {_PLACE}"
+            script = _TOKEN.sub(_with_argument, placed)
             argv = ["/bin/sh", "-c", script, "sh", text]
         else:
             words = [*map(str, command)]
@@ -113,12 +114,18 @@ class Mapper:
         pieces = (each["data"] for each in self._client.output(id_) if each["stream"] == "stdout")
         text = b"".join(pieces).decode(errors="replace")
         # A job that was stopped starts over, and then its last word counts.
-        runs = re.findall(
-            rf"(?s){self._mark} (\d+)\n((?:(?!{self._mark}).)*){self._mark} =(\d+)\n", text
-        )
-        found = {int(index): (int(code), output) for index, output, code in runs}
+        found = {}
+        for begun, ended in pairwise(text.split(f"{self._mark} ")[1:]):
+            (index, _, output), code = begun.partition("\n"), re.match(r"=(\d+)\n", ended)
+            if code and index.isdecimal():
+                found[int(index)] = int(code[1]), output
         ends = (found.get(index, (None, "")) for index in range(len(inputs)))
         return [
             {"input": value, "exit_code": code, "stdout": output, "job": id_}
             for value, (code, output) in zip(inputs, ends, strict=True)
         ]
+
+
+def _with_argument(token: re.Match[str]) -> str:
+    """The second form is one word both inside double quotes and outside."""
+    return token[0].replace(_PLACE, "'\"$1\"'" if token[0][0] == "'" else '${1+"$1"}')

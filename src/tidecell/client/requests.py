@@ -12,7 +12,9 @@ from pydantic import ValidationError
 
 from tidecell.specs import InputError, Job, Resources
 from tidecell.specs.errors import quote, suggest
-from tidecell.specs.files import KINDS, first_fault
+from tidecell.specs.faults import first_fault
+from tidecell.specs.files import KINDS
+from tidecell.specs.jobs import size_named
 
 
 def job_of(command: Any, fields: dict[str, Any]) -> Job:
@@ -28,7 +30,7 @@ def job_of(command: Any, fields: dict[str, Any]) -> Job:
     except FileNotFoundError:
         raise InputError("the current folder no longer exists") from None
     if resources:
-        data["resources"] = dict(data.get("resources", {})) | resources
+        data["resources"] = _as_mapping(data.get("resources", {})) | resources
     if "after" in data:
         many = isinstance(data["after"], list | tuple)
         data["after"] = [str(each) for each in data["after"]] if many else str(data["after"])
@@ -65,6 +67,12 @@ def segment(name: str) -> str:
     if not name:
         raise InputError("a name cannot be empty")
     return escape(name, safe="", errors="replace").replace(".", "%2E")
+
+
+def _as_mapping(resources: Any) -> dict[str, Any]:
+    if isinstance(resources, str) and not size_named(resources):
+        raise InputError(f"{quote(resources)} is not a size such as C4-8-100")
+    return dict(size_named(resources) or {} if isinstance(resources, str) else resources)
 
 
 def _name_for(command: Any) -> str:

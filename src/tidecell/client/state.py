@@ -1,6 +1,7 @@
 """The state folder, as the place where a server and its clients meet."""
 
 import fcntl
+import json
 import os
 import secrets
 import time
@@ -31,6 +32,22 @@ class StateFolder:
             return None if self._is_free() else self._url.read_text().strip()
         except FileNotFoundError:
             return None
+
+    def login(self) -> dict[str, str] | None:
+        """The `url`, the `token` and any `ca` of the server that its user has logged in to."""
+        try:
+            return dict(json.loads((self.path / "login").read_bytes()))
+        except FileNotFoundError:
+            return None
+        except ValueError:
+            raise InputError(f"{self.path / 'login'} is damaged; log in again") from None
+
+    def keep_login(self, login: dict[str, str] | None) -> None:
+        if login:
+            self.path.mkdir(mode=0o700, parents=True, exist_ok=True)
+            _write_private(self.path / "login", json.dumps(login))
+        else:
+            (self.path / "login").unlink(missing_ok=True)
 
     def is_claimed(self) -> bool:
         return self._lock.exists() and not self._is_free()

@@ -23,7 +23,7 @@ from tidecell.messages.reasons import Explanation, Reason, RefusedError
 from tidecell.messages.records import Changes, Learned, Snapshot, WorkloadRecord
 from tidecell.messages.services import EventRecord, ServiceRecord
 from tidecell.messages.signals import NodeReading, NodeSignals
-from tidecell.messages.status import NodeStatus, Proposal, ServiceStatus, Step, TenantStatus
+from tidecell.messages.status import NodeStatus, Proposal, ServiceStatus, Step, TenantStatus, Waiter
 from tidecell.policies.headroom import Planner
 from tidecell.specs import Configuration, Service
 
@@ -95,6 +95,8 @@ class Core:
                 engine.health.uncordon(message.node)
             case inputs.SetPaused():
                 engine.set_paused(message.paused)
+            case inputs.HoldBack():
+                engine.hold_back(message.tenants)
             case inputs.Fetched():
                 engine.fetched(message)
             case inputs.Trained():
@@ -232,6 +234,12 @@ class Core:
     def nodes(self) -> list[NodeStatus]:
         return status.node_statuses(self._engine.cluster)
 
+    def gpus_on(self, node: str) -> dict[str, tuple[int, ...]]:
+        """Those of each attempt there."""
+        return {
+            r.attempt: r.gpus() for r in self._engine.cluster.node(node).replicas() if r.attempt
+        }
+
     def reading(self, node: str) -> NodeReading | None:
         """The node's latest signals."""
         watch = self._colocation.watches.get(self._engine.cluster.node(node).name)
@@ -239,6 +247,9 @@ class Core:
 
     def tenants(self) -> list[TenantStatus]:
         return status.tenant_statuses(self._engine.cluster)
+
+    def waiters(self) -> list[Waiter]:
+        return status.waiters(self._engine.cluster, self._engine.journal.now)
 
     def cautions(self) -> list[Reason]:
         """What the configuration allows, but its author may not have meant."""

@@ -152,7 +152,9 @@ class Arrivals:
             record.promoted = False
         else:
             record.resized_at = now
-        peers = peers_of(workload)
+        peers, job = peers_of(workload), record.job
+        datasets = sum(self._cluster.caches.specs[name].size for name in workload.shape.datasets)
+        runs_once = workload.priority == P3
         for replica in replicas:
             record.attempts += 1
             replica.attempt = f"{workload.public_id}.{record.attempts}"
@@ -174,6 +176,13 @@ class Arrivals:
                     launch.cpu,
                     launch.memory,
                     replica.cell is None,
+                    job.tenant,
+                    job.name,
+                    job.priority,
+                    replica.node.model.gpu_model if demand.gpu else "",
+                    job.has_image or bool(record.guest),
+                    datasets,
+                    "nothing" if workload.online else "all" if runs_once else "some",
                 )
             )
             if not replica.cell:

@@ -32,6 +32,7 @@ class Cluster:
         self.configuration = configuration
         self.settings = configuration.settings
         self.paused = conditions.paused
+        self.over_budget = frozenset(conditions.over_budget)
         self.pools: dict[str, Pool] = {}
         self.nodes: dict[str, Node] = {}
         self.root = Tenant("", None, None)
@@ -43,7 +44,7 @@ class Cluster:
         self.fences = Fences()
         self.moments: list[Moment] = []  # Of bookings.
         self._queues: dict[tuple[str, str], Queue] = {}
-        self._declared = {spec.name: spec for spec in configuration.tenants}
+        self._declared = configuration.granted_tenants()
         self._add_nodes()
         for name in self._declared:
             self.tenant(name)
@@ -83,6 +84,13 @@ class Cluster:
             message = f"there is no node {name!r}{suggest(name, self.nodes)}"
             raise RefusedError(Reason("unknown_node", message, {"node": name}))
         return self.nodes[name]
+
+    def holding_back(self, workload: Workload) -> Tenant | None:
+        """The tenant whose spent budget keeps it out of the queue."""
+        is_new = workload.record.started_at is None and not workload.replicas
+        if not (self.over_budget and is_new and workload.is_batch):
+            return None
+        return next((t for t in workload.queue.tenant.lineage if t.name in self.over_budget), None)
 
     def all_commons(self) -> list[Commons]:
         return [c for tenant in self.root.subtree() for c in tenant.commons.values()]
@@ -128,7 +136,7 @@ class Cluster:
 
     def _add_caps(self) -> None:
         known = {name for kind in self.configuration.node_types.values() for name in kind.custom}
-        for spec in self.configuration.tenants:
+        for spec in self._declared.values():
             tenant, amounts = self.tenants[spec.name], spec.limit.amounts()
             if not amounts:
                 continue

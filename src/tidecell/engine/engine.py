@@ -103,6 +103,13 @@ class Engine:
             self.agenda.fleets |= dict.fromkeys(self.cluster.fleets.values())
             self._wake_all()
 
+    def hold_back(self, tenants: frozenset[str]) -> None:
+        if tenants != self.cluster.over_budget:
+            self.cluster.over_budget, self.journal.conditions_changed = tenants, True
+            for workload in self.cluster.workloads.values():
+                if workload.is_batch and not workload.replicas:
+                    self.waiting.enqueue(workload)
+
     def fetched(self, result: Fetched) -> None:
         caches, node = self.cluster.caches, self.cluster.nodes.get(result.node)
         if node and (node, result.dataset) in caches.fetching:
@@ -143,6 +150,8 @@ class Engine:
             due = agenda.due(self.journal.now)
             if not (due or any(expired) or agenda.shared):
                 break
+        if not self.cluster.fences.are_stale:
+            self.waiting.alert_of_urgent()
         if agenda.launches:
             self.arrivals.launch_ready()
 

@@ -91,6 +91,9 @@ def _not_queued(engine: Engine, workload: Workload) -> Explanation | None:
         start = max((replica.kill_at or 0.0 for replica in leaving), default=engine.journal.now)
         reason = Reason("victims_exiting", message, {"replicas": len(leaving)})
         return Explanation(reason, _blockers_of(leaving), estimated_start=start)
+    if spent := cluster.holding_back(workload):
+        message = f"{spent} has spent its budget for this month, which holds back new jobs"
+        return Explanation(Reason("over_budget", message, {"tenant": spent.name}))
     reason_never = never_fits(cluster, workload)
     if reason_never:
         reason_never.message = f"it can no longer run: {reason_never.message}"

@@ -36,6 +36,7 @@ class Journal:
         job, size = workload.record.job, len(workload.replicas)
         nodes = tuple({replica.node.name: None for replica in replicas}) if replicas else ()
         loans = workload.loans if size else 0
+        waited = self.now - workload.record.waiting_since if kind == "started" else 0.0
         self.events.append(
             Decision(
                 self.now,
@@ -48,6 +49,8 @@ class Journal:
                 size,
                 loans,
                 nodes,
+                priority=job.priority,
+                waited=waited,
             )
         )
 

@@ -37,6 +37,7 @@ def conditions_of(cluster: Cluster) -> Conditions:
     healthy, caches = NodeCondition(), cluster.caches
     return Conditions(
         paused=cluster.paused,
+        over_budget=sorted(cluster.over_budget),
         nodes={
             n.name: replace(n.condition) for n in cluster.nodes.values() if n.condition != healthy
         },

@@ -5,10 +5,11 @@ from collections import Counter
 from tidecell.engine.cluster import Cluster
 from tidecell.engine.commons import Cell
 from tidecell.engine.nodes import Node
+from tidecell.engine.queues import order_of
 from tidecell.engine.shapes import WHOLE
 from tidecell.engine.stock import Stock
 from tidecell.engine.tenants import Tenant
-from tidecell.messages.status import NodeStatus, TenantStatus
+from tidecell.messages.status import NodeStatus, TenantStatus, Waiter
 
 
 def node_statuses(cluster: Cluster) -> list[NodeStatus]:
@@ -98,3 +99,22 @@ def _node_status(cluster: Cluster, node: Node, held: int) -> NodeStatus:
         owners=sorted({cell.commons.owner.name for cell in node.cells}),
         datasets=[name for name, nodes in cluster.caches.holders.items() if node in nodes],
     )
+
+
+def waiters(cluster: Cluster, now: float) -> list[Waiter]:
+    """In the order in which they would be served, were nothing else to change."""
+    queued = (w for w in cluster.workloads.values() if w.line and not (w.replicas or w.fleet))
+    ordered = sorted(queued, key=lambda workload: order_of(workload, now))
+    return [
+        Waiter(
+            w.id,
+            job.name,
+            job.tenant,
+            w.record.pool,
+            job.priority,
+            w.shape.gpu / WHOLE,
+            w.record.waiting_since,
+        )
+        for w in ordered
+        for job in (w.record.job,)
+    ]

@@ -23,7 +23,7 @@ def validate(cluster: Cluster) -> None:
     replicas = [replica for workload in workloads for replica in workload.replicas]
     holds = [hold for workload in workloads for hold in workload.holds]
     for workload in workloads:
-        _check_workload(workload)
+        _check_workload(cluster, workload)
     for pool in cluster.pools.values():
         _check_pool(pool, [replica for replica in replicas if replica.node.pool is pool])
     for commons in cluster.all_commons():
@@ -40,13 +40,14 @@ def _expect(holds: object, what: object) -> None:
         raise AssertionError(what)
 
 
-def _check_workload(workload: Workload) -> None:
+def _check_workload(cluster: Cluster, workload: Workload) -> None:
     record, shape, replicas = workload.record, workload.shape, workload.replicas
     _expect(record.state not in FINISHED, f"{workload} is finished but kept")
     _expect(not (replicas and workload.holds), f"cells are held for {workload}, which runs")
     _expect(not (replicas and record.outcome), f"{workload} has ended but keeps its place")
     queued = workload.line and workload.line.lines is workload.queue.waiting
     free_to_run = not (replicas or record.after or record.outcome or workload.is_stuck)
+    free_to_run = free_to_run and not cluster.holding_back(workload)
     _expect(bool(queued) == free_to_run, f"{workload} is in the wrong line")
     _expect(replicas or queued or not workload.line, f"{workload} is no borrower")
     for role in shape.roles if replicas else ():

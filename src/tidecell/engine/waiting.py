@@ -5,7 +5,7 @@ from tidecell.engine.agenda import Agenda, Timer
 from tidecell.engine.cluster import Cluster
 from tidecell.engine.journal import Journal
 from tidecell.engine.queues import Queue
-from tidecell.engine.shapes import P2
+from tidecell.engine.shapes import P0, P2
 from tidecell.engine.workloads import Workload
 from tidecell.messages.reasons import Reason
 from tidecell.messages.states import Phase, State
@@ -17,6 +17,7 @@ class Waiting:
         self._cluster = cluster
         self._agenda = agenda
         self._journal = journal
+        self._urgent: dict[Workload, None] = {}
         self.dependents: dict[int, list[Workload]] = {}
 
     def register(self, workload: Workload) -> None:
@@ -54,12 +55,33 @@ class Waiting:
         record, settings = workload.record, self._cluster.settings
         if record.after or record.outcome or (workload.leaving and workload.is_stuck):
             return
+        if self._cluster.holding_back(workload):
+            self.dequeue(workload)
+            return
+        if workload.priority == P0 and not workload.fleet:
+            self._urgent[workload] = None
         workload.queue.remove(workload)
         workload.age = age_of(workload, settings.eviction_credit, settings.deadline_credit)
         workload.heavy = self._cluster.traffic.heavy_in(record.job)
         workload.queue.add_waiting(workload)
         self._agenda.wake(workload.queue)
         self._agenda.reviews[workload.queue] = None
+
+    def alert_of_urgent(self) -> None:
+        """After a decision. No P0 job should ever wait."""
+        urgent, self._urgent = self._urgent, {}
+        for workload in urgent:
+            record = workload.record
+            waits = workload.line and not workload.replicas
+            if waits and record.alerted_for != record.waiting_since:
+                record.alerted_for, self._journal.changed[workload] = record.waiting_since, None
+                facts: dict[str, int | float | str] = {
+                    "job": workload.id,
+                    "tenant": record.job.tenant,
+                }
+                self._journal.notice(
+                    Reason("p0_waits", f"{workload} has to wait", facts), alert=True
+                )
 
     def dequeue(self, workload: Workload) -> None:
         """Take it out of any line, and give up what was held for it."""

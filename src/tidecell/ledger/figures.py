@@ -45,19 +45,20 @@ class Totals:
     gpu_hours_borrowed: float
 
 
+def percentile(ordered: Sequence[float], fraction: float) -> float | None:
+    return ordered[ceil(fraction * len(ordered)) - 1] if ordered else None
+
+
 def totals_of(jobs: Sequence[JobFigures]) -> Totals:
     waits = sorted(job.wait for job in jobs if job.wait is not None)
-
-    def percentile(fraction: float) -> float | None:
-        return waits[ceil(fraction * len(waits)) - 1] if waits else None
 
     return Totals(
         jobs=len(jobs),
         succeeded=len(waits),
         mean_wait=round(fsum(waits) / len(waits), 3) if waits else None,
-        median_wait=percentile(0.5),
-        p95_wait=percentile(0.95),
-        max_wait=percentile(1),
+        median_wait=percentile(waits, 0.5),
+        p95_wait=percentile(waits, 0.95),
+        max_wait=percentile(waits, 1),
         stops=sum(job.stops for job in jobs),
         shrinks=sum(job.shrinks for job in jobs),
         gpu_hours_seated=round(fsum(job.gpu_hours_seated for job in jobs), 3),

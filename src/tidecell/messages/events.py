@@ -48,6 +48,8 @@ class Decision:
     loans: int = 0  # How many of those are on loan.
     nodes: tuple[str, ...] = ()  # Where the replicas that came or went are.
     online: bool = False  # It is about a service, and `replicas` is how many that wants.
+    priority: str = ""  # A job's.
+    waited: float = 0.0  # If it started: since it was submitted, unblocked or stopped.
 
 
 @dataclass(slots=True)
@@ -66,6 +68,13 @@ class StayBegan:
     cpu: int
     memory: int
     on_loan: bool
+    tenant: str = ""
+    name: str = ""
+    priority: str = ""
+    gpu_model: str = ""
+    has_image: bool = False
+    dataset_bytes: int = 0
+    loses: Literal["nothing", "some", "all"] = "some"  # Of its work, if it is evicted.
 
 
 @dataclass(slots=True)

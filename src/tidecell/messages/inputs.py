@@ -107,6 +107,13 @@ class SetPaused:
 
 
 @dataclass(slots=True)
+class HoldBack:
+    """These tenants' P2 and P3 jobs wait, but for those that have started before."""
+
+    tenants: frozenset[str]
+
+
+@dataclass(slots=True)
 class Fetched:
     node: str
     dataset: str
@@ -252,6 +259,7 @@ Input = (
     | Cordon
     | Uncordon
     | SetPaused
+    | HoldBack
     | Fetched
     | Probed
     | Sampled

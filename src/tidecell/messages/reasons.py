@@ -48,3 +48,8 @@ class QueueFullError(RefusedError):
     """A tenant's queue is at its cap. The same submission may succeed later."""
 
     retry_after = 2
+
+
+class ForbiddenError(RefusedError):
+    def __init__(self, message: str, subject: tuple[str, str] | None = None) -> None:
+        super().__init__(Reason("forbidden", message), subject)

@@ -69,6 +69,7 @@ class WorkloadRecord:
     replicas: tuple[ReplicaRecord, ...] = ()
     kept_off: tuple[tuple[str, float], ...] = ()  # Nodes, each until a time.
     guest: Guest | None = None
+    alerted_for: float | None = None  # The `waiting_since` of the wait that was an alert.
 
 
 @dataclass(slots=True)
@@ -93,6 +94,7 @@ class Conditions:
     """The state of the cluster that no document declares."""
 
     paused: bool = False
+    over_budget: list[str] = field(default_factory=list)  # Tenants whose new jobs are held back.
     nodes: dict[str, NodeCondition] = field(default_factory=dict)
     racks: dict[str, list[tuple[str, str, str]]] = field(default_factory=dict)  # pool, type, rack
     caches: dict[str, list[str]] = field(default_factory=dict)  # Nodes that fetched each dataset.

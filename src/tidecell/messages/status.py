@@ -93,3 +93,16 @@ class Proposal:
     replicas: int | None
     basis: str
     suggested: int | None  # What approving it now would book.
+
+
+@dataclass(slots=True)
+class Waiter:
+    """A job in a queue."""
+
+    id: int
+    name: str
+    tenant: str
+    pool: str
+    priority: str
+    gpu: float  # Of its minimum.
+    since: float

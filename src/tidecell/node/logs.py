@@ -3,14 +3,19 @@
 Each line is `TIME ROLE REPLICA STREAM F|P TEXT`. `F` ends a line of the output, and `P` does not.
 """
 
+import ctypes
+import os
 import re
 import time
 from contextlib import suppress
 from dataclasses import dataclass
 from itertools import groupby
 from pathlib import Path
+from typing import BinaryIO
 
 _PAGE_BYTES = 2**20
+_BLOCK = 2**17
+_PUNCH_HOLE = 0x03  # And keep the size.
 _ENTRY = re.compile(rb"^[0-9.]+ ([\w.-]+) ([0-9]{1,9}) (stdout|stderr) ([FP]) (.*)\n", re.MULTILINE)
 
 
@@ -31,8 +36,8 @@ class Excerpt:
 
 def read_log(path: Path, offset: int) -> Excerpt:
     try:
-        with path.open("rb") as file:
-            file.seek(offset)
+        with path.open("rb", buffering=0) as file:
+            offset = _seek_kept(file, offset)
             page = file.read(_PAGE_BYTES)
     except FileNotFoundError:
         return Excerpt([], offset)
@@ -49,6 +54,24 @@ def read_log(path: Path, offset: int) -> Excerpt:
     whole = page.rfind(b"\n") + 1
     # No entry fills a page, so a full page without a line end is damage to step over.
     return Excerpt(outputs, offset + (whole or len(page) * more), more)
+
+
+def trim(path: Path, most: int) -> None:
+    """Free the disk under all but its end. Offsets stay as they were, and writers never notice."""
+    with suppress(FileNotFoundError):
+        status = path.stat()
+        if status.st_blocks * 512 > most + _PAGE_BYTES and status.st_size > most:
+            with path.open("r+b") as file:
+                span = ctypes.c_int64(0), ctypes.c_int64((status.st_size - most) // _BLOCK * _BLOCK)
+                ctypes.CDLL(None).fallocate(file.fileno(), _PUNCH_HOLE, *span)
+
+
+def _seek_kept(file: BinaryIO, offset: int) -> int:
+    """To the offset, or else to the first whole entry that trimming has left."""
+    with suppress(OSError):  # It is at the end.
+        if (kept := file.seek(offset, os.SEEK_DATA)) > offset:
+            return kept + len(file.readline(_PAGE_BYTES))
+    return file.seek(offset)
 
 
 def whole_entries(path: Path, offset: int, most: int) -> bytes:

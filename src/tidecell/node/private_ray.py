@@ -8,7 +8,6 @@ join a cluster that keeps to loopback.
 import importlib
 import json
 import os
-import shutil
 import signal
 import socket
 import subprocess
@@ -17,6 +16,8 @@ import tempfile
 import time
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
+from pathlib import Path
+from secrets import token_hex
 from typing import Any
 
 _JOIN_WITHIN = 300.0
@@ -31,9 +32,12 @@ def main(options: dict[str, Any], command: list[str]) -> int:
     stated = options["node"] | {"node_ip_address": host}
     signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
     with ExitStack() as stack:
-        # Short, since sockets go in it.
-        folder = tempfile.mkdtemp(prefix="ray-")
-        stack.callback(shutil.rmtree, folder, ignore_errors=True)
+        # Its files go with the replica's, even if this is killed. Sockets need a short path there.
+        folder = f"{tempfile.gettempdir()}/ray-{token_hex(4)}"
+        files = Path(os.environ["TIDECELL_RUN_DIR"], "ray")
+        files.mkdir()
+        Path(folder).symlink_to(files)
+        stack.callback(os.unlink, folder)
         importlib.import_module("ray")
         stack.callback(_kill_children)
         if command:
@@ -47,6 +51,8 @@ def main(options: dict[str, Any], command: list[str]) -> int:
             _await(lambda: _listens(head), "the head of its Ray did not start")
             node = start_node(folder, gcs_address=head, **stated)
             code = node.all_processes["raylet"][0].process.wait()
+            if not _listens(head):
+                signal.pause()  # How the job has ended is for the head's exit to say.
     return code if code >= 0 else 128 - code
 
 

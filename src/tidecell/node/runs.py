@@ -43,6 +43,7 @@ class Order:
     address: str | None = None  # Where it will listen, for whoever adopts it to know.
     confinement: Confinement = field(default_factory=Confinement)
     tied_to: int = 0  # A process whose exit kills it.
+    account: str | None = None
 
 
 @dataclass(slots=True)
@@ -220,6 +221,7 @@ def _spawn(folder: Path, order: Order) -> subprocess.Popen[bytes]:
         "grace": order.grace,
         "confinement": (sorted({*held.groups.values()}), held.oom_score, held.nice, held.cpus),
         "tied_to": order.tied_to,
+        "account": order.account,
         "limited": held.has_memory_limit,
     }
     folder.mkdir()

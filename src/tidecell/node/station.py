@@ -46,6 +46,7 @@ class Station:
         gpus: Gpus,
         tell: Callable[[Started | Exited | Fetched], None],
         tied_to: int = 0,
+        datasets: Path | None = None,
     ) -> None:
         self.attempts: Runs = Runs(
             folder / "running/attempts",
@@ -57,6 +58,7 @@ class Station:
         self._gpus = gpus
         self._tell = tell
         self._tied_to = tied_to
+        self._datasets = datasets or folder / "datasets"
         self._host = Host(node, folder, gpus, self.attempts)
         self._fetches = Runs(folder / "running/fetches", lambda _: None, self._fetched)
 
@@ -71,7 +73,7 @@ class Station:
 
     def fetch(self, dataset: Dataset, environment: dict[str, str]) -> None:
         name = dataset.name
-        cache, log = self._folder / "datasets" / name, self._folder / "fetches" / f"{name}.log"
+        cache, log = self._datasets / name, self._folder / "fetches" / f"{name}.log"
         env = environment | {"TIDECELL_DATASET": name, "CUDA_VISIBLE_DEVICES": ""}
         try:
             cache.mkdir(parents=True, exist_ok=True)
@@ -124,7 +126,7 @@ class Station:
             "TIDECELL_PORT": str(site.port),
             "TIDECELL_HOST": site.host,
             "TIDECELL_CHECKPOINT_DIR": str(site.checkpoint),
-            "TIDECELL_DATASETS_DIR": str(self._folder / "datasets"),
+            "TIDECELL_DATASETS_DIR": str(self._datasets),
         }
         if launch.revision:
             variables |= {"PORT": str(site.port), RUNNER_VARIABLE: str(_RUNNER)}
@@ -140,6 +142,7 @@ class Station:
             f"{site.host}:{site.port}",
             replace(self._host.confine(launch), mig=instances),
             self._tied_to,
+            launch.job.account,
         )
 
     def _exited(self, attempt: str, cause: Cause, code: int | None) -> None:

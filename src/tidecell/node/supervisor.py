@@ -44,6 +44,7 @@ class Supervisor:
         env: dict[bytes, bytes],
         files: dict[bytes, bytes],
         confinement: tuple[list[str], int, int, list[int]],
+        account: str | None,
     ) -> None:
         # Daemons then become our children when their parents exit, so none escapes the tree.
         ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
@@ -55,7 +56,7 @@ class Supervisor:
                 os.dup2(source, target)
             os.setsid()
             _confine(*confinement)
-            os._exit(_become(argv, workdir, env, files))
+            os._exit(_switch_to(account, env) or _become(argv, workdir, env, files))
         signal.pthread_sigmask(signal.SIG_SETMASK, ())
         for (reader, writer), name in ((out, b"stdout"), (err, b"stderr")):
             os.close(writer)
@@ -182,6 +183,28 @@ def _memory_fault(groups: list[str], has_limit: bool) -> str | None:
     return None
 
 
+def _switch_to(account: str | None, env: dict[bytes, bytes]) -> int:
+    """Returns 0, or else a shell's code for a command that cannot be run."""
+    if account is None:
+        return 0
+    import pwd
+
+    try:
+        os.get_exec_path()  # It imports a module, which the account may be unable to read.
+        entry = pwd.getpwnam(account)
+        for stream in (1, 2):
+            os.fchown(stream, entry.pw_uid, entry.pw_gid)  # Or it could not open /dev/stdout.
+        os.initgroups(account, entry.pw_gid)
+        os.setgid(entry.pw_gid)
+        os.setuid(entry.pw_uid)
+    except (KeyError, OSError) as error:
+        os.write(2, f"tidecell: cannot run as {account}: {error}\n".encode())
+        return 126
+    for name, value in ((b"HOME", entry.pw_dir), (b"USER", account), (b"LOGNAME", account)):
+        env.setdefault(name, os.fsencode(value))
+    return 0
+
+
 def _become(
     argv: list[bytes], workdir: bytes, env: dict[bytes, bytes], files: dict[bytes, bytes]
 ) -> int:
@@ -232,7 +255,7 @@ def main(folder: str) -> None:
     try:
         _put(f"{folder}/{PID}", os.getpid())
         supervisor.start(
-            *(order[key] for key in ("argv", "workdir", "env", "files", "confinement"))
+            *(order[key] for key in ("argv", "workdir", "env", "files", "confinement", "account"))
         )
     except OSError:
         os.unlink(f"{folder}/{STATUS}")

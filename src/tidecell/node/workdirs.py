@@ -1,6 +1,7 @@
 """Unpacking an uploaded folder."""
 
 import io
+import os
 import shutil
 import stat
 import zipfile
@@ -11,7 +12,15 @@ def unpack(data: bytes, target: Path) -> None:
     """It is there whole or not at all."""
     draft = target.with_name(f"{target.name}.new")
     shutil.rmtree(draft, ignore_errors=True)
-    draft.mkdir(parents=True)
+    try:
+        draft.mkdir(parents=True)
+        _extract(data, draft)
+        draft.rename(target)
+    finally:
+        shutil.rmtree(draft, ignore_errors=True)
+
+
+def _extract(data: bytes, draft: Path) -> None:
     links = []
     with zipfile.ZipFile(io.BytesIO(data)) as archive:
         for entry in archive.infolist():
@@ -22,7 +31,6 @@ def unpack(data: bytes, target: Path) -> None:
                 path.chmod(0o755)
     # Last, so that nothing is written through one.
     for path in links:
-        destination = path.read_text()
+        destination = os.fsdecode(path.read_bytes())
         path.unlink()
         path.symlink_to(destination)
-    draft.rename(target)

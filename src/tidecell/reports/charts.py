@@ -63,19 +63,36 @@ def wait_chart(groups: Mapping[str, Totals], title: str) -> Figure:
         "mean": [totals.mean_wait for totals in groups.values()],
         "95th percentile": [totals.p95_wait for totals in groups.values()],
     }
+    scaled = {
+        name: [None if wait is None else wait / length for wait in values]
+        for name, values in waits.items()
+    }
+    figure = bar_chart(list(groups), scaled, unit, keep_empty=True)
+    figure["layout"]["xaxis"]["title"] = {"text": title}
+    return figure
+
+
+def bar_chart(
+    labels: Sequence[str],
+    series: Mapping[str, Sequence[float | None]],
+    unit: str,
+    stacked: bool = False,
+    keep_empty: bool = False,
+) -> Figure:
     traces = [
         {
             "type": "bar",
             "name": name,
-            "x": list(groups),
-            "y": [None if wait is None else round(wait / length, 2) for wait in values],
+            "x": list(labels),
+            "y": [None if value is None else round(value, 2) for value in values],
             "marker": {"color": colour},
         }
-        for (name, values), colour in zip(waits.items(), _COLOURS, strict=False)
+        for (name, values), colour in zip(series.items(), _COLOURS, strict=False)
+        if keep_empty or any(values)
     ]
-    return _figure(
-        traces, {"title": {"text": title}, "type": "category"}, {"title": {"text": unit}}
-    )
+    figure = _figure(traces, {"type": "category"}, {"title": {"text": unit}})
+    figure["layout"]["barmode"] = "stack" if stacked else "group"
+    return figure
 
 
 def eviction_chart(evictions: list[Eviction], start: float, end: float) -> Figure:

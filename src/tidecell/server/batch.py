@@ -3,7 +3,9 @@
 from dataclasses import dataclass, field
 
 from tidecell.control import Core
+from tidecell.messages.access import Access
 from tidecell.messages.events import Notice
+from tidecell.messages.governance import Governance
 from tidecell.messages.inputs import Input, Welcome
 from tidecell.messages.reasons import Reason
 from tidecell.messages.records import WorkloadRecord
@@ -19,6 +21,9 @@ class Batch:
     core: Core
     now: float
     last_id: int
+    # A step replaces these two, and never changes them.
+    access: Access = field(default_factory=Access)
+    governance: Governance = field(default_factory=Governance)
     commit: Commit = field(default_factory=Commit)
 
     @property

@@ -4,16 +4,20 @@ import asyncio
 import time
 from typing import Annotated
 
-from fastapi import APIRouter, Query
+from fastapi import APIRouter, Depends, Query
 
 from tidecell.control import Core
 from tidecell.ledger.books import eviction_in
 from tidecell.ledger.serving import Review, review, span_shown
 from tidecell.messages import inputs
+from tidecell.messages.access import User
+from tidecell.messages.reasons import Reason, RefusedError
 from tidecell.messages.status import Step
 from tidecell.server.batch import Batch
 from tidecell.server.models import Change, Page, Receipt
 from tidecell.server.parameters import Paging, TheWriter
+from tidecell.server.rights import sees_event
+from tidecell.server.rules import TheUser
 from tidecell.server.service_models import ApproveRequest, EventView, Reviews
 from tidecell.server.writer import Writer
 from tidecell.specs import InputError
@@ -26,50 +30,65 @@ router = APIRouter(tags=["calendar"])
 _HELD_FROM = 3600  # A gauge this long before a review's span may still hold in it.
 
 
+async def _own(writer: TheWriter, user: TheUser, event: str) -> str:
+    seen = _seen_by(user, writer)
+    if event not in seen:
+        message = f"there is no Event {quote(event)}{suggest(event, seen)}"
+        raise RefusedError(Reason("not_found", message))
+    return event
+
+
+Own = Annotated[str, Depends(_own)]
+
+
 @router.get("/events")
-async def list_events(writer: TheWriter, paging: Paging) -> Page[EventView]:
-    names = paging.slice_of(sorted(record.event.name for record in writer.core.calendar()))
+async def list_events(writer: TheWriter, user: TheUser, paging: Paging) -> Page[EventView]:
+    names = paging.slice_of(_seen_by(user, writer))
     return Page(items=[_view(writer, name) for name in names.items], next=names.next)
 
 
 @router.get("/events/{event}")
-async def get_event(writer: TheWriter, event: str) -> EventView:
-    return _view(writer, event)
+async def get_event(writer: TheWriter, name: Own) -> EventView:
+    return _view(writer, name)
 
 
 @router.post("/events/{event}/approve")
-async def approve_event(writer: TheWriter, event: str, request: ApproveRequest) -> EventView:
+async def approve_event(writer: TheWriter, name: Own, request: ApproveRequest) -> EventView:
     """Book its seats, for every occurrence. Refused with the shortfall if they do not fit."""
 
     def step(batch: Batch) -> None:
-        batch.accept(inputs.Approve(event, _replicas(batch.core, writer.store, event, request)))
+        batch.accept(inputs.Approve(name, _replicas(batch.core, writer.store, name, request)))
 
     await writer.perform(step, leads=True)
-    return _view(writer, event)
+    return _view(writer, name)
 
 
 @router.get("/events/{event}/review")
 async def review_event(
     writer: TheWriter,
-    event: str,
+    name: Own,
     back: Annotated[int, Query(ge=0, description="How many occurrences before the latest.")] = 0,
 ) -> Reviews:
     now = time.time()
-    begun = writer.core.begun(event, now)
+    begun = writer.core.begun(name, now)
     starts = sorted({step.start for _, step in begun}, reverse=True)
     if back >= len(starts):
         told = f"has begun only {plural(len(starts), 'time')}" if starts else "has not begun yet"
-        raise InputError(f"event {event} {told}, or its services are gone")
+        raise InputError(f"event {name} {told}, or its services are gone")
     chosen = [(service, step) for service, step in begun if step.start == starts[back]]
-    items = [await asyncio.to_thread(_review, writer.store, event, *each, now) for each in chosen]
+    items = [await asyncio.to_thread(_review, writer.store, name, *each, now) for each in chosen]
     return Reviews(items=items, time=now)
 
 
 @router.delete("/events/{event}")
-async def delete_event(writer: TheWriter, event: str) -> Change:
+async def delete_event(writer: TheWriter, name: Own) -> Change:
     """Its seats are given up at once."""
-    await writer.perform(lambda batch: batch.accept(inputs.DeleteEvent(event)))
-    return Change(documents=[Receipt(kind="Event", name=event, result="deleted")])
+    await writer.perform(lambda batch: batch.accept(inputs.DeleteEvent(name)))
+    return Change(documents=[Receipt(kind="Event", name=name, result="deleted")])
+
+
+def _seen_by(user: User, writer: Writer) -> list[str]:
+    return sorted(each.event.name for each in writer.core.calendar() if sees_event(user, each))
 
 
 def _replicas(core: Core, store: Store, event: str, request: ApproveRequest) -> dict[str, int]:

@@ -4,11 +4,14 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import Literal
 
+from tidecell.backends.protocol import AnyKind
 from tidecell.control import Core
+from tidecell.messages.access import OWNER, User
 from tidecell.messages.events import Decision, Notice
 from tidecell.messages.inputs import Apply
 from tidecell.messages.reasons import Reason
 from tidecell.messages.states import State
+from tidecell.server import quotas, rights
 from tidecell.server.batch import Batch
 from tidecell.server.deployments import plan_deployments
 from tidecell.server.models import Change, Receipt
@@ -25,8 +28,10 @@ from tidecell.specs import (
     Job,
     Nodes,
     Pool,
+    QuotaRequest,
     Service,
 )
+from tidecell.specs.profiles import SHIPPED
 from tidecell.store import UNFINISHED, Deployed, Store, Submitted
 
 _MAX_WAITS = 10
@@ -34,6 +39,7 @@ _MAX_WAITS = 10
 
 @dataclass(slots=True)
 class _Wishes:
+    user: User
     receipts: list[Receipt] = field(default_factory=list)
     configuration: Configuration | None = None
     jobs: list[Job] = field(default_factory=list)
@@ -43,11 +49,13 @@ class _Wishes:
 
 
 async def submit(
-    writer: Writer, job: Job, environment: dict[str, str] | None, dry_run: bool
+    writer: Writer, job: Job, environment: dict[str, str] | None, dry_run: bool, user: User = OWNER
 ) -> Change:
     def step(batch: Batch) -> Change:
-        jobs = [writer.backend.admit(job, batch.configuration)]
-        return _change(writer.store, batch, _Wishes(jobs=jobs, environment=environment), dry_run)
+        jobs = [_admitted(writer, job, user, batch.configuration)]
+        return _change(
+            writer.store, batch, _Wishes(user, jobs=jobs, environment=environment), dry_run
+        )
 
     return await writer.perform(step, leads=dry_run or bool(job.after))
 
@@ -57,49 +65,73 @@ async def apply(
     documents: Sequence[AnyDocument],
     environment: dict[str, str] | None,
     dry_run: bool = False,
+    user: User = OWNER,
 ) -> Change:
     """Unlike `submit`, it leaves alone a job that is unfinished and was written just so."""
 
     def step(batch: Batch) -> Change:
-        _check_distinct(documents)
         before = batch.core.configuration
         declarations = [each for each in documents if isinstance(each, Declaration)]
+        for each in declarations:
+            rights.check_declaration(each.kind, each.name, each, user, before)
         after = writer.backend.hardware.applying(before, declarations)
-        wishes = _Wishes(configuration=None if after == before else after, environment=environment)
-        wishes.receipts = [_receipt(each, before, after) for each in declarations]
-        for each in [writer.backend.admit(each, after) for each in documents]:
-            if isinstance(each, Service | Function):
-                wishes.services.append(each)
-            elif isinstance(each, Event):
-                wishes.events.append(each)
-            elif isinstance(each, Job) and (kept := _already_submitted(each, writer.store)):
+        admitted = [_admitted(writer, each, user, after) for each in documents]
+        _check_distinct(admitted)
+        requests = [each for each in admitted if isinstance(each, QuotaRequest)]
+        governance, asked = quotas.asked(batch, requests, user, after)
+        wishes = _Wishes(
+            user, _receipts(declarations, before, after) + asked, environment=environment
+        )
+        wishes.configuration = None if after == before else after
+        for document in admitted:
+            if isinstance(document, Service | Function):
+                wishes.services.append(document)
+            elif isinstance(document, Event):
+                wishes.events.append(document)
+            elif isinstance(document, Job) and (kept := _already_submitted(document, writer.store)):
                 wishes.receipts.append(kept)
-            elif isinstance(each, Job):
-                wishes.jobs.append(each)
-        return _change(writer.store, batch, wishes, dry_run)
+            elif isinstance(document, Job):
+                wishes.jobs.append(document)
+        for event in wishes.events:
+            rights.check_event(event, user, batch.core, wishes.services)
+        change = _change(writer.store, batch, wishes, dry_run)
+        batch.governance = batch.governance if dry_run else governance
+        return change
 
     return await writer.perform(step, leads=True)
 
 
-async def delete(writer: Writer, kind: str, name: str, dry_run: bool) -> Change:
+async def delete(writer: Writer, kind: str, name: str, dry_run: bool, user: User = OWNER) -> Change:
     def step(batch: Batch) -> Change:
+        rights.check_declaration(kind, name, None, user, batch.configuration)
         configuration = writer.backend.hardware.without(batch.core.configuration, kind, name)
         receipts = [Receipt(kind=kind, name=name, result="deleted")]
-        return _change(writer.store, batch, _Wishes(receipts, configuration), dry_run)
+        return _change(writer.store, batch, _Wishes(user, receipts, configuration), dry_run)
 
     return await writer.perform(step, leads=True)
+
+
+def _admitted(
+    writer: Writer, document: AnyKind, user: User, configuration: Configuration
+) -> AnyKind:
+    backend = writer.backend
+    claimed = rights.claimed(document, user, configuration, backend.can_switch_accounts)
+    return backend.admit(claimed, configuration)
 
 
 def declared(configuration: Configuration, kind: str) -> dict[str, Declaration]:
     """The documents of one kind that are in force, by name."""
+    if kind == "Nodes":
+        return {name: Nodes(names=name, **dict(node)) for name, node in configuration.nodes.items()}
     documents: list[Declaration] = [
         *configuration.node_types.values(),
-        *(Nodes(names=name, **dict(node)) for name, node in configuration.nodes.items()),
-        *(Pool(name=node.pool) for node in configuration.nodes.values()),
+        *(Pool(name=name) for name in {node.pool for node in configuration.nodes.values()}),
         *configuration.pools.values(),
         *configuration.datasets.values(),
         *configuration.tenants,
         *configuration.windows.values(),
+        *configuration.prices.values(),
+        *(SHIPPED | configuration.profiles).values(),
         configuration.settings,
     ]
     return {each.name: each for each in documents if each.kind == kind}
@@ -115,7 +147,7 @@ def _change(store: Store, batch: Batch, wishes: _Wishes, dry_run: bool) -> Chang
         check_job(job, configuration)
     for service in wishes.services:
         check_job(service.as_service().replica(), configuration, service.kind)
-    numbered = number(wishes.jobs, store, batch.last_id)
+    numbered = number(wishes.jobs, store, batch.last_id, wishes.user.tenant)
     submissions = tuple(each for *_, members in numbered for each in members)
     last_id = batch.last_id + len(submissions)
     deployments, deployed = plan_deployments(core, wishes.services, last_id)
@@ -161,9 +193,19 @@ def _rehearse(batch: Batch, message: Apply, change: Change) -> None:
                 break
 
 
-def _receipt(document: Declaration, before: Configuration, after: Configuration) -> Receipt:
-    old, new = (declared(each, document.kind).get(document.name) for each in (before, after))
-    return Receipt(kind=document.kind, name=document.name, result=_result(old, new))
+def _receipts(
+    documents: list[Declaration], before: Configuration, after: Configuration
+) -> list[Receipt]:
+    kinds = {document.kind for document in documents}
+    old, new = ({kind: declared(each, kind) for kind in kinds} for each in (before, after))
+    return [
+        Receipt(
+            kind=d.kind,
+            name=d.name,
+            result=_result(old[d.kind].get(d.name), new[d.kind].get(d.name)),
+        )
+        for d in documents
+    ]
 
 
 def _event_receipt(core: Core, event: Event) -> Receipt:
@@ -177,10 +219,14 @@ def _result(old: object, new: object) -> Literal["created", "changed", "unchange
 
 def _check_distinct(documents: Sequence[AnyDocument]) -> None:
     """Workloads share their tenant's names, whatever their kinds."""
-    seen: set[tuple[str | None, str]] = set()
+    seen: set[tuple[str | None, str, bool]] = set()
     for each in documents:
         if not isinstance(each, Declaration):
-            key = (None if isinstance(each, Event) else each.tenant, each.name)
+            key = (
+                None if isinstance(each, Event) else each.tenant,
+                each.name,
+                isinstance(each, QuotaRequest),
+            )
             if key in seen:
                 raise InputError(
                     f"{each.kind} {each.name!r} is declared twice", (each.kind, each.name)

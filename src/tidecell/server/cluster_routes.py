@@ -1,5 +1,6 @@
 """The routes for the cluster: its documents, nodes, tenants and brake."""
 
+from dataclasses import replace
 from importlib.metadata import version
 from typing import Annotated, Literal
 
@@ -9,10 +10,11 @@ from pydantic import Field
 from tidecell.messages import inputs
 from tidecell.messages.reasons import Reason, RefusedError
 from tidecell.messages.signals import Check, NodeReading
-from tidecell.messages.status import NodeStatus, TenantStatus
-from tidecell.server import changes
+from tidecell.messages.status import NodeStatus, TenantStatus, Waiter
+from tidecell.server import changes, views
 from tidecell.server.models import ApplyRequest, Change, HealthRequest, Page, ServerStatus
 from tidecell.server.parameters import Paging, TheWriter
+from tidecell.server.rules import TheUser
 from tidecell.server.service_routes import TheServing
 from tidecell.server.writer import Writer
 from tidecell.specs import Declaration
@@ -21,20 +23,31 @@ router = APIRouter(tags=["cluster"])
 
 _VERSION = version("tidecell")
 
-Kind = Literal["NodeType", "Nodes", "Pool", "Dataset", "Tenant", "Window", "Settings"]
+Kind = Literal[
+    "NodeType", "Nodes", "Pool", "Dataset", "Tenant", "Window", "Prices", "Profile", "Settings"
+]
 AnyDeclaration = Annotated[Declaration, Field(discriminator="kind")]
 
 
 @router.get("/status")
 async def get_status(writer: TheWriter) -> ServerStatus:
     takes = writer.backend.archives is not None
-    return ServerStatus(version=_VERSION, paused=writer.core.paused, takes_archives=takes)
+    return ServerStatus(
+        version=_VERSION,
+        backend=writer.backend.name,
+        paused=writer.core.paused,
+        takes_archives=takes,
+    )
 
 
 @router.post("/apply")
-async def apply_documents(writer: TheWriter, serving: TheServing, request: ApplyRequest) -> Change:
+async def apply_documents(
+    writer: TheWriter, serving: TheServing, user: TheUser, request: ApplyRequest
+) -> Change:
     """Apply all the documents or none. An unfinished job that is the same is left alone."""
-    change = await changes.apply(writer, request.documents, request.environment, request.dry_run)
+    change = await changes.apply(
+        writer, request.documents, request.environment, request.dry_run, user
+    )
     services = [each.id or 0 for each in change.documents if each.kind in ("Service", "Function")]
     if services and not request.dry_run:
         change.warnings += await serving.await_gateway(services)
@@ -42,16 +55,19 @@ async def apply_documents(writer: TheWriter, serving: TheServing, request: Apply
 
 
 @router.get("/documents/{kind}")
-async def list_documents(writer: TheWriter, kind: Kind, paging: Paging) -> Page[AnyDeclaration]:
+async def list_documents(
+    writer: TheWriter, user: TheUser, kind: Kind, paging: Paging
+) -> Page[AnyDeclaration]:
     documents = changes.declared(writer.core.configuration, kind)
-    return paging.slice_of([documents[name] for name in sorted(documents)])
+    shown = (views.document_for(user, documents[name]) for name in sorted(documents))
+    return paging.slice_of([each for each in shown if each])
 
 
 @router.delete("/documents/{kind}/{name:path}")
 async def delete_document(
-    writer: TheWriter, kind: Kind, name: str, dry_run: bool = False
+    writer: TheWriter, user: TheUser, kind: Kind, name: str, dry_run: bool = False
 ) -> Change:
-    return await changes.delete(writer, kind, name, dry_run)
+    return await changes.delete(writer, kind, name, dry_run, user)
 
 
 @router.get("/nodes")
@@ -60,10 +76,10 @@ async def list_nodes(writer: TheWriter, paging: Paging) -> Page[NodeStatus]:
 
 
 @router.get("/nodes/{node}/signals")
-async def get_node_signals(writer: TheWriter, node: str) -> NodeReading:
+async def get_node_signals(writer: TheWriter, user: TheUser, node: str) -> NodeReading:
     """Its latest sample. A signal that is missing is null."""
     if reading := writer.core.reading(node):
-        return reading
+        return replace(reading, replicas=[r for r in reading.replicas if user.covers(r.tenant)])
     raise RefusedError(Reason("not_found", f"{node} has not been measured yet"))
 
 
@@ -75,8 +91,14 @@ async def list_node_checks(writer: TheWriter, node: str, paging: Paging) -> Page
 
 
 @router.get("/tenants")
-async def list_tenants(writer: TheWriter, paging: Paging) -> Page[TenantStatus]:
-    return paging.slice_of(writer.core.tenants())
+async def list_tenants(writer: TheWriter, user: TheUser, paging: Paging) -> Page[TenantStatus]:
+    return paging.slice_of([each for each in writer.core.tenants() if user.covers(each.name)])
+
+
+@router.get("/queue")
+async def list_queue(writer: TheWriter, user: TheUser, paging: Paging) -> Page[Waiter]:
+    """The jobs that wait, in the order in which they stand now."""
+    return paging.slice_of([each for each in writer.core.waiters() if user.covers(each.tenant)])
 
 
 @router.post("/nodes/{node}/cordon")

@@ -8,22 +8,27 @@ from tidecell.node.ports import FOR_THE_GATEWAY, Ports
 from tidecell.server.models import Receipt
 from tidecell.specs import Function, Service
 from tidecell.specs.errors import quote, suggest
+from tidecell.specs.tenants import is_within
 
 
-def services_named(core: Core, reference: str) -> list[ServiceRecord]:
+def services_within(core: Core, scope: str) -> list[ServiceRecord]:
+    return [record for record in core.services() if is_within(record.document.tenant, scope)]
+
+
+def services_named(core: Core, reference: str, scope: str) -> list[ServiceRecord]:
     """By id, `NAME` or `TENANT/NAME`."""
-    every = core.services()
+    every = services_within(core, scope)
     by_id = [record for record in every if str(record.id) == reference]
     return by_id or [r for r in every if reference in (r.document.name, r.document.key)]
 
 
-def find_service(core: Core, reference: str) -> ServiceRecord:
-    found = services_named(core, reference)
+def find_service(core: Core, reference: str, scope: str) -> ServiceRecord:
+    found = services_named(core, reference, scope)
     if len(found) > 1:
         message = f"{quote(reference)} could be any of {', '.join(r.document.key for r in found)}"
         raise RefusedError(Reason("ambiguous", message, {"candidates": len(found)}))
     if not found:
-        hint = suggest(reference, [record.document.name for record in core.services()])
+        hint = suggest(reference, [record.document.name for record in services_within(core, scope)])
         raise RefusedError(Reason("not_found", f"there is no service {quote(reference)}{hint}"))
     return found[0]
 

@@ -1,6 +1,7 @@
 """What stands before every route: the token, the size limit, and one shape for all errors."""
 
 import hmac
+import time
 
 from fastapi import FastAPI, Request
 from fastapi.exceptions import RequestValidationError
@@ -9,30 +10,43 @@ from starlette.datastructures import Headers
 from starlette.exceptions import HTTPException
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
+from tidecell.messages.access import OWNER
 from tidecell.messages.reasons import QueueFullError, RefusedError
 from tidecell.server.models import Problem
-from tidecell.server.writer import UnavailableError
+from tidecell.server.users import bearer_of, digest_of
+from tidecell.server.writer import UnavailableError, Writer
 from tidecell.specs import InputError
 from tidecell.specs.archives import MAX_ARCHIVE_BYTES
 from tidecell.store import StoreError
 
 MAX_REQUEST_BYTES = 32 * 2**20
 
-_STATUS_OF_CODE = {"not_found": 404, "name_taken": 409, "in_use": 409, "queue_full": 429}
+_STATUS_OF_CODE = {
+    "forbidden": 403,
+    "not_found": 404,
+    "name_taken": 409,
+    "in_use": 409,
+    "queue_full": 429,
+}
 _CODE_OF_STATUS = {404: "not_found", 405: "method_not_allowed", 413: "too_large"}
 
 
 class Gate:
     """It runs before the body is read, so a stranger costs nothing."""
 
-    def __init__(self, app: ASGIApp, token: str) -> None:
+    def __init__(self, app: ASGIApp, token: str, writer: Writer) -> None:
         self._app = app
-        self._expected = token.encode()
+        self._owners = digest_of(token)
+        self._writer = writer
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         scheme, _, token = Headers(scope=scope).get("authorization", "").partition(" ")
-        if scheme.lower() != "bearer" or not hmac.compare_digest(token.encode(), self._expected):
-            problem = Problem(code="unauthorized", message="the token is missing or wrong")
+        digest = scope["digest"] = digest_of(token if scheme.lower() == "bearer" else "")
+        is_owner = hmac.compare_digest(digest, self._owners)
+        scope["user"] = OWNER if is_owner else bearer_of(digest, self._writer.access, time.time())
+        if not scope["user"]:
+            message = "the token is missing, wrong, expired or revoked"
+            problem = Problem(code="unauthorized", message=message)
             await _respond(401, problem, {"WWW-Authenticate": "Bearer"})(scope, receive, send)
             return
         size, is_archive = 0, scope["path"].startswith("/v1/archives/")
@@ -49,8 +63,8 @@ class Gate:
         await self._app(scope, receive_within_limit, send)
 
 
-def guard(app: FastAPI, token: str) -> None:
-    app.add_middleware(Gate, token=token)
+def guard(app: FastAPI, token: str, writer: Writer) -> None:
+    app.add_middleware(Gate, token=token, writer=writer)
 
     @app.exception_handler(InputError)
     async def refused(_: Request, error: InputError) -> Response:

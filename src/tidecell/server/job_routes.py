@@ -26,6 +26,7 @@ from tidecell.server.models import (
 )
 from tidecell.server.names import find_jobs
 from tidecell.server.parameters import Cursor, Paging, TheWriter, decisions_page
+from tidecell.server.rules import TheUser, scope_for
 from tidecell.store import UNFINISHED, JobFilter
 
 router = APIRouter(tags=["jobs"])
@@ -35,10 +36,11 @@ _REFERENCE = "An id, or the name of a job or an array."
 
 async def _named(
     writer: TheWriter,
+    user: TheUser,
     job: Annotated[str, Path(description=_REFERENCE)],
     tenant: Annotated[str | None, Query(description="Whose name it is.")] = None,
 ) -> JobFilter:
-    return find_jobs(writer.store, f"{tenant}/{job}" if tenant else job)
+    return find_jobs(writer.store, f"{tenant}/{job}" if tenant else job, user.tenant, user.tenant)
 
 
 Named = Annotated[JobFilter, Depends(_named)]
@@ -57,28 +59,33 @@ One = Annotated[WorkloadRecord, Depends(_one)]
 
 
 @router.post("/jobs")
-async def submit_job(writer: TheWriter, request: SubmitRequest) -> Change:
+async def submit_job(writer: TheWriter, user: TheUser, request: SubmitRequest) -> Change:
     """Submit a job or an array. It is durable once this answers."""
-    return await changes.submit(writer, request.job, request.environment, request.dry_run)
+    return await changes.submit(writer, request.job, request.environment, request.dry_run, user)
 
 
 @router.get("/jobs")
 def list_jobs(
     writer: TheWriter,
+    user: TheUser,
     paging: Paging,
     name: Annotated[str | None, Query(description=f"{_REFERENCE} May be TENANT/NAME.")] = None,
     tenant: Annotated[str | None, Query(description="With its descendants.")] = None,
     state: Annotated[list[State] | None, Query()] = None,
 ) -> Page[JobView]:
-    named = JobFilter() if name is None else find_jobs(writer.store, name, home=tenant)
-    wanted = replace(named, tenant=tenant, states=state or ())
+    named = (
+        JobFilter()
+        if name is None
+        else find_jobs(writer.store, name, tenant or user.tenant, user.tenant)
+    )
+    wanted = replace(named, tenant=scope_for(user, tenant), states=state or ())
     records = writer.store.jobs(wanted, paging.cursor, paging.limit + 1)
     return paging.page_of([views.job_view(record) for record in records], lambda job: job.id)
 
 
 @router.get("/jobs/{job}")
 async def get_job(writer: TheWriter, record: One) -> JobDetail:
-    return views.job_detail(record, writer.backend.checkpoint_dir(record.id))
+    return views.job_detail(record, writer.backend.checkpoint_dir(record.id, record.job.account))
 
 
 @router.get("/jobs/{job}/why")
@@ -100,9 +107,9 @@ def list_job_decisions(writer: TheWriter, record: One, paging: Paging) -> Page[D
 
 
 @router.get("/decisions")
-def list_decisions(writer: TheWriter, paging: Paging) -> Page[DecisionView]:
+def list_decisions(writer: TheWriter, user: TheUser, paging: Paging) -> Page[DecisionView]:
     """Every decision and notice. The `id` of one is a cursor for those after it."""
-    return decisions_page(writer, None, paging)
+    return decisions_page(writer, None, paging, user.tenant)
 
 
 @router.post("/jobs/{job}/cancel")

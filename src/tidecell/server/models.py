@@ -69,6 +69,7 @@ class Problem(BaseModel):
 
 class ServerStatus(BaseModel):
     version: str
+    backend: str
     paused: bool
     takes_archives: bool = Field(description="A workdir must be uploaded, for nodes to have it.")
 
@@ -87,6 +88,7 @@ class JobView(BaseModel):
     id: int
     name: str
     tenant: str
+    owner: str | None = Field(description="Who submitted it, if that was a user.")
     state: State
     priority: str
     pool: str
@@ -168,6 +170,12 @@ class Change(BaseModel):
         [], description="In a dry run: what would start, move and stop."
     )
     waits: list[Why] = Field([], description="In a dry run: why the first new jobs would wait.")
+
+
+class Assessment(BaseModel):
+    fits: bool
+    reason: Reason | None = Field(None, description="Why not.")
+    plan: list[DecisionView] = Field([], description="Who would be affected, if it began now.")
 
 
 class Affected(BaseModel):

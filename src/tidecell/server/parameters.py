@@ -40,6 +40,8 @@ Paging = Annotated[_Paging, Depends()]
 TheWriter = Annotated[Writer, Depends(_writer)]
 
 
-def decisions_page(writer: Writer, workload: int | None, paging: Paging) -> Page[DecisionView]:
-    story = writer.store.story(workload, paging.cursor, paging.limit + 1)
+def decisions_page(
+    writer: Writer, workload: int | None, paging: Paging, scope: str = ""
+) -> Page[DecisionView]:
+    story = writer.store.story(workload, paging.cursor, paging.limit + 1, scope)
     return paging.page_of([decision_view(*each) for each in story], lambda view: view.id)

@@ -12,23 +12,31 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import uvicorn
+from fastapi import FastAPI
 
 from tidecell.backends.environment import inheritable
 from tidecell.client.folders import uploaded
+from tidecell.messages.access import OWNER
 from tidecell.messages.events import Decision, Event, Notice
 from tidecell.messages.inputs import Cancel, DeleteEvent, DeleteService
 from tidecell.messages.states import FINAL_STATE, State
 from tidecell.server import changes
 from tidecell.server.app import create_app
+from tidecell.server.audit import ACTOR
 from tidecell.server.batch import Batch
+from tidecell.server.doors import Doors
+from tidecell.server.governor import Governor
 from tidecell.server.platforms import Choice, platform_for
 from tidecell.server.serving import Serving
 from tidecell.server.views import sentence
 from tidecell.server.writer import Writer
 from tidecell.specs import InputError
 from tidecell.specs.files import Documents
+from tidecell.specs.places import SYSTEM_STATE, beside_state
 from tidecell.specs.quantities import plural
 from tidecell.store import UNFINISHED, JobFilter, Store, sqlite_at
+
+_LOOK_FOR_USERS = 0.5
 
 _log = logging.getLogger(__name__)
 
@@ -43,6 +51,8 @@ class Options:
     gateway_host: str
     until_done: bool = False
     tear_down: bool = False
+    public: socket.socket | None = None  # Beside `listener`, which is always on loopback.
+    tls: tuple[Path, Path] | None = None  # Its certificate and key.
 
 
 class Server:
@@ -61,10 +71,8 @@ class Server:
     async def run(self, ready: Callable[[], None]) -> int:
         """The exit code. Raises InputError, before it is `ready`, if the documents are refused."""
         app = create_app(self._writer, self._serving, self._options.token)
-        config = uvicorn.Config(
-            app, lifespan="off", ws="none", log_config=None, timeout_graceful_shutdown=3
-        )
-        http = _Http(config)
+        http = _Http(app)
+        public = _Http(app, self._options.tls) if self._options.public else None
         for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
             if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:
                 asyncio.get_running_loop().add_signal_handler(number, self._interrupt, http)
@@ -76,11 +84,28 @@ class Server:
             ready()
             stack.callback(asyncio.create_task(self._serving.run()).cancel)
             stack.callback(asyncio.create_task(self._leave(http)).cancel)
+            governor = Governor(self._options.folder, self._writer)
+            stack.callback(asyncio.create_task(governor.run()).cancel)
+            stack.callback(asyncio.create_task(self._open_doors(app)).cancel)
+            if public and self._options.public:
+                stack.callback(asyncio.create_task(public.serve([self._options.public])).cancel)
             if self._options.until_done:
                 stack.callback(asyncio.create_task(self._leave_when_done()).cancel)
             await http.serve([self._options.listener])
         self._writer.store_learned()
         return self._take_leave()
+
+    async def _open_doors(self, app: FastAPI) -> None:
+        """Not before they are of use, since they need a folder beside the state."""
+        folder, writer = self._options.folder, self._writer
+        while folder != SYSTEM_STATE and not any(u.account for u in writer.access.users.values()):
+            await asyncio.sleep(_LOOK_FOR_USERS)
+        try:
+            doors = Doors(folder, writer, self._options.token)
+        except OSError as error:
+            _log.error("other accounts cannot log in at %s: %s", beside_state(folder), error)
+            return
+        await asyncio.gather(doors.run(), _Http(app).serve([doors.api]))
 
     async def _close(self) -> None:
         await self._platform.close(self._options.tear_down and not any(self._left()))
@@ -102,7 +127,9 @@ class Server:
             if archives:
                 items = await asyncio.to_thread(uploaded, items, archives.put)
             fresh = [each for each in items if each not in known]
+            acting = ACTOR.set((OWNER.name, "up", ""))
             await changes.apply(self._writer, fresh, environment)
+            ACTOR.reset(acting)
         except InputError as error:
             raise InputError(f"{documents.locate(error)}{self._platform.hint(error)}") from None
         self._platform.begin()
@@ -187,7 +214,17 @@ class Server:
 
 
 class _Http(uvicorn.Server):
-    def __init__(self, config: uvicorn.Config) -> None:
+    def __init__(self, app: FastAPI, tls: tuple[Path, Path] | None = None) -> None:
+        certificate, key = tls or (None, None)
+        config = uvicorn.Config(
+            app,
+            lifespan="off",
+            ws="none",
+            log_config=None,
+            timeout_graceful_shutdown=3,
+            ssl_certfile=certificate,
+            ssl_keyfile=key,
+        )
         super().__init__(config)
         self.done = asyncio.Event()
 

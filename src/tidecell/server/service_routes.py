@@ -10,15 +10,15 @@ from tidecell.control import learn_from
 from tidecell.messages import inputs
 from tidecell.messages.events import Gauge
 from tidecell.messages.reasons import Reason
-from tidecell.messages.services import ServiceRecord
 from tidecell.messages.states import State
 from tidecell.messages.status import ServiceStatus
 from tidecell.messages.traffic import Endpoint, Routes, TrafficReport
 from tidecell.server import views
 from tidecell.server.batch import Batch
-from tidecell.server.deployments import find_service, services_named
+from tidecell.server.deployments import find_service, services_named, services_within
 from tidecell.server.models import DecisionView, LogPage, Page, Why
 from tidecell.server.parameters import Cursor, Paging, TheWriter, decisions_page
+from tidecell.server.rules import TheUser
 from tidecell.server.service_models import (
     HistoryRequest,
     Imported,
@@ -43,11 +43,12 @@ async def _serving(request: Request) -> Serving:
 
 async def _status(
     writer: TheWriter,
+    user: TheUser,
     service: Annotated[str, Path(description=_REFERENCE)],
     tenant: Annotated[str | None, Query(description="Whose name it is.")] = None,
 ) -> ServiceStatus:
     status = writer.core.service(
-        find_service(writer.core, f"{tenant}/{service}" if tenant else service).id
+        find_service(writer.core, f"{tenant}/{service}" if tenant else service, user.tenant).id
     )
     assert status
     return status
@@ -60,12 +61,14 @@ Status = Annotated[ServiceStatus, Depends(_status)]
 @router.get("/services")
 async def list_services(
     writer: TheWriter,
+    user: TheUser,
     serving: TheServing,
     paging: Paging,
     name: Annotated[str | None, Query(description=f"{_REFERENCE} May be TENANT/NAME.")] = None,
 ) -> Page[ServiceView]:
     core = writer.core
-    records: list[ServiceRecord] = core.services() if name is None else services_named(core, name)
+    scope = user.tenant
+    records = services_within(core, scope) if name is None else services_named(core, name, scope)
     later = [record.id for record in records if record.id > paging.cursor][: paging.limit + 1]
     statuses = filter(None, map(core.service, later))
     return paging.page_of([_view(status, serving) for status in statuses], lambda view: view.id)

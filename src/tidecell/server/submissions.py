@@ -7,7 +7,6 @@ from tidecell.messages.reasons import Reason, RefusedError
 from tidecell.messages.states import FINISHED, State
 from tidecell.server.names import find_jobs
 from tidecell.specs import Configuration, Job
-from tidecell.specs.base import DEFAULT_TENANT
 from tidecell.specs.errors import suggest
 from tidecell.specs.quantities import parse_range
 from tidecell.store import Store
@@ -24,17 +23,14 @@ def check_job(job: Job, configuration: Configuration, kind: str = "Job") -> None
             raise _refusal(job, "no_command", f"{who} needs a command", kind)
     if job.workdir is not None and not job.workdir.startswith("/"):
         raise _refusal(job, "relative_workdir", f"the workdir of {job.name} must be absolute", kind)
-    known = {DEFAULT_TENANT}
-    for tenant in configuration.tenants:
-        parts = tenant.name.split("/")
-        known.update("/".join(parts[:depth]) for depth in range(1, len(parts) + 1))
+    known = configuration.tenant_names()
     if configuration.tenants and job.tenant not in known:
         message = f"there is no tenant {job.tenant!r}{suggest(job.tenant, known)}"
         raise _refusal(job, "unknown_tenant", message, kind)
 
 
 def number(
-    jobs: list[Job], store: Store, last_id: int
+    jobs: list[Job], store: Store, last_id: int, scope: str = ""
 ) -> list[tuple[Job, range, list[Submission]]]:
     """Each document with its ids and submissions, in an order that puts dependencies first."""
     if sum(map(size_of, jobs)) > MAX_JOBS:
@@ -52,7 +48,7 @@ def number(
             if peer := peers.find(job, reference):
                 needed += ids[peer[0]][peer[1]]
             else:
-                needed += _unfinished(job, reference, store)
+                needed += _unfinished(job, reference, store, scope)
         dependencies += len(needed) * len(ids[position])
         if dependencies > MAX_DEPENDENCIES:
             message = f"that is over {MAX_DEPENDENCIES:,} dependencies; put one job between arrays"
@@ -102,9 +98,9 @@ class _Peers:
             raise _refusal(cycle[0], "dependency_cycle", message) from None
 
 
-def _unfinished(job: Job, reference: str, store: Store) -> list[int]:
+def _unfinished(job: Job, reference: str, store: Store, scope: str) -> list[int]:
     try:
-        records = store.jobs(find_jobs(store, reference, home=job.tenant))
+        records = store.jobs(find_jobs(store, reference, job.tenant, scope))
     except RefusedError as error:
         raise _refusal(job, "unknown_job", f"after: {error}") from None
     for record in records:

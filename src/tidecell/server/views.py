@@ -3,6 +3,7 @@
 import time
 from base64 import b64encode
 
+from tidecell.messages.access import User, UserRole
 from tidecell.messages.events import Decision, Notice
 from tidecell.messages.reasons import Explanation, Reason
 from tidecell.messages.records import WorkloadRecord
@@ -17,7 +18,7 @@ from tidecell.server.models import (
     ReplicaView,
     Why,
 )
-from tidecell.specs import Job
+from tidecell.specs import Dataset, Declaration, Job, Tenant, Window
 from tidecell.specs.jobs import Environment
 from tidecell.specs.quantities import plural
 
@@ -66,6 +67,7 @@ def job_view(record: WorkloadRecord) -> JobView:
         id=record.id,
         name=job.name,
         tenant=job.tenant,
+        owner=job.owner,
         state=record.state,
         priority=job.priority,
         pool=record.pool,
@@ -179,3 +181,17 @@ def hidden(env: Environment) -> dict[str, object]:
 def _masked(job: Job) -> Job:
     roles = {name: role.model_copy(update=hidden(role.env)) for name, role in job.roles.items()}
     return job.model_copy(update=hidden(job.env) | {"roles": roles})
+
+
+def document_for(user: User, document: Declaration) -> Declaration | None:
+    """Without other tenants, and without what may hold a secret."""
+    if user.role is UserRole.ADMIN:
+        return document
+    if isinstance(document, Tenant):
+        return document.model_copy(update={"report": None}) if user.covers(document.name) else None
+    if isinstance(document, Dataset) and document.fetch:
+        return document.model_copy(update={"fetch": _HIDDEN})
+    if isinstance(document, Window):
+        own = {name: limit for name, limit in document.limits.items() if user.covers(name)}
+        return document.model_copy(update={"limits": own}) if own or document.pools else None
+    return document

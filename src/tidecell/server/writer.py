@@ -11,10 +11,12 @@ from typing import Any, TypeVar, assert_never
 
 from tidecell.backends import Backend, Tell
 from tidecell.control import Core
+from tidecell.ledger.meter import Meter
 from tidecell.messages.actions import Action, CancelFetch, Fetch, Launch, Stop, Throttle
 from tidecell.messages.events import Event, StayBegan, StayEnded
 from tidecell.messages.inputs import Input, Reconcile, Sampled
 from tidecell.messages.signals import NodeSignals
+from tidecell.server.audit import ACTOR, Actor, deed_of
 from tidecell.server.batch import Batch
 from tidecell.specs import InputError
 from tidecell.store import Commit, Store, StoreError
@@ -37,6 +39,7 @@ class _Request:
     step: Callable[[Batch], Any]
     leads: bool
     answer: asyncio.Future[Any]
+    actor: Actor | None
 
 
 class Writer:
@@ -49,6 +52,7 @@ class Writer:
         publish: Callable[[list[Event]], None],
     ) -> None:
         self.store = store
+        self.access, self.governance, self.meter = store.access(), store.governance(), Meter()
         self._publish = publish
         self._core: Core | None = None
         self._last_id = 0
@@ -76,7 +80,7 @@ class Writer:
         A step that `leads` begins a batch, so the store and the core agree when it reads them.
         """
         answer: asyncio.Future[T] = asyncio.get_running_loop().create_future()
-        self._requests.append(_Request(step, leads, answer))
+        self._requests.append(_Request(step, leads, answer, ACTOR.get()))
         self._wake.set()
         return answer
 
@@ -94,7 +98,8 @@ class Writer:
 
     def store_learned(self) -> None:
         if self._core:
-            self.store.commit(Commit(learned=self._core.learned()))
+            self.meter.flush()
+            self.store.commit(Commit(learned=self._core.learned(), uses=self.meter.take()[0]))
 
     def tell(self, message: Input) -> None:
         self._news.append(message)
@@ -111,13 +116,17 @@ class Writer:
         requests = self._take_requests()
         news: list[Input] = []
         try:
-            batch = Batch(self._core or self._restore(), time.time(), self._last_id)
+            core = self._core or self._restore()
+            batch = Batch(core, time.time(), self._last_id, self.access, self.governance)
             results = [_result_of(request, batch) for request in requests if request.leads]
             self._reconcile_if_due()
             news, self._news = self._news, []
             for message in news:
                 with suppress(InputError):  # Such as a sample of a node that has since gone.
                     batch.accept(message)
+                    if isinstance(message, NodeSignals):
+                        cards = core.gpus_on(message.node)
+                        self.meter.sampled(batch.now, message, cards, core.configuration)
             results += [_result_of(request, batch) for request in requests if not request.leads]
             if self.backend.steward:
                 self.backend.steward.sync(batch)
@@ -141,7 +150,7 @@ class Writer:
     def _restore(self) -> Core:
         snapshot = self.store.snapshot()
         core = Core(snapshot, time.time())
-        self._last_id = self.store.last_id()
+        self._last_id, self.meter = self.store.last_id(), Meter(self.store.unfinished_uses())
         self._attempts = {r.attempt for each in snapshot.workloads for r in each.replicas} - {""}
         self._core, self._reconcile_at = core, 0.0
         if self.backend.steward:
@@ -165,8 +174,15 @@ class Writer:
         commit.changes = core.take_changes()
         if time.monotonic() >= self._learn_at:
             self._learn_at, commit.learned = time.monotonic() + LEARN_EVERY, core.learned()
+            self.meter.flush()
+        for event in events:
+            self.meter.record(event, core.configuration)
+        commit.uses, commit.marks = self.meter.take()
+        commit.access = None if batch.access is self.access else batch.access
+        commit.governance = None if batch.governance is self.governance else batch.governance
         if commit != Commit():
             self.store.commit(commit)
+        self.access, self.governance = batch.access, batch.governance
         self._last_id, self._fault = batch.last_id, ""
         return actions
 
@@ -221,9 +237,12 @@ class Writer:
 
 def _result_of(request: _Request, batch: Batch) -> Any:
     try:
-        return request.step(batch)
+        result = request.step(batch)
     except InputError as error:
         return error
+    if request.actor and (deed := deed_of(request.actor, batch.now, result)):
+        batch.commit.deeds.append(deed)
+    return result
 
 
 def _answer(request: _Request, result: Any) -> None:

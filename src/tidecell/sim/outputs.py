@@ -9,10 +9,17 @@ from operator import attrgetter
 from pathlib import Path
 
 from tidecell.ledger import JobEntry, Ledger
+from tidecell.ledger.bills import bill_for
 from tidecell.ledger.figures import JobFigures, Summary, totals_by, totals_of
+from tidecell.ledger.periods import DAY, WEEK
+from tidecell.ledger.records import Remembered
 from tidecell.ledger.serving import serving_totals
+from tidecell.ledger.weekly import week_of
+from tidecell.messages.metering import Query
 from tidecell.messages.states import Outcome
+from tidecell.reports.bills import bill_csv
 from tidecell.reports.simulation import render_report
+from tidecell.reports.weekly import render_week
 from tidecell.sim.simulation import Result
 from tidecell.sim.traces import Arrival
 from tidecell.specs import Configuration
@@ -20,7 +27,9 @@ from tidecell.specs import Configuration
 _RUN_COLUMNS = ("workload", "replica", "node", "gpus", "start", "end", "outcome", "tenant", "role")
 
 
-def write_outputs(folder: Path, configuration: Configuration, result: Result) -> Summary:
+def write_outputs(
+    folder: Path, configuration: Configuration, result: Result, reported: Sequence[str] = ()
+) -> Summary:
     jobs = [_figures(arrival, result) for arrival in result.arrivals]
     summary = _summary(configuration, jobs, result)
     columns = [field.name for field in fields(JobFigures)]
@@ -29,7 +38,21 @@ def write_outputs(folder: Path, configuration: Configuration, result: Result) ->
     (folder / "summary.json").write_text(json.dumps(asdict(summary), indent=2) + "\n", "utf-8")
     page = render_report(summary, jobs, result.ledger, result.services, result.reviews)
     (folder / "report.html").write_text(page, "utf-8")
+    _write_accounts(folder, configuration, result, reported)
     return summary
+
+
+def _write_accounts(
+    folder: Path, configuration: Configuration, result: Result, reported: Sequence[str]
+) -> None:
+    records, prices = Remembered(*result.meter.take()), configuration.prices.values()
+    start, end = result.epoch + result.start, result.epoch + result.end
+    bill = bill_for(records, prices, Query((), start, end + 1, end))
+    (folder / "bill.csv").write_text(bill_csv(asdict(bill)), "utf-8")
+    for tenant in reported:
+        for number, first in enumerate(range(int(start // DAY * DAY), int(end) + 1, WEEK), 1):
+            page = render_week(week_of(records, prices, tenant, first + WEEK, end))
+            (folder / f"{tenant.replace('/', '+')}-week-{number}.html").write_text(page, "utf-8")
 
 
 def _runs(ledger: Ledger) -> Iterator[Sequence[object]]:

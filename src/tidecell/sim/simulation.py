@@ -9,10 +9,11 @@ from math import inf
 
 from tidecell.control import Core
 from tidecell.ledger import Ledger
+from tidecell.ledger.meter import Meter
 from tidecell.ledger.serving import Review
 from tidecell.messages import inputs
 from tidecell.messages.actions import Action, Fetch, Launch, Stop
-from tidecell.messages.events import Decision, StayEnded
+from tidecell.messages.events import Decision, Event, StayEnded
 from tidecell.messages.reasons import QueueFullError, RefusedError
 from tidecell.messages.records import Snapshot
 from tidecell.messages.states import Outcome
@@ -41,6 +42,8 @@ class Result:
     notes: list[str] = field(default_factory=list)
     start: float = 0.0
     end: float = 0.0
+    epoch: float = 0.0
+    meter: Meter = field(default_factory=Meter)
 
 
 class Simulation:
@@ -50,6 +53,7 @@ class Simulation:
         self._restart_cost = restart_cost
         services = {id_: each.key for id_, (each, _) in enumerate(given.services, 1)}
         self._result = Result(given.arrivals, services=services, start=given.start)
+        self._result.epoch, self._result.meter = given.epoch, Meter(epoch=given.epoch)
         self._tides = Tides(self.core, self._result.ledger, given)
         self._coming = deque(given.arrivals)
         self._pushed_back: dict[str, deque[Arrival]] = {}  # By tenant, while its queue is full.
@@ -107,7 +111,7 @@ class Simulation:
             self._perform(action, now)
         for event in self.core.decide(now)[1]:
             if isinstance(event, StayEnded):
-                self._result.ledger.record(event)
+                self._record(event)
 
     def _instant(self, now: float) -> None:
         events, coming = self._events, self._coming
@@ -129,12 +133,15 @@ class Simulation:
     def _decide(self, now: float) -> bool:
         """Whether the core has been told something that calls for another decision."""
         actions, events = self.core.decide(now)
-        record = self._result.ledger.record
         for event in events:
-            record(event)
+            self._record(event)
             if isinstance(event, Decision) and event.kind == "finished" and not event.online:
                 del self._unfinished[event.workload]
         return sum(self._perform(action, now) for action in actions) > 0
+
+    def _record(self, event: Event) -> None:
+        self._result.ledger.record(event)
+        self._result.meter.record(event, self._configuration)
 
     def _perform(self, action: Action, now: float) -> bool:
         if isinstance(action, Launch) and action.revision:

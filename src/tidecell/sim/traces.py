@@ -12,7 +12,8 @@ from tidecell.sim.tables import Moment, Row, Table, Timeline
 from tidecell.specs import Configuration, Event, Function, InputError, Job, Resources, Service
 from tidecell.specs.base import Name
 from tidecell.specs.errors import quote, suggest
-from tidecell.specs.files import Documents, first_fault
+from tidecell.specs.faults import first_fault
+from tidecell.specs.files import Documents
 from tidecell.specs.hostlists import expand_hosts
 
 _RESOURCE_COLUMNS = [name for name in Resources.model_fields if name != "custom"]

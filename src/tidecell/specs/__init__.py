@@ -6,9 +6,11 @@ from tidecell.specs.containers import FromSecret
 from tidecell.specs.errors import InputError
 from tidecell.specs.hardware import Dataset, Node, Nodes, NodeType, Pool
 from tidecell.specs.jobs import FromFile, Job, Resources, Role
+from tidecell.specs.money import Prices
+from tidecell.specs.profiles import Profile
 from tidecell.specs.services import Function, Service
 from tidecell.specs.settings import Settings
-from tidecell.specs.tenants import Guarantee, Limit, Tenant
+from tidecell.specs.tenants import Guarantee, Limit, QuotaRequest, Tenant
 
 __all__ = [
     "AnyDocument",
@@ -28,6 +30,9 @@ __all__ = [
     "NodeType",
     "Nodes",
     "Pool",
+    "Prices",
+    "Profile",
+    "QuotaRequest",
     "Resources",
     "Role",
     "Runnable",

@@ -1,23 +1,26 @@
 """Everything that an admin has declared, as one immutable value."""
 
 from collections.abc import Iterable
+from itertools import pairwise
 from typing import Annotated
 
 from pydantic import Field
 
-from tidecell.specs.base import Spec
+from tidecell.specs.base import DEFAULT_TENANT, Spec
 from tidecell.specs.calendar import Event, Window
 from tidecell.specs.errors import InputError, suggest
 from tidecell.specs.hardware import Dataset, Node, Nodes, NodeType, Pool
 from tidecell.specs.hostlists import MAX_HOSTS, expand_hosts
 from tidecell.specs.jobs import Job
+from tidecell.specs.money import Prices
+from tidecell.specs.profiles import Profile
 from tidecell.specs.services import Function, Service
 from tidecell.specs.settings import Settings
-from tidecell.specs.tenants import Tenant
+from tidecell.specs.tenants import QuotaRequest, Tenant, lineage_of
 
-Declaration = NodeType | Nodes | Pool | Dataset | Tenant | Window | Settings
+Declaration = NodeType | Nodes | Pool | Dataset | Tenant | Window | Prices | Profile | Settings
 Runnable = Job | Service | Function
-AnyDocument = Declaration | Runnable | Event
+AnyDocument = Declaration | Runnable | Event | QuotaRequest
 Document = Annotated[AnyDocument, Field(discriminator="kind")]
 
 _FIELDS = {
@@ -26,6 +29,8 @@ _FIELDS = {
     "Pool": "pools",
     "Dataset": "datasets",
     "Window": "windows",
+    "Prices": "prices",
+    "Profile": "profiles",
 }
 
 
@@ -38,6 +43,21 @@ class Configuration(Spec):
     # Oldest guarantee first, because broken hardware is charged to the newest.
     tenants: tuple[Tenant, ...] = ()
     settings: Settings = Settings()
+    prices: dict[str, Prices] = {}
+    profiles: dict[str, Profile] = {}
+    grants: tuple[QuotaRequest, ...] = ()  # Those that are in force.
+
+    def tenant_names(self) -> set[str]:
+        """Those that work may belong to, once any is declared."""
+        return {DEFAULT_TENANT, *(name for each in self.tenants for name in lineage_of(each.name))}
+
+    def granted_tenants(self) -> dict[str, Tenant]:
+        """With their grants, which count as the newest guarantees."""
+        tenants = {tenant.name: tenant for tenant in self.tenants}
+        for grant in self.grants:
+            own = tenants.pop(grant.tenant, None) or Tenant(name=grant.tenant)
+            tenants[grant.tenant] = grant.granted_to(own)
+        return tenants
 
     def applying(self, declarations: Iterable[Declaration]) -> "Configuration":
         """A copy in which each document replaces the one of its kind and name."""
@@ -56,6 +76,9 @@ class Configuration(Spec):
             pools=self.pools | {d.name: d for d in given if isinstance(d, Pool)},
             datasets=self.datasets | {d.name: d for d in given if isinstance(d, Dataset)},
             windows=self.windows | {d.name: d for d in given if isinstance(d, Window)},
+            prices=_agreeing(self.prices | {d.name: d for d in given if isinstance(d, Prices)}),
+            profiles=self.profiles | {d.name: d for d in given if isinstance(d, Profile)},
+            grants=self.grants,
             tenants=tuple(tenants.values()),
             settings=next((d for d in given if isinstance(d, Settings)), self.settings),
         )
@@ -91,6 +114,18 @@ def _distinct(declarations: Iterable[Declaration]) -> list[Declaration]:
             raise InputError(f"{document.kind} {document.name!r} is declared twice", subject)
         seen[subject] = document
     return list(seen.values())
+
+
+def _agreeing(prices: dict[str, Prices]) -> dict[str, Prices]:
+    for one, other in pairwise(sorted(prices.values(), key=lambda each: each.since)):
+        both = f"Prices {one.name!r} and {other.name!r}"
+        if one.currency != other.currency:
+            raise InputError(f"{both} differ in currency", (other.kind, other.name))
+        if one.since == other.since:
+            raise InputError(
+                f"{both} begin together; give one a later since", (other.kind, other.name)
+            )
+    return prices
 
 
 def _each_node(groups: list[Nodes], types: dict[str, NodeType]) -> dict[str, Node]:

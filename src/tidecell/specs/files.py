@@ -1,7 +1,7 @@
 """Reading YAML files into documents, with the file and line of every fault."""
 
 import re
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, get_args
@@ -13,6 +13,7 @@ from ruamel.yaml.error import MarkedYAMLError, YAMLError
 from tidecell.specs.calendar import Event
 from tidecell.specs.configuration import AnyDocument, Declaration, Runnable
 from tidecell.specs.errors import InputError, quote, suggest
+from tidecell.specs.faults import Location, first_fault
 from tidecell.specs.jobs import Job
 from tidecell.specs.services import Function, Service
 
@@ -21,8 +22,6 @@ MAX_VALUES = 1_000_000
 MAX_DEPTH = 20
 
 KINDS: dict[str, type[AnyDocument]] = {model.__name__: model for model in get_args(AnyDocument)}
-
-Location = tuple[str | int, ...]
 
 
 @dataclass(slots=True)
@@ -99,36 +98,6 @@ def parse_documents(text: str, source: str = "<text>") -> Documents:
     return documents
 
 
-def first_fault(error: ValidationError, data: Any) -> tuple[Location, str]:
-    """The place in `data` of the most telling fault, and a sentence about it."""
-    faults = [(_existing(fault["loc"], data), fault) for fault in error.errors()]
-    # A union reports one fault for each alternative; the deepest is the one that was meant.
-    rivals = [each for each in faults if each[0][: len(faults[0][0])] == faults[0][0]]
-    place, fault = max(rivals, key=lambda each: (len(each[0]), each[1]["type"] == "unknown_key"))
-    prefix = ".".join(map(str, place)) + ": " if place else ""
-    if fault["type"] == "unknown_key":
-        return (*place, fault["ctx"]["key"]), prefix + fault["msg"]
-    if fault["type"] == "missing":
-        return place, f"{prefix}{fault['loc'][-1]!r} is required"
-    if fault["type"] == "value_error":
-        return place, prefix + fault["msg"].removeprefix("Value error, ")
-    expected = fault["msg"].replace("Input should be", "should be").split(", unable")[0]
-    if fault["type"] in ("model_type", "dict_type"):
-        expected = "should be a mapping of keys to values"
-    return place, f"{prefix}{quote(fault['input'])} {expected.replace('tuple', 'list')}"
-
-
-def _existing(location: Sequence[str | int], data: Any) -> Location:
-    """Drop the parts of pydantic's location that are its own labels, not the user's keys."""
-    kept: list[str | int] = []
-    for part in location:
-        in_list = isinstance(data, list) and isinstance(part, int) and part < len(data)
-        if in_list or (isinstance(data, dict) and part in data):
-            kept.append(part)
-            data = data[part]
-    return tuple(kept)
-
-
 def _anchored(document: AnyDocument, folder: Path) -> AnyDocument:
     # With an image, it is a folder of that.
     if not isinstance(document, Runnable) or document.has_image:
@@ -143,7 +112,7 @@ def _is_typed(place: Location) -> bool:
     keys = [key for key in place if key != "<<" and isinstance(key, str)]
     return (
         keys[:1] == ["pod"]
-        or keys[:2] == ["runtime_env", "config"]
+        or keys[:2] in (["runtime_env", "config"], ["defaults", "pod"])
         or keys[:3:2] == ["roles", "pod"]
     )
 

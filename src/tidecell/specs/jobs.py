@@ -28,6 +28,7 @@ MAX_ARRAY = 100_000
 MAX_ROLES = 32
 MAIN_ROLE = "main"
 
+_SIZE = re.compile(r"[Cc]([0-9]{1,6})-([0-9]{1,6})(?:-([0-9]{1,9}))?")
 _TORCHRUN = re.compile(r"torchrun|torch\.distributed\.run")
 
 Strategy = Literal["pack", "spread", "strict_pack", "strict_spread"]
@@ -65,6 +66,13 @@ def _joined_models(value: object) -> object:
     return "|".join(map(str, value)) if isinstance(value, list | tuple) else value
 
 
+def size_named(name: str) -> dict[str, str] | None:
+    """`C4-8-100` is 4 CPUs, 8Gi of memory and 100Gi of disk."""
+    if not (match := _SIZE.fullmatch(name)):
+        return None
+    return {"cpu": match[1], "memory": f"{match[2]}Gi", "disk": f"{match[3] or 0}Gi"}
+
+
 class FromFile(Spec):
     """A variable's value, read from a file on the node when a replica starts."""
 
@@ -99,6 +107,13 @@ class Resources(Spec):
     disk: Size = 0
     bandwidth: Rate = 0
     custom: Custom = Field(default_factory=dict)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _from_size(cls, data: object) -> object:
+        if isinstance(data, str) and not size_named(data):
+            raise ValueError(f"{quote(data)} is neither a mapping nor a size such as C4-8-100")
+        return size_named(data) if isinstance(data, str) else data
 
     @model_validator(mode="after")
     def _check_gpu_memory(self) -> Self:
@@ -147,6 +162,10 @@ class Job(Spec):
     pull_secrets: PullSecrets = ()
     volumes: Volumes = Field(default_factory=dict)
     pod: PodTemplate = Field(default_factory=dict)
+    profile: Name | None = None
+    # The server sets these two, whatever they say: who submitted it, and whom it runs as.
+    owner: str | None = None
+    account: str | None = None
     rendezvous: bool | None = None  # By default, if it is elastic and its command names torchrun.
     ray: bool = False  # Its replicas make a Ray cluster of their own.
     runtime_env: RuntimeEnv = Field(default_factory=dict)

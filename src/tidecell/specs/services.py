@@ -93,6 +93,9 @@ class _Online(Spec):
     pull_secrets: PullSecrets = ()
     volumes: Volumes = Field(default_factory=dict)
     pod: PodTemplate = Field(default_factory=dict)
+    profile: Name | None = None
+    owner: str | None = None
+    account: str | None = None
     runtime_env: RuntimeEnv = Field(default_factory=dict)
     upload: bool = True
     archive: Digest | None = None
@@ -166,7 +169,7 @@ class Service(_Online):
         """What the engine places and a back end runs, for so many of its replicas."""
         shared = ("name", "tenant", "pool", "command", "workdir", "resources", "selector")
         placing = ("datasets", "strategy", "borrow")
-        hosting = (*CONTAINER_FIELDS, *RAY_FIELDS)
+        hosting = (*CONTAINER_FIELDS, *RAY_FIELDS, "account")
         fields = {key: getattr(self, key) for key in (*shared, *placing, *hosting)}
         if self.adopt:
             fields["command"] = ("adopt", *self.adopt.target())  # A back end reads `adopt` itself.

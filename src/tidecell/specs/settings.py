@@ -5,7 +5,7 @@ from typing import Annotated, Literal
 from pydantic import Field
 
 from tidecell.specs.base import Spec
-from tidecell.specs.quantities import Count, Fraction, Rate, Seconds
+from tidecell.specs.quantities import Count, Fraction, Rate, Seconds, Size
 
 
 class Settings(Spec):
@@ -29,3 +29,7 @@ class Settings(Spec):
     max_outside_gpu_share: Fraction = 0.2
     node_timeout: Seconds = 60.0
     gang_timeout: Seconds = 60.0
+    share_account: bool = False
+    eviction_loss: Seconds = 600.0
+    log_limit: Annotated[Size, Field(ge=2**20)] = 100 * 2**20
+    history: Annotated[Seconds, Field(gt=0)] = 90 * 86400.0

@@ -1,12 +1,26 @@
-"""The document that gives a team its guarantee, limit and weight."""
+"""The documents that give a team its guarantee, limit and weight, for good or for a while."""
 
-from typing import Annotated, Literal
+from typing import Annotated, Literal, Self
 
-from pydantic import BeforeValidator, Field
+from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
-from tidecell.specs.base import HostList, Name, Namespace, Priority, Spec, TenantName, as_list
+from tidecell.specs.base import (
+    DEFAULT_TENANT,
+    HostList,
+    Name,
+    Namespace,
+    Priority,
+    Spec,
+    TenantName,
+    as_list,
+    as_word,
+    matching,
+)
 from tidecell.specs.hardware import Custom
-from tidecell.specs.quantities import Amount, Count, Rate, Size, thousandths
+from tidecell.specs.money import Budget, Moment
+from tidecell.specs.quantities import Amount, Count, Rate, Seconds, Size, thousandths
+
+Weekday = Literal["monday", "tuesday", "wednesday", "thursday", "friday", "saturday", "sunday"]
 
 
 class Guarantee(Spec):
@@ -37,6 +51,14 @@ class Limit(Spec):
         return stated | self.custom
 
 
+class Report(Spec):
+    """Where and when a tenant's weekly report is sent. The hour is in UTC."""
+
+    webhook: Annotated[str, AfterValidator(matching(r"https?://[!-~]+", "an HTTP URL"))]
+    day: Annotated[Weekday, BeforeValidator(as_word)] = "monday"
+    hour: Annotated[Count, Field(le=23)] = 8
+
+
 class Tenant(Spec):
     kind: Literal["Tenant"] = "Tenant"
     name: TenantName
@@ -48,3 +70,51 @@ class Tenant(Spec):
     max_queued: Count | None = None
     # On Kubernetes: their pods may use this tenant and those under it.
     namespaces: Annotated[tuple[Namespace, ...], BeforeValidator(as_list)] = ()
+    budget: Budget | None = None
+    report: Report | None = None
+
+
+class QuotaRequest(Spec):
+    """More cells, or a higher limit, for a while. With no `start` it begins once it is approved."""
+
+    kind: Literal["QuotaRequest"] = "QuotaRequest"
+    name: Name
+    tenant: TenantName = DEFAULT_TENANT
+    guarantee: Annotated[tuple[Guarantee, ...], BeforeValidator(as_list)] = ()
+    limit: Limit = Limit()  # On top of the tenant's own.
+    start: Moment | None = None
+    duration: Annotated[Seconds, Field(gt=0)]
+    reason: Annotated[str, Field(max_length=2000)] = ""
+
+    @property
+    def key(self) -> str:
+        return f"{self.tenant}/{self.name}"
+
+    def granted_to(self, tenant: Tenant) -> Tenant:
+        own, more = tenant.limit, self.limit
+        sums = {
+            k: v + getattr(more, k)
+            for k, v in own
+            if k != "custom" and None not in (v, getattr(more, k))
+        }
+        custom = {name: most + more.custom.get(name, 0) for name, most in own.custom.items()}
+        limit = own.model_copy(update=sums | {"custom": custom})
+        return tenant.model_copy(
+            update={"guarantee": tenant.guarantee + self.guarantee, "limit": limit}
+        )
+
+    @model_validator(mode="after")
+    def _check_effect(self) -> Self:
+        if not (self.guarantee or self.limit.amounts()):
+            raise ValueError("a request needs a guarantee or a limit to ask for")
+        return self
+
+
+def lineage_of(tenant: str) -> list[str]:
+    """Itself first, and then its ancestors."""
+    return [tenant.rsplit("/", up)[0] for up in range(tenant.count("/") + 1)]
+
+
+def is_within(tenant: str, top: str) -> bool:
+    """Whether it is that tenant or beneath it. The root's name is empty."""
+    return not top or tenant == top or tenant.startswith(f"{top}/")

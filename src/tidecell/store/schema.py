@@ -13,6 +13,8 @@ from sqlalchemy import (
     Text,
 )
 
+from tidecell.messages.metering import Amounts
+
 metadata = MetaData()
 
 # The parts of the cluster's state of which there is one, as JSON.
@@ -66,6 +68,7 @@ events = Table(
     Column("time", Double, nullable=False),
     Column("type", Text, nullable=False),
     Column("workload", BigInteger),
+    Column("tenant", Text),
     Column("body", Text, nullable=False),
     Index("events_by_workload", "workload", "id"),
     Index("events_by_time", "time"),
@@ -104,4 +107,40 @@ gauges = Table(
     Column("time", Double, primary_key=True),
     *(Column(name, Double) for name in ("load", "forecast", "capacity", "p99")),
     *(Column(name, Integer) for name in ("wanted", "booked", "running", "ready")),
+)
+
+# What bills are made of. No row is ever removed.
+uses = Table(
+    "uses",
+    metadata,
+    Column("kind", Text, primary_key=True),
+    Column("attempt", Text, primary_key=True),
+    Column("start", BigInteger, primary_key=True),  # In milliseconds, as are the next two.
+    Column("end", BigInteger),
+    Column("credited_at", BigInteger),
+    Column("workload", BigInteger, nullable=False),
+    *(
+        Column(name, Text, nullable=False)
+        for name in ("name", "tenant", "priority", "gpu_model", "loses")
+    ),
+    Column("on_loan", Boolean, nullable=False),
+    *(Column(name, Double, nullable=False) for name in Amounts._fields),
+    Index("uses_by_end", "kind", "end"),
+)
+
+marks = Table(
+    "marks",
+    metadata,
+    Column("time", Double, nullable=False),
+    *(Column(name, Text, nullable=False) for name in ("kind", "tenant", "priority")),
+    Column("value", Double, nullable=False),
+    Index("marks_by_time", "kind", "time"),
+)
+
+audit = Table(
+    "audit",
+    metadata,
+    Column("id", BigInteger().with_variant(Integer, "sqlite"), primary_key=True),
+    Column("time", Double, nullable=False),
+    *(Column(name, Text, nullable=False) for name in ("user", "action", "target", "detail")),
 )

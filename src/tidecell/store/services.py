@@ -4,12 +4,13 @@ from dataclasses import dataclass, fields
 from typing import Any
 
 from pydantic import TypeAdapter
-from sqlalchemy import Connection, Table, bindparam, func, insert, select
+from sqlalchemy import BigInteger, Connection, cast, func, insert, select, tuple_
 
 from tidecell.messages.events import Gauge
 from tidecell.messages.records import WorkloadRecord
 from tidecell.messages.services import ServiceRecord
 from tidecell.messages.states import FINISHED
+from tidecell.store.rows import replace_rows
 from tidecell.store.schema import gauges, members, services
 
 _SERVICE = TypeAdapter(ServiceRecord)
@@ -42,13 +43,13 @@ def write_members(connection: Connection, records: list[WorkloadRecord]) -> None
         for id_, record in latest.items()
         if record.state not in FINISHED
     ]
-    _replace(connection, members, [{"id": id_} for id_ in latest], rows)
+    replace_rows(connection, members, [{"id": id_} for id_ in latest], rows)
 
 
 def write_gauges(connection: Connection, told: list[Gauge]) -> None:
     rows = {(each.workload, each.time): _gauge_row(each) for each in told}
     keys = [{"service": service, "time": time} for service, time in rows]
-    _replace(connection, gauges, keys, list(rows.values()))
+    replace_rows(connection, gauges, keys, list(rows.values()))
 
 
 def write_history(connection: Connection, imported: list[Gauge]) -> None:
@@ -57,6 +58,20 @@ def write_history(connection: Connection, imported: list[Gauge]) -> None:
     span = gauges.c.time.between(imported[0].time, imported[-1].time)
     connection.execute(gauges.delete().where(own, span))
     connection.execute(insert(gauges), [_gauge_row(each) for each in imported])
+
+
+def thin_gauges(connection: Connection, before: float) -> None:
+    """Keep, of each hour, the one with the most load."""
+    hour = cast(gauges.c.time / 3600, BigInteger)
+    most = (func.coalesce(gauges.c.load, 0).desc(), gauges.c.time)
+    rank = func.row_number().over(partition_by=(gauges.c.service, hour), order_by=most)
+    old = (
+        select(gauges.c.service, gauges.c.time, rank.label("rank"))
+        .where(gauges.c.time < before)
+        .subquery()
+    )
+    lesser = select(old.c.service, old.c.time).where(old.c.rank > 1)
+    connection.execute(gauges.delete().where(tuple_(gauges.c.service, gauges.c.time).in_(lesser)))
 
 
 def read_services(connection: Connection) -> tuple[list[ServiceRecord], list[WorkloadRecord]]:
@@ -83,13 +98,3 @@ def _gauge_row(gauge: Gauge) -> dict[str, Any]:
     row = {each.name: getattr(gauge, each.name) for each in fields(Gauge)}
     row["service"] = row.pop("workload")
     return row
-
-
-def _replace(
-    connection: Connection, table: Table, keys: list[dict[str, Any]], rows: list[dict[str, Any]]
-) -> None:
-    if keys:
-        matches = (table.c[name] == bindparam(name) for name in keys[0])
-        connection.execute(table.delete().where(*matches), keys)
-    if rows:
-        connection.execute(insert(table), rows)

@@ -4,7 +4,7 @@ import hashlib
 import json
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import asdict, dataclass, field
 from secrets import token_hex
 from typing import Any, get_args
 
@@ -12,20 +12,28 @@ from pydantic import TypeAdapter
 from sqlalchemy import Connection, Engine, Select, bindparam, func, insert, or_, select, update
 from sqlalchemy.exc import SQLAlchemyError
 
+from tidecell.messages.access import Access, Deed
 from tidecell.messages.events import Decision, Event, Gauge, Notice
+from tidecell.messages.governance import Governance
+from tidecell.messages.metering import Mark, MarkKind, Query, Sum, Use
 from tidecell.messages.records import Changes, Conditions, Learned, Snapshot, WorkloadRecord
 from tidecell.messages.services import EventRecord
 from tidecell.messages.states import FINISHED, State
 from tidecell.specs import Configuration, Job, NodeType
+from tidecell.store import metering
 from tidecell.store import services as serving
 from tidecell.store.database import migrate
+from tidecell.store.rows import within
 from tidecell.store.schema import (
+    audit,
     documents,
     environments,
     events,
+    marks,
     service_environments,
     services,
     singletons,
+    uses,
     workloads,
 )
 from tidecell.store.services import Deployed
@@ -70,6 +78,12 @@ class Commit:
     deleted: list[int] = field(default_factory=list)
     learned: Learned | None = None
     discovery: Discovery | None = None
+    access: Access | None = None
+    governance: Governance | None = None
+    uses: list[Use] = field(default_factory=list)
+    marks: list[Mark] = field(default_factory=list)
+    deeds: list[Deed] = field(default_factory=list)
+    forget_before: float | None = None
 
 
 @dataclass(slots=True)
@@ -84,7 +98,7 @@ _RECORD = TypeAdapter(WorkloadRecord)
 _EVENTS: dict[str, TypeAdapter[Any]] = {t.__name__: TypeAdapter(t) for t in get_args(Event)}
 _SINGLETONS: dict[str, TypeAdapter[Any]] = {
     kind.__name__: TypeAdapter(kind)
-    for kind in (Configuration, Conditions, Learned, Discovery, Calendar)
+    for kind in (Configuration, Conditions, Learned, Discovery, Calendar, Access, Governance)
 }
 
 
@@ -104,7 +118,7 @@ class Store:
         calendar = None if changes.calendar is None else Calendar(changes.calendar)
         parts = (changes.configuration, changes.conditions, commit.learned, commit.discovery)
         with self._transaction() as connection:
-            for part in filter(None, (*parts, calendar)):
+            for part in filter(None, (*parts, calendar, commit.access, commit.governance)):
                 name = type(part).__name__
                 connection.execute(singletons.delete().where(singletons.c.name == name))
                 body = _SINGLETONS[name].dump_json(part).decode()
@@ -119,6 +133,11 @@ class Store:
                 connection.execute(hide, [{"key": id_, "deleted": True} for id_ in commit.deleted])
             if rows := [_event_row(each) for each in commit.events if not isinstance(each, Gauge)]:
                 connection.execute(insert(events), rows)
+            metering.write_metering(connection, commit.uses, commit.marks)
+            if commit.deeds:
+                connection.execute(insert(audit), [asdict(each) for each in commit.deeds])
+            if commit.forget_before is not None:
+                _forget(connection, commit.forget_before)
 
     def snapshot(self) -> Snapshot:
         with self._transaction() as connection:
@@ -135,6 +154,32 @@ class Store:
     def discovery(self) -> Discovery | None:
         found: Discovery | None = self._singleton(Discovery)
         return found
+
+    def access(self) -> Access:
+        return self._singleton(Access) or Access()
+
+    def governance(self) -> Governance:
+        return self._singleton(Governance) or Governance()
+
+    def deeds(self, after: int, limit: int) -> list[tuple[int, Deed]]:
+        query = select(audit).where(audit.c.id > after).order_by(audit.c.id).limit(limit)
+        with self._transaction() as connection:
+            return [(id_, Deed(*rest)) for id_, *rest in connection.execute(query)]
+
+    def unfinished_uses(self) -> list[Use]:
+        with self._transaction() as connection:
+            return metering.read_unfinished(connection)
+
+    def has_used(self, tenant: str) -> bool:
+        return bool(self._value(select(uses.c.kind).where(within(uses.c.tenant, tenant)).limit(1)))
+
+    def sums(self, query: Query) -> list[Sum]:
+        with self._transaction() as connection:
+            return metering.read_sums(connection, query)
+
+    def marks(self, kind: MarkKind, start: float, end: float, tenant: str) -> list[Mark]:
+        with self._transaction() as connection:
+            return metering.read_marks(connection, kind, start, end, tenant)
 
     def identity(self) -> str:
         """It tells what this store started on a platform from what another did."""
@@ -158,6 +203,12 @@ class Store:
         with self._transaction() as connection:
             return serving.first_measured(connection, service)
 
+    def unfinished_ids(self) -> list[int]:
+        with self._transaction() as connection:
+            return list(
+                connection.scalars(select(workloads.c.id).where(workloads.c.state.in_(UNFINISHED)))
+            )
+
     def count_unfinished(self) -> int:
         return self._value(select(func.count()).where(workloads.c.state.in_(UNFINISHED))) or 0
 
@@ -172,8 +223,7 @@ class Store:
         if wanted.document is not None:
             query = query.where(column.document == wanted.document)
         if wanted.tenant is not None:
-            below = func.substr(column.tenant, 1, len(wanted.tenant) + 1) == f"{wanted.tenant}/"
-            query = query.where(or_(column.tenant == wanted.tenant, below))
+            query = query.where(within(column.tenant, wanted.tenant))
         if wanted.states:
             query = query.where(column.state.in_(wanted.states))
         with self._transaction() as connection:
@@ -183,10 +233,10 @@ class Store:
             jobs = {id_: Job.model_validate_json(body) for id_, body in bodies}
         return [_record(jobs[document], name, record) for document, name, record in rows]
 
-    def latest_named(self, name: str) -> dict[str, JobFilter]:
+    def latest_named(self, name: str, scope: str = "") -> dict[str, JobFilter]:
         """For each tenant that has used the name, its latest job or array of that name."""
         column = workloads.c
-        named = or_(column.name == name, column.array_name == name)
+        named = or_(column.name == name, column.array_name == name) & within(column.tenant, scope)
         latest = select(func.max(column.id)).where(named, ~column.deleted).group_by(column.tenant)
         query = select(column.tenant, column.id, column.document, column.name)
         with self._transaction() as connection:
@@ -196,9 +246,10 @@ class Store:
             for tenant, id_, document, own_name in rows
         }
 
-    def recent_names(self, count: int) -> set[str]:
+    def recent_names(self, count: int, scope: str = "") -> set[str]:
         name = func.coalesce(workloads.c.array_name, workloads.c.name)
-        query = select(name).where(~workloads.c.deleted).order_by(workloads.c.id.desc())
+        query = select(name).where(~workloads.c.deleted, within(workloads.c.tenant, scope))
+        query = query.order_by(workloads.c.id.desc())
         with self._transaction() as connection:
             return set(connection.scalars(query.limit(count)))
 
@@ -221,12 +272,13 @@ class Store:
         return None if body is None else dict(json.loads(body))
 
     def story(
-        self, workload: int | None, after: int, limit: int
+        self, workload: int | None, after: int, limit: int, scope: str = ""
     ) -> list[tuple[int, Decision | Notice]]:
         """Decisions and notices in order, each with its number: one workload's, or all."""
         column = events.c
         told = column.type.in_([Decision.__name__, Notice.__name__])
         query = select(column.id, column.type, column.body).where(told, column.id > after)
+        query = query.where(within(column.tenant, scope))
         if workload is not None:
             query = query.where(column.workload == workload)
         with self._transaction() as connection:
@@ -329,5 +381,32 @@ def _event_row(event: Event) -> dict[str, Any]:
         "time": event.time,
         "type": name,
         "workload": None if isinstance(event, Notice) else event.workload,
+        "tenant": _tenant_of(event),
         "body": _EVENTS[name].dump_json(event).decode(),
     }
+
+
+def _tenant_of(event: Event) -> str | None:
+    """A notice that names no tenant is only for those who see the whole cluster."""
+    if isinstance(event, Notice):
+        return str(event.reason.facts.get("tenant", "")) or None
+    return event.tenant if isinstance(event, Decision) else None
+
+
+def _forget(connection: Connection, before: float) -> None:
+    """No bill is made of any of this."""
+    # The last event stays, so that no number is given twice.
+    last = select(func.max(events.c.id)).scalar_subquery()
+    connection.execute(events.delete().where(events.c.time < before, events.c.id < last))
+    connection.execute(marks.delete().where(marks.c.time < before))
+    serving.thin_gauges(connection, before)
+    unfinished = select(workloads.c.document).where(workloads.c.state.in_(UNFINISHED))
+    spent = documents.c.environment.is_not(None), documents.c.id.not_in(unfinished)
+    connection.execute(update(documents).where(*spent).values(environment=None))
+    gone = select(services.c.id).where(services.c.finished)
+    connection.execute(
+        service_environments.delete().where(service_environments.c.service.in_(gone))
+    )
+    users = (table.c.environment for table in (documents, service_environments))
+    unused = (environments.c.digest.not_in(select(each).where(each.is_not(None))) for each in users)
+    connection.execute(environments.delete().where(*unused))

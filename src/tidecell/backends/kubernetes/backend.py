@@ -46,6 +46,7 @@ class KubernetesBackend:
 
     def __init__(self, folder: Path, api: Api, identity: str, tell: Tell) -> None:
         self.steward, self.archives = self, None
+        self.name, self.can_switch_accounts = "kubernetes", None
         self._api = api
         self._wake: Callable[[], None] = lambda: None
         self._alarm: tuple[float, asyncio.TimerHandle] | None = None
@@ -189,7 +190,7 @@ class KubernetesBackend:
     def checks(self, node: str) -> list[Check]:
         return self._agents.checks(node)
 
-    def checkpoint_dir(self, workload: int) -> str:
+    def checkpoint_dir(self, workload: int, account: str | None) -> str:
         return CHECKPOINT_DIR
 
     def discard(self, workload: int) -> None:

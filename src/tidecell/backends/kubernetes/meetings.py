@@ -45,15 +45,12 @@ class Meetings:
 
     async def address_for(self, stay: Stay, replica: Manifest) -> str | None:
         """A new one goes beside that replica's pod. None if the stay ends first."""
-        key = self._key(stay)
-        if key not in self._seen:
-            try:
-                path = f"/api/v1/namespaces/{key[0]}/pods"
-                await self._api.insist("POST", path, self._manifest(key, stay, replica))
-            except ApiError as error:
-                if error.code != 409:
-                    raise MeetingError(str(error)) from None
+        key, is_coming = self._key(stay), False
         while self._stays.is_open(stay) and not stay.is_stopping:
+            # Also if it was deleted before it ran, or the gang would wait for ever.
+            if key not in self._seen and not is_coming:
+                await self._create(key, stay, replica)
+            is_coming = key not in self._seen
             if pod := self._view.pods.items.get(key):
                 if (hitch := hitch_of(pod)) or pod.is_finished:
                     raise MeetingError(hitch.message if hitch else "its image needs python3")
@@ -71,6 +68,14 @@ class Meetings:
                 self._lose(key)
             elif key not in needed and not pod.metadata.deletion_timestamp:
                 self._delete(pod)
+
+    async def _create(self, key: Key, stay: Stay, replica: Manifest) -> None:
+        try:
+            path = f"/api/v1/namespaces/{key[0]}/pods"
+            await self._api.insist("POST", path, self._manifest(key, stay, replica))
+        except ApiError as error:
+            if error.code != 409:
+                raise MeetingError(str(error)) from None
 
     def _users(self) -> list[Stay]:
         return [s for s in self._stays.by_attempt.values() if s.record.job.needs_rendezvous]

@@ -5,13 +5,14 @@ from tidecell.messages.reasons import Reason, RefusedError
 from tidecell.specs import Tenant
 from tidecell.specs.base import DEFAULT_TENANT, Priority
 from tidecell.specs.errors import quote, suggest
+from tidecell.specs.tenants import lineage_of
 
 
 class Tenancy:
     def __init__(self, tenants: tuple[Tenant, ...]) -> None:
         self.tenants = tenants
         self._declared = {tenant.name: tenant for tenant in tenants}
-        self._known = {DEFAULT_TENANT, *(name for t in tenants for name in _lineage(t.name))}
+        self._known = {DEFAULT_TENANT, *(name for t in tenants for name in lineage_of(t.name))}
         self._listing: dict[str, list[str]] = {}
         for name, tenant in sorted(self._declared.items()):
             for namespace in tenant.namespaces:
@@ -21,7 +22,7 @@ class Tenancy:
         allowed = self._listing.get(namespace, [DEFAULT_TENANT])
         if not asked:
             return allowed[0]
-        if set(allowed).isdisjoint(_lineage(asked)):
+        if set(allowed).isdisjoint(lineage_of(asked)):
             message = (
                 f"the namespace {namespace} may not use the tenant {quote(asked)}, "
                 f"only {', '.join(allowed)}"
@@ -39,9 +40,4 @@ class Tenancy:
         return next((t.namespaces[0] for t in self._above(tenant) if t.namespaces), JOBS_NAMESPACE)
 
     def _above(self, tenant: str) -> list[Tenant]:
-        return [self._declared[name] for name in _lineage(tenant) if name in self._declared]
-
-
-def _lineage(tenant: str) -> list[str]:
-    """Itself first."""
-    return [tenant.rsplit("/", up)[0] for up in range(tenant.count("/") + 1)]
+        return [self._declared[name] for name in lineage_of(tenant) if name in self._declared]

@@ -31,7 +31,7 @@ from tidecell.messages.services import ServiceRecord
 from tidecell.specs import Job, Resources
 from tidecell.specs.base import Priority
 from tidecell.specs.errors import quote
-from tidecell.specs.files import first_fault
+from tidecell.specs.faults import first_fault
 from tidecell.specs.jobs import MAIN_ROLE, MAX_ROLES
 
 _PRIORITIES = get_args(get_args(Priority)[0])

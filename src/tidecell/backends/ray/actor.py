@@ -9,6 +9,7 @@ from importlib.metadata import version
 
 from platformdirs import user_state_path
 
+from tidecell.backends.archives import Archives
 from tidecell.backends.ray import raylet
 from tidecell.backends.ray.protocol import Description, Errand, News
 from tidecell.backends.ray.sites import Sites
@@ -22,6 +23,7 @@ from tidecell.specs import Dataset
 
 _LONGEST_POLL, _LOOK_EVERY = 5.0, 0.1
 _OUTPUT_AT_ONCE = 2**22
+_KEEP_ARCHIVES = 600.0  # Since a replica last needed one.
 _PATIENCE = 60.0  # Without a word from the server, after which no replica is held back.
 
 
@@ -31,6 +33,9 @@ class NodeActor:
     def __init__(self, node: str, identity: str, host: str, gpus: int) -> None:
         self._node, self._identity, self._host, self._gpu_count = node, identity, host, gpus
         self._folder = user_state_path("tidecell-node") / identity / node
+        self._folder.mkdir(parents=True, exist_ok=True)
+        self._folder.chmod(0o700)
+        self._archives = Archives(self._folder / "archives", _KEEP_ARCHIVES)
         self._ports = Ports(host=host)
         self._began, self._changes = time.time(), 0
         self._states: dict[str, Started | Exited | None] = {}
@@ -44,17 +49,23 @@ class NodeActor:
         gpus, ids = self._gpus
         found = describe_machine(gpus, self._folder)
         levels = {name: [*map(list, cells)] for name, cells in found.groups().items()}
-        sizes = found.gpu_model, found.gpu_memory, found.disk
+        sizes = len(gpus.devices), found.gpu_model, found.gpu_memory, found.disk
         return Description(version("tidecell"), self._identity, *sizes, levels, found.custom, ids)
 
     async def ports(self, count: int) -> list[int]:
         return [self._ports.free() for _ in range(count)]
 
-    async def launch(self, errand: Errand, archive: bytes | None) -> None:
+    async def has_archive(self, digest: str) -> bool:
+        return self._archives.has(digest)
+
+    async def keep_archive(self, digest: str, data: bytes) -> None:
+        await asyncio.to_thread(self._archives.put, digest, data)
+
+    async def launch(self, errand: Errand) -> None:
         station, attempt = self._station, errand.launch.attempt
         if attempt not in self._states:
             self._set(attempt, None)
-            self._preparing[attempt] = asyncio.create_task(self._start(station, errand, archive))
+            self._preparing[attempt] = asyncio.create_task(self._start(station, errand))
 
     async def stop(self, attempt: str, grace: float) -> None:
         if attempt in self._station.attempts:
@@ -68,6 +79,7 @@ class NodeActor:
         self._station.attempts.release(attempt)
         self._states.pop(attempt, None)
         await self._sites.release(attempt)
+        self._archives.sweep(needed=())
 
     async def news(self, known: tuple[float, int], offsets: dict[str, int]) -> News:
         """It waits a while for there to be any."""
@@ -77,19 +89,20 @@ class NodeActor:
         self._lapse = loop.call_later(_PATIENCE, station.throttle, {})
         until = loop.time() + _LONGEST_POLL
         while True:
+            # Even if there is output, or a replica that chatters would keep the server busy.
+            if known == (self._began, self._changes):
+                self._changed.clear()
+                with suppress(TimeoutError):
+                    pause = _LOOK_EVERY if self._states else _LONGEST_POLL
+                    await asyncio.wait_for(self._changed.wait(), pause)
             output, states = self._output(offsets), dict(self._states)
             if output or known != (self._began, self._changes) or loop.time() >= until:
                 break
-            self._changed.clear()
-            with suppress(TimeoutError):
-                await asyncio.wait_for(
-                    self._changed.wait(), _LOOK_EVERY if states else _LONGEST_POLL
-                )
-        for attempt in output:
-            # Its exit is told once all its output has been.
-            if isinstance(states[attempt], Exited):
-                states[attempt] = None
-        now = (self._began, -1 if output else self._changes)
+        # An exit is told once all the output before it has been.
+        held_back = [attempt for attempt in output if isinstance(states[attempt], Exited)]
+        states |= dict.fromkeys(held_back)
+        has_more = held_back or sum(map(len, output.values())) > _OUTPUT_AT_ONCE / 8
+        now = (self._began, -1 if has_more else self._changes)
         return News(now, states, output, station.fetching(), list(self._fetched.values()))
 
     async def fetch(self, dataset: Dataset) -> None:
@@ -114,24 +127,28 @@ class NodeActor:
         """For Ray to start it anew. An orderly exit would have Ray kill its children."""
         os._exit(1)
 
-    async def retire(self) -> None:
+    async def retire(self, identity: str) -> bool:
+        """Whether it works for that store. If so, nothing of its own runs any more."""
+        if identity != self._identity:
+            return False
+        station = self._station
         for attempt in list(self._states):
             await self.release(attempt)
-        for dataset in self._station.fetching():
-            self._station.cancel_fetch(dataset)
-        while self._station.attempts.confinements():
+        for dataset in station.fetching():
+            station.cancel_fetch(dataset)
+        while station.attempts.confinements():
             await asyncio.sleep(_LOOK_EVERY)
+        shutil.rmtree(self._folder / "archives", ignore_errors=True)
+        return True
 
     @property
     def _station(self) -> Station:
         """It is built at the first call, since Ray runs no event loop for the constructor."""
         if not self._opened:
-            self._folder.mkdir(parents=True, exist_ok=True)
-            self._folder.chmod(0o700)
             self._changed = asyncio.Event()
             self._priority = raylet.regain_priority()
             self._gpus = raylet.gpus_of(self._gpu_count)
-            self._sites = Sites(self._folder, self._identity, self._host)
+            self._sites = Sites(self._folder, self._identity, self._host, self._archives)
             self._opened = Station(
                 self._node, self._folder, self._gpus[0], self._tell, raylet.pid()
             )
@@ -141,18 +158,17 @@ class NodeActor:
             self._sites.sweep(kept=self._states)
         return self._opened
 
-    async def _start(self, station: Station, errand: Errand, archive: bytes | None) -> None:
+    async def _start(self, station: Station, errand: Errand) -> None:
         attempt = errand.launch.attempt
         try:
-            site = await self._sites.prepare(errand, archive)
+            site = await self._sites.prepare(errand)
+            station.start(errand.launch, lambda: site)
         except Exception as error:
             self._sites.note(errand.launch, f"cannot prepare it: {error}")
             is_own = not isinstance(error, OSError)
             self._tell(
                 Exited(attempt, *((Cause.EXITED, 126) if is_own else (Cause.NODE_FAULT, None)))
             )
-        else:
-            station.start(errand.launch, lambda: site)
         finally:
             self._preparing.pop(attempt, None)
 

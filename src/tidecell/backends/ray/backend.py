@@ -3,11 +3,13 @@
 import asyncio
 import logging
 import shutil
+import socket
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 
 import ray
+from ray._private import ray_constants, services
 from ray.exceptions import RayError
 
 from tidecell.backends.admission import refuse_foreign, with_head
@@ -16,7 +18,7 @@ from tidecell.backends.chores import Chores
 from tidecell.backends.protocol import AnyKind, Books, Tell
 from tidecell.backends.ray.admission import check
 from tidecell.backends.ray.grants import Grants
-from tidecell.backends.ray.links import GoneError, Link
+from tidecell.backends.ray.links import FOREIGN, GoneError, Link
 from tidecell.backends.ray.membership import Membership
 from tidecell.backends.ray.protocol import NAMESPACE, News
 from tidecell.backends.ray.replicas import Replicas
@@ -30,7 +32,7 @@ from tidecell.node.ports import Ports
 from tidecell.specs import Configuration, InputError, Runnable
 
 _TIME_TO_GREET, _TIME_TO_MEASURE, _TIME_TO_ANSWER = 60.0, 5.0, 30.0
-_TRY_AGAIN = 0.5
+_TIME_TO_CONNECT, _TRY_AGAIN = 5.0, 0.5
 _SWEEP_EVERY = 3600.0
 
 _log = logging.getLogger(__name__)
@@ -40,10 +42,15 @@ def connect_to(address: str) -> None:
     """It blocks, and must be called from the main thread."""
     if "://" in address or address == "local":
         raise InputError("--ray-address is `auto`, or the HOST:PORT of a running cluster's head")
+    ray_constants.NUM_REDIS_GET_RETRIES = 1  # Else Ray tries a wrong address for minutes.
     try:
-        ray.init(address, namespace=NAMESPACE, log_to_driver=False, configure_logging=False)
-    except (ConnectionError, RuntimeError, ValueError, RayError) as error:
-        raise InputError(f"cannot join the Ray cluster at {address}: {error}") from None
+        found = services.canonicalize_bootstrap_address(address) or address
+        host, _, port = found.rpartition(":")
+        socket.create_connection((host.strip("[]"), int(port)), _TIME_TO_CONNECT).close()
+        ray.init(found, namespace=NAMESPACE, log_to_driver=False, configure_logging=False)
+    except (OSError, OverflowError, RuntimeError, ValueError, RayError) as error:
+        why = getattr(error, "strerror", None) or error
+        raise InputError(f"cannot join the Ray cluster at {address}: {why}") from None
 
 
 class RayBackend:
@@ -57,7 +64,7 @@ class RayBackend:
         checkpoints: Path | None,
         tell: Tell,
     ) -> None:
-        self.steward = self
+        self.steward, self.name, self.can_switch_accounts = self, "ray", False
         self.archives = Archives(folder / "archives")
         self._tell = tell
         self._checkpoints = checkpoints / identity if checkpoints else None
@@ -80,8 +87,7 @@ class RayBackend:
     async def open(self, snapshot: Snapshot, wake: Callable[[], None]) -> list[Link]:
         """`wake` asks for a batch. It waits a while for the nodes to be ready, and returns them."""
         self._membership.wake = wake
-        others = await self._membership.open(snapshot.configuration)
-        self._grants.adopt({words[1]: group for words, group, _ in others}, snapshot.workloads)
+        self._grants.adopt(await self._membership.open(snapshot.configuration), snapshot.workloads)
         self.restored(snapshot)
         self._knows_records.set()
         self._chores.start(self._membership.run())
@@ -90,6 +96,8 @@ class RayBackend:
             async with asyncio.timeout(_TIME_TO_GREET):
                 while any(link.is_starting for link in self._links.values()):
                     await asyncio.sleep(0.02)
+        if {link.fault for link in self._links.values()} == {FOREIGN}:
+            raise InputError("a Tidecell with another state folder holds these nodes of Ray's")
         return list(self._links.values())
 
     async def close(self, give_back: bool) -> None:
@@ -167,14 +175,15 @@ class RayBackend:
             *(link.checks if link else ()),
         ]
 
-    def checkpoint_dir(self, workload: int) -> str:
+    def checkpoint_dir(self, workload: int, account: str | None) -> str:
         root = self._checkpoints or Path("(on each node) jobs")
         return str(root / str(workload) / "checkpoint")
 
     def discard(self, workload: int) -> None:
         def on_the_nodes() -> None:
-            for node in self._links:
-                self._chores.start(self._ask(node, "discard", workload))
+            for node, link in self._links.items():
+                if link.description:
+                    self._chores.start(self._ask(node, "discard", workload))
 
         shutil.rmtree(self._replicas.home(workload), ignore_errors=True)
         if self._checkpoints:
@@ -203,13 +212,15 @@ class RayBackend:
                 )
                 known = news.version
                 self._follow_fetches(sent, news)
-            except (RayError, TimeoutError) as error:
+            except Exception as error:  # Nothing else would hear of its replicas.
                 lines = str(error).strip().splitlines() or ["its actor does not answer"]
                 self._set_fault(link, lines[-1])
                 await asyncio.sleep(_TRY_AGAIN)
 
     def _set_fault(self, link: Link, fault: str) -> None:
-        if fault and fault != link.fault:
+        if fault == link.fault:
+            return
+        if fault:
             _log.warning("nothing new can start on %s: %s", link.name, fault)
         link.fault = fault
         self._membership.wake()
@@ -231,7 +242,7 @@ class RayBackend:
             return None
         signals: NodeSignals = answer[0]
         link.checks = answer[1]
-        granted = {gpu for gpus in link.granted_gpus.values() for gpu in gpus}
+        granted = link.holds.granted_gpus()
         for gpu in signals.gpus:
             gpu.outside_memory = 0 if gpu.gpu in granted else gpu.outside_memory
         return signals

@@ -1,6 +1,7 @@
 """Placement groups for Ray programs. Each bundle is a replica, and nothing is run in it."""
 
 import asyncio
+import logging
 import time
 from collections.abc import AsyncIterator
 from contextlib import AsyncExitStack, asynccontextmanager, suppress
@@ -14,7 +15,7 @@ from ray.exceptions import RayError
 from tidecell.backends.chores import Chores
 from tidecell.backends.protocol import Tell
 from tidecell.backends.ray import groups
-from tidecell.backends.ray.holds import CPU, GPU
+from tidecell.backends.ray.holds import CPU, GPU, Share, gpu_ids_in
 from tidecell.backends.ray.links import Link
 from tidecell.backends.ray.membership import Membership
 from tidecell.messages.actions import Launch, Stop
@@ -25,6 +26,9 @@ from tidecell.specs import Resources
 
 _TIME_TO_PLACE = 5.0
 _LOOK_EVERY, _LOOK_WHILE_STOPPING = 1.0, 0.05
+_CLOCKS_DIFFER = 60.0
+
+_log = logging.getLogger(__name__)
 
 
 @dataclass(slots=True, eq=False)
@@ -34,7 +38,12 @@ class _Grant:
     bundles: list[tuple[ReplicaRecord, dict[str, float]]]
     group: Any = None
     remove_at: float = inf
+    is_stopping: asyncio.Event = field(default_factory=asyncio.Event)
     told: list[Started] | list[Exited] = field(default_factory=list)
+
+    def stop(self, grace: float) -> None:
+        self.remove_at = min(self.remove_at, time.monotonic() + grace)
+        self.is_stopping.set()
 
 
 class Grants:
@@ -43,7 +52,7 @@ class Grants:
         self._membership = membership
         self._chores = chores
         self._tell = tell
-        self._drivers: dict[int, str] = {}  # By job.
+        self._drivers: dict[int, tuple[str, float]] = {}  # By job, with when it asked.
         self._found: dict[str, Any] = {}  # An earlier server's groups, by their first attempts.
 
     def adopt(self, found: dict[str, Any], records: list[WorkloadRecord]) -> None:
@@ -57,7 +66,7 @@ class Grants:
     def stored(self, record: WorkloadRecord) -> None:
         if not record.job.driver:
             return
-        self._drivers[record.id] = record.job.driver
+        self._drivers[record.id] = record.job.driver, record.submitted_at
         if record.state in FINISHED:
             del self._drivers[record.id]
         roles = record.job.all_roles()
@@ -79,8 +88,7 @@ class Grants:
             self._tell(message)
 
     def stop(self, stop: Stop) -> None:
-        grant = self.attempts[stop.attempt]
-        grant.remove_at = min(grant.remove_at, time.monotonic() + stop.grace)
+        self.attempts[stop.attempt].stop(stop.grace)
 
     def survey(self) -> set[str]:
         for grant in set(self.attempts.values()):
@@ -89,7 +97,7 @@ class Grants:
         return set(self.attempts)
 
     def release(self, attempt: str) -> None:
-        self.attempts.pop(attempt).remove_at = 0.0
+        self.attempts.pop(attempt).stop(0.0)
 
     async def watch_drivers(self) -> None:
         while True:
@@ -97,65 +105,66 @@ class Grants:
             if drivers := dict(self._drivers):
                 with suppress(RayError):
                     jobs = await asyncio.to_thread(ray._private.state.jobs)
-                    alive = {job["JobID"] for job in jobs if not job["IsDead"]}
-                    for job in (job for job, driver in drivers.items() if driver not in alive):
-                        self._driver_died(job)
+                    began = {j["JobID"]: j["StartTime"] / 1000 for j in jobs if not j["IsDead"]}
+                    for job, (driver, asked_at) in drivers.items():
+                        # A Ray that was restarted gives the same ids to new drivers.
+                        if began.get(driver, inf) > asked_at + _CLOCKS_DIFFER:
+                            self._driver_died(job)
 
     def _driver_died(self, job: int) -> None:
         self._tell(Cancel(job))
         for attempt, grant in self.attempts.items():
             if attempt.startswith(f"{job}."):
-                grant.remove_at = 0.0
+                grant.stop(0.0)
 
     async def _keep(self, grant: _Grant, may_create: bool) -> None:
-        cause = Cause.LOST
+        """However that goes, it ends with no group and with its exits told."""
+        cause = Cause.REFUSED if may_create else Cause.LOST
         try:
-            if not grant.group and may_create:
-                await self._create(grant)
-                cause = Cause.LOST if grant.group else Cause.REFUSED
-            if grant.group:
-                where = grant.group.id.hex()
-                started = [
-                    Started(r.attempt, f"{where}:{i}") for i, (r, _) in enumerate(grant.bundles)
-                ]
-                self._say(grant, started)
+            if grant.group or (may_create and await self._create(grant)):
+                cause, where = Cause.LOST, grant.group.id.hex()
+                numbered = enumerate(grant.bundles)
+                self._say(grant, [Started(r.attempt, f"{where}:{i}") for i, (r, _) in numbered])
                 await self._until_over(grant)
+        except Exception as error:
+            _log.warning("cannot give %s its group: %r", grant.bundles[0][0].attempt, error)
+            await asyncio.sleep(_LOOK_EVERY)  # It is planned again at once.
+        while grant.group:
+            try:
                 await self._take_back(grant)
-        except (RayError, TimeoutError):
-            cause = Cause.REFUSED
-        cause = Cause.STOPPED if grant.remove_at < inf else cause
+            except RayError:
+                await asyncio.sleep(_LOOK_EVERY)
+        cause = Cause.STOPPED if grant.is_stopping.is_set() else cause
         self._say(grant, [Exited(replica.attempt, cause, None) for replica, _ in grant.bundles])
 
     async def _until_over(self, grant: _Grant) -> None:
         """Its program may remove it sooner than it must."""
-        looked_at = 0.0
-        while (now := time.monotonic()) < grant.remove_at:
-            if now > looked_at + _LOOK_EVERY or grant.remove_at < inf:
-                looked_at = now
-                with suppress(RayError):
-                    if not await asyncio.to_thread(groups.is_placed, grant.group):
-                        return
-            await asyncio.sleep(_LOOK_WHILE_STOPPING)
+        while time.monotonic() < grant.remove_at:
+            with suppress(RayError):
+                if not await asyncio.to_thread(groups.is_placed, grant.group):
+                    return
+            if grant.is_stopping.is_set():
+                await asyncio.sleep(_LOOK_WHILE_STOPPING)
+            with suppress(TimeoutError):
+                await asyncio.wait_for(grant.is_stopping.wait(), _LOOK_EVERY)
 
-    async def _create(self, grant: _Grant) -> None:
-        """Ray cannot pass resources from one group to another, so the holds go first."""
+    async def _create(self, grant: _Grant) -> bool:
+        """Whether it is fit to give. Ray passes nothing from group to group, so holds go first."""
+        nodes, every = {replica.node for replica, _ in grant.bundles}, self._membership.links
+        while any(node in every and not every[node].description for node in nodes):
+            if grant.is_stopping.is_set():
+                return False
+            await asyncio.sleep(_LOOK_WHILE_STOPPING)
         async with self._nodes_of(grant) as links:
-            described = [link.description for link in links.values() if link.description]
-            if len(described) < len({replica.node for replica, _ in grant.bundles}):
-                await asyncio.sleep(_LOOK_EVERY)
-                return
-            freed = []
+            if links.keys() != nodes or grant.is_stopping.is_set():
+                return False
+            freed, booked = [], {name: _booked_ids(grant, link) for name, link in links.items()}
+            # All that can fail comes first, since a hold that is given up is in no list.
+            await asyncio.gather(*(links[n].holds.gpu_ids() for n in links if booked[n]))
             for name, link in links.items():
-                assert link.description
-                own = [(r, bundle) for r, bundle in grant.bundles if r.node == name]
-                gpus, numbers = {gpu for r, _ in own for gpu in r.gpus}, link.description.gpu_ids
-                ids = (
-                    [i for i in await link.holds.gpu_ids() if numbers.get(i) in gpus]
-                    if gpus
-                    else []
-                )
-                amounts = {key: sum(b.get(key, 0) for _, b in own) for _, b in own for key in b}
-                freed += link.holds.give_up(amounts, ids)
+                own = [bundle for replica, bundle in grant.bundles if replica.node == name]
+                amounts = {key: sum(b.get(key, 0) for b in own) for each in own for key in each}
+                freed += link.holds.give_up(amounts, booked[name])
             name = f"{self._membership.prefix} grant {grant.bundles[0][0].attempt}"
             node_ids = [links[replica.node].node.id for replica, _ in grant.bundles]
 
@@ -165,16 +174,18 @@ class Grants:
                 return groups.keep_ready([group], _TIME_TO_PLACE)
 
             grant.group = next(iter(await asyncio.to_thread(swap)), None)
-            if grant.group:
-                self._count(grant)
+            if not grant.group:
+                return False
+            self._count(grant)
+        return await _has_only(grant, booked) and not grant.is_stopping.is_set()
 
     async def _take_back(self, grant: _Grant) -> None:
         async with self._nodes_of(grant) as links:
             await asyncio.to_thread(groups.remove, [grant.group])
+            grant.group = None
             for replica, _ in grant.bundles:
                 if link := links.get(replica.node):
                     link.holds.granted.pop(replica.attempt, None)
-                    link.granted_gpus.pop(replica.attempt, None)
 
     @asynccontextmanager
     async def _nodes_of(self, grant: _Grant) -> AsyncIterator[dict[str, Link]]:
@@ -191,13 +202,29 @@ class Grants:
     def _count(self, grant: _Grant) -> None:
         for replica, bundle in grant.bundles:
             if link := self._membership.links.get(replica.node):
-                link.holds.granted[replica.attempt] = bundle
-                link.granted_gpus[replica.attempt] = replica.gpus
+                link.holds.granted[replica.attempt] = Share(bundle, replica.gpus)
 
     def _say(self, grant: _Grant, messages: list[Started] | list[Exited]) -> None:
         grant.told = messages
         for message in messages:
             self._tell(message)
+
+
+def _booked_ids(grant: _Grant, link: Link) -> list[str]:
+    gpus = {gpu for r, _ in grant.bundles if r.node == link.name for gpu in r.gpus}
+    numbers = link.description.gpu_ids if link.description else {}
+    return [id_ for id_, gpu in numbers.items() if gpu in gpus]
+
+
+async def _has_only(grant: _Grant, booked: dict[str, list[str]]) -> bool:
+    """Ray gives any GPU that is free, and someone may just have freed another."""
+
+    async def has_only(index: int, replica: ReplicaRecord) -> bool:
+        ids = await gpu_ids_in(grant.group, index, len(replica.gpus))
+        return set(ids) <= set(booked[replica.node])
+
+    checks = (has_only(index, r) for index, (r, _) in enumerate(grant.bundles) if r.gpus)
+    return all(await asyncio.gather(*checks))
 
 
 def bundle_of(resources: Resources) -> dict[str, float]:

@@ -1,12 +1,11 @@
 """Holding a node's resources in Ray's own books, so that Ray gives them to nobody else."""
 
 import asyncio
-from collections import Counter
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from math import floor
 from secrets import token_hex
-from typing import Any
+from typing import Any, NamedTuple
 
 import ray
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
@@ -30,22 +29,32 @@ class Hold:
     gpu_id: str | None = None  # Ray's. Reading it takes a task, so that is left until it matters.
 
 
+class Share(NamedTuple):
+    """What one bundle was granted."""
+
+    amounts: Amounts
+    gpus: tuple[int, ...]
+
+
 class Holds:
     """Take `lock` around whatever changes them."""
 
     def __init__(self, prefix: str, node_id: str, total: Amounts) -> None:
         self.lock = asyncio.Lock()
         self.holds: list[Hold] = []
-        self.granted: dict[str, Amounts] = {}  # By attempt.
+        self.granted: dict[str, Share] = {}  # By attempt.
         self._prefix = prefix
         self._node_id = node_id
         self._total = total
 
+    def granted_gpus(self) -> set[int]:
+        return {gpu for share in self.granted.values() for gpu in share.gpus}
+
     def missing(self) -> dict[str, float]:
         """What is neither held nor granted, and so is in other hands."""
         left = dict(self._total)
-        taken = [*self.granted.values(), *({h.resource: h.amount} for h in self.holds)]
-        for resource, amount in (pair for each in taken for pair in each.items()):
+        granted = (pair for share in self.granted.values() for pair in share.amounts.items())
+        for resource, amount in (*granted, *((h.resource, h.amount) for h in self.holds)):
             left[resource] = left.get(resource, 0.0) - amount
         return {name: round(amount, 4) for name, amount in left.items() if amount >= _LEAST}
 
@@ -55,24 +64,22 @@ class Holds:
         if available is not None:
             missing = {name: min(n, available.get(name, 0.0)) for name, n in missing.items()}
         wanted = [(name, part) for name, amount in missing.items() for part in _parts(name, amount)]
-        for hold in await asyncio.to_thread(self._take, wanted) if wanted else ():
-            self.holds.append(hold)
+        if wanted:
+            self.holds += await asyncio.to_thread(self._take, wanted)
 
     async def gpu_ids(self) -> list[str]:
         """Of those that are held."""
         for hold in [each for each in self.holds if each.resource == GPU and not each.gpu_id]:
-            inside = PlacementGroupSchedulingStrategy(hold.group)
-            task = _gpu_id.options(scheduling_strategy=inside).remote()
-            hold.gpu_id = await asyncio.wait_for(task, _TIME_TO_READ)
+            [hold.gpu_id] = await gpu_ids_in(hold.group, 0, 1)
         return [hold.gpu_id for hold in self.holds if hold.gpu_id]
 
     def give_up(self, amounts: Amounts, gpu_ids: list[str]) -> list[Any]:
         """Returns the groups to remove, so that these GPUs and at least so much are free."""
-        freed = Counter[str]()
+        wanted = dict(amounts)
         chosen = [hold for hold in self.holds if hold.gpu_id in gpu_ids]
         for hold in sorted(self.holds, key=lambda hold: hold.amount):
-            if hold.resource != GPU and freed[hold.resource] < amounts.get(hold.resource, 0):
-                freed[hold.resource] += hold.amount  # type: ignore[assignment]
+            if hold.resource != GPU and wanted.get(hold.resource, 0) > _LEAST / 2:
+                wanted[hold.resource] -= hold.amount
                 chosen.append(hold)
         self.holds = [hold for hold in self.holds if hold not in chosen]
         return [hold.group for hold in chosen]
@@ -91,6 +98,17 @@ class Holds:
         return [hold for hold in holds if hold.group in ready]
 
 
+async def gpu_ids_in(group: Any, bundle: int, count: int) -> list[str]:
+    """Ray tells them only to a task that runs there."""
+    inside = PlacementGroupSchedulingStrategy(group, bundle)
+    task = _gpu_ids.options(num_gpus=count, scheduling_strategy=inside).remote()
+    try:
+        return list(await asyncio.wait_for(task, _TIME_TO_READ))
+    except TimeoutError:
+        ray.cancel(task)
+        raise
+
+
 def _parts(resource: str, amount: float) -> Iterator[float]:
     """CPUs go in parts that double, so that a grant never frees much more than it takes."""
     if resource == GPU:
@@ -103,4 +121,4 @@ def _parts(resource: str, amount: float) -> Iterator[float]:
 
 
 # Ray would end its worker after each call, as it does for any task with a GPU.
-_gpu_id: Any = ray.remote(num_cpus=0, num_gpus=1, max_calls=0)(lambda: str(ray.get_gpu_ids()[0]))
+_gpu_ids: Any = ray.remote(num_cpus=0, max_calls=0)(lambda: [*map(str, ray.get_gpu_ids())])

@@ -1,6 +1,7 @@
 """The server's side of each node: its actor and its holds."""
 
 import asyncio
+from contextlib import suppress
 from dataclasses import dataclass
 from importlib.metadata import version
 from typing import Any
@@ -13,7 +14,10 @@ from tidecell.backends.ray.holds import GPU, Holds
 from tidecell.backends.ray.protocol import NAMESPACE, NODE_ID, Description
 from tidecell.messages.signals import Check
 
-_TRY_AGAIN = 0.25
+ACTOR_PREFIX = "node "  # Before its node's id.
+FOREIGN = "a Tidecell with another state folder holds it"
+
+_TRY_AGAIN, _TIME_TO_RETIRE = 0.25, 30.0
 _STARTING = "its actor has yet to start"
 _VERSION = version("tidecell")
 
@@ -40,7 +44,6 @@ class Link:
         self.fault = _STARTING  # Empty while that answers.
         self.checks: list[Check] = []
         self.outside: tuple[dict[str, float], tuple[int, ...]] | None = None  # Once it is known.
-        self.granted_gpus: dict[str, tuple[int, ...]] = {}  # By attempt.
         self.is_gone = False
         self._identity = identity
         self._actor: Any = None
@@ -63,6 +66,9 @@ class Link:
     async def try_call(self, method: str, *arguments: Any) -> Any:
         if self.is_gone:
             raise GoneError
+        # Another store's actor has jobs and attempts with the same names.
+        if not (self.description or method in ("describe", "retire")):
+            raise RayError(self.fault)
         actor = self._actor or await self._find_actor()
         try:
             return await getattr(actor, method).remote(*arguments)
@@ -75,26 +81,31 @@ class Link:
         """Raises RayError if the actor does not answer, or is not one that will do."""
         found: Description = await self.try_call("describe")
         if found.identity != self._identity:
-            raise RayError("a Tidecell with another state folder holds it")
+            raise RayError(FOREIGN)
         if found.version != _VERSION:
             self._actor.restart.remote()
             await asyncio.sleep(10)
             raise RayError(f"it has Tidecell {found.version}, and the server has {_VERSION}")
         self.description = found
 
-    async def close(self, retire: bool) -> None:
-        """With `retire`, the node is still there, and is given back to Ray."""
-        actor, self.is_gone = self._actor, True
-        if actor and self.description:
-            if retire:
-                await asyncio.wait([actor.retire.remote().as_future()], timeout=30)
-            await asyncio.to_thread(ray.kill, actor)
+    async def retire(self) -> None:
+        """End the replicas and the actor of a node that is still there, if they are ours."""
+        with suppress(RayError, TimeoutError):
+            async with asyncio.timeout(_TIME_TO_RETIRE):
+                if not await self.call("retire", self._identity):
+                    return
+        await asyncio.to_thread(kill_actor, self.node.id)
+
+    async def close(self) -> None:
+        """The node has left. Ray would keep its actor and its holds waiting for it for ever."""
+        self.is_gone = True
+        await asyncio.to_thread(kill_actor, self.node.id)
         async with self.holds.lock:
             await self.holds.clear()
 
     async def _find_actor(self) -> Any:
         options = {
-            "name": f"node {self.node.id}",
+            "name": ACTOR_PREFIX + self.node.id,
             "namespace": NAMESPACE,
             "lifetime": "detached",
             "get_if_exists": True,
@@ -108,3 +119,8 @@ class Link:
                 make = ray.remote(NodeActor).options(**options).remote
                 self._actor = await asyncio.to_thread(make, *arguments)
         return self._actor
+
+
+def kill_actor(node_id: str) -> None:
+    with suppress(ValueError):  # It has none.
+        ray.kill(ray.get_actor(ACTOR_PREFIX + node_id, NAMESPACE))

@@ -17,10 +17,10 @@ from tidecell.backends.discovered import DiscoveredHardware, Machine
 from tidecell.backends.protocol import Books
 from tidecell.backends.ray import groups
 from tidecell.backends.ray.holds import CPU, GPU, Hold, Holds
-from tidecell.backends.ray.links import Link, RayNode
+from tidecell.backends.ray.links import ACTOR_PREFIX, Link, RayNode, kill_actor
 from tidecell.backends.ray.protocol import NODE_ID, Description
 from tidecell.messages.inputs import NodeReport
-from tidecell.specs import Configuration
+from tidecell.specs import Configuration, InputError
 from tidecell.specs.base import DEFAULT_POOL
 from tidecell.specs.hardware import BUILT_IN_RESOURCES, MAX_GPUS_IN_NODE
 
@@ -57,34 +57,38 @@ class Membership:
         self._adopted: object = None
         self._adopt_at = 0.0
 
-    async def open(self, known: Configuration) -> list[tuple[list[str], Any, dict[str, Any]]]:
-        """Take over the holds of an earlier server. Returns its other placement groups."""
+    async def open(self, known: Configuration) -> dict[str, Any]:
+        """Take over from an earlier server. Returns its grants' groups, by their first attempts."""
         self._known = known
-        await self._look_at_nodes()
-        by_id, stale, others = {link.node.id: link for link in self.links.values()}, [], []
-        for words, group, row in await asyncio.to_thread(list, groups.named(self.prefix)):
-            if words[0] != "hold":
-                others.append((words, group, row))
-            elif (link := by_id.get(words[1])) and row["state"] == "CREATED":
+        nodes = await _living_nodes()
+        await self._leave_others(nodes)
+        self._follow(nodes)
+        by_id, stale, grants = {link.node.id: link for link in self.links.values()}, [], {}
+        for (kind, key, *_), group, row in await asyncio.to_thread(list, groups.named(self.prefix)):
+            if kind == "grant":
+                grants[key] = group
+            elif (link := by_id.get(key)) and row["state"] == "CREATED":
                 ((resource, amount),) = row["bundles"][0].items()
                 link.holds.holds.append(Hold(group, resource, amount))
             else:
                 stale.append(group)
         await asyncio.to_thread(groups.remove, stale)
-        return others
+        return grants
 
     async def run(self) -> None:
         while True:
             try:
-                await self._look_at_nodes()
+                self._follow(await _living_nodes())
                 await self._hold_what_is_free()
-            except RayError as error:
-                _log.warning("cannot ask Ray about its nodes: %s", error)
-            is_settled = all(link.outside is not None for link in self.links.values())
-            await asyncio.sleep(_LOOK_EVERY if is_settled else _LOOK_EVERY / 10)
+            except Exception as error:
+                _log.warning("cannot ask Ray about its nodes: %r", error)
+            is_starting = any(link.is_starting for link in self.links.values())
+            await asyncio.sleep(_LOOK_EVERY / 10 if is_starting else _LOOK_EVERY)
 
     async def give_back(self) -> None:
-        await asyncio.gather(*(link.close(retire=True) for link in self.links.values()))
+        await asyncio.gather(*(link.retire() for link in self.links.values()))
+        # By name, since a hold that was being taken is in no list yet.
+        await asyncio.to_thread(groups.remove, (each for _, each, _ in groups.named(self.prefix)))
 
     async def settle(self, link: Link, available: dict[str, float] | None = None) -> None:
         """Hold what is missing, and note what could not be. The caller has the lock."""
@@ -94,9 +98,8 @@ class Membership:
         missing, numbers = link.holds.missing(), link.description.gpu_ids
         lacking: tuple[int, ...] = ()
         if missing.pop(GPU, 0):
-            ours = {numbers.get(each) for each in await link.holds.gpu_ids()}
-            ours.update(*link.granted_gpus.values())
-            lacking = tuple(gpu for gpu in range(_gpus_of(link.node)) if gpu not in ours)
+            ours = {numbers.get(i) for i in await link.holds.gpu_ids()} | link.holds.granted_gpus()
+            lacking = tuple(gpu for gpu in range(_gpus_of(link.description)) if gpu not in ours)
         if link.outside != (missing, lacking):
             link.outside = missing, lacking
             self.wake()
@@ -140,13 +143,28 @@ class Membership:
         amounts = {name: amount for name, amount in used.items() if amount > 0}
         return NodeReport(link.name, "ready", len(gpus), amounts, gpus)
 
-    async def _look_at_nodes(self) -> None:
-        rows = [row for row in await asyncio.to_thread(ray.nodes) if row["Alive"]]
-        nodes = {node.id: node for node in map(_node_of, rows) if self._manages(node)}
+    async def _leave_others(self, nodes: dict[str, RayNode]) -> None:
+        """Of nodes that are no longer selected, before their work is started elsewhere."""
+        others = {id_: node for id_, node in nodes.items() if not self._manages(node)}
+        had = {node.labels.get(NODE_ID) for node in self._known.nodes.values()}
+        if others == nodes and had & others.keys():
+            # It is likelier a typing error than a wish to kill all that runs.
+            raise InputError("no node has that --ray-label; --tear-down gives all nodes back")
+        leaving = []
+        for name in await asyncio.to_thread(ray.util.list_named_actors):
+            id_ = name.removeprefix(ACTOR_PREFIX)
+            if id_ in others:
+                leaving.append(self._link(others[id_].name, others[id_]).retire())
+            elif id_ != name and id_ not in nodes and id_ in had:
+                leaving.append(asyncio.to_thread(kill_actor, id_))
+        await asyncio.gather(*leaving)
+
+    def _follow(self, living: dict[str, RayNode]) -> None:
+        nodes = {id_: node for id_, node in living.items() if self._manages(node)}
         for link in [link for link in self.links.values() if link.node.id not in nodes]:
             del self.links[link.name]
             self._tasks.pop(link).cancel()
-            self._chores.start(link.close(retire=False))
+            self._chores.start(link.close())
             self.wake()
         names = {node.labels.get(NODE_ID): name for name, node in self._known.nodes.items()}
         new = nodes.keys() - {link.node.id for link in self.links.values()}
@@ -154,25 +172,25 @@ class Membership:
             node = nodes[id_]
             name = names.get(id_, node.name)
             name = f"{name}-{id_[:6]}" if name in self.links else name
-            holds = Holds(self.prefix, id_, node.resources)
-            link = self.links[name] = Link(name, node, self._identity, holds)
+            link = self.links[name] = self._link(name, node)
             self._tasks[link] = self._chores.start(self._attend(link))
 
+    def _link(self, name: str, node: RayNode) -> Link:
+        return Link(name, node, self._identity, Holds(self.prefix, node.id, node.resources))
+
     async def _hold_what_is_free(self) -> None:
+        """Each node in a task of its own, lest a slow one delay the news of another's death."""
         links = [link for link in self.links.values() if link.description]
-        if not (
-            short := [link for link in links if link.outside != ({}, ()) or link.holds.missing()]
-        ):
-            return
-        available = await asyncio.to_thread(available_resources_per_node)
+        if short := [link for link in links if link.outside != ({}, ()) or link.holds.missing()]:
+            available = await asyncio.to_thread(available_resources_per_node)
+            for link in short:
+                self._chores.start(self._top_up(link, available.get(link.node.id, {})))
 
-        async def settle(link: Link) -> None:
-            if not link.holds.lock.locked():
-                async with link.holds.lock:
-                    with suppress(TimeoutError):
-                        await self.settle(link, available.get(link.node.id, {}))
-
-        await asyncio.gather(*map(settle, short))
+    async def _top_up(self, link: Link, available: dict[str, float]) -> None:
+        if not link.holds.lock.locked():
+            async with link.holds.lock:
+                with suppress(RayError, TimeoutError):
+                    await self.settle(link, available)
 
     def _manages(self, node: RayNode) -> bool:
         return CPU in node.resources and self._selector.items() <= node.labels.items()
@@ -189,22 +207,30 @@ class Membership:
             return None
         known = self._known.node_types[node.type]
         mig = {name: count for name, count in known.custom.items() if name.startswith("mig-")}
-        return Description("", "", known.gpu_model, known.gpu_memory, known.disk, mig=mig)
+        return Description(
+            "", "", known.gpu, known.gpu_model, known.gpu_memory, known.disk, mig=mig
+        )
+
+
+async def _living_nodes() -> dict[str, RayNode]:
+    rows = await asyncio.to_thread(ray.nodes)
+    return {row["NodeID"]: _node_of(row) for row in rows if row["Alive"]}
 
 
 def _node_of(row: dict[str, Any]) -> RayNode:
     host, stated = row["NodeManagerAddress"], row["NodeName"]
     name = re.sub(r"[^A-Za-z0-9._-]", "-", stated if stated != host else row["NodeManagerHostname"])
+    name = name.lstrip("._-")[:100] or row["NodeID"][:12]
     resources = {
         name: amount
         for name, amount in row["Resources"].items()
         if _NAME.fullmatch(name) and name not in _NOT_USED_UP and "_group_" not in name and amount
     }
-    return RayNode(row["NodeID"], name or host, host, resources, dict(row["Labels"]))
+    return RayNode(row["NodeID"], name, host, resources, dict(row["Labels"]))
 
 
-def _gpus_of(node: RayNode) -> int:
-    return min(MAX_GPUS_IN_NODE, int(node.resources.get(GPU, 0)))
+def _gpus_of(description: Description) -> int:
+    return min(MAX_GPUS_IN_NODE, description.gpus)
 
 
 def _room_of(resources: dict[str, float], rounded: Callable[[float], int]) -> dict[str, int]:
@@ -224,7 +250,7 @@ def _machine(node: RayNode, description: Description) -> Machine:
         rack=label("rack"),
         labels=node.labels,
         type=label("type"),
-        gpu=_gpus_of(node),
+        gpu=_gpus_of(description),
         gpu_model=description.gpu_model,
         gpu_memory=description.gpu_memory,
         size=(room["cpu"], room.get("memory", 0)),

@@ -14,6 +14,7 @@ NODE_ID = "ray.io/node-id"
 class Description:
     version: str
     identity: str  # Of the store that it works for.
+    gpus: int = 0  # Fewer than Ray counts, if some are missing or split by MIG.
     gpu_model: str = ""
     gpu_memory: int = 0
     disk: int = 0

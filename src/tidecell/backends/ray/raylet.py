@@ -28,15 +28,15 @@ def gpus_of(count: int) -> tuple[Gpus, dict[str, int]]:
     ids = listed.split(",")[:count] if listed else [str(gpu) for gpu in range(count)]
     os.environ[_VISIBLE] = ",".join(ids)
     gpus = find_gpus()
-    if not (gpus.devices or gpus.mig or gpus.fault):
-        numbers = tuple(int(each) if each.isdecimal() else i for i, each in enumerate(ids))
-        gpus = replace(pretend_gpus(count), devices=numbers)
+    # A UUID names a real device, which must not be taken for another.
+    if not (gpus.devices or gpus.mig or gpus.fault) and all(n.strip().isdecimal() for n in ids):
+        gpus = replace(pretend_gpus(count), devices=tuple(map(int, ids)))
     uuids = gpus.uuids or ("",) * len(gpus.devices)
     return gpus, {
         name: gpu
         for name in ids
         for gpu, (device, uuid) in enumerate(zip(gpus.devices, uuids, strict=True))
-        if name in (str(device), uuid[: len(name)])
+        if name.strip() == str(device) or (name and uuid.startswith(name.strip()))
     }
 
 

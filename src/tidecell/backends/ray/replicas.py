@@ -5,8 +5,10 @@ import json
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 from weakref import WeakValueDictionary
 
+import ray
 from ray.exceptions import RayError
 
 from tidecell.backends.archives import Archives
@@ -14,6 +16,7 @@ from tidecell.backends.chores import Chores
 from tidecell.backends.environment import ray_token, variables_of
 from tidecell.backends.protocol import Tell
 from tidecell.backends.ranks import Meeting
+from tidecell.backends.ray.copies import Copy
 from tidecell.backends.ray.links import GoneError, Link
 from tidecell.backends.ray.protocol import Errand, News
 from tidecell.messages.actions import Launch, Stop
@@ -28,12 +31,12 @@ _Place = tuple[str, int, str]  # A role, an index and a node.
 
 @dataclass(slots=True, eq=False)
 class _Attempt:
-    workload: int
     node: str
+    copy: Copy
     is_sent: bool  # Its node must know it.
     sending: asyncio.Task[None] | None = None
     told: Started | Exited | None = None
-    copied: int = 0  # Bytes of its log.
+    is_wanted: bool = True
 
 
 class Replicas:
@@ -58,6 +61,8 @@ class Replicas:
         self._on: dict[str, set[str]] = {}
         self._places: dict[int, list[_Place]] = {}  # Of each job's gang.
         self._numbering = WeakValueDictionary[int, asyncio.Lock]()
+        self._delivering = WeakValueDictionary[tuple[Link, str], asyncio.Lock]()
+        self._parcels = WeakValueDictionary[str, asyncio.Task[Any]]()
 
     def home(self, workload: int) -> Path:
         return self._folder / "jobs" / str(workload)
@@ -66,10 +71,8 @@ class Replicas:
         workload = record.member.service if record.member else record.id
         for each in record.replicas:
             if each.attempt and each.attempt not in self.attempts:
-                attempt = _Attempt(workload, each.node, is_sent=each.phase is Phase.RUNNING)
-                with suppress(OSError, ValueError):
-                    attempt.copied = int(self._cursor(each.attempt, attempt).read_text())
-                self.attempts[each.attempt] = attempt
+                copy = Copy(self.home(workload) / "log", each.attempt)
+                self.attempts[each.attempt] = _Attempt(each.node, copy, each.phase is Phase.RUNNING)
                 self._on.setdefault(each.node, set()).add(each.attempt)
         self._places.pop(record.id, None)
         gang = [(r.role, r.index, r.node) for r in record.replicas if not r.outcome]
@@ -86,7 +89,7 @@ class Replicas:
 
     def stop(self, stop: Stop) -> None:
         if attempt := self.attempts.get(stop.attempt):
-            self._chores.start(self._ask(attempt, "stop", stop.attempt, stop.grace))
+            self._chores.start(self._end(attempt, "stop", stop.attempt, stop.grace))
         else:
             self._tell(Exited(stop.attempt, Cause.STOPPED, None))
 
@@ -100,15 +103,15 @@ class Replicas:
     def release(self, name: str) -> None:
         if attempt := self.attempts.pop(name, None):
             self._on[attempt.node].discard(name)
-            self._cursor(name, attempt).unlink(missing_ok=True)
-            self._chores.start(self._ask(attempt, "release", name))
+            attempt.copy.close()
+            self._chores.start(self._end(attempt, "release", name))
             self._meetings.keep_for(self.attempts)
 
     async def hear_from(self, link: Link, known: tuple[float, int]) -> News:
         own = {name: self.attempts[name] for name in self._on.get(link.name, ())}
         # Only what was sent before the question must be in the answer.
         expected = {name for name, attempt in own.items() if attempt.is_sent}
-        offsets = {name: attempt.copied for name, attempt in own.items()}
+        offsets = {name: attempt.copy.offset for name, attempt in own.items()}
         news: News = await link.try_call("news", known, offsets)
         for name, state in news.attempts.items():
             attempt = self.attempts.get(name)
@@ -116,10 +119,7 @@ class Replicas:
                 await link.try_call("release", name)
                 continue
             if data := news.output.get(name):
-                logs.append(self.home(attempt.workload) / "log", data)
-                attempt.copied += len(data)
-                with suppress(OSError):
-                    self._cursor(name, attempt).write_text(str(attempt.copied))
+                attempt.copy.append(data)
             if state:
                 self._note(attempt, state)
         for name in (expected - news.attempts.keys()) & self.attempts.keys():
@@ -139,19 +139,31 @@ class Replicas:
         gang: list[_Place],
     ) -> None:
         try:
-            link, digest = self._link(launch.node), launch.job.archive
+            link = self._link(launch.node)
             errand = await self._errand(link, launch, environment, gang)
-            archive = await asyncio.to_thread(self._archives.read, digest) if digest else None
-            await link.call("launch", errand, archive)
-            attempt.is_sent = True
+            if launch.job.archive:
+                await self._deliver(link, launch.job.archive)
+            if attempt.is_wanted:
+                await link.call("launch", errand)
+                attempt.is_sent = True
         except GoneError:
             self._note(attempt, Exited(launch.attempt, Cause.LOST, None))
-        except (OSError, RayError) as error:
+        except Exception as error:  # Else it would keep its place for ever.
             label, log = f"{launch.label} {launch.replica}", self.home(launch.workload) / "log"
             logs.note(log, label, f"cannot launch it: {error}")
             is_nodes = isinstance(error, RayError)
             ending = (Cause.NODE_FAULT, None) if is_nodes else (Cause.EXITED, 126)
             self._note(attempt, Exited(launch.attempt, *ending))
+
+    async def _deliver(self, link: Link, digest: str) -> None:
+        """It is read once for all the nodes that want it now, and sent once to each."""
+        lock = self._delivering.setdefault((link, digest), asyncio.Lock())
+        async with lock:
+            if not await link.call("has_archive", digest):
+                if not (parcel := self._parcels.get(digest)):
+                    putting = asyncio.to_thread(lambda: ray.put(self._archives.read(digest)))
+                    parcel = self._parcels[digest] = asyncio.create_task(putting)
+                await link.call("keep_archive", digest, await parcel)
 
     async def _errand(
         self, link: Link, launch: Launch, environment: dict[str, str] | None, gang: list[_Place]
@@ -195,7 +207,8 @@ class Replicas:
                 file.write_text(json.dumps({key: kept[key] for key in keys.values()}))
         return {place: kept[key] for place, key in keys.items()}
 
-    async def _ask(self, attempt: _Attempt, method: str, *arguments: object) -> None:
+    async def _end(self, attempt: _Attempt, method: str, *arguments: object) -> None:
+        attempt.is_wanted = False
         if attempt.sending:
             await asyncio.wait([attempt.sending])
         with suppress(GoneError):  # Then the core is told that the node is lost.
@@ -206,6 +219,3 @@ class Replicas:
         if node not in self._links:
             raise GoneError
         return self._links[node]
-
-    def _cursor(self, name: str, attempt: _Attempt) -> Path:
-        return self.home(attempt.workload) / f"copied-{name}"

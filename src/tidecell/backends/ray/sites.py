@@ -9,6 +9,7 @@ from typing import Any
 
 import ray
 
+from tidecell.backends.archives import Archives
 from tidecell.backends.ray.protocol import NODE_ID, Errand
 from tidecell.messages.actions import Launch
 from tidecell.node import logs
@@ -20,10 +21,12 @@ _FROM_AN_ENVIRONMENT = (*_PATHS, "VIRTUAL_ENV", "CONDA_PREFIX", "CONDA_DEFAULT_E
 
 
 class Sites:
-    def __init__(self, folder: Path, identity: str, host: str) -> None:
+    def __init__(self, folder: Path, identity: str, host: str, archives: Archives) -> None:
         self._folder = folder
         self._identity = identity
         self._host = host
+        self._archives = archives
+        self._unpacking: dict[str, asyncio.Task[None]] = {}
         self._keepers: dict[str, Any] = {}
         for name in ("logs", "work"):
             (folder / name).mkdir(exist_ok=True)
@@ -34,14 +37,16 @@ class Sites:
     def note(self, launch: Launch, text: str) -> None:
         logs.note(self.log_of(launch.attempt), f"{launch.label} {launch.replica}", text)
 
-    async def prepare(self, errand: Errand, archive: bytes | None) -> Site:
+    async def prepare(self, errand: Errand) -> Site:
         launch, variables = errand.launch, dict(errand.variables)
         job, workdir = launch.job, launch.job.workdir
         # The submitter's own programs may not be on this node.
         variables["PATH"] = _joined(variables.get("PATH"), os.environ.get("PATH"))
-        if archive is not None:
+        if job.archive:
             workdir = str(self._folder / "work" / launch.attempt)
-            await asyncio.to_thread(unpack, archive, Path(workdir))
+            unpacking = asyncio.to_thread(self._unpack, job.archive, Path(workdir))
+            task = self._unpacking[launch.attempt] = asyncio.create_task(unpacking)
+            await asyncio.shield(task)
         if job.runtime_env:
             found, folder = await self._runtime_env(launch)
             variables |= {
@@ -64,6 +69,9 @@ class Sites:
 
     async def release(self, attempt: str) -> None:
         self._keepers.pop(attempt, None)
+        # A thread cannot be cancelled, and would leave its folder behind.
+        if task := self._unpacking.pop(attempt, None):
+            await asyncio.gather(task, return_exceptions=True)
         self.log_of(attempt).unlink(missing_ok=True)
         if (workdir := self._folder / "work" / attempt).exists():
             await asyncio.to_thread(shutil.rmtree, workdir, True)
@@ -75,6 +83,9 @@ class Sites:
         for path in (self._folder / "logs").iterdir():
             if path.name not in kept:
                 path.unlink()
+
+    def _unpack(self, digest: str, target: Path) -> None:
+        unpack(self._archives.read(digest), target)
 
     def _mark(self, launch: Launch, home: Path, is_shared: bool) -> None:
         """Each start leaves a mark, by which the next can tell whether it sees the same folder."""

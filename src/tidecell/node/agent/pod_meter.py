@@ -60,11 +60,11 @@ class PodMeter:
         pids = [pid for own in members.values() for pid in own]
         totals, witness = self._totals(group, pids), None
         if pids and (namespace := network.namespace_of(pids[0])):
-            if namespace != network.namespace_of(_INIT):
-                if (carried := network.pod_bytes(pids[0])) is not None:
-                    totals["network"] = carried
-            elif namespace == network.namespace_of(os.getpid()):
+            if namespace == network.namespace_of(os.getpid()):
                 witness = pids[0]
+            elif namespace != network.namespace_of(_INIT):
+                carried = network.pod_bytes(pids[0])
+                totals |= {} if carried is None else {"network": carried}
         memory, folder = None, self._tree.folder(group, "memory")
         counted = (folder / "memory.stat").exists()
         own = [*filter(None, map(processes.process_of, pids if pod.online or not counted else ()))]

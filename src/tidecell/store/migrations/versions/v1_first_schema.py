@@ -42,6 +42,7 @@ def upgrade() -> None:
         sa.Column("time", sa.Double, nullable=False),
         sa.Column("type", sa.Text, nullable=False),
         sa.Column("workload", sa.BigInteger),
+        sa.Column("tenant", sa.Text),
         sa.Column("body", sa.Text, nullable=False),
     )
     op.create_index("events_by_workload", "events", ["workload", "id"])
@@ -69,4 +70,35 @@ def upgrade() -> None:
         sa.Column("time", sa.Double, primary_key=True),
         *(sa.Column(name, sa.Double) for name in ("load", "forecast", "capacity", "p99")),
         *(sa.Column(name, sa.Integer) for name in ("wanted", "booked", "running", "ready")),
+    )
+    words = ("name", "tenant", "priority", "gpu_model", "loses")
+    amounts = ("gpu", "gpu_memory", "cpu", "memory", "image", "dataset_cache", "traffic")
+    op.create_table(
+        "uses",
+        sa.Column("kind", sa.Text, primary_key=True),
+        sa.Column("attempt", sa.Text, primary_key=True),
+        sa.Column("start", sa.BigInteger, primary_key=True),
+        sa.Column("end", sa.BigInteger),
+        sa.Column("credited_at", sa.BigInteger),
+        sa.Column("workload", sa.BigInteger, nullable=False),
+        *(sa.Column(name, sa.Text, nullable=False) for name in words),
+        sa.Column("on_loan", sa.Boolean, nullable=False),
+        *(sa.Column(name, sa.Double, nullable=False) for name in amounts),
+    )
+    op.create_index("uses_by_end", "uses", ["kind", "end"])
+    op.create_table(
+        "marks",
+        sa.Column("time", sa.Double, nullable=False),
+        *(sa.Column(name, sa.Text, nullable=False) for name in ("kind", "tenant", "priority")),
+        sa.Column("value", sa.Double, nullable=False),
+    )
+    op.create_index("marks_by_time", "marks", ["kind", "time"])
+    op.create_table(
+        "audit",
+        sa.Column("id", sa.BigInteger().with_variant(sa.Integer, "sqlite"), primary_key=True),
+        sa.Column("time", sa.Double, nullable=False),
+        *(
+            sa.Column(name, sa.Text, nullable=False)
+            for name in ("user", "action", "target", "detail")
+        ),
     )

@@ -1,0 +1,43 @@
+"""Copying an attempt's output into its workload's log once, wherever the server is killed."""
+
+from contextlib import suppress
+from pathlib import Path
+
+from tidecell.node import logs
+
+_WIDTH = 64
+
+
+class Copy:
+    """A cursor says how far it was, how far it is about to be, and the log's size by then."""
+
+    def __init__(self, log: Path, attempt: str) -> None:
+        self.offset = 0  # In the node's file.
+        self._log = log
+        self._cursor = log.with_name(f"copied-{attempt}")
+        with suppress(OSError, ValueError):
+            before, after, size = map(int, self._cursor.read_text().split())
+            self.offset = after if self._size() >= size else before
+            self._note(self.offset, 0)  # Others are about to add to the log.
+
+    def append(self, entries: bytes) -> None:
+        self._note(self.offset + len(entries), self._size() + len(entries))
+        logs.append(self._log, entries)
+        self.offset += len(entries)
+
+    def close(self) -> None:
+        with suppress(OSError):
+            self._cursor.unlink()
+
+    def _size(self) -> int:
+        try:
+            return self._log.stat().st_size
+        except OSError:
+            return 0
+
+    def _note(self, after: int, size: int) -> None:
+        with suppress(OSError):
+            self._cursor.parent.mkdir(parents=True, exist_ok=True)
+            self._cursor.touch()
+            with self._cursor.open("r+") as file:  # In place, so that it is never emptied.
+                file.write(f"{self.offset} {after} {size}".ljust(_WIDTH))

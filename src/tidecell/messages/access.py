@@ -1,0 +1,60 @@
+"""Who may do what, and the record of who did."""
+
+from dataclasses import dataclass, field
+from enum import StrEnum
+
+from tidecell.specs.base import Priority
+from tidecell.specs.tenants import is_within
+
+
+class UserRole(StrEnum):
+    """Each may do all that those before it may."""
+
+    VIEWER = "viewer"
+    MEMBER = "member"
+    TENANT_ADMIN = "tenant-admin"
+    ADMIN = "admin"
+
+
+@dataclass(slots=True, frozen=True)
+class User:
+    name: str
+    role: UserRole
+    tenant: str = ""  # The top of its subtree; empty for the whole cluster.
+    account: str | None = None  # The Unix account that its processes run as.
+    max_priority: Priority = "P0"
+
+    def covers(self, tenant: str) -> bool:
+        return is_within(tenant, self.tenant)
+
+    def is_at_least(self, role: UserRole) -> bool:
+        return list(UserRole).index(self.role) >= list(UserRole).index(role)
+
+
+# Whoever can read the state folder. No other user can have this name.
+OWNER = User("(owner)", UserRole.ADMIN)
+
+
+@dataclass(slots=True, frozen=True)
+class Token:
+    id: str
+    user: str
+    created_at: float
+    expires_at: float | None
+
+
+@dataclass(slots=True, frozen=True)
+class Access:
+    users: dict[str, User] = field(default_factory=dict)
+    tokens: dict[str, Token] = field(default_factory=dict)  # By the SHA-256 of each.
+
+
+@dataclass(slots=True, frozen=True)
+class Deed:
+    """One entry of the audit log."""
+
+    time: float
+    user: str
+    action: str
+    target: str
+    detail: str = ""

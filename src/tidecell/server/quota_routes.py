@@ -1,0 +1,102 @@
+"""The routes for quota requests. One is made by applying its document."""
+
+import time
+from typing import Annotated
+
+from fastapi import APIRouter, Depends, Query
+from pydantic import BaseModel, Field
+
+from tidecell.messages.governance import RequestRecord, RequestState
+from tidecell.server import quotas
+from tidecell.server.models import Assessment, Page, RequestBody
+from tidecell.server.parameters import Paging, TheWriter
+from tidecell.server.rules import TheUser
+from tidecell.specs import QuotaRequest
+
+router = APIRouter(tags=["quota requests"])
+
+
+class Verdict(RequestBody):
+    note: Annotated[str, Field(max_length=2000)] = ""
+
+
+class RequestView(BaseModel):
+    name: str
+    tenant: str
+    state: RequestState
+    asked_by: str
+    asked_at: float
+    decided_by: str | None
+    note: str
+    start: float | None
+    end: float | None
+    fault: str = Field(description="Why it could not begin or expire when it should have.")
+    spec: QuotaRequest
+
+
+async def _reference(
+    request: str, tenant: Annotated[str | None, Query(description="Whose name it is.")] = None
+) -> str:
+    return f"{tenant}/{request}" if tenant else request
+
+
+Reference = Annotated[str, Depends(_reference)]
+
+
+@router.get("/quota-requests")
+async def list_requests(writer: TheWriter, user: TheUser, paging: Paging) -> Page[RequestView]:
+    records = writer.governance.requests.values()
+    return paging.slice_of(
+        [request_view(each) for each in records if user.covers(each.request.tenant)]
+    )
+
+
+@router.get("/quota-requests/{request}")
+async def get_request(writer: TheWriter, user: TheUser, reference: Reference) -> RequestView:
+    return request_view(quotas.find_request(writer.governance, reference, user))
+
+
+@router.get("/quota-requests/{request}/assessment")
+async def assess_request(writer: TheWriter, user: TheUser, reference: Reference) -> Assessment:
+    """Whether it fits beside the other grants of its period, and who would be affected."""
+    record = quotas.find_request(writer.governance, reference, user)
+    quotas.check_judge(user, record.request, writer.core.configuration)
+    return quotas.assess(writer.core, writer.governance, record, time.time())
+
+
+@router.post("/quota-requests/{request}/approve")
+async def approve_request(
+    writer: TheWriter, user: TheUser, reference: Reference, verdict: Verdict
+) -> RequestView:
+    """Refused if it does not fit. It then begins and expires by itself."""
+    return request_view(
+        await writer.perform(
+            lambda batch: quotas.decide(batch, reference, user, True, verdict.note), leads=True
+        )
+    )
+
+
+@router.post("/quota-requests/{request}/refuse")
+async def refuse_request(
+    writer: TheWriter, user: TheUser, reference: Reference, verdict: Verdict
+) -> RequestView:
+    return request_view(
+        await writer.perform(
+            lambda batch: quotas.decide(batch, reference, user, False, verdict.note)
+        )
+    )
+
+
+@router.delete("/quota-requests/{request}")
+async def delete_request(writer: TheWriter, user: TheUser, reference: Reference) -> RequestView:
+    """Withdraw it. If it is in force, that ends at once."""
+    return request_view(await writer.perform(lambda batch: quotas.withdraw(batch, reference, user)))
+
+
+def request_view(record: RequestRecord) -> RequestView:
+    own = ("state", "asked_by", "asked_at", "decided_by", "note", "fault")
+    request = record.request
+    start = record.start or (request.start and request.start.timestamp())
+    fields = {key: getattr(record, key) for key in own}
+    fields |= {"start": start, "end": start and start + request.duration}
+    return RequestView(name=request.name, tenant=request.tenant, spec=request, **fields)

@@ -1,0 +1,158 @@
+"""The routes for users, their tokens, and the audit log."""
+
+import pwd
+import time
+from contextlib import suppress
+from dataclasses import asdict
+from typing import Annotated
+
+from fastapi import APIRouter, Request
+from pydantic import BaseModel, Field
+
+from tidecell.messages.access import Token, User, UserRole
+from tidecell.server import users
+from tidecell.server.batch import Batch
+from tidecell.server.models import Page, RequestBody
+from tidecell.server.parameters import Paging, TheWriter
+from tidecell.server.rules import TheUser
+from tidecell.specs.base import Name, Priority, TenantName
+from tidecell.specs.quantities import Seconds
+
+router = APIRouter(tags=["access"])
+
+
+class UserRequest(RequestBody):
+    role: UserRole = UserRole.MEMBER
+    tenant: TenantName | None = Field(
+        None, description="By default, a member gets one of their name."
+    )
+    account: Annotated[str, Field(max_length=256)] | None = Field(
+        None,
+        description="By default the Unix account of their name, if there is one. Empty is none.",
+    )
+    max_priority: Priority | None = Field(None, description="By default P2 for a member, else P0.")
+
+
+class UserView(BaseModel):
+    name: str
+    role: UserRole
+    tenant: str = Field(description="Empty for the whole cluster.")
+    account: str | None
+    max_priority: Priority
+
+    @property
+    def audited(self) -> str:
+        return ", ".join(f"{key} {value}" for key, value in self if value)
+
+
+class SelfView(UserView):
+    token: str | None = Field(description="The id of the token that asked.")
+
+
+class TokenRequest(RequestBody):
+    user: Name | None = Field(None, description="By default, whoever asks.")
+    expires: Annotated[Seconds, Field(gt=0)] | None = Field(None, description="From now.")
+
+
+class TokenView(BaseModel):
+    id: str
+    user: str
+    created_at: float
+    expires_at: float | None
+
+    @property
+    def audited(self) -> str:
+        return f"token {self.id} of {self.user}"
+
+
+class NewToken(TokenView):
+    token: str = Field(description="It is never shown again.")
+
+
+class DeedView(BaseModel):
+    id: int
+    time: float
+    user: str
+    action: str
+    target: str
+    detail: str
+
+
+@router.get("/self")
+async def get_self(user: TheUser, request: Request) -> SelfView:
+    token = _token_of(request)
+    return SelfView(**asdict(user), token=token.id if token else None)
+
+
+@router.get("/users")
+async def list_users(writer: TheWriter, user: TheUser, paging: Paging) -> Page[UserView]:
+    every = (each for _, each in sorted(writer.access.users.items()))
+    return paging.slice_of([UserView(**asdict(u)) for u in every if user.covers(u.tenant)])
+
+
+@router.put("/users/{name}")
+async def put_user(writer: TheWriter, user: TheUser, name: Name, request: UserRequest) -> UserView:
+    """Add a user, or replace what is known of one. Their tenant is declared if it is new."""
+    is_member, account = request.role is UserRole.MEMBER, request.account
+    if account is None and user.role is UserRole.ADMIN:
+        with suppress(KeyError):
+            account = pwd.getpwnam(name).pw_name
+    own = "/".join(filter(None, (user.tenant, name))) if is_member else user.tenant
+    most = request.max_priority or max("P2" if is_member else "P0", user.max_priority)
+    new = User(name, request.role, request.tenant or own, account or None, most)
+
+    def step(batch: Batch) -> UserView:
+        users.put_user(batch, new, user)
+        return UserView(**asdict(new))
+
+    return await writer.perform(step)
+
+
+@router.delete("/users/{name}")
+async def delete_user(writer: TheWriter, user: TheUser, name: str) -> UserView:
+    """Their tokens go too. Their work goes on."""
+    found = users.find_user(writer.access, name, user)
+    await writer.perform(lambda batch: users.remove_user(batch, name, user))
+    return UserView(**asdict(found))
+
+
+@router.get("/tokens")
+async def list_tokens(writer: TheWriter, user: TheUser, paging: Paging) -> Page[TokenView]:
+    found = users.tokens_for(writer.access, user, time.time())
+    return paging.slice_of([TokenView(**asdict(each)) for each in found])
+
+
+@router.post("/tokens")
+async def create_token(
+    writer: TheWriter, user: TheUser, asked: TokenRequest, request: Request
+) -> NewToken:
+    """One that is made with a token that expires lasts no longer than that."""
+    parent = _token_of(request)
+
+    def step(batch: Batch) -> NewToken:
+        holder = users.find_user(batch.access, asked.user, user) if asked.user else user
+        left = parent.expires_at - batch.now if parent and parent.expires_at else None
+        lifetime = min(filter(None, (asked.expires, left)), default=None)
+        secret, token = users.issue_token(batch, holder, lifetime)
+        return NewToken(**asdict(token), token=secret)
+
+    return await writer.perform(step)
+
+
+@router.delete("/tokens/{token}")
+async def revoke_token(writer: TheWriter, user: TheUser, token: str) -> TokenView:
+    return await writer.perform(
+        lambda batch: TokenView(**asdict(users.revoke_token(batch, token, user)))
+    )
+
+
+@router.get("/audit")
+def list_audit(writer: TheWriter, paging: Paging) -> Page[DeedView]:
+    """Every change that anyone has asked for, oldest first."""
+    found = writer.store.deeds(paging.cursor, paging.limit + 1)
+    return paging.page_of([DeedView(id=id_, **asdict(d)) for id_, d in found], lambda d: d.id)
+
+
+def _token_of(request: Request) -> Token | None:
+    found: Token | None = request.app.state.writer.access.tokens.get(request.scope["digest"])
+    return found

@@ -1,0 +1,111 @@
+"""The writer's steps for users and their tokens."""
+
+import pwd
+import secrets
+from dataclasses import replace
+from hashlib import sha256
+
+from tidecell.messages.access import OWNER, Access, Token, User, UserRole
+from tidecell.messages.inputs import Apply
+from tidecell.messages.reasons import ForbiddenError, Reason, RefusedError
+from tidecell.server.batch import Batch
+from tidecell.specs import InputError, Tenant
+from tidecell.specs.errors import quote, suggest
+
+_MOST_TOKENS = 200  # For each user.
+
+
+def digest_of(token: str) -> str:
+    return sha256(token.encode(errors="replace")).hexdigest()
+
+
+def bearer_of(digest: str, access: Access, now: float) -> User | None:
+    token = access.tokens.get(digest)
+    return access.users.get(token.user) if token and _is_live(token, now) else None
+
+
+def manages(manager: User, user: User) -> bool:
+    """Whoever could issue a token for someone has all that someone's rights."""
+    if manager.role is UserRole.ADMIN:
+        return True
+    is_within = bool(user.tenant) and manager.covers(user.tenant)
+    is_lesser = user.max_priority >= manager.max_priority and not user.account
+    return manager.role is UserRole.TENANT_ADMIN and is_within and is_lesser
+
+
+def find_user(access: Access, name: str, asker: User) -> User:
+    seen = {n: user for n, user in access.users.items() if user == asker or manages(asker, user)}
+    if name not in seen:
+        raise RefusedError(
+            Reason("not_found", f"there is no user {quote(name)}{suggest(name, seen)}")
+        )
+    return seen[name]
+
+
+def put_user(batch: Batch, user: User, manager: User) -> None:
+    users = batch.access.users
+    if not all(manages(manager, each) for each in (user, users.get(user.name, user))):
+        raise ForbiddenError(
+            f"{manager.name} manages only users within {manager.tenant} who have no account "
+            f"and no priority above {manager.max_priority}"
+        )
+    if user.role is UserRole.ADMIN and user.tenant:
+        raise InputError("an admin has the whole cluster; for a subtree, the role is tenant-admin")
+    if user.role in (UserRole.MEMBER, UserRole.TENANT_ADMIN) and not user.tenant:
+        raise InputError(f"a {user.role} needs a tenant")
+    if user.account:
+        _check_account(user, batch.access)
+    configuration = batch.configuration
+    if user.tenant and user.tenant not in configuration.tenant_names():
+        batch.accept(Apply(configuration=configuration.applying([Tenant(name=user.tenant)])))
+    batch.access = replace(batch.access, users=users | {user.name: user})
+
+
+def remove_user(batch: Batch, name: str, manager: User) -> None:
+    """Their work goes on, and their tenant stays."""
+    if not manages(manager, find_user(batch.access, name, manager)):
+        raise ForbiddenError(f"{manager.name} may not remove {name}")
+    users = {each: user for each, user in batch.access.users.items() if each != name}
+    batch.access = Access(users, {k: t for k, t in batch.access.tokens.items() if t.user != name})
+
+
+def issue_token(batch: Batch, user: User, lifetime: float | None) -> tuple[str, Token]:
+    if user is OWNER:
+        raise InputError("the state folder's token is no user's; name a user")
+    tokens = {key: each for key, each in batch.access.tokens.items() if _is_live(each, batch.now)}
+    if sum(each.user == user.name for each in tokens.values()) >= _MOST_TOKENS:
+        raise InputError(f"{user.name} has {_MOST_TOKENS} tokens already; revoke some")
+    secret = f"tc_{secrets.token_urlsafe(32)}"
+    token = Token(secrets.token_hex(4), user.name, batch.now, lifetime and batch.now + lifetime)
+    batch.access = replace(batch.access, tokens=tokens | {digest_of(secret): token})
+    return secret, token
+
+
+def tokens_for(access: Access, asker: User, now: float) -> list[Token]:
+    live = (each for each in access.tokens.values() if _is_live(each, now))
+    return [t for t in live if t.user == asker.name or manages(asker, access.users[t.user])]
+
+
+def revoke_token(batch: Batch, id_: str, asker: User) -> Token:
+    found = next((t for t in tokens_for(batch.access, asker, batch.now) if t.id == id_), None)
+    if not found:
+        raise RefusedError(Reason("not_found", f"there is no token {quote(id_)}"))
+    kept = {key: each for key, each in batch.access.tokens.items() if each is not found}
+    batch.access = replace(batch.access, tokens=kept)
+    return found
+
+
+def _is_live(token: Token, now: float) -> bool:
+    return token.expires_at is None or now < token.expires_at
+
+
+def _check_account(user: User, access: Access) -> None:
+    try:
+        uid = pwd.getpwnam(user.account or "").pw_uid
+    except (KeyError, ValueError):
+        raise InputError(f"this machine has no account {quote(user.account)}") from None
+    if not uid and user.role is not UserRole.ADMIN:
+        raise InputError("only an admin's work may run as root")
+    for other in access.users.values():
+        if other.account == user.account and other.name != user.name:
+            raise InputError(f"the account {user.account} is that of the user {other.name}")

@@ -1,0 +1,79 @@
+from decimal import Decimal
+
+import pytest
+
+from tidecell.ledger.bills import bill_for
+from tidecell.ledger.meter import Meter
+from tidecell.ledger.records import Remembered
+from tidecell.ledger.weekly import week_of
+from tidecell.messages.events import StayBegan, StayEnded
+from tidecell.messages.metering import Query
+from tidecell.messages.signals import GpuSignals, NodeSignals, ReplicaSignals
+from tidecell.messages.states import Outcome
+from tidecell.reports.weekly import render_week
+from tidecell.specs import Configuration, Prices, Settings
+from tidecell.store import Commit, Store, sqlite_at
+
+GI, DAY = 2**30, 86400
+PRICES = [
+    Prices(cpu=1, image="0.5", dataset_cache="0.01", traffic="0.1"),
+    Prices(name="later", since="1970-01-02 06:00", cpu=2),
+]
+CONFIGURATION = Configuration().applying([*PRICES, Settings(sample_every=30)])
+
+
+def metered(cpu_at, hours, outcome=Outcome.SUCCEEDED, **fields):
+    """One replica of a GPU, 4 CPUs and 8Gi, from noon on the first day."""
+    meter, start = Meter(), DAY // 2
+    who = {"tenant": "lab", "name": "<script>", "priority": "P2"} | fields
+    sizes = 1000, 24 * GI, 4000, 8 * GI
+    meter.record(
+        StayBegan(start, 1, "a", "main", 0, "n", (0,), *sizes, False, **who), CONFIGURATION
+    )
+    for now in range(start + 30, start + 3600 * hours + 1, 30):
+        replica = ReplicaSignals("a", cpu=cpu_at(now), memory=GI, network=GI / 3600)
+        signals = NodeSignals("n", replicas=[replica], gpus=[GpuSignals(0, busy=0.1)])
+        meter.sampled(now, signals, {"a": (0,)}, CONFIGURATION)
+    meter.record(StayEnded(now, 1, "a", outcome, 0), CONFIGURATION)
+    return Remembered(*meter.take())
+
+
+def lines_of(records):
+    [tenant] = bill_for(records, PRICES, Query((), 0, 3 * DAY, 3 * DAY)).tenants
+    return {line.item: (float(line.quantity), line.amount) for line in tenant.lines}
+
+
+def test_each_sample_is_billed_at_the_greater_of_request_and_use_from_a_few_rows(tmp_path):
+    records = metered(lambda now: 6 if now % 60 else 1, hours=24)
+    # Half the time 4 CPUs and half 6, for 18 hours at one price and 6 at the next.
+    assert lines_of(records)["cpu"] == (120, 5 * 18 + 5 * 6 * 2)
+    assert lines_of(records)["memory"][0] == 8 * 24
+    assert len(records._uses) == 10
+
+    store = Store(sqlite_at(tmp_path / "db"))
+    store.commit(Commit(uses=records._uses))
+    assert lines_of(store) == lines_of(records)
+    store.close()
+
+
+def test_extras_are_priced():
+    lines = lines_of(metered(lambda _: 1, hours=2, has_image=True, dataset_bytes=50 * GI))
+    assert [lines[item] for item in ("image", "dataset_cache", "traffic")] == [
+        (2, Decimal("1.00")),
+        (100, Decimal("1.00")),
+        (2, Decimal("0.20")),
+    ]
+
+
+@pytest.mark.parametrize(("loses", "hours"), [("all", 2), ("some", 1 / 6), ("nothing", 0)])
+def test_an_eviction_is_credited_with_what_it_lost(loses, hours):
+    lines = lines_of(metered(lambda _: 1, 2, Outcome.PREEMPTED, loses=loses))
+    assert lines.get("eviction credit", (0,))[0] == pytest.approx(hours, abs=1e-6)
+
+
+def test_the_weekly_report_suggests_a_size_and_keeps_a_name_as_text():
+    week = week_of(metered(lambda _: 1, hours=10), PRICES, "lab", 7 * DAY, 7 * DAY)
+    [idler] = week.idlers
+    assert idler.suggestion == "gpu: 0.15 (from 1), cpu: 1.5 (from 4), memory: 1.5Gi (from 8Gi)"
+    assert week.idle.gpu == pytest.approx(9)
+    assert "lab/&lt;script&gt; (1)" in render_week(week)

@@ -1,0 +1,39 @@
+"""The parts that need no running Ray."""
+
+import pytest
+
+from tidecell.backends.ray import raylet
+from tidecell.backends.ray.copies import Copy
+from tidecell.node import logs
+from tidecell.node.gpus import Gpus
+
+CARDS = Gpus(devices=(1, 3), uuids=("GPU-aa11", "GPU-bb33"))
+
+
+def test_output_is_copied_once_wherever_the_server_is_killed(tmp_path, monkeypatch):
+    log = tmp_path / "job/log"
+    Copy(log, "1.1").append(b"first\n")
+    with monkeypatch.context() as killed:
+        killed.setattr(logs, "append", lambda *_: None)
+        Copy(log, "1.1").append(b"never written\n")
+    assert Copy(log, "1.1").offset == 6
+    Copy(log, "1.2").append(b"a long line of another replica's\n")
+    assert (Copy(log, "1.1").offset, Copy(log, "1.2").offset) == (6, 33)
+
+
+@pytest.mark.parametrize(
+    ("listed", "found", "numbers"),
+    [
+        ("3,1,0", CARDS, {"3": 1, "1": 0}),
+        ("GPU-bb, GPU-aa11", CARDS, {"GPU-bb": 1, " GPU-aa11": 0}),
+        ("MIG-cc,MIG-dd", Gpus(), {}),
+        (None, Gpus(fault="the driver does not answer"), {}),
+        (None, Gpus(), {"0": 0, "1": 1}),
+    ],
+)
+def test_rays_ids_stand_only_for_gpus_that_are_there(monkeypatch, listed, found, numbers):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+    monkeypatch.setattr(raylet, "environment", lambda: {"CUDA_VISIBLE_DEVICES": listed})
+    monkeypatch.setattr(raylet, "find_gpus", lambda: found)
+    gpus, ids = raylet.gpus_of(2)
+    assert (ids, len(gpus.devices)) == (numbers, len(numbers))

@@ -1,0 +1,90 @@
+import time
+from datetime import UTC, datetime
+
+import pytest
+
+from tests.live import eventually
+from tidecell import InputError
+
+TENANTS = """
+kind: Tenant
+name: lab
+guarantee: {cell: gpu, count: 2}
+---
+kind: Tenant
+name: lab/a
+limit: {gpu: 1}
+---
+kind: Tenant
+name: lab/b
+"""
+
+
+def request(live, name, tenant="lab/a", **fields):
+    document = {"kind": "QuotaRequest", "name": name, "tenant": tenant, "duration": "1h"} | fields
+    return live.write(str(document))
+
+
+def cells(count):
+    return {"cell": "gpu", "count": count}
+
+
+def standing(live):
+    [tenant] = [each for each in live.client.tenants() if each["name"] == "lab/a"]
+    return tenant["gpu_guaranteed"], tenant["gpu_limit"]
+
+
+def test_a_grant_is_assessed_begins_outlasts_a_restart_and_expires(live):
+    live.up().apply(TENANTS)
+    ann, lead = (
+        live.user("ann", tenant="lab/a"),
+        live.user("lead", role="tenant-admin", tenant="lab"),
+    )
+    live.submit("theirs", tenant="lab/b", gpu=1, replicas=2)
+    start = datetime.fromtimestamp(time.time() + 2, UTC).isoformat()
+    ann.apply(request(live, "more", guarantee=cells(2), limit={"gpu": 1}, start=start, duration=15))
+    assert standing(live) == (0, 1)
+    assert "lab/b/theirs (1) would go on loan" in live.cli("quota", "assess", "more").stdout
+    assert lead.grant("more", "enjoy")["decided_by"] == "lead"
+
+    eventually(lambda: standing(live) == (2, 2))
+    assert live.client.job("theirs")["replicas"][0]["on_loan"]
+    live.down()
+    live.up(live.write(TENANTS))
+    eventually(lambda: live.client.quota_request("more")["state"] == "expired")
+    assert standing(live) == (0, 1)
+    told = [each["message"].rpartition(" ")[2] for each in live.client.decisions()]
+    assert [w for w in told if w in ("approved", "active", "expired")] == [
+        "approved",
+        "active",
+        "expired",
+    ]
+
+
+def test_grants_of_one_period_must_fit_together(live):
+    live.up().apply(TENANTS)
+    for name, day in (("first", 1), ("clashing", 2), ("later", 3)):
+        when = {"start": f"2999-01-0{day}", "duration": "2d"}
+        live.client.apply(request(live, name, guarantee=cells(2), limit={"gpu": 3}, **when))
+    assert "is approved" in live.cli("quota", "approve", "first").stdout
+    assert "It does not fit" in live.cli("quota", "assess", "clashing").stdout
+    assert "does not fit" in live.cli("quota", "approve", "clashing", code=2).stderr
+    assert live.client.grant("later")["state"] == "approved"
+    live.cli("quota", "refuse", "clashing", "--note", "try March")
+    assert "try March" in live.cli("get", "quotarequests").stdout
+    with pytest.raises(InputError, match="already refused"):
+        live.client.grant("clashing")
+
+
+def test_nobody_judges_their_own_and_a_withdrawn_grant_ends(live):
+    live.up().apply(TENANTS)
+    own = live.user("own", role="tenant-admin", tenant="lab/a")
+    own.apply(request(live, "more", limit={"gpu": 1}))
+    with pytest.raises(InputError, match="only an admin above"):
+        own.grant("more")
+    with pytest.raises(InputError, match="no limit on cpu"):
+        own.apply(request(live, "odd", limit={"cpu": 1}))
+    live.client.grant("more")
+    assert standing(live) == (0, 2)
+    own.delete("quotarequest", "more")
+    assert standing(live) == (0, 1)
