@@ -16,7 +16,7 @@ START, END = at("2027-03-01"), at("2027-04-01")
 RATES = {"cpu": "0.04", "memory": "0.005", "priority": {"P0": "150%"}, "loan": "50%"}
 PRICES = [
     Prices(gpu={"a100": 2, "h100": 4}, **RATES),
-    Prices(name="later", since="2027-03-15", gpu={"a100": "1.8", "h100": "3.7"}, **RATES),
+    Prices(name="later", since="2027-03-15 09:30", gpu={"a100": "1.8", "h100": "3.7"}, **RATES),
 ]
 
 
@@ -42,8 +42,18 @@ def main():
         for first in range(0, STAYS, AT_ONCE):
             uses = [use for n in range(first, first + AT_ONCE) for use in uses_of(n, rng)]
             store.commit(Commit(uses=uses))
-        began = time.perf_counter()
-        bill = bill_for(store, PRICES, Query((), START, END, END))
-        took = time.perf_counter() - began
+            # As the server does every hour.
+            store.commit(Commit(days=store.sum_days(uses[-1].start)))
+        for what, query, target in (
+            ("by tenant", Query((), START, END, END), " (under 5)"),
+            (
+                "by workload, for a hundredth of them",
+                Query((), START, END, END, "t0/app0", True),
+                "",
+            ),
+        ):
+            began = time.perf_counter()
+            bill_for(store, PRICES, query)
+            took = time.perf_counter() - began
+            print(f"a month's bill over {STAYS:,} stays, {what}: {took:.1f} s{target}")
         store.close()
-    print(f"a month's bill of {STAYS:,} stays, {len(bill.tenants)} tenants: {took:.1f} s (under 5)")

@@ -1,3 +1,4 @@
+from dataclasses import replace
 from decimal import Decimal
 
 import pytest
@@ -53,6 +54,16 @@ def test_each_sample_is_billed_at_the_greater_of_request_and_use_from_a_few_rows
     store = Store(sqlite_at(tmp_path / "db"))
     store.commit(Commit(uses=records._uses))
     assert lines_of(store) == lines_of(records)
+    for before, count in ((DAY + 1, 4), (9 * DAY, 4), (9 * DAY, 0)):
+        days = store.sum_days(before)
+        assert len(days) == count
+        store.commit(Commit(days=days))
+        assert lines_of(store) == lines_of(records)
+
+    # The clock has gone back into a day that was summed.
+    late = replace(records._uses[0], attempt="b", start=0.0, end=3600.0)
+    store.commit(Commit(uses=[late]))
+    assert lines_of(store)["cpu"][0] == 124
     store.close()
 
 

@@ -49,6 +49,7 @@ class Governor:
             self._every(lambda _: 60.0, self._send_reports),
             self._every(lambda every: every * 2, self._trim_logs),
             self._every(lambda _: _HOUR, self._forget),
+            self._every(lambda _: _HOUR, self._sum_days),
         )
 
     async def _every(
@@ -160,6 +161,10 @@ class Governor:
                 trim(log, most)
 
         await asyncio.to_thread(trim_all)
+
+    async def _sum_days(self, _: Configuration) -> None:
+        if days := await asyncio.to_thread(self._writer.store.sum_days, time.time() - _HOUR):
+            await self._writer.perform(lambda batch: batch.commit.days.extend(days))
 
     async def _forget(self, configuration: Configuration) -> None:
         before, most = (

@@ -1,21 +1,56 @@
 """The rows of use and marks, and their sums."""
 
+from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 from sqlalchemy import ColumnElement, Connection, case, func, insert, or_, select
 
-from tidecell.messages.metering import Amounts, Holder, Mark, MarkKind, Query, Sum, Use
+from tidecell.messages.metering import Amounts, Holder, Mark, MarkKind, Query, Sum, Use, UseKind
 from tidecell.store.rows import replace_rows, within
-from tidecell.store.schema import marks, uses
+from tidecell.store.schema import days, marks, uses
 
 _KEY = ("kind", "attempt", "start")
+_GROUP = ("kind", "tenant", "priority", "gpu_model", "on_loan")
+_SUMMED: tuple[UseKind, ...] = ("held", "used", "over", "spare")
+_DAY = 86_400_000
 
 
 def write_metering(connection: Connection, changed: list[Use], new: list[Mark]) -> None:
     rows = [_row(use) for use in changed]
     replace_rows(connection, uses, [{name: row[name] for name in _KEY} for row in rows], rows)
+    # After the clock has gone back, a day that was summed may get more.
+    changes = (
+        u.end if u.kind == "held" and u.end else u.start for u in changed if u.kind != "lost"
+    )
+    if (first := min(changes, default=None)) is not None:
+        connection.execute(days.delete().where(days.c.day > _milliseconds(first) - _DAY))
     if new:
         connection.execute(insert(marks), [each._asdict() for each in new])
+
+
+def sum_days(connection: Connection, before: float) -> list[tuple[int, Sum]]:
+    """Those that were over by then, and have not been stored."""
+    first = _summed_until(connection) or connection.scalar(select(func.min(uses.c.start)))
+    last = _milliseconds(before) // _DAY * _DAY
+    return [
+        (day, each)
+        for day in range(last if first is None else first // _DAY * _DAY, last, _DAY)
+        for each in _sum_uses(connection, Query(_SUMMED, day / 1000, (day + _DAY) / 1000, before))
+    ]
+
+
+def write_days(connection: Connection, sums: list[tuple[int, Sum]]) -> None:
+    rows = [
+        {
+            "day": day,
+            **{name: getattr(s, name) for name in (*_GROUP, "span")},
+            **s.amounts._asdict(),
+        }
+        for day, s in sums
+    ]
+    if rows:
+        connection.execute(insert(days), rows)
 
 
 def read_unfinished(connection: Connection) -> list[Use]:
@@ -37,6 +72,26 @@ def read_unfinished(connection: Connection) -> list[Use]:
 
 
 def read_sums(connection: Connection, query: Query) -> list[Sum]:
+    """Several may be of one group."""
+    first = -(-_milliseconds(query.start) // _DAY) * _DAY
+    last = min(_milliseconds(min(query.end, query.now)) // _DAY * _DAY, _summed_until(connection))
+    if query.by_workload or "lost" in query.kinds or first >= last:
+        return _sum_uses(connection, query)
+    column = days.c
+    key = [column[name] for name in _GROUP]
+    totals = (func.sum(column[name]) for name in ("span", *Amounts._fields))
+    wanted = column.day >= first, column.day < last, column.kind.in_(query.kinds)
+    whole = select(*totals, *key).where(*wanted, within(column.tenant, query.tenant)).group_by(*key)
+    edges = replace(query, end=first / 1000), replace(query, start=last / 1000)
+    rest = (each for edge in edges if edge.start < edge.end for each in _sum_uses(connection, edge))
+    return [*map(_sum_of, connection.execute(whole)), *rest]
+
+
+def _summed_until(connection: Connection) -> int:
+    return connection.scalar(select(func.max(days.c.day) + _DAY)) or 0
+
+
+def _sum_uses(connection: Connection, query: Query) -> list[Sum]:
     column, (start, end, now) = uses.c, map(_milliseconds, (query.start, query.end, query.now))
     last = func.coalesce(column.end, now)
     span = case((last < end, last), else_=end) - case(
@@ -45,7 +100,7 @@ def read_sums(connection: Connection, query: Query) -> list[Sum]:
     own: tuple[ColumnElement[Any], ...] = (
         (column.workload, column.name) if query.by_workload else ()
     )
-    key = (column.kind, column.tenant, column.priority, column.gpu_model, column.on_loan, *own)
+    key = (*(column[name] for name in _GROUP), *own)
     totals = (func.sum(span), *(func.sum(span * column[name]) for name in Amounts._fields))
     wanted = [column.start < end, span > 0, within(column.tenant, query.tenant)]
     if query.credited:
@@ -55,24 +110,15 @@ def read_sums(connection: Connection, query: Query) -> list[Sum]:
     is_kind = column.kind.in_(query.kinds)
     timely = or_(is_kind & (column.end > start), is_kind & column.end.is_(None))
     rows = connection.execute(select(*totals, *key).where(timely, *wanted).group_by(*key))
-    found, count = [], len(Amounts._fields)
-    for total, *rest in rows:
-        kind, tenant, priority, model, on_loan, *who = rest[count:]
-        workload, name = who or (0, "")
-        found.append(
-            Sum(
-                kind,
-                tenant,
-                workload,
-                name,
-                priority,
-                model,
-                on_loan,
-                float(total),
-                Amounts(*rest[:count]),
-            )
-        )
-    return found
+    return list(map(_sum_of, rows))
+
+
+def _sum_of(row: Sequence[Any]) -> Sum:
+    count = 1 + len(Amounts._fields)
+    (span, *totals), (kind, tenant, priority, model, on_loan, *who) = row[:count], row[count:]
+    workload, name = who or (0, "")
+    amounts = Amounts(*totals)
+    return Sum(kind, tenant, workload, name, priority, model, on_loan, float(span), amounts)
 
 
 def read_marks(

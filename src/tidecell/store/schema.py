@@ -125,7 +125,17 @@ uses = Table(
     ),
     Column("on_loan", Boolean, nullable=False),
     *(Column(name, Double, nullable=False) for name in Amounts._fields),
-    Index("uses_by_end", "kind", "end"),
+    Index("uses_by_end", "kind", "end", "start"),
+)
+
+# The sums of `uses` for each day that is over, so that a bill need not read them all.
+days = Table(
+    "days",
+    metadata,
+    Column("day", BigInteger, primary_key=True),  # Its first millisecond.
+    *(Column(name, Text, primary_key=True) for name in ("kind", "tenant", "priority", "gpu_model")),
+    Column("on_loan", Boolean, primary_key=True),
+    *(Column(name, Double, nullable=False) for name in ("span", *Amounts._fields)),
 )
 
 marks = Table(

@@ -82,6 +82,7 @@ class Commit:
     governance: Governance | None = None
     uses: list[Use] = field(default_factory=list)
     marks: list[Mark] = field(default_factory=list)
+    days: list[tuple[int, Sum]] = field(default_factory=list)
     deeds: list[Deed] = field(default_factory=list)
     forget_before: float | None = None
 
@@ -133,6 +134,7 @@ class Store:
                 connection.execute(hide, [{"key": id_, "deleted": True} for id_ in commit.deleted])
             if rows := [_event_row(each) for each in commit.events if not isinstance(each, Gauge)]:
                 connection.execute(insert(events), rows)
+            metering.write_days(connection, commit.days)
             metering.write_metering(connection, commit.uses, commit.marks)
             if commit.deeds:
                 connection.execute(insert(audit), [asdict(each) for each in commit.deeds])
@@ -176,6 +178,11 @@ class Store:
     def sums(self, query: Query) -> list[Sum]:
         with self._transaction() as connection:
             return metering.read_sums(connection, query)
+
+    def sum_days(self, before: float) -> list[tuple[int, Sum]]:
+        """For a commit's `days`."""
+        with self._transaction() as connection:
+            return metering.sum_days(connection, before)
 
     def marks(self, kind: MarkKind, start: float, end: float, tenant: str) -> list[Mark]:
         with self._transaction() as connection:

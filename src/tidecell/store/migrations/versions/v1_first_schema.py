@@ -85,7 +85,17 @@ def upgrade() -> None:
         sa.Column("on_loan", sa.Boolean, nullable=False),
         *(sa.Column(name, sa.Double, nullable=False) for name in amounts),
     )
-    op.create_index("uses_by_end", "uses", ["kind", "end"])
+    op.create_index("uses_by_end", "uses", ["kind", "end", "start"])
+    op.create_table(
+        "days",
+        sa.Column("day", sa.BigInteger, primary_key=True),
+        *(
+            sa.Column(name, sa.Text, primary_key=True)
+            for name in ("kind", "tenant", "priority", "gpu_model")
+        ),
+        sa.Column("on_loan", sa.Boolean, primary_key=True),
+        *(sa.Column(name, sa.Double, nullable=False) for name in ("span", *amounts)),
+    )
     op.create_table(
         "marks",
         sa.Column("time", sa.Double, nullable=False),
