@@ -37,7 +37,7 @@ spec:
       containers:
         - name: main
           image: tidecell
-          command: [tidecell, up, --backend, kubernetes, --gateway-host, 0.0.0.0]
+          command: [tidecell, up, --backend, kubernetes, --gateway-host, 0.0.0.0, --no-link]
           env:
             # Inside the volume, because the server must own its state folder.
             - {name: TIDECELL_STATE, value: /var/lib/tidecell/state}

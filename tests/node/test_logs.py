@@ -15,3 +15,9 @@ def test_an_entry_that_is_half_written_is_left_for_the_next_read(tmp_path):
 def test_a_damaged_entry_costs_only_itself(tmp_path):
     (tmp_path / "log").write_bytes(b"\0" * 2**21 + b"\n1.0 main 0 stdout F whole\n")
     assert output_in(tmp_path / "log") == b"whole\n"
+
+
+def test_a_negative_offset_reads_whole_entries_from_the_end(tmp_path):
+    (tmp_path / "log").write_bytes(b"".join(b"10.5 main 0 stdout F %d\n" % n for n in range(10)))
+    tails = [read_log(tmp_path / "log", -size).outputs[0].data for size in (46, 68, 10**6)]
+    assert tails == [b"8\n9\n", b"8\n9\n", b"0\n1\n2\n3\n4\n5\n6\n7\n8\n9\n"]

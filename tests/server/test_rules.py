@@ -28,7 +28,7 @@ kind: Job
 name: secret-job
 tenant: theirs/secret
 command: echo secret; sleep 600
-resources: {cpu: 0.01}
+resources: {cpu: 0.01, gpu: 1}
 ---
 kind: Service
 name: secret-service
@@ -55,6 +55,9 @@ THEIR_JOB = JOB | {"tenant": "theirs/secret"}
 # The least role, the request, and its body. A name in braces is one that does not exist, and
 # then one of the other tenant's.
 TABLE = {
+    "show_sign_in": ("nobody", "GET /sign-in"),
+    "sign_in": ("nobody", "POST /sign-in", {}),
+    "get_asset": ("nobody", "GET /static/console.css"),
     "get_status": ("viewer", "GET /v1/status"),
     "get_self": ("viewer", "GET /v1/self"),
     "list_tokens": ("viewer", "GET /v1/tokens"),
@@ -85,6 +88,20 @@ TABLE = {
     "get_bill": ("viewer", "GET /v1/bill?workloads=true"),
     "get_report": ("viewer", "GET /v1/report"),
     "get_sla": ("viewer", "GET /v1/sla"),
+    "create_link": ("viewer", "POST /v1/console-links"),
+    "sign_out": ("viewer", "POST /sign-out"),
+    "show_map": ("viewer", "GET /"),
+    "get_map": ("viewer", "GET /map.json"),
+    "show_tenants": ("viewer", "GET /tenants"),
+    "show_workloads": ("viewer", "GET /workloads"),
+    "show_workload": ("viewer", "GET /workloads/{job}"),
+    "show_services": ("viewer", "GET /services"),
+    "show_service": ("viewer", "GET /services/{service}"),
+    "show_calendar": ("viewer", "GET /calendar"),
+    "show_review": ("viewer", "GET /calendar/{event}"),
+    "show_costs": ("viewer", "GET /costs"),
+    "get_bill_csv": ("viewer", "GET /bill.csv"),
+    "show_submit": ("member", "GET /submit"),
     "submit_job": ("member", "POST /v1/jobs", {"job": JOB, "dry_run": True}),
     "cancel_job": ("member", "POST /v1/jobs/{job}/cancel"),
     "delete_job": ("member", "DELETE /v1/jobs/{job}"),
@@ -154,7 +171,7 @@ def test_every_route_has_a_rule_and_a_row_here():
 def test_a_route_turns_away_just_the_roles_below_its_own(world, route):
     least = ROLES.index(TABLE[route][0])
     statuses = [ask(world, route, role).status_code for role in ROLES]
-    assert statuses[:least] == [401] + [403] * (least - 1)
+    assert statuses[:least] == [401, 403, 403, 403][:least]
     assert set(statuses[least:]) <= {200, 204, 400, 404}
 
 
@@ -172,9 +189,11 @@ def test_a_route_neither_shows_nor_changes_what_is_another_tenants(world, route)
             assert "theirs" not in answer.text
 
 
-@pytest.mark.parametrize("path", ["jobs", "bill", "sla", "report"])
+@pytest.mark.parametrize(
+    "path", ["v1/jobs", "v1/bill", "v1/sla", "v1/report", "workloads", "costs", "bill.csv"]
+)
 def test_another_tenant_cannot_be_asked_about(world, path):
-    answer = world.http("GET", f"/v1/{path}?tenant=theirs", headers=world.headers["tenant-admin"])
+    answer = world.http("GET", f"/{path}?tenant=theirs", headers=world.headers["tenant-admin"])
     assert answer.status_code == 403
 
 

@@ -118,6 +118,7 @@ _COLUMNS: dict[str, dict[str, Column]] = {
         "SHORT": "gpu_shortfall",
         "SEATED": "gpu_seated",
         "BORROWED": "gpu_borrowed",
+        "LENT": "gpu_lent",
         "LIMIT": "gpu_limit",
         "WEIGHT": "weight",
         "RUNNING": "running",
@@ -241,14 +242,19 @@ def get(
         print("".join(f"{each['host']}:{each['slots']}\n" for each in items), end="")
     elif not items:
         note(f"there are no {kind}")
-    elif columns := _COLUMNS[kind]:
-        rows = [
-            [flat(item[c] if isinstance(c, str) else c(item)) for c in columns.values()]
-            for item in items
-        ]
-        print_table([list(columns), *rows])
+    elif _COLUMNS[kind]:
+        print_items(kind, items)
     else:
         print_table((key, flat(v)) for key, v in items[0].items() if key not in ("kind", "name"))
+
+
+def print_items(kind: str, items: list[Data]) -> None:
+    columns = _COLUMNS[kind]
+    rows = [
+        [flat(item[c] if isinstance(c, str) else c(item)) for c in columns.values()]
+        for item in items
+    ]
+    print_table([list(columns), *rows])
 
 
 def plural_kind(word: str) -> str:

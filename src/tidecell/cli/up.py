@@ -48,6 +48,10 @@ def up(
     behind_proxy: Annotated[
         bool, typer.Option("--behind-proxy", help="Serve plain HTTP to a proxy that adds TLS.")
     ] = False,
+    allow_host: Annotated[
+        list[str] | None, typer.Option(metavar="NAME", help="A name by which others reach it.")
+    ] = None,
+    link: Annotated[bool, typer.Option(help="Print a link that signs in to the console.")] = True,
     backend: Annotated[Backend, typer.Option(help="What hosts the replicas.")] = Backend.LOCAL,
     kubeconfig: Annotated[
         Path | None, typer.Option(help="Without it, the service account of the server's pod.")
@@ -153,6 +157,8 @@ def up(
                 tear_down,
                 public,
                 tls,
+                allow_host or (),
+                link,
             )
             code = serve(options, ready)
         except (StoreError, UnavailableError) as error:

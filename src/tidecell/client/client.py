@@ -5,6 +5,7 @@ import os
 import time
 from base64 import b64decode
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from itertools import islice
 from pathlib import Path
 from typing import Any, Self, TypeVar
 
@@ -264,9 +265,9 @@ class Client(Governing):
     def tenants(self) -> list[Data]:
         return list(self._server.pages("/tenants"))
 
-    def queue(self) -> list[Data]:
+    def queue(self, limit: int | None = None) -> list[Data]:
         """The jobs that wait, in order."""
-        return list(self._server.pages("/queue"))
+        return list(islice(self._server.pages("/queue"), limit))
 
     def status(self) -> Data:
         return self._server.request("GET", "/status")

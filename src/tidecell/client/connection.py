@@ -45,6 +45,9 @@ class Connection:
         for client in self._clients.values():
             client.close()
 
+    def url(self) -> str:
+        return self._address()[0]
+
     def page(self, path: str, **parameters: Any) -> str:
         response = self._send("GET", path, None, parameters)
         if not response.is_success:

@@ -35,6 +35,11 @@ class Governing:
     def revoke_token(self, token_id: str) -> Data:
         return self._server.request("DELETE", f"/tokens/{segment(token_id)}")
 
+    def console_link(self) -> str:
+        """It signs one browser in."""
+        link, url = self._server.request("POST", "/console-links"), self._server.url()
+        return f"{url.rstrip('/') if url.startswith('http') else link['local_url']}{link['path']}"
+
     def audit(self) -> list[Data]:
         return list(self._server.pages("/audit"))
 

@@ -143,6 +143,13 @@ class Calendar:
                 found.append(Proposal(fleet.record.id, step, replicas, basis, chosen.replicas))
         return found
 
+    def coming(self, engine: Engine, name: str, until: float) -> list[tuple[int, Step]]:
+        return [
+            (fleet.record.id, step)
+            for fleet, steps in self._plans(engine, self.named(name), engine.journal.now)
+            for step in takewhile(lambda step: step.grow_at <= until, steps)
+        ]
+
     def begun(self, engine: Engine, name: str) -> list[tuple[int, Step]]:
         now = engine.journal.now
         return [

@@ -1,7 +1,8 @@
 """The one core that the server and the simulator both drive. It has no clock, I/O or threads."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
+from itertools import islice
 from math import inf
 from typing import assert_never
 
@@ -23,7 +24,15 @@ from tidecell.messages.reasons import Explanation, Reason, RefusedError
 from tidecell.messages.records import Changes, Learned, Snapshot, WorkloadRecord
 from tidecell.messages.services import EventRecord, ServiceRecord
 from tidecell.messages.signals import NodeReading, NodeSignals
-from tidecell.messages.status import NodeStatus, Proposal, ServiceStatus, Step, TenantStatus, Waiter
+from tidecell.messages.status import (
+    NodeStatus,
+    Occupant,
+    Proposal,
+    ServiceStatus,
+    Step,
+    TenantStatus,
+    Waiter,
+)
 from tidecell.policies.headroom import Planner
 from tidecell.specs import Configuration, Service
 
@@ -245,11 +254,17 @@ class Core:
         watch = self._colocation.watches.get(self._engine.cluster.node(node).name)
         return watch.reading if watch else None
 
-    def tenants(self) -> list[TenantStatus]:
-        return status.tenant_statuses(self._engine.cluster)
+    def tenants(self, with_root: bool = False) -> list[TenantStatus]:
+        return status.tenant_statuses(self._engine.cluster)[not with_root :]
 
-    def waiters(self) -> list[Waiter]:
-        return status.waiters(self._engine.cluster, self._engine.journal.now)
+    def layout(self) -> Iterator[tuple[NodeStatus, list[Occupant]]]:
+        """A node at a time, and the core may take inputs in between."""
+        return status.layout(self._engine.cluster)
+
+    def waiters(self, scope: str = "", most: int | None = None) -> list[Waiter]:
+        return list(
+            islice(status.waiters(self._engine.cluster, self._engine.journal.now, scope), most)
+        )
 
     def cautions(self) -> list[Reason]:
         """What the configuration allows, but its author may not have meant."""
@@ -279,6 +294,10 @@ class Core:
     ) -> list[Proposal]:
         """An event's next occurrence. `history` gives a service's gauges between two times."""
         return self._calendar.propose(self._at(now), event, history)
+
+    def coming(self, event: str, now: float, until: float) -> list[tuple[int, Step]]:
+        """Each service's part in an event's occurrences that are not over, and grow by then."""
+        return self._calendar.coming(self._at(now), event, until)
 
     def begun(self, event: str, now: float) -> list[tuple[int, Step]]:
         """Each service's part in the occurrences of an event that have begun, oldest first."""

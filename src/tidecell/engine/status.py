@@ -1,33 +1,67 @@
 """What the books say about each node and tenant."""
 
-from collections import Counter
+from collections import Counter, defaultdict
+from collections.abc import Iterator
+from heapq import merge
 
 from tidecell.engine.cluster import Cluster
-from tidecell.engine.commons import Cell
+from tidecell.engine.commons import Cell, Hold
 from tidecell.engine.nodes import Node
-from tidecell.engine.queues import order_of
+from tidecell.engine.queues import Line, Order
+from tidecell.engine.rooms import Demand
 from tidecell.engine.shapes import WHOLE
 from tidecell.engine.stock import Stock
 from tidecell.engine.tenants import Tenant
-from tidecell.messages.status import NodeStatus, TenantStatus, Waiter
+from tidecell.engine.workloads import Workload
+from tidecell.messages.status import NodeStatus, Occupant, Place, TenantStatus, Waiter
+from tidecell.specs.tenants import is_within
+
+_KINDS: tuple[Place, ...] = ("seat", "loan", "leaving")
 
 
 def node_statuses(cluster: Cluster) -> list[NodeStatus]:
-    held = Counter[Node | None]()
-    for commons in cluster.all_commons():
-        if commons.top is commons:
-            for hold in (h for queue in commons.queues for w in queue.holders for h in w.holds):
-                held[hold.cell.node] += hold.demand.gpu
-    return [_node_status(cluster, node, held[node]) for node in cluster.nodes.values()]
+    holds = _holds(cluster)
+    return [_node_status(cluster, node, holds.get(node, [])) for node in cluster.nodes.values()]
+
+
+def layout(cluster: Cluster) -> Iterator[tuple[NodeStatus, list[Occupant]]]:
+    """The books may change between one node and the next."""
+    holds = _holds(cluster)
+    for node in cluster.nodes.values():
+        held = [hold for hold in holds.get(node, ()) if hold.cell.node is node]
+        found = [
+            _occupant(r.workload, kind, r.gpus(), r.demand)
+            for kind, replicas in zip(_KINDS, (node.seats, node.loans, node.leaving), strict=True)
+            for r in replicas
+        ]
+        for hold in held:
+            gpus = tuple(node.model.gpu_at[hold.cell.offset + card] for card in hold.cards)
+            found.append(_occupant(hold.workload, "held", gpus, hold.demand))
+        yield _node_status(cluster, node, held), found
 
 
 def tenant_statuses(cluster: Cluster) -> list[TenantStatus]:
+    """The root comes first."""
     seated, borrowed, running, short = (Counter[Tenant]() for _ in range(4))
-    for workload in cluster.workloads.values():
-        for tenant in workload.queue.tenant.lineage if workload.replicas else ():
-            running[tenant] += not workload.fleet
-            for replica in workload.replicas:
-                (seated if replica.cell else borrowed)[tenant] += replica.demand.gpu
+    lent: dict[Tenant, float] = defaultdict(float)
+    for pool in cluster.pools.values():
+        idle, loans = Counter[Tenant](), 0
+        for commons in (each for each in cluster.all_commons() if each.pool is pool):
+            size = sum(kind.size * len(cells) for kind, cells in commons.kinds.items())
+            idle[commons.owner] = size * WHOLE
+            for (_, _, queue), replicas in commons.seats.groups.items():
+                gpu = sum([replica.demand.gpu for replica in replicas])
+                idle[commons.owner] -= gpu
+                seated.update(dict.fromkeys(queue.tenant.lineage, gpu))
+        for (_, _, queue), replicas in pool.loans.groups.items():
+            loans += (gpu := sum([replica.demand.gpu for replica in replicas]))
+            borrowed.update(dict.fromkeys(queue.tenant.lineage, gpu))
+        for owner, gpu in idle.items():
+            for tenant in owner.lineage:
+                lent[tenant] += gpu * loans / (idle.total() or 1)
+    placed = {r.workload for node in cluster.nodes.values() for r in (*node.seats, *node.loans)}
+    for queue, count in Counter(w.queue for w in placed if not w.fleet).items():
+        running.update(dict.fromkeys(queue.tenant.lineage, count))
     for pool in cluster.pools.values():
         for stock in pool.stocks.values():
             for owner, gpus in shortfalls(cluster, stock).items():
@@ -42,10 +76,11 @@ def tenant_statuses(cluster: Cluster) -> list[TenantStatus]:
             gpu_limit=tenant.spec.limit.gpu if tenant.spec else None,
             gpu_seated=seated[tenant] / WHOLE,
             gpu_borrowed=borrowed[tenant] / WHOLE,
+            gpu_lent=round(lent[tenant] / WHOLE, 3),
             running=running[tenant],
             waiting=tenant.waiting,
         )
-        for name, tenant in sorted(cluster.tenants.items())
+        for name, tenant in [("", cluster.root), *sorted(cluster.tenants.items())]
     ]
 
 
@@ -74,7 +109,23 @@ def _unusable(cell: Cell) -> int:
     return (cell.room.blocked & (1 << cell.kind.size) - 1).bit_count()
 
 
-def _node_status(cluster: Cluster, node: Node, held: int) -> NodeStatus:
+def _holds(cluster: Cluster) -> dict[Node | None, list[Hold]]:
+    found = defaultdict(list)
+    for commons in cluster.all_commons():
+        if commons.top is commons:
+            for hold in (h for queue in commons.queues for w in queue.holders for h in w.holds):
+                found[hold.cell.node].append(hold)
+    return found
+
+
+def _occupant(workload: Workload, kind: Place, gpus: tuple[int, ...], demand: Demand) -> Occupant:
+    job = workload.record.job
+    name = workload.fleet.service.name if workload.fleet else job.name
+    who = workload.public_id, name, job.tenant, job.priority, workload.online
+    return Occupant(*who, kind, gpus, demand.share / WHOLE)
+
+
+def _node_status(cluster: Cluster, node: Node, holds: list[Hold]) -> NodeStatus:
     condition, capacity = node.condition, node.model.capacity
     return NodeStatus(
         name=node.name,
@@ -86,7 +137,7 @@ def _node_status(cluster: Cluster, node: Node, held: int) -> NodeStatus:
         gpu=node.model.gpus,
         gpu_seated=sum(replica.demand.gpu for replica in node.seats) / WHOLE,
         gpu_lent=sum(replica.demand.gpu for replica in node.loans) / WHOLE,
-        gpu_held=held / WHOLE,
+        gpu_held=sum(hold.demand.gpu for hold in holds) / WHOLE,
         broken_gpus=list(condition.broken_gpus),
         quarantined_gpus=sorted({gpu for replica in node.quarantined for gpu in replica.gpus()}),
         outside_gpus=list(condition.outside_gpus),
@@ -101,20 +152,20 @@ def _node_status(cluster: Cluster, node: Node, held: int) -> NodeStatus:
     )
 
 
-def waiters(cluster: Cluster, now: float) -> list[Waiter]:
+def waiters(cluster: Cluster, now: float, scope: str) -> Iterator[Waiter]:
     """In the order in which they would be served, were nothing else to change."""
-    queued = (w for w in cluster.workloads.values() if w.line and not (w.replicas or w.fleet))
-    ordered = sorted(queued, key=lambda workload: order_of(workload, now))
-    return [
-        Waiter(
-            w.id,
-            job.name,
-            job.tenant,
-            w.record.pool,
-            job.priority,
-            w.shape.gpu / WHOLE,
-            w.record.waiting_since,
-        )
-        for w in ordered
-        for job in (w.record.job,)
-    ]
+
+    def in_order(line: Line, standing: tuple[float, ...]) -> Iterator[tuple[Order, Workload]]:
+        for age, id_, workload in line.entries:
+            if workload.fleet:
+                return
+            if not workload.replicas:
+                yield (line.band, standing, age, id_), workload
+
+    queues = (q for pool in cluster.pools.values() for q in pool.queues)
+    standings = {q: q.standing(now) for q in queues if is_within(q.tenant.name, scope)}
+    lines = (in_order(line, s) for q, s in standings.items() for line in q.waiting.values())
+    for _, workload in merge(*lines):
+        record, job = workload.record, workload.record.job
+        who = workload.id, job.name, job.tenant, record.pool, job.priority
+        yield Waiter(*who, workload.shape.gpu / WHOLE, record.waiting_since)

@@ -36,6 +36,9 @@ class Meter:
     def held_now(self) -> list[Use]:
         return [parts[-1] for parts in self._held.values()]
 
+    def held_by(self, workload: int) -> list[Use]:
+        return [parts[-1] for parts in self._held.values() if parts[0].holder.workload == workload]
+
     def take(self) -> tuple[list[Use], list[Mark]]:
         taken, self.uses, self.marks = (list(self.uses.values()), self.marks), {}, []
         return taken

@@ -1,10 +1,13 @@
 """What the core reports about nodes, tenants and services. Amounts are GPUs, CPUs and bytes."""
 
 from dataclasses import dataclass
+from typing import Literal
 
 from tidecell.messages.events import Gauge
 from tidecell.messages.services import ServiceRecord
 from tidecell.specs import Service
+
+Place = Literal["seat", "loan", "leaving", "held"]
 
 
 @dataclass(slots=True)
@@ -44,6 +47,7 @@ class TenantStatus:
     gpu_limit: float | None
     gpu_seated: float
     gpu_borrowed: float
+    gpu_lent: float  # Its idle cells' part in their pools' loans, since cells are virtual.
     running: int
     waiting: int
 
@@ -106,3 +110,17 @@ class Waiter:
     priority: str
     gpu: float  # Of its minimum.
     since: float
+
+
+@dataclass(slots=True)
+class Occupant:
+    """A replica on some GPUs of a node, or the room that is held there for one."""
+
+    workload: int
+    name: str
+    tenant: str
+    priority: str
+    online: bool
+    kind: Place
+    gpus: tuple[int, ...]
+    share: float  # Of each.

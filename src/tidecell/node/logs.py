@@ -35,12 +35,15 @@ class Excerpt:
 
 
 def read_log(path: Path, offset: int) -> Excerpt:
+    """A negative offset counts from the end."""
     try:
         with path.open("rb", buffering=0) as file:
+            if offset < 0 and (offset := max(0, file.seek(0, os.SEEK_END) + offset)):
+                offset = file.seek(offset - 1) + len(file.readline(_PAGE_BYTES))
             offset = _seek_kept(file, offset)
             page = file.read(_PAGE_BYTES)
     except FileNotFoundError:
-        return Excerpt([], offset)
+        return Excerpt([], max(0, offset))
     outputs = [
         Output(
             role.decode(),

@@ -14,7 +14,7 @@ from tidecell.specs.quantities import plural
 Figure = dict[str, Any]
 
 # Okabe and Ito's palette, which people with colour blindness can tell apart; grey is for the rest.
-_COLOURS = ("#0072b2", "#e69f00", "#009e73", "#cc79a7", "#56b4e9", "#d55e00", "#b8a800")
+COLOURS = ("#0072b2", "#e69f00", "#009e73", "#cc79a7", "#56b4e9", "#d55e00", "#b8a800")
 _REST, _GREY = "all others", "#8c8c8c"
 _UNITS = (("days", 86400), ("hours", 3600), ("minutes", 60), ("seconds", 1))
 _EVICTION_PERIODS = 60
@@ -30,7 +30,7 @@ def usage_charts(usage: Usage, gpus: int) -> tuple[Figure, Figure]:
     busy = Counter[str]()
     for series in (usage.seats, usage.loans):
         busy.update({tenant: round(sum(values) * 1000) for tenant, values in series.items()})
-    colours = dict(zip((tenant for tenant, _ in busy.most_common()), _COLOURS, strict=False))
+    colours = dict(zip((tenant for tenant, _ in busy.most_common()), COLOURS, strict=False))
     unit, length = unit_for(usage.times[-1] - usage.times[0])
     times = [round((time - usage.times[0]) / length, 3) for time in usage.times]
 
@@ -50,7 +50,7 @@ def usage_charts(usage: Usage, gpus: int) -> tuple[Figure, Figure]:
             }
             for tenant, values in shown.items()
         ]
-        return _figure(
+        return figure_of(
             traces, {"title": {"text": unit}}, {"title": {"text": "GPUs"}, "range": [0, gpus]}
         )
 
@@ -87,10 +87,10 @@ def bar_chart(
             "y": [None if value is None else round(value, 2) for value in values],
             "marker": {"color": colour},
         }
-        for (name, values), colour in zip(series.items(), _COLOURS, strict=False)
+        for (name, values), colour in zip(series.items(), COLOURS, strict=False)
         if keep_empty or any(values)
     ]
-    figure = _figure(traces, {"type": "category"}, {"title": {"text": unit}})
+    figure = figure_of(traces, {"type": "category"}, {"title": {"text": unit}})
     figure["layout"]["barmode"] = "stack" if stacked else "group"
     return figure
 
@@ -110,12 +110,12 @@ def eviction_chart(evictions: list[Eviction], start: float, end: float) -> Figur
             "x": [round((position + 0.5) * period / length, 3) for position in found],
             "y": list(found.values()),
             "width": 0.9 * period / length,
-            "marker": {"color": _COLOURS[number % len(_COLOURS)]},
+            "marker": {"color": COLOURS[number % len(COLOURS)]},
         }
         for number, (name, found) in enumerate(sorted(counts.items()))
     ]
     x_axis = {"title": {"text": unit}, "range": [0, period * _EVICTION_PERIODS / length]}
-    figure = _figure(traces, x_axis, {"title": {"text": "jobs"}})
+    figure = figure_of(traces, x_axis, {"title": {"text": "jobs"}})
     figure["layout"]["barmode"] = "stack"
     return figure
 
@@ -151,10 +151,10 @@ def serving_chart(gauges: Sequence[Gauge], origin: float, end: float) -> Figure:
                 "width": 2 if stretch == 1 else 1,
             },
         }
-        for (name, (values, dash)), colour in zip(series.items(), _COLOURS, strict=False)
+        for (name, (values, dash)), colour in zip(series.items(), COLOURS, strict=False)
         if any(value is not None for value in values)
     ]
-    return _figure(traces, {"title": {"text": unit}}, {"title": {"text": "replicas"}})
+    return figure_of(traces, {"title": {"text": unit}}, {"title": {"text": "replicas"}})
 
 
 def review_chart(review: Review, now: float) -> Figure:
@@ -177,7 +177,7 @@ def review_chart(review: Review, now: float) -> Figure:
             ],
             "hoverinfo": "text",
             "mode": "markers",
-            "marker": {"symbol": "triangle-up", "size": 13, "color": _COLOURS[5]},
+            "marker": {"symbol": "triangle-up", "size": 13, "color": COLOURS[5]},
         }
         figure["data"].append(marks)
     band = {"type": "rect", "x0": 0, "x1": (step.end - step.start) / length, "yref": "paper"}
@@ -187,7 +187,7 @@ def review_chart(review: Review, now: float) -> Figure:
     return figure
 
 
-def _figure(traces: list[Figure], x_axis: Figure, y_axis: Figure) -> Figure:
+def figure_of(traces: list[Figure], x_axis: Figure, y_axis: Figure) -> Figure:
     axis = {"gridcolor": "rgba(128,128,128,0.2)", "zeroline": False, "automargin": True}
     layout = {
         "xaxis": axis | {"showgrid": False} | x_axis,

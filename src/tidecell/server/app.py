@@ -1,5 +1,6 @@
-"""The HTTP API."""
+"""The HTTP API and the console."""
 
+from collections.abc import Collection
 from importlib.metadata import version
 
 from fastapi import Depends, FastAPI
@@ -16,18 +17,28 @@ from tidecell.server import (
     service_routes,
     user_routes,
 )
-from tidecell.server.guards import guard
+from tidecell.server.console import calendar, cluster, costs, services, signing_in, workloads
+from tidecell.server.console.glances import Glances
+from tidecell.server.gate import Gate, Keys
 from tidecell.server.models import Problem
+from tidecell.server.problems import handle_problems
 from tidecell.server.rules import user_of
 from tidecell.server.serving import Serving
+from tidecell.server.sessions import Sessions
 from tidecell.server.writer import Writer
 
 _OF_WORK = job_routes, service_routes, calendar_routes, archive_routes
 _OF_THE_CLUSTER = cluster_routes, user_routes, quota_routes, ledger_routes
-ROUTERS = [*((each.router, "/v1") for each in (*_OF_WORK, *_OF_THE_CLUSTER)), (metrics.router, "")]
+_PAGES = signing_in, cluster, workloads, services, calendar, costs
+ROUTERS = [
+    *((each.router, "/v1") for each in (*_OF_WORK, *_OF_THE_CLUSTER)),
+    *((each.router, "") for each in (metrics, *_PAGES)),
+]
 
 
-def create_app(writer: Writer, serving: Serving, token: str) -> FastAPI:
+def create_app(
+    writer: Writer, serving: Serving, token: str, sessions: Sessions, names: Collection[str]
+) -> FastAPI:
     app = FastAPI(
         title="Tidecell",
         version=version("tidecell"),
@@ -36,11 +47,13 @@ def create_app(writer: Writer, serving: Serving, token: str) -> FastAPI:
         redoc_url=None,
         responses={status: {"model": Problem} for status in ("4XX", "503")},
         generate_unique_id_function=lambda route: route.name,
-        # The first is for the document, since `guard` checks the token.
+        # The first is for the document, since the gate checks the token.
         dependencies=[Depends(HTTPBearer(auto_error=False)), Depends(user_of)],
     )
     app.state.writer, app.state.serving = writer, serving
-    guard(app, token, writer)
+    app.state.keys, app.state.sessions, app.state.glances = Keys(token, writer), sessions, Glances()
+    app.add_middleware(Gate, keys=app.state.keys, sessions=sessions, names=names)
+    handle_problems(app)
     for router, prefix in ROUTERS:
         app.include_router(router, prefix=prefix)
     return app

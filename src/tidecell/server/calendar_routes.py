@@ -31,7 +31,7 @@ _HELD_FROM = 3600  # A gauge this long before a review's span may still hold in 
 
 
 async def _own(writer: TheWriter, user: TheUser, event: str) -> str:
-    seen = _seen_by(user, writer)
+    seen = events_seen_by(user, writer)
     if event not in seen:
         message = f"there is no Event {quote(event)}{suggest(event, seen)}"
         raise RefusedError(Reason("not_found", message))
@@ -43,13 +43,13 @@ Own = Annotated[str, Depends(_own)]
 
 @router.get("/events")
 async def list_events(writer: TheWriter, user: TheUser, paging: Paging) -> Page[EventView]:
-    names = paging.slice_of(_seen_by(user, writer))
-    return Page(items=[_view(writer, name) for name in names.items], next=names.next)
+    names = paging.slice_of(events_seen_by(user, writer))
+    return Page(items=[event_view(writer, name) for name in names.items], next=names.next)
 
 
 @router.get("/events/{event}")
 async def get_event(writer: TheWriter, name: Own) -> EventView:
-    return _view(writer, name)
+    return event_view(writer, name)
 
 
 @router.post("/events/{event}/approve")
@@ -60,7 +60,7 @@ async def approve_event(writer: TheWriter, name: Own, request: ApproveRequest) -
         batch.accept(inputs.Approve(name, _replicas(batch.core, writer.store, name, request)))
 
     await writer.perform(step, leads=True)
-    return _view(writer, name)
+    return event_view(writer, name)
 
 
 @router.get("/events/{event}/review")
@@ -87,7 +87,7 @@ async def delete_event(writer: TheWriter, name: Own) -> Change:
     return Change(documents=[Receipt(kind="Event", name=name, result="deleted")])
 
 
-def _seen_by(user: User, writer: Writer) -> list[str]:
+def events_seen_by(user: User, writer: Writer) -> list[str]:
     return sorted(each.event.name for each in writer.core.calendar() if sees_event(user, each))
 
 
@@ -105,7 +105,7 @@ def _replicas(core: Core, store: Store, event: str, request: ApproveRequest) -> 
     return replicas
 
 
-def _view(writer: Writer, name: str) -> EventView:
+def event_view(writer: Writer, name: str) -> EventView:
     record, now = writer.core.event(name), time.time()
     plans = writer.core.propose(name, writer.store.gauges, now)
     view = EventView(name=name, state="over", plans=plans, spec=record.event)

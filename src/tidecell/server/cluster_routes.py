@@ -98,7 +98,7 @@ async def list_tenants(writer: TheWriter, user: TheUser, paging: Paging) -> Page
 @router.get("/queue")
 async def list_queue(writer: TheWriter, user: TheUser, paging: Paging) -> Page[Waiter]:
     """The jobs that wait, in the order in which they stand now."""
-    return paging.slice_of([each for each in writer.core.waiters() if user.covers(each.tenant)])
+    return paging.slice_of(writer.core.waiters(user.tenant, paging.cursor + paging.limit + 1))
 
 
 @router.post("/nodes/{node}/cordon")

@@ -25,7 +25,7 @@ from tidecell.server.models import (
     Why,
 )
 from tidecell.server.names import find_jobs
-from tidecell.server.parameters import Cursor, Paging, TheWriter, decisions_page
+from tidecell.server.parameters import LogCursor, Paging, TheWriter, decisions_page
 from tidecell.server.rules import TheUser, scope_for
 from tidecell.store import UNFINISHED, JobFilter
 
@@ -96,7 +96,7 @@ async def explain_job(writer: TheWriter, record: One) -> Why:
 
 
 @router.get("/jobs/{job}/logs")
-def read_logs(writer: TheWriter, record: One, cursor: Cursor = 0) -> LogPage:
+def read_logs(writer: TheWriter, record: One, cursor: LogCursor = 0) -> LogPage:
     """The output of every replica and every start, in the order in which it was written."""
     return views.log_page(writer.backend.read_log(record.id, cursor), record.state in FINISHED)
 

@@ -14,6 +14,9 @@ MAX_PAGE = 1000
 T = TypeVar("T")
 
 Cursor = Annotated[int, Query(ge=0, le=2**53, description="`next` of the page before.")]
+LogCursor = Annotated[
+    int, Query(ge=-(2**53), le=2**53, description="`next`, or else -N for the last N bytes of it.")
+]
 
 
 @dataclass(slots=True)

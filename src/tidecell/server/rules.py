@@ -10,23 +10,26 @@ from tidecell.server.audit import ACTOR
 
 
 class Rule(NamedTuple):
-    role: UserRole
+    role: UserRole | None  # None is anyone, and the gate must know its path.
     whole: bool = False  # Its answer cannot be narrowed, so the subtree must be the whole cluster.
 
 
 _ROUTES = {
+    Rule(None): "show_sign_in sign_in get_asset",
     Rule(UserRole.VIEWER): """
         get_status get_self revoke_token list_tokens list_documents list_tenants list_decisions
         list_nodes get_node_signals list_node_checks list_queue
         list_jobs get_job explain_job read_logs list_job_decisions
         list_services get_service resolve_service explain_service read_service_logs
         list_service_decisions list_events get_event review_event
-        list_requests get_request get_bill get_report get_sla
+        list_requests get_request get_bill get_report get_sla create_link sign_out
+        show_map get_map show_tenants show_workloads show_workload show_services show_service
+        show_calendar show_review show_costs get_bill_csv
     """,
     Rule(UserRole.VIEWER, whole=True): "get_metrics configure_traefik",
     Rule(UserRole.MEMBER): """
         submit_job cancel_job delete_job apply_documents get_archive put_archive create_token
-        scale_service import_history delete_service delete_event delete_request
+        scale_service import_history delete_service delete_event delete_request show_submit
     """,
     Rule(UserRole.TENANT_ADMIN): """
         approve_event delete_document assess_request approve_request refuse_request
@@ -45,7 +48,9 @@ async def user_of(request: Request) -> User:
     user: User = request.scope["user"]
     name = request.scope["route"].name
     rule = RULES.get(name)
-    if not rule or not user.is_at_least(rule.role) or (rule.whole and user.tenant):
+    if rule and not rule.role:
+        return user
+    if not (rule and rule.role and user.is_at_least(rule.role)) or (rule.whole and user.tenant):
         needs = (
             f"the role {rule.role}{' over the whole cluster' * rule.whole}" if rule else "a rule"
         )

@@ -6,7 +6,7 @@ import logging
 import os
 import signal
 import socket
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AsyncExitStack, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -28,6 +28,8 @@ from tidecell.server.doors import Doors
 from tidecell.server.governor import Governor
 from tidecell.server.platforms import Choice, platform_for
 from tidecell.server.serving import Serving
+from tidecell.server.sessions import Sessions
+from tidecell.server.users import digest_of
 from tidecell.server.views import sentence
 from tidecell.server.writer import Writer
 from tidecell.specs import InputError
@@ -53,6 +55,8 @@ class Options:
     tear_down: bool = False
     public: socket.socket | None = None  # Beside `listener`, which is always on loopback.
     tls: tuple[Path, Path] | None = None  # Its certificate and key.
+    host_names: Sequence[str] = ()
+    prints_link: bool = True
 
 
 class Server:
@@ -70,7 +74,9 @@ class Server:
 
     async def run(self, ready: Callable[[], None]) -> int:
         """The exit code. Raises InputError, before it is `ready`, if the documents are refused."""
-        app = create_app(self._writer, self._serving, self._options.token)
+        token, names = self._options.token, self._options.host_names
+        sessions = Sessions(token, "http://{}:{}".format(*self._options.listener.getsockname()))
+        app = create_app(self._writer, self._serving, token, sessions, names)
         http = _Http(app)
         public = _Http(app, self._options.tls) if self._options.public else None
         for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
@@ -82,6 +88,9 @@ class Server:
             stack.callback(asyncio.create_task(self._writer.run()).cancel)
             await self._start()
             ready()
+            if self._options.prints_link:
+                link = sessions.local_url + sessions.link_for(digest_of(token))
+                _log.info("the console is at %s", link)
             stack.callback(asyncio.create_task(self._serving.run()).cancel)
             stack.callback(asyncio.create_task(self._leave(http)).cancel)
             governor = Governor(self._options.folder, self._writer)

@@ -17,7 +17,7 @@ from tidecell.server import views
 from tidecell.server.batch import Batch
 from tidecell.server.deployments import find_service, services_named, services_within
 from tidecell.server.models import DecisionView, LogPage, Page, Why
-from tidecell.server.parameters import Cursor, Paging, TheWriter, decisions_page
+from tidecell.server.parameters import LogCursor, Paging, TheWriter, decisions_page
 from tidecell.server.rules import TheUser
 from tidecell.server.service_models import (
     HistoryRequest,
@@ -71,14 +71,16 @@ async def list_services(
     records = services_within(core, scope) if name is None else services_named(core, name, scope)
     later = [record.id for record in records if record.id > paging.cursor][: paging.limit + 1]
     statuses = filter(None, map(core.service, later))
-    return paging.page_of([_view(status, serving) for status in statuses], lambda view: view.id)
+    return paging.page_of(
+        [service_view(status, serving) for status in statuses], lambda view: view.id
+    )
 
 
 @router.get("/services/{service}")
 async def get_service(status: Status, serving: TheServing) -> ServiceDetail:
     document = status.record.document
     spec = document.model_copy(update=views.hidden(document.env))
-    return ServiceDetail(**dict(_view(status, serving)), spec=spec, replicas=status.members)
+    return ServiceDetail(**dict(service_view(status, serving)), spec=spec, replicas=status.members)
 
 
 @router.get("/services/{service}/endpoints")
@@ -90,7 +92,7 @@ async def resolve_service(status: Status, serving: TheServing, paging: Paging) -
 
 @router.get("/services/{service}/why")
 async def explain_service(writer: TheWriter, serving: TheServing, status: Status) -> Why:
-    view = _view(status, serving)
+    view = service_view(status, serving)
     found = writer.core.explain(view.id, time.time())
     if fault := serving.faults.get(view.id):
         found.reason.message += f", but the gateway {fault}"
@@ -108,7 +110,7 @@ async def explain_service(writer: TheWriter, serving: TheServing, status: Status
 
 
 @router.get("/services/{service}/logs")
-def read_service_logs(writer: TheWriter, status: Status, cursor: Cursor = 0) -> LogPage:
+def read_service_logs(writer: TheWriter, status: Status, cursor: LogCursor = 0) -> LogPage:
     return views.log_page(writer.backend.read_log(status.record.id, cursor), status.record.deleted)
 
 
@@ -124,7 +126,7 @@ async def scale_service(
     await writer.perform(
         lambda batch: batch.accept(inputs.Scale(status.record.id, request.replicas))
     )
-    return _view(writer.core.service(status.record.id) or status, serving)
+    return service_view(writer.core.service(status.record.id) or status, serving)
 
 
 @router.post("/services/{service}/history")
@@ -156,7 +158,7 @@ async def delete_service(writer: TheWriter, serving: TheServing, status: Status)
     if not status.record.deleted:
         await writer.perform(lambda batch: batch.accept(inputs.DeleteService(status.record.id)))
         status.record.deleted = True
-    return _view(status, serving)
+    return service_view(status, serving)
 
 
 # This and `/traffic` are the gateway's own, and not part of the public API.
@@ -181,7 +183,7 @@ async def report_traffic(serving: TheServing, report: TrafficReport) -> None:
     serving.reported(report)
 
 
-def _view(status: ServiceStatus, serving: Serving) -> ServiceView:
+def service_view(status: ServiceStatus, serving: Serving) -> ServiceView:
     record, service, gauge = status.record, status.service, status.gauge
     versions = {revision.number: revision.service.version for revision in record.revisions}
     serves = "running" if gauge.ready else "starting" if record.wanted else "idle"

@@ -69,6 +69,11 @@ class NewToken(TokenView):
     token: str = Field(description="It is never shown again.")
 
 
+class LinkView(BaseModel):
+    path: str
+    local_url: str = Field(description="The server's address on its own machine.")
+
+
 class DeedView(BaseModel):
     id: int
     time: float
@@ -144,6 +149,13 @@ async def revoke_token(writer: TheWriter, user: TheUser, token: str) -> TokenVie
     return await writer.perform(
         lambda batch: TokenView(**asdict(users.revoke_token(batch, token, user)))
     )
+
+
+@router.post("/console-links")
+async def create_link(request: Request) -> LinkView:
+    """It signs one browser in as whoever asks, and lasts a day or until the server stops."""
+    sessions = request.app.state.sessions
+    return LinkView(path=sessions.link_for(request.scope["digest"]), local_url=sessions.local_url)
 
 
 @router.get("/audit")

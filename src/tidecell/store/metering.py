@@ -75,7 +75,7 @@ def read_sums(connection: Connection, query: Query) -> list[Sum]:
     """Several may be of one group."""
     first = -(-_milliseconds(query.start) // _DAY) * _DAY
     last = min(_milliseconds(min(query.end, query.now)) // _DAY * _DAY, _summed_until(connection))
-    if query.by_workload or "lost" in query.kinds or first >= last:
+    if query.by_workload or query.workload or "lost" in query.kinds or first >= last:
         return _sum_uses(connection, query)
     column = days.c
     key = [column[name] for name in _GROUP]
@@ -103,6 +103,8 @@ def _sum_uses(connection: Connection, query: Query) -> list[Sum]:
     key = (*(column[name] for name in _GROUP), *own)
     totals = (func.sum(span), *(func.sum(span * column[name]) for name in Amounts._fields))
     wanted = [column.start < end, span > 0, within(column.tenant, query.tenant)]
+    if query.workload:
+        wanted.append(column.workload == query.workload)
     if query.credited:
         first, after = map(_milliseconds, query.credited)
         wanted += [column.credited_at >= first, column.credited_at < after]

@@ -88,6 +88,17 @@ def read_gauges(connection: Connection, service: int, start: float, end: float) 
     return [Gauge(workload=service, **{k: v for k, v in r.items() if k != "service"}) for r in rows]
 
 
+def read_peaks(connection: Connection, service: int, start: float, step: float) -> list[Gauge]:
+    """A gauge holds until the next, so the last one before the start counts too."""
+    column, own = gauges.c, gauges.c.service == service
+    first = connection.scalar(select(func.max(column.time)).where(own, column.time <= start))
+    figures = [func.max(each).label(each.name) for each in column if not each.primary_key]
+    query = select(func.min(column.time).label("time"), *figures)
+    query = query.where(own, column.time >= (first or start))
+    rows = connection.execute(query.group_by(cast(column.time / step, BigInteger)).order_by("time"))
+    return [Gauge(workload=service, **row) for row in rows.mappings()]
+
+
 def first_measured(connection: Connection, service: int) -> float | None:
     measured = (gauges.c.service == service) & gauges.c.ready.is_not(None)
     first: float | None = connection.scalar(select(func.min(gauges.c.time)).where(measured))

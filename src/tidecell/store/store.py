@@ -6,10 +6,21 @@ from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass, field
 from secrets import token_hex
-from typing import Any, get_args
+from typing import Any, TypeVar, get_args
 
 from pydantic import TypeAdapter
-from sqlalchemy import Connection, Engine, Select, bindparam, func, insert, or_, select, update
+from sqlalchemy import (
+    Column,
+    Connection,
+    Engine,
+    Select,
+    bindparam,
+    func,
+    insert,
+    or_,
+    select,
+    update,
+)
 from sqlalchemy.exc import SQLAlchemyError
 
 from tidecell.messages.access import Access, Deed
@@ -37,6 +48,8 @@ from tidecell.store.schema import (
     workloads,
 )
 from tidecell.store.services import Deployed
+
+Rows = TypeVar("Rows", bound=Select[*tuple[Any, ...]])
 
 UNFINISHED = tuple(state for state in State if state not in FINISHED)
 
@@ -93,6 +106,7 @@ class JobFilter:
     document: int | None = None
     tenant: str | None = None  # With its descendants.
     states: Collection[State] = ()
+    containing: str = ""  # In its name, in any case.
 
 
 _RECORD = TypeAdapter(WorkloadRecord)
@@ -206,6 +220,11 @@ class Store:
         with self._transaction() as connection:
             return serving.read_gauges(connection, service, start, end)
 
+    def peaks(self, service: int, start: float, step: float) -> list[Gauge]:
+        """From then on, the most of each figure in each step of time."""
+        with self._transaction() as connection:
+            return serving.read_peaks(connection, service, start, step)
+
     def first_measured(self, service: int) -> float | None:
         with self._transaction() as connection:
             return serving.first_measured(connection, service)
@@ -220,11 +239,13 @@ class Store:
         return self._value(select(func.count()).where(workloads.c.state.in_(UNFINISHED))) or 0
 
     def jobs(
-        self, wanted: JobFilter, after: int = 0, limit: int | None = None
+        self, wanted: JobFilter, after: int = 0, limit: int | None = None, backwards: bool = False
     ) -> list[WorkloadRecord]:
         column = workloads.c
-        query = select(column.document, column.name, column.record)
-        query = query.where(~column.deleted, column.id > after).order_by(column.id).limit(limit)
+        query = select(column.document, column.name, column.record).where(~column.deleted)
+        query = _stretch(query, column.id, after, backwards).limit(limit)
+        if wanted.containing:
+            query = query.where(column.name.icontains(wanted.containing, autoescape=True))
         if wanted.id is not None:
             query = query.where(column.id == wanted.id)
         if wanted.document is not None:
@@ -279,17 +300,19 @@ class Store:
         return None if body is None else dict(json.loads(body))
 
     def story(
-        self, workload: int | None, after: int, limit: int, scope: str = ""
+        self, workload: int | None, after: int, limit: int, scope: str = "", backwards: bool = False
     ) -> list[tuple[int, Decision | Notice]]:
         """Decisions and notices in order, each with its number: one workload's, or all."""
         column = events.c
         told = column.type.in_([Decision.__name__, Notice.__name__])
-        query = select(column.id, column.type, column.body).where(told, column.id > after)
+        query = select(column.id, column.type, column.body).where(told)
         query = query.where(within(column.tenant, scope))
         if workload is not None:
             query = query.where(column.workload == workload)
         with self._transaction() as connection:
-            rows = connection.execute(query.order_by(column.id).limit(limit)).all()
+            rows = connection.execute(
+                _stretch(query, column.id, after, backwards).limit(limit)
+            ).all()
         return [(id_, _EVENTS[type_].validate_json(body)) for id_, type_, body in rows]
 
     def decisions_between(self, start: float, end: float) -> list[Decision]:
@@ -320,6 +343,13 @@ class Store:
                 yield connection
         except SQLAlchemyError as error:
             raise StoreError(f"the database failed: {getattr(error, 'orig', error)}") from error
+
+
+def _stretch(query: Rows, id_: Column[int], after: int, backwards: bool) -> Rows:
+    """From the first or the last, unless there is an id to go on from."""
+    if after:
+        query = query.where(id_ < after if backwards else id_ > after)
+    return query.order_by(id_.desc() if backwards else id_)
 
 
 def _write_documents(connection: Connection, submitted: list[Submitted]) -> None:

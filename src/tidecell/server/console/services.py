@@ -1,0 +1,68 @@
+"""The pages of services."""
+
+import asyncio
+import time
+from typing import Literal
+
+from fastapi import APIRouter, Request, Response
+
+from tidecell.reports.timelines import service_timeline
+from tidecell.server.console.glances import TheGlances
+from tidecell.server.console.rendering import render
+from tidecell.server.console.usage import usage_now
+from tidecell.server.console.workloads import story_of
+from tidecell.server.deployments import services_within
+from tidecell.server.parameters import TheWriter
+from tidecell.server.rules import TheUser
+from tidecell.server.service_models import ServiceView
+from tidecell.server.service_routes import Status, TheServing, explain_service, service_view
+from tidecell.specs.quantities import parse_seconds
+
+router = APIRouter(include_in_schema=False)
+
+_POINTS, _DECISIONS = 400, 300
+_MARKED = {"disturbed": "interference", "rollout": "rollout"}
+
+
+@router.get("/services")
+async def show_services(
+    request: Request, writer: TheWriter, user: TheUser, serving: TheServing, glances: TheGlances
+) -> Response:
+    def read() -> list[ServiceView]:
+        ids = (each.id for each in services_within(writer.core, user.tenant))
+        return [service_view(each, serving) for each in map(writer.core.service, ids) if each]
+
+    return render(request, "services", services=await glances.at(("services", user.tenant), read))
+
+
+@router.get("/services/{service}")
+async def show_service(
+    request: Request,
+    writer: TheWriter,
+    serving: TheServing,
+    glances: TheGlances,
+    status: Status,
+    last: Literal["10m", "1h", "24h", "7d"] = "1h",
+) -> Response:
+    id_, length, now = status.record.id, parse_seconds(last), time.time()
+    why = await glances.at(("why", id_), lambda: explain_service(writer, serving, status))
+    gauges = await glances.at(
+        ("gauges", id_, last),
+        lambda: asyncio.to_thread(writer.store.peaks, id_, now - length, length / _POINTS),
+    )
+    story = await story_of(writer.store, id_, _DECISIONS)
+    marks = [
+        (each.time, _MARKED[each.kind], each.message) for each in story if each.kind in _MARKED
+    ]
+    spec = status.service
+    return render(
+        request,
+        "service",
+        service=service_view(status, serving),
+        members=status.members,
+        why=why,
+        story=story[:100],
+        usage=usage_now(writer, id_),
+        last=last,
+        chart=service_timeline(gauges, marks, now - length, now, spec.scale_on, spec.slo.p99),
+    )

@@ -1,0 +1,60 @@
+"""What a browser may reach before it is signed in, and signing in and out."""
+
+from typing import Annotated
+
+from fastapi import APIRouter, Header, HTTPException, Request, Response
+from fastapi.responses import FileResponse, JSONResponse
+
+from tidecell.messages.reasons import ForbiddenError
+from tidecell.server.console.rendering import assets, render
+from tidecell.server.models import RequestBody
+from tidecell.server.sessions import KEY_HEADER, LASTS, Sessions
+from tidecell.server.users import digest_of
+
+router = APIRouter(include_in_schema=False)
+
+
+class Credential(RequestBody):
+    secret: str  # A token, or the code of a link.
+
+
+@router.get("/static/{name}")
+async def get_asset(name: str, if_none_match: Annotated[str, Header()] = "") -> Response:
+    if not (path := assets().get(name)):
+        raise HTTPException(404, "there is no such file")
+    answer = FileResponse(path, headers={"Cache-Control": "no-cache"}, stat_result=path.stat())
+    return Response(status_code=304) if if_none_match == answer.headers["etag"] else answer
+
+
+@router.get("/sign-in")
+async def show_sign_in(request: Request) -> Response:
+    return render(request, "sign_in")
+
+
+@router.post("/sign-in")
+async def sign_in(request: Request, credential: Credential) -> Response:
+    # Another site cannot set a header, and so cannot sign this browser in as someone else.
+    if KEY_HEADER not in request.headers:
+        raise ForbiddenError("that did not come from the console's own page")
+    sessions: Sessions = request.app.state.sessions
+    secret = credential.secret.strip()
+    digest = sessions.redeem(secret) or digest_of(secret)
+    if not request.app.state.keys.holder_of(digest):
+        raise ForbiddenError("that link has been used or has expired, or that token is not valid")
+    cookie = sessions.begin(digest)
+    answer = JSONResponse({"key": sessions.key_of(cookie)})
+    is_secure = request.headers.get("origin", "").startswith("https:")
+    answer.set_cookie(
+        sessions.cookie_name, cookie, LASTS, httponly=True, samesite="lax", secure=is_secure
+    )
+    return answer
+
+
+@router.post("/sign-out")
+async def sign_out(request: Request) -> Response:
+    sessions: Sessions = request.app.state.sessions
+    if cookie := request.scope["cookie"]:
+        sessions.end(cookie)
+    answer = JSONResponse({})
+    answer.delete_cookie(sessions.cookie_name, httponly=True)
+    return answer

@@ -1,0 +1,76 @@
+// Talking to the server, and saying so when it cannot be reached.
+
+const KEY = "tidecell-key";
+const SHORTEST_PAUSE = 1500;
+const PAUSE_FOR_EACH_MILLISECOND = 10;
+
+export class Refusal extends Error {}
+
+export const keepKey = (key) => localStorage.setItem(KEY, key);
+export const hasKey = () => localStorage.getItem(KEY) !== null;
+
+/** A POST if there is a body. */
+export async function call(path, body) {
+  const headers = {"Content-Type": "application/json", "Tidecell-Key": localStorage.getItem(KEY) ?? "none"};
+  return JSON.parse(await request(path, body ? {method: "POST", headers, body: JSON.stringify(body)} : {}));
+}
+
+export async function request(path, options) {
+  const unreachable = () => Promise.reject(new Refusal("The server cannot be reached. Look whether it runs, and try again."));
+  const answer = await fetch(path, options).catch(unreachable);
+  if (answer.ok) return answer.text().catch(unreachable);
+  const {message} = await answer.json().catch(() => ({message: `the server answered ${answer.status}`}));
+  throw Object.assign(new Refusal(sentence(message)), {status: answer.status});
+}
+
+export const sentence = (text) => text[0].toUpperCase() + text.slice(1) + (/[.?]$/.test(text) ? "" : ".");
+
+/** Runs a step again and again while the page is seen, until it returns false. */
+export async function keepUp(step, first = 0) {
+  await pause(first);
+  for (let goesOn = true; goesOn; ) {
+    const began = performance.now();
+    if (!document.hidden) {
+      try {
+        goesOn = (await step()) !== false;
+        tell(step, null);
+      } catch (error) {
+        if (!(error instanceof Refusal)) throw error;
+        tell(step, error);
+      }
+    }
+    // A server that is slow to answer is asked less often.
+    const took = performance.now() - began;
+    await pause(Math.min(15000, Math.max(SHORTEST_PAUSE, took * PAUSE_FOR_EACH_MILLISECOND)));
+  }
+}
+
+export function element(tag, properties = {}, ...children) {
+  const made = Object.assign(document.createElement(tag), properties);
+  made.append(...children);
+  return made;
+}
+
+const pause = (milliseconds) => new Promise((done) => setTimeout(done, milliseconds));
+const faults = new Map();
+
+function tell(step, error) {
+  error ? faults.set(step, error) : faults.delete(step);
+  const [fault] = faults.values();
+  const banner = document.getElementById("banner");
+  const words = !fault ? [] : adviceFor(fault);
+  if (banner.dataset.fault !== String(fault)) banner.replaceChildren(...words);
+  banner.dataset.fault = fault;
+  banner.hidden = !fault;
+  document.body.classList.toggle("stale", Boolean(fault));
+}
+
+function adviceFor(fault) {
+  if (fault.status === 401) {
+    const href = `/sign-in?${new URLSearchParams({next: location.pathname + location.search})}`;
+    return ["You are signed out. ", element("a", {href}, "Sign in again"), " to see what has changed."];
+  }
+  if (fault.status === 404) return [`${fault.message} `, element("a", {href: "/workloads"}, "See what there is now.")];
+  if (fault.status) return [`${fault.message} This page is out of date, and keeps trying.`];
+  return ["The server cannot be reached, so this page is out of date. It keeps trying. If tidecell up has stopped, start it and open the link that it prints."];
+}

@@ -1,0 +1,111 @@
+// What every page does: keep its live parts current, and send its forms to the API.
+
+import {call, hasKey, keepKey, keepUp, request} from "./api.js";
+import {drawCharts} from "./charts.js";
+import {submitting} from "./forms.js";
+
+const CLOCK = new Intl.DateTimeFormat(undefined, {month: "short", day: "numeric", hour: "2-digit", minute: "2-digit", second: "2-digit", hourCycle: "h23"});
+const FOCUSABLE = "a, button, input, [tabindex]";
+const live = (page) => [...page.querySelectorAll("[data-live]")];
+const served = new Map(live(document).map((part) => [part.id, part.innerHTML]));
+
+function localize(part) {
+  for (const time of part.querySelectorAll("time")) {
+    time.title = time.textContent;
+    time.textContent = CLOCK.format(new Date(time.dateTime));
+  }
+}
+
+async function refresh() {
+  const page = new DOMParser().parseFromString(await request(location.href), "text/html");
+  for (const fresh of live(page)) {
+    const part = document.getElementById(fresh.id);
+    const isBeingRead = !getSelection().isCollapsed && part?.contains(getSelection().anchorNode);
+    if (part && !isBeingRead && served.get(fresh.id) !== fresh.innerHTML) {
+      served.set(fresh.id, fresh.innerHTML);
+      replace(part, fresh);
+    }
+  }
+}
+
+/** It keeps what the reader has done there: typing, focus, scrolling and a chart's zoom. */
+function replace(part, fresh) {
+  const [chart, newChart] = [part, fresh].map((each) => each.querySelector(".chart"));
+  if (chart && newChart) {
+    chart.dataset.figure = newChart.dataset.figure;
+    return drawCharts(part);
+  }
+  const focused = document.activeElement;
+  const hadFocus = part.contains(focused);
+  const scrolled = [...part.querySelectorAll(".scrolls")].map((each) => each.scrollLeft);
+  localize(fresh);
+  for (const form of fresh.querySelectorAll("form[id]")) {
+    const old = document.getElementById(form.id);
+    if (old && old.querySelector("output") && form.querySelector("output")) form.replaceWith(old);
+  }
+  part.replaceChildren(...fresh.childNodes);
+  drawCharts(part);
+  part.querySelectorAll(".scrolls").forEach((each, index) => (each.scrollLeft = scrolled[index] ?? 0));
+  if (hadFocus) {
+    const isSame = (each) => each === focused || (each.tagName === focused.tagName && each.href === focused.href);
+    const now = [...part.querySelectorAll(FOCUSABLE)];
+    (now.includes(focused) ? focused : (now.find(isSame) ?? document.querySelector("main"))).focus({preventScroll: true});
+  }
+}
+
+/** A field named `a.b` goes in as `{a: {b}}`. */
+function bodyOf(form) {
+  const body = {};
+  for (const [name, value] of new FormData(form)) {
+    const [, outer, inner] = name.match(/([^.]*)\.?(.*)/);
+    body[outer] = inner ? {...body[outer], [inner]: value} : value;
+  }
+  return body;
+}
+
+async function act(form, button) {
+  if (button?.dataset.assess) {
+    const {fits, reason, plan} = await call(button.dataset.assess);
+    if (!fits) return `It does not fit: ${reason.message}.`;
+    const affected = plan.map((each) => each.message);
+    return affected.length ? ["It fits. If it began now:", ...affected].join("\n") : "It fits, and no work would be affected.";
+  }
+  if (form.dataset.confirm && !confirm(form.dataset.confirm)) return;
+  await call(button?.dataset.action ?? form.dataset.action, bodyOf(form));
+  form.dataset.then ? location.assign(form.dataset.then) : await refresh();
+}
+
+async function signIn(secret) {
+  keepKey((await call("/sign-in", {secret})).key);
+  goOn();
+}
+
+function goOn() {
+  const next = new URL(new URLSearchParams(location.search).get("next") ?? "/", location.origin);
+  location.replace(next.origin === location.origin ? next : "/");
+}
+
+function followLink(form) {
+  const code = location.hash.slice(1);
+  if (!code) return;
+  history.replaceState(null, "", location.pathname + location.search);
+  const isIn = "signedIn" in form.dataset && hasKey();
+  submitting(form, () => signIn(code).catch((error) => (isIn ? goOn() : Promise.reject(error))));
+}
+
+document.addEventListener("submit", (event) => {
+  const form = event.target;
+  if (form.id === "sign-in" || form.dataset.action) {
+    event.preventDefault();
+    submitting(form, () => (form.id === "sign-in" ? signIn(form.elements.secret.value) : act(form, event.submitter)));
+  }
+});
+
+const signInForm = document.getElementById("sign-in");
+if (signInForm) {
+  followLink(signInForm);
+  addEventListener("hashchange", () => followLink(signInForm));
+}
+localize(document);
+drawCharts(document);
+if (served.size) keepUp(refresh, 1500);

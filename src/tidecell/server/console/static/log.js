@@ -1,0 +1,41 @@
+// The end of a workload's log, as it is written. It only ever becomes text.
+
+import {call, keepUp} from "./api.js";
+
+const KEPT = 200_000;
+const ESCAPES = /\x1b\[[0-9;?]*[A-Za-z]/g;
+
+const log = document.getElementById("log");
+const decoders = new Map();
+let [cursor, text] = [-KEPT, ""];
+
+// A progress bar writes its line again and again.
+const shown = (line) => line.slice(line.lastIndexOf("\r", line.length - 2) + 1);
+
+function add({role, replica, stream, data}) {
+  const writer = `[${role === "main" ? "" : `${role} `}${replica}] `;
+  if (!decoders.has(writer + stream)) decoders.set(writer + stream, new TextDecoder());
+  const bytes = Uint8Array.from(atob(data), (each) => each.charCodeAt(0));
+  const more = decoders.get(writer + stream).decode(bytes, {stream: true}).replace(ESCAPES, "");
+  const lines = more.split(/(?<=\n)/).map((line, index) => ("labelled" in log.dataset && (index || !text || text.endsWith("\n")) ? writer : "") + line);
+  text += lines.join("");
+}
+
+keepUp(async () => {
+  let page = await call(`${log.dataset.path}/logs?cursor=${cursor}`);
+  if (page.more) {
+    // It writes faster than it could be read.
+    page = await call(`${log.dataset.path}/logs?cursor=${-KEPT}`);
+    text = "";
+  }
+  cursor = page.next;
+  log.dataset.empty = page.complete ? "It wrote nothing." : "It has written nothing yet. Lines appear here as it does.";
+  if (page.items.length) {
+    page.items.forEach(add);
+    text = text.slice(-KEPT).split("\n").map(shown).join("\n");
+    const isAtEnd = log.scrollTop + log.clientHeight >= log.scrollHeight - 8;
+    log.textContent = text;
+    if (isAtEnd) log.scrollTop = log.scrollHeight;
+  }
+  return !page.complete;
+});

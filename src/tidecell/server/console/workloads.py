@@ -1,0 +1,107 @@
+"""The pages that list workloads, show one job, and submit one."""
+
+import asyncio
+from typing import Annotated, Literal
+
+from fastapi import APIRouter, Query, Request, Response
+from fastapi.responses import RedirectResponse
+
+from tidecell.control import Core
+from tidecell.messages.states import FINISHED, State
+from tidecell.server import changes, views
+from tidecell.server.console.glances import TheGlances
+from tidecell.server.console.rendering import render
+from tidecell.server.console.usage import mean_usage, usage_now
+from tidecell.server.deployments import services_named, services_within
+from tidecell.server.job_routes import explain_job
+from tidecell.server.models import DecisionView
+from tidecell.server.names import find_jobs
+from tidecell.server.parameters import Cursor, TheWriter
+from tidecell.server.rules import TheUser, scope_for
+from tidecell.specs import Job
+from tidecell.specs.profiles import Profile
+from tidecell.specs.tenants import is_within, lineage_of
+from tidecell.store import UNFINISHED, JobFilter, Store
+
+router = APIRouter(include_in_schema=False)
+
+_PAGE, _STORY = 50, 100
+_Words = Annotated[str, Query(max_length=2000, pattern=r"^[^\x00]*$")]
+
+
+@router.get("/workloads")
+async def show_workloads(
+    request: Request,
+    writer: TheWriter,
+    user: TheUser,
+    search: _Words = "",
+    state: State | Literal["", "unfinished"] = "",
+    tenant: _Words = "",
+    before: Cursor = 0,
+) -> Response:
+    scope, words = scope_for(user, tenant), search.strip()
+    states = UNFINISHED if state == "unfinished" else [state] if state else []
+    wanted = JobFilter(tenant=scope, states=states, containing=words)
+    records = await asyncio.to_thread(writer.store.jobs, wanted, before, _PAGE + 1, True)
+    if words.isascii() and words.isdigit() and len(words) < 19 and not before:
+        by_id = writer.store.jobs(JobFilter(id=int(words), tenant=scope, states=states))
+        records = by_id + [each for each in records if each.id != int(words)]
+    shows_services = not before and state in ("", "unfinished", State.RUNNING)
+    services = services_within(writer.core, scope) if shows_services else []
+    return render(
+        request,
+        "workloads",
+        jobs=[views.job_view(record) for record in records[:_PAGE]],
+        services=[s for s in services if words.lower() in s.document.name.lower()][:_PAGE],
+        has_more=len(records) > _PAGE,
+        filters={"search": search, "state": state, "tenant": tenant},
+        before=before,
+        states=["unfinished", *State],
+        tenants=_tenants_in(writer.core, user.tenant),
+    )
+
+
+@router.get("/workloads/{workload}")
+async def show_workload(
+    request: Request, writer: TheWriter, user: TheUser, glances: TheGlances, workload: str
+) -> Response:
+    if services := services_named(writer.core, workload, user.tenant):
+        return RedirectResponse(f"/services/{services[0].id}", 303)
+    [record] = writer.store.jobs(find_jobs(writer.store, workload, user.tenant, user.tenant), 0, 1)
+    if record.state in FINISHED:
+        usage = await asyncio.to_thread(mean_usage, writer.store, record)
+    else:
+        usage = usage_now(writer, record.id)
+    return render(
+        request,
+        "job",
+        job=views.job_detail(record, writer.backend.checkpoint_dir(record.id, record.job.account)),
+        is_finished=record.state in FINISHED,
+        why=await glances.at(("why", record.id, record.state), lambda: explain_job(writer, record)),
+        story=await story_of(writer.store, record.id),
+        usage=usage,
+    )
+
+
+@router.get("/submit")
+async def show_submit(request: Request, writer: TheWriter, user: TheUser) -> Response:
+    every = changes.declared(writer.core.configuration, "Profile").values()
+    profiles = [each for each in every if isinstance(each, Profile)]
+    return render(
+        request,
+        "submit",
+        profiles=[each for each in profiles if each.defaults.keys() <= Job.model_fields.keys()],
+        tenants=_tenants_in(writer.core, user.tenant),
+        takes_images=writer.backend.name == "kubernetes",
+    )
+
+
+async def story_of(store: Store, workload: int, most: int = _STORY) -> list[DecisionView]:
+    """Newest first."""
+    story = await asyncio.to_thread(store.story, workload, 0, most, "", True)
+    return [views.decision_view(*each) for each in story]
+
+
+def _tenants_in(core: Core, scope: str) -> list[str]:
+    names = {name for each in core.configuration.tenants for name in lineage_of(each.name)}
+    return sorted(name for name in names if is_within(name, scope))
