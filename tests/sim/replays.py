@@ -4,9 +4,9 @@ import csv
 import json
 from types import SimpleNamespace
 
+from tidecell.sim.inputs import read_inputs
 from tidecell.sim.outputs import write_outputs
 from tidecell.sim.simulation import Simulation
-from tidecell.sim.traces import read_inputs
 from tidecell.specs import Configuration
 from tidecell.specs.files import parse_documents
 

@@ -108,5 +108,5 @@ def test_a_repeating_event_is_planned_anew_from_each_occurrence(tmp_path):
 
 
 def test_points_that_may_group_thousands_are_not_guessed_at(tmp_path):
-    with pytest.raises(InputError, match=re.escape(":2: value: 10.844 may mean 10844")):
+    with pytest.raises(InputError, match=re.escape(":2: value: '10.844' may be 10844")):
         inputs_of(tmp_path, more=BOTS, traffic="timestamp;value\n0;10.844\n60;8.127\n")

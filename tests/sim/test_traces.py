@@ -3,6 +3,7 @@ import re
 import pytest
 
 from tests.sim.replays import inputs_of
+from tidecell.sim.sheets import MAX_TABLE_BYTES, Sheet
 from tidecell.specs import InputError
 
 CLEAN = "job,submit,duration,gpu\na,0,90,1\nb,3600,60,\n"
@@ -23,6 +24,16 @@ def read(folder, trace, **others):
         f"{HEADER},gpu\na,2027/1/8 8:00,90,1\nb,2027/01/08 09:00:00,60,\n",
         "\ufeff" + CLEAN.replace("\n", "\r\n"),
         CLEAN.replace("\n", ",,\n") + ",,,,,\n\n",
+        CLEAN.replace("\n", "\r"),
+        f"Jobs of May\nExported,2027-06-01\n\n{CLEAN}",
+        f"```csv\n{CLEAN}```\n",
+        "sep=;\n" + CLEAN.replace(",", ";"),
+        CLEAN.replace("\nb", f"\n{HEADER},gpu\nb"),
+        "job;submit;duration;gpu\na;0;90,0;1\nb;3.600;0:01:00;\n",
+        "job;submit;duration;gpu\na;0;1,5m;1\nb;3\xa0600;60;\n",
+        f'{HEADER},gpu\na,0,90.0,1\nb,"3,600",60,\n',
+        f"{HEADER},gpu\na,12.01.2027 23:30,90,1\nb,13.01.2027 00:30,60,\n",
+        f"{HEADER},gpu\na,1/12/2027 11:30 PM,90,1\nb,1/13/2027 12:30 AM,60,\n",
         'GPU, Job, Duration, Submit\n, "b", 1m, 1h\n1.0, a, 1m30s, 0\n',
         f"{HEADER},gpu\na,2027-01-08 23:30:00,90,1\nb,2027-01-09T00:30,60,\n",
         f"{HEADER},gpu\na,2027-01-08T08:00+08:00,90,1\nb,2027-01-08T01:00Z,60,\n",
@@ -36,8 +47,24 @@ def test_a_trace_as_people_save_it_reads_like_a_clean_one(tmp_path, saved):
     ("trace", "message"),
     [
         ("", "the file is empty"),
-        (f"Jobs of May\n{CLEAN}", ":1: the first row must be a header with job, submit, duration"),
-        ("job;submit;duration;gpu\na;0;1;0,5\n", ":2: gpu: '0,5' is not a number"),
+        ("a,0,90\n", ":1: there is no header row; it needs job, submit, duration"),
+        (f"a,0,90\n{HEADER}\n", ":1: this row is above the header; move line 2 to the top"),
+        (f"{CLEAN}Total,3600,150,1\n", ":4: 'Total' looks like a row of totals"),
+        (
+            "job;submit;duration\na;0;1.234\n",
+            ":2: duration: '1.234' may be 1234 or a little over 1",
+        ),
+        (f'{HEADER}\na,0,"1,234"\n', "write 1234 or 1.2340"),
+        (f"{HEADER}\na,0,1,234\n", "quote numbers that hold a comma"),
+        (f"{HEADER}\na,0,1:30\n", ":2: duration: '1:30' may be 1h30m or 1m30s"),
+        (f"{HEADER}\na,20:00:00,1\n", ":2: submit: '20:00:00' is not seconds from 0, or a date"),
+        (f"{HEADER}\na,1701121200000,1\n", "if it is in milliseconds"),
+        (f"{HEADER}\na,1/8/27 9:00,1\n", "does not show which number is the year"),
+        (
+            f"{HEADER}\na,13/1/2027,1\nb,1/13/2027,1\nc,1/2/2027,1\n",
+            ":4: submit: '1/2/2027' may be",
+        ),
+        (f"{HEADER},tenant\na,0,1,Default\n", ":2: tenant: there is no 'Default'; did you mean"),
         ("job,submit\n", ":1: the header needs job, submit, duration, and lacks duration"),
         (f"{HEADER},gpus\n", ":1: unknown column 'gpus'; did you mean 'gpu'?"),
         (f"{HEADER},gpu,GPU\n", ":1: column 'gpu' is given twice"),
@@ -46,7 +73,7 @@ def test_a_trace_as_people_save_it_reads_like_a_clean_one(tmp_path, saved):
         (f"{HEADER}\na,0,-1\n", ":2: duration: '-1' is negative"),
         (
             f"{HEADER}\na,01/02/2027,1\n",
-            ":2: submit: '01/02/2027' is not seconds from 0, or a date",
+            ":2: submit: '01/02/2027' may be 2027-02-01 or 2027-01-02; write the year first",
         ),
         (f"{HEADER}\na,5,1\nb,2027-01-08,1\n", ":3: submit: '2027-01-08' is a date with no time"),
         (f"{HEADER}\na,0,1\n\na,5,1\n", ":4: job a is on line 2 too"),
@@ -61,11 +88,39 @@ def test_a_fault_is_told_with_its_line(tmp_path, trace, message):
         read(tmp_path, trace)
 
 
-def test_dates_that_a_spreadsheet_turned_into_numbers_are_pointed_out(tmp_path):
-    notes = inputs_of(tmp_path, f"{HEADER}\na,46395.375,1\nb,46396,1\n")[1].notes
-    assert notes == [
-        "the times are read as seconds, but look like a spreadsheet's numbers for dates"
-    ]
+@pytest.mark.parametrize(
+    ("trace", "note"),
+    [
+        (f"{HEADER}\na,46395.375,1\nb,46396,1\n", "look like a spreadsheet's numbers for dates"),
+        (f"{HEADER}\na,20270108,1\n", "look like dates without their dashes"),
+        (f"Jobs of May\n{CLEAN}", "what is above the header on line 2 is not read"),
+    ],
+)
+def test_what_may_not_be_meant_is_pointed_out(tmp_path, trace, note):
+    [given] = inputs_of(tmp_path, trace)[1].notes
+    assert note in given
+
+
+PAST_LIMITS = {
+    "at most 5,000,000 rows": CLEAN + "\n" * 5_000_000,
+    "at most 1,000 columns": HEADER + ",x" * 1000,
+    ":2: a cell has at most 131,072 characters": f"{HEADER}\n{'a' * 200_000},0,1\n",
+    ":52: with its arrays, a trace has at most 5,000,000 jobs": f"{HEADER},array\n"
+    + "".join(f"j{n},0,1,100000\n" for n in range(51)),
+}
+
+
+@pytest.mark.parametrize("message", PAST_LIMITS)
+def test_a_trace_past_a_limit_is_refused(tmp_path, message):
+    with pytest.raises(InputError, match=message):
+        read(tmp_path, PAST_LIMITS[message])
+
+
+def test_a_file_past_the_size_limit_is_refused(tmp_path):
+    with (tmp_path / "huge.csv").open("wb") as file:
+        file.truncate(MAX_TABLE_BYTES + 1)
+    with pytest.raises(InputError, match="larger than 512 MiB"):
+        Sheet(tmp_path / "huge.csv", ["job"])
 
 
 def test_a_job_document_gives_defaults_to_its_row(tmp_path):
@@ -84,3 +139,9 @@ def test_a_job_document_gives_defaults_to_its_row(tmp_path):
 def test_a_failure_must_name_real_hardware_and_times(tmp_path, row, message):
     with pytest.raises(InputError, match=f"failures.csv:2: .*{message}"):
         read(tmp_path, CLEAN, failures=f"node,start,end,gpus\n{row}\n")
+
+
+def test_failures_past_their_limit_are_refused(tmp_path, monkeypatch):
+    monkeypatch.setattr("tidecell.sim.failures.MAX_FAILURES", 3)
+    with pytest.raises(InputError, match=":3: there are at most 3 failures"):
+        read(tmp_path, CLEAN, failures="node,start\nn[1-2],0\nn[1-2],5\n")

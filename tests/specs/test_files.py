@@ -1,9 +1,13 @@
+import gzip
+import json
 import re
 
 import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
 
 from tidecell.specs import Configuration, InputError
-from tidecell.specs.files import MAX_FILE_BYTES, parse_documents, read_documents
+from tidecell.specs.files import KINDS, MAX_FILE_BYTES, parse_documents, read_documents
 
 JOB = "kind: Job\nname: train\ncommand: python train.py\nresources:\n  gpu: 2\n"
 TYPE = "kind: NodeType\nname: a\ncpu: 8\nmemory: 1Gi\ngpu: 4\n"
@@ -50,6 +54,13 @@ def test_anchors_share_values_between_roles():
         ("kind: Tenant\n", "f:1: 'name' is required"),
         (TYPE + "levels: {numa: 3}\n", "f:1: level 'numa': 4 GPUs do not split into 3s"),
         (TYPE + "levels: {numa: [[0, 1], [1, 2]]}\n", "must list each of the 4 GPUs once"),
+        (f"```yaml\n{JOB}```\n", "f:1: not valid YAML: remove the ``` lines"),
+        (JOB.replace("name: ", "name:\xa0"), "f:2: not valid YAML: there is a no-break space"),
+        (JOB.replace("  gpu", "\xa0\xa0gpu"), "f:5: there is a no-break space"),
+        (JOB.replace("kind", "Kind"), "f:1: 'kind' is required, and keys are in small letters"),
+        (JOB + "pool: \x1b[0m\n", "f:6: not valid YAML: there is a control character"),
+        (JOB + 'pool: "\\UFFFFFFFF"\n', "f: not valid YAML"),
+        ("%YAML 1.9\n---\n" + JOB, "f: not valid YAML"),
         ("- a\n- b\n", "f:1: a document is a mapping"),
         ("# nothing\n", "f: there are no documents"),
         ("a: " + "[" * 30 + "]" * 30, "f:1: it nests deeper than 20"),
@@ -63,6 +74,8 @@ def test_a_fault_is_told_with_its_line(text, message):
 def test_a_file_that_cannot_be_read_names_the_cause(tmp_path):
     contents = {
         "utf16.yaml": (JOB.encode("utf-16"), "save it as UTF-8"),
+        "huge.yaml.gz": (gzip.compress(b" " * (MAX_FILE_BYTES + 1)), "larger than 8 MiB"),
+        "cut.yaml.gz": (gzip.compress(JOB.encode())[:-9], "ended before"),
         "huge.yaml": (b" " * (MAX_FILE_BYTES + 1), "larger than 8 MiB"),
     }
     for name, (data, cause) in contents.items():
@@ -85,3 +98,88 @@ def test_a_fault_between_documents_is_placed_at_the_one_to_change():
 def test_a_resource_at_the_top_of_a_document_is_sent_to_its_place(kind, key):
     with pytest.raises(InputError, match="did you mean 'gpu', under resources"):
         parse_documents(f"kind: {kind}\nname: a\n{key}: 1\n")
+
+
+def aliases(leaf, levels):
+    tens = (f"a{n}: &a{n} [{', '.join([f'*a{n - 1}'] * 10)}]" for n in range(1, levels + 1))
+    return "\n".join([f"a0: &a0 {leaf}", *tens])
+
+
+PAST_LIMITS = {
+    "over 1,000,000 values": aliases("x", 9),
+    "over 32 MiB of text": aliases("x" * 10_000, 4),
+    "nests deeper than 20": "a: &a [*a]",
+    "deeper than 20 levels": "- " * 100_000,
+    "at most 1,000,000 nodes and jobs": "---\nkind: Nodes\nnames: n[1-100000]\n" * 11,
+    "1,000,000 nodes and jobs": "---\nkind: Job\nname: a\narray: 100000\n" * 11,
+    "from 1 to 100,000 replicas": JOB + "replicas: 100001",
+    "at most 100,000 replicas": "kind: Job\nname: a\nroles: {a: {replicas: 100000}, b: {}}",
+    "from 1 to 100,000 jobs": JOB + "array: 0..100000",
+    "at most 32 items": "kind: Job\nname: a\nroles:\n"
+    + "".join(f" r{n}: {{}}\n" for n in range(33)),
+}
+
+
+@pytest.mark.parametrize("message", PAST_LIMITS)
+def test_a_file_past_a_limit_is_refused(message):
+    with pytest.raises(InputError, match=message):
+        parse_documents(PAST_LIMITS[message])
+
+
+@given(
+    st.dictionaries(
+        st.from_regex("[A-Z]{1,3}", fullmatch=True),
+        st.text(st.characters(min_codepoint=1, max_codepoint=0xD7FF)),
+    )
+)
+def test_quoted_text_comes_through_unchanged(env):
+    assert parse_documents(f"{JOB}env: {json.dumps(env)}").jobs[0].env == env
+
+
+PIECES = [
+    JOB,
+    TYPE,
+    *"\n\t[]{},'\"|>?#%\\\x85",
+    "---\n",
+    ": ",
+    "- ",
+    "&a ",
+    "*a",
+    "<<",
+    "!!set ",
+    "!x ",
+    "  ",
+]
+VALUES = st.recursive(
+    st.sampled_from(
+        [None, "", "a", "0", "-1", "1e99", "nan", "2..1", "1Gi", "~x", "2027-01-08", "a[1-2]"]
+    ),
+    lambda inner: (
+        st.lists(inner, max_size=2)
+        | st.dictionaries(
+            st.sampled_from(["a", "gpu", "cell", "replicas", "resources", "<<"]), inner, max_size=2
+        )
+    ),
+    max_leaves=4,
+)
+
+
+@st.composite
+def odd_documents(draw):
+    kind = draw(st.sampled_from(sorted(KINDS)))
+    keys = st.sampled_from(sorted(KINDS[kind].model_fields))
+    return json.dumps(
+        {"name": "a"} | draw(st.dictionaries(keys, VALUES, max_size=3)) | {"kind": kind}
+    )
+
+
+@settings(max_examples=400, deadline=None)
+@given(st.lists(st.sampled_from(PIECES)).map("".join) | odd_documents())
+def test_any_text_is_refused_by_name_or_read_into_documents_that_can_be_stored(text):
+    try:
+        documents = parse_documents(text, "f").items
+    except InputError as error:
+        documents, refusal = [], str(error)
+    assert documents or refusal.startswith("f:")
+    for each in documents:
+        assert type(each).model_validate_json(each.model_dump_json()) == each

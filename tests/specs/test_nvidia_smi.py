@@ -2,8 +2,10 @@ import re
 from pathlib import Path
 
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 
-from tidecell.specs import InputError
+from tidecell.specs import InputError, NodeType
 from tidecell.specs.files import parse_documents
 from tidecell.specs.nvidia_smi import node_type_in
 
@@ -55,9 +57,40 @@ def test_the_command_prints_a_node_type_that_can_be_applied(live, text):
         ("hello", "it is not the output of"),
         (BRIDGED[: BRIDGED.index("GPU3\tNODE")], "it names 4 GPUs, but has rows for 3"),
         (BRIDGED.replace("NV4\t0-31", "NV?\t0-31"), ":3: 'NV?' is no link to GPU3"),
+        (BRIDGED + "GPU 0: A100 (UUID: x)", "its matrix has 4 GPUs, and its list 1"),
         (BRIDGED * 2, "give one machine's matrix"),
     ],
 )
 def test_a_fault_is_named(text, message):
     with pytest.raises(InputError, match=re.escape(message)):
         node_type_in(text, "topo")
+
+
+@given(st.integers(1, 3), st.integers(1, 3), st.sampled_from(["\t", "  "]))
+def test_a_printed_machine_reads_back_with_its_levels(half_in_switches, switch, gap):
+    numa = half_in_switches * switch
+    gpus = range(2 * numa)
+
+    def link(a, b):
+        near = "PIX" if a // switch == b // switch else "NODE"
+        return "X" if a == b else near if a // numa == b // numa else "SYS"
+
+    rows = [
+        ["", *(f"GPU{b}" for b in gpus)],
+        *([f"GPU{a}", *(link(a, b) for b in gpus)] for a in gpus),
+    ]
+    found = node_type_in("\n".join(map(gap.join, rows)), "topo")
+    assert (found["gpu"], set(found["levels"].values())) == (2 * numa, {switch, numa} - {1})
+
+
+WORDS = BRIDGED.replace("\n", " \n ").replace("\t", " ").split(" ")
+OTHERS = ["", "\n", "X", "SYS", "PIX", "NV1", "GPU1", "9-1", "\nGPU 0: A (UUID", "\nMIG 1g Device"]
+
+
+@given(st.dictionaries(st.integers(0, len(WORDS) - 1), st.sampled_from(OTHERS), max_size=3))
+def test_a_damaged_matrix_is_refused_or_gives_a_valid_type(changes):
+    try:
+        found = node_type_in(" ".join(changes.get(n, word) for n, word in enumerate(WORDS)), "topo")
+    except InputError:
+        return
+    assert NodeType(**{"name": "t", "cpu": 1, "memory": 0} | found).gpu <= 4

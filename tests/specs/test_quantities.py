@@ -16,6 +16,8 @@ from tidecell.specs import quantities as q
         (q.parse_rate, "100 Mbps", 10**8),
         (q.parse_seconds, "1h30m", 5400),
         (q.parse_seconds, "1h 30m", 5400),
+        (q.parse_seconds, "1:30:00", 5400),
+        (q.parse_seconds, "2-00:00:01", 172801),
         (q.parse_seconds, "20ms", 0.02),
         (q.parse_seconds, "1.5e3", 1500),
         (q.parse_amount, "500m", 0.5),
@@ -37,7 +39,7 @@ def test_quantities_are_read_as_written(parse, text, value):
         (q.parse_size, "32Gx", "is not a size"),
         (q.parse_size, "1,5Gi", "is not a size"),
         (q.parse_rate, "25GB", "is not a rate"),
-        (q.parse_seconds, "1:30", "is not a time"),
+        (q.parse_seconds, "1:30", "may be 1h30m or 1m30s"),
         (q.parse_seconds, "-5s", "negative"),
         (q.parse_seconds, "1e99", "too large"),
         (q.parse_amount, "0.0001", "below the smallest"),
@@ -56,6 +58,34 @@ def test_what_could_be_misread_is_refused(parse, text, cause):
 @given(st.integers(0, q.MAX_BYTES))
 def test_a_stored_size_reads_back_the_same(size):
     assert q.parse_size(q.exact_size(size)) == size
+
+
+@given(st.integers(0, 10**9))
+def test_a_time_reads_the_same_in_every_spelling(seconds):
+    minutes, second = divmod(seconds, 60)
+    hours, minute = divmod(minutes, 60)
+    spellings = (seconds, f"{minutes}m {second}s", f"{hours}:{minute:02}:{second:02}")
+    assert set(map(q.parse_seconds, spellings)) == {seconds}
+
+
+@given(st.integers(0, 1000 * q.MAX_AMOUNT), st.lists(st.integers(0, 10**9), min_size=2, max_size=2))
+def test_amounts_and_ranges_read_back_the_same(thousandths, ends):
+    amount = q.parse_amount(f"{thousandths}m")
+    assert (q.thousandths(amount), q.parse_amount(amount)) == (thousandths, amount)
+    assert q.parse_range(str(span := q.Range(*sorted(ends)))) == span
+
+
+@pytest.mark.parametrize(
+    "parse",
+    [q.parse_size, q.parse_rate, q.parse_seconds, q.parse_amount, q.parse_count, q.parse_fraction],
+)
+@given(text=st.text("0123456789.:-+e%mhGib \u0663\u017f\u212a\u0130", max_size=12) | st.text())
+def test_any_text_is_refused_or_a_number_in_bounds(parse, text):
+    try:
+        number = parse(text)
+    except ValueError:
+        return
+    assert 0 <= number <= q.MAX_BYTES
 
 
 def test_times_are_shown_in_their_two_largest_units():

@@ -1,6 +1,8 @@
 from itertools import islice
 
 import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
 
 from tests.harness import at
 from tidecell.specs import InputError
@@ -43,7 +45,11 @@ def test_starts(text, starts):
 @pytest.mark.parametrize(
     ("text", "message"),
     [
-        ("start: 01/02/2027", "is not a date such as"),
+        ("start: 01/02/2027", "may be 2027-02-01 or 2027-01-02"),
+        ("start: tomorrow", "is not a date such as"),
+        ("start: 20:00\nrepeat: FREQ=DAILY;BYDAY=MO RRULE:FREQ=SECONDLY", "not a part of an RRULE"),
+        ("start: 20:00\nrepeat: FREQ=DAILY;BYSETPOS=2", "MONTHLY or YEARLY"),
+        (f"start: 20:00\nrepeat: FREQ=DAILY;BYHOUR={'1,' * 100}1", "at most 200 characters"),
         ("start: 20:00\ntimezone: Shanghai", "did you mean 'Asia/Shanghai'"),
         ("start: 20:00\ntimezone: ../../etc", "is not a time zone"),
         ("start: 20:00\nrepeat: weekly", "needs a date as well"),
@@ -59,3 +65,32 @@ def test_starts(text, starts):
 def test_a_schedule_that_is_unclear_is_refused(text, message):
     with pytest.raises(InputError, match=message):
         event(text)
+
+
+RULE_PARTS = st.dictionaries(
+    st.sampled_from(
+        ["INTERVAL", "COUNT", "UNTIL", "BYDAY", "BYHOUR", "BYMONTHDAY", "BYSETPOS", "X"]
+    ),
+    st.sampled_from(
+        ["", "0", "1", "-1", "2,20", "99", "MO", "9FR", "20280101", "20280101T000000Z"]
+    ),
+    max_size=3,
+)
+
+
+@settings(deadline=None)
+@given(
+    st.sampled_from(["2027-03-14 02:30", "31 Jan 2027", "1:30", "+1h"])
+    | st.text("0129:-+h ", max_size=10),
+    st.sampled_from(["DAILY", "WEEKLY", "MONTHLY", "YEARLY"]),
+    RULE_PARTS,
+)
+def test_a_rule_is_refused_or_gives_starts_in_order(start, frequency, parts):
+    rule = ";".join(map("=".join, ({"FREQ": frequency} | parts).items()))
+    try:
+        schedule = event(f"start: '{start}'\ntimezone: America/New_York\nrepeat: {rule}")
+    except InputError:
+        return
+    now = at("2027-01-01 00:00")
+    starts = list(islice(schedule.starts(now, now), 5))
+    assert starts == sorted({each for each in starts if each >= now})

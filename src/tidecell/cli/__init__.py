@@ -10,10 +10,12 @@ from tidecell.cli import bills, cluster, colocation, jobs, services, users
 from tidecell.cli.describe import describe
 from tidecell.cli.export import exporting
 from tidecell.cli.get import get
+from tidecell.cli.importing import importing
 from tidecell.cli.node import node
 from tidecell.cli.run import run
 from tidecell.cli.simulate import simulate
 from tidecell.cli.terminal import note
+from tidecell.cli.top import console, top
 from tidecell.cli.up import up
 from tidecell.client.errors import ServerError
 from tidecell.specs import InputError
@@ -27,11 +29,12 @@ for _command in (jobs.why, jobs.logs, jobs.wait, jobs.cancel):
     app.command(rich_help_panel="Jobs")(_command)
 for _service_command in (services.scale, services.approve, services.review, colocation.calibrate):
     app.command(rich_help_panel="Services")(_service_command)
-services.importing.command()(colocation.topology)
-app.add_typer(services.importing, name="import", rich_help_panel="Services")
+app.add_typer(importing, name="import", rich_help_panel="Start")
 for _document_command in (cluster.apply, get, describe, cluster.delete):
     app.command(rich_help_panel="Any kind")(_document_command)
 for _admin_command in (
+    top,
+    console,
     cluster.cordon,
     cluster.uncordon,
     cluster.drain,

@@ -1,10 +1,10 @@
 """What many commands share: their arguments, and the way to the server."""
 
 import logging
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from enum import StrEnum
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, TypeVar
 
 import typer
 
@@ -12,6 +12,8 @@ from tidecell.specs.errors import InputError, quote
 
 if TYPE_CHECKING:
     from tidecell.client.client import Client
+
+_T = TypeVar("_T")
 
 
 class Format(StrEnum):
@@ -49,3 +51,10 @@ def pairs(flag: str, items: Sequence[str], form: str = "NAME=VALUE") -> list[tup
         if "=" not in item:
             raise InputError(f"--{flag}: {quote(item)} is not {form}")
     return [item.partition("=")[::2] for item in items]
+
+
+def parsed(flag: str, parse: Callable[[str], _T], text: str) -> _T:
+    try:
+        return parse(text)
+    except ValueError as error:
+        raise InputError(f"--{flag}: {error}") from None

@@ -1,4 +1,4 @@
-"""`tidecell scale`, `approve`, `review` and `import history`."""
+"""`tidecell scale`, `approve` and `review`."""
 
 import time
 from pathlib import Path
@@ -7,19 +7,14 @@ from typing import Annotated
 import typer
 
 from tidecell.cli.answers import print_event
-from tidecell.cli.options import Format, OutputOption, StateOption, connect
-from tidecell.cli.terminal import clock, note, print_json, say, title
+from tidecell.cli.options import Format, OutputOption, StateOption, connect, parsed
+from tidecell.cli.terminal import clock, print_json, say, title
 from tidecell.specs import InputError
 from tidecell.specs.errors import quote
 from tidecell.specs.quantities import parse_count, plural
-from tidecell.specs.schedules import zone_named
 
 ServiceArgument = Annotated[str, typer.Argument(help="A service's id, NAME or TENANT/NAME.")]
 EventArgument = Annotated[str, typer.Argument(help="An event's name.")]
-
-_EARLIEST = 10**8  # A time before 1973 was surely counted from something else.
-
-importing = typer.Typer(no_args_is_help=True, help="Bring in data from other systems.")
 
 
 def scale(
@@ -50,10 +45,7 @@ def approve(
             raise InputError(
                 f"--replicas: {quote(item)} needs a service, such as {names[0]}={count}"
             )
-        try:
-            counts[names[0]] = parse_count(count)
-        except ValueError as error:
-            raise InputError(f"--replicas: {error}") from None
+        counts[names[0]] = parsed("replicas", parse_count, count)
     print_event(client.approve(event, counts))
 
 
@@ -89,33 +81,3 @@ def review(
         evicted = f" Growing took {plural(len(each.evictions), 'eviction')}." * bool(each.evictions)
         say(f"{each.service}: {' '.join(verdict.message for verdict in each.verdicts)}{evicted}")
     say(f"The chart is {out}")
-
-
-@importing.command()
-def history(
-    service: ServiceArgument,
-    file: Annotated[Path, typer.Argument(help="A CSV file with `timestamp` and `value`.")],
-    timezone: Annotated[str, typer.Option(help="Of dates that name none.")] = "UTC",
-    state: StateOption = None,
-) -> None:
-    """Teach a service's forecast, and its events' suggestions, from past load."""
-    from tidecell.sim.series import read_series
-    from tidecell.sim.tables import Timeline
-
-    try:
-        timeline = Timeline(zone_named(timezone))
-    except ValueError as error:
-        raise InputError(f"--timezone: {error}") from None
-    reading = read_series(file, timeline)
-    samples = [(timeline.epoch + seconds, load) for seconds, load in reading.series()]
-    if samples[0][0] < _EARLIEST:
-        raise InputError(f"{file}: its times must be dates, or seconds since 1970")
-    for text in reading.notes:
-        note(text)
-    try:
-        result = connect(state).import_history(service, samples)
-    except InputError as error:
-        raise InputError(f"{file}: {error}") from None
-    say(f"imported {plural(result['samples'], 'sample')}, from {clock(samples[0][0])}")
-    if result["skipped"]:
-        note(f"{result['skipped']:,} more are from since the service began, and were left out")

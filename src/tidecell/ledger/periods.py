@@ -4,8 +4,8 @@ import re
 from datetime import UTC, date, datetime, timedelta
 
 from tidecell.specs import InputError
+from tidecell.specs.dates import parse_date
 from tidecell.specs.errors import quote
-from tidecell.specs.quantities import parse_date
 
 DAY, WEEK = 86400, 7 * 86400
 
@@ -32,8 +32,11 @@ def day_of(time: float) -> str:
 
 def _span(text: str) -> tuple[float, float]:
     is_month = re.fullmatch(r"\d{4}[-/]\d{1,2}", text := text.strip())
-    found = parse_date(f"{text}-01" if is_month else text) if len(text) <= 10 else None
-    if not found or not 1970 <= found.year <= 9000:
+    try:
+        found = parse_date(f"{text}-01" if is_month else text)
+    except ValueError:
+        found = None
+    if not found or len(text) > 10:
         raise InputError(
             f"{quote(text)} is not a month such as 2027-01, or a day such as 2027-01-08"
         )

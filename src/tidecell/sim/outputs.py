@@ -7,6 +7,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import asdict, fields
 from operator import attrgetter
 from pathlib import Path
+from typing import TextIO
 
 from tidecell.ledger import JobEntry, Ledger
 from tidecell.ledger.bills import bill_for
@@ -24,22 +25,24 @@ from tidecell.sim.simulation import Result
 from tidecell.sim.traces import Arrival
 from tidecell.specs import Configuration
 
+OUTPUTS = ("runs.csv", "jobs.csv", "bill.csv", "summary.json", "report.html")
+
 _RUN_COLUMNS = ("workload", "replica", "node", "gpus", "start", "end", "outcome", "tenant", "role")
 
 
 def write_outputs(
     folder: Path, configuration: Configuration, result: Result, reported: Sequence[str] = ()
-) -> Summary:
+) -> tuple[Summary, list[JobFigures]]:
     jobs = [_figures(arrival, result) for arrival in result.arrivals]
     summary = _summary(configuration, jobs, result)
     columns = [field.name for field in fields(JobFigures)]
-    _write_csv(folder / "runs.csv", _RUN_COLUMNS, _runs(result.ledger))
-    _write_csv(folder / "jobs.csv", columns, map(attrgetter(*columns), jobs))
+    write_csv(folder / "runs.csv", _RUN_COLUMNS, _runs(result.ledger))
+    write_csv(folder / "jobs.csv", columns, map(attrgetter(*columns), jobs))
     (folder / "summary.json").write_text(json.dumps(asdict(summary), indent=2) + "\n", "utf-8")
     page = render_report(summary, jobs, result.ledger, result.services, result.reviews)
     (folder / "report.html").write_text(page, "utf-8")
     _write_accounts(folder, configuration, result, reported)
-    return summary
+    return summary, jobs
 
 
 def _write_accounts(
@@ -128,11 +131,15 @@ def _summary(configuration: Configuration, jobs: list[JobFigures], result: Resul
     )
 
 
-def _write_csv(path: Path, header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
+def write_csv(path: Path, header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
     with path.open("w", encoding="utf-8", newline="") as file:
-        writer = csv.writer(file, lineterminator="\n")
-        writer.writerow(header)
-        writer.writerows(
-            [int(cell) if type(cell) is float and cell.is_integer() else cell for cell in row]
-            for row in rows
-        )
+        print_csv(file, header, rows)
+
+
+def print_csv(file: TextIO, header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
+    writer = csv.writer(file, lineterminator="\n")
+    writer.writerow(header)
+    writer.writerows(
+        [int(cell) if type(cell) is float and cell.is_integer() else cell for cell in row]
+        for row in rows
+    )

@@ -1,16 +1,18 @@
 """Reading a service's load over time: traffic to simulate, or history to import."""
 
+from contextlib import suppress
 from dataclasses import dataclass
-from math import isfinite
 from pathlib import Path
 
-from tidecell.sim.tables import Moment, Row, Table, Timeline
+from tidecell.sim.tables import Place, Table
+from tidecell.sim.timeline import Time, Timeline
 from tidecell.specs import InputError
 from tidecell.specs.errors import quote
 from tidecell.specs.quantities import MAX_LOAD
 
 Series = list[tuple[float, float]]  # Times in order, each with the load until the next.
 
+_COLUMNS = ("timestamp", "value")
 _LEAST_STEP = 0.1
 
 
@@ -19,16 +21,18 @@ class Reading:
     """A series whose times are known only once every table of the timeline has been read."""
 
     timeline: Timeline
-    rows: list[tuple[Row, Moment, float]]
+    rows: list[tuple[Place, Time, float]]
     notes: list[str]
 
     def series(self) -> Series:
-        loads: dict[float, tuple[Row, float]] = {}
-        for row, moment, load in self.rows:
-            other, known = loads.setdefault(self.timeline.seconds(moment), (row, load))
+        loads: dict[float, tuple[Place, float]] = {}
+        for place, time, load in self.rows:
+            other, known = loads.setdefault(self.timeline.seconds(time), (place, load))
             if known != load:
-                hint = "; if the clocks went back, give times in UTC" * (row.line != other.line + 1)
-                raise row.fault(f"line {other.line} has another value for this time{hint}")
+                hint = "; if the clocks went back, give times in UTC" * (
+                    place.line != other.line + 1
+                )
+                raise place.fault(f"line {other.line} has another value for this time{hint}")
         series = sorted((time, load) for time, (_, load) in loads.items())
         if series[-1][0] - series[0][0] < _LEAST_STEP * (len(series) - 1):
             hint = "if these are a spreadsheet's day numbers, format them as dates"
@@ -37,20 +41,15 @@ class Reading:
 
 
 def read_series(path: Path, timeline: Timeline) -> Reading:
-    table = Table(path, ("timestamp", "value"), ())
-    rows = [(row, timeline.read(row, "timestamp"), _load(row)) for row in table]
+    table = Table(path, _COLUMNS, (), numbers=_COLUMNS)
+    rows = [(row.place, timeline.read(row, "timestamp"), row.read("value", _load)) for row in table]
     if len(rows) < 2:
         raise InputError(f"{path}: a series needs at least two rows")
     return Reading(timeline, rows, table.notes())
 
 
-def _load(row: Row) -> float:
-    text = row.required("value")
-    try:
-        load = float(text)
-    except ValueError:
-        load = -1.0
-    if not (isfinite(load) and 0 <= load <= MAX_LOAD):
-        raise row.fault(f"value: {quote(text)} is not a load such as 1200 or 0.5")
-    row.cells = {}
-    return load
+def _load(text: str) -> float:
+    with suppress(ValueError):
+        if 0 <= (load := float(text)) <= MAX_LOAD:
+            return load
+    raise ValueError(f"{quote(text)} is not a load such as 1200 or 0.5")

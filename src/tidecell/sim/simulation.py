@@ -17,9 +17,11 @@ from tidecell.messages.events import Decision, Event, StayEnded
 from tidecell.messages.reasons import QueueFullError, RefusedError
 from tidecell.messages.records import Snapshot
 from tidecell.messages.states import Outcome
+from tidecell.sim.failures import Failure
+from tidecell.sim.inputs import Inputs
 from tidecell.sim.progress import Progress
 from tidecell.sim.tides import Tides
-from tidecell.sim.traces import Arrival, Failure, Inputs
+from tidecell.sim.traces import Arrival
 from tidecell.specs import Configuration
 from tidecell.specs.hostlists import expand_hosts
 

@@ -1,176 +1,137 @@
 """Reading a CSV file by its header, with the line of every fault."""
 
-import csv
-import io
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass
-from datetime import UTC, datetime, tzinfo
 from difflib import get_close_matches
+from functools import cached_property
 from pathlib import Path
+from typing import TypeVar
 
+from tidecell.sim.numbers import plain_number, shown_mark
+from tidecell.sim.sheets import Sheet, column_name
 from tidecell.specs import InputError
+from tidecell.specs.dates import shows_day_first
 from tidecell.specs.errors import quote
-from tidecell.specs.files import read_text
-from tidecell.specs.quantities import parse_date, parse_seconds
+from tidecell.specs.quantities import plural
 
-MAX_TABLE_BYTES = 512 * 2**20
+_T = TypeVar("_T")
 
-_HEADER_BYTES = 4096
-_SERIAL_DAYS = range(40_000, 55_000)  # The years 2009 to 2050, as a spreadsheet counts days.
-
-# Where spreadsheets separate by semicolons, they also write a thousand as 1.000.
-_GROUPED = re.compile(r"[1-9][0-9]{0,2}\.[0-9]{3}")
-_NUMBERS = {"value", "timestamp", "submit", "duration", "start", "end", "time_limit", "max_wait"}
-
-Moment = float | datetime
+_TOTAL = re.compile(r"(grand )?totals?:?", re.IGNORECASE)
 
 
 @dataclass(slots=True)
-class Row:
+class Place:
     path: Path
     line: int
-    cells: dict[str, str]  # Empty ones are left out.
 
     def fault(self, message: str) -> InputError:
         return InputError(f"{self.path}:{self.line}: {message}")
 
-    def required(self, column: str) -> str:
-        if column not in self.cells:
-            raise self.fault(f"{column} is empty")
-        return self.cells[column]
 
-    def seconds(self, column: str) -> float:
+@dataclass(slots=True)
+class Row:
+    table: "Table"
+    place: Place
+    cells: dict[str, str]  # Empty ones are left out.
+
+    def read(self, column: str, parse: Callable[[str], _T]) -> _T:
+        """A cell that must be there. `parse` raises ValueError."""
+        if column not in self.cells:
+            raise self.place.fault(f"{column} is empty")
         try:
-            return _plain_seconds(text := self.required(column)) or parse_seconds(text)
+            return parse(self.cells[column])
         except ValueError as error:
-            raise self.fault(f"{column}: {error}") from None
+            raise self.place.fault(f"{column}: {error}") from None
 
 
 class Table:
-    """Iterating gives the rows. `ignored` are the columns that mean nothing here."""
+    """Iterating gives the rows. The columns in `numbers` hold numbers or times, and not names."""
 
-    def __init__(self, path: Path, required: Iterable[str], optional: Iterable[str]) -> None:
-        self._path = path
-        text = read_text(path, MAX_TABLE_BYTES)
-        # Spreadsheets save with any of these, and no column's name holds one.
-        separator = max(",;\t", key=text.lstrip()[:_HEADER_BYTES].partition("\n")[0].count)
-        self._reader = csv.reader(
-            io.StringIO(text, newline=""), delimiter=separator, skipinitialspace=True, strict=True
-        )
-        self._may_group_by_points = separator == ";"
-        self._rows = self._filled()
-        header = next(self._rows, None)
-        if header is None:
-            raise InputError(f"{path}: the file is empty; it needs a header row")
-        needed = list(required)
-        known = {_plain(name): name for name in (*optional, *needed)}
-        self._columns = [known.get(_plain(name), "") for name in header]
-        self.ignored = [name for name in header if name and _plain(name) not in known]
-        self._check_header(header, needed, known)
+    def __init__(
+        self, path: Path, required: Sequence[str], optional: Sequence[str], numbers: Collection[str]
+    ) -> None:
+        self._sheet = sheet = Sheet(path, required)
+        known = {column_name(name): name for name in (*optional, *required)}
+        self._columns = [known.get(column_name(name), "") for name in sheet.header]
+        self._ignored = [name for name in sheet.header if name and column_name(name) not in known]
+        self._numeric = [index for index, name in enumerate(self._columns) if name in numbers]
+        self._check_header(required, known)
+        needed = [index for index in self._numeric if self._columns[index] in required]
+        for line, cells in sheet.above():
+            if all(index < len(cells) and cells[index][:1].isdigit() for index in needed):
+                message = f"this row is above the header; move line {sheet.header_line} to the top"
+                raise sheet.fault(line, message)
 
     def __iter__(self) -> Iterator[Row]:
-        columns = self._columns
-        for cells in self._rows:
-            if len(cells) < len(columns) or any(cells[len(columns) :]):
-                raise self._fault(f"this row has {len(cells)} cells, and the header {len(columns)}")
+        sheet, columns, width = self._sheet, self._columns, len(self._columns)
+        rows = sheet.rows()
+        following = next(rows, None)
+        while following:
+            (line, cells), following = following, next(rows, None)
+            if not following and any(_TOTAL.fullmatch(cell) for cell in cells[:1]):
+                raise sheet.fault(line, f"{quote(cells[0])} looks like a row of totals; remove it")
+            if len(cells) < width or any(cells[width:]):
+                count = plural(len(cells), "cell")
+                hint = "; quote numbers that hold a comma" * (
+                    len(cells) > width and sheet.separator == ","
+                )
+                raise sheet.fault(line, f"this row has {count}, and the header {width}{hint}")
+            # Exports that were joined end to end repeat the header.
+            if cells[:width] == sheet.header:
+                continue
+            for index in self._numeric:
+                if not cells[index].isdigit():
+                    cells[index] = self._plain(line, columns[index], cells[index])
             values = {
                 name: cell for name, cell in zip(columns, cells, strict=False) if name and cell
             }
-            for name in values.keys() & _NUMBERS if self._may_group_by_points else ():
-                if _GROUPED.fullmatch(values[name]):
-                    whole = values[name].replace(".", "")
-                    raise self._fault(
-                        f"{name}: {values[name]} may mean {whole}; write that, or add a 0"
-                    )
-            yield Row(self._path, self._reader.line_num, values)
+            yield Row(self, Place(sheet.path, line), values)
 
     def notes(self) -> list[str]:
-        unused = ", ".join(map(quote, self.ignored))
-        return [f"{self._path}: these columns are not used: {unused}"] if unused else []
+        unused = ", ".join(map(quote, self._ignored))
+        about = f"{self._sheet.path}: these columns are not used: {unused}"
+        return self._sheet.notes() + [about] * bool(unused)
 
-    def _filled(self) -> Iterator[list[str]]:
+    @cached_property
+    def day_first(self) -> bool | None:
+        """The order of all the table's dates that show theirs, as 31/01/2027 does."""
+        shown = set(map(shows_day_first, self._numbers())) - {None}
+        return shown.pop() if len(shown) == 1 else None
+
+    @cached_property
+    def _decimal_mark(self) -> str | None:
+        shown = set(map(shown_mark, self._numbers())) - {None}
+        return shown.pop() if len(shown) == 1 else "" if shown else None
+
+    def _plain(self, line: int, column: str, cell: str) -> str:
         try:
-            for cells in self._reader:
-                if any(stripped := [cell.strip() for cell in cells]):
-                    yield stripped
-        except csv.Error as error:
-            raise self._fault(f"not valid CSV: {error}; is a quote left open?") from None
+            return plain_number(cell)
+        except ValueError:
+            mark = self._decimal_mark
+        # Programs write commas between cells and a point in numbers, whatever the country.
+        if mark is None and self._sheet.separator == "," and "," not in cell:
+            mark = "."
+        try:
+            return plain_number(cell, mark)
+        except ValueError as error:
+            raise self._sheet.fault(line, f"{column}: {error}") from None
 
-    def _check_header(self, header: list[str], needed: list[str], known: dict[str, str]) -> None:
-        if not set(needed) & set(self._columns):
-            raise self._fault(f"the first row must be a header with {', '.join(needed)}")
-        for name in self.ignored:
-            near = get_close_matches(_plain(name), known, n=1, cutoff=0.8)
+    def _numbers(self) -> Iterator[str]:
+        for _, cells in self._sheet.rows():
+            yield from (cells[index] for index in self._numeric if index < len(cells))
+
+    def _check_header(self, required: Sequence[str], known: dict[str, str]) -> None:
+        sheet, needs = self._sheet, ", ".join(required)
+        if not sheet.header:
+            raise sheet.fault(1, f"there is no header row; it needs {needs}")
+        for name in self._ignored:
+            near = get_close_matches(column_name(name), known, n=1, cutoff=0.8)
             if near and known[near[0]] not in self._columns:
-                raise self._fault(f"unknown column {quote(name)}; did you mean {known[near[0]]!r}?")
+                message = f"unknown column {quote(name)}; did you mean {known[near[0]]!r}?"
+                raise sheet.fault(sheet.header_line, message)
         for name in known.values():
             if self._columns.count(name) > 1:
-                raise self._fault(f"column {name!r} is given twice")
-        if missing := [name for name in needed if name not in self._columns]:
-            raise self._fault(
-                f"the header needs {', '.join(needed)}, and lacks {', '.join(missing)}"
-            )
-        while not header[-1]:
-            header.pop()
-            self._columns.pop()
-
-    def _fault(self, message: str) -> InputError:
-        return InputError(f"{self._path}:{self._reader.line_num}: {message}")
-
-
-class Timeline:
-    """Seconds are used as given; dates become seconds from the earliest. They cannot be mixed."""
-
-    def __init__(self, zone: tzinfo = UTC) -> None:
-        self._zone = zone  # Of dates that name none.
-        self._style: str | None = None
-        self._origin: datetime | None = None
-        self._all_serial, self._fractions = True, False
-
-    def notes(self) -> list[str]:
-        if not (self._all_serial and self._fractions):
-            return []
-        return ["the times are read as seconds, but look like a spreadsheet's numbers for dates"]
-
-    def read(self, row: Row, column: str) -> Moment:
-        text = row.required(column)
-        moment: Moment
-        try:
-            moment, style = _plain_seconds(text) or parse_seconds(text), "in seconds"
-            self._all_serial &= int(moment) in _SERIAL_DAYS
-            self._fractions |= not moment.is_integer()
-        except ValueError:
-            if not (date := parse_date(text)) or not 1 < date.year < 9999:
-                expected = "seconds from 0, or a date such as 2027-01-08 20:00:00"
-                raise row.fault(f"{column}: {quote(text)} is not {expected}") from None
-            style = "a date with a time zone" if date.tzinfo else "a date with no time zone"
-            moment = date.replace(tzinfo=date.tzinfo or self._zone).astimezone(UTC)
-            self._origin = min(moment, self._origin or moment)
-        if style != (self._style or style):
-            raise row.fault(
-                f"{column}: {quote(text)} is {style}, but an earlier time is {self._style}"
-            )
-        self._style = style
-        return moment
-
-    @property
-    def epoch(self) -> float:
-        """The Unix time of time 0."""
-        return self._origin.timestamp() if self._origin else 0.0
-
-    def seconds(self, moment: Moment) -> float:
-        """Call this only once every time has been read."""
-        if isinstance(moment, datetime):
-            return (moment - (self._origin or moment)).total_seconds()
-        return moment
-
-
-def _plain(name: str) -> str:
-    return name.lower().replace(" ", "_").replace("-", "_")
-
-
-def _plain_seconds(text: str) -> float:
-    """The usual case, quickly; 0 if the text needs a closer look."""
-    plain = len(text) < 10 and text.isascii() and text.isdigit()
-    return float(text) if plain else 0.0
+                raise sheet.fault(sheet.header_line, f"column {name!r} is given twice")
+        if lacks := ", ".join(name for name in required if name not in self._columns):
+            raise sheet.fault(sheet.header_line, f"the header needs {needs}, and lacks {lacks}")

@@ -9,7 +9,7 @@ from tidecell.ledger.serving import Review, review, span_shown
 from tidecell.messages import inputs
 from tidecell.messages.reasons import RefusedError
 from tidecell.messages.status import Step
-from tidecell.sim.traces import Inputs
+from tidecell.sim.inputs import Inputs
 
 _NOTICE = 86400  # An event that needs a suggestion is approved this long before it grows.
 

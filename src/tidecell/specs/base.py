@@ -9,7 +9,7 @@ from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, mod
 from pydantic_core import PydanticCustomError
 
 from tidecell.specs.errors import quote, suggest
-from tidecell.specs.hostlists import expand_hosts
+from tidecell.specs.hostlists import count_hosts
 
 DEFAULT_POOL = "default"
 DEFAULT_TENANT = "default"
@@ -42,7 +42,7 @@ class Spec(BaseModel):
             return "; a service has a tier: gold, silver or bronze"
         inner = cls.model_fields.get("resources")
         nested = getattr(inner and inner.annotation, "model_fields", {})
-        nearest = get_close_matches(key.lower(), [*cls.model_fields, *nested], n=1)
+        nearest = get_close_matches(key[:100].lower(), [*cls.model_fields, *nested], n=1)
         if nearest and nearest[0] in nested:
             return f"; did you mean {nearest[0]!r}, under resources?"
         return suggest(key, cls.model_fields)
@@ -68,7 +68,7 @@ def _joined_hosts(value: object) -> object:
 
 
 def _checked_hosts(text: str) -> str:
-    expand_hosts(text)
+    count_hosts(text)
     return text
 
 
@@ -105,10 +105,9 @@ def as_list(value: object) -> object:
     return [value] if isinstance(value, dict | int) else value
 
 
-Name = Annotated[
-    str,
-    AfterValidator(matching(_WORD, "a name: use up to 128 letters, digits, . _ and -")),
-]
+check_name = matching(_WORD, "a name: use up to 128 letters, digits, . _ and -")
+
+Name = Annotated[str, AfterValidator(check_name)]
 TenantName = Annotated[
     str,
     AfterValidator(

@@ -16,7 +16,7 @@ class InputError(Exception):
 def suggest(word: str, choices: Iterable[str]) -> str:
     """A hint to append to a message about an unknown `word`."""
     known = sorted(choices)
-    if nearest := get_close_matches(word.lower(), known, n=1):
+    if nearest := get_close_matches(word[:300].lower(), known, n=1):
         return f"; did you mean {nearest[0]!r}?"
     if not known:
         return "; there are none"

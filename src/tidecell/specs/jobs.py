@@ -186,6 +186,12 @@ class Job(Spec):
     def has_image(self) -> bool:
         return bool(self.image or any(role.image for role in self.roles.values()))
 
+    @property
+    def size(self) -> int:
+        """How many jobs this document stands for."""
+        low, high = parse_range(self.array or 0)
+        return high - low + 1
+
     def all_roles(self) -> dict[str, Role]:
         """The job's roles. A job that states none has one, called `main`."""
         if self.roles:

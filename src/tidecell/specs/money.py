@@ -7,8 +7,9 @@ from typing import Annotated, Literal
 from pydantic import AfterValidator, BeforeValidator, Field, PlainSerializer
 
 from tidecell.specs.base import Name, Priority, Spec, matching
+from tidecell.specs.dates import Moment
 from tidecell.specs.errors import quote
-from tidecell.specs.quantities import Fraction, parse_date
+from tidecell.specs.quantities import Fraction
 
 ANY_MODEL = "default"
 
@@ -35,14 +36,6 @@ def _factor(value: object) -> Decimal:
     return factor
 
 
-def parse_moment(value: object) -> datetime:
-    """In UTC, unless it has an offset."""
-    moment = value if isinstance(value, datetime) else parse_date(str(value).strip())
-    if moment is None or not 1970 <= moment.year <= 9000:
-        raise ValueError(f"{quote(value)} is not a date such as 2027-01-08 or 2027-01-08 20:00")
-    return moment if moment.tzinfo else moment.replace(tzinfo=UTC)
-
-
 def _by_model(value: object) -> object:
     prices = value if isinstance(value, dict) else {ANY_MODEL: value}
     return {str(model).lower(): price for model, price in prices.items()}
@@ -51,7 +44,6 @@ def _by_model(value: object) -> object:
 _AS_TEXT = PlainSerializer(lambda number: f"{number:f}", return_type=str)
 Money = Annotated[Decimal, BeforeValidator(lambda value: _decimal(value)), _AS_TEXT]
 Factor = Annotated[Decimal, BeforeValidator(_factor), _AS_TEXT]
-Moment = Annotated[datetime, BeforeValidator(parse_moment)]
 Currency = Annotated[str, AfterValidator(matching(r"[A-Za-z]{1,12}", "a currency such as USD"))]
 
 

@@ -19,8 +19,11 @@ _LISTED = re.compile(r"\s*(?:GPU [0-9]+: (?P<gpu>.*?) \(UUID|MIG +(?P<mig>[\w.+]
 def node_type_in(text: str, source: str) -> dict[str, Any]:
     """The keys of a NodeType that the text tells."""
     lines = _COLOUR.sub("", text).splitlines()
-    fields = _matrix(lines, source) | _listing(lines)
-    if not fields:
+    matrix, listing = _matrix(lines, source), _listing(lines)
+    if matrix and listing and "custom" not in listing and matrix["gpu"] != listing["gpu"]:
+        counts = f"its matrix has {matrix['gpu']} GPUs, and its list {listing['gpu']}"
+        raise InputError(f"{source}: {counts}; give one machine's output")
+    if not (fields := matrix | listing):
         raise InputError(
             f"{source}: it is not the output of `nvidia-smi topo -m` or `nvidia-smi -L`"
         )

@@ -1,7 +1,6 @@
 """Sizes, rates, times, counts and ranges, as users write and read them."""
 
 import re
-from datetime import datetime
 from decimal import Decimal
 from typing import Annotated, NamedTuple
 
@@ -35,7 +34,7 @@ _SECONDS: dict[str, int | Decimal] = {
     "s": 1,
     "ms": Decimal("0.001"),
 }
-_LONE_DIGIT = re.compile(r"(?<![0-9.])[0-9](?![0-9])")
+_CLOCK = re.compile(r"(?:([0-9]{1,6})-)?([0-9]{1,7}):([0-5][0-9]):([0-5][0-9](?:\.[0-9]{1,9})?)")
 _TIME_PART = re.compile(rf"({_NUMBER})\s*(ms|[wdhms])\s*")
 
 
@@ -91,6 +90,15 @@ def parse_rate(value: object) -> int:
 def parse_seconds(value: object) -> float:
     expected = "a time such as 90s, 1h30m, 2d or plain seconds"
     text = str(value).strip().lower()
+    if len(text) < 10 and text.isascii() and text.isdigit():  # Most cells of a trace.
+        return float(text)
+    if clock := _CLOCK.fullmatch(text):
+        text = "{}d{}h{}m{}s".format(*clock.groups("0"))
+    elif pair := re.fullmatch(r"([0-9]{1,7}):([0-5][0-9])", text):
+        one, other = map(int, pair.groups())
+        raise ValueError(
+            f"{quote(value)} may be {one}h{other}m or {one}m{other}s; write one of them"
+        )
     if len(text) <= 100 and text and not _TIME_PART.sub("", text):
         parts = (Decimal(number) * _SECONDS[unit] for number, unit in _TIME_PART.findall(text))
         seconds = sum(parts, Decimal())
@@ -99,14 +107,6 @@ def parse_seconds(value: object) -> float:
         if unit:
             raise ValueError(f"{quote(value)} is not {expected}")
     return float(_at_most(seconds, MAX_SECONDS, value, "100 years"))
-
-
-def parse_date(text: str) -> datetime | None:
-    """Only with the year first, since 01/02 may be either of two days."""
-    try:
-        return datetime.fromisoformat(_LONE_DIGIT.sub(r"0\g<0>", text.replace("/", "-")))
-    except ValueError:
-        return None
 
 
 def parse_amount(value: object) -> float:

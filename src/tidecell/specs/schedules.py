@@ -5,14 +5,17 @@ from collections.abc import Iterator
 from datetime import UTC, datetime, time, timedelta, tzinfo
 from itertools import islice
 from typing import Annotated, Self
-from zoneinfo import ZoneInfo, available_timezones
+from zoneinfo import ZoneInfo
 
 from dateutil.rrule import rrulestr
 from pydantic import AfterValidator, Field, model_validator
 
 from tidecell.specs.base import Name, Spec
-from tidecell.specs.errors import quote, suggest
-from tidecell.specs.quantities import Seconds, parse_date, parse_seconds
+from tidecell.specs.dates import AmbiguousDateError, parse_date, zone_named
+from tidecell.specs.errors import quote
+from tidecell.specs.quantities import Seconds, parse_seconds
+
+MAX_RULE_LENGTH = 200
 
 _REPEATS = {
     "daily": "FREQ=DAILY",
@@ -24,30 +27,22 @@ _REPEATS = {
 }
 _FREQUENCIES = ("DAILY", "WEEKLY", "MONTHLY", "YEARLY")
 _CLOCK = re.compile(r"([01]?[0-9]|2[0-3]):([0-5][0-9])(?::([0-5][0-9]))?")
-_YEARS = range(1970, 2300)
+_RULE_PART = re.compile(r"[A-Z]+=[A-Z0-9,+-]+")
+_LAST_YEAR = 2300
 _CALENDAR_CYCLE = 400  # Years.
-
-
-def zone_named(name: str) -> ZoneInfo:
-    """Raises ValueError, with the nearest name, if there is no such zone."""
-    try:
-        return ZoneInfo(name)
-    except (KeyError, ValueError, OSError):
-        zones = {zone.lower(): zone for zone in available_timezones()}
-        if name.lower() in zones:
-            return ZoneInfo(zones[name.lower()])
-        cities = [zone for zone in zones if zone.endswith(f"/{name.lower().replace(' ', '_')}")]
-        hint = f"; did you mean {zones[cities[0]]!r}?" if cities else suggest(name, zones.values())
-        hint = hint if "did you mean" in hint else ", such as Asia/Shanghai"
-        raise ValueError(f"{quote(name)} is not a time zone{hint}") from None
 
 
 def _start(text: str) -> str:
     if text.startswith("+"):
         parse_seconds(text[1:])
     elif not _CLOCK.fullmatch(text):
-        date = parse_date(text)
-        if date is None or date.year not in _YEARS:
+        try:
+            is_date = parse_date(text).year < _LAST_YEAR
+        except AmbiguousDateError:
+            raise
+        except ValueError:
+            is_date = False
+        if not is_date:
             forms = "a date such as 2027-01-08 20:00, a time of day, or a delay such as +10m"
             raise ValueError(f"{quote(text)} is not {forms}")
     return text
@@ -59,9 +54,17 @@ def _parts(repeat: str) -> dict[str, str]:
 
 
 def _repeat(text: str) -> str:
+    if len(text) > MAX_RULE_LENGTH:
+        raise ValueError(f"a rule has at most {MAX_RULE_LENGTH} characters")
     parts = _parts(text)
     if "FREQ" not in parts:
         raise ValueError(f"{quote(text)} is not {', '.join(_REPEATS)} or an RRULE")
+    for part in map("=".join, parts.items()):
+        # After a space, dateutil would begin another rule, which nothing here has checked.
+        if not _RULE_PART.fullmatch(part):
+            raise ValueError(f"{quote(part)} is not a part of an RRULE, such as BYDAY=MO,FR")
+    if "BYSETPOS" in parts and parts["FREQ"] not in ("MONTHLY", "YEARLY"):
+        raise ValueError("BYSETPOS picks among the days of a MONTHLY or YEARLY rule")
     if parts["FREQ"] not in _FREQUENCIES or "BYSECOND" in parts or "BYMINUTE" in parts:
         raise ValueError("a rule repeats DAILY or less often; BYHOUR gives several times a day")
     if parts.get("INTERVAL", "1").strip("0123456789") or not int(parts.get("INTERVAL", "1") or 0):
@@ -96,8 +99,10 @@ class Schedule(Spec):
                 yield (latest := start)
 
     def _zone(self) -> tzinfo:
-        date = parse_date(self.start)
-        return ZoneInfo(self.timezone) if self.timezone else (date and date.tzinfo) or UTC
+        if self.timezone:
+            return ZoneInfo(self.timezone)
+        is_date = not (self.is_relative or _CLOCK.fullmatch(self.start))
+        return (parse_date(self.start).tzinfo if is_date else None) or UTC
 
     def _first(self, early: datetime, applied_at: float) -> datetime:
         if clock := _CLOCK.fullmatch(self.start):
@@ -107,7 +112,6 @@ class Schedule(Spec):
             moment = applied_at + parse_seconds(self.start[1:])
             return datetime.fromtimestamp(moment, self._zone()).replace(tzinfo=None)
         date = parse_date(self.start)
-        assert date
         return (date.astimezone(self._zone()) if date.tzinfo else date).replace(tzinfo=None)
 
     def _local_times(self, first: datetime, early: datetime) -> Iterator[datetime]:

@@ -16,8 +16,9 @@ from tidecell.specs.base import (
     as_word,
     matching,
 )
+from tidecell.specs.dates import Moment
 from tidecell.specs.hardware import Custom
-from tidecell.specs.money import Budget, Moment
+from tidecell.specs.money import Budget
 from tidecell.specs.quantities import Amount, Count, Rate, Seconds, Size, thousandths
 
 Weekday = Literal["monday", "tuesday", "wednesday", "thursday", "friday", "saturday", "sunday"]

@@ -1,0 +1,96 @@
+"""The lines of a file with a header, within limits, and where among them that header is."""
+
+import csv
+import io
+from collections.abc import Collection, Iterator
+from itertools import islice
+from pathlib import Path
+
+from tidecell.specs import InputError
+from tidecell.specs.files import read_text
+
+MAX_TABLE_BYTES = 512 * 2**20
+MAX_ROWS = 5_000_000
+MAX_COLUMNS = 1_000
+MAX_CELL = csv.field_size_limit()
+MAX_TITLE_LINES = 50
+
+_SEPARATORS = ",;\t|"
+_FENCE = ["```"]  # It ends a table that was copied from a page.
+
+Cells = list[str]
+
+
+class Sheet:
+    """Its header is the first line with the most of the `wanted` columns, if any has one."""
+
+    def __init__(self, path: Path, wanted: Collection[str]) -> None:
+        self.path = path
+        self._text = text = read_text(path, MAX_TABLE_BYTES)
+        if not text.strip():
+            raise InputError(f"{path}: the file is empty; it needs a header row")
+        if max(text.count("\n"), text.count("\r")) > MAX_ROWS + 1:
+            raise InputError(f"{path}: a table has at most {MAX_ROWS:,} rows")
+        self.header: Cells = []
+        self.header_line, self.separator, most = 0, "|", 0
+        self._top = [line[:MAX_CELL] for line in islice(self._lines(), MAX_TITLE_LINES + 1)]
+        for number, line in enumerate(self._top, 1):
+            for separator in _SEPARATORS:
+                cells = _split(line, separator)
+                if (found := len(set(map(column_name, cells)).intersection(wanted))) > most:
+                    most, self.header = found, cells
+                    self.header_line, self.separator = number, separator
+        while self.header and not self.header[-1]:
+            self.header.pop()
+        if len(self.header) > MAX_COLUMNS:
+            raise self.fault(self.header_line, f"a table has at most {MAX_COLUMNS:,} columns")
+
+    @property
+    def header_text(self) -> str:
+        return self._top[self.header_line - 1].strip() if self.header else ""
+
+    def above(self) -> Iterator[tuple[int, Cells]]:
+        """The lines before the header that hold anything."""
+        for number, line in enumerate(self._top[: max(0, self.header_line - 1)], 1):
+            if any(cells := _split(line, self.separator)):
+                yield number, cells
+
+    def lines(self) -> Iterator[tuple[int, str]]:
+        """Those after the header, with their numbers."""
+        return islice(enumerate(self._lines(), 1), self.header_line, None)
+
+    def rows(self) -> Iterator[tuple[int, Cells]]:
+        """Those lines as CSV, less empty rows, each with the line where it begins."""
+        lines = (line for _, line in self.lines())
+        reader = csv.reader(lines, delimiter=self.separator, skipinitialspace=True, strict=True)
+        line = self.header_line + 1
+        try:
+            for cells in reader:
+                if any(stripped := [cell.strip() for cell in cells]) and stripped != _FENCE:
+                    yield line, stripped
+                line = self.header_line + reader.line_num + 1
+        except csv.Error as error:
+            problem = f"not valid CSV: {error}"
+            if "limit" in problem:
+                problem = f"a cell has at most {MAX_CELL:,} characters"
+            raise self.fault(line, f"{problem}; is a quote left open?") from None
+
+    def notes(self) -> list[str]:
+        if not any(self.above()):
+            return []
+        return [f"{self.path}: what is above the header on line {self.header_line} is not read"]
+
+    def fault(self, line: int, message: str) -> InputError:
+        return InputError(f"{self.path}:{line}: {message}")
+
+    def _lines(self) -> Iterator[str]:
+        return io.StringIO(self._text, newline=None)
+
+
+def column_name(written: str) -> str:
+    return "_".join(written.lower().replace("-", " ").split())
+
+
+def _split(line: str, separator: str) -> Cells:
+    [cells] = csv.reader([line], delimiter=separator, skipinitialspace=True)
+    return [cell.strip() for cell in cells]

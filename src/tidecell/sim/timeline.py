@@ -1,0 +1,78 @@
+"""The one clock that all the tables of a run share."""
+
+from contextlib import suppress
+from datetime import UTC, datetime, tzinfo
+
+from tidecell.sim.tables import Row
+from tidecell.specs.dates import AmbiguousDateError, parse_date
+from tidecell.specs.errors import quote
+from tidecell.specs.quantities import parse_seconds
+
+Time = float | datetime
+
+# Numbers that were more likely dates of this century, if all of a run's times are among them.
+_LIKE_DATES = {
+    "a spreadsheet's numbers for dates": range(40_000, 55_000),
+    "dates without their dashes": range(2000_01_01, 2060_01_01),
+}
+
+
+class Timeline:
+    """Seconds are used as given; dates become seconds from the earliest. They cannot be mixed."""
+
+    def __init__(self, zone: tzinfo = UTC) -> None:
+        self._zone = zone  # Of dates that name none.
+        self._style: str | None = None
+        self._origin: datetime | None = None
+        self._least, self._most = float("inf"), 0.0
+
+    def notes(self) -> list[str]:
+        return [
+            f"the times are read as seconds, but look like {what}; write dates as 2027-01-08"
+            for what, numbers in _LIKE_DATES.items()
+            if numbers.start <= self._least <= self._most < numbers.stop
+        ]
+
+    def read(self, row: Row, column: str) -> Time:
+        time = row.read(column, lambda text: _parse(text, row))
+        if isinstance(time, datetime):
+            style = "a date with a time zone" if time.tzinfo else "a date with no time zone"
+            time = time.replace(tzinfo=time.tzinfo or self._zone).astimezone(UTC)
+            self._origin = min(time, self._origin or time)
+        else:
+            style = "in seconds"
+            self._least, self._most = min(self._least, time), max(self._most, time)
+        if style != (self._style or style):
+            text = quote(row.cells[column])
+            raise row.place.fault(
+                f"{column}: {text} is {style}, but an earlier time is {self._style}"
+            )
+        self._style = style
+        return time
+
+    @property
+    def epoch(self) -> float:
+        """The Unix time of time 0."""
+        return self._origin.timestamp() if self._origin else 0.0
+
+    def seconds(self, time: Time) -> float:
+        """Call this only once every time has been read."""
+        if isinstance(time, datetime):
+            return (time - (self._origin or time)).total_seconds()
+        return time
+
+
+def _parse(text: str, row: Row) -> Time:
+    # 20:00:00 is a time of day here, and says nothing of which day.
+    if ":" not in text:
+        with suppress(ValueError):
+            return parse_seconds(text)
+    try:
+        return parse_date(text)
+    except AmbiguousDateError:
+        return parse_date(text, row.table.day_first)
+    except ValueError:
+        hint = "; if it is in milliseconds, divide by 1,000" * (text.isdigit() and len(text) == 13)
+        raise ValueError(
+            f"{quote(text)} is not seconds from 0, or a date such as 2027-01-08 20:00:00{hint}"
+        ) from None
