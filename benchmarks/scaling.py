@@ -5,8 +5,10 @@ import subprocess
 import sys
 import tempfile
 from pathlib import Path
+from statistics import median
 
 JOBS, NODES, TENANTS = 10_000, 64, 8
+REPEATS = 3
 SIZES = (1, 1, 1, 2, 4, 8)
 MEAN_DURATION, LOAD = 3600, 0.8
 
@@ -59,11 +61,17 @@ def measure(jobs, nodes):
     return tuple(map(float, printed.splitlines()[-1].split()))
 
 
+def usual(jobs, nodes):
+    return [
+        median(each) for each in zip(*(measure(jobs, nodes) for _ in range(REPEATS)), strict=True)
+    ]
+
+
 def main():
-    idle, small = measure(1, NODES), measure(JOBS, NODES)
+    idle, small = usual(1, NODES), usual(JOBS, NODES)
     print(f"{JOBS:,} jobs on {8 * NODES:,} GPUs: {small[0]:.1f} s of CPU, {small[1]:,.0f} MiB")
     for how, nodes in (("over ten times as long", NODES), ("on ten times the GPUs", 10 * NODES)):
-        large = measure(10 * JOBS, nodes)
+        large = usual(10 * JOBS, nodes)
         whole = [big / little for big, little in zip(large, small, strict=True)]
         net = [(b - i) / (s - i) for b, s, i in zip(large, small, idle, strict=True)]
         print(

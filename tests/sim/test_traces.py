@@ -58,6 +58,7 @@ def test_a_trace_as_people_save_it_reads_like_a_clean_one(tmp_path, saved):
         (f"{HEADER}\na,0,1,234\n", "quote numbers that hold a comma"),
         (f"{HEADER}\na,0,1:30\n", ":2: duration: '1:30' may be 1h30m or 1m30s"),
         (f"{HEADER}\na,20:00:00,1\n", ":2: submit: '20:00:00' is not seconds from 0, or a date"),
+        (f"{HEADER}\na,46395.8333333333,1\n", ":2: submit: 46395.8333333333 is a spreadsheet's"),
         (f"{HEADER}\na,1701121200000,1\n", "if it is in milliseconds"),
         (f"{HEADER}\na,1/8/27 9:00,1\n", "does not show which number is the year"),
         (

@@ -107,6 +107,7 @@ def aliases(leaf, levels):
 
 PAST_LIMITS = {
     "over 1,000,000 values": aliases("x", 9),
+    "over 1,000,000 lines and commas": f"a: [{'a,' * 1_000_001}]",
     "over 32 MiB of text": aliases("x" * 10_000, 4),
     "nests deeper than 20": "a: &a [*a]",
     "deeper than 20 levels": "- " * 100_000,
@@ -115,7 +116,7 @@ PAST_LIMITS = {
     "from 1 to 100,000 replicas": JOB + "replicas: 100001",
     "at most 100,000 replicas": "kind: Job\nname: a\nroles: {a: {replicas: 100000}, b: {}}",
     "from 1 to 100,000 jobs": JOB + "array: 0..100000",
-    "at most 32 items": "kind: Job\nname: a\nroles:\n"
+    "roles: there are at most 32": "kind: Job\nname: a\nroles:\n"
     + "".join(f" r{n}: {{}}\n" for n in range(33)),
 }
 

@@ -51,6 +51,11 @@ def test_the_command_prints_a_node_type_that_can_be_applied(live, text):
     assert kind.levels == {"nvlink": ((0, 2), (1, 3))}
 
 
+def test_a_list_that_was_copied_from_a_page_is_read():
+    listed = "GPU 0: NVIDIA A100-SXM4-80GB (UUID: GPU-1)".replace(" ", "\xa0")
+    assert node_type_in(listed, "list") == {"gpu": 1, "gpu_model": "A100"}
+
+
 @pytest.mark.parametrize(
     ("text", "message"),
     [

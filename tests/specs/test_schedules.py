@@ -25,6 +25,7 @@ def event(text):
         ),
         ("start: 2020-01-01 9:00\nrepeat: weekends", ["01-02 09:00", "01-03 09:00", "01-09 09:00"]),
         ("start: 6:30", ["01-01 06:30", "01-02 06:30", "01-03 06:30"]),
+        ("start: 1999-03-01\nrepeat: FREQ=YEARLY;BYMONTH=1;COUNT=28", ["01-01 00:00"]),
         ("start: +90m", ["01-01 01:30"]),
         (
             "start: 2027-01-01 08:00\nrepeat: RRULE:FREQ=DAILY;UNTIL=20270102",

@@ -10,7 +10,7 @@ from tidecell.cli import bills, cluster, colocation, jobs, services, users
 from tidecell.cli.describe import describe
 from tidecell.cli.export import exporting
 from tidecell.cli.get import get
-from tidecell.cli.importing import importing
+from tidecell.cli.imports import importing
 from tidecell.cli.node import node
 from tidecell.cli.run import run
 from tidecell.cli.simulate import simulate

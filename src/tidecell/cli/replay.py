@@ -14,7 +14,8 @@ from tidecell.cli.terminal import printable
 from tidecell.ledger.figures import JobFigures, Summary, Totals
 from tidecell.sim.inputs import read_inputs
 from tidecell.sim.outputs import OUTPUTS, write_outputs
-from tidecell.sim.simulation import Result, Simulation
+from tidecell.sim.results import Result
+from tidecell.sim.simulation import Simulation
 from tidecell.specs import Configuration, InputError, Runnable
 from tidecell.specs.errors import quote, suggest
 from tidecell.specs.files import Documents, read_documents

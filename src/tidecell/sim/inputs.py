@@ -49,7 +49,7 @@ def read_inputs(
     return Inputs(
         arrivals,
         list(broken or ()),
-        notes + _unmatched(configuration, documents, arrivals) + timeline.notes(),
+        notes + _unmatched(configuration, documents, arrivals) + timeline.check(),
         [(s, readings[s.key].series() if s.key in readings else []) for s in documents.services],
         documents.events,
         timeline.epoch,

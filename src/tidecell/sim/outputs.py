@@ -2,27 +2,24 @@
 
 import csv
 import json
-from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import asdict, fields
 from operator import attrgetter
 from pathlib import Path
 from typing import TextIO
 
-from tidecell.ledger import JobEntry, Ledger
+from tidecell.ledger import Ledger
 from tidecell.ledger.bills import bill_for
-from tidecell.ledger.figures import JobFigures, Summary, totals_by, totals_of
+from tidecell.ledger.figures import JobFigures, Summary
 from tidecell.ledger.periods import DAY, WEEK
 from tidecell.ledger.records import Remembered
-from tidecell.ledger.serving import serving_totals
 from tidecell.ledger.weekly import week_of
 from tidecell.messages.metering import Query
 from tidecell.messages.states import Outcome
 from tidecell.reports.bills import bill_csv
 from tidecell.reports.simulation import render_report
 from tidecell.reports.weekly import render_week
-from tidecell.sim.simulation import Result
-from tidecell.sim.traces import Arrival
+from tidecell.sim.results import Result, figures_of, summary_of
 from tidecell.specs import Configuration
 
 OUTPUTS = ("runs.csv", "jobs.csv", "bill.csv", "summary.json", "report.html")
@@ -33,8 +30,8 @@ _RUN_COLUMNS = ("workload", "replica", "node", "gpus", "start", "end", "outcome"
 def write_outputs(
     folder: Path, configuration: Configuration, result: Result, reported: Sequence[str] = ()
 ) -> tuple[Summary, list[JobFigures]]:
-    jobs = [_figures(arrival, result) for arrival in result.arrivals]
-    summary = _summary(configuration, jobs, result)
+    jobs = [figures_of(arrival, result) for arrival in result.arrivals]
+    summary = summary_of(configuration, jobs, result)
     columns = [field.name for field in fields(JobFigures)]
     write_csv(folder / "runs.csv", _RUN_COLUMNS, _runs(result.ledger))
     write_csv(folder / "jobs.csv", columns, map(attrgetter(*columns), jobs))
@@ -76,59 +73,6 @@ def _runs(ledger: Ledger) -> Iterator[Sequence[object]]:
                 job.tenant,
                 began.role,
             )
-
-
-def _figures(arrival: Arrival, result: Result) -> JobFigures:
-    job = arrival.job
-    entry = result.ledger.jobs.get(result.ids.get(arrival, 0)) or JobEntry(job.name, job.tenant)
-    wait = None
-    if entry.outcome is Outcome.SUCCEEDED and entry.finished_at is not None:
-        wait = max(0.0, round(entry.finished_at - arrival.submit - arrival.duration, 6))
-    gpu = sum(role.replicas.high * role.resources.gpu for role in job.roles.values() or (job,))
-    return JobFigures(
-        job=job.name,
-        tenant=job.tenant,
-        priority=job.priority,
-        gpu=round(gpu, 3),
-        submit=arrival.submit,
-        duration=arrival.duration,
-        start=entry.started_at,
-        end=entry.finished_at,
-        wait=wait,
-        outcome=entry.outcome or ("skipped" if arrival in result.skipped else "waiting"),
-        stops=entry.stops,
-        shrinks=entry.shrinks,
-        gpu_hours_seated=round(entry.gpu_seconds_seated / 3600, 6),
-        gpu_hours_borrowed=round(entry.gpu_seconds_borrowed / 3600, 6),
-        reason=entry.reason or result.skipped.get(arrival) or result.stranded.get(arrival, ""),
-    )
-
-
-def _summary(configuration: Configuration, jobs: list[JobFigures], result: Result) -> Summary:
-    gpus = sum(configuration.node_types[node.type].gpu for node in configuration.nodes.values())
-    start, ledger = result.start, result.ledger
-    end = max((job.end for job in jobs if job.end is not None), default=start)
-    end = result.end if result.services else end
-    cluster, capacity = totals_of(jobs), gpus * (end - start) / 3600
-    used = (
-        sum(job.gpu_seconds_seated + job.gpu_seconds_borrowed for job in ledger.jobs.values())
-        / 3600
-    )
-    services = {
-        key: serving_totals(ledger.gauges.get(id_, ()), start, ledger.jobs[id_].finished_at or end)
-        for id_, key in result.services.items()
-    }
-    return Summary(
-        nodes=len(configuration.nodes),
-        gpus=gpus,
-        start=start,
-        end=end,
-        utilization=round(min(1.0, used / capacity), 4) if capacity else 0.0,
-        outcomes=dict(sorted(Counter(str(job.outcome) for job in jobs).items())),
-        cluster=cluster,
-        tenants=dict(sorted(totals_by(jobs, attrgetter("tenant")).items())),
-        services=services,
-    )
 
 
 def write_csv(path: Path, header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:

@@ -2,15 +2,12 @@
 
 from collections import Counter, deque
 from collections.abc import Callable
-from dataclasses import dataclass, field
 from heapq import heappop, heappush
 from itertools import count
 from math import inf
 
 from tidecell.control import Core
-from tidecell.ledger import Ledger
 from tidecell.ledger.meter import Meter
-from tidecell.ledger.serving import Review
 from tidecell.messages import inputs
 from tidecell.messages.actions import Action, Fetch, Launch, Stop
 from tidecell.messages.events import Decision, Event, StayEnded
@@ -20,6 +17,7 @@ from tidecell.messages.states import Outcome
 from tidecell.sim.failures import Failure
 from tidecell.sim.inputs import Inputs
 from tidecell.sim.progress import Progress
+from tidecell.sim.results import Result
 from tidecell.sim.tides import Tides
 from tidecell.sim.traces import Arrival
 from tidecell.specs import Configuration
@@ -30,22 +28,6 @@ DEFAULT_BANDWIDTH = 10**10  # Bits a second, for a node type that states none.
 _PATIENCE = 40 * 86400  # With only timers left, jobs that still wait after this never start.
 
 _Outage = tuple[Failure, int]  # 1 as it begins, and -1 as it ends.
-
-
-@dataclass(slots=True)
-class Result:
-    arrivals: list[Arrival]
-    ledger: Ledger = field(default_factory=Ledger)
-    ids: dict[Arrival, int] = field(default_factory=dict)
-    skipped: dict[Arrival, str] = field(default_factory=dict)  # With the reason.
-    stranded: dict[Arrival, str] = field(default_factory=dict)  # Left waiting when all else ended.
-    services: dict[int, str] = field(default_factory=dict)
-    reviews: list[Review] = field(default_factory=list)
-    notes: list[str] = field(default_factory=list)
-    start: float = 0.0
-    end: float = 0.0
-    epoch: float = 0.0
-    meter: Meter = field(default_factory=Meter)
 
 
 class Simulation:

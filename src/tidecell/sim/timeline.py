@@ -2,8 +2,9 @@
 
 from contextlib import suppress
 from datetime import UTC, datetime, tzinfo
+from math import inf, remainder
 
-from tidecell.sim.tables import Row
+from tidecell.sim.tables import Place, Row
 from tidecell.specs.dates import AmbiguousDateError, parse_date
 from tidecell.specs.errors import quote
 from tidecell.specs.quantities import parse_seconds
@@ -11,8 +12,9 @@ from tidecell.specs.quantities import parse_seconds
 Time = float | datetime
 
 # Numbers that were more likely dates of this century, if all of a run's times are among them.
+_DAY_NUMBERS = range(40_000, 55_000)
 _LIKE_DATES = {
-    "a spreadsheet's numbers for dates": range(40_000, 55_000),
+    "a spreadsheet's numbers for dates": _DAY_NUMBERS,
     "dates without their dashes": range(2000_01_01, 2060_01_01),
 }
 
@@ -24,9 +26,15 @@ class Timeline:
         self._zone = zone  # Of dates that name none.
         self._style: str | None = None
         self._origin: datetime | None = None
-        self._least, self._most = float("inf"), 0.0
+        self._least, self._most = inf, 0.0
+        self._are_days = True
+        self._day_number: tuple[Place, str] | None = None
 
-    def notes(self) -> list[str]:
+    def check(self) -> list[str]:
+        """Raises if all its seconds are surely dates, and gives notes if they may be."""
+        if self._are_days and self._day_number:
+            place, text = self._day_number
+            raise place.fault(f"{text} is a spreadsheet's number for a date; format it as a date")
         return [
             f"the times are read as seconds, but look like {what}; write dates as 2027-01-08"
             for what, numbers in _LIKE_DATES.items()
@@ -42,6 +50,10 @@ class Timeline:
         else:
             style = "in seconds"
             self._least, self._most = min(self._least, time), max(self._most, time)
+            self._are_days = self._are_days and _is_day_number(time)
+            # A long fraction that comes to a whole second of the day is no accident.
+            if self._are_days and round(time, 6) != time:
+                self._day_number = self._day_number or (row.place, f"{column}: {row.cells[column]}")
         if style != (self._style or style):
             text = quote(row.cells[column])
             raise row.place.fault(
@@ -60,6 +72,10 @@ class Timeline:
         if isinstance(time, datetime):
             return (time - (self._origin or time)).total_seconds()
         return time
+
+
+def _is_day_number(number: float) -> bool:
+    return int(number) in _DAY_NUMBERS and abs(remainder(number * 86400, 1)) < 0.001
 
 
 def _parse(text: str, row: Row) -> Time:

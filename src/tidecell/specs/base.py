@@ -32,8 +32,8 @@ class Spec(BaseModel):
             fields = cls.model_fields
             for key in data:
                 if key not in fields:
-                    context = {"key": key, "hint": cls._hint_for(str(key))}
-                    raise PydanticCustomError("unknown_key", "unknown key '{key}'{hint}", context)
+                    context = {"key": key, "shown": quote(key), "hint": cls._hint_for(str(key))}
+                    raise PydanticCustomError("unknown_key", "unknown key {shown}{hint}", context)
         return data
 
     @classmethod

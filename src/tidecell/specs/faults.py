@@ -21,6 +21,8 @@ def first_fault(error: ValidationError, data: Any) -> tuple[Location, str]:
         return (*place, fault["ctx"]["key"]), prefix + fault["msg"]
     if fault["type"] == "missing":
         return place, f"{prefix}{fault['loc'][-1]!r} is required"
+    if fault["type"] == "too_long":
+        return place, f"{prefix}there are at most {fault['ctx']['max_length']:,}"
     if fault["type"] == "value_error":
         return place, prefix + fault["msg"].removeprefix("Value error, ")
     expected = fault["msg"].replace("Input should be", "should be").split(", unable")[0]

@@ -18,7 +18,7 @@ _LISTED = re.compile(r"\s*(?:GPU [0-9]+: (?P<gpu>.*?) \(UUID|MIG +(?P<mig>[\w.+]
 
 def node_type_in(text: str, source: str) -> dict[str, Any]:
     """The keys of a NodeType that the text tells."""
-    lines = _COLOUR.sub("", text).splitlines()
+    lines = _COLOUR.sub("", text).replace("\xa0", " ").splitlines()
     matrix, listing = _matrix(lines, source), _listing(lines)
     if matrix and listing and "custom" not in listing and matrix["gpu"] != listing["gpu"]:
         counts = f"its matrix has {matrix['gpu']} GPUs, and its list {listing['gpu']}"

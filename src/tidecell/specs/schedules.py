@@ -30,6 +30,7 @@ _CLOCK = re.compile(r"([01]?[0-9]|2[0-3]):([0-5][0-9])(?::([0-5][0-9]))?")
 _RULE_PART = re.compile(r"[A-Z]+=[A-Z0-9,+-]+")
 _LAST_YEAR = 2300
 _CALENDAR_CYCLE = 400  # Years.
+_LATE_YEAR = 9959  # With time left for 29 February to fall on each day of the week.
 
 
 def _start(text: str) -> str:
@@ -139,7 +140,7 @@ class Schedule(Spec):
         first = self._first(datetime(2000, 1, 1), 0.0)
         endless = ";".join(f"{key}={value}" for key, value in parts.items() if key != "UNTIL")
         # Tried on the calendar's last cycle, so that seeking a day that never comes is brief.
-        late = first.replace(year=9600 + first.year % _CALENDAR_CYCLE)
+        late = first.replace(year=_LATE_YEAR - (_LATE_YEAR - first.year) % _CALENDAR_CYCLE)
         try:
             occurs = list(
                 islice(self.model_copy(update={"repeat": endless})._local_times(late, late), 1)

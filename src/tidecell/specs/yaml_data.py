@@ -42,6 +42,9 @@ class Written:
 
 def parse_yaml(text: str, source: str) -> Iterator[Written]:
     """The documents that are not empty."""
+    # Parsing that many would take a minute, so what separates them is counted first.
+    if max(text.count("\n"), text.count("\r")) + text.count(",") > MAX_VALUES:
+        raise InputError(f"{source}: the file has over {MAX_VALUES:,} lines and commas")
     reader = _Reader(source)
     for node in _compose(text, source):
         if (written := reader.read(node)).data is not None:
