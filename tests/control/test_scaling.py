@@ -2,6 +2,7 @@ import math
 
 import pytest
 
+from tidecell.messages.events import Gauge
 from tests.harness import Pool, World, nodes
 from tidecell.messages import inputs
 from tidecell.messages.reasons import RefusedError
@@ -126,3 +127,12 @@ def test_a_size_set_by_hand_ignores_load_and_outlasts_a_restart():
         world.scale("bots", 65)
     with pytest.raises(RefusedError, match="scales by itself"):
         serving().scale("bots", 3)
+
+
+def test_a_short_surge_is_recorded_when_it_happens():
+    world = World(nodes(1, 4))
+    world.deploy("bots", gpu=1, replicas=2, capacity=100)
+    for load, seconds in ((20, 10), (75, 20), (5, 70)):
+        world.load("bots", load, seconds, every=5)
+    told = [(each.time, each.load) for each in world.events if isinstance(each, Gauge)]
+    assert [each for each in told if each[1]] == [(0, 20), (10, 75), (30, 5), (90, 5)]

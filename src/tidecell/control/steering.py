@@ -15,6 +15,7 @@ from tidecell.policies.scaling import PERIOD, Autoscaler, Standing
 from tidecell.specs.quantities import plural
 
 _REPEAT_NOTES_AFTER = 600.0
+_SIMILAR_LOAD = 0.8
 _FIRST_METRICS = 90.0  # After its first replica is ready.
 
 
@@ -175,12 +176,18 @@ class Steering:
             if short:
                 _tell_shortfall(engine, fleet, total)
         counts = (gauge.wanted, gauge.booked, gauge.running, gauge.ready, gauge.load is None)
+        # A gauge holds until the next, so a peak that is told late would be put in the wrong time.
+        loads = (gauge.load or 0.0, (last and last.load) or 0.0)
+        has_moved = min(loads) < _SIMILAR_LOAD * max(loads) and watch.peak is not None
         if (
             not last
+            or has_moved
             or counts != (last.wanted, last.booked, last.running, last.ready, last.load is None)
             or (watch.peak is not None and journal.now >= last.time + PERIOD - 1)
         ):
-            watch.gauge = gauge if watch.peak is None else replace(gauge, load=watch.peak)
+            watch.gauge = (
+                gauge if has_moved or watch.peak is None else replace(gauge, load=watch.peak)
+            )
             watch.peak = None
             journal.events.append(watch.gauge)
 
