@@ -2,7 +2,17 @@
 
 import argparse
 
-from benchmarks import billing, colocation, core, kubernetes, on_ray, serving, tides, training
+from benchmarks import (
+    billing,
+    colocation,
+    console,
+    core,
+    kubernetes,
+    on_ray,
+    serving,
+    tides,
+    training,
+)
 from tidecell.cli import collect_garbage_seldom
 
 PARTS = {
@@ -14,6 +24,7 @@ PARTS = {
     "ray": on_ray,
     "training": training,
     "billing": billing,
+    "console": console,
 }
 
 parser = argparse.ArgumentParser(prog="python -m benchmarks")

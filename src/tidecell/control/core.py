@@ -266,6 +266,10 @@ class Core:
             islice(status.waiters(self._engine.cluster, self._engine.journal.now, scope), most)
         )
 
+    def waiting_since(self) -> dict[str, list[float]]:
+        """For each priority, and in no order, which is far quicker."""
+        return status.waiting_since(self._engine.cluster)
+
     def cautions(self) -> list[Reason]:
         """What the configuration allows, but its author may not have meant."""
         return cautions_of(self._engine.cluster)

@@ -169,3 +169,14 @@ def waiters(cluster: Cluster, now: float, scope: str) -> Iterator[Waiter]:
         record, job = workload.record, workload.record.job
         who = workload.id, job.name, job.tenant, record.pool, job.priority
         yield Waiter(*who, workload.shape.gpu / WHOLE, record.waiting_since)
+
+
+def waiting_since(cluster: Cluster) -> dict[str, list[float]]:
+    found: dict[str, list[float]] = defaultdict(list)
+    for queue in (queue for pool in cluster.pools.values() for queue in pool.queues):
+        for line in queue.waiting.values():
+            times = [
+                w.record.waiting_since for *_, w in line.entries if not (w.replicas or w.fleet)
+            ]
+            found[line.entries[0][2].record.job.priority] += times
+    return found

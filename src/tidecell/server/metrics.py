@@ -41,8 +41,8 @@ async def get_metrics(writer: TheWriter) -> Response:
 
 
 def _queues(writer: Writer, now: float) -> Iterator[Metric]:
-    waiters = writer.core.waiters()
-    since = {(p,): [each.since for each in waiters if each.priority == p] for p in _PRIORITIES}
+    waits = writer.core.waiting_since()
+    since = {(priority,): waits.get(priority, []) for priority in _PRIORITIES}
     yield _gauge(
         "waiting_jobs", "Jobs in a queue.", "priority", {p: len(s) for p, s in since.items()}
     )

@@ -61,6 +61,8 @@ def _templates() -> Environment:
 def _number(value: float | Decimal | None) -> str:
     if value is None:
         return ""
+    if 0 < value < 0.005:
+        return "<0.01"
     return f"{value:,.0f}" if abs(float(value)) >= 100 else f"{round(float(value), 2):g}"
 
 

@@ -1,9 +1,11 @@
 """What a browser may reach before it is signed in, and signing in and out."""
 
+from functools import cache
 from typing import Annotated
+from zlib import crc32
 
 from fastapi import APIRouter, Header, HTTPException, Request, Response
-from fastapi.responses import FileResponse, JSONResponse
+from fastapi.responses import JSONResponse
 
 from tidecell.messages.reasons import ForbiddenError
 from tidecell.server.console.rendering import assets, render
@@ -13,6 +15,8 @@ from tidecell.server.users import digest_of
 
 router = APIRouter(include_in_schema=False)
 
+_TYPES = {"css": "text/css", "js": "text/javascript", "svg": "image/svg+xml"}
+
 
 class Credential(RequestBody):
     secret: str  # A token, or the code of a link.
@@ -20,10 +24,13 @@ class Credential(RequestBody):
 
 @router.get("/static/{name}")
 async def get_asset(name: str, if_none_match: Annotated[str, Header()] = "") -> Response:
-    if not (path := assets().get(name)):
+    if name not in assets():
         raise HTTPException(404, "there is no such file")
-    answer = FileResponse(path, headers={"Cache-Control": "no-cache"}, stat_result=path.stat())
-    return Response(status_code=304) if if_none_match == answer.headers["etag"] else answer
+    content, tag = _read(name)
+    if if_none_match == tag:
+        return Response(status_code=304)
+    headers = {"ETag": tag, "Cache-Control": "no-cache"}
+    return Response(content, headers=headers, media_type=_TYPES[name.rpartition(".")[2]])
 
 
 @router.get("/sign-in")
@@ -58,3 +65,9 @@ async def sign_out(request: Request) -> Response:
     answer = JSONResponse({})
     answer.delete_cookie(sessions.cookie_name, httponly=True)
     return answer
+
+
+@cache
+def _read(name: str) -> tuple[bytes, str]:
+    content = assets()[name].read_bytes()
+    return content, f'"{crc32(content):08x}"'

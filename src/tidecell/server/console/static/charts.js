@@ -7,6 +7,8 @@ let loading;
 export async function drawCharts(part) {
   const charts = part.querySelectorAll(".chart");
   if (!charts.length) return;
+  // The rest of the page comes first, since plotly is large.
+  if (document.readyState !== "complete") await new Promise((done) => addEventListener("load", done));
   loading ??= new Promise((onload, onerror) => document.head.append(element("script", {src: "/static/plotly.js", onload, onerror})));
   try {
     await loading;
@@ -21,7 +23,7 @@ export async function drawCharts(part) {
       layout.xaxis.range = layout.xaxis.range.map(local);
     }
     layout.font = {color: getComputedStyle(chart).color, family: "system-ui, sans-serif"};
-    layout.margin = {l: 64, r: 20, t: 44, b: 40};
+    layout.margin = {l: 64, r: 20, t: 44, b: 52};
     layout.uirevision = "kept";
     chart.querySelector(".empty")?.remove();
     Plotly.react(chart, data, layout, {responsive: true, displayModeBar: false, showTips: false});

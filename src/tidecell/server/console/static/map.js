@@ -3,16 +3,19 @@
 import {element, keepUp, request} from "./api.js";
 
 const PALETTE = ["#1687c9", "#e69f00", "#00a878", "#cc79a7", "#d55e00", "#8a6fdf", "#56b4e9", "#9a9a1f", "#a5673f", "#e0527a"];
+const NAMES = new Intl.Collator(undefined, {numeric: true});
+const FIGURES = new Intl.NumberFormat(undefined, {maximumFractionDigits: 2});
 const OTHERS = "other tenants";
 const PLACES = {seat: "in a seat", loan: "on loan", leaving: "leaving", held: "held for it while it waits"};
 
 const [map, legend, zoom, pointed, totals] = ["map", "legend", "zoom", "pointed", "totals"].map((id) => document.getElementById(id));
 const colours = new Map([[OTHERS, "#8c8c8c"]]);
-const drawn = new Map();
+const [drawn, classes, sheet] = [new Map(), new Map(), new CSSStyleSheet()];
+document.adoptedStyleSheets.push(sheet);
 let [nodes, served, outline, chosen] = [[], "", "", null];
 
 const workOf = ([kind, gpus, share, online, id, name, tenant = OTHERS, priority]) => ({kind, gpus, share, online, id, name, tenant, priority});
-const figure = (number) => number.toLocaleString(undefined, {maximumFractionDigits: 2});
+const figure = (number) => FIGURES.format(number);
 const isDown = (node) => ["broken", "lost", "unready"].includes(node.state);
 
 async function refresh() {
@@ -62,10 +65,10 @@ function drawFigures() {
   }
   totals.replaceChildren(...Object.entries(sums).map(([name, sum]) => element("div", {}, element("dt", {}, name), element("dd", {}, figure(sum)))));
   if (!tenants.has(chosen)) chosen = null;
-  legend.replaceChildren(...[...tenants.keys()].sort().map((tenant) => {
+  legend.replaceChildren(...[...tenants.keys()].sort(NAMES.compare).map((tenant) => {
     // A tenant keeps its colour while the page is open.
     if (!colours.has(tenant)) colours.set(tenant, PALETTE[colours.size - 1] ?? `hsl(${colours.size * 137.5} 50% 52%)`);
-    const button = element("button", {value: tenant, ariaPressed: String(tenant === chosen)}, `${tenant} ${figure(tenants.get(tenant))}`);
+    const button = element("button", {value: tenant, ariaPressed: String(tenant === chosen)}, tenant, element("span", {}, ` (${figure(tenants.get(tenant))})`));
     button.style.setProperty("--tenant", colours.get(tenant));
     return button;
   }));
@@ -96,6 +99,7 @@ function drawNode(box, node) {
   cells.forEach((cell, gpu) => {
     const fault = isDown(node) || node.broken.includes(gpu) ? "broken" : node.outside.includes(gpu) ? "outside" : null;
     if (fault) cell.append(element("i", {className: fault, role: "img", ariaLabel: `${cell.about}: ${fault === "broken" ? fault : "used outside Tidecell"}`}));
+    if (fault || node.work.some(([kind]) => kind === "held" || kind === "leaving")) cell.classList.add("layered");
   });
   const cpus = `${figure(node.cpu[0])} of ${figure(node.cpu[1])} CPUs`;
   if (!node.gpus) {
@@ -104,19 +108,28 @@ function drawNode(box, node) {
     cells.push(element("div", {className: "gpu", about: `${node.name}${state}, with no GPU: ${cpus} booked`}, booked));
   }
   const grid = element("div", {className: "cards-of"}, ...cells);
-  grid.style.setProperty("--across", Math.min(4, cells.length));
+  grid.style.cssText = `--across: ${Math.min(4, cells.length)}; --down: ${Math.ceil(cells.length / 4)}`;
   box.className = state ? "node closed" : "node";
   box.replaceChildren(element("b", {}, node.name + state, element("span", {className: "detail"}, `, ${cpus} booked`)), grid);
 }
 
 function pieceOf({kind, share, online, id, name, tenant, priority}, where) {
   const piece = document.createElement(id ? "a" : "i");
-  piece.className = `${kind}${online ? " online" : ""}${chosen && chosen !== tenant ? " dim" : ""}`;
-  piece.style.cssText = `--tenant:${colours.get(tenant)}${share < 1 && kind !== "held" ? `;width:${100 * share}%` : ""}`;
+  const look = classFor(`--tenant: ${colours.get(tenant)}; width: ${kind === "held" ? 100 : 100 * share}%`);
+  piece.className = `${kind} ${look}${online ? " online" : ""}${chosen && chosen !== tenant ? " dim" : ""}`;
   piece.ariaLabel = `${id ? `${tenant}/${name}, ${priority}` : "Another tenant's work"}, ${PLACES[kind]}\n${share < 1 ? `${share} of ` : ""}${where}`;
   Object.assign(piece, id ? {href: `/workloads/${id}`, tabIndex: -1} : {role: "img"});
   if (id && zoom.value === "large") piece.append(element("span", {}, element("b", {}, name), `\n${tenant}`));
   return piece;
+}
+
+/** Thousands of pieces with a style each would be slow to lay out. */
+function classFor(style) {
+  if (!classes.has(style)) {
+    classes.set(style, `look-${classes.size}`);
+    sheet.insertRule(`#map .${classes.get(style)} { ${style} }`);
+  }
+  return classes.get(style);
 }
 
 const links = () => [...map.querySelectorAll("a")];
