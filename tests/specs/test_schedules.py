@@ -47,6 +47,7 @@ def test_starts(text, starts):
     ("text", "message"),
     [
         ("start: 01/02/2027", "may be 2027-02-01 or 2027-01-02"),
+        ("start: 2027-01-01\nrepeat: FREQ=DAILY;COUNT=2;UNTIL=20280101", "not by both"),
         ("start: tomorrow", "is not a date such as"),
         ("start: 20:00\nrepeat: FREQ=DAILY;BYDAY=MO RRULE:FREQ=SECONDLY", "not a part of an RRULE"),
         ("start: 20:00\nrepeat: FREQ=DAILY;BYSETPOS=2", "MONTHLY or YEARLY"),

@@ -64,6 +64,8 @@ def _repeat(text: str) -> str:
         # After a space, dateutil would begin another rule, which nothing here has checked.
         if not _RULE_PART.fullmatch(part):
             raise ValueError(f"{quote(part)} is not a part of an RRULE, such as BYDAY=MO,FR")
+    if "COUNT" in parts and "UNTIL" in parts:
+        raise ValueError("a rule ends by COUNT or by UNTIL, and not by both")
     if "BYSETPOS" in parts and parts["FREQ"] not in ("MONTHLY", "YEARLY"):
         raise ValueError("BYSETPOS picks among the days of a MONTHLY or YEARLY rule")
     if parts["FREQ"] not in _FREQUENCIES or "BYSECOND" in parts or "BYMINUTE" in parts:
