@@ -9,6 +9,7 @@ from benchmarks import (
     core,
     kubernetes,
     on_ray,
+    scaling,
     serving,
     tides,
     training,
@@ -17,6 +18,7 @@ from tidecell.cli import collect_garbage_seldom
 
 PARTS = {
     "core": core,
+    "scaling": scaling,
     "serving": serving,
     "tides": tides,
     "colocation": colocation,

@@ -5,7 +5,8 @@ import subprocess
 import sys
 import tempfile
 from pathlib import Path
-from statistics import median
+
+import numpy as np
 
 JOBS, NODES, TENANTS = 10_000, 64, 8
 REPEATS = 3
@@ -35,46 +36,42 @@ def cluster(nodes):
     )
 
 
-def trace(jobs, nodes):
+def trace(jobs, nodes, copies=1):
     """Half the tenants submit twice as much as the others, and so must borrow."""
-    rng, now = random.Random(0), 0.0
     rate = LOAD * 8 * nodes / (MEAN_DURATION * sum(SIZES) / len(SIZES))
-    tenants = [*range(TENANTS), *range(TENANTS // 2)]
+    tenants, now = [*range(TENANTS), *range(TENANTS // 2)], 0.0
     yield "job,tenant,submit,duration,gpu\n"
-    for job in range(jobs):
-        now += rng.expovariate(rate)
-        duration = 1 + rng.expovariate(1 / MEAN_DURATION)
-        yield f"j{job},t{rng.choice(tenants)},{now:.0f},{duration:.0f},{rng.choice(SIZES)}\n"
+    for copy in range(copies):
+        rng = random.Random(0)
+        for job in range(jobs):
+            now += rng.expovariate(rate)
+            times = f"{now:.0f},{1 + rng.expovariate(1 / MEAN_DURATION):.0f}"
+            yield f"j{copy}-{job},t{rng.choice(tenants)},{times},{rng.choice(SIZES)}\n"
 
 
-def measure(jobs, nodes):
+def measure(jobs, nodes, copies=1):
     """CPU seconds and peak MiB of the whole command."""
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
         (folder / "cluster.yaml").write_text(cluster(nodes))
-        (folder / "trace.csv").write_text("".join(trace(jobs, nodes)))
+        (folder / "trace.csv").write_text("".join(trace(jobs, nodes, copies)))
         arguments = ("simulate", "cluster.yaml", "--trace", "trace.csv", "--out", "out")
         printed = subprocess.check_output(
             [sys.executable, "-c", MEASURED, *arguments], cwd=folder, text=True
         )
-    assert f"({jobs:,} succeeded)" in printed
+    assert f"({jobs * copies:,} succeeded)" in printed
     return tuple(map(float, printed.splitlines()[-1].split()))
 
 
-def usual(jobs, nodes):
-    return [
-        median(each) for each in zip(*(measure(jobs, nodes) for _ in range(REPEATS)), strict=True)
-    ]
-
-
 def main():
-    idle, small = usual(1, NODES), usual(JOBS, NODES)
+    cases = ((1, NODES), (JOBS, NODES), (JOBS, NODES, 10), (10 * JOBS, 10 * NODES))
+    # In turns, so that a busy spell of the machine falls on all of them.
+    rounds = [[measure(*case) for case in cases] for _ in range(REPEATS)]
+    idle, small, long, wide = np.median(rounds, axis=0)
     print(f"{JOBS:,} jobs on {8 * NODES:,} GPUs: {small[0]:.1f} s of CPU, {small[1]:,.0f} MiB")
-    for how, nodes in (("over ten times as long", NODES), ("on ten times the GPUs", 10 * NODES)):
-        large = usual(10 * JOBS, nodes)
-        whole = [big / little for big, little in zip(large, small, strict=True)]
-        net = [(b - i) / (s - i) for b, s, i in zip(large, small, idle, strict=True)]
+    for how, large in (("that trace ten times over", long), ("ten times the jobs and GPUs", wide)):
+        whole, net = large / small, (large - idle) / (small - idle)
         print(
-            f"ten times the jobs, {how}: {whole[0]:.1f} times the time (12) and {whole[1]:.1f} "
-            f"times the memory (12); less start-up, {net[0]:.1f} and {net[1]:.1f}"
+            f"{how}: {whole[0]:.1f} times the time (12) and {whole[1]:.1f} times the memory (12); "
+            f"less start-up, {net[0]:.1f} and {net[1]:.1f}"
         )
