@@ -1,16 +1,19 @@
 import os
+import re
 import sys
 from pathlib import Path
 
 import pytest
 
 from tests.live import Live
+from tests.postgresql import PostgreSQL
+from tidecell.store import postgresql_at, sqlite_at
 
 pytest.register_assert_rewrite("tests.contract")
 # Jobs get this environment, and must find its python3 and torchrun.
 os.environ["PATH"] = os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]])
 # No test may reach the server of whoever runs the suite.
-for variable in [name for name in os.environ if name.startswith("TIDECELL_")]:
+for variable in [name for name in os.environ if re.match("TIDECELL_(?!TEST_)", name)]:
     del os.environ[variable]
 
 
@@ -36,6 +39,27 @@ def shared(_module_server):
     """An idle server with two pretended GPUs, for tests that leave its documents alone."""
     yield _module_server
     _module_server.clear()
+
+
+@pytest.fixture(scope="session")
+def postgresql():
+    server = PostgreSQL()
+    yield server
+    server.close()
+
+
+@pytest.fixture(params=["sqlite", "postgresql"])
+def database(request):
+    """The URL of a new one, or None for SQLite."""
+    is_sqlite = request.param == "sqlite"
+    return None if is_sqlite else request.getfixturevalue("postgresql").new_database()
+
+
+@pytest.fixture
+def engine(database, tmp_path):
+    engine = postgresql_at(database) if database else sqlite_at(tmp_path / "odd ?name%.db")
+    yield engine
+    engine.dispose()
 
 
 @pytest.fixture

@@ -1,6 +1,5 @@
 import asyncio
 import csv
-import time
 from decimal import Decimal
 from pathlib import Path
 
@@ -19,7 +18,7 @@ from tidecell.reports.bills import bill_csv
 from tidecell.server.submissions import number
 from tidecell.server.writer import Writer
 from tidecell.specs import InputError, Prices
-from tidecell.store import Store, Submitted, sqlite_at
+from tidecell.store import ClockSetting, Store, Submitted
 
 VENUS = Path(__file__).parents[3] / "shared/data/venus"
 
@@ -49,12 +48,16 @@ class Obedient:
 class Day:
     """The real writer and database, on a clock that the test sets."""
 
-    def __init__(self, folder):
-        self.now, self._file, self._alive, self._task = 0.0, folder / "db", set(), None
+    def __init__(self, engine, monkeypatch):
+        self.now, self._engine, self._alive, self._task = at("2027-03-09"), engine, set(), None
+        self.booted_at = 0.0
+        monkeypatch.setattr(
+            "tidecell.server.clock.read_clock", lambda: (self.now, ClockSetting("", self.booted_at))
+        )
 
     def restart(self):
         self.stop()
-        self.store = Store(sqlite_at(self._file))
+        self.store = Store(self._engine)
         self.writer = Writer(self.store, lambda tell: Obedient(tell, self._alive), list)
         self._task = asyncio.create_task(self.writer.run())
 
@@ -80,9 +83,8 @@ class Day:
 
 
 @pytest.mark.anyio
-async def test_a_worked_bill_matches_to_the_cent(tmp_path, monkeypatch):
-    day = Day(tmp_path)
-    monkeypatch.setattr(time, "time", lambda: day.now)
+async def test_a_worked_bill_matches_to_the_cent(engine, monkeypatch):
+    day = Day(engine, monkeypatch)
     rates = {"cpu": "0.04", "priority": {"P0": "150%"}, "loan": "50%"}
     prices = [
         Prices(name="old", gpu={"A100": "2.00"}, **rates),
@@ -123,6 +125,32 @@ async def test_a_worked_bill_matches_to_the_cent(tmp_path, monkeypatch):
     # Eval had 2 GPUs for an hour at each price, and 8 CPU-hours.
     assert (str(a.total), str(b.total), str(lab.total)) == ("24.69", "10.52", "35.21")
     assert bill.total == lab.total
+
+
+@pytest.mark.anyio
+@pytest.mark.parametrize("hours", [-5, 5])
+async def test_a_jump_of_the_clock_is_neither_billed_nor_credited(engine, monkeypatch, hours):
+    day, prices = Day(engine, monkeypatch), [Prices(gpu=6)]
+    declared = [*nodes(1, 1), *prices]
+    day.restart()
+    await day.at(
+        "08:00", lambda b: b.accept(inputs.Apply(configuration=b.configuration.applying(declared)))
+    )
+    await day.submit("09:00", "train", gpu=1, time_limit="3h")
+    day.booted_at += hours * 3600
+    await day.at(f"{10 + hours:02}:00")
+    day.restart()
+    await day.submit(f"{10 + hours:02}:05", "urgent", gpu=1, priority="P0")
+    await day.at(f"{11 + hours:02}:05", lambda b: b.accept(inputs.Cancel(2)))
+    await day.at(f"{12 + hours:02}:59")
+    assert day.writer.core.record(1).state == "running"
+    await day.at(f"{13 + hours:02}:00")
+    assert day.writer.core.record(1) is None
+    query = Query((), *parse_period("2027-03", 0), day.now, by_workload=True)
+    [bill] = bill_for(day.store, prices, query).tenants
+    day.stop()
+    # Train ran for its three hours, and ten minutes of that were lost to the eviction.
+    assert [(each.gpu_hours, each.amount) for each in bill.workloads] == [(3, 17), (1, 6)]
 
 
 def use(number, tenant, start, length, gpu, name="j"):

@@ -13,7 +13,7 @@ from tidecell.messages.signals import GpuSignals, NodeSignals, ReplicaSignals
 from tidecell.messages.states import Outcome
 from tidecell.reports.weekly import render_week
 from tidecell.specs import Configuration, Prices, Settings
-from tidecell.store import Commit, Store, sqlite_at
+from tidecell.store import Commit, Store
 
 GI, DAY = 2**30, 86400
 PRICES = [
@@ -44,14 +44,14 @@ def lines_of(records):
     return {line.item: (float(line.quantity), line.amount) for line in tenant.lines}
 
 
-def test_each_sample_is_billed_at_the_greater_of_request_and_use_from_a_few_rows(tmp_path):
+def test_each_sample_is_billed_at_the_greater_of_request_and_use_from_a_few_rows(engine):
     records = metered(lambda now: 6 if now % 60 else 1, hours=24)
     # Half the time 4 CPUs and half 6, for 18 hours at one price and 6 at the next.
     assert lines_of(records)["cpu"] == (120, 5 * 18 + 5 * 6 * 2)
     assert lines_of(records)["memory"][0] == 8 * 24
     assert len(records._uses) == 10
 
-    store = Store(sqlite_at(tmp_path / "db"))
+    store = Store(engine)
     store.commit(Commit(uses=records._uses))
     assert lines_of(store) == lines_of(records)
     for before, count in ((DAY + 1, 4), (9 * DAY, 4), (9 * DAY, 0)):

@@ -3,20 +3,18 @@ from dataclasses import replace
 import pytest
 from alembic.autogenerate import compare_metadata
 from alembic.migration import MigrationContext
+from sqlalchemy import event
 
 from tests.harness import Dataset, World, nodes, owns
-from tidecell.messages.events import Decision, Notice
+from tidecell.messages.access import Deed
+from tidecell.messages.events import Decision, Gauge, Notice
+from tidecell.messages.metering import Mark
+from tidecell.messages.reasons import Reason
 from tidecell.messages.records import Changes, WorkloadRecord
+from tidecell.messages.states import State
 from tidecell.specs import InputError, Job
-from tidecell.store import Commit, JobFilter, Store, StoreError, Submitted, sqlite_at
+from tidecell.store import Commit, JobFilter, Store, StoreError, Submitted
 from tidecell.store.schema import metadata
-
-
-@pytest.fixture
-def engine(tmp_path):
-    engine = sqlite_at(tmp_path / "odd ?name%.db")
-    yield engine
-    engine.dispose()
 
 
 def submitting(job, first, environment=None):
@@ -97,3 +95,63 @@ def test_a_tenant_filter_takes_descendants_and_no_lookalikes(engine):
     for id_, tenant in enumerate(["a_b", "a_b/c", "a_bc", "axb/c", "A_B/c"], 1):
         store.commit(submitting(Job(name="j", tenant=tenant), id_))
     assert [record.id for record in store.jobs(JobFilter(tenant="a_b"))] == [1, 2]
+
+
+@pytest.mark.parametrize("odd", ["a\0b", "\udce9", "%", "\\"])
+def test_any_text_or_number_can_be_asked_for_and_audited(engine, odd):
+    store = Store(engine)
+    store.commit(submitting(Job(name="Ab"), 1))
+    store.commit(Commit(deeds=[Deed(0.0, odd, odd, odd, odd)]))
+    assert len(store.deeds(0, 9)) == 1
+    for wanted in (JobFilter(tenant=odd), JobFilter(containing=odd), JobFilter(id=10**30)):
+        assert store.jobs(wanted) == []
+    assert not any((store.latest_named(odd, odd), store.has_used(odd), store.story(1, 0, 9, odd)))
+    assert store.jobs(JobFilter(containing="aB"), after=2**53, backwards=True)[0].id == 1
+
+
+def test_a_read_of_several_statements_sees_one_moment(engine):
+    store, finished = Store(engine), submitting(Job(name="a"), 1)
+    store.commit(finished)
+    finished.changes.workloads[0].state = State.SUCCEEDED
+    pending = [Commit(finished.changes)]
+
+    @event.listens_for(engine, "after_cursor_execute")
+    def finish_it_meanwhile(_connection, _cursor, statement, *_):
+        if "FROM workloads" in statement and pending:
+            store.commit(pending.pop())
+
+    waiting = JobFilter(states=[State.WAITING])
+    assert [record.job.name for record in store.jobs(waiting)] == ["a"]
+    assert store.jobs(waiting) == []
+
+
+def gauge(time, load):
+    return Gauge(time, 7, load, None, None, None, 2**40, 0, 1, 1)
+
+
+def test_peaks_are_of_whole_steps(engine):
+    store = Store(engine)
+    store.commit(Commit(events=[gauge(t, load) for t, load in [(5, 1), (59, 9), (60, 2), (99, 3)]]))
+    peaks = store.peaks(7, 10, 60)
+    assert [(each.time, each.load, each.wanted) for each in peaks] == [
+        (5, 9, 2**40),
+        (60, 3, 2**40),
+    ]
+
+
+def test_forgetting_keeps_what_is_recent_or_needed_and_each_hours_peak(engine):
+    store, done = Store(engine), submitting(Job(name="done"), 1, {"OLD": "1"})
+    done.changes.workloads[0].state = State.SUCCEEDED
+    store.commit(done)
+    store.commit(submitting(Job(name="waits"), 2, {"NEEDED": "1"}))
+    loads = [(100, 1), (3500, 5), (3700, 4), (7100, 2), (9000, 1), (9001, 2)]
+    notices = [Notice(time, Reason("said", "")) for time in (1, 9000)]
+    marks = [Mark(time, "wait", "a", "P2", 1) for time in (1, 9000)]
+    store.commit(Commit(events=[*(gauge(*each) for each in loads), *notices], marks=marks))
+    store.commit(Commit(forget_before=8000))
+    assert [each.time for each in store.gauges(7, 0, 10**4)] == [3500, 3700, 9000, 9001]
+    assert [notice for _, notice in store.story(None, 0, 9)] == notices[1:]
+    assert store.marks("wait", 0, 10**4, "") == marks[1:]
+    assert [store.environment_of(id_) for id_ in (1, 2)] == [None, {"NEEDED": "1"}]
+    with engine.connect() as connection:
+        assert connection.exec_driver_sql("SELECT count(*) FROM environments").scalar() == 1

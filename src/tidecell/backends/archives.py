@@ -33,11 +33,15 @@ class Archives:
             raise InputError("the archive does not have that SHA-256")
         check_archive(data)
         draft = self._folder / f"{token_hex(8)}.new"
-        with draft.open("wb") as file:
-            file.write(data)
-            file.flush()
-            os.fsync(file.fileno())
-        draft.replace(self._folder / digest)
+        try:
+            with draft.open("wb") as file:
+                file.write(data)
+                file.flush()
+                os.fsync(file.fileno())
+            draft.replace(self._folder / digest)
+        except OSError as error:
+            draft.unlink(missing_ok=True)
+            raise InputError(f"the uploaded folder cannot be kept: {error.strerror}") from None
 
     def read(self, digest: str) -> bytes:
         return (self._folder / digest).read_bytes()

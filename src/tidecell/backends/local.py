@@ -16,6 +16,7 @@ from tidecell.messages.actions import CancelFetch, Fetch, Launch, Stop, Throttle
 from tidecell.messages.inputs import Cause, Exited
 from tidecell.messages.signals import Check, NodeSignals
 from tidecell.node.accounts import give_folder, open_folder
+from tidecell.node.disks import LOOK_FOR_ROOM_EVERY, is_disk_full
 from tidecell.node.gpus import Gpus
 from tidecell.node.logs import Excerpt, read_log
 from tidecell.node.machine import describe_machine
@@ -119,7 +120,11 @@ class LocalBackend:
 
     def _launch_next(self) -> None:
         self._launching = None
-        if self._queued:
+        if self._queued and is_disk_full(self._folder):
+            # It would fail, and the node be cordoned for that.
+            loop = asyncio.get_running_loop()
+            self._launching = loop.call_later(LOOK_FOR_ROOM_EVERY, self._launch_next)
+        elif self._queued:
             launch, environment = self._queued.pop(next(iter(self._queued)))
             self._schedule()
             self._station.start(launch, lambda: self._site(launch, environment))

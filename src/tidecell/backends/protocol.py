@@ -30,7 +30,7 @@ class Hardware(Protocol):
 class Books(Protocol):
     """The core, during one batch. What it refuses raises RefusedError, and changes nothing."""
 
-    now: float
+    steady: float  # The monotonic clock, so that no jump of the other is a timeout.
 
     @property
     def configuration(self) -> Configuration: ...

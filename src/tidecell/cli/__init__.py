@@ -6,7 +6,7 @@ from typing import Annotated
 
 import typer
 
-from tidecell.cli import bills, cluster, colocation, jobs, services, users
+from tidecell.cli import backups, bills, cluster, colocation, jobs, services, users
 from tidecell.cli.describe import describe
 from tidecell.cli.export import exporting
 from tidecell.cli.get import get
@@ -42,6 +42,8 @@ for _admin_command in (
     cluster.pause,
     cluster.resume,
     colocation.doctor,
+    backups.backup,
+    backups.restore,
 ):
     app.command(rich_help_panel="Cluster")(_admin_command)
 for _people_command in (users.login, users.logout, bills.bill, bills.report, bills.sla):

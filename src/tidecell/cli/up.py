@@ -27,6 +27,15 @@ _OPEN_FILES = 65536  # The server holds one for each running replica.
 
 _log = logging.getLogger("tidecell")
 
+DatabaseOption = Annotated[
+    str | None,
+    typer.Option(
+        metavar="URL",
+        envvar="TIDECELL_DATABASE",
+        help="PostgreSQL's, in place of SQLite. Give one with a password by the variable.",
+    ),
+]
+
 
 class Backend(StrEnum):
     LOCAL = "local"
@@ -39,6 +48,7 @@ def up(
         list[Path] | None, typer.Argument(help="YAML files or folders to apply.")
     ] = None,
     state: StateOption = None,
+    database: DatabaseOption = None,
     port: Annotated[int, typer.Option(min=0, max=65535, help="0 picks a free one.")] = 0,
     host: Annotated[
         str, typer.Option(metavar="ADDRESS", help="Beyond loopback it needs TLS, or a proxy's.")
@@ -111,8 +121,8 @@ def up(
     folder = StateFolder(state)
     with (
         folder.claimed(),
-        _listen(host, port) if is_public else nullcontext() as public,
-        _listen(_HOST, 0 if is_public else port) as listener,
+        _bind(host, port) if is_public else nullcontext() as public,
+        _bind(_HOST, 0 if is_public else port) as listener,
         _printing(),
     ):
         # After the claim, so that a client started just after us waits out these slow imports.
@@ -159,8 +169,9 @@ def up(
                 tls,
                 allow_host or (),
                 link,
+                database,
             )
-            code = serve(options, ready)
+            code = serve(options, ready, folder.stand_by)
         except (StoreError, UnavailableError) as error:
             note(f"{folder.path}: {error}")
             code = 1
@@ -188,11 +199,15 @@ def _checked_tls(certificate: Path | None, key: Path | None) -> tuple[Path, Path
     return certificate, key
 
 
-def _listen(host: str, port: int) -> socket.socket:
+def _bind(host: str, port: int) -> socket.socket:
+    listener = socket.socket(socket.AF_INET6 if ":" in host else socket.AF_INET)
+    listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
     try:
-        family = socket.AF_INET6 if ":" in host else socket.AF_INET
-        listener = socket.create_server((host, port), family=family)
+        if ":" in host:
+            listener.setsockopt(socket.IPPROTO_IPV6, socket.IPV6_V6ONLY, 1)
+        listener.bind((host, port))
     except OSError as error:
+        listener.close()
         cause = os.strerror(error.errno or 0)
         raise InputError(f"cannot listen on port {port}: {cause}; --port 0 picks one") from None
     listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)

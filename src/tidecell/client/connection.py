@@ -136,6 +136,8 @@ class Connection:
         else:
             try:
                 while (local := folder.url()) is None and folder.is_claimed():
+                    if folder.is_standing_by():
+                        raise _AwayError(f"the server on {folder.path} stands by; ask the leader")
                     time.sleep(0.05)  # It is starting.
                 login = folder.login() if local is None else None
                 if login and self._url in (None, login["url"]):

@@ -16,6 +16,8 @@ from tidecell.specs.faults import first_fault
 from tidecell.specs.files import KINDS
 from tidecell.specs.jobs import size_named
 
+_SECRETS = ("TIDECELL_TOKEN", "TIDECELL_DATABASE")
+
 
 def job_of(command: Any, fields: dict[str, Any]) -> Job:
     """A job in the caller's folder, or in its image. Resources may be beside the other fields."""
@@ -41,8 +43,8 @@ def job_of(command: Any, fields: dict[str, Any]) -> Job:
 
 
 def body_of(dry_run: bool, **documents: Any) -> bytes:
-    """With the caller's environment, less Tidecell's token."""
-    environment = {k: v for k, v in os.environ.items() if k and k != "TIDECELL_TOKEN"}
+    """With the caller's environment, less Tidecell's own secrets."""
+    environment = {k: v for k, v in os.environ.items() if k and k not in _SECRETS}
     return json.dumps(documents | {"environment": environment, "dry_run": dry_run}).encode()
 
 

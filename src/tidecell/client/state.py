@@ -22,6 +22,7 @@ class StateFolder:
         chosen = path or os.environ.get("TIDECELL_STATE") or user_state_path("tidecell")
         self.path = Path(chosen).expanduser().resolve()
         self._lock, self._token, self._url = (self.path / n for n in ("lock", "token", "url"))
+        self._standby = self.path / "standby"
 
     def token(self) -> str:
         return self._token.read_text().strip()
@@ -49,6 +50,9 @@ class StateFolder:
         else:
             (self.path / "login").unlink(missing_ok=True)
 
+    def is_standing_by(self) -> bool:
+        return self._standby.exists() and self.is_claimed()
+
     def is_claimed(self) -> bool:
         return self._lock.exists() and not self._is_free()
 
@@ -60,16 +64,27 @@ class StateFolder:
                 self.path.mkdir(parents=True, exist_ok=True)
                 self._make_private()
                 self._take(stack.enter_context(self._lock.open("a")).fileno())
-                self._url.unlink(missing_ok=True)
+                self._withdraw()
                 if not (self._token.exists() and self.token()):
                     _write_private(self._token, secrets.token_urlsafe(32))
             except OSError as error:
                 raise InputError(f"cannot keep state in {self.path}: {error.strerror}") from None
-            stack.callback(self._url.unlink, missing_ok=True)
+            stack.callback(self._withdraw)
             yield
 
     def publish(self, url: str) -> None:
-        _write_private(self._url, url)
+        try:
+            _write_private(self._url, url)
+        except OSError as error:
+            raise InputError(f"cannot keep state in {self.path}: {error.strerror}") from None
+        self._standby.unlink(missing_ok=True)
+
+    def stand_by(self) -> None:
+        self._standby.touch()
+
+    def _withdraw(self) -> None:
+        for file in (self._url, self._standby):
+            file.unlink(missing_ok=True)
 
     def _make_private(self) -> None:
         status = self.path.stat()

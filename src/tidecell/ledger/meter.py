@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Iterable
 from dataclasses import replace
 from itertools import pairwise
+from math import inf
 
 from tidecell.ledger.books import eviction_in
 from tidecell.messages.events import Decision, Event, StayBegan, StayChanged, StayEnded
@@ -30,7 +31,7 @@ class Meter:
         self._sampled_at: dict[str, float] = {}
         self._scaling: dict[int, float] = {}
         self._wanted: dict[int, int] = {}
-        for use in sorted(unfinished, key=lambda use: use.start):
+        for use in sorted(unfinished, key=lambda use: (use.end is None, use.start)):
             self._held.setdefault(use.attempt, []).append(use)
 
     def held_now(self) -> list[Use]:
@@ -115,10 +116,12 @@ class Meter:
         if event.outcome not in _EVICTED or holder.loses == "nothing":
             return
         is_all = holder.loses == "all" and event.outcome is not Outcome.SHRUNK
-        since = parts[0].start if is_all else round(time - loss, 3)
-        for part in parts:
-            if (part.end or 0.0) > (start := max(since, part.start)):
+        left = inf if is_all else loss
+        for part in reversed(parts):  # A jump of the clock may lie between two.
+            end = part.end or 0.0
+            if end > (start := max(round(end - left, 3), part.start)):
                 self._note(replace(part, kind="lost", start=start, credited_at=time))
+                left -= end - start
 
     def _decided(self, event: Decision, time: float) -> None:
         if event.kind == "started" and not event.online:

@@ -1,5 +1,6 @@
 """One turn of the writer, as its steps and the back end see it."""
 
+import time
 from dataclasses import dataclass, field
 
 from tidecell.control import Core
@@ -25,6 +26,7 @@ class Batch:
     access: Access = field(default_factory=Access)
     governance: Governance = field(default_factory=Governance)
     commit: Commit = field(default_factory=Commit)
+    steady: float = field(default_factory=time.monotonic)
 
     @property
     def configuration(self) -> Configuration:

@@ -3,6 +3,7 @@
 import asyncio
 import fcntl
 import os
+import signal
 import subprocess
 import sys
 from collections.abc import Callable
@@ -72,6 +73,14 @@ class GatewayLink:
     def close(self) -> None:
         for task in self._drains.values():
             task.cancel()
+
+    def dismiss(self) -> None:
+        """End the gateway, since another server now makes the routes."""
+        with suppress(OSError, ValueError), (self._folder / "gateway.lock").open() as lock:
+            try:
+                fcntl.flock(lock, fcntl.LOCK_SH | fcntl.LOCK_NB)
+            except BlockingIOError:
+                os.kill(int(lock.read()), signal.SIGTERM)
 
     async def _drain(self, stop: Stop, version: int) -> None:
         loop = asyncio.get_running_loop()

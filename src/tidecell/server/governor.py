@@ -1,4 +1,4 @@
-"""What the server does by the clock: grants, budgets, weekly reports and tidying."""
+"""What the server does by the clock: grants, budgets, weekly reports, the disk and tidying."""
 
 import asyncio
 import logging
@@ -18,6 +18,7 @@ from tidecell.ledger.weekly import week_of
 from tidecell.messages.inputs import HoldBack
 from tidecell.messages.metering import Query
 from tidecell.messages.reasons import Reason
+from tidecell.node.disks import LOOK_FOR_ROOM_EVERY, is_disk_full
 from tidecell.node.logs import trim
 from tidecell.server import quotas
 from tidecell.server.batch import Batch
@@ -41,6 +42,7 @@ class Governor:
         self._retry_at: dict[str, float] = {}
         self._ran: set[int] = set()  # When logs were last trimmed.
         self._has_held = True  # An earlier server may have.
+        self._disk_was_full = False
 
     async def run(self) -> None:
         await asyncio.gather(
@@ -48,6 +50,7 @@ class Governor:
             self._every(lambda every: every * _SAMPLES_BETWEEN_BILLS, self._check_budgets),
             self._every(lambda _: 60.0, self._send_reports),
             self._every(lambda every: every * 2, self._trim_logs),
+            self._every(lambda _: LOOK_FOR_ROOM_EVERY, self._watch_disk),
             self._every(lambda _: _HOUR, self._forget),
             self._every(lambda _: _HOUR, self._sum_days),
         )
@@ -162,15 +165,29 @@ class Governor:
 
         await asyncio.to_thread(trim_all)
 
+    async def _watch_disk(self, _: Configuration) -> None:
+        was_full, self._disk_was_full = self._disk_was_full, is_disk_full(self._folder)
+        if self._disk_was_full and not was_full:
+            message = f"the disk of {self._folder} is full: output is lost, and new replicas wait"
+            try:
+                await self._writer.perform(lambda b: b.alert(Reason("disk_full", message)))
+            except UnavailableError:
+                _log.error("alert: %s", message)
+        elif was_full and not self._disk_was_full:
+            _log.info("the disk of %s has room again", self._folder)
+
+    async def _surely_now(self) -> float:
+        """Not a time that the clock has only just jumped ahead to."""
+        return await self._writer.perform(lambda batch: batch.now - self._writer.clock.lead())
+
     async def _sum_days(self, _: Configuration) -> None:
-        if days := await asyncio.to_thread(self._writer.store.sum_days, time.time() - _HOUR):
+        before = await self._surely_now() - _HOUR
+        if days := await asyncio.to_thread(self._writer.store.sum_days, before):
             await self._writer.perform(lambda batch: batch.commit.days.extend(days))
 
     async def _forget(self, configuration: Configuration) -> None:
-        before, most = (
-            time.time() - configuration.settings.history,
-            configuration.settings.log_limit,
-        )
+        settings = configuration.settings
+        before, most = await self._surely_now() - settings.history, settings.log_limit
 
         def step(batch: Batch) -> None:
             batch.commit.forget_before = before

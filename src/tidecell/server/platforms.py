@@ -9,6 +9,7 @@ from pathlib import Path
 
 from tidecell.backends import Backend, Tell
 from tidecell.backends.local import LocalBackend
+from tidecell.backends.mandate import Mandate
 from tidecell.node.gpus import Gpus, find_gpus, numbered_as, pretend_gpus
 from tidecell.server.batch import Batch
 from tidecell.server.discovery import adopt_hardware
@@ -54,14 +55,12 @@ class Platform(ABC):
     async def close(self, is_torn_down: bool) -> None: ...
 
 
-def platform_for(choice: Choice, folder: Path, store: Store) -> Platform:
-    used = store.backend(choice.backend)
-    if used != choice.backend:
-        raise InputError(f"{folder} holds the state of --backend {used}; use another --state")
+def platform_for(choice: Choice, folder: Path, store: Store, mandate: Mandate) -> Platform:
+    """It changes nothing yet, so a standby does this before it waits."""
     if choice.backend == "kubernetes":
-        return _Kubernetes(folder, store, choice.kubeconfig)
+        return _Kubernetes(folder, store, choice.kubeconfig, mandate)
     if choice.backend == "ray":
-        return _Ray(folder, store, choice)
+        return _Ray(folder, store, choice, mandate)
     return _Local(folder, store, choice.fake_gpus)
 
 
@@ -70,7 +69,8 @@ class _Local(Platform):
         self._folder = folder
         self._gpus = find_gpus() if fake_gpus is None else pretend_gpus(fake_gpus)
         stored = self._stored = store.discovery()
-        if stored and stored.uuids and any(each.replicas for each in store.snapshot().workloads):
+        is_changed = stored and stored.uuids and stored.uuids != self._gpus.uuids
+        if stored and is_changed and any(each.replicas for each in store.snapshot().workloads):
             # The books know their GPUs by number.
             self._gpus = numbered_as(self._gpus, stored.uuids, stored.node_type)
 
@@ -93,10 +93,12 @@ class _Local(Platform):
 
 
 class _Kubernetes(Platform):
-    def __init__(self, folder: Path, store: Store, kubeconfig: Path | None) -> None:
+    def __init__(
+        self, folder: Path, store: Store, kubeconfig: Path | None, mandate: Mandate
+    ) -> None:
         with _extra("kubernetes"):
             from tidecell.backends.kubernetes.api import Api
-        self._folder, self._api, self._identity = folder, Api(kubeconfig), store.identity()
+        self._folder, self._api, self._identity = folder, Api(kubeconfig, mandate), store.identity()
 
     def connect(self, tell: Tell) -> Backend:
         from tidecell.backends.kubernetes.backend import KubernetesBackend
@@ -116,10 +118,11 @@ class _Kubernetes(Platform):
 
 
 class _Ray(Platform):
-    def __init__(self, folder: Path, store: Store, choice: Choice) -> None:
+    def __init__(self, folder: Path, store: Store, choice: Choice, mandate: Mandate) -> None:
         with _extra("ray"):
             from tidecell.backends.ray.backend import connect_to
         self._folder, self._store, self._choice = folder, store, choice
+        self._mandate = mandate
         connect_to(choice.ray_address or "auto")
 
     def connect(self, tell: Tell) -> Backend:
@@ -127,7 +130,7 @@ class _Ray(Platform):
 
         choice, identity = self._choice, self._store.identity()
         self._backend = RayBackend(
-            self._folder, identity, choice.ray_labels, choice.checkpoints, tell
+            self._folder, identity, choice.ray_labels, choice.checkpoints, self._mandate, tell
         )
         return self._backend
 

@@ -8,7 +8,7 @@ from starlette.exceptions import HTTPException
 from tidecell.messages.reasons import QueueFullError, RefusedError
 from tidecell.server.console.rendering import render
 from tidecell.server.models import Problem
-from tidecell.server.writer import UnavailableError
+from tidecell.server.writer import UnavailableError, UnsureError
 from tidecell.specs import InputError
 from tidecell.store import StoreError
 
@@ -49,9 +49,10 @@ def handle_problems(app: FastAPI) -> None:
     @app.exception_handler(StoreError)
     @app.exception_handler(UnavailableError)
     async def unavailable(request: Request, error: Exception) -> Response:
-        return _answer(
-            request, 503, Problem(code="unavailable", message=f"{error}; nothing was changed")
+        effect = (
+            "it may have been done" if isinstance(error, UnsureError) else "nothing was changed"
         )
+        return _answer(request, 503, Problem(code="unavailable", message=f"{error}; {effect}"))
 
 
 def respond(status: int, problem: Problem, headers: dict[str, str] | None = None) -> Response:

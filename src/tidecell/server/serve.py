@@ -7,14 +7,15 @@ import os
 import signal
 import socket
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AsyncExitStack, contextmanager
-from dataclasses import dataclass
+from contextlib import AsyncExitStack, contextmanager, suppress
+from dataclasses import dataclass, field
 from pathlib import Path
 
 import uvicorn
 from fastapi import FastAPI
 
 from tidecell.backends.environment import inheritable
+from tidecell.backends.mandate import Mandate
 from tidecell.client.folders import uploaded
 from tidecell.messages.access import OWNER
 from tidecell.messages.events import Decision, Event, Notice
@@ -26,7 +27,8 @@ from tidecell.server.audit import ACTOR
 from tidecell.server.batch import Batch
 from tidecell.server.doors import Doors
 from tidecell.server.governor import Governor
-from tidecell.server.platforms import Choice, platform_for
+from tidecell.server.leadership import Leadership
+from tidecell.server.platforms import Choice, Platform, platform_for
 from tidecell.server.serving import Serving
 from tidecell.server.sessions import Sessions
 from tidecell.server.users import digest_of
@@ -36,7 +38,8 @@ from tidecell.specs import InputError
 from tidecell.specs.files import Documents
 from tidecell.specs.places import SYSTEM_STATE, beside_state
 from tidecell.specs.quantities import plural
-from tidecell.store import UNFINISHED, JobFilter, Store, sqlite_at
+from tidecell.store import UNFINISHED, DeposedError, JobFilter, Store, StoreError
+from tidecell.store.folders import engine_for, pair
 
 _LOOK_FOR_USERS = 0.5
 
@@ -46,7 +49,7 @@ _log = logging.getLogger(__name__)
 @dataclass(slots=True)
 class Options:
     folder: Path
-    listener: socket.socket
+    listener: socket.socket  # Only bound, so that a standby refuses connections.
     token: str
     documents: Documents
     choice: Choice
@@ -57,20 +60,24 @@ class Options:
     tls: tuple[Path, Path] | None = None  # Its certificate and key.
     host_names: Sequence[str] = ()
     prints_link: bool = True
+    database: str | None = field(default=None, repr=False)
 
 
 class Server:
     """Build it inside the event loop."""
 
-    def __init__(self, options: Options, store: Store) -> None:
+    def __init__(self, options: Options, store: Store, platform: Platform) -> None:
         self._options = options
         self._store = store
         self._failed = self._cut_short = 0
         self._finished = asyncio.Event()
-        self._platform = platform_for(options.choice, options.folder, store)
+        self._platform = platform
         self._writer = Writer(store, self._platform.connect, self._publish)
         self._serving = Serving(options.folder, options.gateway_host, self._writer)
         self._leaving = asyncio.Event()
+
+    def dismiss_gateway(self) -> None:
+        self._serving.dismiss_gateway()
 
     async def run(self, ready: Callable[[], None]) -> int:
         """The exit code. Raises InputError, before it is `ready`, if the documents are refused."""
@@ -79,14 +86,13 @@ class Server:
         app = create_app(self._writer, self._serving, token, sessions, names)
         http = _Http(app)
         public = _Http(app, self._options.tls) if self._options.public else None
-        for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
-            if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:
-                asyncio.get_running_loop().add_signal_handler(number, self._interrupt, http)
+        _on_signals(lambda: self._interrupt(http))
         async with AsyncExitStack() as stack:
             stack.push_async_callback(self._close)
             await self._platform.open(self._writer)
             stack.callback(asyncio.create_task(self._writer.run()).cancel)
             await self._start()
+            self._listen()
             ready()
             if self._options.prints_link:
                 link = sessions.local_url + sessions.link_for(digest_of(token))
@@ -104,6 +110,14 @@ class Server:
         self._writer.store_learned()
         return self._take_leave()
 
+    def _listen(self) -> None:
+        for each in filter(None, (self._options.listener, self._options.public)):
+            try:
+                each.listen()
+            except OSError as error:
+                port = each.getsockname()[1]
+                raise InputError(f"cannot listen on port {port}: {error.strerror}") from None
+
     async def _open_doors(self, app: FastAPI) -> None:
         """Not before they are of use, since they need a folder beside the state."""
         folder, writer = self._options.folder, self._writer
@@ -117,7 +131,10 @@ class Server:
         await asyncio.gather(doors.run(), _Http(app).serve([doors.api]))
 
     async def _close(self) -> None:
-        await self._platform.close(self._options.tear_down and not any(self._left()))
+        is_torn_down = False
+        with suppress(StoreError):
+            is_torn_down = self._options.tear_down and not any(self._left())
+        await self._platform.close(is_torn_down)
 
     async def _start(self) -> None:
         documents = self._options.documents
@@ -200,7 +217,10 @@ class Server:
         http.done.set()
 
     async def _until(self, condition: Callable[[], bool]) -> None:
-        while not condition():
+        while True:
+            with suppress(StoreError):
+                if condition():
+                    return
             self._finished.clear()
             await self._finished.wait()
 
@@ -247,14 +267,48 @@ class _Http(uvicorn.Server):
         yield
 
 
-def serve(options: Options, ready: Callable[[], None]) -> int:
-    async def run() -> int:
-        return await Server(options, store).run(ready)
-
+def serve(options: Options, ready: Callable[[], None], stand_by: Callable[[], None]) -> int:
+    """The exit code. `stand_by` is called if another server leads, and `ready` once this does."""
     # A full collection would otherwise walk every module, and stall scheduling while it did.
     gc.freeze()
-    store = Store(sqlite_at(options.folder / "tidecell.db"))
+    store = Store(engine_for(options.folder, options.database))
     try:
-        return asyncio.run(run())
+        pair(options.folder, store, options.choice.backend)
+        return asyncio.run(_lead(options, store, ready, stand_by))
     finally:
         store.close()
+
+
+async def _lead(
+    options: Options, store: Store, ready: Callable[[], None], stand_by: Callable[[], None]
+) -> int:
+    mandate = Mandate()
+    platform = platform_for(options.choice, options.folder, store, mandate)
+    if not store.lease:
+        return await Server(options, store, platform).run(ready)
+    leadership = Leadership(store.lease, options.folder, mandate)
+    may_wait = options.choice.backend != "local"
+    winning = asyncio.create_task(leadership.win(stand_by if may_wait else None))
+    _on_signals(winning.cancel)
+    try:
+        await winning
+    except asyncio.CancelledError:
+        return 0
+    running = asyncio.current_task()
+    assert running
+    leadership.keep(deposed=running.cancel)
+    try:
+        store.migrate()  # A newer server may have led meanwhile.
+        server = Server(options, store, platform)
+        return await server.run(ready)
+    except asyncio.CancelledError:
+        server.dismiss_gateway()
+        raise DeposedError from None
+    finally:
+        leadership.give_up()
+
+
+def _on_signals(handle: Callable[[], object]) -> None:
+    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+        if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:
+            asyncio.get_running_loop().add_signal_handler(number, handle)

@@ -73,6 +73,9 @@ class Serving:
             Reason("gateway", f"the gateway of {r.name} {fault}") for r, fault in faults if fault
         ]
 
+    def dismiss_gateway(self) -> None:
+        self._gateway.dismiss()
+
     def url_of(self, port: int) -> str:
         """Of a service, at the gateway."""
         host = ip_address(self._gateway_host)

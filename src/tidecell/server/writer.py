@@ -13,13 +13,16 @@ from tidecell.backends import Backend, Tell
 from tidecell.control import Core
 from tidecell.ledger.meter import Meter
 from tidecell.messages.actions import Action, CancelFetch, Fetch, Launch, Stop, Throttle
-from tidecell.messages.events import Event, StayBegan, StayEnded
+from tidecell.messages.events import Event, Notice, StayBegan, StayEnded
 from tidecell.messages.inputs import Input, Reconcile, Sampled
+from tidecell.messages.reasons import Reason
 from tidecell.messages.signals import NodeSignals
 from tidecell.server.audit import ACTOR, Actor, deed_of
 from tidecell.server.batch import Batch
+from tidecell.server.clock import Clock
 from tidecell.specs import InputError
-from tidecell.store import Commit, Store, StoreError
+from tidecell.specs.quantities import format_seconds
+from tidecell.store import Commit, DeposedError, Store, StoreError
 
 RECONCILE_EVERY = 10.0
 LEARN_EVERY = 60.0
@@ -32,6 +35,10 @@ T = TypeVar("T")
 
 class UnavailableError(Exception):
     """A batch could not be stored, so none of it happened."""
+
+
+class UnsureError(UnavailableError):
+    """The database may have stored the batch, but did not say so."""
 
 
 @dataclass(slots=True)
@@ -53,6 +60,7 @@ class Writer:
     ) -> None:
         self.store = store
         self.access, self.governance, self.meter = store.access(), store.governance(), Meter()
+        self.clock = Clock(store)
         self._publish = publish
         self._core: Core | None = None
         self._last_id = 0
@@ -63,6 +71,7 @@ class Writer:
         self._reconcile_at = 0.0
         self._learn_at = time.monotonic() + LEARN_EVERY
         self._fault = ""
+        self._outage: tuple[float, str] | None = None  # When it began and why, until that is told.
         self.backend = connect(self.tell)
         # Told which services a stored batch has changed, before any of its actions is sent.
         self.on_services: Callable[[Collection[int]], None] = lambda _: None
@@ -97,7 +106,7 @@ class Writer:
                         await self._wake.wait()
 
     def store_learned(self) -> None:
-        if self._core:
+        if self._core and self.clock.now():
             self.meter.flush()
             self.store.commit(Commit(learned=self._core.learned(), uses=self.meter.take()[0]))
 
@@ -116,8 +125,9 @@ class Writer:
         requests = self._take_requests()
         news: list[Input] = []
         try:
-            core = self._core or self._restore()
-            batch = Batch(core, time.time(), self._last_id, self.access, self.governance)
+            while not ((core := self._core) and (now := self.clock.now()) is not None):
+                self._restore()
+            batch = Batch(core, now, self._last_id, self.access, self.governance)
             results = [_result_of(request, batch) for request in requests if request.leads]
             self._reconcile_if_due()
             news, self._news = self._news, []
@@ -134,11 +144,13 @@ class Writer:
         except Exception as error:
             self._news[:0] = [message for message in news if not isinstance(message, _MOMENTARY)]
             self._undo(error)
+            is_unsure = isinstance(error, StoreError) and error.may_have_stored
             for request in requests:
-                _answer(request, UnavailableError(self._fault))
+                _answer(request, (UnsureError if is_unsure else UnavailableError)(self._fault))
             return False
         for request, result in zip(requests, results, strict=True):
             _answer(request, result)
+        self._tell_of_outage(now)
         return self._act(actions, batch)
 
     def _take_requests(self) -> list[_Request]:
@@ -147,9 +159,14 @@ class Writer:
             taken.append(self._requests.popleft())
         return taken
 
-    def _restore(self) -> Core:
+    def _restore(self) -> None:
         snapshot = self.store.snapshot()
-        core = Core(snapshot, time.time())
+        self._publish([*self.clock.align(snapshot)])
+        if (now := self.clock.now()) is None:
+            self._core = None
+            return
+        core = Core(snapshot, now)
+        self.access, self.governance = self.store.access(), self.store.governance()
         self._last_id, self.meter = self.store.last_id(), Meter(self.store.unfinished_uses())
         self._attempts = {r.attempt for each in snapshot.workloads for r in each.replicas} - {""}
         self._core, self._reconcile_at = core, 0.0
@@ -157,7 +174,6 @@ class Writer:
             self.backend.steward.restored(snapshot)
         self.on_services([record.id for record in snapshot.services])
         self._send(core.pending_actions())
-        return core
 
     def _reconcile_if_due(self) -> None:
         if time.monotonic() >= self._reconcile_at:
@@ -230,9 +246,23 @@ class Writer:
         """Drop the core, which may be ahead of the store. The next batch rebuilds it."""
         expected = isinstance(error, StoreError)
         fault = str(error) if expected else f"the server failed: {error!r}"
-        if fault != self._fault:
-            _log.error("%s; running jobs are untouched", fault, exc_info=not expected)
+        if fault != self._fault and not isinstance(error, DeposedError):
+            _log.error("alert: %s; running jobs are untouched", fault, exc_info=not expected)
         self._core, self._fault = None, fault
+        if expected and not self._outage:
+            self._outage = time.monotonic(), fault
+
+    def _tell_of_outage(self, now: float) -> None:
+        """In a commit of its own, so that the core stays to answer questions if that fails."""
+        if self._outage:
+            began, fault = self._outage
+            seconds = max(1, round(time.monotonic() - began))
+            message = f"nothing could be stored for {format_seconds(seconds)}, since {fault}"
+            notice = Notice(now, Reason("store_failed", message, {"seconds": seconds}), alert=True)
+            with suppress(StoreError):
+                self.store.commit(Commit(events=[notice]))
+                self._outage = None
+                self._publish([notice])
 
 
 def _result_of(request: _Request, batch: Batch) -> Any:

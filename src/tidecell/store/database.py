@@ -1,15 +1,27 @@
-"""Opening the database, and bringing its schema up to date."""
+"""Connecting to SQLite or PostgreSQL, and transactions that mean the same on both."""
 
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
+from secrets import token_hex
 from typing import Any
 
-from alembic import command
-from alembic.config import Config
-from alembic.migration import MigrationContext
-from alembic.script import ScriptDirectory
-from sqlalchemy import URL, Connection, Engine, create_engine, event
+from sqlalchemy import URL, Connection, Engine, create_engine, event, make_url
+from sqlalchemy.exc import ArgumentError, SQLAlchemyError
 
 from tidecell.specs import InputError
+from tidecell.store.errors import StoreError
+
+# So that a database that has gone silent is an error within seconds. The URL may overrule them.
+_IMPATIENCE = {
+    "connect_timeout": "3",
+    "keepalives_idle": "2",
+    "keepalives_interval": "1",
+    "keepalives_count": "3",
+    "tcp_user_timeout": "5000",
+}
+_FORM = "postgresql://USER:PASSWORD@HOST:PORT/NAME, with any @ in the password written as %40"
 
 
 def sqlite_at(file: Path) -> Engine:
@@ -28,14 +40,68 @@ def sqlite_at(file: Path) -> Engine:
     return engine
 
 
-def migrate(connection: Connection) -> None:
-    config = Config(attributes={"connection": connection})
-    config.set_main_option("script_location", "tidecell.store:migrations")
-    known = {script.revision for script in ScriptDirectory.from_config(config).walk_revisions()}
-    current = MigrationContext.configure(connection).get_current_revision()
-    if current is not None and current not in known:
-        raise InputError(
-            f"the database has schema {current}, from a newer Tidecell. "
-            "Upgrade Tidecell, or use another state folder"
+def postgresql_at(address: str) -> Engine:
+    """It takes passwords out of the environment, so that no job inherits one. Nor is one quoted."""
+    os.environ.pop("TIDECELL_DATABASE", None)
+    password = os.environ.pop("PGPASSWORD", None)
+    try:
+        url = make_url(address)
+    except (ArgumentError, ValueError):
+        url = None
+    if not url or url.drivername not in ("postgresql", "postgres") or address.count("@") > 1:
+        raise InputError(f"the database's URL must be {_FORM}")
+    # The name tells this server's sessions from those of another.
+    own = {"application_name": f"tidecell {token_hex(8)}", "client_encoding": "utf8"}
+    url = url.set(
+        "postgresql+psycopg",
+        password=url.password or password,
+        query=_IMPATIENCE | dict(url.query) | own,
+    )
+    try:
+        # No prepared statements: a plan that was made for small tables would be kept for large.
+        return create_engine(
+            url, hide_parameters=True, pool_pre_ping=True, connect_args={"prepare_threshold": None}
         )
-    command.upgrade(config, "head")
+    except ImportError:
+        raise InputError("for PostgreSQL, install Tidecell with its extra [postgresql]") from None
+
+
+def is_shared(database: Engine | Connection) -> bool:
+    """Whether servers on other machines can reach it."""
+    return database.dialect.name == "postgresql"
+
+
+@contextmanager
+def reading(engine: Engine) -> Iterator[Connection]:
+    """All its queries see one moment."""
+    with _connected(engine) as connection:
+        if is_shared(engine):
+            connection.execution_options(isolation_level="REPEATABLE READ")
+        yield connection
+
+
+@contextmanager
+def writing(engine: Engine) -> Iterator[Connection]:
+    with _connected(engine) as connection:
+        if is_shared(engine):
+            connection.execution_options(isolation_level="READ COMMITTED")
+        yield connection
+        try:
+            connection.commit()
+        except SQLAlchemyError as error:
+            raise StoreError(_told(error), may_have_stored=connection.invalidated) from None
+
+
+@contextmanager
+def _connected(engine: Engine) -> Iterator[Connection]:
+    try:
+        with engine.connect() as connection:
+            yield connection
+    except SQLAlchemyError as error:
+        raise StoreError(_told(error)) from None
+
+
+def _told(error: SQLAlchemyError) -> str:
+    """Only its first line, since PostgreSQL's details quote rows."""
+    cause = str(getattr(error, "orig", error)).strip().partition("\n")[0]
+    return f"the database failed: {' '.join(cause.split())}"

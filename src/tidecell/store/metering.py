@@ -71,6 +71,12 @@ def read_unfinished(connection: Connection) -> list[Use]:
     ]
 
 
+def has_used(connection: Connection, tenant: str) -> bool:
+    return bool(
+        connection.scalar(select(uses.c.kind).where(within(uses.c.tenant, tenant)).limit(1))
+    )
+
+
 def read_sums(connection: Connection, query: Query) -> list[Sum]:
     """Several may be of one group."""
     first = -(-_milliseconds(query.start) // _DAY) * _DAY
@@ -136,6 +142,10 @@ def read_marks(
     return [Mark(*row) for row in connection.execute(select(marks).where(*wanted))]
 
 
+def forget_marks(connection: Connection, before: float) -> None:
+    connection.execute(marks.delete().where(marks.c.time < before))
+
+
 def _row(use: Use) -> dict[str, Any]:
     times = {"start": use.start, "end": use.end, "credited_at": use.credited_at}
     return {
@@ -144,7 +154,7 @@ def _row(use: Use) -> dict[str, Any]:
         "on_loan": use.on_loan,
         **{name: None if time is None else _milliseconds(time) for name, time in times.items()},
         **use.holder._asdict(),
-        **use.amounts._asdict(),
+        **{name: float(amount) for name, amount in use.amounts._asdict().items()},
     }
 
 

@@ -1,14 +1,27 @@
 """What several tables' queries share."""
 
-from typing import Any
+from typing import Any, TypeVar
 
-from sqlalchemy import ColumnElement, Connection, Table, bindparam, func, insert, or_, true
+from sqlalchemy import ColumnElement, Connection, Select, Table, bindparam, func, insert, or_, true
+
+from tidecell.messages.states import FINISHED, State
+
+Rows = TypeVar("Rows", bound=Select[*tuple[Any, ...]])
+
+UNFINISHED = tuple(state for state in State if state not in FINISHED)
 
 
 def within(column: ColumnElement[str], tenant: str) -> ColumnElement[bool]:
     """That tenant and its descendants, or everyone for the root."""
-    below = func.substr(column, 1, len(tenant) + 1) == f"{tenant}/"
+    below = func.substr(column, 1, len(tenant) + 1, type_=column.type) == f"{tenant}/"
     return or_(column == tenant, below) if tenant else true()
+
+
+def stretch(query: Rows, id_: ColumnElement[int], after: int, backwards: bool = False) -> Rows:
+    """From the first or the last, unless there is an id to go on from."""
+    if after:
+        query = query.where(id_ < after if backwards else id_ > after)
+    return query.order_by(id_.desc() if backwards else id_)
 
 
 def replace_rows(

@@ -4,6 +4,7 @@ from sqlalchemy import (
     BigInteger,
     Boolean,
     Column,
+    Dialect,
     Double,
     ForeignKey,
     Index,
@@ -11,11 +12,32 @@ from sqlalchemy import (
     MetaData,
     Table,
     Text,
+    TypeDecorator,
 )
 
 from tidecell.messages.metering import Amounts
 
+
+class Words(TypeDecorator[str]):
+    """Text that a request may have chosen, less the NULs and half characters that SQL refuses."""
+
+    impl = Text
+    cache_ok = True
+
+    def process_bind_param(self, value: str | None, dialect: Dialect) -> str | None:
+        return value and value.replace("\0", "\ufffd").encode(errors="replace").decode()
+
+
 metadata = MetaData()
+
+# One row, of use only in PostgreSQL. The term is its key, so that a commit can lock just that.
+lease = Table(
+    "lease",
+    metadata,
+    Column("term", BigInteger, primary_key=True, autoincrement=False),
+    *(Column(name, Words, nullable=False) for name in ("host", "seat", "sessions")),
+    Column("renewed_at", Double),
+)
 
 # The parts of the cluster's state of which there is one, as JSON.
 singletons = Table(
@@ -49,9 +71,9 @@ workloads = Table(
     metadata,
     Column("id", BigInteger, primary_key=True, autoincrement=False),
     Column("document", BigInteger, ForeignKey("documents.id"), nullable=False),
-    Column("name", Text, nullable=False),
-    Column("array_name", Text),
-    Column("tenant", Text, nullable=False),
+    Column("name", Words, nullable=False),
+    Column("array_name", Words),
+    Column("tenant", Words, nullable=False),
     Column("state", Text, nullable=False),
     Column("deleted", Boolean, nullable=False),
     Column("record", Text, nullable=False),
@@ -68,7 +90,7 @@ events = Table(
     Column("time", Double, nullable=False),
     Column("type", Text, nullable=False),
     Column("workload", BigInteger),
-    Column("tenant", Text),
+    Column("tenant", Words),
     Column("body", Text, nullable=False),
     Index("events_by_workload", "workload", "id"),
     Index("events_by_time", "time"),
@@ -106,7 +128,7 @@ gauges = Table(
     Column("service", BigInteger, primary_key=True),
     Column("time", Double, primary_key=True),
     *(Column(name, Double) for name in ("load", "forecast", "capacity", "p99")),
-    *(Column(name, Integer) for name in ("wanted", "booked", "running", "ready")),
+    *(Column(name, BigInteger) for name in ("wanted", "booked", "running", "ready")),
 )
 
 # What bills are made of. No row is ever removed.
@@ -120,7 +142,7 @@ uses = Table(
     Column("credited_at", BigInteger),
     Column("workload", BigInteger, nullable=False),
     *(
-        Column(name, Text, nullable=False)
+        Column(name, Words, nullable=False)
         for name in ("name", "tenant", "priority", "gpu_model", "loses")
     ),
     Column("on_loan", Boolean, nullable=False),
@@ -133,7 +155,10 @@ days = Table(
     "days",
     metadata,
     Column("day", BigInteger, primary_key=True),  # Its first millisecond.
-    *(Column(name, Text, primary_key=True) for name in ("kind", "tenant", "priority", "gpu_model")),
+    *(
+        Column(name, Words, primary_key=True)
+        for name in ("kind", "tenant", "priority", "gpu_model")
+    ),
     Column("on_loan", Boolean, primary_key=True),
     *(Column(name, Double, nullable=False) for name in ("span", *Amounts._fields)),
 )
@@ -142,7 +167,7 @@ marks = Table(
     "marks",
     metadata,
     Column("time", Double, nullable=False),
-    *(Column(name, Text, nullable=False) for name in ("kind", "tenant", "priority")),
+    *(Column(name, Words, nullable=False) for name in ("kind", "tenant", "priority")),
     Column("value", Double, nullable=False),
     Index("marks_by_time", "kind", "time"),
 )
@@ -152,5 +177,5 @@ audit = Table(
     metadata,
     Column("id", BigInteger().with_variant(Integer, "sqlite"), primary_key=True),
     Column("time", Double, nullable=False),
-    *(Column(name, Text, nullable=False) for name in ("user", "action", "target", "detail")),
+    *(Column(name, Words, nullable=False) for name in ("user", "action", "target", "detail")),
 )

@@ -1,10 +1,10 @@
-"""The rows of services: their records, replicas, environments and gauges."""
+"""The rows of services: their records, replicas and gauges."""
 
-from dataclasses import dataclass, fields
+from dataclasses import fields
 from typing import Any
 
 from pydantic import TypeAdapter
-from sqlalchemy import BigInteger, Connection, cast, func, insert, select, tuple_
+from sqlalchemy import Connection, func, insert, select, tuple_
 
 from tidecell.messages.events import Gauge
 from tidecell.messages.records import WorkloadRecord
@@ -15,15 +15,6 @@ from tidecell.store.schema import gauges, members, services
 
 _SERVICE = TypeAdapter(ServiceRecord)
 _MEMBER = TypeAdapter(WorkloadRecord)
-
-
-@dataclass(slots=True)
-class Deployed:
-    """The environment of whoever applied a revision."""
-
-    service: int
-    revision: int
-    environment: dict[str, str] | None
 
 
 def write_services(connection: Connection, records: list[ServiceRecord]) -> None:
@@ -62,7 +53,7 @@ def write_history(connection: Connection, imported: list[Gauge]) -> None:
 
 def thin_gauges(connection: Connection, before: float) -> None:
     """Keep, of each hour, the one with the most load."""
-    hour = cast(gauges.c.time / 3600, BigInteger)
+    hour = func.floor(gauges.c.time / 3600)
     most = (func.coalesce(gauges.c.load, 0).desc(), gauges.c.time)
     rank = func.row_number().over(partition_by=(gauges.c.service, hour), order_by=most)
     old = (
@@ -76,10 +67,15 @@ def thin_gauges(connection: Connection, before: float) -> None:
 
 def read_services(connection: Connection) -> tuple[list[ServiceRecord], list[WorkloadRecord]]:
     query = select(services.c.record).where(~services.c.finished).order_by(services.c.id)
+    replicas = select(members.c.record).order_by(members.c.id)
     return (
         [_SERVICE.validate_json(body) for body in connection.scalars(query)],
-        [_MEMBER.validate_json(body) for body in connection.scalars(select(members.c.record))],
+        [_MEMBER.validate_json(body) for body in connection.scalars(replicas)],
     )
+
+
+def count_services(connection: Connection) -> int:
+    return connection.scalar(select(func.count()).where(~services.c.finished)) or 0
 
 
 def read_gauges(connection: Connection, service: int, start: float, end: float) -> list[Gauge]:
@@ -95,7 +91,7 @@ def read_peaks(connection: Connection, service: int, start: float, step: float) 
     figures = [func.max(each).label(each.name) for each in column if not each.primary_key]
     query = select(func.min(column.time).label("time"), *figures)
     query = query.where(own, column.time >= (first or start))
-    rows = connection.execute(query.group_by(cast(column.time / step, BigInteger)).order_by("time"))
+    rows = connection.execute(query.group_by(func.floor(column.time / step)).order_by("time"))
     return [Gauge(workload=service, **row) for row in rows.mappings()]
 
 

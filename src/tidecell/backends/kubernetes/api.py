@@ -16,6 +16,7 @@ from lightkube.config.client_adapter import user_auth, verify_cluster
 from lightkube.config.kubeconfig import SingleConfig
 from lightkube.config.models import User
 
+from tidecell.backends.mandate import Mandate
 from tidecell.specs import InputError
 
 MERGE_PATCH = "application/strategic-merge-patch+json"
@@ -66,7 +67,8 @@ def read_credentials(kubeconfig: Path | None) -> tuple[SingleConfig, ssl.SSLCont
 class Api:
     """Build it inside the event loop."""
 
-    def __init__(self, kubeconfig: Path | None) -> None:
+    def __init__(self, kubeconfig: Path | None, mandate: Mandate | None = None) -> None:
+        self._mandate = mandate or Mandate()
         self._config, self._tls = read_credentials(kubeconfig)
         self.url = self._config.cluster.server.rstrip("/")
         self._session: aiohttp.ClientSession | None = None
@@ -122,12 +124,15 @@ class Api:
             read_bufsize=2**20,
         )
         try:
+            headers = {"Content-Type": kind} | (self._headers or await self._sign_in())
+            if method != "GET":
+                await self._mandate.holds()
             async with self._session.request(
                 method,
                 self.url + path,
                 params=query,
                 data=None if body is None else msgspec.json.encode(body),
-                headers={"Content-Type": kind} | (self._headers or await self._sign_in()),
+                headers=headers,
                 timeout=aiohttp.ClientTimeout(sock_connect=10, sock_read=silence),
                 allow_redirects=False,
             ) as answer:

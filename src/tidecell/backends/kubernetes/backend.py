@@ -126,7 +126,7 @@ class KubernetesBackend:
 
     def stored(self, books: Books, records: list[WorkloadRecord]) -> None:
         for record in records:
-            self._guests.stored(record, books.now)
+            self._guests.stored(record, books.steady)
             self._take(record)
             self._terms.stored(record)
         self._deployments.lead(books)
@@ -232,7 +232,7 @@ class KubernetesBackend:
         self._wake_at(0.0)
 
     def _wake_at(self, due: float) -> None:
-        now = time.time()
+        now = time.monotonic()
         due = max(due, now + _GATHER)
         if due < (self._alarm[0] if self._alarm else inf):
             if self._alarm:

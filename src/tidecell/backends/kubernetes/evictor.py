@@ -83,7 +83,7 @@ class Evictor:
         if await self._stop(first, graces[first]):
             del graces[first]
         elif first.replica.outcome in _FOR_ANOTHER and (pod := self._stays.pod_of(first)):
-            budget = self._budgets.refused(workload, pod, time.time())
+            budget = self._budgets.refused(workload, pod, time.monotonic())
             self._tell(Spared(tuple(stay.attempt for stay in graces), budget))
             await asyncio.sleep(_TRY_AGAIN)
         await asyncio.gather(*(self._keep_stopping(stay, grace) for stay, grace in graces.items()))

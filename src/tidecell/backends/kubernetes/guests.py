@@ -94,12 +94,12 @@ class Guests:
     def review(self, books: Books) -> list[tuple[GangKey, Welcome]]:
         """Let go of guests that are out of date. Returns new ones, whose pods are now booked."""
         self._follow_adopters(books)
-        self._recheck(books.now)
+        self._recheck(books.steady)
         while self._outdated:
             record = self._register.records.get(self._outdated.pop())
             if record and not record.starts:
                 self._disown(record, books, "its pods changed or went before it started")
-        self._dirty |= {key: None for key, time in self._timers.items() if time <= books.now}
+        self._dirty |= {key: None for key, time in self._timers.items() if time <= books.steady}
         found: list[tuple[GangKey, Welcome]] = []
         while self._dirty:
             dirty, self._dirty = self._dirty, {}
@@ -138,7 +138,7 @@ class Guests:
             return
         needed = size - len(running)
         self._time_out(key, gang, running if needed > 0 else [], size, books)
-        if free and books.now < gang.back_off.until and gang.fault:
+        if free and books.steady < gang.back_off.until and gang.fault:
             self._register.hold(free, gang.fault)
             self._wake_at(key, gang.back_off.until)
         elif needed > 0 and size > 1:
@@ -202,15 +202,15 @@ class Guests:
             gang.broken_since = None
             return
         timeout = books.configuration.settings.gang_timeout
-        gang.broken_since = gang.broken_since or books.now
-        if books.now < gang.broken_since + timeout:
+        gang.broken_since = gang.broken_since or books.steady
+        if books.steady < gang.broken_since + timeout:
             self._wake_at(key, gang.broken_since + timeout)
             self._refused.add(key)  # The timeout may be changed.
             return
         why = f"its gang has not had {plural(size, 'pod')} for {format_seconds(timeout)}"
         for pod in stranded:
             self._evict(pod, why)
-        self._wake_at(key, books.now + _TRY_AGAIN)  # A budget may refuse.
+        self._wake_at(key, books.steady + _TRY_AGAIN)  # A budget may refuse.
 
     def _requeue(self, queued: list[Pod], books: Books) -> list[Pod]:
         for pod in queued:
@@ -262,7 +262,7 @@ class Guests:
     def _refuse(self, key: GangKey, pods: list[Pod], reason: Reason, books: Books) -> None:
         self._register.hold(pods, reason)
         self._refused.add(key)
-        self._wake_at(key, books.now + _TRY_AGAIN)
+        self._wake_at(key, books.steady + _TRY_AGAIN)
 
     def _wake_at(self, key: GangKey, time: float) -> None:
         self._timers[key] = min(time, self._timers.get(key, inf))

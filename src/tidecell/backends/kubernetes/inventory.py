@@ -65,7 +65,7 @@ class Inventory:
             self._outdate()
 
     def adopt(self, books: Books) -> None:
-        if self._adopt_at > books.now:
+        if self._adopt_at > books.steady:
             return
         # Work must leave a node before the node can leave the books.
         for name in books.configuration.nodes:
@@ -74,15 +74,17 @@ class Inventory:
                 books.accept(NodeReport(name, "lost"))
         began = time.thread_time()
         is_whole = self.hardware.adopt(books)
-        self._settled_at = books.now + max(_SETTLE, _SETTLE_FACTOR * (time.thread_time() - began))
-        self._adopt_at = inf if is_whole else max(self._settled_at, books.now + _TRY_AGAIN)
+        self._settled_at = books.steady + max(
+            _SETTLE, _SETTLE_FACTOR * (time.thread_time() - began)
+        )
+        self._adopt_at = inf if is_whole else max(self._settled_at, books.steady + _TRY_AGAIN)
         known = books.configuration.nodes.keys()
         self._lost &= known
         self._levels = {name: each for name, each in self._levels.items() if name in known}
 
     def report(self, books: Books) -> None:
         configuration = books.configuration
-        overdue = books.now - configuration.settings.node_timeout
+        overdue = books.steady - configuration.settings.node_timeout
         self.dirty.update(name for name, since in self._unready.items() if since <= overdue)
         dirty, self.dirty = self.dirty, set()
         for name in sorted(dirty):
@@ -90,7 +92,7 @@ class Inventory:
                 self._unready.pop(name, None)
                 continue
             node = self._view.node(name)
-            report = NodeReport(name, self._state_of(name, node, books.now, overdue))
+            report = NodeReport(name, self._state_of(name, node, books.steady, overdue))
             if node:
                 self._count_outsiders(node, configuration.node_types[known.type], report)
             # The core sets aside only what is free, so it must hear again as its own work goes.

@@ -65,24 +65,26 @@ class Reporter:
         fences_of: Callable[[int], list[Fence]],
     ) -> None:
         if waits and self.due == inf:
-            self.due = books.now
-        if books.now < self.due:
+            self.due = books.steady
+        if books.steady < self.due:
             return
-        self.due = books.now + _EVERY if waits else inf
+        self.due = books.steady + _EVERY if waits else inf
         known, self._waits, stop_at = self._waits, {}, time.monotonic() + _TIME_TO_EXPLAIN
         for uid, (_, subject) in waits.items():
-            wait = self._waits[uid] = known.get(uid) or _Wait(subject, books.now + _EVERY)
+            wait = self._waits[uid] = known.get(uid) or _Wait(subject, books.steady + _EVERY)
             if wait.subject != subject:
                 wait.subject, wait.due, wait.pause = subject, min(wait.due, self.due), _EVERY
         found: dict[int, Reason] = {}
-        for _, uid in sorted((w.due, uid) for uid, w in self._waits.items() if w.due <= books.now):
+        for _, uid in sorted(
+            (w.due, uid) for uid, w in self._waits.items() if w.due <= books.steady
+        ):
             wait = self._waits[uid]
             if isinstance(wait.subject, int) and wait.subject not in found:
                 if time.monotonic() > stop_at:
                     continue
                 found[wait.subject] = self._reason(wait.subject, books, fences_of(wait.subject))
             reason = found[wait.subject] if isinstance(wait.subject, int) else wait.subject
-            self._say(waits[uid][0], uid, wait, reason, books.now)
+            self._say(waits[uid][0], uid, wait, reason, books.steady)
 
     async def run(self) -> None:
         while True:

@@ -72,7 +72,7 @@ class TermsKeeper:
     def sync(self, books: Books) -> None:
         records = [self._open[id_][0] for id_ in self._outdated if id_ in self._open]
         self._outdated.clear()
-        due = self._budgets.changed(books.now)
+        due = self._budgets.changed(books.steady)
         terms = set(self._view.repellers)
         for record in (*records, *books.lacking_terms()):
             due.add(record.id)

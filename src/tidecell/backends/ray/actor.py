@@ -6,12 +6,13 @@ import shutil
 import time
 from contextlib import suppress
 from importlib.metadata import version
+from typing import Any
 
 from platformdirs import user_state_path
 
 from tidecell.backends.archives import Archives
 from tidecell.backends.ray import raylet
-from tidecell.backends.ray.protocol import Description, Errand, News
+from tidecell.backends.ray.protocol import OPEN_TO_ANY_STORE, Description, Errand, News
 from tidecell.backends.ray.sites import Sites
 from tidecell.messages.inputs import Cause, Exited, Fetched, Started
 from tidecell.messages.signals import Check, NodeSignals
@@ -43,6 +44,15 @@ class NodeActor:
         self._fetched: dict[str, Fetched] = {}
         self._opened: Station | None = None
         self._lapse: asyncio.TimerHandle | None = None
+        self._term = 0
+
+    async def obey(self, term: int, method: str, *arguments: Any) -> Any:
+        """Every call comes this way. Once a server has been heard, none before it is."""
+        if method not in OPEN_TO_ANY_STORE:
+            if 0 < term < self._term:
+                raise PermissionError("another server has taken over")
+            self._term = term
+        return await getattr(self, method)(*arguments)
 
     async def describe(self) -> Description:
         self._station.survey()

@@ -6,6 +6,7 @@ import shutil
 import socket
 from collections.abc import Callable
 from contextlib import suppress
+from math import inf
 from pathlib import Path
 
 import ray
@@ -15,6 +16,7 @@ from ray.exceptions import RayError
 from tidecell.backends.admission import refuse_foreign, with_head
 from tidecell.backends.archives import Archives
 from tidecell.backends.chores import Chores
+from tidecell.backends.mandate import Mandate
 from tidecell.backends.protocol import AnyKind, Books, Tell
 from tidecell.backends.ray.admission import check
 from tidecell.backends.ray.grants import Grants
@@ -62,6 +64,7 @@ class RayBackend:
         identity: str,
         selector: dict[str, str],
         checkpoints: Path | None,
+        mandate: Mandate,
         tell: Tell,
     ) -> None:
         self.steward, self.name, self.can_switch_accounts = self, "ray", False
@@ -70,7 +73,7 @@ class RayBackend:
         self._checkpoints = checkpoints / identity if checkpoints else None
         self._loop = asyncio.get_running_loop()
         self._chores = chores = Chores()
-        self._membership = Membership(identity, selector, chores, self._attend)
+        self._membership = Membership(identity, mandate, selector, chores, self._attend)
         self._links, self.hardware = self._membership.links, self._membership.hardware
         host = ray.util.get_node_ip_address()
         self._meetings = Meetings(folder / "running/meetings", host, Ports(host=host))
@@ -82,7 +85,7 @@ class RayBackend:
         self._knows_records = asyncio.Event()
         self._fetches: dict[tuple[str, str], tuple[Fetch, bool]] = {}  # With whether it was sent.
         self._archives_used: dict[int, str | None] = {}
-        self._swept_at = 0.0
+        self._swept_at = -inf
 
     async def open(self, snapshot: Snapshot, wake: Callable[[], None]) -> list[Link]:
         """`wake` asks for a batch. It waits a while for the nodes to be ready, and returns them."""
@@ -104,7 +107,7 @@ class RayBackend:
         """Replicas go on and nodes stay held, unless they are given back to Ray."""
         await self._chores.close()
         self._meetings.close()
-        if give_back:
+        if give_back and self._membership.mandate.is_valid():
             await self._membership.give_back()
 
     def restored(self, snapshot: Snapshot) -> None:
@@ -116,8 +119,8 @@ class RayBackend:
 
     def stored(self, books: Books, records: list[WorkloadRecord]) -> None:
         self._take(records)
-        if books.now > self._swept_at + _SWEEP_EVERY:
-            self._swept_at = books.now
+        if books.steady > self._swept_at + _SWEEP_EVERY:
+            self._swept_at = books.steady
             revisions = (each for record in books.services() for each in record.revisions)
             self.archives.sweep(
                 {*self._archives_used.values(), *(r.service.archive for r in revisions)}

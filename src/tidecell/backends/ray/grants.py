@@ -66,7 +66,8 @@ class Grants:
     def stored(self, record: WorkloadRecord) -> None:
         if not record.job.driver:
             return
-        self._drivers[record.id] = record.job.driver, record.submitted_at
+        # The first, since a jump of the clock moves the record's time but not Ray's.
+        self._drivers.setdefault(record.id, (record.job.driver, record.submitted_at))
         if record.state in FINISHED:
             del self._drivers[record.id]
         roles = record.job.all_roles()
@@ -173,6 +174,7 @@ class Grants:
                 group = groups.create(name, [bundle for _, bundle in grant.bundles], node_ids)
                 return groups.keep_ready([group], _TIME_TO_PLACE)
 
+            await self._membership.mandate.holds()
             grant.group = next(iter(await asyncio.to_thread(swap)), None)
             if not grant.group:
                 return False
@@ -181,6 +183,7 @@ class Grants:
 
     async def _take_back(self, grant: _Grant) -> None:
         async with self._nodes_of(grant) as links:
+            await self._membership.mandate.holds()
             await asyncio.to_thread(groups.remove, [grant.group])
             grant.group = None
             for replica, _ in grant.bundles:

@@ -9,9 +9,10 @@ from typing import Any
 import ray
 from ray.exceptions import ActorDiedError, RayError, RayTaskError
 
+from tidecell.backends.mandate import Mandate
 from tidecell.backends.ray.actor import NodeActor
 from tidecell.backends.ray.holds import GPU, Holds
-from tidecell.backends.ray.protocol import NAMESPACE, NODE_ID, Description
+from tidecell.backends.ray.protocol import NAMESPACE, NODE_ID, OPEN_TO_ANY_STORE, Description
 from tidecell.messages.signals import Check
 
 ACTOR_PREFIX = "node "  # Before its node's id.
@@ -36,7 +37,9 @@ class RayNode:
 
 
 class Link:
-    def __init__(self, name: str, node: RayNode, identity: str, holds: Holds) -> None:
+    def __init__(
+        self, name: str, node: RayNode, identity: str, mandate: Mandate, holds: Holds
+    ) -> None:
         self.name = name
         self.node = node
         self.holds = holds
@@ -46,6 +49,7 @@ class Link:
         self.outside: tuple[dict[str, float], tuple[int, ...]] | None = None  # Once it is known.
         self.is_gone = False
         self._identity = identity
+        self._mandate = mandate
         self._actor: Any = None
         self._starting = asyncio.Lock()
 
@@ -67,11 +71,12 @@ class Link:
         if self.is_gone:
             raise GoneError
         # Another store's actor has jobs and attempts with the same names.
-        if not (self.description or method in ("describe", "retire")):
+        if not (self.description or method in OPEN_TO_ANY_STORE):
             raise RayError(self.fault)
         actor = self._actor or await self._find_actor()
+        await self._mandate.holds()
         try:
-            return await getattr(actor, method).remote(*arguments)
+            return await actor.obey.remote(self._mandate.term, method, *arguments)
         except ActorDiedError:
             if self._actor is actor:
                 self._actor = None
@@ -99,6 +104,7 @@ class Link:
     async def close(self) -> None:
         """The node has left. Ray would keep its actor and its holds waiting for it for ever."""
         self.is_gone = True
+        await self._mandate.holds()
         await asyncio.to_thread(kill_actor, self.node.id)
         async with self.holds.lock:
             await self.holds.clear()

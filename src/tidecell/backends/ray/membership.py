@@ -14,6 +14,7 @@ from ray.exceptions import RayError
 
 from tidecell.backends.chores import Chores
 from tidecell.backends.discovered import DiscoveredHardware, Machine
+from tidecell.backends.mandate import Mandate
 from tidecell.backends.protocol import Books
 from tidecell.backends.ray import groups
 from tidecell.backends.ray.holds import CPU, GPU, Hold, Holds
@@ -38,6 +39,7 @@ class Membership:
     def __init__(
         self,
         identity: str,
+        mandate: Mandate,
         selector: dict[str, str],
         chores: Chores,
         attend: Callable[[Link], Coroutine[Any, Any, None]],
@@ -47,6 +49,7 @@ class Membership:
         self.links: dict[str, Link] = {}
         self.hardware = DiscoveredHardware(self._machines, _ADVICE)
         self.wake: Callable[[], None] = lambda: None
+        self.mandate = mandate
         self._identity = identity
         self._selector = selector
         self._chores = chores
@@ -72,6 +75,7 @@ class Membership:
                 link.holds.holds.append(Hold(group, resource, amount))
             else:
                 stale.append(group)
+        await self.mandate.holds()
         await asyncio.to_thread(groups.remove, stale)
         return grants
 
@@ -94,6 +98,7 @@ class Membership:
         """Hold what is missing, and note what could not be. The caller has the lock."""
         if link.is_gone or not link.description:
             return
+        await self.mandate.holds()
         await link.holds.fill(available)
         missing, numbers = link.holds.missing(), link.description.gpu_ids
         lacking: tuple[int, ...] = ()
@@ -115,9 +120,9 @@ class Membership:
             if name not in self.links or self.links[name].node.id != node.labels.get(NODE_ID):
                 self._report(books, NodeReport(name, "lost"))
         described = [(link.node.id, link.description) for link in self.links.values()]
-        if described != self._adopted or books.now >= self._adopt_at:
+        if described != self._adopted or books.steady >= self._adopt_at:
             self._adopted = described
-            self._adopt_at = inf if self.hardware.adopt(books) else books.now + _TRY_AGAIN
+            self._adopt_at = inf if self.hardware.adopt(books) else books.steady + _TRY_AGAIN
         self._known = books.configuration
         self._told = {name: told for name, told in self._told.items() if name in self._known.nodes}
         for name, link in self.links.items():
@@ -176,7 +181,8 @@ class Membership:
             self._tasks[link] = self._chores.start(self._attend(link))
 
     def _link(self, name: str, node: RayNode) -> Link:
-        return Link(name, node, self._identity, Holds(self.prefix, node.id, node.resources))
+        holds = Holds(self.prefix, node.id, node.resources)
+        return Link(name, node, self._identity, self.mandate, holds)
 
     async def _hold_what_is_free(self) -> None:
         """Each node in a task of its own, lest a slow one delay the news of another's death."""

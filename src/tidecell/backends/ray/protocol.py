@@ -8,6 +8,7 @@ from tidecell.specs import FromFile, FromSecret
 
 NAMESPACE = "tidecell"
 NODE_ID = "ray.io/node-id"
+OPEN_TO_ANY_STORE = ("describe", "retire")  # Of an actor's methods.
 
 
 @dataclass(slots=True)

@@ -24,6 +24,7 @@ from tidecell.messages.inputs import Cause, Exited, Started
 from tidecell.messages.records import WorkloadRecord
 from tidecell.messages.states import Phase
 from tidecell.node import logs
+from tidecell.node.disks import LOOK_FOR_ROOM_EVERY, is_disk_full
 from tidecell.node.meetings import Meetings
 
 _Place = tuple[str, int, str]  # A role, an index and a node.
@@ -138,6 +139,8 @@ class Replicas:
         attempt: _Attempt,
         gang: list[_Place],
     ) -> None:
+        while attempt.is_wanted and is_disk_full(self._folder):
+            await asyncio.sleep(LOOK_FOR_ROOM_EVERY)
         try:
             link = self._link(launch.node)
             errand = await self._errand(link, launch, environment, gang)

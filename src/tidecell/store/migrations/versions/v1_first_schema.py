@@ -8,6 +8,13 @@ down_revision = None
 
 
 def upgrade() -> None:
+    lease = op.create_table(
+        "lease",
+        sa.Column("term", sa.BigInteger, primary_key=True, autoincrement=False),
+        *(sa.Column(name, sa.Text, nullable=False) for name in ("host", "seat", "sessions")),
+        sa.Column("renewed_at", sa.Double),
+    )
+    op.bulk_insert(lease, [{"term": 0, "host": "", "seat": "", "sessions": ""}])
     for table, key in (("singletons", "name"), ("environments", "digest")):
         op.create_table(
             table,
@@ -69,7 +76,7 @@ def upgrade() -> None:
         sa.Column("service", sa.BigInteger, primary_key=True),
         sa.Column("time", sa.Double, primary_key=True),
         *(sa.Column(name, sa.Double) for name in ("load", "forecast", "capacity", "p99")),
-        *(sa.Column(name, sa.Integer) for name in ("wanted", "booked", "running", "ready")),
+        *(sa.Column(name, sa.BigInteger) for name in ("wanted", "booked", "running", "ready")),
     )
     words = ("name", "tenant", "priority", "gpu_model", "loses")
     amounts = ("gpu", "gpu_memory", "cpu", "memory", "image", "dataset_cache", "traffic")

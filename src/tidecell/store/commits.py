@@ -1,0 +1,65 @@
+"""What one batch asks the store to write."""
+
+from dataclasses import dataclass, field
+
+from tidecell.messages.access import Access, Deed
+from tidecell.messages.events import Event, Gauge
+from tidecell.messages.governance import Governance
+from tidecell.messages.metering import Mark, Sum, Use
+from tidecell.messages.records import Changes, Learned
+from tidecell.specs import Job, NodeType
+
+
+@dataclass(slots=True)
+class Submitted:
+    """A document as its user wrote it, and the ids of the jobs that it stands for."""
+
+    job: Job
+    ids: range
+    environment: dict[str, str] | None
+
+
+@dataclass(slots=True)
+class Deployed:
+    """The environment of whoever applied a revision."""
+
+    service: int
+    revision: int
+    environment: dict[str, str] | None
+
+
+@dataclass(slots=True)
+class Discovery:
+    """The hardware that the configuration was last made to match."""
+
+    node_type: NodeType
+    missing_gpus: tuple[int, ...] = ()  # Marked broken because they were no longer found.
+    uuids: tuple[str, ...] = ()
+
+
+@dataclass(slots=True)
+class ClockSetting:
+    """The clock that the stored times are on. Within one boot, only a jump changes it."""
+
+    boot: str
+    booted_at: float
+
+
+@dataclass(slots=True)
+class Commit:
+    changes: Changes = field(default_factory=lambda: Changes([]))
+    events: list[Event] = field(default_factory=list)
+    submitted: list[Submitted] = field(default_factory=list)
+    deployed: list[Deployed] = field(default_factory=list)
+    history: list[list[Gauge]] = field(default_factory=list)  # Imported, each in order.
+    deleted: list[int] = field(default_factory=list)
+    learned: Learned | None = None
+    discovery: Discovery | None = None
+    access: Access | None = None
+    governance: Governance | None = None
+    clock: ClockSetting | None = None
+    uses: list[Use] = field(default_factory=list)
+    marks: list[Mark] = field(default_factory=list)
+    days: list[tuple[int, Sum]] = field(default_factory=list)
+    deeds: list[Deed] = field(default_factory=list)
+    forget_before: float | None = None

@@ -1,0 +1,14 @@
+"""How the store fails."""
+
+
+class StoreError(Exception):
+    """The database could not be read or written."""
+
+    def __init__(self, message: str, may_have_stored: bool = False) -> None:
+        super().__init__(message)
+        self.may_have_stored = may_have_stored  # The connection broke just as it committed.
+
+
+class DeposedError(StoreError):
+    def __init__(self) -> None:
+        super().__init__("another server has taken over the database")

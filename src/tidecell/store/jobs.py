@@ -1,0 +1,131 @@
+"""The rows of jobs: what was submitted, and each one's record."""
+
+from collections.abc import Collection
+from dataclasses import dataclass
+from typing import Any
+
+from pydantic import TypeAdapter
+from pydantic_core import from_json
+from sqlalchemy import Connection, bindparam, func, insert, or_, select, update
+
+from tidecell.messages.records import WorkloadRecord
+from tidecell.messages.states import State
+from tidecell.specs import Job
+from tidecell.store.commits import Submitted
+from tidecell.store.environments import write_environments
+from tidecell.store.rows import UNFINISHED, stretch, within
+from tidecell.store.schema import documents, workloads
+
+_RECORD = TypeAdapter(WorkloadRecord)
+_UPDATE = update(workloads).where(workloads.c.id == bindparam("key"))
+_LARGEST_ID = 2**63 - 1
+
+
+@dataclass(slots=True)
+class JobFilter:
+    id: int | None = None
+    document: int | None = None
+    tenant: str | None = None  # With its descendants.
+    states: Collection[State] = ()
+    containing: str = ""  # In its name, in any case.
+
+
+def write_jobs(
+    connection: Connection, submitted: list[Submitted], records: list[WorkloadRecord]
+) -> None:
+    _write_documents(connection, submitted)
+    document_of = {id_: each.ids[0] for each in submitted for id_ in each.ids}
+    new: list[dict[str, Any]] = []
+    changed: list[dict[str, Any]] = []
+    for record in {record.id: record for record in records}.values():
+        body = _RECORD.dump_json(record, exclude={"job"}).decode()
+        row = {"state": record.state.value, "record": body}
+        if record.id in document_of:
+            job = record.job
+            names = {"name": job.name, "array_name": record.array, "tenant": job.tenant}
+            keys = {"id": record.id, "document": document_of[record.id], "deleted": False}
+            new.append(row | names | keys)
+        else:
+            changed.append(row | {"key": record.id})
+    if new:
+        connection.execute(insert(workloads), new)
+    if changed:
+        connection.execute(_UPDATE, changed)
+
+
+def hide_jobs(connection: Connection, ids: list[int]) -> None:
+    if ids:
+        connection.execute(_UPDATE, [{"key": id_, "deleted": True} for id_ in ids])
+
+
+def read_jobs(
+    connection: Connection,
+    wanted: JobFilter,
+    after: int = 0,
+    limit: int | None = None,
+    backwards: bool = False,
+) -> list[WorkloadRecord]:
+    column = workloads.c
+    query = select(column.document, column.name, column.record).where(~column.deleted)
+    query = stretch(query, column.id, after, backwards).limit(limit)
+    if wanted.containing:
+        query = query.where(column.name.icontains(wanted.containing, autoescape=True))
+    if wanted.id is not None:
+        query = query.where(column.id == min(wanted.id, _LARGEST_ID))
+    if wanted.document is not None:
+        query = query.where(column.document == wanted.document)
+    if wanted.tenant is not None:
+        query = query.where(within(column.tenant, wanted.tenant))
+    if wanted.states:
+        query = query.where(column.state.in_(wanted.states))
+    rows = connection.execute(query).all()
+    used = documents.c.id.in_(select(query.subquery().c.document))
+    bodies = connection.execute(select(documents.c.id, documents.c.body).where(used))
+    jobs = {id_: Job.model_validate_json(body) for id_, body in bodies}
+    return [_record(jobs[document], name, record) for document, name, record in rows]
+
+
+def read_unfinished_ids(connection: Connection) -> list[int]:
+    return list(connection.scalars(select(workloads.c.id).where(workloads.c.state.in_(UNFINISHED))))
+
+
+def count_unfinished(connection: Connection) -> int:
+    return connection.scalar(select(func.count()).where(workloads.c.state.in_(UNFINISHED))) or 0
+
+
+def latest_named(connection: Connection, name: str, scope: str) -> dict[str, JobFilter]:
+    column = workloads.c
+    named = or_(column.name == name, column.array_name == name) & within(column.tenant, scope)
+    latest = select(func.max(column.id)).where(named, ~column.deleted).group_by(column.tenant)
+    query = select(column.tenant, column.id, column.document, column.name)
+    rows = connection.execute(query.where(column.id.in_(latest)))
+    return {
+        tenant: JobFilter(id=id_) if own_name == name else JobFilter(document=document)
+        for tenant, id_, document, own_name in rows
+    }
+
+
+def recent_names(connection: Connection, count: int, scope: str) -> set[str]:
+    name = func.coalesce(workloads.c.array_name, workloads.c.name)
+    query = select(name).where(~workloads.c.deleted, within(workloads.c.tenant, scope))
+    return set(connection.scalars(query.order_by(workloads.c.id.desc()).limit(count)))
+
+
+def read_document(connection: Connection, workload: int) -> Job:
+    query = select(documents.c.body).join(workloads).where(workloads.c.id == workload)
+    return Job.model_validate_json(connection.execute(query).scalar_one())
+
+
+def _write_documents(connection: Connection, submitted: list[Submitted]) -> None:
+    digests = write_environments(connection, [each.environment for each in submitted])
+    rows = [
+        {"id": s.ids[0], "kind": s.job.kind, "body": s.job.model_dump_json(), "environment": digest}
+        for s, digest in zip(submitted, digests, strict=True)
+    ]
+    if rows:
+        connection.execute(insert(documents), rows)
+
+
+def _record(document: Job, name: str, body: str) -> WorkloadRecord:
+    job = document.model_copy(update={"name": name, "array": None}) if document.array else document
+    return _RECORD.validate_python(from_json(body) | {"job": job})

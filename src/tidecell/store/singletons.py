@@ -1,0 +1,56 @@
+"""The parts of the state of which there is one, each as JSON under the name of its type."""
+
+import json
+from dataclasses import dataclass
+from functools import cache
+from typing import Any, TypeVar
+
+from pydantic import TypeAdapter
+from sqlalchemy import Connection, insert, select
+
+from tidecell.messages.services import EventRecord
+from tidecell.store.rows import replace_rows
+from tidecell.store.schema import singletons
+
+T = TypeVar("T")
+
+
+@dataclass(slots=True)
+class Calendar:
+    events: list[EventRecord]
+
+
+@dataclass(slots=True)
+class SpentIds:
+    """After a restore, those that may have been given since the backup."""
+
+    last: int
+
+
+def write_singletons(connection: Connection, *parts: object) -> None:
+    rows = [
+        {"name": type(part).__name__, "body": _adapter(type(part)).dump_json(part).decode()}
+        for part in parts
+        if part is not None
+    ]
+    replace_rows(connection, singletons, [{"name": row["name"]} for row in rows], rows)
+
+
+def read_singleton(connection: Connection, kind: type[T]) -> T | None:
+    body = _body_of(connection, kind.__name__)
+    return None if body is None else _adapter(kind).validate_json(body)
+
+
+def first_word(connection: Connection, name: str, word: str) -> str:
+    """The one that was ever given under that name."""
+    if (body := _body_of(connection, name)) is not None:
+        return str(json.loads(body))
+    connection.execute(insert(singletons), {"name": name, "body": json.dumps(word)})
+    return word
+
+
+def _body_of(connection: Connection, name: str) -> str | None:
+    return connection.scalar(select(singletons.c.body).where(singletons.c.name == name))
+
+
+_adapter: Any = cache(TypeAdapter)
