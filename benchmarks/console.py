@@ -2,7 +2,6 @@
 
 import random
 import shutil
-import sys
 import tempfile
 import time
 from contextlib import closing, contextmanager
@@ -11,6 +10,7 @@ from statistics import median, quantiles
 
 from tests.browser import chromium, tab
 from tests.live import Live
+from tests.pretended import program_in
 
 RACKS, TENANTS, WORKLOADS = 50, 20, 50_000
 CLUSTER = [
@@ -47,21 +47,18 @@ PAGES = {
 def large_cluster():
     """Most tenants have far more work than GPUs, and borrow what the last few leave idle."""
     rng = random.Random(0)
-    with tempfile.TemporaryDirectory() as folder:
-        program = Path(folder, "tidecell")
-        program.write_text(
-            f'#!/bin/sh\nexec {sys.executable} -P {Path(__file__).with_name("pretended.py")} "$@"'
-        )
-        program.chmod(0o755)
-        with closing(Live(Path(folder), program)) as live:
-            live.start().apply("\n---\n".join(CLUSTER))
-            for number in range(WORKLOADS // 100):
-                team = number % TENANTS if number < 2 * TENANTS else rng.randrange(TENANTS - 4)
-                fields = {"tenant": f"org{team % 4}/team{team}", "gpu": rng.choice((0.5, 1, 1, 2))}
-                live.client.submit("train", name=f"sweep{number}", array=100, **fields)
-            for node in rng.sample(live.client.nodes(), 12):
-                live.client.mark(node["name"], True, rng.choice(([], [3])))
-            yield live
+    with (
+        tempfile.TemporaryDirectory() as folder,
+        closing(Live(Path(folder), program_in(Path(folder)))) as live,
+    ):
+        live.start().apply("\n---\n".join(CLUSTER))
+        for number in range(WORKLOADS // 100):
+            team = number % TENANTS if number < 2 * TENANTS else rng.randrange(TENANTS - 4)
+            fields = {"tenant": f"org{team % 4}/team{team}", "gpu": rng.choice((0.5, 1, 1, 2))}
+            live.client.submit("train", name=f"sweep{number}", array=100, **fields)
+        for node in rng.sample(live.client.nodes(), 12):
+            live.client.mark(node["name"], True, rng.choice(([], [3])))
+        yield live
 
 
 def load_time(page, path):

@@ -3,7 +3,7 @@
 import time
 from typing import Annotated
 
-from fastapi import APIRouter, Depends, Query
+from fastapi import APIRouter, Depends, Query, Response
 from fastapi.responses import HTMLResponse
 
 from tidecell.ledger.bills import Bill, bill_for
@@ -66,7 +66,7 @@ def get_sla(writer: TheWriter, tenant: Scope, period: Period = None) -> Sla:
     return sla_for(writer.store, start, min(end, now), tenant)
 
 
-@router.get("/report", response_class=HTMLResponse)
+@router.get("/report", response_class=Response, responses={200: {"content": {"text/html": {}}}})
 def get_report(
     writer: TheWriter,
     tenant: Scope,

@@ -64,7 +64,7 @@ class Problem(BaseModel):
     code: str
     message: str
     facts: dict[str, int | float | str] = {}
-    subject: tuple[str, str] | None = Field(None, description="The kind and name at fault.")
+    subject: tuple[str, ...] | None = Field(None, description="The kind and name at fault.")
 
 
 class ServerStatus(BaseModel):

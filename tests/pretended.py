@@ -1,0 +1,74 @@
+"""`tidecell`, with a back end whose nodes are only declared, and which starts no process."""
+
+import sys
+
+from tidecell.cli import main
+from tidecell.messages.inputs import Cause, Exited, Started
+from tidecell.node.logs import Excerpt
+from tidecell.server import serve
+from tidecell.server.platforms import Platform
+
+
+class Pretended(Platform):
+    name, can_switch_accounts, steward, archives = "local", None, None, None
+
+    def connect(self, tell):
+        self._tell, self._alive, self.hardware = tell, set(), self
+        return self
+
+    def applying(self, configuration, declarations):
+        return configuration.applying(declarations)
+
+    def without(self, configuration, kind, name):
+        return configuration.without(kind, name)
+
+    def admit(self, document, _):
+        return document
+
+    def launch(self, launch, _):
+        self._alive.add(launch.attempt)
+        self._tell(Started(launch.attempt, None))
+
+    def stop(self, stop):
+        self._tell(Exited(stop.attempt, Cause.STOPPED, None))
+
+    def survey(self):
+        return frozenset(self._alive)
+
+    def release(self, attempt):
+        self._alive.discard(attempt)
+
+    def read_log(self, *_):
+        return Excerpt([], 0)
+
+    def checkpoint_dir(self, *_):
+        return ""
+
+    def checks(self, _):
+        return []
+
+    def fetch(self, _):
+        pass
+
+    cancel_fetch = discard = fetch
+
+    async def measure(self):
+        return []
+
+    async def open(self, _):
+        pass
+
+    async def close(self, _):
+        pass
+
+
+def program_in(folder):
+    program = folder / "tidecell"
+    program.write_text(f'#!/bin/sh\nexec {sys.executable} -P {__file__} "$@"')
+    program.chmod(0o755)
+    return program
+
+
+if __name__ == "__main__":
+    serve.platform_for = lambda *_: Pretended()
+    main()
