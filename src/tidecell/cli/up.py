@@ -23,7 +23,6 @@ from tidecell.specs.files import read_documents
 from tidecell.specs.hardware import MAX_GPUS_IN_NODE
 
 _HOST = "127.0.0.1"
-_OPEN_FILES = 65536  # The server holds one for each running replica.
 
 _log = logging.getLogger("tidecell")
 
@@ -126,6 +125,7 @@ def up(
         _printing(),
     ):
         # After the claim, so that a client started just after us waits out these slow imports.
+        from tidecell.node.counters import allow_open_files
         from tidecell.server.platforms import Choice
         from tidecell.server.serve import Options, serve
         from tidecell.server.writer import UnavailableError
@@ -146,7 +146,7 @@ def up(
             effect = "every job and service" if tear_down else "leaves running jobs running"
             _log.info("Ctrl-C stops this server and %s", effect)
 
-        _allow_open_files()
+        allow_open_files()
         try:
             choice = Choice(
                 backend.value,
@@ -212,13 +212,6 @@ def _bind(host: str, port: int) -> socket.socket:
         raise InputError(f"cannot listen on port {port}: {cause}; --port 0 picks one") from None
     listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
     return listener
-
-
-def _allow_open_files() -> None:
-    import resource
-
-    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(hard, _OPEN_FILES)), hard))
 
 
 @contextmanager

@@ -58,7 +58,7 @@ def why_missing(events: tuple[Event, ...] = HARDWARE) -> str | None:
 
 
 def allow_open_files() -> None:
-    """Each counter of each thread is one."""
+    """Each counter of each thread is one, and a server also holds one for each replica."""
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(hard, _OPEN_FILES)), hard))
 

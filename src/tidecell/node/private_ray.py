@@ -8,6 +8,7 @@ join a cluster that keeps to loopback.
 import importlib
 import json
 import os
+import shutil
 import signal
 import socket
 import subprocess
@@ -32,12 +33,7 @@ def main(options: dict[str, Any], command: list[str]) -> int:
     stated = options["node"] | {"node_ip_address": host}
     signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
     with ExitStack() as stack:
-        # Its files go with the replica's, even if this is killed. Sockets need a short path there.
-        folder = f"{tempfile.gettempdir()}/ray-{token_hex(4)}"
-        files = Path(os.environ["TIDECELL_RUN_DIR"], "ray")
-        files.mkdir()
-        Path(folder).symlink_to(files)
-        stack.callback(os.unlink, folder)
+        folder = _make_folder(stack)
         importlib.import_module("ray")
         stack.callback(_kill_children)
         if command:
@@ -83,6 +79,21 @@ def _await_nodes(count: int) -> None:
     ray.init(logging_level="ERROR", log_to_driver=False)
     _await(lambda: sum(n["Alive"] for n in ray.nodes()) >= count, "its Ray's nodes did not join")
     ray.shutdown()
+
+
+def _make_folder(stack: ExitStack) -> str:
+    """Its path is short, since sockets go in it."""
+    folder = Path(tempfile.gettempdir(), f"ray-{token_hex(4)}")
+    files = Path(os.environ["TIDECELL_RUN_DIR"], "ray")
+    try:
+        files.mkdir()  # There it goes with the replica's files, even if this is killed.
+    except PermissionError:  # It runs as another account than the server.
+        folder.mkdir(mode=0o700)
+        stack.callback(shutil.rmtree, folder, ignore_errors=True)
+    else:
+        folder.symlink_to(files)
+        stack.callback(folder.unlink)
+    return str(folder)
 
 
 def _await(condition: Callable[[], bool], failure: str) -> None:

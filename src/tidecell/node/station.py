@@ -142,7 +142,7 @@ class Station:
             f"{site.host}:{site.port}",
             replace(self._host.confine(launch), mig=instances),
             self._tied_to,
-            launch.job.account,
+            None if launch.adopt else launch.job.account,  # The watcher is our own program.
         )
 
     def _exited(self, attempt: str, cause: Cause, code: int | None) -> None:

@@ -15,7 +15,7 @@ from tidecell.server import quotas, rights
 from tidecell.server.batch import Batch
 from tidecell.server.deployments import plan_deployments
 from tidecell.server.models import Change, Receipt
-from tidecell.server.submissions import check_job, number, size_of
+from tidecell.server.submissions import check_job, number
 from tidecell.server.views import decision_view, why_view
 from tidecell.server.writer import Writer
 from tidecell.specs import (
@@ -241,7 +241,7 @@ def _already_submitted(job: Job, store: Store) -> Receipt | None:
         return None
     assert latest
     first = latest.id or latest.document or 0
-    return _job_receipt(job, range(first, first + size_of(job)), "unchanged")
+    return _job_receipt(job, range(first, first + job.size), "unchanged")
 
 
 def _job_receipt(job: Job, ids: range, result: Literal["created", "unchanged"]) -> Receipt:

@@ -8,7 +8,6 @@ from tidecell.messages.states import FINISHED, State
 from tidecell.server.names import find_jobs
 from tidecell.specs import Configuration, Job
 from tidecell.specs.errors import suggest
-from tidecell.specs.quantities import parse_range
 from tidecell.store import Store
 
 MAX_JOBS = 200_000
@@ -33,7 +32,7 @@ def number(
     jobs: list[Job], store: Store, last_id: int, scope: str = ""
 ) -> list[tuple[Job, range, list[Submission]]]:
     """Each document with its ids and submissions, in an order that puts dependencies first."""
-    if sum(map(size_of, jobs)) > MAX_JOBS:
+    if sum(job.size for job in jobs) > MAX_JOBS:
         raise RefusedError(Reason("too_many_jobs", f"submit at most {MAX_JOBS:,} jobs at once"))
     members = [job.members() for job in jobs]
     peers = _Peers(jobs, members)
@@ -111,11 +110,6 @@ def _unfinished(job: Job, reference: str, store: Store, scope: str) -> list[int]
             )
             raise _refusal(job, "dependency_failed", message)
     return [record.id for record in records if record.state not in FINISHED]
-
-
-def size_of(job: Job) -> int:
-    low, high = parse_range(job.array or 0)
-    return high - low + 1
 
 
 def _refusal(job: Job, code: str, message: str, kind: str = "Job") -> RefusedError:
