@@ -3,7 +3,7 @@ FROM python:3.11-slim AS build
 WORKDIR /source
 COPY . .
 RUN python -m venv /opt/tidecell \
-    && /opt/tidecell/bin/pip install --no-cache-dir --constraint requirements-dev.txt '.[kubernetes]'
+    && /opt/tidecell/bin/pip install --no-cache-dir --constraint requirements-dev.txt '.[kubernetes,postgresql]'
 
 FROM python:3.11-slim
 COPY --from=build /opt/tidecell /opt/tidecell

@@ -10,7 +10,9 @@ from benchmarks import (
     kubernetes,
     on_ray,
     scaling,
+    server,
     serving,
+    takeover,
     tides,
     training,
 )
@@ -19,6 +21,8 @@ from tidecell.cli import collect_garbage_seldom
 PARTS = {
     "core": core,
     "scaling": scaling,
+    "server": server,
+    "takeover": takeover,
     "serving": serving,
     "tides": tides,
     "colocation": colocation,

@@ -14,7 +14,7 @@ metadata:
   name: tidecell
   namespace: tidecell
 spec:
-  # Two servers would give the same GPUs away twice.
+  # With SQLite there can be only one. The component in standby/ adds another.
   replicas: 1
   strategy: {type: Recreate}
   selector:

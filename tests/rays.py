@@ -154,11 +154,11 @@ class OnRay(Live):
         self.flags = ["--checkpoints", folder / "shared"]
 
     def up(self, *arguments):
-        return self.start(*self._on_ray(), *self.flags, *arguments)
+        return self.start(*self.on_ray(), *self.flags, *arguments)
 
     def refusal_of(self, *arguments):
         """What `up` says when it will not start."""
-        return " ".join(self.cli("up", *self._on_ray(), *arguments, code=2).stderr.split())
+        return " ".join(self.cli("up", *self.on_ray(), *arguments, code=2).stderr.split())
 
     def submit(self, name, *command, **fields):
         return super().submit(name, *command, **{"workdir": self.work} | fields)
@@ -182,7 +182,7 @@ class OnRay(Live):
     def nodes_of(self, job):
         return sorted(each["node"] for each in self.client.job(job)["replicas"])
 
-    def _on_ray(self):
+    def on_ray(self):
         return ["--backend", "ray", "--ray-address", self.cluster.address]
 
 

@@ -13,7 +13,7 @@ from pydantic import BaseModel
 from typer.main import get_command
 
 import tidecell
-from tidecell.cli import app
+from tidecell.cli import make_app
 from tidecell.server.app import ROUTERS
 from tidecell.specs import Job, Resources
 from tidecell.specs.files import KINDS, parse_documents
@@ -49,7 +49,7 @@ def models_in(annotation):
         yield from models_in(part)
 
 
-COMMANDS = dict(commands_of(get_command(app)))
+COMMANDS = dict(commands_of(get_command(make_app())))
 
 
 @each_page

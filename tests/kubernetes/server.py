@@ -6,12 +6,12 @@ from tests.live import Live, eventually
 class Server(Live):
     def __init__(self, folder, plane):
         super().__init__(folder)
-        self._arguments = ["--backend", "kubernetes", "--kubeconfig", plane.account, "--port", 0]
+        self.arguments = ["--backend", "kubernetes", "--kubeconfig", plane.account, "--port", 0]
 
     def up(self, *files):
         (self.state / "url").unlink(missing_ok=True)
         with (self.folder / "up.log").open("a") as log:
-            arguments = [*self._arguments, "--state", self.state, *files]
+            arguments = [*self.arguments, "--state", self.state, *files]
             self.server = self.spawn("up", *arguments, stdout=log, stderr=log)
         eventually(lambda: (self.state / "url").exists() or self.server.poll() is not None)
         assert self.server.poll() is None, self.printed()

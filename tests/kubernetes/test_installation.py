@@ -1,10 +1,13 @@
 """The shipped manifests, and the quotas that go with them."""
 
+import json
+import shutil
+import subprocess
 import time
 
 import pytest
 
-from tests.kubernetes.control_plane import ACCOUNT
+from tests.kubernetes.control_plane import ACCOUNT, DEPLOY
 from tests.kubernetes.objects import DEDICATED, deployment, nodes, pod
 from tests.live import eventually
 from tests.node.pods import Folders
@@ -94,3 +97,23 @@ def test_exported_quotas_hold_other_schedulers_pods_to_a_tenants_limit(cluster):
     cluster.apply(pod("within", "a", gpu=4, schedulerName="default-scheduler"))
     with pytest.raises(AssertionError, match="exceeded quota"):
         cluster.apply(pod("beyond", "a", gpu=1, schedulerName="default-scheduler"))
+
+
+def test_the_standby_component_is_accepted_and_prepares_a_state_folder(cluster, tmp_path):
+    deploy = shutil.copytree(DEPLOY, tmp_path / "deploy")
+    with (deploy / "kustomization.yaml").open("a") as file:
+        file.write("components: [standby]\n")
+    only = ["--dry-run=server", "-o", "json"]
+    rendered = cluster.kubectl("kustomize", str(deploy)).split("\n---\n")
+    [server] = [each for each in rendered if "\nkind: Deployment\n" in each]
+    spec = json.loads(cluster.kubectl("apply", "-f", "-", *only, stdin=server))["spec"]
+    [first], [main] = (spec["template"]["spec"][key] for key in ("initContainers", "containers"))
+    assert spec["replicas"] == 2
+    assert {each["name"] for each in main["env"]} == {"TIDECELL_STATE", "TIDECELL_DATABASE"}
+
+    tidecell = cluster.tidecell
+    env = tidecell.env | {"SHARED": str(tmp_path / "claim"), "TOKEN": "from-the-secret"}
+    subprocess.run(first["command"], env=env, check=True)
+    cluster.up(nodes(1)).cli(*main["readinessProbe"]["exec"]["command"][1:])
+    assert (tidecell.state / "token").read_text() == "from-the-secret\n"
+    assert (tidecell.state / "jobs").resolve() == tmp_path / "claim/jobs"

@@ -19,9 +19,11 @@ class Chores:
         return task
 
     async def close(self) -> None:
-        for task in self._tasks:
-            task.cancel()
-        await asyncio.gather(*self._tasks, return_exceptions=True)
+        # Again and again, since `wait_for` loses a cancellation that comes with its result.
+        while self._tasks:
+            for task in self._tasks:
+                task.cancel()
+            await asyncio.wait(self._tasks, timeout=0.1)
 
     def _ended(self, task: asyncio.Task[None]) -> None:
         self._tasks.discard(task)

@@ -1,57 +1,49 @@
 """The command line. Heavy packages are imported only by the commands that need them."""
 
 import gc
+import re
 import sys
+from importlib import import_module
 from typing import Annotated
 
 import typer
 
-from tidecell.cli import backups, bills, cluster, colocation, jobs, services, users
-from tidecell.cli.describe import describe
-from tidecell.cli.export import exporting
-from tidecell.cli.get import get
-from tidecell.cli.imports import importing
-from tidecell.cli.node import node
-from tidecell.cli.run import run
-from tidecell.cli.simulate import simulate
 from tidecell.cli.terminal import note
-from tidecell.cli.top import console, top
-from tidecell.cli.up import up
 from tidecell.client.errors import ServerError
 from tidecell.specs import InputError
 
-app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
-app.command(rich_help_panel="Start")(up)
-app.command(rich_help_panel="Start")(simulate)
-# What follows the command's first word is the command's own, even without `--`.
-app.command(rich_help_panel="Jobs", context_settings={"allow_interspersed_args": False})(run)
-for _command in (jobs.why, jobs.logs, jobs.wait, jobs.cancel):
-    app.command(rich_help_panel="Jobs")(_command)
-for _service_command in (services.scale, services.approve, services.review, colocation.calibrate):
-    app.command(rich_help_panel="Services")(_service_command)
-app.add_typer(importing, name="import", rich_help_panel="Start")
-for _document_command in (cluster.apply, get, describe, cluster.delete):
-    app.command(rich_help_panel="Any kind")(_document_command)
-for _admin_command in (
-    top,
-    console,
-    cluster.cordon,
-    cluster.uncordon,
-    cluster.drain,
-    cluster.mark,
-    cluster.pause,
-    cluster.resume,
-    colocation.doctor,
-    backups.backup,
-    backups.restore,
-):
-    app.command(rich_help_panel="Cluster")(_admin_command)
-for _people_command in (users.login, users.logout, bills.bill, bills.report, bills.sla):
-    app.command(rich_help_panel="People and bills")(_people_command)
-for _name, _group in (("user", users.users), ("token", users.tokens), ("quota", bills.quota)):
-    app.add_typer(_group, name=_name, rich_help_panel="People and bills")
-app.command(rich_help_panel="Kubernetes")(node)
-app.add_typer(exporting, name="export", rich_help_panel="Kubernetes")
+# For each panel of the help: MODULE.FUNCTION, or else MODULE.GROUP=COMMAND.
+_COMMANDS = {
+    "Start": "up.up simulate.simulate imports.importing=import",
+    "Jobs": "run.run jobs.why jobs.logs jobs.wait jobs.cancel",
+    "Services": "services.scale services.approve services.review colocation.calibrate",
+    "Any kind": "cluster.apply get.get describe.describe cluster.delete",
+    "Cluster": """
+        top.top top.console cluster.cordon cluster.uncordon cluster.drain cluster.mark
+        cluster.pause cluster.resume colocation.doctor backups.backup backups.restore
+    """,
+    "People and bills": """
+        users.login users.logout bills.bill bills.report bills.sla
+        users.users=user users.tokens=token bills.quota=quota
+    """,
+    "Kubernetes": "node.node export.exporting=export",
+}
+
+
+def make_app(first_word: str = "") -> typer.Typer:
+    """With only that command, if it is one, since loading them all is slow."""
+    app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
+    app.callback()(_tidecell)
+    every = [(p, *re.split("[.=]", e)) for p, entries in _COMMANDS.items() for e in entries.split()]
+    for panel, module, name, *group in [each for each in every if each[-1] == first_word] or every:
+        command = getattr(import_module(f"{__name__}.{module}"), name)
+        if group:
+            app.add_typer(command, name=group[0], rich_help_panel=panel)
+        else:
+            # What follows the first word of a job's command is its own, even without `--`.
+            settings = {"allow_interspersed_args": name != "run"}
+            app.command(rich_help_panel=panel, context_settings=settings)(command)
+    return app
 
 
 def _print_version(asked: bool) -> None:
@@ -62,7 +54,6 @@ def _print_version(asked: bool) -> None:
         raise typer.Exit
 
 
-@app.callback()
 def _tidecell(
     _version: Annotated[
         bool, typer.Option("--version", callback=_print_version, help="Print the version.")
@@ -79,7 +70,7 @@ def collect_garbage_seldom() -> None:
 def main() -> None:
     collect_garbage_seldom()
     try:
-        app()
+        make_app("".join(sys.argv[1:2]))()
     except InputError as error:
         note(str(error))
         sys.exit(2)

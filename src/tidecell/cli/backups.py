@@ -56,7 +56,8 @@ def restore(
         try:
             backups.restore(file, engine, folder.path)
         except BaseException:
-            (folder.path / folders.SQLITE_FILE).unlink(missing_ok=True)
+            for part in folder.path.glob(f"{folders.SQLITE_FILE}*"):
+                part.unlink()
             raise
         finally:
             engine.dispose()

@@ -214,12 +214,19 @@ def _bind(host: str, port: int) -> socket.socket:
     return listener
 
 
+class _Timed(logging.Formatter):
+    def format(self, record: logging.LogRecord) -> str:
+        when = self.formatTime(record, "%H:%M:%S")
+        lines = record.getMessage(), *getattr(record, "more", ())
+        return "\n".join(f"{when} {line}" for line in lines)
+
+
 @contextmanager
 def _printing() -> Iterator[None]:
     """From a thread, so that a terminal that is paused or gone does not hold up scheduling."""
     queue: SimpleQueue[logging.LogRecord] = SimpleQueue()
     terminal = logging.StreamHandler(sys.stdout)
-    terminal.setFormatter(logging.Formatter("%(asctime)s %(message)s", "%H:%M:%S"))
+    terminal.setFormatter(_Timed())
     logging.raiseExceptions = False
     logging.basicConfig(format="%(message)s", handlers=[QueueHandler(queue)])
     _log.setLevel(logging.INFO)

@@ -7,7 +7,7 @@ from base64 import b64decode
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from itertools import islice
 from pathlib import Path
-from typing import Any, Self, TypeVar
+from typing import TYPE_CHECKING, Any, Self, TypeVar
 
 from tidecell.client.connection import Connection
 from tidecell.client.governing import Data, Governing
@@ -15,11 +15,13 @@ from tidecell.client.grants import Grant, grant_job
 from tidecell.client.mapping import Mapper
 from tidecell.client.requests import as_data, body_of, job_of, kind_of, segment
 from tidecell.messages.states import FINISHED
-from tidecell.specs import AnyDocument, InputError
-from tidecell.specs.files import read_documents
+from tidecell.specs import InputError
+
+if TYPE_CHECKING:
+    from tidecell.specs import AnyDocument
 
 Reference = int | str
-T = TypeVar("T", bound=AnyDocument)
+T = TypeVar("T", bound="AnyDocument")
 
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.02, 0.4
 
@@ -112,6 +114,8 @@ class Client(Governing):
 
     def apply(self, *paths: str | os.PathLike[str], dry_run: bool = False) -> Data:
         """Apply all the documents in some files and folders, or none."""
+        from tidecell.specs.files import read_documents
+
         documents = read_documents(map(Path, paths))
         try:
             body = body_of(dry_run, documents=list(map(as_data, self._uploaded(documents.items))))

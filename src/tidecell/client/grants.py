@@ -13,7 +13,10 @@ from typing import TYPE_CHECKING, Any, Self
 from tidecell.client.errors import ServerError
 from tidecell.client.requests import job_of
 from tidecell.messages.states import FINISHED
-from tidecell.specs import InputError, Job
+from tidecell.specs import InputError
+
+if TYPE_CHECKING:
+    from tidecell.specs import Job
 
 if TYPE_CHECKING:
     from tidecell.client.client import Client
@@ -28,7 +31,7 @@ Listener = Callable[[Any], None] | None
 
 def grant_job(
     bundles: Sequence[Mapping[str, float]], strategy: str, up_to: int | None, fields: dict[str, Any]
-) -> Job:
+) -> "Job":
     import ray
 
     if not ray.is_initialized():

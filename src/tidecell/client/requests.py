@@ -1,26 +1,28 @@
-"""Turning what a caller wrote into what the API takes."""
+"""Turning what a caller wrote into what the API takes. Models load only when they are needed."""
 
 import json
 import os
 import re
 import secrets
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 from urllib.parse import quote as escape
 
-from pydantic import ValidationError
+from tidecell.specs.errors import InputError, quote, suggest
 
-from tidecell.specs import InputError, Job, Resources
-from tidecell.specs.errors import quote, suggest
-from tidecell.specs.faults import first_fault
-from tidecell.specs.files import KINDS
-from tidecell.specs.jobs import size_named
+if TYPE_CHECKING:
+    from tidecell.specs import Job
 
 _SECRETS = ("TIDECELL_TOKEN", "TIDECELL_DATABASE")
 
 
-def job_of(command: Any, fields: dict[str, Any]) -> Job:
+def job_of(command: Any, fields: dict[str, Any]) -> "Job":
     """A job in the caller's folder, or in its image. Resources may be beside the other fields."""
+    from pydantic import ValidationError
+
+    from tidecell.specs import Job, Resources
+    from tidecell.specs.faults import first_fault
+
     fields = {name: value for name, value in fields.items() if value is not None}
     resources = {name: fields.pop(name) for name in Resources.model_fields if name in fields}
     data = {"name": _name_for(command), "command": command} | fields
@@ -58,6 +60,8 @@ def as_data(document: Any) -> dict[str, Any]:
 
 def kind_of(word: str) -> str:
     """`Tenant` for `tenant`, `tenants` or `Tenant`."""
+    from tidecell.specs.files import KINDS
+
     for kind in KINDS:
         if kind.lower().removesuffix("s") == word.lower().replace("-", "").removesuffix("s"):
             return kind
@@ -72,6 +76,8 @@ def segment(name: str) -> str:
 
 
 def _as_mapping(resources: Any) -> dict[str, Any]:
+    from tidecell.specs.jobs import size_named
+
     if isinstance(resources, str) and not size_named(resources):
         raise InputError(f"{quote(resources)} is not a size such as C4-8-100")
     return dict(size_named(resources) or {} if isinstance(resources, str) else resources)

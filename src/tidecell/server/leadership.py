@@ -58,7 +58,7 @@ class Leadership:
         if has_told:
             _log.info("taking over from the server on %s", holding.host)
 
-    def keep(self, deposed: Callable[[], None]) -> None:
+    def keep(self, deposed: Callable[[], object]) -> None:
         """From a thread, so that a long batch does not cost the lease."""
         loop = asyncio.get_running_loop()
 

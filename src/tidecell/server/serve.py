@@ -171,9 +171,10 @@ class Server:
                 )
 
     def _publish(self, events: list[Event]) -> None:
+        # As one record, since making one costs more than deciding does.
+        if lines := [sentence(each) for each in events if isinstance(each, Decision | Notice)]:
+            _log.info("%s", lines[0], extra={"more": lines[1:]})
         for event in events:
-            if isinstance(event, Decision | Notice):
-                _log.info(sentence(event))
             if isinstance(event, Decision) and event.kind == "finished" and event.outcome:
                 self._failed += FINAL_STATE[event.outcome] is State.FAILED
                 self._finished.set()
@@ -250,6 +251,7 @@ class _Http(uvicorn.Server):
             lifespan="off",
             ws="none",
             log_config=None,
+            access_log=False,
             timeout_graceful_shutdown=3,
             ssl_certfile=certificate,
             ssl_keyfile=key,

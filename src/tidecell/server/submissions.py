@@ -68,7 +68,7 @@ class _Peers:
         self._jobs = jobs
         self._named: dict[str, dict[str, tuple[int, slice]]] = {}
         wanted = {reference.rpartition("/")[2] for job in jobs for reference in job.after}
-        for position, job in enumerate(jobs):
+        for position, job in enumerate(jobs) if wanted else ():
             parts = [(m.name, slice(i, i + 1)) for i, (_, m) in enumerate(members[position])]
             for name, part in [*parts, (job.name, slice(None))]:
                 if name in wanted:
@@ -86,6 +86,8 @@ class _Peers:
         return next(iter(found.values()), None)
 
     def in_order(self) -> list[int]:
+        if not any(job.after for job in self._jobs):
+            return list(range(len(self._jobs)))
         sorter = TopologicalSorter[int](dict.fromkeys(range(len(self._jobs)), ()))
         for position, job in enumerate(self._jobs):
             sorter.add(position, *(peer[0] for each in job.after if (peer := self.find(job, each))))

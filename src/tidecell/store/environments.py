@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+from itertools import groupby
 
 from sqlalchemy import Connection, insert, select, update
 
@@ -14,7 +15,9 @@ def write_environments(
     connection: Connection, given: list[dict[str, str] | None]
 ) -> list[str | None]:
     """Returns their digests."""
-    bodies = [None if each is None else json.dumps(each, sort_keys=True) for each in given]
+    bodies: list[str | None] = []
+    for each, alike in groupby(given):  # A burst of submissions mostly has one.
+        bodies += [None if each is None else json.dumps(each, sort_keys=True)] * len(list(alike))
     digests = {body: hashlib.sha256(body.encode()).hexdigest() for body in set(bodies) if body}
     column = environments.c.digest
     for body, digest in digests.items():

@@ -54,7 +54,9 @@ def read_decisions(connection: Connection, start: float, end: float) -> list[Dec
 
 
 def last_event_time(connection: Connection) -> float | None:
-    return connection.scalar(select(events.c.time).order_by(events.c.id.desc()).limit(1))
+    last = select(events.c.time).order_by(events.c.id.desc()).limit(1)
+    time: float | None = connection.scalar(last)
+    return time
 
 
 def forget_events(connection: Connection, before: float) -> None:

@@ -50,7 +50,8 @@ def first_word(connection: Connection, name: str, word: str) -> str:
 
 
 def _body_of(connection: Connection, name: str) -> str | None:
-    return connection.scalar(select(singletons.c.body).where(singletons.c.name == name))
+    body: str | None = connection.scalar(select(singletons.c.body).where(singletons.c.name == name))
+    return body
 
 
 _adapter: Any = cache(TypeAdapter)

@@ -6,6 +6,7 @@ import pytest
 
 from tests.live import output_in
 from tidecell.backends.kubernetes.logs import Copier, Transcript
+from tidecell.backends.mandate import Mandate
 
 
 def stamped(*lines):
@@ -24,7 +25,8 @@ def copy(home, text, size=1000):
     async def stream(*_):
         yield SimpleNamespace(iter_any=chunks)
 
-    copier = Copier(SimpleNamespace(stream=stream), ("a", "pod"), Transcript(home, "1.1", "main 0"))
+    api = SimpleNamespace(stream=stream, mandate=Mandate())
+    copier = Copier(api, ("a", "pod"), Transcript(home, "1.1", "main 0"))
     copier.has_ended.set()
     asyncio.run(copier.run())
     return output_in(home / "log")

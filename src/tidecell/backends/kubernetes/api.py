@@ -68,7 +68,7 @@ class Api:
     """Build it inside the event loop."""
 
     def __init__(self, kubeconfig: Path | None, mandate: Mandate | None = None) -> None:
-        self._mandate = mandate or Mandate()
+        self.mandate = mandate or Mandate()
         self._config, self._tls = read_credentials(kubeconfig)
         self.url = self._config.cluster.server.rstrip("/")
         self._session: aiohttp.ClientSession | None = None
@@ -126,7 +126,7 @@ class Api:
         try:
             headers = {"Content-Type": kind} | (self._headers or await self._sign_in())
             if method != "GET":
-                await self._mandate.holds()
+                await self.mandate.holds()
             async with self._session.request(
                 method,
                 self.url + path,

@@ -73,6 +73,7 @@ class Copier:
         async with self._api.stream(path_of(self._pod, "log"), query, None) as answer:
             lines = Lines()
             async for chunk in answer.iter_any():
+                await self._api.mandate.holds()  # The log may be shared with the next server.
                 entries = []
                 for written, data in lines.split(chunk):
                     if repeated is not None and written <= self._time:

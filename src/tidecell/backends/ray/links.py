@@ -76,11 +76,13 @@ class Link:
         actor = self._actor or await self._find_actor()
         await self._mandate.holds()
         try:
-            return await actor.obey.remote(self._mandate.term, method, *arguments)
+            answer = await actor.obey.remote(self._mandate.term, method, *arguments)
         except ActorDiedError:
             if self._actor is actor:
                 self._actor = None
             raise
+        await self._mandate.holds()  # Or two servers would copy the same output to a shared log.
+        return answer
 
     async def greet(self) -> None:
         """Raises RayError if the actor does not answer, or is not one that will do."""

@@ -1,0 +1,52 @@
+import signal
+
+import pytest
+
+from tests.live import eventually, is_gone, pid_in, until_exists
+from tests.rays import OnRay, RayCluster, need_offline
+from tests.standbys import assert_deposed, leads, stand_by
+
+
+@pytest.fixture
+def servers(tmp_path, postgresql):
+    """They share a database, and the two folders that docs/recovery.md names."""
+    need_offline()
+    cluster, url, servers = RayCluster(), postgresql.new_database(), []
+    try:
+        for name in ("leader", "standby"):
+            (tmp_path / name / "state").mkdir(parents=True)
+            servers.append(server := OnRay(tmp_path / name, cluster))
+            server.env["TIDECELL_DATABASE"], server.flags = url, []
+            for shared in ("jobs", "archives"):
+                (tmp_path / shared).mkdir(exist_ok=True)
+                (server.state / shared).symlink_to(tmp_path / shared)
+        cluster.start(1)
+        yield servers
+    finally:
+        for server in servers:
+            server.close()
+        cluster.close()
+
+
+def test_a_standby_takes_over_from_a_frozen_leader_which_then_harms_nothing(servers, tmp_path):
+    leader, standby = servers
+    leader.up()
+    stand_by(standby, *standby.on_ray())
+    go, pid = tmp_path / "go", tmp_path / "pid"
+    leader.submit("old", f"echo before; {until_exists(go)}; echo after", gpu=4)
+    (leader.work / "data").write_text("uploaded\n")
+    leader.submit("waits", f"cat data; echo $$ > {pid}; exec sleep 600", gpu=4)
+    leader.writes("old", "before")
+
+    leader.server.send_signal(signal.SIGSTOP)
+    go.touch()
+    eventually(lambda: leads(standby))
+    standby.writes("waits", "uploaded")
+
+    # The old leader knows nothing of that attempt, and would have it killed.
+    leader.server.send_signal(signal.SIGCONT)
+    assert_deposed(leader)
+    assert not is_gone(pid_in(pid))
+    jobs = [(job["state"], job["starts"]) for job in standby.client.jobs()]
+    assert jobs == [("succeeded", 1), ("running", 1)]
+    assert standby.client.logs("old") == "before\nafter\n"
