@@ -88,3 +88,36 @@ def test_nobody_judges_their_own_and_a_withdrawn_grant_ends(live):
     assert standing(live) == (0, 2)
     own.delete("quotarequest", "more")
     assert standing(live) == (0, 1)
+
+
+def test_nothing_that_outlasts_a_grant_may_lean_on_it(live):
+    live.up(gpus=8).apply(TENANTS + "---\n{kind: Tenant, name: bare/app}")
+    lead, bare = (live.user(name, role="tenant-admin", tenant=name) for name in ("lab", "bare"))
+    for name in ("lab", "bare"):
+        live.client.apply(request(live, f"to-{name}", name, guarantee=cells(2)))
+        live.client.grant(f"to-{name}")
+    assert '"guarantee":[{"cell":"gpu","count":2}]' in live.client.audit()[-1]["detail"]
+
+    def hand_down(client, tenant, count):
+        client.apply(live.write(str({"kind": "Tenant", "name": tenant, "guarantee": cells(count)})))
+
+    with pytest.raises(InputError, match="bare has no cells of its own"):
+        hand_down(bare, "bare/app", 1)
+    with pytest.raises(InputError, match="1 short, once grants have expired"):
+        hand_down(lead, "lab/b", 3)
+    for duration, count, fits in (("30m", 3, True), ("9d", 3, False), ("9d", 2, True)):
+        lead.apply(request(live, "more", "lab/b", guarantee=cells(count), duration=duration))
+        assert lead.assess("more")["fits"] == fits
+    lead.grant("more")
+    with pytest.raises(InputError, match="once grants have expired"):
+        hand_down(lead, "lab/b", 1)
+
+
+def test_a_request_needs_a_tenant_that_it_can_be_added_to(live):
+    live.up().apply(TENANTS.replace("name: lab\n", "name: lab/c\n"))
+    with pytest.raises(InputError, match="ask for a tenant such as lab/c"):
+        live.client.apply(request(live, "more", "lab", guarantee=cells(1)))
+    live.client.apply(request(live, "more", limit={"gpu": 1}))
+    live.client.delete("Tenant", "lab/a")
+    with pytest.raises(InputError, match="there is no tenant 'lab/a'"):
+        live.client.grant("more")

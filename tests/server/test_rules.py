@@ -231,3 +231,28 @@ def test_a_job_cannot_name_its_own_account_or_wait_for_a_strangers(world):
 def test_a_viewer_of_the_whole_cluster_reads_metrics(world):
     headers = world.user("prometheus", role="viewer").headers
     assert "theirs/secret" in world.http("GET", "/metrics", headers=headers).text
+
+
+def test_sizing_a_service_takes_its_priority_and_is_audited(world):
+    service = {"name": "gold", "tenant": "ours", "tier": "gold", "command": "sleep 600"}
+    service |= {"replicas": "0..1", "autoscale": False, "resources": {"cpu": 0.01}}
+    event = {"name": "rush", "start": "+30d", "duration": 60, "services": {"gold": {"replicas": 1}}}
+    world.apply(f"{service | {'kind': 'Service'}}\n---\n{event | {'kind': 'Event'}}")
+    lead = world.user("lesser", role="tenant-admin", tenant="ours", max_priority="P1").headers
+    for path, body in {
+        "services/gold/history": {"samples": [[1, 1]]},
+        "apply": {"documents": [event | {"kind": "Event", "approved": True}]},
+        "events/rush/approve": {},
+        "services/gold/scale": {"replicas": 0},
+    }.items():
+        refusal = world.http("POST", f"/v1/{path}", headers=lead, json=body).json()["message"]
+        assert refusal == "gold: it is P0, and the highest priority that lesser may use is P1"
+        assert world.http("POST", f"/v1/{path}", json=body).status_code == 200
+    details = [each["detail"] for each in world.client.audit()[-2:]]
+    assert details == ["gold to 1 replica", "ours/gold to 0 replicas"]
+
+
+def test_the_variables_of_a_profile_are_hidden(world):
+    world.apply("{kind: Profile, name: keyed, defaults: {env: {KEY: hunter2}}}")
+    shown = world.http("GET", "/v1/documents/Profile", headers=world.headers["viewer"]).text
+    assert '"KEY":"(hidden)"' in shown

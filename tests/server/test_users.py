@@ -97,3 +97,18 @@ def test_login_over_tls_and_logout(live):
     live.cli("logout", **own)
     assert live.client.tokens() == []
     assert "tidecell login" in live.cli("get", "tenants", code=1, **own).stderr
+
+
+def test_tokens_end_when_their_user_outgrows_whoever_could_have_made_them(live):
+    lead = live.up().user("lead", role="tenant-admin", tenant="lab")
+    lead.add_user("bo")
+    lead.create_token("bo")
+    live.client.add_user("bo", tenant="lab/other", account="")
+    assert [each["user"] for each in live.client.tokens()] == ["lead", "bo"]
+    live.client.add_user("bo", role="admin", account="")
+    live.client.add_user("lead", role="admin", account="")
+    assert [each["user"] for each in live.client.tokens()] == ["lead"]
+
+    deep = live.user("deep", role="tenant-admin", tenant="/".join("abcdefgh"))
+    with pytest.raises(InputError, match="over 8 deep"):
+        deep.add_user("cy")

@@ -1,6 +1,7 @@
 """Tying each step of the writer to whoever asked for it."""
 
 from contextvars import ContextVar
+from typing import NamedTuple
 
 from tidecell.messages.access import Deed
 from tidecell.server.models import Change
@@ -10,6 +11,12 @@ Actor = tuple[str, str, str]  # A user, an action and its target.
 ACTOR = ContextVar[Actor | None]("actor", default=None)
 
 _MOST_NAMED = 50
+
+
+class Done(NamedTuple):
+    """What a step returns if its path alone would not tell the audit log what it did."""
+
+    audited: str
 
 
 def deed_of(actor: Actor, now: float, result: object) -> Deed | None:

@@ -13,10 +13,11 @@ from tidecell.messages import inputs
 from tidecell.messages.access import User
 from tidecell.messages.reasons import Reason, RefusedError
 from tidecell.messages.status import Step
+from tidecell.server.audit import Done
 from tidecell.server.batch import Batch
 from tidecell.server.models import Change, Page, Receipt
 from tidecell.server.parameters import Paging, TheWriter
-from tidecell.server.rights import sees_event
+from tidecell.server.rights import check_sizing, sees_event
 from tidecell.server.rules import TheUser
 from tidecell.server.service_models import ApproveRequest, EventView, Reviews
 from tidecell.server.writer import Writer
@@ -53,11 +54,19 @@ async def get_event(writer: TheWriter, name: Own) -> EventView:
 
 
 @router.post("/events/{event}/approve")
-async def approve_event(writer: TheWriter, name: Own, request: ApproveRequest) -> EventView:
+async def approve_event(
+    writer: TheWriter, user: TheUser, name: Own, request: ApproveRequest
+) -> EventView:
     """Book its seats, for every occurrence. Refused with the shortfall if they do not fit."""
 
-    def step(batch: Batch) -> None:
-        batch.accept(inputs.Approve(name, _replicas(batch.core, writer.store, name, request)))
+    def step(batch: Batch) -> Done:
+        core = batch.core
+        keys = core.event(name).services.values()
+        living = (each.document for each in core.services() if not each.deleted)
+        check_sizing(user, (each for each in living if each.key in keys))
+        replicas = _replicas(core, writer.store, name, request)
+        batch.accept(inputs.Approve(name, replicas))
+        return Done(", ".join(f"{each} to {plural(n, 'replica')}" for each, n in replicas.items()))
 
     await writer.perform(step, leads=True)
     return event_view(writer, name)

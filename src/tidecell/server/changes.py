@@ -75,6 +75,7 @@ async def apply(
         for each in declarations:
             rights.check_declaration(each.kind, each.name, each, user, before)
         after = writer.backend.hardware.applying(before, declarations)
+        quotas.check_expiries(batch, after)
         admitted = [_admitted(writer, each, user, after) for each in documents]
         _check_distinct(admitted)
         requests = [each for each in admitted if isinstance(each, QuotaRequest)]

@@ -12,6 +12,8 @@ from tidecell.messages.reasons import Reason, RefusedError
 from tidecell.messages.signals import Check, NodeReading
 from tidecell.messages.status import NodeStatus, TenantStatus, Waiter
 from tidecell.server import changes, views
+from tidecell.server.audit import Done
+from tidecell.server.batch import Batch
 from tidecell.server.models import ApplyRequest, Change, HealthRequest, Page, ServerStatus
 from tidecell.server.parameters import Paging, TheWriter
 from tidecell.server.rules import TheUser
@@ -121,7 +123,9 @@ async def uncordon_node(writer: TheWriter, node: str) -> NodeStatus:
 @router.post("/nodes/{node}/health")
 async def set_node_health(writer: TheWriter, node: str, request: HealthRequest) -> NodeStatus:
     """Mark the node, or some of its GPUs, as broken or as mended."""
-    return await _change_node(writer, inputs.SetHealth(node, request.broken, request.gpus))
+    part = f"GPU {', '.join(map(str, request.gpus))}" if request.gpus else "the node"
+    detail = f"{part}: {'broken' if request.broken else 'mended'}"
+    return await _change_node(writer, inputs.SetHealth(node, request.broken, request.gpus), detail)
 
 
 @router.post("/pause")
@@ -137,7 +141,11 @@ async def resume_evictions(writer: TheWriter) -> ServerStatus:
 
 
 async def _change_node(
-    writer: Writer, message: inputs.Cordon | inputs.Uncordon | inputs.SetHealth
+    writer: Writer, message: inputs.Cordon | inputs.Uncordon | inputs.SetHealth, detail: str = ""
 ) -> NodeStatus:
-    await writer.perform(lambda batch: batch.accept(message))
+    def step(batch: Batch) -> Done:
+        batch.accept(message)
+        return Done(detail)
+
+    await writer.perform(step)
     return next(node for node in writer.core.nodes() if node.name == message.node)

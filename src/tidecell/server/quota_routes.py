@@ -33,6 +33,11 @@ class RequestView(BaseModel):
     fault: str = Field(description="Why it could not begin or expire when it should have.")
     spec: QuotaRequest
 
+    @property
+    def audited(self) -> str:
+        """The request itself is forgotten in time."""
+        return self.spec.model_dump_json(exclude_defaults=True, exclude={"reason"})
+
 
 async def _reference(
     request: str, tenant: Annotated[str | None, Query(description="Whose name it is.")] = None
@@ -69,10 +74,9 @@ async def approve_request(
     writer: TheWriter, user: TheUser, reference: Reference, verdict: Verdict
 ) -> RequestView:
     """Refused if it does not fit. It then begins and expires by itself."""
-    return request_view(
-        await writer.perform(
-            lambda batch: quotas.decide(batch, reference, user, True, verdict.note), leads=True
-        )
+    return await writer.perform(
+        lambda batch: request_view(quotas.decide(batch, reference, user, True, verdict.note)),
+        leads=True,
     )
 
 
@@ -80,17 +84,15 @@ async def approve_request(
 async def refuse_request(
     writer: TheWriter, user: TheUser, reference: Reference, verdict: Verdict
 ) -> RequestView:
-    return request_view(
-        await writer.perform(
-            lambda batch: quotas.decide(batch, reference, user, False, verdict.note)
-        )
+    return await writer.perform(
+        lambda batch: request_view(quotas.decide(batch, reference, user, False, verdict.note))
     )
 
 
 @router.delete("/quota-requests/{request}")
 async def delete_request(writer: TheWriter, user: TheUser, reference: Reference) -> RequestView:
     """Withdraw it. If it is in force, that ends at once."""
-    return request_view(await writer.perform(lambda batch: quotas.withdraw(batch, reference, user)))
+    return await writer.perform(lambda batch: request_view(quotas.withdraw(batch, reference, user)))
 
 
 def request_view(record: RequestRecord) -> RequestView:

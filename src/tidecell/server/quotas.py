@@ -15,6 +15,7 @@ from tidecell.server.rights import check_cells_to_give, governs
 from tidecell.server.views import decision_view
 from tidecell.specs import Configuration, InputError, QuotaRequest
 from tidecell.specs.errors import quote, suggest
+from tidecell.specs.tenants import is_within
 
 _MOST_PENDING = 100  # For each tenant.
 _GRANTED = ("approved", "active")
@@ -58,11 +59,14 @@ def assess(core: Core, governance: Governance, record: RequestRecord, now: float
     start, end = _period(record, now)
     if end <= now:
         return Assessment(fits=False, reason=Reason("over", "its period is over"))
+    if fault := _misfit(request, core.configuration):
+        return Assessment(fits=False, reason=Reason("misfit", fault))
     others = [r for r in governance.requests.values() if r.state in _GRANTED and r is not record]
     spans = [(each.request, *_period(each, now)) for each in others]
-    moments = sorted(
-        {max(start, now), *(first for _, first, _ in spans if max(start, now) < first < end)}
-    )
+    # It may lean on a grant to its own tenant or an ancestor, so their ends count too.
+    edges = [first for _, first, _ in spans]
+    edges += [last for each, _, last in spans if is_within(request.tenant, each.tenant)]
+    moments = sorted({max(start, now), *(edge for edge in edges if max(start, now) < edge < end)})
     plans = []
     for moment in moments:
         grants = (*(each for each, first, last in spans if first <= moment < last), request)
@@ -73,6 +77,23 @@ def assess(core: Core, governance: Governance, record: RequestRecord, now: float
             return Assessment(fits=False, reason=error.reason)
     told = (event for event in plans[0] if isinstance(event, Decision | Notice))
     return Assessment(fits=True, plan=[decision_view(None, event) for event in told])
+
+
+def check_expiries(batch: Batch, after: Configuration) -> None:
+    """Refuse tenants that fit only thanks to a grant, which could then never end."""
+    if not after.grants or _claims(after) == _claims(batch.configuration):
+        return
+    ends = {key: record.end or inf for key, record in batch.governance.requests.items()}
+    left = sorted(after.grants, key=lambda grant: ends.get(grant.key, inf))
+    while left:
+        ended = left.pop(0)
+        if not left or any(is_within(each.tenant, ended.tenant) for each in left):
+            later = after.model_copy(update={"grants": tuple(left)})
+            try:
+                batch.core.rehearse(Apply(configuration=later), batch.now)
+            except RefusedError as error:
+                reason = replace(error.reason, message=f"{error}, once grants have expired")
+                raise RefusedError(reason, error.subject) from None
 
 
 def decide(batch: Batch, reference: str, user: User, approves: bool, note: str) -> RequestRecord:
@@ -142,18 +163,13 @@ def _check_request(
     configuration: Configuration,
     now: float,
 ) -> None:
-    tenant = next((each for each in configuration.tenants if each.name == request.tenant), None)
-    unlimited = request.limit.amounts().keys() - (tenant.limit.amounts() if tenant else {}).keys()
     pending = (
         r for r in records.values() if r.state == "pending" and r.request.tenant == request.tenant
     )
-    if request.tenant not in configuration.tenant_names():
-        hint = suggest(request.tenant, configuration.tenant_names())
-        fault = f"there is no tenant {request.tenant!r}{hint}"
-    elif old and old.state in _GRANTED:
+    if old and old.state in _GRANTED:
         fault = f"it is {old.state}; delete it, or ask for more under another name"
-    elif unlimited:
-        fault = f"{request.tenant} has no limit on {min(unlimited)} to raise"
+    elif misfit := _misfit(request, configuration):
+        fault = misfit
     elif request.start and request.start.timestamp() + request.duration <= now:
         fault = "its period is over"
     elif sum(1 for _ in pending) >= _MOST_PENDING:
@@ -161,6 +177,27 @@ def _check_request(
     else:
         return
     raise InputError(f"{request.name}: {fault}", (request.kind, request.name))
+
+
+def _misfit(request: QuotaRequest, configuration: Configuration) -> str | None:
+    """Why it could not be added to what its tenant has."""
+    name, known = request.tenant, configuration.tenant_names()
+    if name not in known:
+        return f"there is no tenant {name!r}{suggest(name, known)}"
+    tenant = next((each for each in configuration.tenants if each.name == name), None)
+    limited = tenant.limit.amounts() if tenant else {}
+    if unlimited := request.limit.amounts().keys() - limited.keys():
+        return f"{name} has no limit on {min(unlimited)} to raise"
+    owners = {each.name for each in configuration.tenants if each.guarantee or each.pinned}
+    heirs = [each for each in owners if is_within(each, name)]
+    if request.guarantee and heirs and name not in owners:
+        return f"{name} states no guarantee to add to; ask for a tenant such as {min(heirs)}"
+    return None
+
+
+def _claims(configuration: Configuration) -> dict[str, object]:
+    stating = (t for t in configuration.tenants if t.guarantee or t.pinned or t.limit.amounts())
+    return {each.name: (each.guarantee, each.pinned, each.limit) for each in stating}
 
 
 def _period(record: RequestRecord, now: float) -> tuple[float, float]:

@@ -2,7 +2,7 @@
 
 import os
 import pwd
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
 
 from tidecell.backends.protocol import AnyKind
@@ -68,8 +68,11 @@ def governs(user: User, tenant: str) -> bool:
 
 
 def check_cells_to_give(user: User, configuration: Configuration, subject: tuple[str, str]) -> None:
-    """A tenant that states no guarantee owns whatever its children do, so they would take any."""
-    own = configuration.granted_tenants().get(user.tenant)
+    """A tenant that states no guarantee owns whatever its children do, so they would take any.
+
+    Grants do not count, since what was handed down would outlast them.
+    """
+    own = next((each for each in configuration.tenants if each.name == user.tenant), None)
     if user.role is not UserRole.ADMIN and not (own and (own.guarantee or own.pinned)):
         raise ForbiddenError(f"{user.tenant} has no cells of its own to hand down", subject)
 
@@ -89,16 +92,36 @@ def check_event(event: Event, user: User, core: Core, beside: Sequence[Runnable]
         raise ForbiddenError(f"event {event.name} books seats, which takes a tenant admin", subject)
     services = (*beside, *(each.document for each in core.services() if not each.deleted))
     own = [each for each in services if user.covers(each.tenant) and not isinstance(each, Job)]
-    names = {name for each in own for name in (each.name, f"{each.tenant}/{each.name}")}
+    names = {name for each in own for name in _names_of(each)}
     if user.tenant and (unknown := event.services.keys() - names):
         message = f"event {event.name}: {user.tenant} has no service {min(unknown)!r}"
         raise ForbiddenError(message, subject)
+    if books:
+        check_sizing(user, (each for each in own if event.services.keys() & _names_of(each)))
+
+
+def check_sizing(user: User, services: Iterable[Runnable]) -> None:
+    """Whoever decides how many replicas a service has uses its priority."""
+    for service in services:
+        if fault := _priority_fault(service, user):
+            raise ForbiddenError(f"{service.name}: {fault}", (service.kind, service.name))
+
+
+def _names_of(work: Runnable) -> tuple[str, str]:
+    return work.name, f"{work.tenant}/{work.name}"
+
+
+def _priority_fault(work: Runnable, user: User) -> str | None:
+    priority = work.priority if isinstance(work, Job) else PRIORITY_OF_TIER[work.tier]
+    if priority >= user.max_priority:
+        return None
+    most = f"the highest priority that {user.name} may use is {user.max_priority}"
+    return f"it is {priority}, and {most}"
 
 
 def _fault_in(work: Runnable, user: User) -> str | None:
-    priority = work.priority if isinstance(work, Job) else PRIORITY_OF_TIER[work.tier]
-    if priority < user.max_priority:
-        return f"the highest priority that {user.name} may use is {user.max_priority}"
+    if fault := _priority_fault(work, user):
+        return fault
     if isinstance(work, Job) or user.role is UserRole.ADMIN:
         return None
     # The server does each of these with its own rights.

@@ -2,6 +2,7 @@
 
 import asyncio
 import time
+from dataclasses import replace
 from typing import Annotated, Any
 
 from fastapi import APIRouter, Depends, Path, Query, Request
@@ -14,10 +15,12 @@ from tidecell.messages.states import State
 from tidecell.messages.status import ServiceStatus
 from tidecell.messages.traffic import Endpoint, Routes, TrafficReport
 from tidecell.server import views
+from tidecell.server.audit import Done
 from tidecell.server.batch import Batch
 from tidecell.server.deployments import find_service, services_named, services_within
 from tidecell.server.models import DecisionView, LogPage, Page, Why
 from tidecell.server.parameters import LogCursor, Paging, TheWriter, decisions_page
+from tidecell.server.rights import check_sizing
 from tidecell.server.rules import TheUser
 from tidecell.server.service_models import (
     HistoryRequest,
@@ -29,6 +32,7 @@ from tidecell.server.service_models import (
 )
 from tidecell.server.serving import Serving
 from tidecell.specs import InputError
+from tidecell.specs.quantities import plural
 
 router = APIRouter(tags=["services"])
 
@@ -56,6 +60,14 @@ async def _status(
 
 TheServing = Annotated[Serving, Depends(_serving)]
 Status = Annotated[ServiceStatus, Depends(_status)]
+
+
+async def _sizable(user: TheUser, status: Status) -> ServiceStatus:
+    check_sizing(user, [status.record.document])
+    return status
+
+
+Sizable = Annotated[ServiceStatus, Depends(_sizable)]
 
 
 @router.get("/services")
@@ -95,7 +107,8 @@ async def explain_service(writer: TheWriter, serving: TheServing, status: Status
     view = service_view(status, serving)
     found = writer.core.explain(view.id, time.time())
     if fault := serving.faults.get(view.id):
-        found.reason.message += f", but the gateway {fault}"
+        message = f"{found.reason.message}, but the gateway {fault}"
+        found.reason = replace(found.reason, message=message)
     return Why(
         id=view.id,
         name=view.name,
@@ -121,16 +134,18 @@ def list_service_decisions(writer: TheWriter, status: Status, paging: Paging) ->
 
 @router.post("/services/{service}/scale")
 async def scale_service(
-    writer: TheWriter, serving: TheServing, status: Status, request: ScaleRequest
+    writer: TheWriter, serving: TheServing, status: Sizable, request: ScaleRequest
 ) -> ServiceView:
-    await writer.perform(
-        lambda batch: batch.accept(inputs.Scale(status.record.id, request.replicas))
-    )
+    def step(batch: Batch) -> Done:
+        batch.accept(inputs.Scale(status.record.id, request.replicas))
+        return Done(f"{status.service.key} to {plural(request.replicas, 'replica')}")
+
+    await writer.perform(step)
     return service_view(writer.core.service(status.record.id) or status, serving)
 
 
 @router.post("/services/{service}/history")
-async def import_history(writer: TheWriter, status: Status, request: HistoryRequest) -> Imported:
+async def import_history(writer: TheWriter, status: Sizable, request: HistoryRequest) -> Imported:
     """Add to its history, and learn its forecast anew from the latest eight weeks of that."""
     id_, store, now = status.record.id, writer.store, time.time()
     loads = dict(sorted(request.samples))
@@ -155,8 +170,13 @@ async def import_history(writer: TheWriter, status: Status, request: HistoryRequ
 @router.delete("/services/{service}")
 async def delete_service(writer: TheWriter, serving: TheServing, status: Status) -> ServiceView:
     """Its replicas drain and stop. Then it leaves the list, and its log is removed."""
+
+    def step(batch: Batch) -> Done:
+        batch.accept(inputs.DeleteService(status.record.id))
+        return Done(status.service.key)
+
     if not status.record.deleted:
-        await writer.perform(lambda batch: batch.accept(inputs.DeleteService(status.record.id)))
+        await writer.perform(step)
         status.record.deleted = True
     return service_view(status, serving)
 

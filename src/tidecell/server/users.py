@@ -10,6 +10,7 @@ from tidecell.messages.inputs import Apply
 from tidecell.messages.reasons import ForbiddenError, Reason, RefusedError
 from tidecell.server.batch import Batch
 from tidecell.specs import InputError, Tenant
+from tidecell.specs.base import MAX_TENANT_DEPTH
 from tidecell.specs.errors import quote, suggest
 
 _MOST_TOKENS = 200  # For each user.
@@ -53,12 +54,17 @@ def put_user(batch: Batch, user: User, manager: User) -> None:
         raise InputError("an admin has the whole cluster; for a subtree, the role is tenant-admin")
     if user.role in (UserRole.MEMBER, UserRole.TENANT_ADMIN) and not user.tenant:
         raise InputError(f"a {user.role} needs a tenant")
+    if user.tenant.count("/") >= MAX_TENANT_DEPTH:
+        raise InputError(f"{user.tenant} would be over {MAX_TENANT_DEPTH} deep; name a tenant")
     if user.account:
         _check_account(user, batch.access)
     configuration = batch.configuration
     if user.tenant and user.tenant not in configuration.tenant_names():
         batch.accept(Apply(configuration=configuration.applying([Tenant(name=user.tenant)])))
-    batch.access = replace(batch.access, users=users | {user.name: user})
+    tokens = batch.access.tokens
+    if (old := users.get(user.name)) and _changes_hands(old, user, batch.access):
+        tokens = {key: each for key, each in tokens.items() if each.user != user.name}
+    batch.access = Access(users | {user.name: user}, tokens)
 
 
 def remove_user(batch: Batch, name: str, manager: User) -> None:
@@ -93,6 +99,13 @@ def revoke_token(batch: Batch, id_: str, asker: User) -> Token:
     kept = {key: each for key, each in batch.access.tokens.items() if each is not found}
     batch.access = replace(batch.access, tokens=kept)
     return found
+
+
+def _changes_hands(old: User, new: User, access: Access) -> bool:
+    """Whether someone who could have taken a token of theirs would gain by it."""
+    others = (each for each in access.users.values() if each.name != old.name)
+    is_outgrown = any(manages(each, old) and not manages(each, new) for each in others)
+    return is_outgrown or old.account not in (None, new.account)
 
 
 def _is_live(token: Token, now: float) -> bool:

@@ -20,6 +20,7 @@ from tidecell.server.models import (
 )
 from tidecell.specs import Dataset, Declaration, Job, Tenant, Window
 from tidecell.specs.jobs import Environment
+from tidecell.specs.profiles import Profile
 from tidecell.specs.quantities import plural
 
 _HIDDEN = "(hidden)"
@@ -191,6 +192,9 @@ def document_for(user: User, document: Declaration) -> Declaration | None:
         return document.model_copy(update={"report": None}) if user.covers(document.name) else None
     if isinstance(document, Dataset) and document.fetch:
         return document.model_copy(update={"fetch": _HIDDEN})
+    if isinstance(document, Profile) and isinstance(env := document.defaults.get("env"), dict):
+        defaults = document.defaults | {"env": dict.fromkeys(env, _HIDDEN)}
+        return document.model_copy(update={"defaults": defaults})
     if isinstance(document, Window):
         own = {name: limit for name, limit in document.limits.items() if user.covers(name)}
         return document.model_copy(update={"limits": own}) if own or document.pools else None
