@@ -69,6 +69,8 @@ def collect_garbage_seldom() -> None:
 
 def main() -> None:
     collect_garbage_seldom()
+    # httpx does without its own command line, which takes longer to load than the rest of it.
+    sys.modules.setdefault("httpx._main", None)  # type: ignore[arg-type]
     try:
         make_app("".join(sys.argv[1:2]))()
     except InputError as error:

@@ -10,7 +10,7 @@ from tidecell.messages.reasons import Blocker, Reason
 from tidecell.messages.states import Outcome, Phase, State
 from tidecell.specs import Document, Job
 from tidecell.specs.base import Spec
-from tidecell.specs.quantities import Count
+from tidecell.specs.fields import Count
 
 T = TypeVar("T")
 

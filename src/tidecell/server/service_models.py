@@ -9,7 +9,8 @@ from tidecell.messages.reasons import Reason
 from tidecell.messages.status import MemberStatus, Proposal
 from tidecell.server.models import RequestBody
 from tidecell.specs import Event
-from tidecell.specs.quantities import MAX_LOAD, Count
+from tidecell.specs.fields import Count
+from tidecell.specs.quantities import MAX_LOAD
 from tidecell.specs.services import Online
 
 MAX_HISTORY = 500_000

@@ -16,7 +16,7 @@ from tidecell.server.models import Page, RequestBody
 from tidecell.server.parameters import Paging, TheWriter
 from tidecell.server.rules import TheUser
 from tidecell.specs.base import Name, Priority, TenantName
-from tidecell.specs.quantities import Seconds
+from tidecell.specs.fields import Seconds
 
 router = APIRouter(tags=["access"])
 

@@ -1,11 +1,12 @@
 """The one writer: it takes inputs in batches, stores what follows, and only then acts."""
 
 import asyncio
+import gc
 import logging
 import time
 from collections import deque
-from collections.abc import Callable, Collection
-from contextlib import suppress
+from collections.abc import Callable, Collection, Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from typing import Any, TypeVar, assert_never
 
@@ -126,7 +127,8 @@ class Writer:
         news: list[Input] = []
         try:
             while not ((core := self._core) and (now := self.clock.now()) is not None):
-                self._restore()
+                with _no_collections():
+                    self._restore()
             batch = Batch(core, now, self._last_id, self.access, self.governance)
             results = [_result_of(request, batch) for request in requests if request.leads]
             self._reconcile_if_due()
@@ -263,6 +265,16 @@ class Writer:
                 self.store.commit(Commit(events=[notice]))
                 self._outage = None
                 self._publish([notice])
+
+
+@contextmanager
+def _no_collections() -> Iterator[None]:
+    """While the books are built, each would walk them all and find nothing."""
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.enable()
 
 
 def _result_of(request: _Request, batch: Batch) -> Any:

@@ -5,7 +5,7 @@ from typing import Annotated, Literal, Self
 from pydantic import BeforeValidator, Field, model_validator
 
 from tidecell.specs.base import Name, Spec, TenantName, as_list
-from tidecell.specs.quantities import Count, Seconds
+from tidecell.specs.fields import Count, Seconds
 from tidecell.specs.schedules import Schedule
 from tidecell.specs.tenants import Limit
 

@@ -6,7 +6,7 @@ from typing import Annotated, Self
 from pydantic import AfterValidator, Field, model_validator
 
 from tidecell.specs.base import Spec, Text, matching
-from tidecell.specs.quantities import Count, Fraction, Ratio, Seconds
+from tidecell.specs.fields import Count, Fraction, Ratio, Seconds
 
 Unit = Annotated[
     str, AfterValidator(matching(r"[\w:.@\\][\w:.@\\-]{0,254}", "a unit such as game.service"))

@@ -8,7 +8,7 @@ from pydantic import AfterValidator, Field, model_validator
 from tidecell.specs.base import DEFAULT_POOL, Command, HostList, Labels, Name, Spec
 from tidecell.specs.colocation import Interference
 from tidecell.specs.containers import Image
-from tidecell.specs.quantities import Amount, Count, Fraction, Rate, Size
+from tidecell.specs.fields import Amount, Count, Fraction, Rate, Size
 
 MAX_GPUS_IN_NODE = 64
 BUILT_IN_LEVELS = ("gpu", "node", "rack")

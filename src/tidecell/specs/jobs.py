@@ -19,8 +19,9 @@ from tidecell.specs.base import (
 )
 from tidecell.specs.containers import FromSecret, Image, PodTemplate, PullSecrets, Volumes
 from tidecell.specs.errors import quote
+from tidecell.specs.fields import Amount, Count, Rate, Seconds, Size, Span
 from tidecell.specs.hardware import Custom
-from tidecell.specs.quantities import Amount, Count, Range, Rate, Seconds, Size, Span, parse_range
+from tidecell.specs.quantities import Range, parse_range
 from tidecell.specs.ray import Digest, Driver, RuntimeEnv
 
 MAX_REPLICAS = 100_000

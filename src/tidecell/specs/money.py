@@ -9,7 +9,7 @@ from pydantic import AfterValidator, BeforeValidator, Field, PlainSerializer
 from tidecell.specs.base import Name, Priority, Spec, matching
 from tidecell.specs.dates import Moment
 from tidecell.specs.errors import quote
-from tidecell.specs.quantities import Fraction
+from tidecell.specs.fields import Fraction
 
 ANY_MODEL = "default"
 

@@ -2,9 +2,7 @@
 
 import re
 from decimal import Decimal
-from typing import Annotated, NamedTuple
-
-from pydantic import BeforeValidator, PlainSerializer, PlainValidator, WithJsonSchema
+from typing import NamedTuple
 
 from tidecell.specs.errors import quote
 
@@ -195,20 +193,3 @@ def plural(count: int, noun: str) -> str:
 
 def thousandths(amount: float) -> int:
     return round(amount * 1000)
-
-
-_WRITTEN = WithJsonSchema({"anyOf": [{"type": "string"}, {"type": "number", "minimum": 0}]})
-
-Size = Annotated[int, BeforeValidator(parse_size), PlainSerializer(exact_size), _WRITTEN]
-Rate = Annotated[int, BeforeValidator(parse_rate), PlainSerializer(lambda n: f"{n}bit"), _WRITTEN]
-Seconds = Annotated[float, BeforeValidator(parse_seconds), _WRITTEN]
-Amount = Annotated[float, BeforeValidator(parse_amount), _WRITTEN]
-Count = Annotated[int, BeforeValidator(parse_count)]
-Fraction = Annotated[float, BeforeValidator(lambda value: parse_fraction(value)), _WRITTEN]
-Ratio = Annotated[  # Over 1 only as a percentage, since a bare 30 is surely meant as one.
-    float,
-    BeforeValidator(lambda value: parse_fraction(value, 1000)),
-    PlainSerializer(lambda ratio: f"{ratio * 100:.10g}%"),
-    _WRITTEN,
-]
-Span = Annotated[Range, PlainValidator(parse_range), PlainSerializer(lambda r: str(r)), _WRITTEN]

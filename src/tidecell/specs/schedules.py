@@ -13,7 +13,8 @@ from pydantic import AfterValidator, Field, model_validator
 from tidecell.specs.base import Name, Spec
 from tidecell.specs.dates import AmbiguousDateError, parse_date, zone_named
 from tidecell.specs.errors import quote
-from tidecell.specs.quantities import Seconds, parse_seconds
+from tidecell.specs.fields import Seconds
+from tidecell.specs.quantities import parse_seconds
 
 MAX_RULE_LENGTH = 200
 

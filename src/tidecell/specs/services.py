@@ -22,8 +22,9 @@ from tidecell.specs.base import (
 from tidecell.specs.colocation import Adopt, Interference
 from tidecell.specs.containers import CONTAINER_FIELDS, Image, PodTemplate, PullSecrets, Volumes
 from tidecell.specs.errors import quote
+from tidecell.specs.fields import Amount, Count, Fraction, Seconds, Size
 from tidecell.specs.jobs import MAX_REPLICAS, Environment, Job, Replicas, Resources
-from tidecell.specs.quantities import Amount, Count, Fraction, Range, Seconds, Size
+from tidecell.specs.quantities import Range
 from tidecell.specs.ray import RAY_FIELDS, Digest, RuntimeEnv
 
 PRIORITY_OF_TIER: dict[str, Priority] = {"gold": "P0", "silver": "P1", "bronze": "P2"}

@@ -5,7 +5,7 @@ from typing import Annotated, Literal
 from pydantic import Field
 
 from tidecell.specs.base import Spec
-from tidecell.specs.quantities import Count, Fraction, Rate, Seconds, Size
+from tidecell.specs.fields import Count, Fraction, Rate, Seconds, Size
 
 
 class Settings(Spec):

@@ -17,9 +17,10 @@ from tidecell.specs.base import (
     matching,
 )
 from tidecell.specs.dates import Moment
+from tidecell.specs.fields import Amount, Count, Rate, Seconds, Size
 from tidecell.specs.hardware import Custom
 from tidecell.specs.money import Budget
-from tidecell.specs.quantities import Amount, Count, Rate, Seconds, Size, thousandths
+from tidecell.specs.quantities import thousandths
 
 Weekday = Literal["monday", "tuesday", "wednesday", "thursday", "friday", "saturday", "sunday"]
 

@@ -118,9 +118,11 @@ def read_document(connection: Connection, workload: int) -> Job:
 
 def _write_documents(connection: Connection, submitted: list[Submitted]) -> None:
     digests = write_environments(connection, [each.environment for each in submitted])
+    # Reading defaults back would be most of a restart. So changing one needs a migration.
+    bodies = (each.job.model_dump_json(exclude_defaults=True) for each in submitted)
     rows = [
-        {"id": s.ids[0], "kind": s.job.kind, "body": s.job.model_dump_json(), "environment": digest}
-        for s, digest in zip(submitted, digests, strict=True)
+        {"id": each.ids[0], "kind": each.job.kind, "body": body, "environment": digest}
+        for each, body, digest in zip(submitted, bodies, digests, strict=True)
     ]
     if rows:
         connection.execute(insert(documents), rows)
