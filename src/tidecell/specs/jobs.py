@@ -197,8 +197,9 @@ class Job(Spec):
         """The job's roles. A job that states none has one, called `main`."""
         if self.roles:
             return self.roles
+        # Pydantic is slow to fill in the empty ones.
         main = Role.model_construct(
-            command=self.command, replicas=self.replicas, resources=self.resources
+            command=self.command, replicas=self.replicas, resources=self.resources, env={}, pod={}
         )
         return {MAIN_ROLE: main}
 
