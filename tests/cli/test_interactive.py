@@ -15,7 +15,8 @@ def shell(shared):
     ours, theirs = os.openpty()
     termios.tcsetwinsize(ours, (31, 97))
     streams = dict.fromkeys(("stdin", "stdout", "stderr"), theirs)
-    process = shared.spawn("run", "-it", "--name", "sh", "--gpu", 2, "--", "sh", **streams)
+    options = "--name", "sh", "--gpu", 2, "--profile", "rl-training"
+    process = shared.spawn("run", "-it", *options, "--", "sh", **streams)
     shown = bytearray()
 
     def shows(text):
@@ -36,7 +37,9 @@ def shell(shared):
     os.close(theirs)
 
 
-def test_a_shell_has_its_gpus_and_a_terminal_and_gives_its_exit_code(shell):
+def test_a_shell_has_its_gpus_and_a_terminal_and_gives_its_exit_code(shared, shell):
+    spec = shared.client.job("sh")["spec"]
+    assert (str(spec["replicas"]), spec["retries"]) == ("1", 0)
     shell.types("echo gpus=$CUDA_VISIBLE_DEVICES $(stty size)\n", "gpus=0,1 31 97")
     shell.types("sh -c 'echo nap$((1 + 1)); exec sleep 600'\n", "nap2")
     shell.types("\x03", "^C")

@@ -21,6 +21,7 @@ gpu: 3600
 kind: Tenant
 name: lab
 limit: {{gpu: 2}}
+budget: {{monthly: 9000}}
 ---
 kind: Service
 name: bots
@@ -34,6 +35,12 @@ version: v1
 kind: Event
 name: battle
 start: +1d
+duration: 2h
+services: {{bots: {{replicas: 2}}}}
+---
+kind: Event
+name: siege
+start: +2d
 duration: 2h
 services: {{bots: {{replicas: 2}}}}
 ---
@@ -117,8 +124,9 @@ def test_approve_an_event_and_a_quota_request_and_read_a_service(browser, live):
         battle.get_by_role("button", name="Approve").click()
         expect(battle.get_by_role("alert")).to_contain_text("at most 4 replicas")
         battle.get_by_label("Replicas of bots").fill("3")
-        battle.get_by_role("button", name="Approve").click()
+        battle.get_by_role("button", name="Approve").press("Enter")
         expect(battle).to_contain_text("to 3 replicas (GPUs: 1.5), as approved")
+        expect(page.locator("main")).to_be_focused()
         page.get_by_role("link", name="Review skirmish").click()
         expect(page.locator("h1")).to_have_text("How skirmish went")
 
@@ -131,9 +139,16 @@ def test_approve_an_event_and_a_quota_request_and_read_a_service(browser, live):
         page.get_by_role("button", name="Does it fit?").click()
         expect(page.locator("main output")).to_contain_text("It fits")
         page.get_by_label("Note").fill(MARKUP)
+        live.apply(FUTURE.rpartition("---")[2].replace("gpu: 1", "gpu: 2"))
+        expect(page.locator("#requests")).to_contain_text("2 GPUs more")
+        expect(page.locator("main output")).to_be_empty()
+        expect(page.get_by_label("Note")).to_be_focused()
         page.get_by_role("button", name="Approve").click()
         expect(page.locator("#requests")).to_contain_text(f"Judged by owner: {MARKUP}")
         assert live.client.quota_request("more")["state"] == "active"
+        expect(page.locator("#bill")).to_contain_text("% of 9,000")
+        page.goto("/costs?period=2020-01..2099-12")
+        expect(page.locator("#bill")).not_to_contain_text("% of")
         page.get_by_role("link", name="report of lab").click()
         expect(page.locator("#cost")).to_contain_text("USD")
 

@@ -6,8 +6,9 @@ import pytest
 from tidecell.ledger.bills import bill_for
 from tidecell.ledger.meter import Meter
 from tidecell.ledger.records import Remembered
+from tidecell.ledger.sla import sla_for
 from tidecell.ledger.weekly import week_of
-from tidecell.messages.events import StayBegan, StayEnded
+from tidecell.messages.events import Decision, StayBegan, StayEnded
 from tidecell.messages.metering import Query
 from tidecell.messages.signals import GpuSignals, NodeSignals, ReplicaSignals
 from tidecell.messages.states import Outcome
@@ -88,3 +89,36 @@ def test_the_weekly_report_suggests_a_size_and_keeps_a_name_as_text():
     assert idler.suggestion == "gpu: 0.15 (from 1), cpu: 1.5 (from 4), memory: 1.5Gi (from 8Gi)"
     assert week.idle.gpu == pytest.approx(9)
     assert "lab/&lt;script&gt; (1)" in render_week(week)
+
+
+def holding(*attempts):
+    """A quarter of one card each."""
+    meter = Meter()
+    for attempt in attempts:
+        began = StayBegan(0, 1, attempt, "main", 0, "n", (0,), 250, GI, 0, 0, False, tenant="lab")
+        meter.record(began, CONFIGURATION)
+    return meter
+
+
+@pytest.mark.parametrize(("attempts", "billed"), [("a", (1000, 8192)), ("ab", (250, 1024))])
+def test_an_excess_is_billed_only_on_a_card_that_is_not_shared(attempts, billed):
+    meter, card = holding(*attempts), GpuSignals(0, busy=1.0, memory_used=8 * GI)
+    signals = NodeSignals("n", replicas=list(map(ReplicaSignals, attempts)), gpus=[card])
+    meter.sampled(30, signals, dict.fromkeys(attempts, (0,)), CONFIGURATION)
+    assert meter.latest["a"][:2] == billed
+
+
+@pytest.mark.parametrize("before", [[1], [5, 2], [2]])
+def test_time_to_scale_leaves_out_what_never_grew(before):
+    meter = holding("a", "b")
+    for time, replicas in (*enumerate(before), (1000, 4), (1010, 6), (1020, 5)):
+        meter.record(Decision(time, 1, "s", "lab", "scaled", replicas=replicas), CONFIGURATION)
+    meter.record(Decision(1030, 1, "s", "lab", "ready"), CONFIGURATION)
+    assert [mark.value for mark in meter.marks] == [30]
+
+
+def test_time_without_samples_counts_as_used():
+    records = metered(lambda _: 1, hours=2)
+    records._uses.append(replace(records._uses[0], attempt="b", start=0.0, end=3600.0))
+    sla = sla_for(records, 0, DAY)
+    assert (sla.allocated.cpu, sla.used.cpu) == pytest.approx((12, 2 + 4))

@@ -32,7 +32,8 @@ def run_on_terminal(client: "Client", command: list[str], fields: Data) -> int:
     name, secret = f"tidecell-{secrets.token_hex(8)}", secrets.token_hex(16)
     env = fields.get("env", {}) | {attach.SOCKET: name, attach.SECRET: secret}
     # A shell ignores SIGTERM, and has nothing to save.
-    own: Data = {"name": f"shell-{secrets.token_hex(3)}", "grace": 2} | fields | {"env": env}
+    own: Data = {"name": f"shell-{secrets.token_hex(3)}", "grace": 2} | fields
+    own |= {"env": env, "replicas": 1, "retries": 0}  # Whatever its profile says.
     with socket.create_server(f"\0{name}", family=socket.AF_UNIX) as door:
         job = client.submit([sys.executable, "-I", "-S", attach.__file__, *command], **own)["id"]
         for number in (signal.SIGHUP, signal.SIGTERM):

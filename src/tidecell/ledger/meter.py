@@ -29,7 +29,7 @@ class Meter:
         self._held: dict[str, list[Use]] = {}
         self._rolling: dict[str, list[Use]] = {}  # Each attempt's roll-ups of today.
         self._sampled_at: dict[str, float] = {}
-        self._scaling: dict[int, float] = {}
+        self._scaling: dict[int, tuple[float, int]] = {}  # Since when, and from how many replicas.
         self._wanted: dict[int, int] = {}
         for use in sorted(unfinished, key=lambda use: (use.end is None, use.start)):
             self._held.setdefault(use.attempt, []).append(use)
@@ -91,6 +91,11 @@ class Meter:
                 asked.dataset_cache,
                 (each.network or 0.0) / _MI,
             )
+            if any(booked[g] > round(shares[each.attempt]) for g in own):
+                # An excess on a shared card may be a neighbour's, so nobody is billed for it.
+                used = used._replace(
+                    gpu=min(used.gpu, asked.gpu), gpu_memory=min(used.gpu_memory, asked.gpu_memory)
+                )
             self._roll(held[each.attempt], used, round(self._epoch + now, 3), configuration)
 
     def flush(self) -> None:
@@ -129,14 +134,19 @@ class Meter:
         elif event.kind == "disturbed":
             self.marks.append(Mark(time, "interference", event.tenant, "", 0.0))
         elif event.kind == "scaled":
-            if event.replicas > self._wanted.get(event.workload, 0):
-                self._scaling.setdefault(event.workload, time)
-            self._wanted[event.workload] = event.replicas
+            self._scaled(event.workload, event.replicas, time)
         elif event.kind == "ready" and event.workload in self._scaling:
-            took = time - self._scaling.pop(event.workload)
+            took = time - self._scaling.pop(event.workload)[0]
             self.marks.append(Mark(time, "scale", event.tenant, "", took))
         elif event.kind in ("stopped", "shrank", "finished", "replica_lost") and eviction_in(event):
             self.marks.append(Mark(time, "eviction", event.tenant, event.priority, 0.0))
+
+    def _scaled(self, service: int, wanted: int, time: float) -> None:
+        before = self._wanted[service] if service in self._wanted else len(self.held_by(service))
+        self._wanted[service] = wanted
+        # Growth that is called off never becomes ready, and must not be added to the next.
+        if wanted <= self._scaling.setdefault(service, (time, before))[1]:
+            del self._scaling[service]
 
     def _roll(self, held: Use, used: Amounts, now: float, configuration: Configuration) -> None:
         attempt = held.attempt

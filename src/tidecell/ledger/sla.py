@@ -1,7 +1,7 @@
 """How well the scheduler has served, over a stretch of time."""
 
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import astuple, dataclass
 
 from tidecell.ledger.figures import percentile
 from tidecell.ledger.records import Records
@@ -41,15 +41,18 @@ class Sla:
     interference: int  # The times that a service was found disturbed.
     lost: Hours
     allocated: Hours
-    used: Hours | None  # None if nothing was measured.
+    used: Hours | None  # What was not measured counts as used; None if nothing was.
 
 
 def sla_for(records: Records, start: float, end: float, tenant: str = "") -> Sla:
     waits: dict[str, list[Mark]] = {}
     for mark in records.marks("wait", start, end, tenant):
         waits.setdefault(mark.priority, []).append(mark)
-    sums = records.sums(Query(("held", "used"), start, end, end, tenant))
-    used = [each for each in sums if each.kind == "used"]
+    sums = records.sums(Query(("held", "used", "over", "spare"), start, end, end, tenant))
+    held, over, spare = (
+        hours_in(each for each in sums if each.kind == kind) for kind in ("held", "over", "spare")
+    )
+    used = (max(0.0, h + o - s) for h, o, s in zip(*map(astuple, (held, over, spare)), strict=True))
     return Sla(
         start,
         end,
@@ -58,8 +61,8 @@ def sla_for(records: Records, start: float, end: float, tenant: str = "") -> Sla
         len(records.marks("eviction", start, end, tenant)),
         len(records.marks("interference", start, end, tenant)),
         hours_in(records.sums(Query(("lost",), 0.0, end, end, tenant, credited=(start, end)))),
-        hours_in(each for each in sums if each.kind == "held"),
-        hours_in(used) if used else None,
+        held,
+        Hours(*used) if any(each.kind == "used" for each in sums) else None,
     )
 
 
@@ -82,6 +85,7 @@ def fragmentation(nodes: Iterable[NodeStatus]) -> dict[str, float]:
     free: dict[str, list[float]] = {}
     for node in (node for node in nodes if node.gpu and node.state == "ready"):
         unusable = {*node.broken_gpus, *node.quarantined_gpus, *node.outside_gpus}
-        left = max(0.0, node.gpu - len(unusable) - node.gpu_seated - node.gpu_lent)
-        free.setdefault(node.pool, [0.0, 0.0])[left < node.gpu] += left
+        taken = node.gpu_seated + node.gpu_lent
+        left = max(0.0, node.gpu - len(unusable) - taken)
+        free.setdefault(node.pool, [0.0, 0.0])[bool(taken or node.outside_gpus)] += left
     return {pool: part / (whole + part or 1) for pool, (whole, part) in free.items()}

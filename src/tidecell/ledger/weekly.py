@@ -79,7 +79,7 @@ def _idler(sums: list[Sum]) -> Idler | None:
             need = max(1, ceil(round(_HEADROOM * in_use / hours / step, 6))) * step
             need = ceil(need) if name == "gpu" and need > 1 else need
             if need < (held := (in_use + spare) / hours) * 0.99:
-                sizes.append(f"{name}: {need:.4g}{unit} (from {held:.3g}{unit})")
+                sizes.append(f"{name}: {need:g}{unit} (from {round(held, 2):g}{unit})")
     first = sums[0]
     return (
         Idler(first.workload, first.name, first.tenant, idle, ", ".join(sizes)) if sizes else None

@@ -16,11 +16,15 @@ def render(template: str, charts: Mapping[str, Figure], **values: object) -> str
     )
     pages.filters["plural"] = plural
     pages.filters["time"] = lambda seconds: "-" if seconds is None else format_seconds(seconds)
-    pages.filters["number"] = lambda value: (
-        f"{value:,.0f}" if value >= 100 else f"{round(value, 1):g}"
-    )
+    pages.filters["number"] = _number
     drawn = {name: chart for name, chart in charts.items() if chart["data"]}
     return pages.get_template(template).render(charts=drawn, plotly=get_plotlyjs(), **values)
+
+
+def _number(value: float) -> str:
+    if 0 < value < 0.05:
+        return "<0.1"
+    return f"{value:,.0f}" if value >= 100 else f"{round(value, 1):g}"
 
 
 def review_charts(reviews: Sequence[Review], now: float) -> dict[str, Figure]:

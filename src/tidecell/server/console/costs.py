@@ -5,7 +5,7 @@ from dataclasses import asdict
 
 from fastapi import APIRouter, Request, Response
 
-from tidecell.ledger.periods import day_of
+from tidecell.ledger.periods import day_of, month_of
 from tidecell.reports.bills import bill_csv
 from tidecell.server.console.glances import TheGlances
 from tidecell.server.console.rendering import render
@@ -36,6 +36,7 @@ async def show_costs(
     )
     records = [r for r in writer.governance.requests.values() if user.covers(r.request.tenant)]
     records.sort(key=lambda each: (each.state != "pending", -each.asked_at))
+    is_month = (bill.start, bill.end) == month_of(bill.start)
     return render(
         request,
         "costs",
@@ -43,7 +44,9 @@ async def show_costs(
         sla=sla,
         scope=scope,
         period=period or day_of(bill.start)[:7],
-        budgets={t.name: t.budget for t in writer.core.configuration.tenants if t.budget},
+        budgets={
+            t.name: t.budget for t in writer.core.configuration.tenants if t.budget and is_month
+        },
         requests=[(request_view(r), governs(user, r.request.tenant)) for r in records[:100]],
     )
 

@@ -65,7 +65,9 @@ async def show_workloads(
 async def show_workload(
     request: Request, writer: TheWriter, user: TheUser, glances: TheGlances, workload: str
 ) -> Response:
-    if services := services_named(writer.core, workload, user.tenant):
+    services = services_named(writer.core, workload, user.tenant)
+    # A job's id comes before a service whose name is a number.
+    if services and (not workload.isdigit() or str(services[0].id) == workload):
         return RedirectResponse(f"/services/{services[0].id}", 303)
     [record] = writer.store.jobs(find_jobs(writer.store, workload, user.tenant, user.tenant), 0, 1)
     if record.state in FINISHED:

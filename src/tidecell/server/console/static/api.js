@@ -51,6 +51,8 @@ export function element(tag, properties = {}, ...children) {
   return made;
 }
 
+export const isBeingRead = (part) => !getSelection().isCollapsed && part.contains(getSelection().anchorNode);
+
 const pause = (milliseconds) => new Promise((done) => setTimeout(done, milliseconds));
 const faults = new Map();
 

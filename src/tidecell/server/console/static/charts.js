@@ -23,7 +23,7 @@ export async function drawCharts(part) {
       layout.xaxis.range = layout.xaxis.range.map(local);
     }
     layout.font = {color: getComputedStyle(chart).color, family: "system-ui, sans-serif"};
-    layout.margin = {l: 64, r: 20, t: 44, b: 52};
+    layout.margin = {l: 64, r: 20, t: 44, b: 64};
     layout.uirevision = "kept";
     chart.querySelector(".empty")?.remove();
     Plotly.react(chart, data, layout, {responsive: true, displayModeBar: false, showTips: false});

@@ -1,6 +1,6 @@
 // What every page does: keep its live parts current, and send its forms to the API.
 
-import {call, hasKey, keepKey, keepUp, request} from "./api.js";
+import {call, hasKey, isBeingRead, keepKey, keepUp, request} from "./api.js";
 import {drawCharts} from "./charts.js";
 import {submitting} from "./forms.js";
 
@@ -8,6 +8,7 @@ const CLOCK = new Intl.DateTimeFormat(undefined, {month: "short", day: "numeric"
 const FOCUSABLE = "a, button, input, [tabindex]";
 const live = (page) => [...page.querySelectorAll("[data-live]")];
 const served = new Map(live(document).map((part) => [part.id, part.innerHTML]));
+const servedForms = new Map([...document.querySelectorAll("[data-live] form[id]")].map((form) => [form.id, form.outerHTML]));
 
 function localize(part) {
   for (const time of part.querySelectorAll("time")) {
@@ -20,8 +21,7 @@ async function refresh() {
   const page = new DOMParser().parseFromString(await request(location.href), "text/html");
   for (const fresh of live(page)) {
     const part = document.getElementById(fresh.id);
-    const isBeingRead = !getSelection().isCollapsed && part?.contains(getSelection().anchorNode);
-    if (part && !isBeingRead && served.get(fresh.id) !== fresh.innerHTML) {
+    if (part && !isBeingRead(part) && served.get(fresh.id) !== fresh.innerHTML) {
       served.set(fresh.id, fresh.innerHTML);
       replace(part, fresh);
     }
@@ -38,19 +38,30 @@ function replace(part, fresh) {
   const focused = document.activeElement;
   const hadFocus = part.contains(focused);
   const scrolled = [...part.querySelectorAll(".scrolls")].map((each) => each.scrollLeft);
+  const unchanged = [...fresh.querySelectorAll("form[id]")].filter((form) => !takeOver(form));
   localize(fresh);
-  for (const form of fresh.querySelectorAll("form[id]")) {
-    const old = document.getElementById(form.id);
-    if (old && old.querySelector("output") && form.querySelector("output")) form.replaceWith(old);
-  }
+  for (const form of unchanged) form.replaceWith(document.getElementById(form.id));
   part.replaceChildren(...fresh.childNodes);
   drawCharts(part);
   part.querySelectorAll(".scrolls").forEach((each, index) => (each.scrollLeft = scrolled[index] ?? 0));
   if (hadFocus) {
-    const isSame = (each) => each === focused || (each.tagName === focused.tagName && each.href === focused.href);
+    // Never another form's button, where the next Enter would approve something else.
+    const isSame = (each) => ["tagName", "href", "name"].every((key) => each[key] === focused[key]) && each.form?.id === focused.form?.id;
     const now = [...part.querySelectorAll(FOCUSABLE)];
     (now.includes(focused) ? focused : (now.find(isSame) ?? document.querySelector("main"))).focus({preventScroll: true});
   }
+}
+
+/** Whether a form is new or says something new. If so, it gets what was typed in the old one. */
+function takeOver(form) {
+  const old = document.getElementById(form.id);
+  if (old && servedForms.get(form.id) === form.outerHTML) return false;
+  servedForms.set(form.id, form.outerHTML);
+  for (const input of form.querySelectorAll("input")) {
+    const typed = old?.elements[input.name];
+    if (typed && typed.value !== typed.defaultValue) input.value = typed.value;
+  }
+  return true;
 }
 
 /** A field named `a.b` goes in as `{a: {b}}`. */

@@ -1,6 +1,6 @@
 // The end of a workload's log, as it is written. It only ever becomes text.
 
-import {call, keepUp} from "./api.js";
+import {call, isBeingRead, keepUp} from "./api.js";
 
 const KEPT = 200_000;
 const ESCAPES = /\x1b\[[0-9;?]*[A-Za-z]/g;
@@ -22,6 +22,7 @@ function add({role, replica, stream, data}) {
 }
 
 keepUp(async () => {
+  if (isBeingRead(log)) return;
   let page = await call(`${log.dataset.path}/logs?cursor=${cursor}`);
   if (page.more) {
     // It writes faster than it could be read.

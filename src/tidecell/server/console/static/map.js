@@ -5,6 +5,7 @@ import {element, keepUp, request} from "./api.js";
 const PALETTE = ["#1687c9", "#e69f00", "#00a878", "#cc79a7", "#d55e00", "#8a6fdf", "#56b4e9", "#9a9a1f", "#a5673f", "#e0527a"];
 const NAMES = new Intl.Collator(undefined, {numeric: true});
 const FIGURES = new Intl.NumberFormat(undefined, {maximumFractionDigits: 2});
+const NARROWEST_NAMED = 0.15;
 const OTHERS = "other tenants";
 const PLACES = {seat: "in a seat", loan: "on loan", leaving: "leaving", held: "held for it while it waits"};
 
@@ -119,7 +120,10 @@ function pieceOf({kind, share, online, id, name, tenant, priority}, where) {
   piece.className = `${kind} ${look}${online ? " online" : ""}${chosen && chosen !== tenant ? " dim" : ""}`;
   piece.ariaLabel = `${id ? `${tenant}/${name}, ${priority}` : "Another tenant's work"}, ${PLACES[kind]}\n${share < 1 ? `${share} of ` : ""}${where}`;
   Object.assign(piece, id ? {href: `/workloads/${id}`, tabIndex: -1} : {role: "img"});
-  if (id && zoom.value === "large") piece.append(element("span", {}, element("b", {}, name), `\n${tenant}`));
+  if (id && zoom.value === "large" && (kind === "held" || share >= NARROWEST_NAMED)) {
+    const isNarrow = kind !== "held" && share < 0.5;
+    piece.append(element("span", {className: isNarrow ? "upright" : ""}, element("b", {}, name), isNarrow ? "" : `\n${tenant}`));
+  }
   return piece;
 }
 

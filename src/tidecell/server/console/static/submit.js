@@ -1,6 +1,6 @@
 // The form for a job, which is tried as a dry run before it can be submitted.
 
-import {call} from "./api.js";
+import {call, sentence} from "./api.js";
 import {submitting} from "./forms.js";
 
 const form = document.getElementById("submit");
@@ -22,7 +22,7 @@ async function send() {
   if (!dry_run) return location.assign(`/workloads/${change.documents[0].id}`);
   tried = JSON.stringify(wanted);
   label();
-  const waits = change.waits.flatMap((why) => [`It would wait: ${why.reason.message}`, ...(why.remedy ? [`To start now: ${why.remedy.message}`] : [])]);
+  const waits = change.waits.flatMap((why) => [`It would wait: ${why.reason.message}`, ...(why.remedy ? [sentence(why.remedy.message)] : [])]);
   return ["If it were submitted now:", ...change.plan.map((each) => each.message), ...waits].join("\n");
 }
 
