@@ -7,7 +7,8 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from tidecell.cli.answers import print_event, print_why
-from tidecell.cli.get import fetch, flat, plural_kind, version_of
+from tidecell.cli.columns import flat, version_of
+from tidecell.cli.get import fetch, plural_kind
 from tidecell.cli.options import StateOption, connect
 from tidecell.cli.terminal import Data, clock, print_table, say, title
 from tidecell.messages.signals import GPU_SHARES

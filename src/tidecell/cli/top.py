@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from tidecell.cli.get import print_items
+from tidecell.cli.columns import print_items
 from tidecell.cli.options import StateOption, connect
 from tidecell.cli.terminal import Data, clock, print_table, say
 from tidecell.client.errors import ServerError

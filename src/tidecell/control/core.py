@@ -10,17 +10,18 @@ from tidecell.control import deployments
 from tidecell.control.calendar import Calendar
 from tidecell.control.colocation import Colocation
 from tidecell.control.naming import members_of
+from tidecell.control.rebuilding import rebuild
+from tidecell.control.rehearsals import foresee_start, play
 from tidecell.control.steering import Steering
 from tidecell.engine import budgets, guests, records, status
 from tidecell.engine.cautions import cautions_of
-from tidecell.engine.datasets import forget_outdated
 from tidecell.engine.engine import Engine
 from tidecell.engine.explain import explain, explain_service
 from tidecell.engine.validation import validate
 from tidecell.messages import inputs
-from tidecell.messages.actions import Action, Stop
-from tidecell.messages.events import Event, Gauge, Notice, StayBegan
-from tidecell.messages.reasons import Explanation, Reason, RefusedError
+from tidecell.messages.actions import Action
+from tidecell.messages.events import Event, Gauge, Notice
+from tidecell.messages.reasons import Explanation, Reason
 from tidecell.messages.records import Changes, Learned, Snapshot, WorkloadRecord
 from tidecell.messages.services import EventRecord, ServiceRecord
 from tidecell.messages.signals import NodeReading, NodeSignals
@@ -34,11 +35,10 @@ from tidecell.messages.status import (
     Waiter,
 )
 from tidecell.policies.headroom import Planner
-from tidecell.specs import Configuration, Service
+from tidecell.specs import Configuration
 
-# Playing the future through on a copy delays scheduling, so it is bounded.
+# Playing the future through on a copy delays scheduling, so a large cluster gets no estimate.
 _MAX_WORKLOADS_FORESEEN = 2_000
-_MAX_STEPS_FORESEEN = 2_000
 
 
 class Core:
@@ -81,7 +81,8 @@ class Core:
                 engine.started(message.attempt, message.address)
             case inputs.Apply():
                 if message.configuration or message.deployments or message.events:
-                    self._rebuild(message)
+                    self._engine, self._calendar = rebuild(engine, self._calendar, message)
+                    self._reconfigured = True
                 else:
                     engine.submit(message.submissions)
             case inputs.Probed():
@@ -219,7 +220,8 @@ class Core:
         found = engine.workload(workload)
         explanation = explain(engine, found)
         if not found.replicas and len(engine.cluster.workloads) <= _MAX_WORKLOADS_FORESEEN:
-            explanation.estimated_start = self._foresee_start(workload, engine.journal.now)
+            now = engine.journal.now
+            explanation.estimated_start = foresee_start(self._copy(now), workload, now)
         return explanation
 
     def reason(self, workload: int, now: float) -> Reason:
@@ -238,7 +240,7 @@ class Core:
         copy = self._copy(now)
         copy.decide(now)
         copy.accept(message, now)
-        return copy, copy._play(now)
+        return copy, play(copy, now)
 
     def nodes(self) -> list[NodeStatus]:
         return status.node_statuses(self._engine.cluster)
@@ -323,93 +325,3 @@ class Core:
         copy._engine.cluster.fences.copy_from(self._engine.cluster, copy._engine)
         copy._engine.health.recall_squeezes(self._engine.cluster)
         return copy
-
-    def _foresee_start(self, workload: int, now: float) -> float | None:
-        """When it starts if nothing arrives, and every job runs until its time limit."""
-        copy = self._copy(now)
-        for action in copy.pending_actions():
-            if isinstance(action, Stop) and action.grace:
-                copy.accept(inputs.Exited(action.attempt, inputs.Cause.STOPPED, None), now)
-        time: float | None = now
-        for _ in range(_MAX_STEPS_FORESEEN):
-            if time is None:
-                break
-            for event in copy._play(time):
-                if isinstance(event, StayBegan) and event.workload == workload:
-                    return time
-            time = copy.next_timer()
-        return None
-
-    def _play(self, now: float) -> list[Event]:
-        events: list[Event] = []
-        while True:
-            actions, more = self.decide(now)
-            events += more
-            stops = [action for action in actions if isinstance(action, Stop)]
-            if not stops:
-                return events
-            for stop in stops:
-                self.accept(inputs.Exited(stop.attempt, inputs.Cause.STOPPED, None), now)
-
-    def _rebuild(self, message: inputs.Apply) -> None:
-        """Make the change on new books, which replace the old only if all of it is taken."""
-        old, configuration = self._engine, message.configuration or self.configuration
-        old.health.review()
-        snapshot = replace(self.snapshot(), configuration=configuration)
-        kept = {tenant.name for tenant in configuration.tenants}
-        for tenant in self.configuration.tenants:
-            if tenant.name not in kept:
-                _refuse_if_busy(tenant.name, snapshot, kept)
-                usage = snapshot.learned.usage
-                usage[:] = [each for each in usage if not _is_under(each.tenant, tenant.name, kept)]
-        outdated = forget_outdated(snapshot.conditions, self.configuration, configuration)
-        new = Engine(snapshot, old.journal.now)
-        new.journal.actions += outdated
-        if old.cluster.fences.in_force:
-            new.cluster.fences.enforce(new)
-        new.cluster.fences.copy_from(old.cluster, new)
-        new.health.recall_squeezes(old.cluster)
-        known = cautions_of(old.cluster)
-        for caution in cautions_of(new.cluster):
-            if caution not in known:
-                new.journal.notice(caution, alert=True)
-        calendar = Calendar(snapshot.calendar, self._calendar.epoch)
-        calendar.changed, calendar.short = self._calendar.changed, self._calendar.short
-        for deployment in message.deployments:
-            before = old.cluster.fleets.get(deployment.id)
-            fleet = deployments.deploy(new, deployment)
-            if not before or _reserved(before.service) != _reserved(fleet.service):
-                calendar.check_reserve(new, fleet)
-        for event in message.events:
-            calendar.add(new, event)
-        altered = [each.document for each in message.deployments if each.id in old.cluster.fleets]
-        at_fault = altered[0] if altered and configuration == self.configuration else None
-        calendar.check_bookings(new, (at_fault.kind, at_fault.name) if at_fault else None)
-        new.submit(message.submissions)
-        journal, workloads = new.journal, new.cluster.workloads
-        journal.actions[:0], journal.events[:0] = old.journal.actions, old.journal.events
-        # Seats may have moved to other cells with no event, so all that runs is written anew.
-        changed = [w for w in workloads.values() if w.replicas]
-        changed += [workloads.get(w.id, w) for w in old.journal.changed]
-        journal.changed |= dict.fromkeys(changed)
-        journal.fleets |= {f: None for f in old.journal.fleets if f.record.finished_at is not None}
-        self._engine, self._calendar, self._reconfigured = new, calendar, True
-
-
-def _reserved(service: Service) -> object:
-    return service.reserve, service.resources, service.selector
-
-
-def _is_under(name: str, deleted: str, kept: set[str]) -> bool:
-    """Whether a tenant is the deleted one, or exists only as a name beneath it."""
-    return name == deleted or (name.startswith(f"{deleted}/") and name not in kept)
-
-
-def _refuse_if_busy(tenant: str, snapshot: Snapshot, kept: set[str]) -> None:
-    jobs = (record.job for record in snapshot.workloads if not record.member)
-    work = (*(record.document for record in snapshot.services), *jobs)
-    if busy := [each for each in work if _is_under(each.tenant, tenant, kept)]:
-        message = (
-            f"tenant {tenant} still has work: {len(busy):,} unfinished, such as {busy[0].name}"
-        )
-        raise RefusedError(Reason("in_use", message, {"jobs": len(busy)}), ("Tenant", tenant))

@@ -1,4 +1,4 @@
-"""How replicas leave and workloads end. Only failure uses up retries."""
+"""Taking replicas out of the books, and stopping, shrinking or ending their workloads."""
 
 from bisect import bisect_left
 from collections.abc import Sequence
@@ -12,17 +12,9 @@ from tidecell.engine.shapes import P3, Role
 from tidecell.engine.waiting import Waiting
 from tidecell.engine.workloads import MAX_BOUNCES, Replica, Workload
 from tidecell.messages.actions import Stop
-from tidecell.messages.events import StayChanged, StayEnded
-from tidecell.messages.inputs import Cause
+from tidecell.messages.events import StayChanged
 from tidecell.messages.reasons import Reason
 from tidecell.messages.states import FINAL_STATE, Outcome, Phase
-from tidecell.specs.quantities import format_size
-
-_LOSSES = {
-    Cause.NODE_FAULT: "could not be launched",
-    Cause.REFUSED: "could not be bound",
-    Cause.OUT_OF_MEMORY: "was killed as memory ran out",
-}
 
 
 class Departures:
@@ -143,7 +135,7 @@ class Departures:
                 fleet.leaving[workload] = fleet.members.pop(workload)
                 fleet.ended.append(workload)
                 self._agenda.fleets[fleet] = None
-            self._finish_if_gone(workload)
+            self.finish_if_gone(workload)
 
     def remove(self, victim: Victim, reason: Reason) -> None:
         """Stop or shrink someone for no claimant's sake, unless it has already gone."""
@@ -156,35 +148,6 @@ class Departures:
             self.release(victim.replicas[0])
             self.dismiss(victim.replicas[0], Outcome.SHRUNK, workload.record.job.grace)
             self.shrunk(workload, victim.replicas, reason)
-
-    def exited(self, replica: Replica, cause: Cause, code: int | None) -> None:
-        workload = replica.workload
-        del self._cluster.attempts[replica.attempt]
-        succeeded = cause is Cause.EXITED and code == 0
-        if replica.outcome:
-            self._left(replica, succeeded, code)
-            return
-        outcome = Outcome.FAILED if cause in (Cause.EXITED, Cause.OVER_MEMORY) else Outcome.LOST
-        outcome = Outcome.SUCCEEDED if succeeded else outcome
-        if cause is Cause.REMOVED and workload.record.guest:
-            outcome = Outcome.CANCELLED
-        event = StayEnded(self._journal.now, workload.public_id, replica.attempt, outcome, code)
-        self._journal.events.append(event)
-        if outcome is Outcome.LOST:
-            what = _LOSSES.get(cause, "was lost")
-            who = "it" if workload.fleet else f"replica {replica.index}"
-            message = f"{who} {what} on {replica.node.name}"
-            facts: dict[str, int | float | str] = {"node": replica.node.name}
-            never_ran = cause in (Cause.NODE_FAULT, Cause.REFUSED)
-            self.lose(replica, Reason(cause.value, message, facts), never_ran)
-            return
-        self.release(replica)
-        if workload.record.guest:
-            self._guest_left(replica, outcome, code)
-        elif succeeded:
-            self._succeeded(replica)
-        else:
-            self._failed(replica, cause, code)
 
     def lose(
         self, replica: Replica, reason: Reason, resumable: bool = False, kill: bool = False
@@ -233,78 +196,22 @@ class Departures:
                 self._journal.events.append(StayChanged(now, workload.id, replica.attempt, True))
         self._journal.tell(workload, "unseated", reason)
 
-    def _guest_left(self, replica: Replica, outcome: Outcome, code: int | None) -> None:
-        """The rest go on: whether a gang can do without it is for its own controller to say."""
-        workload, record = replica.workload, replica.workload.record
-        record.done += ((replica.role.name, replica.index),)
-        if outcome is Outcome.FAILED:
-            record.failures, record.exit_code = record.failures + 1, code
-        if workload.replicas:
-            self._waiting.set_state(workload)
-        elif record.failures:
-            message = f"a pod exited with code {record.exit_code}"
-            facts: dict[str, int | float | str] = {"exit_code": record.exit_code or 0}
-            self.end(workload, Outcome.FAILED, Reason("failed", message, facts))
-        elif outcome is Outcome.CANCELLED:
-            self.end(workload, outcome, Reason("removed", "its pod was deleted"))
-        else:
-            record.exit_code = 0
-            self.end(workload, outcome)
-
-    def _succeeded(self, replica: Replica) -> None:
-        workload, role = replica.workload, replica.role
-        record = workload.record
-        running = [r for r in workload.replicas if r.launched_at is not None]
-        if not running or (role.leader and not any(r.role is role for r in running)):
-            record.exit_code = 0
-            self.end(workload, Outcome.SUCCEEDED)
-        else:
-            record.done += ((role.name, replica.index),)
-            self._waiting.set_state(workload)
-
-    def _failed(self, replica: Replica, cause: Cause, code: int | None) -> None:
-        workload = replica.workload
-        record = workload.record
-        record.failures += 1
-        who = f"{replica.role.name} replica {replica.index}" if workload.shape.most > 1 else "it"
-        message = f"{who} exited with code {code}"
-        if cause is Cause.OVER_MEMORY:
-            booked = replica.demand.amounts[1]
-            why = f"it used more than its {format_size(booked)}" if booked else "it had booked none"
-            message = f"{who} was killed for memory: {why}"
-        facts: dict[str, int | float | str] = {"failures": record.failures, "exit_code": code or 0}
-        if record.failures > record.job.retries:
-            record.exit_code = code
-            self.end(workload, Outcome.FAILED, Reason("failed", message, facts))
-        else:
-            message += f"; retry {record.failures} of {record.job.retries}"
-            self.stop(
-                workload, Outcome.FAILED, Reason("retry", message, facts), [replica], resumable=True
-            )
-
-    def _left(self, replica: Replica, succeeded: bool, code: int | None) -> None:
-        workload, outcome = replica.workload, replica.outcome
-        assert outcome
-        self.forget_leaver(replica)
-        # It finished its work just before it was told to stop, so it must not run again.
-        finished = succeeded and outcome is Outcome.PREEMPTED and workload.shape.most == 1
-        finished &= not workload.fleet
-        outcome = Outcome.SUCCEEDED if finished else outcome
-        event = StayEnded(self._journal.now, workload.public_id, replica.attempt, outcome, code)
-        self._journal.events.append(event)
-        record = workload.record
-        if finished and record.outcome in (None, Outcome.PREEMPTED):
-            record.exit_code, record.outcome = 0, None
-            self.end(workload, Outcome.SUCCEEDED)
-        elif record.outcome:
-            self._finish_if_gone(workload)
-        else:
-            if replica.phase is Phase.QUARANTINED:
-                if workload.replicas:
-                    self.offer_growth(workload)
-                else:
-                    self._waiting.enqueue(workload)
-            self._waiting.set_state(workload)
+    def finish_if_gone(self, first: Workload) -> None:
+        # A list, not recursion, since a chain of dependencies can be long.
+        ending = [first]
+        for workload in ending:
+            record = workload.record
+            assert record.outcome
+            if workload.leaving:
+                self._waiting.set_state(workload)
+                continue
+            record.finished_at = self._journal.now
+            self._waiting.set_state(workload, FINAL_STATE[record.outcome])
+            self._waiting.unregister(workload)
+            self._journal.tell(workload, "finished", record.reason, record.outcome)
+            for dependent in self._waiting.dependents.pop(workload.id, ()):
+                if not dependent.record.outcome and not self._unblock(dependent, workload):
+                    ending.append(dependent)
 
     def _halt(self, workload: Workload, outcome: Outcome, grace: float | None) -> None:
         record, queue = workload.record, workload.queue
@@ -330,23 +237,6 @@ class Departures:
         self._waiting.dequeue(workload)
         queue.growing.pop(workload, None)
         self._agenda.launches.pop(workload, None)
-
-    def _finish_if_gone(self, first: Workload) -> None:
-        # A list, not recursion, since a chain of dependencies can be long.
-        ending = [first]
-        for workload in ending:
-            record = workload.record
-            assert record.outcome
-            if workload.leaving:
-                self._waiting.set_state(workload)
-                continue
-            record.finished_at = self._journal.now
-            self._waiting.set_state(workload, FINAL_STATE[record.outcome])
-            self._waiting.unregister(workload)
-            self._journal.tell(workload, "finished", record.reason, record.outcome)
-            for dependent in self._waiting.dependents.pop(workload.id, ()):
-                if not dependent.record.outcome and not self._unblock(dependent, workload):
-                    ending.append(dependent)
 
     def _unblock(self, dependent: Workload, finished: Workload) -> bool:
         record = dependent.record

@@ -7,6 +7,7 @@ from tidecell.engine.agenda import Agenda
 from tidecell.engine.cluster import Cluster
 from tidecell.engine.damage import reassess, recharge
 from tidecell.engine.departures import Departures
+from tidecell.engine.exits import Exits
 from tidecell.engine.harm import victims_among
 from tidecell.engine.journal import Journal
 from tidecell.engine.nodes import Node
@@ -40,6 +41,7 @@ class Health:
         self._waiting = waiting
         self._departures = departures
         self._staffing = staffing
+        self._exits = Exits(cluster, journal, waiting, departures)
         self.draining: dict[Node, None] = {}
         self.squeezed_stocks: dict[Stock, None] = {}
         self._reported: dict[Stock, Counter[Tenant]] = {}  # With the shortfalls before that.
@@ -167,7 +169,7 @@ class Health:
 
     def exited(self, replica: Replica, cause: Cause, code: int | None) -> None:
         node = replica.node
-        self._departures.exited(replica, cause, code)
+        self._exits.exited(replica, cause, code)
         if replica.phase is Phase.QUARANTINED:
             del node.quarantined[replica]
             message = f"{replica.workload} has exited, so the quarantine on {node.name} is over"
@@ -258,17 +260,16 @@ class Health:
                 self._departures.lose(replica, reason)
 
     def _lose_work(self, node: Node, reason: Reason) -> None:
-        departures = self._departures
         cards = mask_of(node.model.card_of[gpu] for gpu in node.condition.broken_gpus)
         for replica in list(node.replicas()):
             hit = node.condition.is_dead or cards & mask_of(replica.cards)
             if hit and replica in replica.workload.replicas:
-                departures.lose(replica, reason, kill=True)
+                self._departures.lose(replica, reason, kill=True)
         if node.condition.is_dead:
             # A dead node confirms nothing.
             for replica in [*node.leaving, *node.quarantined]:
                 node.quarantined.pop(replica, None)
-                departures.exited(replica, Cause.LOST, None)
+                self._exits.exited(replica, Cause.LOST, None)
 
 
 def _may_move(workload: Workload) -> bool:

@@ -1,0 +1,43 @@
+"""Playing the future through on a copy of the core, with victims that exit at once."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+from tidecell.messages.actions import Stop
+from tidecell.messages.events import Event, StayBegan
+from tidecell.messages.inputs import Cause, Exited
+
+if TYPE_CHECKING:
+    from tidecell.control.core import Core
+
+_MAX_STEPS = 2_000  # Scheduling waits meanwhile.
+
+
+def play(copy: Core, now: float) -> list[Event]:
+    """Decide until nobody more is stopped."""
+    events: list[Event] = []
+    while True:
+        actions, more = copy.decide(now)
+        events += more
+        stops = [action for action in actions if isinstance(action, Stop)]
+        if not stops:
+            return events
+        for stop in stops:
+            copy.accept(Exited(stop.attempt, Cause.STOPPED, None), now)
+
+
+def foresee_start(copy: Core, workload: int, now: float) -> float | None:
+    """When it starts if nothing arrives, and every job runs until its time limit."""
+    for action in copy.pending_actions():
+        if isinstance(action, Stop) and action.grace:
+            copy.accept(Exited(action.attempt, Cause.STOPPED, None), now)
+    time: float | None = now
+    for _ in range(_MAX_STEPS):
+        if time is None:
+            break
+        for event in play(copy, time):
+            if isinstance(event, StayBegan) and event.workload == workload:
+                return time
+        time = copy.next_timer()
+    return None
