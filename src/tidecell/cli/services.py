@@ -65,7 +65,7 @@ def review(
         return
     from pydantic import TypeAdapter
 
-    from tidecell.ledger.serving import Review
+    from tidecell.ledger.reviews import Review
     from tidecell.reports.pages import render_review
 
     reviews = TypeAdapter(list[Review]).validate_python(answer["items"])

@@ -7,7 +7,7 @@ from typing import Any
 
 from tidecell.ledger import Eviction, Usage
 from tidecell.ledger.figures import Totals
-from tidecell.ledger.serving import Review, span_shown
+from tidecell.ledger.reviews import Review, span_shown
 from tidecell.messages.events import Gauge
 from tidecell.specs.quantities import plural
 

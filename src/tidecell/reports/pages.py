@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from jinja2 import Environment, PackageLoader, StrictUndefined
 from plotly.offline import get_plotlyjs
 
-from tidecell.ledger.serving import Review
+from tidecell.ledger.reviews import Review
 from tidecell.reports.charts import Figure, review_chart
 from tidecell.specs.quantities import format_seconds, plural
 

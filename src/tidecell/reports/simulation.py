@@ -5,7 +5,7 @@ from math import ceil
 
 from tidecell.ledger import Ledger, usage_over_time
 from tidecell.ledger.figures import JobFigures, Summary, totals_by
-from tidecell.ledger.serving import Review
+from tidecell.ledger.reviews import Review
 from tidecell.reports.charts import eviction_chart, serving_chart, usage_charts, wait_chart
 from tidecell.reports.pages import render, review_charts
 

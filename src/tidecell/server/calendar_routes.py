@@ -8,7 +8,7 @@ from fastapi import APIRouter, Depends, Query
 
 from tidecell.control import Core
 from tidecell.ledger.books import eviction_in
-from tidecell.ledger.serving import Review, review, span_shown
+from tidecell.ledger.reviews import Review, review, span_shown
 from tidecell.messages import inputs
 from tidecell.messages.access import User
 from tidecell.messages.reasons import Reason, RefusedError

@@ -4,7 +4,7 @@ from typing import Annotated, Literal
 
 from pydantic import BaseModel, Field
 
-from tidecell.ledger.serving import Review
+from tidecell.ledger.reviews import Review
 from tidecell.messages.reasons import Reason
 from tidecell.messages.status import MemberStatus, Proposal
 from tidecell.server.models import RequestBody

@@ -7,7 +7,8 @@ from operator import attrgetter
 from tidecell.ledger import JobEntry, Ledger
 from tidecell.ledger.figures import JobFigures, Summary, totals_by, totals_of
 from tidecell.ledger.meter import Meter
-from tidecell.ledger.serving import Review, serving_totals
+from tidecell.ledger.reviews import Review
+from tidecell.ledger.serving import serving_totals
 from tidecell.messages.states import Outcome
 from tidecell.sim.traces import Arrival
 from tidecell.specs import Configuration

@@ -5,7 +5,7 @@ from math import inf
 
 from tidecell.control import Core
 from tidecell.ledger import Ledger
-from tidecell.ledger.serving import Review, review, span_shown
+from tidecell.ledger.reviews import Review, review, span_shown
 from tidecell.messages import inputs
 from tidecell.messages.reasons import RefusedError
 from tidecell.messages.status import Step
