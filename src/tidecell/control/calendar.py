@@ -60,7 +60,7 @@ class Calendar:
             if (old.services, _stated(old.event)) == (services, _stated(event)):
                 replicas = replicas or old.approved
         self._store(record)
-        if replicas and any(self.steps(engine, record, now)):
+        if replicas and self._is_ahead(engine, record):
             self.approve(engine, event.name, replicas)
         elif old and old.approved and not replicas:
             message = f"event {event.name} asks for other replicas, so it is no longer approved"
@@ -79,7 +79,7 @@ class Calendar:
     def approve(self, engine: Engine, name: str, replicas: dict[str, int]) -> None:
         record = replace(self.named(name), approved=replicas)
         event, fleets = record.event, _fleets(engine)
-        if not any(self.steps(engine, record, engine.journal.now)):
+        if not self._is_ahead(engine, record):
             raise _refusal(event, "over", "it is over, or its services are gone")
         for service, count in replicas.items():
             if not (fleet := fleets.get(record.services[service])):
@@ -117,11 +117,6 @@ class Calendar:
                 if changed:
                     raise RefusedError(reason, changed)
                 engine.journal.notice(reason, alert=True)
-
-    def steps(self, engine: Engine, record: EventRecord, since: float) -> Iterator[Step]:
-        """The first occurrence that is not over by `since`, for each service that still exists."""
-        for _, steps in self._plans(engine, record, since):
-            yield from islice(steps, 1)
 
     def propose(
         self, engine: Engine, name: str, history: Callable[[int, float, float], Sequence[Gauge]]
@@ -206,6 +201,12 @@ class Calendar:
             if reason := rollouts.begin(fleet.record, service):
                 reason.message += f", for event {event.name}"
                 engine.journal.tell_of(fleet, "rollout", reason)
+
+    def _is_ahead(self, engine: Engine, record: EventRecord) -> bool:
+        """Whether an occurrence is not over yet, for some service that still exists."""
+        return any(
+            next(steps, None) for _, steps in self._plans(engine, record, engine.journal.now)
+        )
 
     def _store(self, record: EventRecord) -> None:
         self.records[record.event.name] = record

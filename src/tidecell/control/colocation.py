@@ -11,7 +11,7 @@ from tidecell.engine.shapes import WHOLE
 from tidecell.engine.workloads import Workload
 from tidecell.messages.actions import Throttle
 from tidecell.messages.inputs import Sampled, SetHealth
-from tidecell.messages.reasons import Reason
+from tidecell.messages.reasons import Facts, Reason
 from tidecell.messages.signals import Baseline, NodeSignals
 from tidecell.policies.interference import Detector, Figures, Finding, Situation
 from tidecell.policies.restraint import Means, Step, is_busy
@@ -232,5 +232,5 @@ def _shown(name: str, value: float) -> str:
     return f"{value:.2f}" if name in ("cpi", "cache_misses") else f"{value:.0%}"
 
 
-def _facts(figures: Figures) -> dict[str, int | float | str]:
+def _facts(figures: Figures) -> Facts:
     return {name: float(f"{value:.4g}") for name, value in figures.items()}

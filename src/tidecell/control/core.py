@@ -34,7 +34,6 @@ from tidecell.messages.status import (
     TenantStatus,
     Waiter,
 )
-from tidecell.policies.headroom import Planner
 from tidecell.specs import Configuration
 
 # Playing the future through on a copy delays scheduling, so a large cluster gets no estimate.
@@ -110,10 +109,7 @@ class Core:
             case inputs.Fetched():
                 engine.fetched(message)
             case inputs.Trained():
-                watch = self._steering.watch(
-                    deployments.fleet_of(engine, message.service).record.id
-                )
-                watch.scaler.planner = Planner(message.state)
+                self._steering.train(deployments.fleet_of(engine, message.service), message.state)
             case inputs.Scale():
                 deployments.scale(engine, message)
             case inputs.DeleteService():

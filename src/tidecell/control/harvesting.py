@@ -6,7 +6,7 @@ from tidecell.engine.engine import Engine
 from tidecell.engine.nodes import Node
 from tidecell.engine.shapes import WHOLE
 from tidecell.engine.workloads import Replica, Workload
-from tidecell.messages.reasons import Reason
+from tidecell.messages.reasons import Facts, Reason
 from tidecell.messages.signals import NodeSignals
 from tidecell.policies.restraint import cpu_quota
 from tidecell.policies.slack import WINDOW, Trend
@@ -44,7 +44,7 @@ def lend(engine: Engine, node: Node, watch: NodeWatch, measured: Measured, allow
                 f"services on {node.name} can now spare {format_resource(name, offered)}, "
                 f"and {format_resource(name, owed)} was lent"
             )
-            facts: dict[str, int | float | str] = {"resource": name, "node": node.name}
+            facts: Facts = {"resource": name, "node": node.name}
             engine.neighbours.call_back_harvest(node, resource, Reason("harvest", message, facts))
 
 

@@ -7,7 +7,7 @@ from tidecell.engine.admission import never_serves
 from tidecell.engine.bookings import Booking, fit, moments_of
 from tidecell.engine.engine import Engine
 from tidecell.engine.fleet import Fleet
-from tidecell.messages.reasons import Reason, RefusedError
+from tidecell.messages.reasons import Facts, Reason, RefusedError
 from tidecell.specs.quantities import plural
 
 
@@ -63,5 +63,5 @@ def check_fit(
                 f"{own[0][1].title} needs {seats}, and is {short:,} short beside "
                 f"{' and '.join([*rivals, 'the work that cannot be stopped'])}"
             )
-            facts: dict[str, int | float | str] = {"short": short, "time": moment.time}
+            facts: Facts = {"short": short, "time": moment.time}
             raise RefusedError(Reason("booking_shortfall", message, facts), subject)

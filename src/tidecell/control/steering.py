@@ -11,6 +11,7 @@ from tidecell.messages.forecasts import ForecastState
 from tidecell.messages.inputs import ReplicaSample, Sampled
 from tidecell.messages.reasons import Reason
 from tidecell.policies import rollouts
+from tidecell.policies.headroom import Planner
 from tidecell.policies.scaling import PERIOD, Autoscaler, Standing
 from tidecell.specs.quantities import plural
 
@@ -48,6 +49,9 @@ class Steering:
         if service not in self.watches:
             self.watches[service] = Watch(Autoscaler())
         return self.watches[service]
+
+    def train(self, fleet: Fleet, state: ForecastState) -> None:
+        self.watch(fleet.record.id).scaler.planner = Planner(state)
 
     def forecasts(self) -> dict[int, ForecastState]:
         planners = ((id_, watch.scaler.planner) for id_, watch in self.watches.items())

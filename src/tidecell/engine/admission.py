@@ -13,7 +13,7 @@ from tidecell.engine.shapes import PRIORITIES, shape_of
 from tidecell.engine.tenants import Tenant
 from tidecell.engine.workloads import Workload, least_usage
 from tidecell.messages.inputs import Submission
-from tidecell.messages.reasons import QueueFullError, Reason, RefusedError
+from tidecell.messages.reasons import Facts, QueueFullError, Reason, RefusedError
 from tidecell.messages.records import WorkloadRecord
 from tidecell.specs import Job, Service
 from tidecell.specs.base import DEFAULT_POOL
@@ -213,7 +213,7 @@ def _check_queues(cluster: Cluster, workloads: list[Workload]) -> None:
         stated = tenant.spec.max_queued if tenant.spec else None
         most = cluster.settings.max_queued if stated is None else stated
         if tenant.waiting + count > most:
-            facts: dict[str, int | float | str] = {"tenant": tenant.name, "max_queued": most}
+            facts: Facts = {"tenant": tenant.name, "max_queued": most}
             message = f"the queue of {tenant} holds at most {most:,} jobs"
             if count > most:
                 raise RefusedError(Reason("too_many_jobs", f"{message}, not {count:,}", facts))

@@ -8,13 +8,14 @@ from tidecell.engine.departures import Departures
 from tidecell.engine.harm import Victim
 from tidecell.engine.journal import Journal
 from tidecell.engine.nodes import Node
+from tidecell.engine.occupancy import room_with
 from tidecell.engine.plan import Plan
 from tidecell.engine.shapes import P3, WHOLE
 from tidecell.engine.waiting import Waiting
 from tidecell.engine.workloads import Replica, Workload
 from tidecell.messages.actions import Launch
 from tidecell.messages.events import StayBegan, StayChanged
-from tidecell.messages.reasons import Reason
+from tidecell.messages.reasons import Facts, Reason
 from tidecell.messages.states import Outcome, Phase
 from tidecell.specs.quantities import format_resource
 
@@ -262,18 +263,14 @@ def _has_room_now(node: Node, workload: Workload) -> bool:
     for replica in node.replicas():
         if replica.phase is Phase.PLACED and replica.workload is not workload:
             room = room.give(replica.demand, replica.cards)
-    for replica in node.leaving:
-        if not room.can_take(replica.demand, replica.cards):
-            return False
-        room = room.take(replica.demand, replica.cards)
-    return True
+    return room_with(room, node.leaving) is not None
 
 
 def _reason(cause: str, claimant: Workload, plan: Plan) -> Reason:
     demands = [replica.demand for replica in plan.placed if replica.workload is claimant]
     gpu, cpu = sum(d.gpu for d in demands), sum(d.amounts[0] for d in demands)
     needs = format_resource("gpu", gpu) if gpu else format_resource("cpu", cpu)
-    facts: dict[str, int | float | str] = {
+    facts: Facts = {
         "claimant": claimant.public_id,
         "claimant_name": claimant.record.job.name,
         "claimant_tenant": claimant.record.job.tenant,

@@ -2,7 +2,7 @@
 
 from tidecell.engine.cluster import Cluster
 from tidecell.engine.shapes import WHOLE
-from tidecell.messages.reasons import Reason
+from tidecell.messages.reasons import Facts, Reason
 from tidecell.specs.errors import suggest
 from tidecell.specs.quantities import format_resource
 
@@ -21,6 +21,6 @@ def cautions_of(cluster: Cluster) -> list[Reason]:
                 f"jobs may use {format_resource('gpu', most)} of pool {name}, and tenants own "
                 f"{format_resource('gpu', promised)}, so a job may wait beside its own free cells"
             )
-            facts: dict[str, int | float | str] = {"pool": name, "short": (promised - most) / WHOLE}
+            facts: Facts = {"pool": name, "short": (promised - most) / WHOLE}
             found.append(Reason("ceiling_below_guarantees", message, facts))
     return found

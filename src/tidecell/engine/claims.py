@@ -274,6 +274,25 @@ class Claim:
         return False
 
 
+def try_minimum(
+    cluster: Cluster, workload: Workload, now: float
+) -> tuple[bool, Capped | Booking | None]:
+    """Whether it would start now, and any limit or booking that stops it. Nothing is changed."""
+    borrows = workload.may_borrow and cluster.settings.lending
+    ways = [True] if workload.queue.chain and not (borrows and workload.shuns_seats) else []
+    if borrows:
+        ways.append(False)
+    obstacle: Capped | Booking | None = None
+    for seats in ways:
+        claim = Claim(cluster, workload, workload.shape.minimum, Plan(now), seats)
+        made = claim.make()
+        claim.plan.roll_back()
+        if made:
+            return True, None
+        obstacle = obstacle or claim.capped or claim.booking
+    return False, obstacle
+
+
 def _is_fixed(spot: Spot) -> bool:
     return not isinstance(spot.space, Cell) or spot.space.fixed
 

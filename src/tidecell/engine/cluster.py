@@ -18,7 +18,7 @@ from tidecell.engine.shapes import WHOLE
 from tidecell.engine.tenants import Tenant
 from tidecell.engine.traffic import Traffic
 from tidecell.engine.workloads import Replica, Workload
-from tidecell.messages.reasons import Reason, RefusedError
+from tidecell.messages.reasons import Facts, Reason, RefusedError
 from tidecell.messages.records import Conditions
 from tidecell.specs import Configuration
 from tidecell.specs.errors import suggest
@@ -153,7 +153,7 @@ class Cluster:
                         f"tenant {tenant}: its limit of {format_resource(name, most)} is below "
                         f"its guarantee of {format_resource(name, owned[name])}"
                     )
-                    facts: dict[str, int | float | str] = {"limit": most, "owned": owned[name]}
+                    facts: Facts = {"limit": most, "owned": owned[name]}
                     reason = Reason("limit_below_guarantee", message, facts | {"resource": name})
                     raise RefusedError(reason, ("Tenant", tenant.name))
             tenant.cap = Cap(f"the limit of {tenant}", tenant, amounts)

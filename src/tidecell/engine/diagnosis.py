@@ -4,9 +4,8 @@ from dataclasses import replace
 
 from tidecell.engine.admission import never_fits
 from tidecell.engine.blockers import MAX_NAMED, blockers_among, blockers_of, names_of
-from tidecell.engine.bookings import Booking
 from tidecell.engine.budgets import holding_up
-from tidecell.engine.claims import Claim
+from tidecell.engine.claims import try_minimum
 from tidecell.engine.engine import Engine
 from tidecell.engine.eviction import choose_victims
 from tidecell.engine.holds import foresee
@@ -24,7 +23,7 @@ from tidecell.engine.shapes import P3, WHOLE
 from tidecell.engine.sieve import Sieve
 from tidecell.engine.status import state_of
 from tidecell.engine.workloads import Workload, least_usage
-from tidecell.messages.reasons import Explanation, Reason
+from tidecell.messages.reasons import Explanation, Facts, Reason
 from tidecell.specs.quantities import format_resource, format_seconds, plural
 
 
@@ -57,12 +56,12 @@ class Diagnosis:
 
     def _diagnose(self, plan: Plan) -> Explanation:
         workload, cluster = self._workload, self._cluster
-        made, obstacle = self._try()
+        made, obstacle = try_minimum(cluster, workload, self._now)
         if isinstance(obstacle, Capped):
             return self._capped(obstacle)
         if obstacle:
             message = f"it could not be stopped, and its seats are booked for {obstacle.title}"
-            facts: dict[str, int | float | str] = {
+            facts: Facts = {
                 "service": obstacle.service,
                 "replicas": obstacle.replicas,
             }
@@ -98,7 +97,7 @@ class Diagnosis:
         held = sum(hold.demand.gpu for holder in holders for hold in holder.holds)
         for hold in [hold for holder in holders for hold in holder.holds]:
             plan.lift_hold(hold)
-        if holders and self._try()[0]:
+        if holders and try_minimum(cluster, workload, self._now)[0]:
             message = (
                 f"the cells that it could use are held for {names_of(holders)}, ahead in the queue"
             )
@@ -146,23 +145,10 @@ class Diagnosis:
         seated = Workload(replace(record, job=job), self._workload.shape, self._workload.queue)
         return never_fits(self._cluster, seated) is not None
 
-    def _try(self) -> tuple[bool, Capped | Booking | None]:
-        workload = self._workload
-        obstacle: Capped | Booking | None = None
-        seated = bool(workload.queue.chain) and not (self._borrows and workload.shuns_seats)
-        for seats in [True] * seated + [False] * self._borrows:
-            claim = Claim(self._cluster, workload, workload.shape.minimum, Plan(self._now), seats)
-            made = claim.make()
-            claim.plan.roll_back()
-            if made:
-                return True, None
-            obstacle = obstacle or claim.capped or claim.booking
-        return False, obstacle
-
     def _fits_unpaused(self) -> bool:
         self._cluster.paused = False
         try:
-            return self._try()[0]
+            return try_minimum(self._cluster, self._workload, self._now)[0]
         finally:
             self._cluster.paused = True
 

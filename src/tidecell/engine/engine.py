@@ -22,7 +22,7 @@ from tidecell.engine.windows import trim
 from tidecell.engine.workloads import Replica, Workload
 from tidecell.messages.actions import Action, Fetch
 from tidecell.messages.inputs import Cause, Fetched, Submission
-from tidecell.messages.reasons import Reason, RefusedError
+from tidecell.messages.reasons import Facts, Reason, RefusedError
 from tidecell.messages.records import Snapshot
 from tidecell.messages.states import Outcome, Phase
 from tidecell.specs.quantities import format_seconds
@@ -114,7 +114,7 @@ class Engine:
         caches, node = self.cluster.caches, self.cluster.nodes.get(result.node)
         if node and (node, result.dataset) in caches.fetching:
             del caches.fetching[node, result.dataset]
-            facts: dict[str, int | float | str] = {"node": node.name, "dataset": result.dataset}
+            facts: Facts = {"node": node.name, "dataset": result.dataset}
             if result.succeeded:
                 caches.fill(node, result.dataset)
                 self.journal.notice(

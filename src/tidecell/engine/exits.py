@@ -7,7 +7,7 @@ from tidecell.engine.waiting import Waiting
 from tidecell.engine.workloads import Replica
 from tidecell.messages.events import StayEnded
 from tidecell.messages.inputs import Cause
-from tidecell.messages.reasons import Reason
+from tidecell.messages.reasons import Facts, Reason
 from tidecell.messages.states import Outcome, Phase
 from tidecell.specs.quantities import format_size
 
@@ -48,7 +48,7 @@ class Exits:
             what = _LOSSES.get(cause, "was lost")
             who = "it" if workload.fleet else f"replica {replica.index}"
             message = f"{who} {what} on {replica.node.name}"
-            facts: dict[str, int | float | str] = {"node": replica.node.name}
+            facts: Facts = {"node": replica.node.name}
             never_ran = cause in (Cause.NODE_FAULT, Cause.REFUSED)
             self._departures.lose(replica, Reason(cause.value, message, facts), resumable=never_ran)
             return
@@ -70,7 +70,7 @@ class Exits:
             self._waiting.set_state(workload)
         elif record.failures:
             message = f"a pod exited with code {record.exit_code}"
-            facts: dict[str, int | float | str] = {"exit_code": record.exit_code or 0}
+            facts: Facts = {"exit_code": record.exit_code or 0}
             self._departures.end(workload, Outcome.FAILED, Reason("failed", message, facts))
         elif outcome is Outcome.CANCELLED:
             self._departures.end(workload, outcome, Reason("removed", "its pod was deleted"))
@@ -99,7 +99,7 @@ class Exits:
             booked = replica.demand.amounts[1]
             why = f"it used more than its {format_size(booked)}" if booked else "it had booked none"
             message = f"{who} was killed for memory: {why}"
-        facts: dict[str, int | float | str] = {"failures": record.failures, "exit_code": code or 0}
+        facts: Facts = {"failures": record.failures, "exit_code": code or 0}
         if record.failures > record.job.retries:
             record.exit_code = code
             self._departures.end(workload, Outcome.FAILED, Reason("failed", message, facts))

@@ -6,7 +6,7 @@ from tidecell.engine.diagnosis import Diagnosis
 from tidecell.engine.engine import Engine
 from tidecell.engine.fleet import Fleet
 from tidecell.engine.workloads import Workload
-from tidecell.messages.reasons import Explanation, Reason
+from tidecell.messages.reasons import Explanation, Facts, Reason
 from tidecell.messages.states import Phase
 from tidecell.specs.quantities import plural
 
@@ -21,7 +21,7 @@ def explain(engine: Engine, workload: Workload, remedy: bool = True) -> Explanat
 
 def explain_service(engine: Engine, fleet: Fleet) -> Explanation:
     record, total = fleet.record, fleet.census()[0]
-    facts: dict[str, int | float | str] = {"wanted": record.wanted, "ready": total.ready}
+    facts: Facts = {"wanted": record.wanted, "ready": total.ready}
     message = f"it has {total.ready:,} of {plural(record.wanted, 'replica')} ready"
     message += f", with {total.loans:,} on loan" if total.loans else ""
     if fleet.service.adopt and not fleet.service.deployment and total.placed > total.ready:

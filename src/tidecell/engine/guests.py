@@ -22,7 +22,7 @@ if TYPE_CHECKING:
 
 
 def welcome(engine: Engine, message: Welcome) -> None:
-    cluster, settings = engine.cluster, engine.cluster.settings
+    cluster = engine.cluster
     _check_pods(message)
     if message.node and message.job.within:
         # It is too late to ask for a level.
@@ -34,7 +34,7 @@ def welcome(engine: Engine, message: Welcome) -> None:
         workload = _member(engine, message, message.service)
     running = _as_it_runs(engine, workload, message) if message.node else None
     workload.record.submitted_at = min(message.since, engine.journal.now)
-    workload.age = age_of(workload, settings.eviction_credit, settings.deadline_credit)
+    workload.age = age_of(workload, cluster.settings)
     workload.queue.observe(workload.shape)
     engine.waiting.register(workload)
     engine.journal.tell(workload, "submitted")
@@ -106,10 +106,7 @@ def _left_on(node: Node, workload: Workload) -> Room | None:
             room = room.give(replica.demand, replica.cards)
         else:
             running[replica] = None
-    for replica in node.leaving:
-        if not room.can_take(replica.demand, replica.cards):
-            return None
-        room = room.take(replica.demand, replica.cards)
-    if node.clashes(workload, running):
+    left = occupancy.room_with(room, node.leaving)
+    if left is None or node.clashes(workload, running):
         return None
-    return harvest.room_for(workload, node, room).blocking(node.unusable_cards())
+    return harvest.room_for(workload, node, left).blocking(node.unusable_cards())

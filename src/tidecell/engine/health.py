@@ -20,7 +20,7 @@ from tidecell.engine.tenants import Tenant
 from tidecell.engine.waiting import Waiting
 from tidecell.engine.workloads import Replica, Workload
 from tidecell.messages.inputs import Cause, NodeReport, SetHealth
-from tidecell.messages.reasons import Reason, RefusedError
+from tidecell.messages.reasons import Facts, Reason, RefusedError
 from tidecell.messages.states import Outcome, Phase
 from tidecell.specs.quantities import format_seconds, plural
 
@@ -96,7 +96,7 @@ class Health:
     def _share(self, node: Node) -> None:
         """Leave outsiders what they use. Replicas that have yet to launch give way."""
         before, was_overdrawn = node.outside, node.overdrawn
-        facts: dict[str, int | float | str] = {"node": node.name}
+        facts: Facts = {"node": node.name}
         for replica in reversed([r for r in node.replicas() if r.phase is Phase.PLACED]):
             if not outsiders.fit(node):
                 message = f"others have taken its place on {node.name}"
@@ -180,7 +180,7 @@ class Health:
             if failures >= self._cluster.settings.max_launch_failures:
                 node.condition.cordoned = True
                 message = f"{node.name} failed {failures} launches in a row, so it is cordoned"
-                facts: dict[str, int | float | str] = {"node": node.name, "failures": failures}
+                facts: Facts = {"node": node.name, "failures": failures}
                 self._changed(node, Reason("launch_failures", message, facts), alert=True)
 
     def quarantine(self, replica: Replica) -> None:
@@ -251,7 +251,7 @@ class Health:
         for tenant, short in shortfalls(self._cluster, stock).items():
             if short > before.get(tenant, 0):
                 message = f"the guarantee of {tenant} is {plural(short, 'GPU')} short"
-                facts: dict[str, int | float | str] = {"tenant": tenant.name, "gpu": short}
+                facts: Facts = {"tenant": tenant.name, "gpu": short}
                 self._journal.notice(Reason("guarantee_short", message, facts), alert=True)
 
     def _withdraw(self, placed: list[Replica], reason: Reason) -> None:

@@ -1,9 +1,11 @@
 """Saying, with numbers, why a shape does not fit some rooms (rule 13)."""
 
+from collections.abc import Callable
+
 from tidecell.engine.placement import Offer, Search, demands_on, holds_together
 from tidecell.engine.rooms import CLOSED, Demand, Room
 from tidecell.engine.shapes import WHOLE, Request, Role, Shape
-from tidecell.messages.reasons import Reason
+from tidecell.messages.reasons import Facts, Reason
 from tidecell.specs.quantities import format_resource, plural
 
 _WORDS = {"gpu": "GPUs", "cpu": "CPUs", "gpu_memory": "GPU memory"}
@@ -38,6 +40,15 @@ def misfit(shape: Shape, offers: list[Offer], where: str, noun: str, bare: bool)
     return Reason(code, message, {"replicas": role.fewest, "largest": role.fewest - short})
 
 
+def largest_below(bound: int, works: Callable[[int], bool]) -> int:
+    """By bisection, the largest positive number under `bound` that works; else 0."""
+    low, high = 0, bound
+    while high - low > 1:
+        middle = (low + high) // 2
+        low, high = (middle, high) if works(middle) else (low, middle)
+    return low
+
+
 def _replicas(shape: Shape, role: Role) -> str:
     noun = f"{role.name} replica" if len(shape.roles) > 1 else "replica"
     each = f" of {format_resource('gpu', role.request.gpu)}" if role.request.gpu else ""
@@ -50,20 +61,16 @@ def _count(room: Room, request: Request) -> int:
 
 
 def _most_together(shape: Shape, rooms: list[Room]) -> int:
-    low, high = 0, len(shape.minimum)
-    while high - low > 1:
-        middle = (low + high) // 2
-        wanted = shape.minimum[:middle]
-        if any(holds_together(room, shape, demands_on(room.kind.model, wanted)) for room in rooms):
-            low = middle
-        else:
-            high = middle
-    return low
+    def fit(count: int) -> bool:
+        wanted = shape.minimum[:count]
+        return any(holds_together(r, shape, demands_on(r.kind.model, wanted)) for r in rooms)
+
+    return largest_below(len(shape.minimum), fit)
 
 
 def _one_replica(
     request: Request, rooms: list[Room], where: str, noun: str, bare: bool
-) -> tuple[str, dict[str, int | float | str]]:
+) -> tuple[str, Facts]:
     """The first need that no room meets, among those that meet the needs before it."""
     if request.models:
         known = sorted({room.kind.model.gpu_model for room in rooms} - {""})
@@ -110,9 +117,9 @@ def _need_and_free(room: Room, request: Request, name: str, need: int | None) ->
 
 def _lack(
     name: str, wants: int, has: int, met: list[str], where: str, noun: str, bare: bool
-) -> tuple[str, dict[str, int | float | str]]:
+) -> tuple[str, Facts]:
     scale = WHOLE if name in ("gpu", "cpu") else 1
-    facts: dict[str, int | float | str] = {
+    facts: Facts = {
         "resource": name,
         "needs": wants / scale,
         "largest": has / scale,

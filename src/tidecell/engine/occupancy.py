@@ -1,9 +1,10 @@
 """Counting a replica in and out of every book that it appears in."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 from tidecell.engine.commons import Cell, Hold
 from tidecell.engine.nodes import Node
+from tidecell.engine.rooms import Room
 from tidecell.engine.workloads import Replica, Workload
 from tidecell.messages.states import Phase
 
@@ -39,14 +40,22 @@ def reseat(replica: Replica, cell: Cell | None, now: float) -> None:
 def fit(replicas: Sequence[Replica], node: Node, launched_only: bool = False) -> bool:
     """Whether those of one workload's replicas that belong on the node could be put there."""
     room, others = node.room.blocking(0), node.seats | node.loans
-    for other in [r for r in others if r.phase is Phase.PLACED] if launched_only else ():
-        room = room.give(other.demand, other.cards)
-        del others[other]
-    for replica in (replica for replica in replicas if replica.node is node):
-        if not room.can_take(replica.demand, replica.cards):
-            return False
-        room = room.take(replica.demand, replica.cards)
+    if launched_only:
+        for other in [r for r in others if r.phase is Phase.PLACED]:
+            room = room.give(other.demand, other.cards)
+            del others[other]
+    if room_with(room, (replica for replica in replicas if replica.node is node)) is None:
+        return False
     return not node.clashes(replicas[0].workload, others)
+
+
+def room_with(room: Room, replicas: Iterable[Replica]) -> Room | None:
+    """What is left once they are on their own cards, or None if they do not fit."""
+    for replica in replicas:
+        if not room.can_take(replica.demand, replica.cards):
+            return None
+        room = room.take(replica.demand, replica.cards)
+    return room
 
 
 def is_releasable(cell: Cell) -> bool:

@@ -4,12 +4,12 @@ from collections.abc import Callable, Iterator
 from dataclasses import replace
 from typing import Any
 
-from tidecell.engine.claims import Claim
+from tidecell.engine.claims import try_minimum
 from tidecell.engine.cluster import Cluster
-from tidecell.engine.plan import Plan
+from tidecell.engine.misfits import largest_below
 from tidecell.engine.shapes import PRIORITIES, WHOLE, shape_of
 from tidecell.engine.workloads import Workload
-from tidecell.messages.reasons import Reason
+from tidecell.messages.reasons import Facts, Reason
 from tidecell.specs import Job
 from tidecell.specs.quantities import Range, format_size, thousandths
 
@@ -22,19 +22,12 @@ def smallest_change(cluster: Cluster, workload: Workload, now: float) -> Reason 
             replace(workload.record, job=job), shape_of(job, workload.online), workload.queue
         )
         variant.fences = workload.fences
-        borrows = variant.may_borrow and cluster.settings.lending
-        for seats in [True] * bool(variant.queue.chain) + [False] * borrows:
-            claim = Claim(cluster, variant, variant.shape.minimum, Plan(now), seats)
-            made = claim.make()
-            claim.plan.roll_back()
-            if made:
-                return True
-        return False
+        return try_minimum(cluster, variant, now)[0]
 
     for field, value, job in _changes(workload, starts):
         if starts(job):
             how = f"without {field}" if value is None else f"with {field}: {value}"
-            facts: dict[str, int | float | str] = {"field": field, "value": str(value or "")}
+            facts: Facts = {"field": field, "value": str(value or "")}
             return Reason("change", f"{how} it would start now", facts)
     return None
 
@@ -62,19 +55,19 @@ def _changes(workload: Workload, starts: Callable[[Job], bool]) -> Iterator[_Cha
     if resources.gpu_model:
         yield "gpu_model", None, using(gpu_model="")
     low, high = job.replicas
-    if fewest := _largest(low, lambda n: starts(having(replicas=Range(n, high)))):
+    if fewest := largest_below(low, lambda n: starts(having(replicas=Range(n, high)))):
         yield "replicas", Range(fewest, high), having(replicas=Range(fewest, high))
     if resources.cpu and (
-        cpu := _largest(int(resources.cpu + 0.999), lambda n: starts(using(cpu=n)))
+        cpu := largest_below(int(resources.cpu + 0.999), lambda n: starts(using(cpu=n)))
     ):
         yield "cpu", cpu, using(cpu=cpu)
     gibibytes = -(-(resources.memory or 0) // 2**30)
-    if memory := _largest(gibibytes, lambda n: starts(using(memory=n * 2**30))):
+    if memory := largest_below(gibibytes, lambda n: starts(using(memory=n * 2**30))):
         yield "memory", format_size(memory * 2**30), using(memory=memory * 2**30)
-    if gpus := _largest(int(resources.gpu), lambda n: starts(using(gpu=n))):
+    if gpus := largest_below(int(resources.gpu), lambda n: starts(using(gpu=n))):
         yield "gpu", gpus, using(gpu=gpus)
     if resources.gpu < 1 and (
-        share := _largest(thousandths(resources.gpu), lambda n: starts(using(gpu=n / WHOLE)))
+        share := largest_below(thousandths(resources.gpu), lambda n: starts(using(gpu=n / WHOLE)))
     ):
         yield "gpu", share / WHOLE, using(gpu=share / WHOLE)
     names = list(PRIORITIES)
@@ -82,12 +75,3 @@ def _changes(workload: Workload, starts: Callable[[Job], bool]) -> Iterator[_Cha
         yield "priority", priority, having(priority=priority)
     if not workload.may_borrow and job.borrow:
         yield "priority", "P2", having(priority="P2")
-
-
-def _largest(below: int, works: Callable[[int], bool]) -> int:
-    """The largest number from 1 up to `below`, less one, that works; else 0."""
-    low, high = 0, below
-    while high - low > 1:
-        middle = (low + high) // 2
-        low, high = (middle, high) if works(middle) else (low, middle)
-    return low

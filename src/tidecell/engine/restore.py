@@ -11,6 +11,7 @@ from tidecell.engine.cluster import Cluster
 from tidecell.engine.commons import Commons
 from tidecell.engine.fleet import Fleet
 from tidecell.engine.mix import Mix
+from tidecell.engine.nodes import Node
 from tidecell.engine.plan import Plan
 from tidecell.engine.shapes import P1, shape_of, shared_request
 from tidecell.engine.traffic import Traffic
@@ -18,7 +19,15 @@ from tidecell.engine.waiting import age_of
 from tidecell.engine.workloads import Replica, Workload
 from tidecell.messages.events import StayChanged
 from tidecell.messages.reasons import Reason, RefusedError
-from tidecell.messages.records import Learned, ReplicaRecord, Seat, Snapshot, WorkloadRecord
+from tidecell.messages.records import (
+    Learned,
+    NodeCondition,
+    ReplicaRecord,
+    Seat,
+    Snapshot,
+    WorkloadRecord,
+)
+from tidecell.messages.services import ServiceRecord
 from tidecell.messages.states import Phase
 
 if TYPE_CHECKING:
@@ -29,56 +38,73 @@ def restore(engine: Engine, snapshot: Snapshot) -> None:
     """Raises RefusedError if the configuration takes away something that work is using."""
     cluster, now = engine.cluster, engine.journal.now
     for service in snapshot.services:
-        if service.pool not in cluster.pools:
-            raise _in_use("Pool", service.pool, f"service {service.document.key}")
-        for name in {name for each in service.revisions for name in each.service.datasets}:
-            if name not in cluster.caches.specs:
-                raise _in_use("Dataset", name, f"service {service.document.key}")
-        fleet = Fleet(service.copy(), cluster.queue(service.document.tenant, service.pool))
-        cluster.fleets[service.id] = fleet
-        engine.agenda.fleets[fleet] = None
+        _add_fleet(engine, service)
     cluster.traffic = Traffic(snapshot.learned.traffic, cluster.settings.heavy_traffic)
+    # Before the replicas, since loans may need the harvest to fit.
     for name, stored_condition in snapshot.conditions.nodes.items():
         if name in cluster.nodes and any(stored_condition.harvest):
             harvest.grant(cluster.nodes[name], stored_condition.harvest)
             engine.agenda.harvests[cluster.nodes[name]] = None
     seats: dict[Replica, Seat | None] = {}
     for record in sorted(snapshot.workloads, key=lambda record: record.id):
-        workload = _workload(cluster, record)
-        engine.waiting.register(workload)
-        for stored in record.replicas:
-            replica = _replica(cluster, workload, stored)
-            if stored.attempt:
-                cluster.attempts[stored.attempt] = replica
-            if stored.phase is Phase.STOPPING:
-                engine.departures.await_exit(replica)
-            elif stored.phase is Phase.QUARANTINED:
-                replica.node.quarantined[replica] = workload.leaving[replica] = None
-            elif replica.node.room.can_take(replica.demand, replica.cards):
-                occupancy.occupy(replica, now)
-                seats[replica] = stored.seat
-            else:
-                raise _in_use("Nodes", stored.node, _title(record))
-    _seat_again(cluster, seats, now)
+        _add_workload(engine, record, seats)
+    _seat_again(seats, now)
     _recall(cluster, snapshot.learned)
     for node in cluster.nodes.values():
         if condition := snapshot.conditions.nodes.get(node.name):
-            # A broken GPU may since have been taken out of the machine.
-            present = tuple(gpu for gpu in condition.broken_gpus if gpu in node.model.card_of)
-            outside = tuple(gpu for gpu in condition.outside_gpus if gpu in node.model.card_of)
-            node.condition = replace(condition, broken_gpus=present, outside_gpus=outside)
-            if condition.outside:
-                outsiders.settle(node)
+            _set_condition(node, condition)
         if node.unusable():
             engine.health.apply(node)
     for workload in list(cluster.workloads.values()):
         _resume(engine, workload, seats)
-    for stock in {node.stock for pool in cluster.pools.values() for node in pool.shared}:
-        engine.health.squeezed_stocks[stock] = None
+    engine.health.squeezed_stocks |= {n.stock: None for n in cluster.nodes.values() if n.outside}
+
+
+def _add_fleet(engine: Engine, service: ServiceRecord) -> None:
+    cluster = engine.cluster
+    if service.pool not in cluster.pools:
+        raise _in_use("Pool", service.pool, f"service {service.document.key}")
+    for name in {name for each in service.revisions for name in each.service.datasets}:
+        if name not in cluster.caches.specs:
+            raise _in_use("Dataset", name, f"service {service.document.key}")
+    fleet = Fleet(service.copy(), cluster.queue(service.document.tenant, service.pool))
+    cluster.fleets[service.id] = fleet
+    engine.agenda.fleets[fleet] = None
+
+
+def _add_workload(
+    engine: Engine, record: WorkloadRecord, seats: dict[Replica, Seat | None]
+) -> None:
+    """Its replicas are all loans for now. The seats that they had are added to `seats`."""
+    cluster, now = engine.cluster, engine.journal.now
+    workload = _workload(cluster, record)
+    engine.waiting.register(workload)
+    for stored in record.replicas:
+        replica = _replica(cluster, workload, stored)
+        if stored.attempt:
+            cluster.attempts[stored.attempt] = replica
+        if stored.phase is Phase.STOPPING:
+            engine.departures.await_exit(replica)
+        elif stored.phase is Phase.QUARANTINED:
+            replica.node.quarantined[replica] = workload.leaving[replica] = None
+        elif replica.node.room.can_take(replica.demand, replica.cards):
+            occupancy.occupy(replica, now)
+            seats[replica] = stored.seat
+        else:
+            raise _in_use("Nodes", stored.node, _title(record))
+
+
+def _set_condition(node: Node, condition: NodeCondition) -> None:
+    # A broken GPU may since have been taken out of the machine.
+    present = tuple(gpu for gpu in condition.broken_gpus if gpu in node.model.card_of)
+    outside = tuple(gpu for gpu in condition.outside_gpus if gpu in node.model.card_of)
+    node.condition = replace(condition, broken_gpus=present, outside_gpus=outside)
+    if condition.outside:
+        outsiders.settle(node)
 
 
 def _workload(cluster: Cluster, record: WorkloadRecord) -> Workload:
-    job, settings = record.job, cluster.settings
+    job = record.job
     if record.pool not in cluster.pools:
         raise _in_use("Pool", record.pool, _title(record))
     for name in job.datasets:
@@ -90,7 +116,7 @@ def _workload(cluster: Cluster, record: WorkloadRecord) -> Workload:
     fleet = cluster.fleets[member.service] if member else None
     workload = Workload(own, shape_of(job, record.online), queue, fleet)
     workload.heavy = cluster.traffic.heavy_in(job)
-    workload.age = age_of(workload, settings.eviction_credit, settings.deadline_credit)
+    workload.age = age_of(workload, cluster.settings)
     return workload
 
 
@@ -108,7 +134,7 @@ def _replica(cluster: Cluster, workload: Workload, stored: ReplicaRecord) -> Rep
     return replica
 
 
-def _seat_again(cluster: Cluster, seats: dict[Replica, Seat | None], now: float) -> None:
+def _seat_again(seats: dict[Replica, Seat | None], now: float) -> None:
     """Where a guarantee has shrunk, the highest priority and then the oldest keep their seats."""
     seated = dict.fromkeys(replica.workload for replica, seat in seats.items() if seat)
     ordered = sorted(seated, key=lambda workload: (workload.priority, workload.age, workload.id))

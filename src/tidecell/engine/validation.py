@@ -9,6 +9,7 @@ from tidecell.engine.commons import Cell, Commons, Hold
 from tidecell.engine.fleet import Fleet
 from tidecell.engine.index import Index, Occupants
 from tidecell.engine.nodes import Node, Pool
+from tidecell.engine.occupancy import room_with
 from tidecell.engine.rooms import CLOSED, Cards, Demand, Room, mask_of
 from tidecell.engine.shapes import WHOLE
 from tidecell.engine.stock import Stock
@@ -127,21 +128,13 @@ def _check_node(node: Node, replicas: list[Replica]) -> None:
     # What is leaving may have run on a harvest that has since been taken back.
     most = node.room.kind.capacity[:2] if node.has_harvested or node.pool.online else (0, 0)
     _expect(
-        _fits(harvest.shifted(node.room.kind.empty, *most), alive),
+        room_with(harvest.shifted(node.room.kind.empty, *most), alive),
         f"{node.name} runs more than it has",
     )
     masks = [cell.kind.mask << cell.offset for cell in node.cells]
     _expect(sum(masks) == node.taken == _union(masks), f"cells overlap on {node.name}")
     damaged = node.room.blocked & node.model.whole.mask
     _expect(not damaged & ~node.taken, f"damage on {node.name} is charged to nobody")
-
-
-def _fits(room: Room, replicas: list[Replica]) -> bool:
-    for replica in replicas:
-        if not room.can_take(replica.demand, replica.cards):
-            return False
-        room = room.take(replica.demand, replica.cards)
-    return True
 
 
 def _check_room(

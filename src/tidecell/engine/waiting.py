@@ -7,8 +7,9 @@ from tidecell.engine.journal import Journal
 from tidecell.engine.queues import Queue
 from tidecell.engine.shapes import P0, P2
 from tidecell.engine.workloads import Workload
-from tidecell.messages.reasons import Reason
+from tidecell.messages.reasons import Facts, Reason
 from tidecell.messages.states import Phase, State
+from tidecell.specs import Settings
 from tidecell.specs.quantities import format_seconds
 
 
@@ -52,7 +53,7 @@ class Waiting:
         workload.queue.pool.online -= workload.online
 
     def enqueue(self, workload: Workload) -> None:
-        record, settings = workload.record, self._cluster.settings
+        record = workload.record
         if record.after or record.outcome or (workload.leaving and workload.is_stuck):
             return
         if self._cluster.holding_back(workload):
@@ -61,7 +62,7 @@ class Waiting:
         if workload.priority == P0 and not workload.fleet:
             self._urgent[workload] = None
         workload.queue.remove(workload)
-        workload.age = age_of(workload, settings.eviction_credit, settings.deadline_credit)
+        workload.age = age_of(workload, self._cluster.settings)
         workload.heavy = self._cluster.traffic.heavy_in(record.job)
         workload.queue.add_waiting(workload)
         self._agenda.wake(workload.queue)
@@ -75,7 +76,7 @@ class Waiting:
             waits = workload.line and not workload.replicas
             if waits and record.alerted_for != record.waiting_since:
                 record.alerted_for, self._journal.changed[workload] = record.waiting_since, None
-                facts: dict[str, int | float | str] = {
+                facts: Facts = {
                     "job": workload.id,
                     "tenant": record.job.tenant,
                 }
@@ -154,14 +155,14 @@ class Waiting:
             tenant.waiting += step
 
 
-def age_of(workload: Workload, eviction_credit: float, deadline_credit: float) -> float:
+def age_of(workload: Workload, settings: Settings) -> float:
     """The time from which it counts as having waited. A nearer deadline is more credit."""
     record = workload.record
     # A replica is as old as its service, or any job would take the seat of one that crashed.
     since = workload.fleet.record.submitted_at if workload.fleet else record.submitted_at
-    age = since - record.evictions * eviction_credit
-    if record.job.deadline is not None and deadline_credit:
-        age -= deadline_credit**2 / (deadline_credit + record.job.deadline)
+    age = since - record.evictions * settings.eviction_credit
+    if record.job.deadline is not None and (credit := settings.deadline_credit):
+        age -= credit**2 / (credit + record.job.deadline)
     return age
 
 

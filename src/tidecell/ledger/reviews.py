@@ -7,7 +7,7 @@ from math import ceil
 from tidecell.ledger.books import Eviction
 from tidecell.ledger.serving import ServiceTotals, durations, replicas_needed, serving_totals
 from tidecell.messages.events import Gauge
-from tidecell.messages.reasons import Reason
+from tidecell.messages.reasons import Facts, Reason
 from tidecell.messages.status import Step
 from tidecell.specs.quantities import format_seconds, plural
 
@@ -58,7 +58,7 @@ def _verdicts(step: Step, during: list[Gauge], totals: ServiceTotals) -> Iterato
     planned = booked or foreseen
     peak = f"the load peaked at {top.load:,.0f}, which needs {plural(need, 'replica')}"
     plan = f"{planned:,} were {'booked' if booked else 'forecast, with nothing approved'}"
-    facts: dict[str, int | float | str] = {"needed": need, "planned": planned}
+    facts: Facts = {"needed": need, "planned": planned}
     lost = f" {totals.unserved:.2%} of the load was unserved." if totals.unserved else ""
     found = []
     if need > planned:

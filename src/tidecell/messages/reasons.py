@@ -4,6 +4,8 @@ from dataclasses import dataclass, field
 
 from tidecell.specs import InputError
 
+Facts = dict[str, int | float | str]
+
 
 @dataclass(slots=True)
 class Reason:
@@ -11,7 +13,7 @@ class Reason:
 
     code: str
     message: str
-    facts: dict[str, int | float | str] = field(default_factory=dict)
+    facts: Facts = field(default_factory=dict)
 
 
 @dataclass(slots=True)

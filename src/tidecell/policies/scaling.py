@@ -8,7 +8,7 @@ from statistics import fmean, median
 
 from tidecell.messages.forecasts import ForecastState
 from tidecell.messages.inputs import Sampled
-from tidecell.messages.reasons import Reason
+from tidecell.messages.reasons import Facts, Reason
 from tidecell.policies.headroom import Planner, Terms
 from tidecell.policies.strain import Strain, without_hot_replica
 from tidecell.specs import Service
@@ -97,7 +97,7 @@ class Autoscaler:
             "steady": "its metrics have only just come",
         }[wish.code]
         message += f", which calls for {wish.replicas:,}" if wish.replicas > high else ""
-        facts: dict[str, int | float | str] = {"load": wish.load, "needs": wish.replicas}
+        facts: Facts = {"load": wish.load, "needs": wish.replicas}
         return min(high, max(low, wish.replicas)), Reason(wish.code, message, facts)
 
     def silent_from(self) -> float:
