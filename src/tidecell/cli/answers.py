@@ -12,10 +12,13 @@ def print_why(why: Data, verb: str = "is") -> None:
     state, message = why["state"], why["reason"]["message"]
     heading = {"succeeded": "has succeeded", "failed": "has failed", "cancelled": "was cancelled"}
     stands = heading.get(state, f"{verb} {state}")
-    if message.startswith(f"it {stands}") or "wanted" in why["reason"]["facts"]:
+    is_service = "wanted" in why["reason"]["facts"]
+    if is_service or message.startswith(f"it {stands}"):
         say(f"{title(why)}{message.removeprefix('it')}.")
+    elif message == f"it {state}":
+        say(f"{title(why)} {stands}.")
     else:
-        say(f"{title(why)} {stands}{'' if message == f'it {state}' else f': {message}'}.")
+        say(f"{title(why)} {stands}: {message}.")
     if why["blockers"]:
         say("In the way:")
         rows = [(title(b), b["priority"], _gpus(b["gpus"])) for b in why["blockers"]]

@@ -31,8 +31,9 @@ _TIMES = (
     "start_timeout",
 )
 _SIZES = ("memory", "memory_used", "memory_harvested", "memory_available", "outside_memory")
-_SHARES = ("cpu_pressure", "memory_pressure", "io_pressure", "busy", "memory_busy")
-_NODE_SIGNALS = ("cpu_model", *_SHARES[:3], "memory_available", "network", "disk")
+_PRESSURES = ("cpu_pressure", "memory_pressure", "io_pressure")
+_SHARES = (*_PRESSURES, "busy", "memory_busy")
+_NODE_SIGNALS = ("cpu_model", *_PRESSURES, "memory_available", "network", "disk")
 _LONGEST_STORY = 50
 
 

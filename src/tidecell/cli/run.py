@@ -101,10 +101,10 @@ def run(
 
         shell = [os.environ.get("SHELL", "/bin/sh")]
         raise typer.Exit(run_on_terminal(connect(state), command or shell, fields))
-    if interactive or not command:
-        raise InputError(
-            "-it goes with neither -d nor --dry-run" if interactive else "give a command, after --"
-        )
+    if interactive:
+        raise InputError("-it goes with neither -d nor --dry-run")
+    if not command:
+        raise InputError("give a command, after --")
     if dry_run:
         print_change(connect(state).dry_run(command, **fields))
     elif detach:
@@ -115,6 +115,8 @@ def run(
 
 
 class _Attachment:
+    """Submits a job and follows it, as if it were this process's own child."""
+
     def __init__(self, state: Path | None) -> None:
         self._state = state
         self._client = connect(state)

@@ -65,7 +65,8 @@ class Client(Governing):
         `fields` are a job's, and its resources'. While the tenant's queue is full it calls
         `pause` with the seconds to wait, and tries again; raise there to give up.
         """
-        body = body_of(False, job=as_data(*self._uploaded([job_of(command, fields)])))
+        (job,) = self._uploaded([job_of(command, fields)])
+        body = body_of(job=as_data(job))
         receipt: Data = self._server.request("POST", "/jobs", body, pause)["documents"][0]
         return receipt
 
@@ -109,7 +110,7 @@ class Client(Governing):
 
     def dry_run(self, command: str | Sequence[str] | None = None, **fields: Any) -> Data:
         """What `submit` would start, move and stop, and why the job would wait."""
-        body = body_of(True, job=as_data(job_of(command, fields)))
+        body = body_of(dry_run=True, job=as_data(job_of(command, fields)))
         return self._server.request("POST", "/jobs", body)
 
     def apply(self, *paths: str | os.PathLike[str], dry_run: bool = False) -> Data:
@@ -118,7 +119,8 @@ class Client(Governing):
 
         documents = read_documents(map(Path, paths))
         try:
-            body = body_of(dry_run, documents=list(map(as_data, self._uploaded(documents.items))))
+            stated = [as_data(each) for each in self._uploaded(documents.items)]
+            body = body_of(dry_run=dry_run, documents=stated)
             return self._server.request("POST", "/apply", body)
         except InputError as error:
             raise documents.locate(error) from None
@@ -131,9 +133,9 @@ class Client(Governing):
                 raise InputError(f"{service['name']} is a {service['kind']}, not a {kind}")
             if not dry_run:
                 self._ask("DELETE", service["id"], under="services")
-            pauses = _pauses()
-            while not dry_run and self.services(service["id"]):
-                time.sleep(next(pauses))
+                pauses = _pauses()
+                while self.services(service["id"]):
+                    time.sleep(next(pauses))
             return _deletion(service["kind"], [service], dry_run)
         if kind == "QuotaRequest":
             found = self._on_request("GET" if dry_run else "DELETE", str(name))
@@ -213,9 +215,8 @@ class Client(Governing):
 
     def decisions(self, workload: Reference | None = None) -> list[Data]:
         """The story of one job or service, or every decision and notice."""
-        return list(
-            self._server.pages(f"{'' if workload is None else self._path_of(workload)}/decisions")
-        )
+        under = "" if workload is None else self._path_of(workload)
+        return list(self._server.pages(f"{under}/decisions"))
 
     def services(self, service: Reference | None = None) -> list[Data]:
         """All services and functions, or those of a name."""

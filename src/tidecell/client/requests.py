@@ -44,7 +44,7 @@ def job_of(command: Any, fields: dict[str, Any]) -> "Job":
         raise InputError(first_fault(error, data)[1]) from None
 
 
-def body_of(dry_run: bool, **documents: Any) -> bytes:
+def body_of(*, dry_run: bool = False, **documents: Any) -> bytes:
     """With the caller's environment, less Tidecell's own secrets."""
     environment = {k: v for k, v in os.environ.items() if k and k not in _SECRETS}
     return json.dumps(documents | {"environment": environment, "dry_run": dry_run}).encode()
@@ -78,9 +78,11 @@ def segment(name: str) -> str:
 def _as_mapping(resources: Any) -> dict[str, Any]:
     from tidecell.specs.jobs import size_named
 
-    if isinstance(resources, str) and not size_named(resources):
+    if not isinstance(resources, str):
+        return dict(resources)
+    if not (size := size_named(resources)):
         raise InputError(f"{quote(resources)} is not a size such as C4-8-100")
-    return dict(size_named(resources) or {} if isinstance(resources, str) else resources)
+    return dict(size)
 
 
 def _name_for(command: Any) -> str:

@@ -25,6 +25,8 @@ _OCCURRENCES_BOOKED = 60
 
 @dataclass(slots=True)
 class Floor:
+    """The fewest replicas that an event has a service keep."""
+
     replicas: int
     event: str
     start: float
@@ -47,16 +49,13 @@ class Calendar:
         if old and (old.event, old.services) == (event, services):
             return
         record = EventRecord(event, self.epoch + now, services)
-        replicas = (
-            {n: wish.replicas or 0 for n, wish in event.services.items()}
-            if event.approved
-            else None
-        )
+        replicas = None
+        if event.approved:
+            replicas = {name: wish.replicas or 0 for name, wish in event.services.items()}
         if old:
             record.loaded = old.loaded
-            record.applied_at = (
-                old.applied_at if old.event.start == event.start else record.applied_at
-            )
+            if old.event.start == event.start:
+                record.applied_at = old.applied_at
             if (old.services, _stated(old.event)) == (services, _stated(event)):
                 replicas = replicas or old.approved
         self._store(record)
@@ -132,8 +131,9 @@ class Calendar:
                     chosen = suggest_replicas(fleet.service, (step.start, step.end), own, past, now)
                 booked, basis = (record.approved or {}).get(step.service), chosen.basis
                 if booked:
-                    differs = chosen.replicas not in (None, booked) and not stated
-                    basis = "as approved" + f"; {chosen.replicas} would be suggested now" * differs
+                    basis = "as approved"
+                    if not stated and chosen.replicas not in (None, booked):
+                        basis += f"; {chosen.replicas} would be suggested now"
                 replicas = booked or chosen.replicas
                 found.append(Proposal(fleet.record.id, step, replicas, basis, chosen.replicas))
         return found
@@ -154,20 +154,22 @@ class Calendar:
         ]
 
     def refresh(self, engine: Engine) -> None:
+        """Bring bookings, floors and windows up to now. They then hold until `next_edge`."""
         now = engine.journal.now
         bookings = self._with_reserves(engine, self.records.values())
         edges = [time for booking in bookings for time in (booking.start, booking.end)]
         self.floors = {}
-        for record in list(self.records.values()):
-            for fleet, steps in self._plans(engine, record, now) if record.approved else ():
+        for record in [each for each in self.records.values() if each.approved]:
+            for fleet, steps in self._plans(engine, record, now):
                 for step in islice(steps, 1):
                     edges.append(step.load_at or inf)
-                    self._take(engine, fleet, record, step)
+                    self._follow(engine, fleet, record, step)
         opened = []
         for window in engine.cluster.configuration.windows.values():
             for unix in islice(window.starts(max(0.0, self.epoch + now - window.duration)), 3):
                 start = unix - self.epoch
-                opened += [window.name] * (start <= now < start + window.duration)
+                if start <= now < start + window.duration:
+                    opened.append(window.name)
                 edges += [start, start + window.duration]
         engine.book(bookings)
         self.check_bookings(engine)
@@ -176,25 +178,17 @@ class Calendar:
         for fleet in engine.cluster.fleets.values():
             engine.journal.stirred[fleet] = None
 
-    def _take(self, engine: Engine, fleet: Fleet, record: EventRecord, step: Step) -> None:
+    def _follow(self, engine: Engine, fleet: Fleet, record: EventRecord, step: Step) -> None:
         now, event = engine.journal.now, record.event
         assert record.approved
-        floor = Floor(
-            min(record.approved[step.service], fleet.service.most), event.name, step.start
-        )
-        if (
-            step.grow_at <= now
-            and floor.replicas > self.floors.get(fleet.record.id, _NONE).replicas
-        ):
-            self.floors[fleet.record.id] = floor
+        replicas = min(record.approved[step.service], fleet.service.most)
+        floor = self.floors.get(fleet.record.id)
+        if step.grow_at <= now and replicas > (floor.replicas if floor else 0):
+            self.floors[fleet.record.id] = Floor(replicas, event.name, step.start)
         loaded, version = self.records[event.name].loaded, event.services[step.service].version
+        is_due = step.load_at is not None and step.load_at <= now
         # Only once, or a later occurrence would undo whatever has been shipped since.
-        if (
-            version
-            and step.load_at is not None
-            and step.load_at <= now
-            and loaded.get(step.service) != version
-        ):
+        if version and is_due and loaded.get(step.service) != version:
             self._store(replace(record, loaded=loaded | {step.service: version}))
             fleet.record.loaded_version, engine.journal.fleets[fleet] = version, None
             service = rollouts.newest(fleet.record).service.model_copy(update={"version": version})
@@ -225,15 +219,13 @@ class Calendar:
 
     def _bookings_of(self, engine: Engine, records: Iterable[EventRecord]) -> Iterator[Booking]:
         for record in records:
-            approved = record.approved or {}
-            for fleet, steps in self._plans(engine, record, engine.journal.now) if approved else ():
+            if not (approved := record.approved):
+                continue
+            for fleet, steps in self._plans(engine, record, engine.journal.now):
                 for step in islice(steps, _OCCURRENCES_BOOKED):
                     title = f"event {record.event.name}"
                     replicas = min(approved[step.service], fleet.service.most)
                     yield Booking(fleet.record.id, replicas, title, step.grow_at, step.shrink_at)
-
-
-_NONE = Floor(0, "", 0.0)
 
 
 def _stated(event: Event) -> dict[str, int | None]:

@@ -8,7 +8,6 @@ from tidecell.engine.engine import Engine
 from tidecell.engine.fleet import Fleet
 from tidecell.engine.nodes import Node
 from tidecell.engine.shapes import WHOLE
-from tidecell.engine.workloads import Workload
 from tidecell.messages.actions import Throttle
 from tidecell.messages.inputs import Sampled, SetHealth
 from tidecell.messages.reasons import Facts, Reason
@@ -60,11 +59,9 @@ class Colocation:
         measured: Measured,
         samples: dict[int, Sampled],
     ) -> None:
-        watch, fleets, jobs = (
-            self.watches[node.name],
-            dict[Fleet, Measured](),
-            dict[int, Measured](),
-        )
+        watch = self.watches[node.name]
+        fleets: dict[Fleet, Measured] = {}
+        jobs: dict[int, Measured] = {}
         for replica, each in measured.items():
             workload, member = replica.workload, replica.workload.record.member
             if workload.fleet and member and member.was_ready:
@@ -95,10 +92,10 @@ class Colocation:
         else:
             calm = not any(detector.is_alarmed for detector in watch.detectors.values())
             for step in watch.restraint.relax(calm, uses):
-                _take(engine, node, step, Reason("calm", f"nothing on {node.name} shows harm", {}))
+                _carry_out(engine, node, step, Reason("calm", f"nothing on {node.name} shows harm"))
         hog = harvesting.memory_hog(engine, watch, signals, measured) if fleets else None
         if hog and hog[0].replicas and not engine.cluster.paused:
-            _take(engine, node, Step("move", hog[0].id), hog[1])
+            _carry_out(engine, node, Step("move", hog[0].id), hog[1])
 
     def _judge(
         self,
@@ -155,7 +152,7 @@ class Colocation:
         reason.facts |= {"service": fleet.record.id}
         if step.kind != "give_up":
             reason.facts |= {f"job_{name}": value for name, value in _facts(use).items()}
-            _take(engine, node, step, reason)
+            _carry_out(engine, node, step, reason)
             return
         # It may be that this is just how the service is now.
         self._baselines = {k: b for k, b in self._baselines.items() if k[0] != fleet.record.id}
@@ -163,8 +160,8 @@ class Colocation:
         engine.journal.notice(Reason("interference_unexplained", message, reason.facts), alert=True)
 
 
-def _take(engine: Engine, node: Node, step: Step, reason: Reason) -> None:
-    workload: Workload = engine.cluster.workloads[step.job]
+def _carry_out(engine: Engine, node: Node, step: Step, reason: Reason) -> None:
+    workload = engine.cluster.workloads[step.job]
     held = f"held to {step.quota:g} CPUs"
     what = {"move": f"moved off {node.name}", "lift": "no longer held back"}.get(step.kind, held)
     if step.kind in ("throttle", "restore"):
@@ -187,7 +184,8 @@ def _take(engine: Engine, node: Node, step: Step, reason: Reason) -> None:
 
 def _send_quotas(engine: Engine, node: Node, watch: NodeWatch) -> None:
     quotas = harvesting.quotas_of(engine, node, watch)
-    for job, curb in watch.restraint.curbs.items() if node.pool.spec.mode != "observe" else ():
+    curbs = {} if node.pool.spec.mode == "observe" else watch.restraint.curbs
+    for job, curb in curbs.items():
         here = [r.attempt for r in node.replicas() if r.workload.id == job and r.attempt]
         for attempt in here:
             each = curb.quota / len(here)
@@ -204,7 +202,10 @@ def _check_gpus(engine: Engine, node: Node, signals: NodeSignals) -> None:
         if each.fault and each.gpu not in node.condition.broken_gpus:
             engine.health.set_health(SetHealth(node.name, True, (each.gpu,)), each.fault)
         if each.outside_memory is not None and node.model.card_memory:
-            (outside.add if each.outside_memory > most else outside.discard)(each.gpu)
+            if each.outside_memory > most:
+                outside.add(each.gpu)
+            else:
+                outside.discard(each.gpu)
     # Where the platform counts them, it also knows of those that hold no memory yet.
     if "gpu" not in node.condition.outside:
         engine.health.leave_to_outsiders(node, tuple(sorted(outside)))

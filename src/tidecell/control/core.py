@@ -155,7 +155,7 @@ class Core:
         return result
 
     def alerts(self) -> list[Reason]:
-        """Those that inputs have raised since the last decision."""
+        """The alerts that inputs have raised since the last decision."""
         events = self._engine.journal.events
         return [event.reason for event in events if isinstance(event, Notice) and event.alert]
 
@@ -242,7 +242,7 @@ class Core:
         return status.node_statuses(self._engine.cluster)
 
     def gpus_on(self, node: str) -> dict[str, tuple[int, ...]]:
-        """Those of each attempt there."""
+        """The GPUs of each attempt on a node."""
         return {
             r.attempt: r.gpus() for r in self._engine.cluster.node(node).replicas() if r.attempt
         }
@@ -253,10 +253,11 @@ class Core:
         return watch.reading if watch else None
 
     def tenants(self, with_root: bool = False) -> list[TenantStatus]:
-        return status.tenant_statuses(self._engine.cluster)[not with_root :]
+        root, *others = status.tenant_statuses(self._engine.cluster)
+        return [root, *others] if with_root else others
 
     def layout(self) -> Iterator[tuple[NodeStatus, list[Occupant]]]:
-        """A node at a time, and the core may take inputs in between."""
+        """Who is on each node. The core may take inputs between one node and the next."""
         return status.layout(self._engine.cluster)
 
     def waiters(self, scope: str = "", most: int | None = None) -> list[Waiter]:
@@ -265,7 +266,7 @@ class Core:
         )
 
     def waiting_since(self) -> dict[str, list[float]]:
-        """For each priority, and in no order, which is far quicker."""
+        """When each waiting job began to wait, by priority. It is far quicker than `waiters`."""
         return status.waiting_since(self._engine.cluster)
 
     def cautions(self) -> list[Reason]:
@@ -310,13 +311,14 @@ class Core:
         validate(self._engine.cluster)
 
     def _at(self, now: float) -> Engine:
+        """The engine, with its time moved up to `now`."""
         journal = self._engine.journal
         if now > journal.now:
             journal.now = now
         return self._engine
 
     def _copy(self, now: float) -> "Core":
-        """Nobody tells it terms, so it keeps to those of now, and waits for none."""
+        """No back end tells a copy its fences, so it keeps the present ones and waits for none."""
         copy = Core(self.snapshot(), now, self._calendar.epoch)
         copy._engine.cluster.fences.copy_from(self._engine.cluster, copy._engine)
         copy._engine.health.recall_squeezes(self._engine.cluster)

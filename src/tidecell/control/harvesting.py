@@ -67,11 +67,8 @@ def memory_hog(
     engine: Engine, watch: NodeWatch, signals: NodeSignals, measured: Measured
 ) -> tuple[Workload, Reason] | None:
     """The job to move, if the node's memory is about to run out under a service."""
-    total, available, slope = (
-        signals.memory_total,
-        signals.memory_available,
-        watch.available.slope(),
-    )
+    total, available = signals.memory_total, signals.memory_available
+    slope = watch.available.slope()
     if not total or available is None or slope is None or available > _TIGHT * total:
         return None
     horizon = _SAMPLES_AHEAD * engine.cluster.settings.sample_every
@@ -106,4 +103,4 @@ def _lendable_part(replica: Replica) -> harvest.Amounts:
     fleet, (cpu, memory, *_) = replica.workload.fleet, replica.demand.amounts
     if not (fleet and fleet.service.harvest and replica.cell):
         return 0, 0
-    return 0 if fleet.service.whole_cores else cpu, memory
+    return (0 if fleet.service.whole_cores else cpu), memory

@@ -25,13 +25,15 @@ def _status(
     fleet: Fleet, workload: Workload, member: Member, quotas: Mapping[str, float]
 ) -> MemberStatus:
     replica = next(iter(workload.replicas or workload.leaving), None)
+    weight = 0.0
     if not replica:
         state = "waiting"
     elif workload.leaving:
         state = "draining"
+    elif member.ready:
+        state, weight = "ready", _strength(replica) * quotas.get(replica.attempt, 1.0)
     else:
-        state = "ready" if member.ready else "unanswering" if member.was_ready else "warming"
-    serves = replica and state == "ready"
+        state = "unanswering" if member.was_ready else "warming"
     return MemberStatus(
         replica=member.index,
         revision=member.revision,
@@ -42,7 +44,7 @@ def _status(
         gpus=list(replica.gpus()) if replica else [],
         on_loan=bool(workload.loans),
         address=replica.address if replica else None,
-        weight=_strength(replica) * quotas.get(replica.attempt, 1.0) if replica and serves else 0.0,
+        weight=weight,
     )
 
 

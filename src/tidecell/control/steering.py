@@ -159,10 +159,8 @@ class Steering:
             self._note(engine, fleet, Reason("no_metrics", "its metrics are missing"))
         wanted, why = record.size, record.reason
         if floor and floor.replicas > wanted:
-            wanted, why = (
-                floor.replicas,
-                Reason("event", f"for event {floor.event}", {"event": floor.event}),
-            )
+            wanted = floor.replicas
+            why = Reason("event", f"for event {floor.event}", {"event": floor.event})
         if wanted > record.wanted or (wanted < record.wanted and not engine.cluster.paused):
             record.wanted = wanted
             journal.tell_of(fleet, "scaled", why)
@@ -179,14 +177,13 @@ class Steering:
             record.short, journal.fleets[fleet] = short, None
             if short:
                 _tell_shortfall(engine, fleet, total)
-        counts = (gauge.wanted, gauge.booked, gauge.running, gauge.ready, gauge.load is None)
         # A gauge holds until the next, so a peak that is told late would be put in the wrong time.
         loads = (gauge.load or 0.0, (last and last.load) or 0.0)
         has_moved = min(loads) < _SIMILAR_LOAD * max(loads) and watch.peak is not None
         if (
             not last
             or has_moved
-            or counts != (last.wanted, last.booked, last.running, last.ready, last.load is None)
+            or _counts_of(gauge) != _counts_of(last)
             or (watch.peak is not None and journal.now >= last.time + PERIOD - 1)
         ):
             watch.gauge = (
@@ -200,6 +197,11 @@ class Steering:
         if now >= notes.get(reason.code, -inf) + _REPEAT_NOTES_AFTER:
             notes[reason.code] = now
             engine.journal.tell_of(fleet, "held", reason)
+
+
+def _counts_of(gauge: Gauge) -> object:
+    """What calls for a new gauge as soon as it changes."""
+    return gauge.wanted, gauge.booked, gauge.running, gauge.ready, gauge.load is None
 
 
 def _forget_revisions(fleet: Fleet, each: dict[int, Census]) -> None:
@@ -217,9 +219,8 @@ def _tell_rollout(engine: Engine, fleet: Fleet, reason: Reason) -> None:
 
 def _tell_shortfall(engine: Engine, fleet: Fleet, total: Census) -> None:
     waiting = total.members - total.placed
-    parts = [f"{total.loans:,} on loan"] * bool(total.loans) + [f"{waiting:,} waiting"] * bool(
-        waiting
-    )
+    counts = {"on loan": total.loans, "waiting": waiting}
+    parts = [f"{count:,} {state}" for state, count in counts.items() if count]
     message = f"of {plural(total.members, 'replica')} it has {' and '.join(parts)}"
     reason = Reason("short_of_seats", message, {"loans": total.loans, "waiting": waiting})
     engine.journal.tell_of(fleet, "short", reason)

@@ -29,13 +29,13 @@ def admit(cluster: Cluster, submissions: Iterable[Submission], now: float) -> li
         job = each.job
         subject = ("Job", each.array or job.name)
         name = (job.tenant, job.name)
-        if not each.guest and (other := cluster.names.get(name) or admitted.get(name)):
-            message = f"tenant {job.tenant} already has an unfinished job named {job.name}"
-            raise RefusedError(Reason("name_taken", message, {"job": other.id}), subject)
-        fleets = () if each.guest else cluster.fleets.values()
-        if fleets and any(str(fleet) == "/".join(name) for fleet in fleets):
-            message = f"tenant {job.tenant} already has a service named {job.name}"
-            raise RefusedError(Reason("name_taken", message), subject)
+        if not each.guest:
+            if other := cluster.names.get(name) or admitted.get(name):
+                message = f"tenant {job.tenant} already has an unfinished job named {job.name}"
+                raise RefusedError(Reason("name_taken", message, {"job": other.id}), subject)
+            if cluster.fleets and "/".join(name) in map(str, cluster.fleets.values()):
+                message = f"tenant {job.tenant} already has a service named {job.name}"
+                raise RefusedError(Reason("name_taken", message), subject)
         if each.id in cluster.workloads or each.id in ids:
             raise RefusedError(Reason("id_taken", f"id {each.id} is in use"), subject)
         for needed in each.after:
@@ -66,7 +66,7 @@ def never_serves(cluster: Cluster, service: Service, pool: str, replicas: int) -
     job = service.replica(replicas)
     record = WorkloadRecord(0, job, pool, 0.0, online=True)
     return never_fits(
-        cluster, Workload(record, shape_of(job, True), cluster.queue(job.tenant, pool))
+        cluster, Workload(record, shape_of(job, online=True), cluster.queue(job.tenant, pool))
     )
 
 
@@ -83,12 +83,14 @@ def never_fits(cluster: Cluster, workload: Workload) -> Reason | None:
             return Reason("unknown_dataset", message, {"dataset": name})
     if reason := _unknown_level(workload) or _unfit(workload, seats=False):
         return reason
-    if not (workload.may_borrow and cluster.settings.lending) and (
-        reason := _unfit(workload, True)
-    ):
-        why = "it has borrow: false" if cluster.settings.lending else "lending is off"
-        if workload.record.job.borrow and cluster.settings.lending:
-            why = f"a {workload.record.job.priority} job never starts on loan"
+    job, lending = workload.record.job, cluster.settings.lending
+    if not (workload.may_borrow and lending) and (reason := _unfit(workload, seats=True)):
+        if not lending:
+            why = "lending is off"
+        elif not job.borrow:
+            why = "it has borrow: false"
+        else:
+            why = f"a {job.priority} job never starts on loan"
         reason.message += f", and {why}"
         return reason
     usage = least_usage(workload, shape.minimum) if workload.caps else Counter()
@@ -103,7 +105,7 @@ def never_fits(cluster: Cluster, workload: Workload) -> Reason | None:
 
 def fits_its_cells(workload: Workload, healthy: bool = False) -> bool:
     """Whether it would have seats if nothing ran. `healthy` leaves out closed and fenced nodes."""
-    if _unfit(workload, True, healthy):
+    if _unfit(workload, seats=True, healthy=healthy):
         return False
     if not (healthy and workload.is_fenced):
         return True
@@ -185,6 +187,7 @@ def _bare_nodes(workload: Workload, nodes: list[Node] | None) -> Iterator[Offer]
 
 
 def _bare_cells(workload: Workload, nodes: list[Node] | None) -> Iterator[Offer]:
+    """Its cells, empty. With `nodes`, only as many as are on those or could be bound there."""
     allowed = set(nodes or ())
     for commons in workload.queue.chain:
         for kind, members in commons.kinds.items():
@@ -193,12 +196,11 @@ def _bare_cells(workload: Workload, nodes: list[Node] | None) -> Iterator[Offer]
                 movable = [
                     n for n in nodes if n.model is kind.model and not any(c.fixed for c in n.cells)
                 ]
-                each = (
-                    1
-                    if workload.shape.strategy == "strict_spread"
-                    else kind.model.whole.width // kind.width
-                )
-                floating = [cell.ordinal for cell in cells if not cell.fixed][: len(movable) * each]
+                spreads = workload.shape.strategy == "strict_spread"
+                per_node = 1 if spreads else kind.model.whole.width // kind.width
+                floating = [cell.ordinal for cell in cells if not cell.fixed][
+                    : len(movable) * per_node
+                ]
                 members = [c.ordinal for c in cells if c.fixed and c.node in allowed] + floating
             if members:
                 yield Offer(kind.empty, members, commons.index, 0)

@@ -14,7 +14,7 @@ from tidecell.engine.shapes import P3, WHOLE
 from tidecell.engine.waiting import Waiting
 from tidecell.engine.workloads import Replica, Workload
 from tidecell.messages.actions import Launch
-from tidecell.messages.events import StayBegan, StayChanged
+from tidecell.messages.events import Loss, StayBegan, StayChanged
 from tidecell.messages.reasons import Facts, Reason
 from tidecell.messages.states import Outcome, Phase
 from tidecell.specs.quantities import format_resource
@@ -155,7 +155,9 @@ class Arrivals:
             record.resized_at = now
         peers, job = peers_of(workload), record.job
         datasets = sum(self._cluster.caches.specs[name].size for name in workload.shape.datasets)
-        runs_once = workload.priority == P3
+        loses: Loss = "all" if workload.priority == P3 else "some"
+        if workload.online:
+            loses = "nothing"
         for replica in replicas:
             record.attempts += 1
             replica.attempt = f"{workload.public_id}.{record.attempts}"
@@ -183,7 +185,7 @@ class Arrivals:
                     replica.node.model.gpu_model if demand.gpu else "",
                     job.has_image or bool(record.guest),
                     datasets,
-                    "nothing" if workload.online else "all" if runs_once else "some",
+                    loses,
                 )
             )
             if not replica.cell:
@@ -193,7 +195,7 @@ class Arrivals:
             assert record.member
             warmup = workload.fleet.record.revision(record.member.revision).service.warmup
             self._agenda.set(now + warmup, Timer.READINESS, workload)
-        journal.tell(workload, "started" if starts else "grew", None, None, replicas)
+        journal.tell(workload, "started" if starts else "grew", replicas=replicas)
         self._waiting.set_state(workload)
 
     def _shield_if_promoted(self, workload: Workload) -> None:
@@ -202,6 +204,7 @@ class Arrivals:
 
     def _note_seats(self, plan: Plan, claimant: Workload) -> None:
         journal = self._journal
+        # One may have been reseated twice, and only the seat that it began with matters.
         first_seats = dict(reversed(plan.reseated))
         for replica, cell in first_seats.items():
             workload = replica.workload

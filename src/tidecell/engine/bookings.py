@@ -119,7 +119,9 @@ def _firm_seats(every: Iterable[Commons], time: float, now: float) -> Iterator[R
     minimums = Counter[object]()
     for commons in every:
         for (priority, online, _), replicas in commons.seats.groups.items():
-            for replica in replicas if online or priority <= P1 else ():
+            if not online and priority > P1:
+                continue
+            for replica in replicas:
                 workload = replica.workload
                 if fleet := workload.fleet:
                     # What it runs only for an event of today will have gone by a later one.
@@ -138,7 +140,7 @@ def _firm_seats(every: Iterable[Commons], time: float, now: float) -> Iterator[R
 def _fill(
     cells: Iterable[Cell], rooms: dict[Cell, Room], shape: Shape, left: int, used: set[Cell]
 ) -> int:
-    """The fullest cells first, which leaves the emptiest for others. Returns what did not fit."""
+    """The fullest cells first, which leaves the emptiest for others. Returns how many are left."""
     request = shape.roles[0].request
     for cell in sorted(cells, key=lambda cell: (cell not in rooms, cell.room.gpu)):
         if left <= 0:

@@ -115,7 +115,7 @@ class CallBack:
             exact = exact and entries[0][0] != PROTECTED
             if not (choosy or self._rack) and (harmless or exact):
                 return pool.nodes[entries[0][1]], entries[0][2]
-            sites: Iterator[tuple[Node, int]]
+            sites: Iterator[Site]
             sites = (site for entry in entries for site in sites_in(pool, entry, source, kind))
             if choosy:
                 sites = (s for s in sites if sieve.admits(s[0]) and s[0] not in self._taken)
@@ -145,14 +145,14 @@ class CallBack:
                 continue
             now = harm_of(clearing.victims) if clearing else NO_HARM
             astray = bool(self._rack) and node.rack != self._rack
-            key = (now, bool(node.outside), later, self._sieve.distance(node), astray)
+            distance = self._sieve.distance(node)
+            key = (now, bool(node.outside), later, distance, astray)
             if best is None or key < best[0]:
                 best = key, (node, offset)
             compared += bool(later[0]) or not prefers
             # Sites that harm nobody come in the order of what outsiders leave of them.
-            if (
-                now == NO_HARM and not (later[0] or key[3] or astray)
-            ) or compared >= _SITES_COMPARED:
+            ideal = now == NO_HARM and not (later[0] or distance or astray)
+            if ideal or compared >= _SITES_COMPARED:
                 break
         return best[1] if best else None
 
@@ -195,9 +195,10 @@ class CallBack:
             # An elastic replica comes after the minimums of all who share the commons (rule 7).
             return not (self._was_running and cell.commons in borrower.queue.chain)
 
-        return victims_among(loans, False, may_shrink, may_stop)
+        return victims_among(loans, seats=False, may_shrink=may_shrink, may_stop=may_stop)
 
     def _rack_for(self, cells: dict[Cell, list[Spot]]) -> str | None:
+        """That of the bound cells, or else the tightest with enough sites that harm nobody."""
         pool, shape = self._workload.queue.pool, self._workload.shape
         unbound = [cell for cell in cells if not cell.node]
         if len(pool.racks) < 2 or not unbound or shape.strategy != "pack" or self._sieve.rack:

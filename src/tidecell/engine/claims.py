@@ -77,6 +77,7 @@ class Claim:
         if not guard:
             return self._make(evicting)
         mark = plan.mark()
+        # If the best seats break a booking, it tries once more away from the booking's cells.
         for _ in range(2):
             if not self._make(evicting):
                 break
@@ -93,7 +94,8 @@ class Claim:
     def _make(self, evicting: bool) -> bool:
         sieve, workload = self._sieve, self.workload
         by_rack = workload.shape.within == "rack" and not workload.replicas
-        if self._best_of(sieve.roomy_racks(), self._place) if by_rack else self._place():
+        placed = self._best_of(sieve.roomy_racks(), self._place) if by_rack else self._place()
+        if placed:
             return True
         self.hindered |= sieve.is_choosy
         if workload.caps and not self.capped and self._place_after_reclaiming(by_rack):
@@ -119,6 +121,7 @@ class Claim:
         return not self._cluster.paused and self.workload.may_evict(self.plan.now)
 
     def _best_of(self, racks: Sequence[str], attempt: Callable[[], bool]) -> bool:
+        """Try each rack, and keep the attempt that does the least harm."""
         plan, sieve = self.plan, self._sieve
         mark, best = plan.mark(), None
         for rack in racks:
@@ -210,7 +213,7 @@ class Claim:
     def _evict_less(self, mark: int, spots: list[Spot]) -> None:
         """Cells are cleared one by one, so a gang stopped for one may also have cleared others."""
         plan = self.plan
-        trials = _head_starts(plan)
+        trials = _stops_to_try(plan)
         if not trials:
             return
 
@@ -226,7 +229,7 @@ class Claim:
         harm, best = harm_of(plan.victims), list[Workload]()
         for _ in range(_MAX_PLANS_COMPARED):
             if trials and retry(trial := trials.pop()) and harm_of(plan.victims) < harm:
-                harm, best, trials = harm_of(plan.victims), trial, _head_starts(plan)
+                harm, best, trials = harm_of(plan.victims), trial, _stops_to_try(plan)
         retry(best)
 
     def _put_back(self) -> None:
@@ -252,9 +255,8 @@ class Claim:
 
     def _get_under_caps(self, spots: list[Spot]) -> bool:
         usage = Counter[str]()
-        for (model, demand), count in Counter(
-            (s.space.room.kind.model, s.demand) for s in spots
-        ).items():
+        demands = Counter((spot.space.room.kind.model, spot.demand) for spot in spots)
+        for (model, demand), count in demands.items():
             usage.update({name: count * amount for name, amount in model.usage(demand).items()})
         owners = {spot.space.commons.owner for spot in spots if isinstance(spot.space, Cell)}
         self.capped = reclaim(self.plan, self.rights(), usage, owners, self._may_evict())
@@ -297,7 +299,7 @@ def _is_fixed(spot: Spot) -> bool:
     return not isinstance(spot.space, Cell) or spot.space.fixed
 
 
-def _head_starts(plan: Plan) -> list[list[Workload]]:
+def _stops_to_try(plan: Plan) -> list[list[Workload]]:
     """Sets of gangs to stop before choosing anew: each with one left out, and last all of them."""
     stopped = (v for v in plan.victims if v.stops and plan.causes[v] == "call_back")
     gangs = [victim for victim in stopped if len(victim.replicas) > 1]

@@ -125,7 +125,7 @@ class Cluster:
             for _ in range(count):
                 commons.add_cell(kind)
         for pool, commons in owner.commons.items():
-            owned = resources_of(Counter(cell.kind for cell in commons.cells))
+            owned = _resources_of(Counter(cell.kind for cell in commons.cells))
             for tenant in owner.lineage:
                 gpu, cpu, memory = tenant.owned.get(pool, (0, 0, 0))
                 tenant.owned[pool] = (
@@ -141,8 +141,9 @@ class Cluster:
             if not amounts:
                 continue
             cells = (cell for t in tenant.subtree() for c in t.commons.values() for cell in c.cells)
-            owned = resources_of(Counter(cell.kind for cell in cells))
-            for name in spec.limit.custom.keys() - known:
+            owned = _resources_of(Counter(cell.kind for cell in cells))
+            if unknown := spec.limit.custom.keys() - known:
+                name = min(unknown)
                 message = (
                     f"tenant {tenant}: no node type has {name!r} to limit{suggest(name, known)}"
                 )
@@ -187,7 +188,8 @@ class Cluster:
                 if not pool.ceiling or not pool.ceiling.windows:
                     title = f"the ceiling for jobs in pool {name}, which window {window.name} sets,"
                     pool.ceiling = Cap(title, self.root, dict.fromkeys(amounts, 0))
-                pool.ceiling.windows[window.name], caps[pool.ceiling] = amounts, None
+                pool.ceiling.windows[window.name] = amounts
+                caps[pool.ceiling] = None
         return list(caps)
 
 
@@ -196,7 +198,7 @@ def _bad_window(window: specs.Window, message: str) -> RefusedError:
     return RefusedError(reason, (window.kind, window.name))
 
 
-def resources_of(kinds: Counter[CellKind]) -> Counter[str]:
+def _resources_of(kinds: Counter[CellKind]) -> Counter[str]:
     total = Counter[str]()
     for kind, count in kinds.items():
         total["gpu"] += count * kind.size * WHOLE

@@ -28,6 +28,8 @@ class _Clearing:
 
 @dataclass(slots=True)
 class _Rest:
+    """A pause after a search that found nothing, with what that search knew."""
+
     until: float
     releases: int
     retry_at: float
@@ -62,8 +64,8 @@ class Defragmenter:
         if workload.priority > P2 or cluster.paused or not _is_scattered(workload):
             return False
         rights = MoveRights(workload, cluster.settings, self._journal.now)
-        patient = rights.has_passed(record.waiting_since + cluster.settings.min_run_time)
-        found = self._plan_moves_unless_resting(rights) if patient else None
+        has_waited = rights.has_passed(record.waiting_since + cluster.settings.min_run_time)
+        found = self._plan_moves_unless_resting(rights) if has_waited else None
         self._agenda.retry(workload.queue, rights.retry_at)
         if not found:
             return False
@@ -91,9 +93,8 @@ class Defragmenter:
         top, rest = claimant.queue.chain[-1], self._rests.get(claimant)
         if rest and now < rest.until:
             # With nothing new to see, it asks for no second look.
-            rights.has_passed(
-                rest.until if top.releases != rest.releases else max(rest.until, rest.retry_at)
-            )
+            has_news = top.releases != rest.releases
+            rights.retry_by(rest.until if has_news else max(rest.until, rest.retry_at))
             return None
         self._rests = {other: each for other, each in self._rests.items() if now < each.until}
         if not (found := self._plan_moves(rights)):

@@ -98,15 +98,16 @@ class Departures:
         withdrawn = record.running_since == now and outcome is Outcome.PREEMPTED
         ran = record.running_since is not None and not withdrawn
         # A guest's pod cannot move. A service's new member need not wait for this one to exit.
-        spent = record.running_since is not None if record.guest else workload.fleet
-        if spent or (workload.priority == P3 and ran and not resumable):
+        for_good = (record.running_since is not None) if record.guest else bool(workload.fleet)
+        if for_good or (workload.priority == P3 and ran and not resumable):
             self.end(workload, outcome, reason, grace)
             return
         if withdrawn:
             record.starts -= 1
             record.started_at = record.started_at if record.starts else None
-        workload.bounces = (now, 1 + workload.bounces[1] * (workload.bounces[0] == now))
-        if workload.bounces[1] == MAX_BOUNCES:
+        workload.bounces = workload.bounces + 1 if workload.bounced_at == now else 1
+        workload.bounced_at = now
+        if workload.bounces == MAX_BOUNCES:
             message = f"{workload} lost its place {MAX_BOUNCES} times at once: {reason.message}"
             self._journal.notice(Reason("unsettled", message, {"job": workload.id}), alert=True)
         replicas = [*gone, *workload.replicas]
@@ -193,7 +194,9 @@ class Departures:
             if occupancy.is_releasable(cell):
                 cell.unbind()
             if replica.launched_at is not None:
-                self._journal.events.append(StayChanged(now, workload.id, replica.attempt, True))
+                self._journal.events.append(
+                    StayChanged(now, workload.public_id, replica.attempt, True)
+                )
         self._journal.tell(workload, "unseated", reason)
 
     def finish_if_gone(self, first: Workload) -> None:
@@ -218,11 +221,8 @@ class Departures:
         fleet, member = workload.fleet, record.member
         if fleet and member and member.was_ready and outcome is Outcome.CANCELLED:
             # Nobody is evicting it, so its requests have all the time that they are allowed.
-            grace = (
-                record.job.grace
-                + fleet.service.drain
-                + fleet.service.timeout * fleet.service.gateway
-            )
+            service = fleet.service
+            grace = record.job.grace + service.drain + (service.timeout if service.gateway else 0)
         for replica in list(workload.replicas):
             self.release(replica)
             self.dismiss(replica, outcome, record.job.grace if grace is None else grace)
@@ -239,6 +239,7 @@ class Departures:
         self._agenda.launches.pop(workload, None)
 
     def _unblock(self, dependent: Workload, finished: Workload) -> bool:
+        """Returns False if it can never run now, and so must finish too."""
         record = dependent.record
         if finished.record.outcome is Outcome.SUCCEEDED:
             record.after = tuple(other for other in record.after if other != finished.id)

@@ -86,14 +86,7 @@ class Diagnosis:
         if budget := holding_up(cluster, workload, self._now):
             return Explanation(budget)
         ahead = self._ahead()
-        holders = (
-            [w for queue in workload.queue.pool.queues for w in queue.holders]
-            if self._seats
-            else []
-        )
-        holders = [
-            w for w in holders if any(h.cell.commons in workload.queue.chain for h in w.holds)
-        ]
+        holders = self._holders() if self._seats else []
         held = sum(hold.demand.gpu for holder in holders for hold in holder.holds)
         for hold in [hold for holder in holders for hold in holder.holds]:
             plan.lift_hold(hold)
@@ -104,6 +97,12 @@ class Diagnosis:
             facts = {"gpu_held": held / WHOLE, "ahead": ahead}
             return Explanation(Reason("held", message, facts), blockers_of(holders))
         return self._no_room(ahead)
+
+    def _holders(self) -> list[Workload]:
+        """Those for whom cells are held in a commons that is open to it."""
+        queue = self._workload.queue
+        every = (holder for other in queue.pool.queues for holder in other.holders)
+        return [w for w in every if any(hold.cell.commons in queue.chain for hold in w.holds)]
 
     def _no_room(self, ahead: int) -> Explanation:
         workload, cluster = self._workload, self._cluster
@@ -140,6 +139,7 @@ class Diagnosis:
         return Explanation(reason, blockers, estimated_start=foreseen[0] if foreseen else None)
 
     def _needs_a_loan(self) -> bool:
+        """Whether it could never have seats."""
         record = self._workload.record
         job = record.job.model_copy(update={"borrow": False})
         seated = Workload(replace(record, job=job), self._workload.shape, self._workload.queue)
@@ -164,13 +164,17 @@ class Diagnosis:
         scale = WHOLE if name in ("gpu", "cpu") else 1
         amounts = {"needs": needs / scale, "used": used / scale, "limit": most / scale}
         reason = Reason("limit", message, {"resource": name, **amounts})
-        start, over = None, used + needs - most
-        for time, _, other in self._workload.queue.pool.ends if not capped.behind else ():
-            over -= sum(r.usage().get(name, 0) for r in other.replicas if r in cap.members)
-            if over <= 0:
-                start = time
-                break
+        start = None if capped.behind else self._freed_at(capped, used + needs - most)
         return Explanation(reason, blockers_among(cap.members), estimated_start=start)
+
+    def _freed_at(self, capped: Capped, amount: int) -> float | None:
+        """When time limits will have freed that much under the cap."""
+        for time, _, other in self._workload.queue.pool.ends:
+            counted = (replica for replica in other.replicas if replica in capped.cap.members)
+            amount -= sum(replica.usage().get(capped.resource, 0) for replica in counted)
+            if amount <= 0:
+                return time
+        return None
 
     def _ahead(self) -> int:
         """How many wait before it, among those who compete for the same cells."""

@@ -41,7 +41,7 @@ class Engine:
         self.health = Health(cluster, agenda, journal, waiting, departures, staffing)
         self.neighbours = Neighbours(cluster, agenda, journal, waiting, departures)
         self._scheduler = Scheduler(cluster, agenda, journal, waiting, self.arrivals, staffing)
-        self._must_trim = False
+        self._must_trim = False  # Use may be above a cap that a window no longer raises.
         restore(self, snapshot)
 
     def workload(self, id_: int) -> Workload:

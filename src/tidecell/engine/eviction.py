@@ -15,7 +15,7 @@ from tidecell.engine.shapes import Role
 from tidecell.engine.sieve import Sieve
 from tidecell.engine.workloads import Replica, Wanted, Workload
 
-_Price = tuple[float, ...]
+_Price = tuple[float, ...]  # A harm for each place that it wins, and then the space's ordinal.
 
 _SHORTLISTED = 24
 

@@ -73,10 +73,10 @@ def _not_queued(engine: Engine, workload: Workload) -> Explanation | None:
     if spent := cluster.holding_back(workload):
         message = f"{spent} has spent its budget for this month, which holds back new jobs"
         return Explanation(Reason("over_budget", message, {"tenant": spent.name}))
-    reason_never = never_fits(cluster, workload)
-    if reason_never:
-        reason_never.message = f"it can no longer run: {reason_never.message}"
-    return Explanation(reason_never) if reason_never else None
+    if never := never_fits(cluster, workload):
+        never.message = f"it can no longer run: {never.message}"
+        return Explanation(never)
+    return None
 
 
 def _running(workload: Workload) -> Reason:

@@ -80,17 +80,21 @@ class Fences:
                 self.protect(workload, terms.budget)
                 _assign(engine, workload, tuple([self._numbered[n] for n in terms.fences]))
         for replica in placed:
-            if (fence_ := _barring(replica)) and replica in replica.workload.replicas:
-                message = f"it may no longer use {replica.node.name}: {fence_.why}"
+            if (barring := _barring(replica)) and replica in replica.workload.replicas:
+                message = f"it may no longer use {replica.node.name}: {barring.why}"
                 reason = Reason("fenced_off", message, {"node": replica.node.name})
                 engine.departures.lose(replica, reason)
-        for pool in engine.cluster.pools.values() if changed else ():
-            engine.agenda.wake_pool(pool)
+        if changed:
+            for pool in engine.cluster.pools.values():
+                engine.agenda.wake_pool(pool)
 
     def protect(self, workload: Workload, budget: str) -> None:
         if budget != workload.budget:
-            workload.budget, budgeted = budget, workload.queue.pool.budgeted
-            (budgeted.add if budget else budgeted.discard)(workload)
+            workload.budget = budget
+            if budget:
+                workload.queue.pool.budgeted.add(workload)
+            else:
+                workload.queue.pool.budgeted.discard(workload)
             for replica in workload.replicas:
                 replica.node.stock.stale[replica.node] = None
 

@@ -12,7 +12,7 @@ from tidecell.engine.queues import Queue
 from tidecell.engine.shapes import Role
 from tidecell.engine.workloads import Wanted, Workload
 
-_STEP = 16  # A large workload grows by this part of itself at a time.
+_STEP = 16  # A large workload grows by one replica at a time for each so many that it has.
 
 _Turn = tuple[int, tuple[float, ...], int, int, float, int, Workload]
 
@@ -60,7 +60,8 @@ class Growth:
             ways.append(False)
         for role in roles:
             size = placed[role.position]
-            for step in dict.fromkeys((max(1, min(size // _STEP, role.most - size)), 1)):
+            stride = min(size // _STEP, role.most - size)
+            for step in (stride, 1) if stride > 1 else (1,):
                 wanted = _next_replicas(workload, role, step)
                 for evicting in (False, True):
                     for seats in ways:

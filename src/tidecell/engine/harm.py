@@ -21,6 +21,7 @@ Harm = tuple[int, int, int, float]
 NO_HARM: Harm = (0, 0, 0, 0.0)
 _WAIT_FOR_EXITS: Harm = (1, 0, 0, 0.0)
 PROTECTED: Harm = (10, 0, 0, 0.0)
+# The steps of rule 5, by priority: the higher, the later it is taken.
 _SHRINK = {P3: 2, P2: 4, P1: 5, P0: 7}
 # P0 and P1 are stopped only on loan, after their guarantee shrank or as a service's overflow.
 _STOP = {P3: 3, P2: 6, P1: 8, P0: 9}
@@ -46,10 +47,8 @@ class Victim:
                 began = min(began, replica.launched_at)
         if size and self.stops:
             size += _COST_OF_A_STOP
-        step = (_STOP if self.stops and not self.workload.is_spare else _SHRINK)[
-            self.workload.priority
-        ]
-        self.harm = (step, size, self.stops, -began)
+        steps = _STOP if self.stops and not self.workload.is_spare else _SHRINK
+        self.harm = (steps[self.workload.priority], size, self.stops, -began)
 
 
 def harm_of(victims: Iterable[Victim]) -> Harm:
@@ -63,15 +62,15 @@ def harm_of(victims: Iterable[Victim]) -> Harm:
     return (step, size, gangs, age) if step else NO_HARM
 
 
-def always(_: Workload) -> bool:
+def _always(_: Workload) -> bool:
     return True
 
 
 def victims_among(
     replicas: Iterable[Replica],
     seats: bool,
-    may_shrink: Callable[[Workload], bool] = always,
-    may_stop: Callable[[Workload], bool] = always,
+    may_shrink: Callable[[Workload], bool] = _always,
+    may_stop: Callable[[Workload], bool] = _always,
     already: dict[tuple[Workload, Role], int] | None = None,
 ) -> list[Victim]:
     """Every way to remove some of these replicas, mildest first.
@@ -119,7 +118,7 @@ def cheapest_clearing(
                 before = gone.get(replica, 0)
                 gone[replica] = before + step
                 # A gang's victim overlaps those of its elastic replicas.
-                if not before or not before + step:
+                if before == 0 or before + step == 0:
                     cards = cell.own_cards(replica.cards) if cell else replica.cards
                     room = (room.give if step > 0 else room.take)(replica.demand, cards)
         return room
@@ -132,7 +131,8 @@ def cheapest_clearing(
         chosen.append(victim)
     if not fits(room):
         return None
-    for victim in chosen[-2::-1]:
+    # The last one is needed, or the room would have fitted without it.
+    for victim in reversed(chosen[:-1]):
         room = move(victim, room, -1)
         if fits(room):
             chosen.remove(victim)

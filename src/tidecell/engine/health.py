@@ -1,4 +1,4 @@
-"""Broken nodes and GPUs, cordons, drains, and replicas that will not exit (rule 12)."""
+"""What makes hardware unusable: faults, cordons, outsiders and quarantines (rule 12)."""
 
 from collections import Counter
 
@@ -11,7 +11,7 @@ from tidecell.engine.exits import Exits
 from tidecell.engine.harm import victims_among
 from tidecell.engine.journal import Journal
 from tidecell.engine.nodes import Node
-from tidecell.engine.rooms import mask_of
+from tidecell.engine.rooms import CLOSED, mask_of
 from tidecell.engine.shapes import P0, P2
 from tidecell.engine.staffing import Staffing
 from tidecell.engine.status import shortfalls
@@ -60,7 +60,8 @@ class Health:
             condition.broken_gpus = condition.broken_gpus if change.broken else ()
         what = f"GPU {', '.join(map(str, sorted(gpus)))} of {node.name}" if gpus else node.name
         state = "broken" if change.broken else "mended"
-        reason = Reason(state, f"{what} is {state}{cause and f' ({cause})'}", {"node": node.name})
+        message = f"{what} is {state} ({cause})" if cause else f"{what} is {state}"
+        reason = Reason(state, message, {"node": node.name})
         if change.broken:
             self._lose_work(node, reason)
         self._changed(node, reason, alert=change.broken)
@@ -235,13 +236,16 @@ class Health:
     def _changed(
         self, node: Node, reason: Reason, alert: bool = False, later: bool = False
     ) -> None:
+        """With `later`, what it costs the guarantees is left for `review` to work out."""
         stock = node.stock
         if stock not in self._reported:
             self._reported[stock] = shortfalls(self._cluster, stock)
         self.apply(node)
         blocked = node.room.blocked
         placed = [replica for replica in node.replicas() if replica.phase is Phase.PLACED]
-        self._withdraw([r for r in placed if blocked < 0 or blocked & mask_of(r.cards)], reason)
+        self._withdraw(
+            [r for r in placed if blocked == CLOSED or blocked & mask_of(r.cards)], reason
+        )
         self._journal.notice(reason, alert)
         if not later:
             self._charge(stock, self._reported.pop(stock))

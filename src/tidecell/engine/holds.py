@@ -9,7 +9,7 @@ from tidecell.engine.commons import Cell, Commons, Hold
 from tidecell.engine.models import Model
 from tidecell.engine.outlook import Outlook
 from tidecell.engine.placement import Offer, Search, Spot, demands_on, holds_together, offers_in
-from tidecell.engine.rooms import CLOSED, Cards, Demand, Room, cards_in, shared_demand
+from tidecell.engine.rooms import ANYWHERE, CLOSED, Cards, Demand, Room, cards_in, shared_demand
 from tidecell.engine.shapes import WHOLE, Role
 from tidecell.engine.sieve import Sieve
 from tidecell.engine.workloads import Workload
@@ -65,10 +65,11 @@ def waits_for_repairs(workload: Workload) -> bool:
 def hold_for(sieve: Sieve, spoken_for: Container[Hardware]) -> None:
     """Hold what is free of the cells that will be ready first, or else lack the least."""
     workload = sieve.workload
+    racks: Sequence[str | None]
     racks = sieve.roomy_racks_when_bare() if workload.shape.within == "rack" else []
     foreseen = None
-    for position in range(len(racks) or 1):
-        sieve.rack = racks[position] if racks else None
+    for rack in racks or [None]:
+        sieve.rack = rack
         found = foresee(sieve)
         if found and (not foreseen or found[0] < foreseen[0]):
             foreseen = found
@@ -100,7 +101,7 @@ def _hold_one_cell(sieve: Sieve, spoken_for: Container[Hardware]) -> None:
         demands = demands_on(offer.room.kind.model, shape.minimum)
         if demands and holds_together(offer.room.bare(), shape, demands):
             size = offer.room.kind.model.level_sizes[shape.within or "node"]
-            zones = offer.room.cells(size) if 0 < size < offer.room.kind.size else [-1]
+            zones = offer.room.cells(size) if 0 < size < offer.room.kind.size else [ANYWHERE]
             for zone in zones:
                 room = offer.room.only(zone)
                 key = (_shortfall(room, demands), offer.tier, offer.members[0])
@@ -177,6 +178,7 @@ def _shortfall(room: Room, demands: Sequence[Demand]) -> float:
 
 
 def _likeliest(room: Room, demand: Demand) -> Cards:
+    """The cards that it would get, or else the least used."""
     if room.count(demand):
         return room.choices(demand)[0]
     usable = cards_in(room.kind.mask & ~room.blocked) if room.cards else ()

@@ -31,7 +31,7 @@ def take_seats(plan: Plan, workload: Workload) -> int | None:
                 for role in workload.shape.roles
             }
         )
-        hoped = short.copy()
+        hoped = short.copy()  # What it would still lack, were there cells enough.
         for replica in loans:
             if short[replica.role] > 0:
                 chance = seat(plan, replica)
@@ -76,9 +76,8 @@ def seat_exactly(plan: Plan, replica: Replica, commons: Commons, stored: Seat) -
     node, offset = replica.node, stored.cell_offset
     kind = next((kind for kind in node.model.kinds if kind.size == stored.cell_gpus), None)
     for cell in node.cells:
-        if (cell.commons, cell.kind, cell.offset) == (commons, kind, offset) and _fits(
-            replica, cell
-        ):
+        is_same = (cell.commons, cell.kind, cell.offset) == (commons, kind, offset)
+        if is_same and _fits(replica, cell):
             plan.reseat(replica, cell)
             return
     inside = kind and not mask_of(replica.cards) & ~(kind.mask << offset)

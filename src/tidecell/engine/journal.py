@@ -28,6 +28,7 @@ class Journal:
         outcome: Outcome | None = None,
         replicas: Iterable[Replica] = (),
     ) -> None:
+        """Add a step to a job's story."""
         self.changed[workload] = None
         if workload.fleet:
             # A service's story is told of the whole, not of each member.
@@ -61,6 +62,7 @@ class Journal:
         reason: Reason | None = None,
         outcome: Outcome | None = None,
     ) -> None:
+        """Add a step to a service's story."""
         record, service = fleet.record, fleet.service
         self.events.append(
             Decision(
@@ -78,6 +80,7 @@ class Journal:
         self.fleets[fleet] = None
 
     def stir(self, fleet: Fleet) -> None:
+        """Have its record stored, and its policies look at it again."""
         self.fleets[fleet] = self.stirred[fleet] = None
 
     def notice(self, reason: Reason, alert: bool = False) -> None:

@@ -42,7 +42,10 @@ class Cap:
             del self.members[replica]
 
     def excess(self, wanted: dict[str, int], counted: bool = False) -> dict[str, int]:
-        """By how much `wanted` breaks the cap, on each resource that it asks for."""
+        """By how much `wanted` breaks the cap, on each resource that it asks for.
+
+        With `counted`, it is part of what is used already.
+        """
         over = {}
         for name, most in self.amounts.items():
             if amount := wanted.get(name):

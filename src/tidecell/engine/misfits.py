@@ -3,7 +3,7 @@
 from collections.abc import Callable
 
 from tidecell.engine.placement import Offer, Search, demands_on, holds_together
-from tidecell.engine.rooms import CLOSED, Demand, Room
+from tidecell.engine.rooms import CLOSED, Room
 from tidecell.engine.shapes import WHOLE, Request, Role, Shape
 from tidecell.messages.reasons import Facts, Reason
 from tidecell.specs.quantities import format_resource, plural
@@ -33,7 +33,7 @@ def misfit(shape: Shape, offers: list[Offer], where: str, noun: str, bare: bool)
     search = Search(shape, offers)
     search.run(shape.minimum)
     role, short = search.stuck or (shape.roles[0], 0)
-    scope = {"rack": " in one rack"}.get(shape.within or "", "")
+    scope = " in one rack" if shape.within == "rack" else ""
     scope += " on distinct nodes" if shape.strategy == "strict_spread" else ""
     message = f"it needs {_replicas(shape, role)}{scope}, and there is "
     message += f"{'only ever ' if bare else ''}room for {role.fewest - short} in {where}"
@@ -79,13 +79,13 @@ def _one_replica(
             text = f"GPU model {'|'.join(request.models).upper()}, and in {where} "
             text += f"the GPUs are {', '.join(known).upper()}" if known else "no GPU has a model"
             return text, {"resource": "gpu_model"}
-    stated = {"cpu": request.cpu, "memory": request.memory, **dict(request.others)}
     needs = {
         "gpu": request.gpu,
         "gpu_memory": request.gpu_memory,
-        "cpu": None,
-        "memory": None,
-    } | stated
+        "cpu": request.cpu,
+        "memory": request.memory,
+        **dict(request.others),
+    }
     met: list[str] = []
     for name, need in needs.items():
         pairs = [_need_and_free(room, request, name, need) for room in rooms]
@@ -93,7 +93,8 @@ def _one_replica(
         if not enough:
             wants, has = max(pairs, key=lambda pair: pair[1])
             return _lack(name, wants, has, met, where, noun, bare)
-        met += [name] if len(enough) < len(rooms) else []
+        if len(enough) < len(rooms):
+            met.append(name)
         rooms = enough
     text = f"{format_resource('gpu', request.gpu)}, and every GPU with that much free in {where} "
     return text + "is shared by work of another priority", {"resource": "gpu"}
@@ -111,7 +112,7 @@ def _need_and_free(room: Room, request: Request, name: str, need: int | None) ->
     if name not in model.capacity:
         return need or 0, 0
     position = list(model.capacity).index(name)
-    demand: Demand | None = model.demand(request)
+    demand = model.demand(request)
     return demand.amounts[position] if demand else need or 0, room.free[position]
 
 

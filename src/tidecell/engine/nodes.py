@@ -128,8 +128,8 @@ class Pool:
         self.envious: dict[Queue, None] = {}  # Those that wait for want of a smaller share.
         self.shared: set[Node] = set()  # With outsiders.
         self.budgeted: set[Workload] = set()  # Those that a disruption budget protects.
-        self.heeds_budgets = True
-        self.stale: dict[Node, None] = {}
+        self.heeds_budgets = True  # But while `holding_up` asks who would be evicted without them.
+        self.stale: dict[Node, None] = {}  # Those that `indexes` has yet to file anew.
         # An owner binds idle nodes first, but fills the cells that it has bound before that.
         self._unbound = Index(self.nodes, self.mix)
         self._bound = Index(self.nodes, self.mix)
@@ -149,11 +149,9 @@ class Pool:
 
     def least_usage(self, request: Request) -> dict[str, int]:
         usages = [model.usage(d) for model in self.stocks if (d := model.demand(request))]
-        return (
-            {name: min(usage.get(name, 0) for usage in usages) for name in usages[0]}
-            if usages
-            else {}
-        )
+        if not usages:
+            return {}
+        return {name: min(usage.get(name, 0) for usage in usages) for name in usages[0]}
 
     def indexes(self) -> tuple[Index, ...]:
         """Where to look for a loan, least likely to be called back first."""

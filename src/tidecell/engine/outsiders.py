@@ -20,7 +20,10 @@ def settle(node: Node) -> None:
     if (outside := taken if any(taken) else ()) != node.outside:
         node.set_room(room.kind.room(room.cards, tuple(map(sub, had, taken)), room.blocked))
         node.outside, node.stock.stale[node] = outside, None
-        (node.pool.shared.add if outside else node.pool.shared.discard)(node)
+        if outside:
+            node.pool.shared.add(node)
+        else:
+            node.pool.shared.discard(node)
         for cell in node.cells:
             cell.mirror_outsiders()
 
@@ -30,7 +33,7 @@ def fit(node: Node) -> bool:
     if not node.condition.outside:
         return True
     has_amounts = all(map(le, _amounts(node), _without_outsiders(node)))
-    return has_amounts and _count(node) <= len(_idle_cards(node))
+    return has_amounts and _gpu_count(node) <= len(_idle_cards(node))
 
 
 def gpus_for(node: Node) -> tuple[int, ...]:
@@ -44,7 +47,7 @@ def gpus_for(node: Node) -> tuple[int, ...]:
         fresh, broken = gpu not in condition.outside_gpus, gpu in condition.broken_gpus
         return fresh, broken, card in leaving, card in placed, node.taken >> card & 1, -card
 
-    cards = sorted(_idle_cards(node), key=cost)[: _count(node)]
+    cards = sorted(_idle_cards(node), key=cost)[: _gpu_count(node)]
     return tuple(sorted(model.gpu_at[card] for card in cards))
 
 
@@ -78,7 +81,7 @@ def _amounts(node: Node) -> list[int]:
     return [min(used.get(name, 0), most) for name, most in node.model.capacity.items()]
 
 
-def _count(node: Node) -> int:
+def _gpu_count(node: Node) -> int:
     return min(node.condition.outside.get("gpu", 0), node.model.gpus)
 
 

@@ -165,9 +165,8 @@ class Search:
                         return
 
         for offer in self._offers:
-            if offer.room.gpu >= role.request.gpu and offer.index.mix.rank(
-                offer.room, role.request
-            ):
+            room = offer.room
+            if room.gpu >= role.request.gpu and offer.index.mix.rank(room, role.request):
                 push_member(offer, 0)
         for space, offer in self._used.items():
             push(space, offer, None)
@@ -187,11 +186,10 @@ class Search:
         return len(indexes) - done
 
     def _key(self, space: Space, offer: Offer, role: Role, left: int) -> _Key | None:
+        """The least goes first. Its second item is how many replicas the space takes, negated."""
         room = self._rooms.get(space, offer.room)
-        rank, demand = (
-            offer.index.mix.rank(room, role.request),
-            room.kind.model.demand(role.request),
-        )
+        rank = offer.index.mix.rank(room, role.request)
+        demand = room.kind.model.demand(role.request)
         if not rank or not demand or (offer.barred and offer.bars(role)):
             return None
         if self._spreads:

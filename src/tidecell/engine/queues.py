@@ -141,14 +141,14 @@ def order_of(workload: Workload, now: float) -> Order:
 class Turns:
     """One pass over some lines in queue order. A line is dropped unless it is given `another`."""
 
-    __slots__ = ("_heap", "_now", "_only", "_standings", "_ticket")
+    __slots__ = ("_heap", "_now", "_one_queue", "_standings", "_ticket")
 
     def __init__(self, lines: list[Line], now: float) -> None:
         self._now = now
         self._standings: dict[Queue, tuple[float, ...]] = {}
         self._ticket = count()
         # Fair share cannot order one tenant's lines, so it is not worked out for them.
-        self._only = len(lines) < 2 or all(line.queue is lines[0].queue for line in lines)
+        self._one_queue = len(lines) < 2 or all(line.queue is lines[0].queue for line in lines)
         self._heap = [self._turn(line, 0) for line in lines]
         heapify(self._heap)
 
@@ -170,7 +170,7 @@ class Turns:
             heappush(self._heap, self._turn(line, position))
 
     def _standing(self, queue: Queue) -> tuple[float, ...]:
-        if self._only:
+        if self._one_queue:
             return ()
         standing = self._standings.get(queue)
         if standing is None:

@@ -65,8 +65,8 @@ class _Reach:
             own = replica.workload.public_id == self._claimant.public_id
             if not own and self._covers(replica):
                 (seats if replica.cell else loans).append(replica)
-        options = victims_among(loans, False, may_stop=self._may_stop)
-        options += victims_among(seats, True, may_stop=self._may_stop)
+        options = victims_among(loans, seats=False, may_stop=self._may_stop)
+        options += victims_among(seats, seats=True, may_stop=self._may_stop)
         return sorted(options, key=lambda victim: victim.harm)
 
     def _is_beyond_guarantees(self, replica: Replica) -> bool:
@@ -77,13 +77,9 @@ class _Reach:
         return self._cap.tenant not in owner.lineage or (self.skips_the_line and not owner.parent)
 
     def _is_for_fairness(self, victim: Victim) -> bool:
-        return (
-            not self._guaranteed
-            and self._rights.cause(victim) == "fair_share"
-            and (
-                bool(self._claimant.replicas) or victim.workload.priority == self._claimant.priority
-            )
-        )
+        if self._guaranteed or self._rights.cause(victim) != "fair_share":
+            return False
+        return bool(self._claimant.replicas) or victim.workload.priority == self._claimant.priority
 
     def _is_rival(self, workload: Workload) -> bool:
         """Whether the two have the same right to the cap, so that rule 6 decides."""
@@ -120,12 +116,14 @@ class _Reach:
 
 
 def fewest_to_free(cap: Cap, excess: dict[str, int], options: list[Victim]) -> list[Victim] | None:
+    """Take victims in order until the excess is gone; then put back all that can stay."""
     gone: Counter[Replica] = Counter()
     short = dict(excess)
 
     def move(victim: Victim, step: int) -> None:
         # A gang's victim overlaps those of its elastic replicas.
-        changed = [r for r in victim.replicas if gone[r] == (step < 0) and r in cap.members]
+        turning = 0 if step > 0 else 1
+        changed = [r for r in victim.replicas if gone[r] == turning and r in cap.members]
         for replica in victim.replicas:
             gone[replica] += step
         freed = usage_of(changed)

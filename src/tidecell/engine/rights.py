@@ -51,9 +51,14 @@ class Rights:
             for (workload, role), replicas in each.elastic.items():
                 if workload.spare(role, seats) > 0 and self.may_shrink(workload):
                     one = Victim(workload, (next(iter(replicas)),), stops=False)
-                    yield from replicas if self.allows([one]) else ()
+                    if self.allows([one]):
+                        yield from replicas
+
+    def retry_by(self, time: float) -> None:
+        self.retry_at = min(self.retry_at, time)
 
     def has_passed(self, time: float) -> bool:
+        """If it has not, the claim is tried again when it has."""
         if time > self.now:
             self.retry_at = min(self.retry_at, time)
         return time <= self.now
@@ -63,6 +68,7 @@ class Rights:
         return self.has_passed((self.now if since is None else since) + self.settings.min_run_time)
 
     def is_exposed(self, workload: Workload) -> bool:
+        """One that started by promotion is shielded for a while from all but P0 (rule 8)."""
         return self.priority == P0 or self.has_passed(workload.record.shielded_until)
 
 
@@ -74,7 +80,8 @@ class _FairRights(Rights):
         self.growing = bool(claimant.replicas)
         self._wants = wants
 
-    def outranks(self, workload: Workload) -> int:
+    def lead_over(self, workload: Workload) -> int:
+        """Positive if the claimant ranks higher, zero between equals, and else negative."""
         raise NotImplementedError
 
     def may_shrink(self, workload: Workload) -> bool:
@@ -82,14 +89,14 @@ class _FairRights(Rights):
             return False
         if not self.growing:
             return True
-        lead = self.outranks(workload)
+        lead = self.lead_over(workload)
         if lead < 0 or (not lead and not self._is_fair(workload, (0, 0, 0))):
             return False
         cooled = self.has_passed(workload.cooled_at(self.settings.resize_cooldown, self.now))
         return cooled and (lead > 0 or self.has_run_enough(workload))
 
     def cause(self, victim: Victim) -> str:
-        if self.outranks(victim.workload) > 0:
+        if self.lead_over(victim.workload) > 0:
             return "priority"
         return "fair_share" if victim.stops or self.growing else "elastic"
 
@@ -101,7 +108,7 @@ class _FairRights(Rights):
                 own = workload.queue is self.claimant.queue
                 rival = workload if own else self._accounts(workload.queue)[1]
                 losers.setdefault(rival, (workload, {}))[1].update(dict.fromkeys(victim.replicas))
-        return all(self._is_fair(workload, totals_of(lost)) for workload, lost in losers.values())
+        return all(self._is_fair(workload, _totals_of(lost)) for workload, lost in losers.values())
 
     def would_trail(self, queue: Queue, lost: Totals = (0, 0, 0)) -> bool:
         """Whether the claimant's weighted share would not then exceed that tenant's."""
@@ -109,7 +116,7 @@ class _FairRights(Rights):
         mine, theirs = self._accounts(queue)
         left = theirs.share(-lost[0], -lost[1], -lost[2]) / theirs.weight
         # The strict half keeps two equals from taking turns for ever.
-        return mine.share() / mine.weight < left >= mine.share(*self._wants) / mine.weight
+        return mine.share() / mine.weight < left and mine.share(*self._wants) / mine.weight <= left
 
     def _is_fair(self, workload: Workload, lost: Totals) -> bool:
         if workload.queue is not self.claimant.queue:
@@ -119,9 +126,9 @@ class _FairRights(Rights):
         def share(totals: Totals, more: Totals, sign: int) -> float:
             return max((totals[i] + sign * more[i]) / scale[i] for i in range(3))
 
-        mine = totals_of(self.claimant.replicas)
-        left = share(totals_of(workload.replicas), lost, -1)
-        return share(mine, self._wants, 0) < left >= share(mine, self._wants, 1)
+        mine = _totals_of(self.claimant.replicas)
+        left = share(_totals_of(workload.replicas), lost, -1)
+        return share(mine, self._wants, 0) < left and share(mine, self._wants, 1) <= left
 
     def _accounts(self, queue: Queue) -> tuple[Account, Account]:
         """The two accounts that compete where the tenants' paths part."""
@@ -130,7 +137,7 @@ class _FairRights(Rights):
 
 
 class SeatRights(_FairRights):
-    def outranks(self, workload: Workload) -> int:
+    def lead_over(self, workload: Workload) -> int:
         return workload.priority - self.priority
 
     def reaches(self, priority: int, online: bool, queue: Queue) -> bool:
@@ -157,20 +164,20 @@ class SeatRights(_FairRights):
             and not workload.is_firm
             and not (workload.fleet and workload.fleet is self.claimant.fleet)
             and self.is_exposed(workload)
-            and (self.outranks(workload) > 0 or self.has_run_enough(workload))
+            and (self.lead_over(workload) > 0 or self.has_run_enough(workload))
         )
 
 
 class LoanRights(_FairRights):
-    def outranks(self, workload: Workload) -> int:
+    def lead_over(self, workload: Workload) -> int:
         return workload.loan_rank - self.claimant.loan_rank
 
     def reaches(self, priority: int, online: bool, queue: Queue) -> bool:
-        rank = 0 if online else 2 if priority == P3 else 1
+        rank = 0 if online else 2 if priority == P3 else 1  # As `Workload.loan_rank`.
         return not self.growing and rank > self.claimant.loan_rank
 
     def may_shrink(self, workload: Workload) -> bool:
-        return self.outranks(workload) >= 0 and super().may_shrink(workload)
+        return self.lead_over(workload) >= 0 and super().may_shrink(workload)
 
     def may_stop(self, workload: Workload) -> bool:
         return self.reaches(*workload.group) and self.is_exposed(workload)
@@ -208,7 +215,7 @@ class MoveRights(Rights):
         return "defragment"
 
 
-def totals_of(replicas: Iterable[Replica]) -> Totals:
+def _totals_of(replicas: Iterable[Replica]) -> Totals:
     gpu = cpu = memory = 0
     for demand, count in Counter(replica.demand for replica in replicas).items():
         gpu += count * demand.gpu

@@ -116,7 +116,7 @@ class Room:
 
     def only(self, zone: int) -> Room:
         """The same room with no cards on offer outside the zone."""
-        blocked = self.blocked | self.kind.mask & ~zone if self.cards else self.blocked
+        blocked = self.blocked | (self.kind.mask & ~zone) if self.cards else self.blocked
         if blocked == self.blocked:
             return self
         found = self.answers.get(zone)
@@ -221,15 +221,19 @@ class Room:
         return self.kind.size, (self.kind.mask,)
 
     def cells(self, size: int) -> list[int]:
-        return [(1 << size) - 1 << offset for offset in range(0, len(self.cards), size)]
+        """The mask of each cell of that size."""
+        return [((1 << size) - 1) << offset for offset in range(0, len(self.cards), size)]
 
     def _slack(self, zone: int, idle: int) -> list[int]:
         """Idle cards in a cell and in each cell around it: less leaves larger cells whole."""
         first, sizes = (zone & -zone).bit_length() - 1, self.kind.model.sizes
         around = (size for size in sizes if zone.bit_count() <= size < len(self.cards))
-        return [(idle >> first - first % size & (1 << size) - 1).bit_count() for size in around]
+        return [
+            ((idle >> (first - first % size)) & ((1 << size) - 1)).bit_count() for size in around
+        ]
 
     def _nearest(self, idle: int, wanted: int) -> list[int]:
+        """So many of the idle cards, from the smallest and tightest cell that has enough."""
         smaller = 1
         for size in self.kind.model.sizes:
             if zones := [z for z in self.cells(size) if (z & idle).bit_count() >= wanted]:

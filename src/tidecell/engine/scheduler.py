@@ -119,27 +119,23 @@ class Scheduler:
         if claim.capped or claim.booking:
             return False
         self._report_budget(workload)
-        if (
-            holders
-            and workload.record.job.time_limit is not None
-            and self._backfill(line, workload, holders)
-        ):
+        timed = workload.record.job.time_limit is not None
+        if holders and timed and self._backfill(line, workload, holders):
             return True
         hardware = holds.usable_hardware(workload)
-        record = workload.record
+        record, defragmenter = workload.record, self._defragmenter
         if record.job.max_wait == 0 or record.kept_off or spoken_for.issuperset(hardware):
             return False
         if made:
+            # It fits, and waits only for its data to be fetched.
             holds.hold_spots(workload, spots, spoken_for, None)
         elif holds.waits_for_repairs(workload):
             queue = workload.queue
             queue.pool.hindered[queue.chain[-1]] = None
             return False
-        elif not self._defragmenter.spots_being_cleared(workload) and self._defragmenter.start(
-            workload
-        ):
+        elif not defragmenter.spots_being_cleared(workload) and defragmenter.start(workload):
             return True
-        elif clearing := self._defragmenter.spots_being_cleared(workload):
+        elif clearing := defragmenter.spots_being_cleared(workload):
             holds.hold_spots(workload, clearing, spoken_for, None)
         else:
             holds.hold_for(Sieve(workload, self._cluster.caches, seats=True), spoken_for)
@@ -153,7 +149,8 @@ class Scheduler:
         if not workload.queue.chain[0].owner.parent or workload.held_by:
             return
         if reason := budgets.holding_up(self._cluster, workload, self._journal.now):
-            workload.held_by, owner = reason.facts["budget"], workload.queue.chain[0].owner
+            workload.held_by = str(reason.facts["budget"])
+            owner = workload.queue.chain[0].owner
             reason.message = f"{workload} waits for the guarantee of {owner}: {reason.message}"
             reason.facts |= {"job": workload.public_id, "tenant": owner.name}
             self._journal.notice(reason, alert=True)
@@ -162,8 +159,10 @@ class Scheduler:
         """Seat the first of the line that will be gone before the held cells are needed."""
         now, tried = self._journal.now, set()
         timed = [hold for holder in holders for hold in holder.holds if hold.until is not None]
+        if not timed:
+            return False
         first = line.behind(head) - 1
-        for _, _, workload in line.entries[first : first + _BACKFILL_DEPTH] if timed else ():
+        for _, _, workload in line.entries[first : first + _BACKFILL_DEPTH]:
             end = now + (workload.time_left(now) or 0.0)
             usable = [hold for hold in timed if hold.until is not None and end <= hold.until]
             if usable and len(usable) not in tried:
@@ -204,9 +203,10 @@ class Scheduler:
         """Commit a claim that was made, or arrange to try it again when that could help."""
         workload, plan = claim.workload, claim.plan
         queue = workload.queue
-        if made and not (
-            workload.shape.datasets and fetch_for(claim, self._cluster, self._journal)
-        ):
+        fetches = (
+            made and workload.shape.datasets and fetch_for(claim, self._cluster, self._journal)
+        )
+        if made and not fetches:
             starts = len(workload.replicas) == len(plan.placed)
             if starts and claim.seats and not plan.is_for_fairness():
                 queue.served_at = plan.now
@@ -266,6 +266,7 @@ class Scheduler:
         return True
 
     def _nudge_borrowers(self) -> None:
+        """Where bindings have changed, put the borrowers back in line for seats in place."""
         agenda = self._agenda
         for node in agenda.rebound:
             for replica in node.loans:

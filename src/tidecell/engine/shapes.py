@@ -59,7 +59,7 @@ shared_request = lru_cache(maxsize=2**16)(Request)
 _RoleKey = tuple[str, Request, Range, bool]
 
 
-def request_of(resources: Resources, sharer: int) -> Request:
+def _request_of(resources: Resources, sharer: int) -> Request:
     gpu = thousandths(resources.gpu)
     models: tuple[str, ...] = ()
     if resources.gpu_model:
@@ -79,11 +79,11 @@ def shape_of(job: Job, online: bool = False) -> Shape:
     roles: tuple[_RoleKey, ...]
     if job.roles:
         roles = tuple(
-            (name, request_of(role.resources, sharer), role.replicas, role.leader)
+            (name, _request_of(role.resources, sharer), role.replicas, role.leader)
             for name, role in job.roles.items()
         )
     else:
-        roles = ((MAIN_ROLE, request_of(job.resources, sharer), job.replicas, False),)
+        roles = ((MAIN_ROLE, _request_of(job.resources, sharer), job.replicas, False),)
     selector = tuple(sorted(job.selector.items())) if job.selector else ()
     return _shared_shape(roles, job.strategy, job.within, selector, job.datasets)
 

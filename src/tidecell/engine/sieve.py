@@ -16,7 +16,7 @@ from tidecell.engine.rooms import ANYWHERE, CellKind, Room
 from tidecell.engine.shapes import WHOLE, Role
 from tidecell.engine.workloads import Replica, Wanted, Workload
 
-_CROWDED = 2**80
+_CROWDED = 2**80  # Farther than any data can be.
 
 _Site = tuple[int, int, Room]  # Its distance, the roles barred from it, and what it would offer.
 
@@ -56,7 +56,7 @@ class Sieve:
             self.zone = _zone_of(workload)
 
     @property
-    def is_picky(self) -> bool:
+    def _tells_nodes_apart(self) -> bool:
         """Whether the workload itself, whatever runs beside it, tells nodes apart."""
         workload = self.workload
         return bool(workload.shape.choosy or workload.heavy or workload.record.kept_off)
@@ -66,9 +66,9 @@ class Sieve:
         """Whether anything but room decides where the workload may go."""
         shape = self.workload.shape
         return bool(
-            self.is_picky
+            self._tells_nodes_apart
             or self.workload.queue.pool.online
-            or self._is_wary
+            or self._platform_may_object
             or self.excluded
             or self.barred
             or self.rack
@@ -76,7 +76,7 @@ class Sieve:
         )
 
     @property
-    def _is_wary(self) -> bool:
+    def _platform_may_object(self) -> bool:
         """Whether a platform may keep it from room that the indexes show."""
         pool = self.workload.queue.pool
         return self.workload.is_fenced or (self.seats and bool(pool.shared or pool.budgeted))
@@ -147,8 +147,10 @@ class Sieve:
 
     def search(self, wanted: Wanted) -> list[Spot] | None:
         shape = self.workload.shape
-        if len(wanted) == 1 and not (self._hosts or shape.together or self.is_picky or self.rack):
-            screen = self._screen(wanted[0][0]) if self._is_wary else None
+        if len(wanted) == 1 and not (
+            self._hosts or shape.together or self._tells_nodes_apart or self.rack
+        ):
+            screen = self._screen(wanted[0][0]) if self._platform_may_object else None
             spot = best_spot(self._fresh_indexes(), *wanted[0], screen)
             # Rule 9 seldom rejects the best spot, and sieving would scan the cluster.
             if not spot or not self.is_choosy or self._is_on_offer(spot):
@@ -299,4 +301,4 @@ def _zone_of(workload: Workload) -> int:
     if size == model.gpus:
         return ANYWHERE
     first = cards[0] if cards else 0
-    return (1 << size) - 1 << first - first % size
+    return ((1 << size) - 1) << (first - first % size)

@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Iterator
-from itertools import count
+from itertools import count, islice
 
 from tidecell.engine.agenda import Agenda, Timer
 from tidecell.engine.cluster import Cluster
@@ -41,6 +41,7 @@ class Staffing:
         self._departures = departures
 
     def tend(self) -> None:
+        """Retire and recruit for the next service on the agenda."""
         fleet = next(iter(self._agenda.fleets))
         delays = self._note_ended(fleet)
         replaced = self._settle_moves(fleet)
@@ -50,6 +51,7 @@ class Staffing:
         for workload, member in fleet.members.items():
             if workload.id not in replaced:
                 own[member.revision].append(workload)
+        # An adopted Deployment makes its own replicas.
         for revision in () if fleet.service.deployment else fleet.record.revisions:
             surplus = len(own[revision.number]) - revision.wanted
             if surplus > 0:
@@ -101,7 +103,7 @@ class Staffing:
             yield Workload(own, shape, fleet.queue, fleet)
 
     def _recruit(self, fleet: Fleet, revision: Revision, number: int, delays: list[float]) -> None:
-        for _, workload in zip(range(number), self._new_members(fleet, revision), strict=False):
+        for workload in islice(self._new_members(fleet, revision), number):
             assert workload.record.member
             if delays and (delay := delays.pop()):
                 workload.record.member.not_before = self._journal.now + delay
@@ -132,9 +134,9 @@ class Staffing:
         for new, member in [each for each in fleet.members.items() if each[1].replaces]:
             old = self._cluster.workloads.get(member.replaces or 0)
             if not old or old.record.outcome:
-                member.replaces, self._journal.changed[new] = None, None
+                member.replaces = self._journal.changed[new] = None
             elif member.ready and not self._cluster.paused:
-                member.replaces, self._journal.changed[new] = None, None
+                member.replaces = self._journal.changed[new] = None
                 self._departures.end(old, Outcome.CANCELLED)
             elif new.replicas or any(replica.node.condition.draining for replica in old.replicas):
                 replaced.add(old.id)

@@ -54,7 +54,8 @@ def tenant_statuses(cluster: Cluster) -> list[TenantStatus]:
                 idle[commons.owner] -= gpu
                 seated.update(dict.fromkeys(queue.tenant.lineage, gpu))
         for (_, _, queue), replicas in pool.loans.groups.items():
-            loans += (gpu := sum([replica.demand.gpu for replica in replicas]))
+            gpu = sum([replica.demand.gpu for replica in replicas])
+            loans += gpu
             borrowed.update(dict.fromkeys(queue.tenant.lineage, gpu))
         for owner, gpu in idle.items():
             for tenant in owner.lineage:
@@ -106,7 +107,7 @@ def state_of(node: Node) -> str:
 
 
 def _unusable(cell: Cell) -> int:
-    return (cell.room.blocked & (1 << cell.kind.size) - 1).bit_count()
+    return (cell.room.blocked & ((1 << cell.kind.size) - 1)).bit_count()
 
 
 def _holds(cluster: Cluster) -> dict[Node | None, list[Hold]]:

@@ -31,11 +31,10 @@ class Traffic:
     def heavy_in(self, job: Job) -> int:
         """A mask of NETWORK and DISK."""
         seen = self.seen.get(_kind_of(job)) if self.seen else None
-        return (
-            NETWORK * (seen.network >= self._heavy) | DISK * (seen.disk >= self._heavy)
-            if seen
-            else 0
-        )
+        if not seen:
+            return 0
+        network = NETWORK if seen.network >= self._heavy else 0
+        return network | (DISK if seen.disk >= self._heavy else 0)
 
 
 def _kind_of(job: Job) -> str:

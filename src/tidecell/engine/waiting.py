@@ -151,8 +151,9 @@ class Waiting:
             self._journal.tell(workload, "promoted", Reason("aged", message, {"seconds": after}))
 
     def _count(self, workload: Workload, step: int) -> None:
-        for tenant in () if workload.fleet else workload.queue.tenant.lineage:
-            tenant.waiting += step
+        if not workload.fleet:
+            for tenant in workload.queue.tenant.lineage:
+                tenant.waiting += step
 
 
 def age_of(workload: Workload, settings: Settings) -> float:

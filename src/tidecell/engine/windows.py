@@ -17,7 +17,8 @@ def trim(cap: Cap, departures: Departures) -> None:
         return
     loans = [replica for replica in cap.members if not replica.cell]
     seats = [r for r in cap.members if r.cell and r.workload.priority != P0]
-    options = victims_among(loans, False) + victims_among(seats, True, may_stop=_may_stop)
+    options = victims_among(loans, seats=False)
+    options += victims_among(seats, seats=True, may_stop=_may_stop)
     options.sort(key=lambda victim: victim.harm)
     name = next(iter(excess))
     message = f"a window closed, so {cap.title} is {format_resource(name, cap.amounts[name])}"

@@ -81,6 +81,7 @@ class Workload:
 
     __slots__ = (
         "age",
+        "bounced_at",
         "bounces",
         "budget",
         "caps",
@@ -128,10 +129,11 @@ class Workload:
         self.heavy = 0  # See `traffic`.
         self.holds: list[Hold] = []
         self.ends_at: float | None = None
-        self.bounces = (0.0, 0)  # The last instant in which it lost its place, and how often.
+        self.bounced_at = 0.0  # The last instant in which it lost its place.
+        self.bounces = 0  # How often it did then.
         self.fences: tuple[Fence, ...] = ()  # One for each role, or none.
         self.budget = ""  # The disruption budget that forbids evicting it.
-        self.held_by: object = None  # The budget that it was last reported to wait for.
+        self.held_by: str | None = None  # The budget that it was last reported to wait for.
 
     def __str__(self) -> str:
         job = self.record.job
@@ -237,7 +239,7 @@ class Workload:
 
     def may_evict(self, now: float) -> bool:
         """Should two rules ever undo each other, this ends the decision (rule 6)."""
-        return self.bounces[0] != now or self.bounces[1] < MAX_BOUNCES
+        return self.bounced_at != now or self.bounces < MAX_BOUNCES
 
     def cooled_at(self, cooldown: float, now: float) -> float:
         """When it may next be resized by choice. Changes in one instant are one resize."""

@@ -21,7 +21,7 @@ _NOT_ADDED = (hdrs.ACCEPT, hdrs.ACCEPT_ENCODING, hdrs.USER_AGENT, hdrs.CONTENT_T
 _IDEMPOTENT = frozenset({"GET", "HEAD", "OPTIONS", "PUT", "DELETE"})
 _TRIES = 3
 _SMALL_REQUEST = 2**20  # These are read whole, so that they can be sent again.
-_SMALL_LIMIT = 32 * 2**20  # Under a `max_body` of at most this, all are.
+_SMALL_LIMIT = 32 * 2**20  # So is every request to a service whose `max_body` is at most this.
 
 _Body = bytes | AsyncIterator[bytes] | None
 

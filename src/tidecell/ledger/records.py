@@ -14,6 +14,8 @@ class Records(Protocol):
 
 
 class Remembered:
+    """`Records` that are kept in memory."""
+
     def __init__(self, uses: Sequence[Use], marks: Sequence[Mark]) -> None:
         self._uses = uses
         self._marks = marks

@@ -1,1 +1,1 @@
-"""The core's inputs, actions, events, answers and stored records. Plain data, with no logic."""
+"""The core's inputs, actions, events, answers and stored records. They are plain data."""

@@ -55,7 +55,7 @@ class Fetch:
 
 @dataclass(slots=True)
 class CancelFetch:
-    """It has no answer, and the fetch has none either."""
+    """Neither this nor the fetch that it cancels is answered."""
 
     node: str
     dataset: str
@@ -63,7 +63,7 @@ class CancelFetch:
 
 @dataclass(slots=True)
 class Throttle:
-    """Hold these attempts to so many CPUs, and no others on the node."""
+    """Hold these attempts to so many CPUs, and lift every other quota on the node."""
 
     node: str
     quotas: dict[str, float]

@@ -31,6 +31,7 @@ DecisionKind = Literal[
     "restored",
     "spared",
 ]
+Loss = Literal["nothing", "some", "all"]  # Of a replica's work, if it is evicted.
 
 
 @dataclass(slots=True)
@@ -74,7 +75,7 @@ class StayBegan:
     gpu_model: str = ""
     has_image: bool = False
     dataset_bytes: int = 0
-    loses: Literal["nothing", "some", "all"] = "some"  # Of its work, if it is evicted.
+    loses: Loss = "some"
 
 
 @dataclass(slots=True)

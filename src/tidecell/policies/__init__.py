@@ -1,1 +1,1 @@
-"""How much should run: forecasts, scaling, the calendar, rollouts and weights. All are pure."""
+"""How much should run: forecasts, scaling, events' plans, rollouts and interference."""

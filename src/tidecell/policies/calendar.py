@@ -83,7 +83,7 @@ def suggest_replicas(
         earlier = plural(len(precedents), "earlier event")
         basis.append(f"going by {earlier} it may reach {max(expected):,.0f}")
     replicas = max(1, service.replicas.low, ceil(max(expected) * _MARGIN / capacity))
-    capped = f"; that needs {replicas:,}, beyond its range" * (replicas > service.most)
+    capped = f"; that needs {replicas:,}, beyond its range" if replicas > service.most else ""
     return Suggestion(min(replicas, service.most), ", and ".join(basis) + capped)
 
 

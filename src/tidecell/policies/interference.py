@@ -55,9 +55,9 @@ class Finding:
 class Detector:
     """For one service on one node."""
 
-    # By the latest sample: all was seen to be well; and some harm had a second sign.
-    is_calm: bool = True
-    is_alarmed: bool = False
+    is_calm: bool = True  # The latest sample was seen to have no symptom.
+    is_alarmed: bool = False  # It had a symptom, and a second sign of harm.
+    # For each bad sample in a row: its outliers, and whether the service's own load was high.
     _streak: deque[tuple[set[str], bool]] = field(default_factory=deque)
     _gpu_busy_since: float = inf
 
@@ -107,7 +107,9 @@ def _is_outlier(name: str, seen: Situation, baseline: Baseline, limits: Threshol
     # These catch a service that has never run undisturbed.
     if name == "p99" and seen.target_p99 and value > seen.target_p99:
         return True
-    if name == "run_queue_delay" and not limits.run_queue_delay <= value <= _CROWDED:
+    if name == "run_queue_delay" and value < limits.run_queue_delay:
+        return False
+    if name == "run_queue_delay" and value > _CROWDED:
         return value > limits.run_queue_delay
     rise = limits.cpi_rise if name == "cpi" else _LEAST_RISE
     rise = limits.latency_rise if name in _LATENCIES else rise

@@ -8,7 +8,7 @@ from tidecell.policies.interference import Figures, Finding
 
 _BUSY = {"cpu": 0.1, "gpu": 0.1, "disk": 1e7, "network": 1e7}
 # What a culprit would be using, by the signal that shows the harm. Otherwise it is CPU.
-_WEAPONS = {
+_CONTESTED = {
     "gpu": "gpu",
     "io_pressure": "disk",
     "memory_pressure": "memory",
@@ -19,7 +19,8 @@ _THROTTLE, _LEAST_QUOTA = 0.25, 0.05
 _CALM_TO_RESTORE = 6  # Samples, before each step.
 _RESTORE_BY = 1.6
 _RELAPSES = 3
-_FUTILE_MOVES, _HELPS = 2, 0.85  # So many must leave the symptom below this part of what it was.
+# It gives up unless so many moves bring the symptom below this part of what it was.
+_FUTILE_MOVES, _HELPS = 2, 0.85
 _NEGLIGIBLE = 0.25  # Of what the jobs that may not be touched use.
 _PATIENCE = 120  # Findings with no calm and no move, after which quotas have shown no use.
 _HABIT = 0.05  # The weight of the latest calm sample in what a job usually uses.
@@ -74,8 +75,8 @@ class Restraint:
             return None
         suspects = [job for job, use in uses.items() if is_busy(use) or job in self.curbs]
         signs = (finding.symptom, *finding.witnesses)
-        weapons = [_WEAPONS[sign] for sign in signs if sign in _WEAPONS]
-        weapon = next((w for w in weapons if any(uses[job].get(w) for job in suspects)), "cpu")
+        contested = [_CONTESTED[sign] for sign in signs if sign in _CONTESTED]
+        resource = next((r for r in contested if any(uses[job].get(r) for job in suspects)), "cpu")
         if self.curbs and self._findings > _PATIENCE:
             return self._give_up(next(iter(self.curbs)))
         for job, curb in self.curbs.items():
@@ -85,17 +86,17 @@ class Restraint:
                 if curb.relapses < _RELAPSES or not means.may_move or finding.overloaded:
                     return Step("throttle", job, curb.quota)
             if means.may_move and not finding.overloaded:
-                return self._move(job, curb.before, finding, others, weapon)
+                return self._move(job, curb.before, finding, others, resource)
         suspects = [job for job in suspects if job not in self.curbs]
         if not suspects or (self.curbs and finding.overloaded):
             return None
-        culprit = max(suspects, key=lambda job: self._suspicion(job, uses[job], weapon))
+        culprit = max(suspects, key=lambda job: self._suspicion(job, uses[job], resource))
         use = {"cpu": 0.0} | uses[culprit]
         if means.can_throttle:
             self.curbs[culprit] = Curb(_throttled(use["cpu"]), use)
             return Step("throttle", culprit, _throttled(use["cpu"]))
         may_move = means.may_move and not finding.overloaded
-        return self._move(culprit, use, finding, others, weapon) if may_move else None
+        return self._move(culprit, use, finding, others, resource) if may_move else None
 
     def relax(self, is_calm: bool, uses: dict[int, Figures]) -> Iterator[Step]:
         self._calm = self._calm + 1 if is_calm else 0
@@ -107,19 +108,22 @@ class Restraint:
                 habit[name] = habit.get(name, 0.0) + (value - habit.get(name, 0.0)) * _HABIT
         if self.curbs and self._calm >= _CALM_TO_RESTORE:
             # One at a time, so that a relapse points at its cause.
-            self._calm, (job, curb) = 0, next(reversed(self.curbs.items()))
+            self._calm = 0
+            job, curb = next(reversed(self.curbs.items()))
             curb.quota, curb.is_fresh = round(curb.quota * _RESTORE_BY, 3), False
             if curb.quota >= curb.before["cpu"] * _RESTORE_BY:
                 del self.curbs[job]
             yield Step("restore" if job in self.curbs else "lift", job, curb.quota)
 
-    def _move(self, job: int, use: Figures, finding: Finding, others: Figures, weapon: str) -> Step:
+    def _move(
+        self, job: int, use: Figures, finding: Finding, others: Figures, resource: str
+    ) -> Step:
         self._harms.append(finding.figures[finding.symptom])
         futile = (
             len(self._harms) > _FUTILE_MOVES
             and self._harms[-1] > _HELPS * self._harms[-1 - _FUTILE_MOVES]
         )
-        if futile or use.get(weapon, 0.0) < _NEGLIGIBLE * others.get(weapon, 0.0):
+        if futile or use.get(resource, 0.0) < _NEGLIGIBLE * others.get(resource, 0.0):
             return self._give_up(job)
         self._findings = 0
         return Step("move", job)
@@ -128,9 +132,9 @@ class Restraint:
         self.curbs, self._given_up = {}, True
         return Step("give_up", job)
 
-    def _suspicion(self, job: int, use: Figures, weapon: str) -> float:
+    def _suspicion(self, job: int, use: Figures, resource: str) -> float:
         """What it uses, and above all what it has begun to use since all was well."""
-        now, habit = use.get(weapon, 0.0), self._habits.get(job, {}).get(weapon, 0.0)
+        now, habit = use.get(resource, 0.0), self._habits.get(job, {}).get(resource, 0.0)
         return now + 2 * max(0.0, now - habit)
 
 

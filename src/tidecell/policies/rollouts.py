@@ -35,9 +35,9 @@ def runs_alike(one: Service, other: Service) -> bool:
     return alike and one.replica() == other.replica()
 
 
-def title_of(revision: Revision) -> str:
+def _title_of(revision: Revision) -> str:
     version = revision.service.version
-    return f"revision {revision.number}{f' ({version})' if version else ''}"
+    return f"revision {revision.number}" + (f" ({version})" if version else "")
 
 
 def newest(record: ServiceRecord) -> Revision:
@@ -51,13 +51,13 @@ def begin(record: ServiceRecord, service: Service) -> Reason | None:
     stable = record.revision(record.stable)
     record.rollout, record.rolled_back = None, False
     if runs_alike(stable.service, service):
-        return _told("abandoned", f"it goes back to {title_of(stable)}", stable)
+        return _told("abandoned", f"it goes back to {_title_of(stable)}", stable)
     record.last_revision += 1
     candidate = Revision(record.last_revision, service)
     record.revisions.append(candidate)
     share = service.rollout.canary or service.rollout.step
     record.rollout = Progress(candidate.number, share)
-    return _told("began", f"{title_of(candidate)} begins with {share:.0%}", candidate, share)
+    return _told("began", f"{_title_of(candidate)} begins with {share:.0%}", candidate, share)
 
 
 def duration_of(service: Service) -> float:
@@ -95,6 +95,7 @@ def judge(record: ServiceRecord, samples: Mapping[int, Sequence[ReplicaSample]])
 
 
 def advance(record: ServiceRecord, counts: Counts, now: float) -> Reason | None:
+    """Take the rollout's next step, if it is due. Returns what happened."""
     progress, candidate = record.rollout, newest(record)
     if not progress:
         return None
@@ -116,10 +117,10 @@ def advance(record: ServiceRecord, counts: Counts, now: float) -> Reason | None:
         if progress.share < 1:
             progress.share = min(1.0, round(progress.share + candidate.service.rollout.step, 9))
             progress.reached_at = None
-            message = f"{title_of(candidate)} goes on to {progress.share:.0%}"
+            message = f"{_title_of(candidate)} goes on to {progress.share:.0%}"
             return _told("advanced", message, candidate, progress.share)
     record.stable, record.rollout = candidate.number, None
-    return _told("completed", f"{title_of(candidate)} has taken over", candidate, 1.0)
+    return _told("completed", f"{_title_of(candidate)} has taken over", candidate, 1.0)
 
 
 def next_step_at(record: ServiceRecord) -> float:
@@ -138,10 +139,8 @@ def allot(record: ServiceRecord, counts: Counts, idle: int = 0) -> dict[int, int
     go first, or else those that are `idle` because they were started for an event yet to come.
     """
     total, progress, new = record.wanted, record.rollout, counts[newest(record).number]
-    allowed, unplaced = (
-        max(newest(record).service.rollout.unavailable, idle),
-        new.members - new.placed,
-    )
+    allowed = max(newest(record).service.rollout.unavailable, idle)
+    unplaced = new.members - new.placed
     needed = max(0, total - allowed) if unplaced else total
     wanted = {record.stable: total}
     if progress:
@@ -186,7 +185,7 @@ def _roll_back(record: ServiceRecord, cause: str) -> Reason:
     if record.loaded_version != record.revision(record.stable).service.version:
         record.loaded_version = None
     record.last_fault = _told(
-        "rolled_back", f"{title_of(candidate)} was rolled back: {cause}", candidate
+        "rolled_back", f"{_title_of(candidate)} was rolled back: {cause}", candidate
     )
     return record.last_fault
 

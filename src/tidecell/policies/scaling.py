@@ -78,7 +78,7 @@ class Autoscaler:
         self._present = _Wish(now, inf, replicas, code, load)
         self._wishes.append(self._present)
         if self.capacity and service.forecast:
-            self._look_ahead(now, load, terms_of(service, self.capacity, has.start_time))
+            self._look_ahead(now, load, _terms_of(service, self.capacity, has.start_time))
         return note
 
     def size(self, now: float, service: Service) -> tuple[int, Reason] | None:
@@ -101,6 +101,7 @@ class Autoscaler:
         return min(high, max(low, wish.replicas)), Reason(wish.code, message, facts)
 
     def silent_from(self) -> float:
+        """When its metrics count as missing, unless another sample comes."""
         return self._sampled_at + max(_LEAST_SILENCE, 3 * median(self._gaps or [0.0]))
 
     def has_fallen_silent(self, now: float) -> bool:
@@ -136,7 +137,7 @@ class Autoscaler:
             )
 
 
-def terms_of(service: Service, capacity: float, start_time: float = 0.0) -> Terms:
+def _terms_of(service: Service, capacity: float, start_time: float = 0.0) -> Terms:
     lead = max(service.warmup, start_time, _LEAST_LEAD)
     return Terms(capacity, lead, service.shrink_after, service.slo.unserved)
 
@@ -146,10 +147,11 @@ def learn_from(history: Iterable[tuple[float, float]], service: Service) -> Fore
     capacity = service.load_for_one()
     if not capacity:
         return None
-    planner, terms, last = Planner.new(capacity), terms_of(service, capacity), -inf
+    planner, terms, last = Planner.new(capacity), _terms_of(service, capacity), -inf
     for time, load in history:
         if time - last >= PERIOD - 1:
-            planner.observe(last := time, load, terms)
+            planner.observe(time, load, terms)
+            last = time
     return planner.state()
 
 
