@@ -59,6 +59,11 @@ def test_describe_tells_the_story_and_keeps_text_as_text(shared):
     ]
 
 
+def test_describing_what_has_no_items_is_refused(shared):
+    refusal = shared.cli("describe", "token", "nobody", code=2).stderr
+    assert "there are no tokens of 'nobody'" in refusal
+
+
 def test_apply_and_delete_say_what_they_did(shared):
     file = shared.write("{kind: Tenant, name: team/x, limit: {gpu: 1}}")
     assert "would be created" in shared.cli("apply", "-f", file, "--dry-run").stdout

@@ -12,7 +12,8 @@ from tidecell.cli.get import fetch, plural_kind
 from tidecell.cli.options import StateOption, connect
 from tidecell.cli.terminal import Data, clock, print_table, say, title
 from tidecell.messages.signals import GPU_SHARES
-from tidecell.specs import Job
+from tidecell.specs import InputError, Job
+from tidecell.specs.errors import quote
 from tidecell.specs.files import KINDS
 from tidecell.specs.quantities import format_seconds, format_size
 
@@ -59,7 +60,9 @@ def describe(
     if kind in ("nodes", "signals"):
         _describe_node(client, fetch(client, "nodes", name)[0])
         return
-    item = fetch(client, kind, name)[0]
+    if not (items := fetch(client, kind, name)):
+        raise InputError(f"there are no {kind} of {quote(name)}")
+    item = items[0]
     if kind == "tenants":
         item = next((t for t in client.documents(kind) if t["name"] == name), {}) | item
     print_table((key, flat(value)) for key, value in item.items() if key != "kind")
