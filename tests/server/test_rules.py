@@ -256,3 +256,12 @@ def test_the_variables_of_a_profile_are_hidden(world):
     world.apply("{kind: Profile, name: keyed, defaults: {env: {KEY: hunter2}}}")
     shown = world.http("GET", "/v1/documents/Profile", headers=world.headers["viewer"]).text
     assert '"KEY":"(hidden)"' in shown
+
+
+def test_the_console_tells_a_jobs_id_from_a_services_name(world):
+    job = world.client.job("secret-job")["id"]
+    service = {"kind": "Service", "name": str(job), "command": "true", "replicas": "0..1"}
+    [receipt] = world.apply(str(service | {"autoscale": False}))["documents"]
+    assert "secret-job" in world.http("GET", f"/workloads/{job}").text
+    found = world.http("GET", f"/workloads?search={receipt['id']}").text
+    assert f'href="/services/{receipt["id"]}"' in found

@@ -59,6 +59,8 @@ def test_a_removed_user_is_out_and_every_change_is_audited(live):
 def test_a_tenant_admin_hands_out_no_more_than_they_have(live):
     lead = live.up().user("lead", role="tenant-admin", tenant="lab", max_priority="P1")
     assert lead.add_user("bo")["tenant"] == "lab/bo"
+    with pytest.raises(InputError, match="the tenant lab is shared"):
+        live.client.add_user("lab")
     with pytest.raises(InputError, match="an admin has the whole cluster"):
         lead.add_user("eve", role="admin")
     for more in ({"tenant": "x"}, {"max_priority": "P0"}, {"account": "nobody"}):

@@ -107,6 +107,8 @@ async def put_user(writer: TheWriter, user: TheUser, name: Name, request: UserRe
     new = User(name, request.role, request.tenant or own, account or None, most)
 
     def step(batch: Batch) -> UserView:
+        if is_member and not request.tenant:
+            users.check_personal(batch, new)
         users.put_user(batch, new, user)
         return UserView(**asdict(new))
 

@@ -10,7 +10,7 @@ from tidecell.messages.inputs import Apply
 from tidecell.messages.reasons import ForbiddenError, Reason, RefusedError
 from tidecell.server.batch import Batch
 from tidecell.specs import InputError, Tenant
-from tidecell.specs.base import MAX_TENANT_DEPTH
+from tidecell.specs.base import DEFAULT_TENANT, MAX_TENANT_DEPTH
 from tidecell.specs.errors import quote, suggest
 
 _MOST_TOKENS = 200  # For each user.
@@ -65,6 +65,14 @@ def put_user(batch: Batch, user: User, manager: User) -> None:
     if (old := users.get(user.name)) and _changes_hands(old, user, batch.access):
         tokens = {key: each for key, each in tokens.items() if each.user != user.name}
     batch.access = Access(users | {user.name: user}, tokens)
+
+
+def check_personal(batch: Batch, user: User) -> None:
+    """A name that happens to be a team's must not make its bearer a member of that team."""
+    others = (each.tenant for each in batch.access.users.values() if each.name != user.name)
+    beneath = (each.name for each in batch.configuration.tenants if each.name != user.tenant)
+    if user.tenant == DEFAULT_TENANT or any(map(user.covers, (*others, *beneath))):
+        raise InputError(f"the tenant {user.tenant} is shared; name it or another for {user.name}")
 
 
 def remove_user(batch: Batch, name: str, manager: User) -> None:

@@ -48,11 +48,14 @@ async def show_workloads(
         records = by_id + [each for each in records if each.id != int(words)]
     shows_services = not before and state in ("", "unfinished", State.RUNNING)
     services = services_within(writer.core, scope) if shows_services else []
+    matching = [
+        s for s in services if words.lower() in s.document.name.lower() or words == str(s.id)
+    ]
     return render(
         request,
         "workloads",
         jobs=[views.job_view(record) for record in records[:_PAGE]],
-        services=[s for s in services if words.lower() in s.document.name.lower()][:_PAGE],
+        services=matching[:_PAGE],
         has_more=len(records) > _PAGE,
         filters={"search": search, "state": state, "tenant": tenant},
         before=before,

@@ -106,7 +106,7 @@ function drawNode(box, node) {
   if (!node.gpus) {
     const booked = element("i", {className: isDown(node) ? "broken" : "seat"});
     booked.style.cssText = `--tenant: ${colours.get(OTHERS)}; width: ${isDown(node) ? 100 : Math.min(100, (100 * node.cpu[0]) / node.cpu[1])}%`;
-    cells.push(element("div", {className: "gpu", about: `${node.name}${state}, with no GPU: ${cpus} booked`}, booked));
+    cells.push(element("div", {className: "gpu cpus", about: `${node.name}${state}, with no GPU: ${cpus} booked`}, booked));
   }
   const grid = element("div", {className: "cards-of"}, ...cells);
   grid.style.cssText = `--across: ${Math.min(4, cells.length)}; --down: ${Math.ceil(cells.length / 4)}`;
