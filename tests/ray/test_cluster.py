@@ -264,6 +264,16 @@ def test_groups_share_nodes_and_come_again_if_preempted_or_removed(tidecell):
     eventually(lambda: not any(each["outside_gpus"] for each in tidecell.client.nodes()))
 
 
+@pytest.fixture
+def _one_commons(tidecell):
+    for tenant in ("a", "b"):
+        tidecell.client.delete("tenant", tenant)
+    yield
+    tidecell.clear()
+    tidecell.apply(TENANTS)
+
+
+@pytest.mark.usefixtures("_one_commons")
 def test_an_unmodified_ray_program_stays_inside_what_it_was_granted(tidecell):
     (tidecell.work / "program.py").write_text(
         textwrap.dedent("""

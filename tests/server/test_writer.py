@@ -123,8 +123,9 @@ async def test_a_dependency_submitted_in_the_same_instant_is_found(rig):
 
 
 async def test_a_launch_that_was_stored_but_never_sent_is_sent_by_the_next_writer(rig):
-    rig.writer.backend.launch = lambda *_: rig.stop()
+    rig.writer.backend.launch = lambda *_: None
     await rig.submit("job", "echo once >> ran")
+    rig.stop()
     await rig.start()
     await soon(lambda: rig.states() == {"job": "succeeded"})
     assert rig.store.jobs(JobFilter())[0].starts == 1

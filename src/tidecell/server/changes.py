@@ -93,8 +93,9 @@ async def apply(
                 wishes.receipts.append(kept)
             elif isinstance(document, Job):
                 wishes.jobs.append(document)
-        for event in wishes.events:
-            rights.check_event(event, user, batch.core, wishes.services)
+        wishes.events = [
+            rights.claimed_event(each, user, batch.core, wishes.services) for each in wishes.events
+        ]
         change = _change(writer.store, batch, wishes, dry_run)
         batch.governance = batch.governance if dry_run else governance
         return change
