@@ -121,3 +121,12 @@ def test_a_request_needs_a_tenant_that_it_can_be_added_to(live):
     live.client.delete("Tenant", "lab/a")
     with pytest.raises(InputError, match="there is no tenant 'lab/a'"):
         live.client.grant("more")
+
+
+def test_a_request_that_has_changed_since_it_was_read_is_not_approved(live):
+    live.up().apply(TENANTS)
+    live.client.apply(request(live, "more", limit={"gpu": 1}))
+    read = {"asked_at": live.client.quota_request("more")["asked_at"]}
+    live.client.apply(request(live, "more", limit={"gpu": 100}))
+    assert "has changed" in live.http("POST", "/v1/quota-requests/more/approve", json=read).text
+    assert standing(live) == (0, 1)

@@ -228,6 +228,15 @@ def test_a_job_cannot_name_its_own_account_or_wait_for_a_strangers(world):
     assert "there is no job" in world.http("POST", "/v1/jobs", headers=member, json=later).text
 
 
+def test_an_event_means_its_own_tenants_service_of_a_name(world):
+    service = {"kind": "Service", "name": "secret-service", "command": "true", "replicas": "0..1"}
+    event = {"kind": "Event", "name": "e", "start": "+1d", "duration": 60}
+    documents = [service | {"autoscale": False}, event | {"services": ["secret-service"]}]
+    body = {"documents": documents, "dry_run": True}
+    answer = world.http("POST", "/v1/apply", headers=world.headers["member"], json=body)
+    assert (answer.status_code, "theirs" in answer.text) == (200, False)
+
+
 def test_a_viewer_of_the_whole_cluster_reads_metrics(world):
     headers = world.user("prometheus", role="viewer").headers
     assert "theirs/secret" in world.http("GET", "/metrics", headers=headers).text

@@ -18,6 +18,9 @@ router = APIRouter(tags=["quota requests"])
 
 class Verdict(RequestBody):
     note: Annotated[str, Field(max_length=2000)] = ""
+    asked_at: float | None = Field(
+        None, description="As you read it. If the request has changed since, this is refused."
+    )
 
 
 class RequestView(BaseModel):
@@ -75,7 +78,7 @@ async def approve_request(
 ) -> RequestView:
     """Refused if it does not fit. It then begins and expires by itself."""
     return await writer.perform(
-        lambda batch: request_view(quotas.decide(batch, reference, user, True, verdict.note)),
+        lambda batch: request_view(quotas.decide(batch, reference, user, True, **dict(verdict))),
         leads=True,
     )
 
@@ -85,7 +88,7 @@ async def refuse_request(
     writer: TheWriter, user: TheUser, reference: Reference, verdict: Verdict
 ) -> RequestView:
     return await writer.perform(
-        lambda batch: request_view(quotas.decide(batch, reference, user, False, verdict.note))
+        lambda batch: request_view(quotas.decide(batch, reference, user, False, **dict(verdict)))
     )
 
 

@@ -96,12 +96,16 @@ def check_expiries(batch: Batch, after: Configuration) -> None:
                 raise RefusedError(reason, error.subject) from None
 
 
-def decide(batch: Batch, reference: str, user: User, approves: bool, note: str) -> RequestRecord:
+def decide(
+    batch: Batch, reference: str, user: User, approves: bool, note: str, asked_at: float | None
+) -> RequestRecord:
     record = find_request(batch.governance, reference, user)
     request = record.request
     check_judge(user, request, batch.configuration)
     if record.state != "pending":
         raise RefusedError(Reason("in_use", f"{request.key} is already {record.state}"))
+    if asked_at not in (None, record.asked_at):
+        raise RefusedError(Reason("in_use", f"{request.key} has changed; read it again"))
     if approves and (reason := assess(batch.core, batch.governance, record, batch.now).reason):
         raise RefusedError(replace(reason, message=f"{request.key} does not fit: {reason.message}"))
     start = _period(record, batch.now)[0] if approves else None

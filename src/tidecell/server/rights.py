@@ -12,6 +12,7 @@ from tidecell.messages.reasons import ForbiddenError
 from tidecell.messages.services import EventRecord
 from tidecell.specs import AnyDocument, Configuration, Event, Job, QuotaRequest, Runnable, Tenant
 from tidecell.specs.base import DEFAULT_TENANT
+from tidecell.specs.errors import InputError
 from tidecell.specs.profiles import with_profile
 from tidecell.specs.services import PRIORITY_OF_TIER
 
@@ -81,7 +82,24 @@ def sees_event(user: User, record: EventRecord) -> bool:
     return all(user.covers(key.rpartition("/")[0]) for key in record.services.values())
 
 
-def check_event(event: Event, user: User, core: Core, beside: Sequence[Runnable]) -> None:
+def claimed_event(event: Event, user: User, core: Core, beside: Sequence[Runnable]) -> Event:
+    """A bare name that other tenants have too is spelled out as the user's own service."""
+    services = (*beside, *(each.document for each in core.services() if not each.deleted))
+    own = {f"{each.tenant}/{each.name}": each for each in services if user.covers(each.tenant)}
+    others = {each.name for each in services if not user.covers(each.tenant)}
+    wishes = {}
+    for name, wish in event.services.items():
+        keys = [key for key, each in own.items() if each.name == name and name in others]
+        if len(keys) > 1:
+            message = f"event {event.name}: {name!r} could be any of {', '.join(keys)}"
+            raise InputError(message, (event.kind, event.name))
+        wishes[keys[0] if keys else name] = wish
+    event = event.model_copy(update={"services": wishes})
+    _check_event(event, user, core, list(own.values()))
+    return event
+
+
+def _check_event(event: Event, user: User, core: Core, own: Sequence[Runnable]) -> None:
     subject = event.kind, event.name
     old = next((each for each in core.calendar() if each.event.name == event.name), None)
     if old and not sees_event(user, old):
@@ -90,8 +108,6 @@ def check_event(event: Event, user: User, core: Core, beside: Sequence[Runnable]
     books = event.approved or (old and old.approved and old.event != event)
     if books and not user.is_at_least(UserRole.TENANT_ADMIN):
         raise ForbiddenError(f"event {event.name} books seats, which takes a tenant admin", subject)
-    services = (*beside, *(each.document for each in core.services() if not each.deleted))
-    own = [each for each in services if user.covers(each.tenant) and not isinstance(each, Job)]
     names = {name for each in own for name in _names_of(each)}
     if user.tenant and (unknown := event.services.keys() - names):
         message = f"event {event.name}: {user.tenant} has no service {min(unknown)!r}"
