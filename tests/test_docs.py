@@ -100,7 +100,7 @@ def test_the_reference_has_every_command_and_option():
         if spellings[0].startswith("-")
         and not set(spellings) & (QUOTED | (fields if name == ("run",) else set()))
     ]
-    assert missing == []
+    assert not missing, missing
 
 
 def test_the_reference_has_every_route_method_and_variable():
