@@ -50,3 +50,16 @@ def test_a_standby_takes_over_from_a_frozen_leader_which_then_harms_nothing(serv
     jobs = [(job["state"], job["starts"]) for job in standby.client.jobs()]
     assert jobs == [("succeeded", 1), ("running", 1)]
     assert standby.client.logs("old") == "before\nafter\n"
+
+
+@pytest.mark.anyio
+async def test_a_nodes_actor_refuses_a_server_once_it_has_heard_a_later_one(tmp_path, monkeypatch):
+    need_offline()
+    from tidecell.backends.ray.actor import NodeActor
+
+    monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path))
+    actor = NodeActor("n1", "store", "127.0.0.1", 0)
+    for term in (5, 6):
+        assert len(await actor.obey(term, "ports", 1)) == 1
+    with pytest.raises(PermissionError, match="taken over"):
+        await actor.obey(5, "ports", 1)
