@@ -2,9 +2,9 @@ import math
 
 import pytest
 
-from tidecell.messages.events import Gauge
 from tests.harness import Pool, World, nodes
 from tidecell.messages import inputs
+from tidecell.messages.events import Gauge
 from tidecell.messages.reasons import RefusedError
 
 
