@@ -12,8 +12,10 @@ export PATH := $(CURDIR)/$(VENV)/bin:$(PATH):$(CURDIR)/$(TOOLS)/bin:$(CURDIR)/$(
 up: $(VENV)/bin/tidecell
 	$(VENV)/bin/tidecell up examples/game-studio --fake-gpus 4 --state .tidecell --tear-down $(ARGS)
 
+# Tests start hundreds of processes, and spend much of their time waiting for them.
 test: $(INSTALLED) $(PROGRAMS)
-	tests/offline $(VENV)/bin/pytest -n auto --maxprocesses 4 --dist loadfile $(ARGS)
+	$(VENV)/bin/python -m compileall -q src
+	tests/offline $(VENV)/bin/pytest -n 4 --dist loadfile $(ARGS)
 
 lint: $(INSTALLED)
 	$(VENV)/bin/ruff check
@@ -22,6 +24,7 @@ lint: $(INSTALLED)
 	$(VENV)/bin/lint-imports
 
 bench: $(INSTALLED) $(PROGRAMS)
+	$(VENV)/bin/python -m compileall -q src
 	tests/offline $(VENV)/bin/python -m benchmarks $(ARGS)
 
 # After a change to the dependencies in pyproject.toml.

@@ -304,7 +304,7 @@ def test_an_unmodified_ray_program_stays_inside_what_it_was_granted(tidecell):
 
     tidecell.submit("urgent", gpu=2, priority="P0")
     tidecell.writes("own", "nodes 1")
-    tidecell.client.cancel("urgent")
+    tidecell.client.cancel("default/urgent")
     assert tidecell.finished("own")["state"] == "succeeded", tidecell.client.logs("own")
     assert f"gpus {gpus}\nof 4.0 2.0\nmore False\n" in tidecell.client.logs("own")
 

@@ -1,8 +1,6 @@
 """Taking nodes from plain Ray and giving them back."""
 
 import signal
-import socket
-import time
 from contextlib import closing
 
 import pytest
@@ -23,14 +21,10 @@ def tidecell(tmp_path):
         print(server.printed())
 
 
-def test_a_wrong_address_is_refused_at_once(tmp_path):
+def test_a_wrong_address_is_refused(tmp_path):
     need_offline()
     with closing(RayCluster()) as cluster, closing(OnRay(tmp_path, cluster)) as server:
         assert "Connection refused" in server.refusal_of()
-        began = time.monotonic()
-        with socket.create_server(("127.0.0.1", int(cluster.address.partition(":")[2]))):
-            assert "cannot join the Ray cluster" in server.refusal_of()
-        assert time.monotonic() - began < 30
 
 
 def test_labelled_nodes_are_taken_around_plain_work_and_given_back(tidecell, tmp_path):

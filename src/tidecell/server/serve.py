@@ -41,8 +41,6 @@ from tidecell.specs.quantities import plural
 from tidecell.store import UNFINISHED, DeposedError, JobFilter, Store, StoreError
 from tidecell.store.folders import engine_for, pair
 
-_LOOK_FOR_USERS = 0.5
-
 _log = logging.getLogger(__name__)
 
 
@@ -74,7 +72,7 @@ class Server:
         self._platform = platform
         self._writer = Writer(store, self._platform.connect, self._publish)
         self._serving = Serving(options.folder, options.gateway_host, self._writer)
-        self._leaving = asyncio.Event()
+        self._leaving, self._stored = asyncio.Event(), asyncio.Event()
 
     def dismiss_gateway(self) -> None:
         self._serving.dismiss_gateway()
@@ -122,7 +120,8 @@ class Server:
         """Not before they are of use, since they need a folder beside the state."""
         folder, writer = self._options.folder, self._writer
         while folder != SYSTEM_STATE and not any(u.account for u in writer.access.users.values()):
-            await asyncio.sleep(_LOOK_FOR_USERS)
+            await self._stored.wait()
+            self._stored.clear()
         try:
             doors = Doors(folder, writer, self._options.token)
         except OSError as error:
@@ -171,6 +170,7 @@ class Server:
                 )
 
     def _publish(self, events: list[Event]) -> None:
+        self._stored.set()
         # As one record, since making one costs more than deciding does.
         if lines := [sentence(each) for each in events if isinstance(each, Decision | Notice)]:
             _log.info("%s", lines[0], extra={"more": lines[1:]})

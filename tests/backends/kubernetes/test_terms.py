@@ -37,7 +37,9 @@ class Waiting(Listed):
         return sorted(self._keeper.fences_of(1)[0].barred)
 
     def _sync(self, new):
-        self._keeper.sync(SimpleNamespace(now=0, lacking_terms=lambda: new, accept=lambda _: None))
+        self._keeper.sync(
+            SimpleNamespace(steady=0, lacking_terms=lambda: new, accept=lambda _: None)
+        )
 
 
 def test_only_pods_with_its_host_port_bear_on_a_game_server():
