@@ -15,7 +15,7 @@ up: $(VENV)/bin/tidecell
 # Tests start hundreds of processes, and spend much of their time waiting for them.
 test: $(INSTALLED) $(PROGRAMS)
 	$(VENV)/bin/python -m compileall -q src
-	tests/offline $(VENV)/bin/pytest -n 4 --dist loadfile $(ARGS)
+	tests/offline $(VENV)/bin/pytest -n 4 --dist loadfile --no-loadscope-reorder $(ARGS)
 
 lint: $(INSTALLED)
 	$(VENV)/bin/ruff check

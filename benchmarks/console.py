@@ -37,8 +37,8 @@ PAGES = {
     "/submit": "#submit",
     "/tenants": "#queue tbody",
     "/services": "tbody a",
-    "/services/1": ".chart svg",
-    "/calendar": ".chart svg",
+    "/services/1": ".chart > svg",
+    "/calendar": ".chart > svg",
     "/costs": "#bill tbody",
 }
 

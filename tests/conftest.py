@@ -12,6 +12,7 @@ from tidecell.store import postgresql_at, sqlite_at
 pytest.register_assert_rewrite("tests.contract")
 # Jobs get this environment, and must find its python3 and torchrun.
 os.environ["PATH"] = os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]])
+os.environ["OPENBLAS_NUM_THREADS"] = "1"  # Else numpy's threads spin as each server starts.
 # No test may reach the server of whoever runs the suite.
 for variable in [name for name in os.environ if re.match("TIDECELL_(?!TEST_)", name)]:
     del os.environ[variable]
@@ -65,3 +66,9 @@ def engine(database, tmp_path):
 @pytest.fixture
 def anyio_backend():
     return "asyncio"
+
+
+def pytest_collection_modifyitems(items):
+    """The slowest go first, so that no worker is left with one of them at the end."""
+    slow = ("tests/ray/", "tests/e2e/test_training", "tests/kubernetes/", "tests/e2e/", "")
+    items.sort(key=lambda item: [item.nodeid.startswith(each) for each in slow].index(True))

@@ -131,7 +131,10 @@ class Live:
     def http(self, method, path, **options):
         url, token = ((self.state / name).read_text().strip() for name in ("url", "token"))
         options.setdefault("headers", {"Authorization": f"Bearer {token}"})
-        return httpx.request(method, url + path, trust_env=False, timeout=PATIENCE, **options)
+        # It is plain HTTP, and loading the authorities takes longer than a request does.
+        return httpx.request(
+            method, url + path, trust_env=False, verify=False, timeout=PATIENCE, **options
+        )
 
     def user(self, name, **fields):
         """A new user's client, with the `token` and `headers` that stand for them."""

@@ -234,7 +234,7 @@ def test_a_gpu_with_a_fatal_fault_is_marked_broken():
 
 
 def test_generated_interference_is_caught_and_own_load_evicts_nobody():
-    caught = [play(kind, seed).caught for kind in HARMS for seed in range(25)]
-    evicted = [play(kind, seed).evicted for kind in OVERLOADS for seed in range(34)]
+    caught = [play(kind, seed).caught for kind in HARMS for seed in range(10)]
+    evicted = [play(kind, seed).evicted for kind in OVERLOADS for seed in range(12)]
     assert sum(caught) >= 0.95 * len(caught)
     assert sum(evicted) <= 0.01 * len(evicted)

@@ -58,7 +58,7 @@ def test_an_installed_copy_runs_up_run_and_simulate(tmp_path, source, way):
     live = Live(tmp_path / "elsewhere", program=tmp_path / "venv/bin/tidecell")
     try:
         assert live.up().cli("run", "--gpu", 1, "--", "echo", "hello").stdout == "hello\n"
-        for path in ("/", "/static/map.js", "/static/plotly.js"):
+        for path in ("/", "/static/map.js", "/static/console.css"):
             assert live.http("GET", path).status_code == 200
         trace = live.write("job,submit,duration,gpu\na,0,10,1\n", "trace.csv")
         live.cli("simulate", live.write(CLUSTER), "--trace", trace, "--out", "out")

@@ -59,9 +59,6 @@ def service_timeline(
             "title": {"text": title},
             "domain": [bottom, bottom + 0.29],
         }
-    # So that a pane with no line is drawn too.
-    empty = {"x": [end], "y": [None], "showlegend": False, "hoverinfo": "skip"}
-    traces += [empty | {"yaxis": f"y{number}"} for number, *_ in panes if traces]
     return figure
 
 

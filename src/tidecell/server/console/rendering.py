@@ -6,7 +6,6 @@ from functools import cache
 from pathlib import Path
 from time import time
 
-import plotly
 from fastapi import Request
 from fastapi.responses import HTMLResponse
 from jinja2 import Environment, PackageLoader, StrictUndefined
@@ -16,7 +15,7 @@ from tidecell.messages.access import UserRole
 from tidecell.specs.quantities import format_resource, format_seconds, format_size, plural
 
 _HEADERS = {
-    # Plotly writes styles. No script runs but those that the server has as files.
+    # Bars have their widths inline. No script runs but those that the server has as files.
     "Content-Security-Policy": "default-src 'self'; style-src 'self' 'unsafe-inline'; "
     "img-src 'self' data:; frame-ancestors 'none'; base-uri 'none'; form-action 'self'",
     "Cache-Control": "no-store",
@@ -35,8 +34,7 @@ def render(request: Request, page: str, status: int = 200, /, **values: object) 
 
 @cache
 def assets() -> dict[str, Path]:
-    own = {path.name: path for path in Path(__file__).with_name("static").iterdir()}
-    return own | {"plotly.js": Path(plotly.__file__).with_name("package_data") / "plotly.min.js"}
+    return {path.name: path for path in Path(__file__).with_name("static").iterdir()}
 
 
 @cache

@@ -45,10 +45,11 @@ async def show_service(
     last: Literal["10m", "1h", "24h", "7d"] = "1h",
 ) -> Response:
     id_, length, now = status.record.id, parse_seconds(last), time.time()
+    step = max(1.0, min(length, now - status.record.submitted_at)) / _POINTS
     why = await glances.at(("why", id_), lambda: explain_service(writer, serving, status))
     gauges = await glances.at(
         ("gauges", id_, last),
-        lambda: asyncio.to_thread(writer.store.peaks, id_, now - length, length / _POINTS),
+        lambda: asyncio.to_thread(writer.store.peaks, id_, now - length, step),
     )
     story = await story_of(writer.store, id_, _DECISIONS)
     marks = [

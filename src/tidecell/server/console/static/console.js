@@ -28,7 +28,7 @@ async function refresh() {
   }
 }
 
-/** It keeps what the reader has done there: typing, focus, scrolling and a chart's zoom. */
+/** It keeps what the reader has done there: typing, focus and scrolling. */
 function replace(part, fresh) {
   const [chart, newChart] = [part, fresh].map((each) => each.querySelector(".chart"));
   if (chart && newChart) {
