@@ -12,10 +12,10 @@ export PATH := $(CURDIR)/$(VENV)/bin:$(PATH):$(CURDIR)/$(TOOLS)/bin:$(CURDIR)/$(
 up: $(VENV)/bin/tidecell
 	$(VENV)/bin/tidecell up examples/game-studio --fake-gpus 4 --state .tidecell --tear-down $(ARGS)
 
-# Tests start hundreds of processes, and spend much of their time waiting for them.
+# No more workers than cores, or the batch jobs that tests start would starve.
 test: $(INSTALLED) $(PROGRAMS)
 	$(VENV)/bin/python -m compileall -q src
-	tests/offline $(VENV)/bin/pytest -n 4 --dist loadfile --no-loadscope-reorder $(ARGS)
+	tests/offline $(VENV)/bin/pytest -n auto --maxprocesses 4 --dist loadfile $(ARGS)
 
 lint: $(INSTALLED)
 	$(VENV)/bin/ruff check

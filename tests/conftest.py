@@ -66,9 +66,3 @@ def engine(database, tmp_path):
 @pytest.fixture
 def anyio_backend():
     return "asyncio"
-
-
-def pytest_collection_modifyitems(items):
-    """The slowest go first, so that no worker is left with one of them at the end."""
-    slow = ("tests/ray/", "tests/e2e/test_training", "tests/kubernetes/", "tests/e2e/", "")
-    items.sort(key=lambda item: [item.nodeid.startswith(each) for each in slow].index(True))

@@ -58,9 +58,10 @@ class Cgroups:
     def sweep(self, kept: Container[str]) -> None:
         """Remove the empty leaves of a server that died between making one and using it."""
         for controller, batch in product(self.parents, (True, False)):
-            for leaf in self._branch(controller, batch).glob("*/"):
-                if leaf.name not in kept:
-                    remove(leaf)
+            with suppress(FileNotFoundError):  # The last replica takes its branch away.
+                for leaf in self._branch(controller, batch).glob("*/"):
+                    if leaf.name not in kept:
+                        remove(leaf)
 
     def set_quota(self, leaf: Path, cpus: float | None) -> None:
         _write(leaf / QUOTA[self.version], quota_text(self.version, cpus))
