@@ -12,10 +12,11 @@ export PATH := $(CURDIR)/$(VENV)/bin:$(PATH):$(CURDIR)/$(TOOLS)/bin:$(CURDIR)/$(
 up: $(VENV)/bin/tidecell
 	$(VENV)/bin/tidecell up examples/game-studio --fake-gpus 4 --state .tidecell --tear-down $(ARGS)
 
-# No more workers than cores, or the batch jobs that tests start would starve.
+# tests/conftest.py chooses the number of workers, and the order.
 test: $(INSTALLED) $(PROGRAMS)
 	$(VENV)/bin/python -m compileall -q src
-	tests/offline $(VENV)/bin/pytest -n auto --maxprocesses 4 --dist loadfile $(ARGS)
+	tests/offline $(VENV)/bin/pytest -n auto --maxprocesses 4 --dist loadfile \
+		--no-loadscope-reorder $(ARGS)
 
 lint: $(INSTALLED)
 	$(VENV)/bin/ruff check

@@ -1,12 +1,15 @@
 import os
 import re
 import sys
+from contextlib import closing
 from pathlib import Path
 
 import pytest
 
 from tests.live import Live
 from tests.postgresql import PostgreSQL
+from tests.warm import Warm
+from tests.workers import group_of_its_own, worker_count
 from tidecell.store import postgresql_at, sqlite_at
 
 pytest.register_assert_rewrite("tests.contract")
@@ -16,6 +19,22 @@ os.environ["OPENBLAS_NUM_THREADS"] = "1"  # Else numpy's threads spin as each se
 # No test may reach the server of whoever runs the suite.
 for variable in [name for name in os.environ if re.match("TIDECELL_(?!TEST_)", name)]:
     del os.environ[variable]
+
+
+def pytest_xdist_auto_num_workers():
+    return worker_count()
+
+
+def pytest_collection_modifyitems(items):
+    """The longest first, so that workers end together. Each then starts one control plane."""
+    first = ["ray", "e2e", "kubernetes"]
+    items.sort(key=lambda item: [*first, item.path.parent.name].index(item.path.parent.name))
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _worker():
+    with group_of_its_own(), closing(Warm()) as Live.warm:
+        yield
 
 
 @pytest.fixture

@@ -10,6 +10,7 @@ import textwrap
 import time
 from contextlib import suppress
 from pathlib import Path
+from tempfile import TemporaryFile
 
 import httpx
 import psutil
@@ -87,6 +88,9 @@ def kill_replicas(folder):
 
 
 class Live:
+    warm = None  # Tests set it. Benchmarks start each process afresh.
+    _log_mode = "w"
+
     def __init__(self, folder, program=TIDECELL):
         self.folder = folder
         self.state = folder / "state"
@@ -102,9 +106,13 @@ class Live:
 
     def start(self, *arguments):
         (self.state / "url").unlink(missing_ok=True)
-        with (self.folder / "up.log").open("w") as log:
-            self.server = self.spawn("up", *arguments, stdout=log, stderr=log)
-        eventually(lambda: (self.state / "url").exists() or self.server.poll() is not None)
+        return self.start_until("url", *arguments)
+
+    def start_until(self, file, *arguments):
+        """Until the server has put that file in its state folder."""
+        with (self.folder / "up.log").open(self._log_mode) as log:
+            self.server = self.fork("up", *arguments, stdout=log, stderr=log)
+        eventually(lambda: (self.state / file).exists() or self.server.poll() is not None)
         assert self.server.poll() is None, self.printed()
         return self
 
@@ -121,12 +129,24 @@ class Live:
         self._processes.append(subprocess.Popen([self.program, *map(str, arguments)], **options))
         return self._processes[-1]
 
-    def cli(self, *arguments, code=0, **options):
-        process = self.spawn(*arguments, **options)
-        out, err = process.communicate(timeout=PATIENCE)
-        assert process.returncode == code, (out, err)
+    def cli(self, *arguments, code=0, text=True, **options):
+        mode = "w+" if text else "w+b"
+        with TemporaryFile(mode) as stdout, TemporaryFile(mode) as stderr:
+            ended = self.fork(*arguments, stdout=stdout, stderr=stderr, **options).wait(PATIENCE)
+            stdout.seek(0)
+            stderr.seek(0)
+            out, err = stdout.read(), stderr.read()
+        assert ended == code, (out, err)
         assert "Traceback" not in str(err)
         return subprocess.CompletedProcess(arguments, code, out, err)
+
+    def fork(self, *arguments, **options):
+        """Like `spawn`, but for files as its output, and far quicker where it can be."""
+        options = {"cwd": self.folder, "env": self.env} | options
+        if self.warm and self.program == TIDECELL and self.warm.can_start(options):
+            self._processes.append(self.warm.start([TIDECELL, *map(str, arguments)], **options))
+            return self._processes[-1]
+        return self.spawn(*arguments, **options)
 
     def http(self, method, path, **options):
         url, token = ((self.state / name).read_text().strip() for name in ("url", "token"))

@@ -31,6 +31,12 @@ _QUICK_TO_NOTICE = {
     "health_check_timeout_ms": 5000,
     "health_check_failure_threshold": 3,
 }
+# Else Ray starts a worker for each CPU ahead of need, and ends those that are idle for a second.
+_FEW_STARTS = {
+    "RAY_enable_worker_prestart": "0",
+    "RAY_prestart_worker_first_driver": "0",
+    "RAY_num_workers_soft_limit": "8",
+}
 
 
 def is_offline():
@@ -66,14 +72,12 @@ class RayCluster:
     """Its nodes are n1, n2 and so on. The first is the head."""
 
     def __init__(self, prestart=False):
-        """Ray starts a worker for each CPU ahead of need, which only slows tests."""
         assert is_offline()
         self.folder = Path(tempfile.mkdtemp(prefix="ray-"))  # Short, since sockets go in it.
         self.address = f"127.0.0.1:{_free_port()}"
         self.env = quiet_environment(self.folder / "home") | {"RAY_AUTH_MODE": "token"}
         self.env["RAY_AUTH_TOKEN"] = secrets.token_hex()
-        for option in ("enable_worker_prestart", "prestart_worker_first_driver"):
-            self.env |= {} if prestart else {f"RAY_{option}": "0"}
+        self.env |= {} if prestart else _FEW_STARTS
         self._nodes = {}
 
     def start(self, count=3, **options):
@@ -95,10 +99,12 @@ class RayCluster:
             "object_store_memory": 80 * 2**20,
             "resources": resources or {},
             "labels": {"allow-co-locate": "true"} | (labels or {}),
+            "include_log_monitor": False,
         }
         head = {
             "gcs_server_port": int(self.address.partition(":")[2]),
             "include_dashboard": False,
+            "no_monitor": True,
             "_system_config": _QUICK_TO_NOTICE,
         }
         stated |= {"gcs_address": self.address} if self._nodes else head

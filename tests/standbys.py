@@ -2,16 +2,13 @@
 
 from contextlib import suppress
 
-from tests.live import PATIENCE, eventually
+from tests.live import PATIENCE
 from tidecell import ServerError
 
 
 def stand_by(server, *arguments):
     """Start it, and wait until it says that another leads."""
-    with (server.folder / "up.log").open("a") as log:
-        server.server = server.spawn("up", *arguments, stdout=log, stderr=log)
-    eventually(lambda: (server.state / "standby").exists() or server.server.poll() is not None)
-    assert server.server.poll() is None, server.printed()
+    server.start_until("standby", *arguments)
 
 
 def leads(server):

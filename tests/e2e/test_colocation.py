@@ -12,6 +12,7 @@ import pytest
 from tests import serving
 from tests.live import eventually, pid_in
 from tests.serving import Load, document, url_of
+from tests.workers import ahead_of_the_others
 from tidecell.node.cgroups import Cgroups
 from tidecell.specs.files import parse_documents
 
@@ -46,7 +47,7 @@ def test_interference_is_detected_throttled_moved_and_recovered_from(live, cgrou
     fields = {"resources": {"cpu": 1}, "env": {"WORK": "0.001"}, "slo": {"p99": "25ms"}}
     service = document(command=[*pinned, sys.executable, serving.__file__], **fields)
     live.up().apply(service.replace("sample_every: 0.2", "sample_every: 0.5"))
-    with Load(url_of(live, 1), threads=12, pause=0.03):
+    with ahead_of_the_others(), Load(url_of(live, 1), threads=12, pause=0.03):
         hog = live.submit("hog", [*pinned, "sh", "-c", SPIN])
         live.reaches(hog, "running")
         leaf = leaves_of(live, f"{hog}.1")["cpu"]

@@ -7,6 +7,7 @@ import threading
 import time
 from collections import Counter
 from contextlib import suppress
+from tempfile import TemporaryFile
 
 import psutil
 
@@ -79,10 +80,11 @@ def test_nothing_is_lost_repeated_or_left_behind(live, database):
             live.down(signal.SIGKILL)
             assert "Traceback" not in live.printed()
             if rng.random() < 0.15:
-                starting = live.spawn("up", "--fake-gpus", GPUS)
-                time.sleep(rng.uniform(0.5, 1.5))
+                with TemporaryFile() as log:
+                    starting = live.fork("up", "--fake-gpus", GPUS, stdout=log, stderr=log)
+                time.sleep(rng.uniform(0, 0.5))
                 starting.kill()
-                starting.communicate()
+                starting.wait()
             live.up(gpus=GPUS)
         eventually(lambda: any(job["evictions"] for job in live.client.jobs()))
     finally:
