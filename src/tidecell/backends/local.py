@@ -24,7 +24,7 @@ from tidecell.node.meetings import Meetings
 from tidecell.node.ports import HOST, Ports
 from tidecell.node.station import Site, Station
 from tidecell.specs import Configuration
-from tidecell.specs.places import beside_state
+from tidecell.specs.places import beside_state, home_in
 
 
 class LocalBackend:
@@ -111,7 +111,7 @@ class LocalBackend:
         self._meetings.close()
 
     def _home(self, workload: int) -> Path:
-        return self._folder / "jobs" / str(workload)
+        return home_in(self._folder, workload)
 
     def _schedule(self) -> None:
         # One launch for each turn of the loop, so that a large gang holds up no request.

@@ -54,6 +54,9 @@ class Started:
     address: str | None = None
 
 
+CANNOT_START = 126  # The exit code, as a shell gives it, of what could not be run.
+
+
 class Cause(StrEnum):
     EXITED = "exited"  # By itself, with an exit code. A missing command or folder is this too.
     STOPPED = "stopped"  # After Tidecell signalled it, whatever its code.

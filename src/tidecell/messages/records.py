@@ -71,6 +71,11 @@ class WorkloadRecord:
     guest: Guest | None = None
     alerted_for: float | None = None  # The `waiting_since` of the wait that was an alert.
 
+    @property
+    def whole(self) -> int:
+        """The job itself, or the service that it is a replica of."""
+        return self.member.service if self.member else self.id
+
 
 @dataclass(slots=True)
 class NodeCondition:

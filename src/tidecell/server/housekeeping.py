@@ -12,6 +12,7 @@ from tidecell.node.logs import trim
 from tidecell.server.batch import Batch
 from tidecell.server.writer import UnavailableError, Writer
 from tidecell.specs import Configuration
+from tidecell.specs.places import home_in
 
 _HOUR = 3600.0
 
@@ -27,7 +28,7 @@ class Housekeeping:
 
     async def trim_logs(self, configuration: Configuration) -> None:
         running = {each.holder.workload for each in self._writer.meter.held_now()}
-        logs = [self._folder / "jobs" / str(workload) / "log" for workload in running | self._ran]
+        logs = [home_in(self._folder, workload) / "log" for workload in running | self._ran]
         self._ran, most = running, configuration.settings.log_limit
 
         def trim_all() -> None:

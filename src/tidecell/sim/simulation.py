@@ -202,8 +202,7 @@ class Simulation:
             result.skipped[arrival] = str(refusal)
             return True
         result.ids[arrival] = id_
-        most = sum(role.replicas.high for role in job.roles.values()) or job.replicas.high
-        self._unfinished[id_] = Progress(arrival, most)
+        self._unfinished[id_] = Progress(arrival, job.most_replicas)
         return True
 
     def _has_succeeded(self, id_: int, now: float) -> bool:

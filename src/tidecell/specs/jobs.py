@@ -188,6 +188,10 @@ class Job(Spec):
         return bool(self.image or any(role.image for role in self.roles.values()))
 
     @property
+    def most_replicas(self) -> int:
+        return sum(role.replicas.high for role in self.roles.values()) or self.replicas.high
+
+    @property
     def size(self) -> int:
         """How many jobs this document stands for."""
         low, high = parse_range(self.array or 0)
@@ -224,7 +228,7 @@ class Job(Spec):
         counts = [role.replicas for role in self.roles.values()] or [self.replicas]
         if not any(count.low for count in counts):
             raise ValueError("a job needs a minimum of at least 1 replica")
-        if sum(count.high for count in counts) > MAX_REPLICAS:
+        if self.most_replicas > MAX_REPLICAS:
             raise ValueError(f"a job has at most {MAX_REPLICAS:,} replicas")
         if self.strategy == "strict_spread" and self.within not in (None, "rack"):
             raise ValueError(f"strict_spread needs several nodes, so not within: {self.within}")

@@ -1,4 +1,4 @@
-"""Where a server and the other accounts on its machine meet."""
+"""Places in a state folder, and beside it, that several packages must agree on."""
 
 from pathlib import Path
 
@@ -7,4 +7,10 @@ API_SOCKET, LOGIN_SOCKET = "api", "login"
 
 
 def beside_state(state: Path) -> Path:
+    """Where a server and the other accounts on its machine meet."""
     return state.with_name(f"{state.name}.open")
+
+
+def home_in(state: Path, workload: int) -> Path:
+    """The folder of a job's or a service's own files, such as its log."""
+    return state / "jobs" / str(workload)

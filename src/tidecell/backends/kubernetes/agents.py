@@ -3,7 +3,6 @@
 import asyncio
 import logging
 from base64 import b64decode
-from collections.abc import Callable
 from secrets import token_urlsafe
 
 import aiohttp
@@ -11,6 +10,7 @@ import msgspec
 
 from tidecell.backends.kubernetes.amounts import cpu_limit_of
 from tidecell.backends.kubernetes.api import Api, ApiError
+from tidecell.backends.kubernetes.inventory import Booked
 from tidecell.backends.kubernetes.objects import Key, Pod
 from tidecell.backends.kubernetes.stays import Stays
 from tidecell.backends.kubernetes.view import Resident, View
@@ -27,9 +27,7 @@ _log = logging.getLogger(__name__)
 
 
 class Agents:
-    def __init__(
-        self, api: Api, view: View, stays: Stays, booked: Callable[[Pod], tuple[int, int] | None]
-    ) -> None:
+    def __init__(self, api: Api, view: View, stays: Stays, booked: Booked) -> None:
         self.quotas: dict[str, dict[str, float]] = {}
         self._api = api
         self._view = view

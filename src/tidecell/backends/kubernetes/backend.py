@@ -217,8 +217,7 @@ class KubernetesBackend:
     def _candidates(self, record: WorkloadRecord) -> list[Candidate]:
         if record.guest:
             return self._translator.candidates(self._register.firsts_of(record))
-        workload = record.member.service if record.member else record.id
-        return self._renderer.candidates(record.job, workload)
+        return self._renderer.candidates(record.job, record.whole)
 
     def _claim_changed(self, *claims: Claim | None) -> None:
         if any(each and each.metadata.name == CHECKPOINTS_CLAIM for each in claims):

@@ -1,11 +1,9 @@
 """How a pod ended, in the core's words."""
 
-from tidecell.backends.kubernetes.objects import ContainerStatus, Pod, Remark
+from tidecell.backends.kubernetes.objects import ContainerStatus, Pod, Remark, holds
 from tidecell.backends.kubernetes.vocabulary import MAIN_CONTAINER
-from tidecell.messages.inputs import Cause
+from tidecell.messages.inputs import CANNOT_START, Cause
 from tidecell.specs.quantities import format_seconds
-
-CANNOT_START = 126
 
 Ending = tuple[Cause, int | None, str]  # With a remark for its log, if the pod's status has one.
 
@@ -74,9 +72,7 @@ def main_status(pod: Pod) -> ContainerStatus | None:
 
 def _was_taken_away(pod: Pod) -> bool:
     """Deleted, or stopped by its kubelet for the node's sake."""
-    disrupted = any(
-        c.type == "DisruptionTarget" and c.status == "True" for c in pod.status.conditions
-    )
+    disrupted = holds(pod.status.conditions, "DisruptionTarget")
     main = main_status(pod)
     is_unknown = main and main.state.terminated and "Unknown" in main.state.terminated.reason
     by_node = pod.status.phase == "Failed" and (disrupted or is_unknown)

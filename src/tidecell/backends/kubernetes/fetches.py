@@ -8,7 +8,7 @@ from tidecell.backends.kubernetes import vocabulary as words
 from tidecell.backends.kubernetes.api import Api, ApiError
 from tidecell.backends.kubernetes.endings import ending_of_own, hitch_of
 from tidecell.backends.kubernetes.evictor import Evictor
-from tidecell.backends.kubernetes.objects import Key, Pod
+from tidecell.backends.kubernetes.objects import Key, Pod, pods_in
 from tidecell.backends.kubernetes.render import DATASETS_DIR, host_folder, literal_argv
 from tidecell.backends.kubernetes.view import View
 from tidecell.backends.protocol import Tell
@@ -81,7 +81,7 @@ class Fetches:
         metadata = {"name": key[1], "annotations": annotations}
         pod = {"apiVersion": "v1", "kind": "Pod", "metadata": metadata, "spec": spec}
         try:
-            await self._api.insist("POST", f"/api/v1/namespaces/{key[0]}/pods", pod)
+            await self._api.insist("POST", pods_in(key[0]), pod)
         except ApiError as error:
             if error.code != 409 or error.may_pass:
                 self._end(key, str(error))

@@ -1,7 +1,6 @@
 """Telling the core which nodes there are, how they stand, and what others use of them."""
 
 import time
-from collections import Counter
 from collections.abc import Callable
 from contextlib import suppress
 from math import inf
@@ -175,10 +174,9 @@ class Inventory:
 
 def gpus_of(pod: Pod) -> tuple[int, ...]:
     """Those that Tidecell picked for it."""
+    listed = pod.metadata.annotations.get(vocabulary.GPUS, "")
     with suppress(ValueError):
-        return tuple(
-            Counter(map(int, pod.metadata.annotations.get(vocabulary.GPUS, "").split(",")))
-        )
+        return tuple(dict.fromkeys(map(int, listed.split(","))))
     return ()
 
 
@@ -188,10 +186,8 @@ def _hardware_of(node: Node) -> object:
 
 def _is_daemon(resident: Resident) -> bool:
     """A static pod belongs to its node. A guest is counted in the books, whoever owns it."""
-    owner, is_guest = (
-        resident.pod.controller,
-        resident.pod.spec.scheduler_name == vocabulary.SCHEDULER,
-    )
+    owner = resident.pod.controller
+    is_guest = resident.pod.spec.scheduler_name == vocabulary.SCHEDULER
     return owner is not None and owner.kind in ("DaemonSet", "Node") and not is_guest
 
 

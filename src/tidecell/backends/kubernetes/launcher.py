@@ -12,10 +12,9 @@ from tidecell.backends.chores import Chores
 from tidecell.backends.kubernetes import pins
 from tidecell.backends.kubernetes.amounts import Amounts, offered, requests_of
 from tidecell.backends.kubernetes.api import Api, ApiError
-from tidecell.backends.kubernetes.endings import CANNOT_START
 from tidecell.backends.kubernetes.expected import Expected
 from tidecell.backends.kubernetes.meetings import MeetingError, Meetings
-from tidecell.backends.kubernetes.objects import Pod, path_of
+from tidecell.backends.kubernetes.objects import Pod, path_of, pods_in
 from tidecell.backends.kubernetes.obstacles import Obstacles
 from tidecell.backends.kubernetes.reasons import Reporter
 from tidecell.backends.kubernetes.render import (
@@ -28,7 +27,7 @@ from tidecell.backends.kubernetes.stays import Stay, Stays
 from tidecell.backends.kubernetes.view import View
 from tidecell.backends.kubernetes.vocabulary import GPUS
 from tidecell.messages.actions import Launch
-from tidecell.messages.inputs import Cause
+from tidecell.messages.inputs import CANNOT_START, Cause
 from tidecell.specs.quantities import format_resource
 
 _AT_ONCE = 32
@@ -97,14 +96,14 @@ class Launcher:
                 self._fail(each.stay, f"its rendezvous cannot start: {error}")
         except Exception as error:
             # Else they would keep their places for ever.
-            _log.exception("cannot send the pods of workload %s", gang[0].stay.owner)
+            _log.exception("cannot send the pods of workload %s", gang[0].stay.record.whole)
             for each in gang:
                 if not each.stay.sent_at:
                     self._fail(each.stay, f"it could not be sent: {error!r}")
 
     async def _back_off(self, gang: list[_Parcel]) -> None:
         """The core tries again at once, and would likely choose the same node."""
-        setback = self._stays.setbacks.get(gang[0].stay.owner)
+        setback = self._stays.setbacks.get(gang[0].stay.record.whole)
         while setback and time.monotonic() < setback.until and self._is_wanted(gang[0].stay):
             await asyncio.sleep(_BETWEEN_CHECKS)
 
@@ -134,10 +133,7 @@ class Launcher:
         if not gang:
             return
         first = gang[0]
-        if (
-            first.manifest
-            and sum(r.replicas.high for r in first.launch.job.all_roles().values()) > 1
-        ):
+        if first.manifest and first.launch.job.most_replicas > 1:
             path = f"/api/v1/namespaces/{first.stay.key[0]}/services"
             with suppress(ApiError):  # It is there, or else its pods will be refused too.
                 await self._api.insist("POST", path, HEADLESS_SERVICE)
@@ -211,7 +207,7 @@ class Launcher:
         if resumes and not self._renderer.keeps_checkpoints(launch.job):
             lack = f"{stay.key[0]} has no bound claim {CHECKPOINTS_CLAIM}"
             self._stays.transcript(stay).note(f"it starts without its checkpoints, since {lack}")
-        await self._api.insist("POST", f"/api/v1/namespaces/{stay.key[0]}/pods", parcel.manifest)
+        await self._api.insist("POST", pods_in(stay.key[0]), parcel.manifest)
 
     def _refuse(self, stay: Stay, why: str) -> None:
         if stay.record.guest and not stay.exit:

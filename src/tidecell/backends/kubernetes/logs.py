@@ -3,11 +3,11 @@
 import asyncio
 from contextlib import suppress
 from dataclasses import dataclass
-from datetime import UTC, datetime
+from datetime import datetime
 from pathlib import Path
 
 from tidecell.backends.kubernetes.api import Api, ApiError, UnreachableError
-from tidecell.backends.kubernetes.objects import Key, path_of
+from tidecell.backends.kubernetes.objects import Key, path_of, timestamp
 from tidecell.backends.kubernetes.vocabulary import MAIN_CONTAINER
 from tidecell.node import logs
 
@@ -65,9 +65,8 @@ class Copier:
             pause = min(2 * pause, _LONGEST_PAUSE)
 
     async def _read(self, follow: bool) -> None:
-        since = datetime.fromtimestamp(int(self._time), UTC).strftime("%Y-%m-%dT%H:%M:%SZ")
         query = {"container": MAIN_CONTAINER, "timestamps": "true", "follow": str(follow).lower()}
-        query |= {"sinceTime": since} if self._time else {}
+        query |= {"sinceTime": timestamp(self._time)} if self._time else {}
         # It begins at a whole second, so some of it was copied before.
         repeated: int | None = self._bytes
         async with self._api.stream(path_of(self._pod, "log"), query, None) as answer:

@@ -8,7 +8,7 @@ from importlib.resources import files
 from tidecell.backends.kubernetes import vocabulary as words
 from tidecell.backends.kubernetes.api import Api, ApiError
 from tidecell.backends.kubernetes.endings import hitch_of
-from tidecell.backends.kubernetes.objects import Key, Pod
+from tidecell.backends.kubernetes.objects import Key, Pod, pods_in
 from tidecell.backends.kubernetes.render import JOB_PORT, OWN_ADDRESS, Manifest, literal_argv
 from tidecell.backends.kubernetes.stays import Stay, Stays
 from tidecell.backends.kubernetes.view import View
@@ -71,8 +71,7 @@ class Meetings:
 
     async def _create(self, key: Key, stay: Stay, replica: Manifest) -> None:
         try:
-            path = f"/api/v1/namespaces/{key[0]}/pods"
-            await self._api.insist("POST", path, self._manifest(key, stay, replica))
+            await self._api.insist("POST", pods_in(key[0]), self._manifest(key, stay, replica))
         except ApiError as error:
             if error.code != 409:
                 raise MeetingError(str(error)) from None

@@ -1,6 +1,6 @@
 """The parts of Kubernetes objects that Tidecell reads. Decoding skips the rest."""
 
-from datetime import datetime
+from datetime import UTC, datetime
 
 import msgspec
 from msgspec import field
@@ -238,9 +238,18 @@ class Pod(Object, frozen=True):
         return f"{f'[{ip}]' if ':' in ip else ip}:{port}" if ip and port else None
 
 
+def timestamp(time: float) -> str:
+    """To the whole second."""
+    return datetime.fromtimestamp(int(time), UTC).strftime("%Y-%m-%dT%H:%M:%SZ")
+
+
+def pods_in(namespace: str) -> str:
+    return f"/api/v1/namespaces/{namespace}/pods"
+
+
 def path_of(key: Key, subresource: str = "") -> str:
     """A pod's."""
-    return f"/api/v1/namespaces/{key[0]}/pods/{key[1]}{subresource and '/'}{subresource}"
+    return f"{pods_in(key[0])}/{key[1]}{subresource and '/'}{subresource}"
 
 
 class NodeSpec(Part, frozen=True):

@@ -5,11 +5,10 @@ import time
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
-from datetime import UTC, datetime
 from math import inf
 
 from tidecell.backends.kubernetes.api import MERGE_PATCH, Api, ApiError, UnreachableError
-from tidecell.backends.kubernetes.objects import Key, Pod, path_of
+from tidecell.backends.kubernetes.objects import Key, Pod, path_of, timestamp
 from tidecell.backends.kubernetes.view import View
 from tidecell.backends.kubernetes.vocabulary import SCHEDULER
 from tidecell.backends.protocol import Books
@@ -120,6 +119,7 @@ class Reporter:
             return
         (namespace, name), uid, kind = first = next(iter(self._events))
         about = {"apiVersion": "v1", "kind": "Pod", "namespace": namespace, "name": name}
+        now = timestamp(time.time())
         event = {
             "metadata": {"generateName": f"{name[:200].rstrip('.-')}-"},
             "involvedObject": about | {"uid": uid},
@@ -127,8 +127,8 @@ class Reporter:
             "message": self._events.pop(first),
             "type": "Warning" if kind == "FailedScheduling" else "Normal",
             "source": {"component": SCHEDULER},
-            "firstTimestamp": _now(),
-            "lastTimestamp": _now(),
+            "firstTimestamp": now,
+            "lastTimestamp": now,
             "count": 1,
         }
         await self._api.ask("POST", f"/api/v1/namespaces/{namespace}/events", event)
@@ -141,9 +141,9 @@ class Reporter:
         if not pod or pod.spec.node_name:
             return
         condition = {"type": "PodScheduled", "status": "False", "reason": "Unschedulable"}
-        condition |= {"message": message} | (
-            {} if _said_of(pod) else {"lastTransitionTime": _now()}
-        )
+        condition["message"] = message
+        if not _said_of(pod):
+            condition["lastTransitionTime"] = timestamp(time.time())
         # With its version, so that a binding that has overtaken this is not written over.
         metadata = {"resourceVersion": pod.metadata.resource_version}
         patch = {"metadata": metadata, "status": {"conditions": [condition]}}
@@ -152,7 +152,3 @@ class Reporter:
 
 def _said_of(pod: Pod) -> str:
     return next((each.message for each in pod.status.conditions if each.type == "PodScheduled"), "")
-
-
-def _now() -> str:
-    return datetime.now(UTC).strftime("%Y-%m-%dT%H:%M:%SZ")

@@ -168,7 +168,7 @@ class Renderer:
         variables = {"CUDA_VISIBLE_DEVICES": ",".join(map(str, range(len(launch.gpus))))}
         # CUDA's images ask for every GPU unless they are told otherwise.
         if self._view.is_exact(launch.node) or not launch.gpus:
-            variables["NVIDIA_VISIBLE_DEVICES"] = ",".join(map(str, launch.gpus)) or "void"
+            variables[words.VISIBLE_GPUS] = ",".join(map(str, launch.gpus)) or "void"
         return variables
 
     def _resources(self, launch: Launch, manifest: Manifest) -> Manifest:

@@ -22,6 +22,7 @@ from tidecell.backends.protocol import Tell
 from tidecell.messages.inputs import Cause, Exited, Probed, Started
 from tidecell.messages.records import ReplicaRecord, WorkloadRecord
 from tidecell.messages.states import Phase
+from tidecell.specs.places import home_in
 
 _TIME_TO_COPY = 30.0
 
@@ -46,11 +47,6 @@ class Stay:
     @property
     def attempt(self) -> str:
         return self.replica.attempt
-
-    @property
-    def owner(self) -> int:
-        """The job or the service."""
-        return self.record.member.service if self.record.member else self.record.id
 
     @property
     def revision(self) -> int | None:
@@ -92,12 +88,12 @@ class Stays:
         view.pods.listeners.append(self._pod_changed)
 
     def home(self, workload: int) -> Path:
-        return self._folder / "jobs" / str(workload)
+        return home_in(self._folder, workload)
 
     def transcript(self, stay: Stay) -> Transcript:
         member, replica = stay.record.member, stay.replica
         who = f"r{member.revision} {member.index}" if member else f"{replica.role} {replica.index}"
-        return Transcript(self.home(stay.owner), stay.attempt, who)
+        return Transcript(self.home(stay.record.whole), stay.attempt, who)
 
     def at(self, key: Key) -> Stay | None:
         return self._in.get(key[0], {}).get(key[1])
@@ -193,7 +189,7 @@ class Stays:
             self._tell_exit(stay)
             return
         if cause is Cause.REFUSED:
-            self.setbacks.setdefault(stay.owner, BackOff()).failed(time.monotonic())
+            self.setbacks.setdefault(stay.record.whole, BackOff()).failed(time.monotonic())
         self._chores.start(self._end_own(stay, remark))
 
     def _add(self, record: WorkloadRecord, replica: ReplicaRecord) -> Stay:

@@ -12,7 +12,13 @@ from platformdirs import user_state_path
 
 from tidecell.backends.archives import Archives
 from tidecell.backends.ray import raylet
-from tidecell.backends.ray.protocol import OPEN_TO_ANY_STORE, Description, Errand, News
+from tidecell.backends.ray.protocol import (
+    OPEN_TO_ANY_STORE,
+    Description,
+    Errand,
+    News,
+    failed_launch,
+)
 from tidecell.backends.ray.sites import Sites
 from tidecell.messages.inputs import Cause, Exited, Fetched, Started
 from tidecell.messages.signals import Check, NodeSignals
@@ -21,6 +27,7 @@ from tidecell.node.machine import describe_machine
 from tidecell.node.ports import Ports
 from tidecell.node.station import Station
 from tidecell.specs import Dataset
+from tidecell.specs.places import home_in
 
 _LONGEST_POLL, _LOOK_EVERY = 5.0, 0.1
 _OUTPUT_AT_ONCE = 2**22
@@ -131,7 +138,7 @@ class NodeActor:
         return signals, [*self._station.checks(), self._priority]
 
     async def discard(self, workload: int) -> None:
-        await asyncio.to_thread(shutil.rmtree, self._folder / "jobs" / str(workload), True)
+        await asyncio.to_thread(shutil.rmtree, home_in(self._folder, workload), True)
 
     async def restart(self) -> None:
         """For Ray to start it anew. An orderly exit would have Ray kill its children."""
@@ -175,10 +182,7 @@ class NodeActor:
             station.start(errand.launch, lambda: site)
         except Exception as error:
             self._sites.note(errand.launch, f"cannot prepare it: {error}")
-            is_own = not isinstance(error, OSError)
-            self._tell(
-                Exited(attempt, *((Cause.EXITED, 126) if is_own else (Cause.NODE_FAULT, None)))
-            )
+            self._tell(failed_launch(attempt, is_nodes_fault=isinstance(error, OSError)))
         finally:
             self._preparing.pop(attempt, None)
 

@@ -2,7 +2,6 @@
 
 import asyncio
 from contextlib import suppress
-from dataclasses import dataclass
 from importlib.metadata import version
 from typing import Any
 
@@ -12,6 +11,7 @@ from ray.exceptions import ActorDiedError, RayError, RayTaskError
 from tidecell.backends.mandate import Mandate
 from tidecell.backends.ray.actor import NodeActor
 from tidecell.backends.ray.holds import GPU, Holds
+from tidecell.backends.ray.nodes import RayNode
 from tidecell.backends.ray.protocol import NAMESPACE, NODE_ID, OPEN_TO_ANY_STORE, Description
 from tidecell.messages.signals import Check
 
@@ -25,15 +25,6 @@ _VERSION = version("tidecell")
 
 class GoneError(Exception):
     """The node has left."""
-
-
-@dataclass(slots=True, frozen=True)
-class RayNode:
-    id: str
-    name: str  # The one that it would like.
-    host: str
-    resources: dict[str, float]  # Those that work can use up.
-    labels: dict[str, str]
 
 
 class Link:

@@ -2,7 +2,6 @@
 
 import asyncio
 import logging
-import re
 from collections.abc import Callable, Coroutine
 from contextlib import suppress
 from math import ceil, floor, inf
@@ -18,19 +17,16 @@ from tidecell.backends.mandate import Mandate
 from tidecell.backends.protocol import Books
 from tidecell.backends.ray import groups
 from tidecell.backends.ray.holds import CPU, GPU, Hold, Holds
-from tidecell.backends.ray.links import ACTOR_PREFIX, Link, RayNode, kill_actor
+from tidecell.backends.ray.links import ACTOR_PREFIX, Link, kill_actor
+from tidecell.backends.ray.nodes import RayNode, gpus_of, living_nodes, machine_of, room_of
 from tidecell.backends.ray.protocol import NODE_ID, Description
 from tidecell.messages.inputs import NodeReport
 from tidecell.specs import Configuration, InputError
-from tidecell.specs.base import DEFAULT_POOL
-from tidecell.specs.hardware import BUILT_IN_RESOURCES, MAX_GPUS_IN_NODE
 
 _ADVICE = (
     "on Ray nodes are discovered: start them with the labels tidecell.io/pool, /rack and /type"
 )
 _LOOK_EVERY, _TRY_AGAIN = 1.0, 30.0
-_NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9._-]{0,127}")
-_NOT_USED_UP = ("object_store_memory", *(name for name in BUILT_IN_RESOURCES if name != "memory"))
 
 _log = logging.getLogger(__name__)
 
@@ -63,7 +59,7 @@ class Membership:
     async def open(self, known: Configuration) -> dict[str, Any]:
         """Take over from an earlier server. Returns its grants' groups, by their first attempts."""
         self._known = known
-        nodes = await _living_nodes()
+        nodes = await living_nodes()
         await self._leave_others(nodes)
         self._follow(nodes)
         by_id, stale, grants = {link.node.id: link for link in self.links.values()}, [], {}
@@ -82,7 +78,7 @@ class Membership:
     async def run(self) -> None:
         while True:
             try:
-                self._follow(await _living_nodes())
+                self._follow(await living_nodes())
                 await self._hold_what_is_free()
             except Exception as error:
                 _log.warning("cannot ask Ray about its nodes: %r", error)
@@ -104,7 +100,7 @@ class Membership:
         lacking: tuple[int, ...] = ()
         if missing.pop(GPU, 0):
             ours = {numbers.get(i) for i in await link.holds.gpu_ids()} | link.holds.granted_gpus()
-            lacking = tuple(gpu for gpu in range(_gpus_of(link.description)) if gpu not in ours)
+            lacking = tuple(gpu for gpu in range(gpus_of(link.description)) if gpu not in ours)
         if link.outside != (missing, lacking):
             link.outside = missing, lacking
             self.wake()
@@ -138,13 +134,11 @@ class Membership:
     def _report_of(self, link: Link) -> NodeReport:
         if link.fault or link.outside is None:
             return NodeReport(link.name, "unready")
-        (missing, gpus), has = link.outside, _room_of(link.node.resources, floor)
+        (missing, gpus), has = link.outside, room_of(link.node.resources, floor)
         node_type = self._known.node_types[self._known.nodes[link.name].type]
         least = {"cpu": round(node_type.cpu * 1000), "memory": node_type.memory, **node_type.custom}
         # A node that is larger than its type has that much to spare.
-        used = {
-            n: v - (has.get(n, 0) - least.get(n, 0)) for n, v in _room_of(missing, ceil).items()
-        }
+        used = {n: v - (has.get(n, 0) - least.get(n, 0)) for n, v in room_of(missing, ceil).items()}
         amounts = {name: amount for name, amount in used.items() if amount > 0}
         return NodeReport(link.name, "ready", len(gpus), amounts, gpus)
 
@@ -205,7 +199,7 @@ class Membership:
         machines = {}
         for name, link in self.links.items():
             if description := link.description or self._last_description(link):
-                machines[name] = _machine(link.node, description)
+                machines[name] = machine_of(link.node, description)
         return machines
 
     def _last_description(self, link: Link) -> Description | None:
@@ -216,50 +210,3 @@ class Membership:
         return Description(
             "", "", known.gpu, known.gpu_model, known.gpu_memory, known.disk, mig=mig
         )
-
-
-async def _living_nodes() -> dict[str, RayNode]:
-    rows = await asyncio.to_thread(ray.nodes)
-    return {row["NodeID"]: _node_of(row) for row in rows if row["Alive"]}
-
-
-def _node_of(row: dict[str, Any]) -> RayNode:
-    host, stated = row["NodeManagerAddress"], row["NodeName"]
-    name = re.sub(r"[^A-Za-z0-9._-]", "-", stated if stated != host else row["NodeManagerHostname"])
-    name = name.lstrip("._-")[:100] or row["NodeID"][:12]
-    resources = {
-        name: amount
-        for name, amount in row["Resources"].items()
-        if _NAME.fullmatch(name) and name not in _NOT_USED_UP and "_group_" not in name and amount
-    }
-    return RayNode(row["NodeID"], name, host, resources, dict(row["Labels"]))
-
-
-def _gpus_of(description: Description) -> int:
-    return min(MAX_GPUS_IN_NODE, description.gpus)
-
-
-def _room_of(resources: dict[str, float], rounded: Callable[[float], int]) -> dict[str, int]:
-    """In the core's names and units."""
-    room = {name: rounded(amount) for name, amount in resources.items() if name not in (CPU, GPU)}
-    return room | ({"cpu": round(resources[CPU] * 1000)} if CPU in resources else {})
-
-
-def _machine(node: RayNode, description: Description) -> Machine:
-    def label(key: str) -> str | None:
-        value = node.labels.get(f"tidecell.io/{key}", "")
-        return value if _NAME.fullmatch(value) else None
-
-    room = _room_of(node.resources, floor) | {"disk": description.disk} | description.mig
-    return Machine(
-        pool=label("pool") or DEFAULT_POOL,
-        rack=label("rack"),
-        labels=node.labels,
-        type=label("type"),
-        gpu=_gpus_of(description),
-        gpu_model=description.gpu_model,
-        gpu_memory=description.gpu_memory,
-        size=(room["cpu"], room.get("memory", 0)),
-        room=dict(sorted(room.items())),
-        levels=description.levels,
-    )

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 
 from tidecell.messages.actions import Launch
-from tidecell.messages.inputs import Exited, Fetched, Started
+from tidecell.messages.inputs import CANNOT_START, Cause, Exited, Fetched, Started
 from tidecell.specs import FromFile, FromSecret
 
 NAMESPACE = "tidecell"
@@ -42,3 +42,9 @@ class News:
     output: dict[str, bytes]  # Whole entries of each log, from the offset that was asked for.
     fetching: list[str]
     fetched: list[Fetched]
+
+
+def failed_launch(attempt: str, is_nodes_fault: bool) -> Exited:
+    if is_nodes_fault:
+        return Exited(attempt, Cause.NODE_FAULT, None)
+    return Exited(attempt, Cause.EXITED, CANNOT_START)

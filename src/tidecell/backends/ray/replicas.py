@@ -18,7 +18,7 @@ from tidecell.backends.protocol import Tell
 from tidecell.backends.ranks import Meeting
 from tidecell.backends.ray.copies import Copy
 from tidecell.backends.ray.links import GoneError, Link
-from tidecell.backends.ray.protocol import Errand, News
+from tidecell.backends.ray.protocol import Errand, News, failed_launch
 from tidecell.messages.actions import Launch, Stop
 from tidecell.messages.inputs import Cause, Exited, Started
 from tidecell.messages.records import WorkloadRecord
@@ -26,6 +26,7 @@ from tidecell.messages.states import Phase
 from tidecell.node import logs
 from tidecell.node.disks import LOOK_FOR_ROOM_EVERY, is_disk_full
 from tidecell.node.meetings import Meetings
+from tidecell.specs.places import home_in
 
 _Place = tuple[str, int, str]  # A role, an index and a node.
 
@@ -66,13 +67,12 @@ class Replicas:
         self._parcels = WeakValueDictionary[str, asyncio.Task[Any]]()
 
     def home(self, workload: int) -> Path:
-        return self._folder / "jobs" / str(workload)
+        return home_in(self._folder, workload)
 
     def stored(self, record: WorkloadRecord) -> None:
-        workload = record.member.service if record.member else record.id
         for each in record.replicas:
             if each.attempt and each.attempt not in self.attempts:
-                copy = Copy(self.home(workload) / "log", each.attempt)
+                copy = Copy(self.home(record.whole) / "log", each.attempt)
                 self.attempts[each.attempt] = _Attempt(each.node, copy, each.phase is Phase.RUNNING)
                 self._on.setdefault(each.node, set()).add(each.attempt)
         self._places.pop(record.id, None)
@@ -154,9 +154,7 @@ class Replicas:
         except Exception as error:  # Else it would keep its place for ever.
             label, log = f"{launch.label} {launch.replica}", self.home(launch.workload) / "log"
             logs.note(log, label, f"cannot launch it: {error}")
-            is_nodes = isinstance(error, RayError)
-            ending = (Cause.NODE_FAULT, None) if is_nodes else (Cause.EXITED, 126)
-            self._note(attempt, Exited(launch.attempt, *ending))
+            self._note(attempt, failed_launch(launch.attempt, isinstance(error, RayError)))
 
     async def _deliver(self, link: Link, digest: str) -> None:
         """It is read once for all the nodes that want it now, and sent once to each."""
@@ -172,7 +170,7 @@ class Replicas:
         self, link: Link, launch: Launch, environment: dict[str, str] | None, gang: list[_Place]
     ) -> Errand:
         own, host = (launch.role, launch.replica, launch.node), link.node.host
-        if sum(role.replicas.high for role in launch.job.all_roles().values()) == 1:
+        if launch.job.most_replicas == 1:
             ports = {own: (await link.call("ports", 1))[0]}
         else:
             ports = await self._ports_of(launch, sorted({*gang, own}))
