@@ -10,8 +10,11 @@ from tests.live import Live
 from tests.postgresql import PostgreSQL
 from tests.warm import Warm
 from tests.workers import group_of_its_own, worker_count
+from tidecell.cli import collect_garbage_seldom
 from tidecell.store import postgresql_at, sqlite_at
 
+collect_garbage_seldom()
+Live.slackens = 0.05  # Of a wait so far, which `eventually` adds to its next pause.
 pytest.register_assert_rewrite("tests.contract")
 # Jobs get this environment, and must find its python3 and torchrun.
 os.environ["PATH"] = os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]])
@@ -27,7 +30,7 @@ def pytest_xdist_auto_num_workers():
 
 def pytest_collection_modifyitems(items):
     """The longest first, so that workers end together. Each then starts one control plane."""
-    first = ["ray", "e2e", "kubernetes"]
+    first = ["ray", "e2e", "kubernetes", "tests"]
     items.sort(key=lambda item: [*first, item.path.parent.name].index(item.path.parent.name))
 
 

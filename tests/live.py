@@ -16,12 +16,12 @@ import httpx
 import psutil
 import pytest
 
+from tests.workers import sweep_groups_of
 from tidecell import Client
-from tidecell.node.cgroups import Cgroups, label_of
 from tidecell.node.logs import read_log
 
 TIDECELL = str(Path(sys.executable).with_name("tidecell"))
-PATIENCE = 90  # Only so that a test which is broken ends.
+PATIENCE = 180  # Only so that a test which is broken ends.
 FOREVER = ["sleep", "600"]
 
 TWO_TENANTS = """
@@ -36,10 +36,11 @@ guarantee: {cell: gpu, count: 1}
 
 
 def eventually(condition):
-    deadline = time.monotonic() + PATIENCE
+    began = time.monotonic()
     while not (result := condition()):
-        assert time.monotonic() < deadline, "it never happened"
-        time.sleep(0.02)
+        waited = time.monotonic() - began
+        assert waited < PATIENCE, "it never happened"
+        time.sleep(0.02 + min(0.2, Live.slackens * waited))
     return result
 
 
@@ -88,7 +89,8 @@ def kill_replicas(folder):
 
 
 class Live:
-    warm = None  # Tests set it. Benchmarks start each process afresh.
+    # Tests set these two to save CPU. Benchmarks start each process afresh, and look often.
+    warm, slackens = None, 0.0
     _log_mode = "w"
 
     def __init__(self, folder, program=TIDECELL):
@@ -200,8 +202,7 @@ class Live:
             with process:
                 process.kill()
         kill_replicas(self.state)
-        if not Path("/sys/fs/cgroup/cgroup.controllers").exists():
-            Cgroups(label_of(self.state)).sweep(kept=())
+        sweep_groups_of(self.state)
         if gateway := self.gateway():
             gateway.kill()
 

@@ -17,7 +17,7 @@ import psutil
 import pytest
 
 from tests.live import PATIENCE, Live, eventually, kill_replicas
-from tidecell.node.cgroups import Cgroups, label_of
+from tests.workers import sweep_groups_of
 
 _NODE = """
 import json, signal, sys
@@ -136,9 +136,8 @@ class RayCluster:
         for name in reversed(list(self._nodes)):
             self.kill(name)
         kill_replicas(self.folder / "home")
-        if not Path("/sys/fs/cgroup/cgroup.controllers").exists():
-            for folder in (self.folder / "home").glob(".local/state/tidecell-node/*/*"):
-                Cgroups(label_of(folder)).sweep(kept=())
+        for folder in (self.folder / "home").glob(".local/state/tidecell-node/*/*"):
+            sweep_groups_of(folder)
         shutil.rmtree(self.folder, ignore_errors=True)
 
     def _listens(self):

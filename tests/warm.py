@@ -19,7 +19,7 @@ _IMPORTS = """
     tidecell.cli tidecell.server.serve tidecell.sim.simulation tidecell.backends.local
     tidecell.backends.kubernetes.backend sqlalchemy.dialects.postgresql.psycopg psycopg
     sqlalchemy.dialects.sqlite httpcore rich.table anyio._backends._asyncio
-    uvicorn.protocols.http.httptools_impl
+    uvicorn.protocols.http.httptools_impl tidecell.reports.pages tidecell.client.client
 """
 _LONGEST_REQUEST = 2**17
 

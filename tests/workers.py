@@ -7,14 +7,23 @@ import os
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from tidecell.node.cgroups import Cgroups, version_of
+from tidecell.node.cgroups import Cgroups, label_of, version_of
+
+
+def groups_for(label):
+    """None with version 2, which would need a group that has no other process."""
+    return Cgroups(label) if version_of(Path("/sys/fs/cgroup")) == 1 else None
+
+
+def sweep_groups_of(state):
+    if groups := groups_for(label_of(state)):
+        groups.sweep(kept=())
 
 
 def own_group():
-    """None unless groups can be made in it. Version 2 would need one with no other process."""
-    if version_of(Path("/sys/fs/cgroup")) == 2:
-        return None
-    return Cgroups("tests").parents.get("cpu")
+    """None unless groups can be made in it."""
+    groups = groups_for("tests")
+    return groups and groups.parents.get("cpu")
 
 
 def worker_count():
@@ -28,7 +37,7 @@ def group_of_its_own():
         yield
         return
     group = parent / f"tidecell-tests-{os.getpid()}"
-    group.mkdir()
+    group.mkdir(exist_ok=True)
     (group / "cgroup.procs").write_text("0")
     try:
         yield

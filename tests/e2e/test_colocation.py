@@ -12,8 +12,7 @@ import pytest
 from tests import serving
 from tests.live import eventually, pid_in
 from tests.serving import Load, document, url_of
-from tests.workers import ahead_of_the_others
-from tidecell.node.cgroups import Cgroups
+from tests.workers import ahead_of_the_others, groups_for
 from tidecell.specs.files import parse_documents
 
 CPUS = sorted(os.sched_getaffinity(0))
@@ -22,7 +21,7 @@ SPIN = "while :; do :; done"
 
 @pytest.fixture
 def cgroups():
-    groups = Cgroups("tests") if not Path("/sys/fs/cgroup/cgroup.controllers").exists() else None
+    groups = groups_for("tests")
     if not groups or groups.faults:
         pytest.skip("cgroups of version 1 cannot be made here")
     return groups
