@@ -1,6 +1,5 @@
 """The nodes of a platform as a configuration: machines that are alike make one type."""
 
-import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from itertools import chain, count
@@ -13,6 +12,7 @@ from tidecell.backends.protocol import Books
 from tidecell.messages.inputs import Apply
 from tidecell.messages.reasons import Reason, RefusedError
 from tidecell.specs import Configuration, Declaration, InputError, Node, Nodes, NodeType
+from tidecell.specs.base import is_name
 from tidecell.specs.faults import first_fault
 from tidecell.specs.hardware import BUILT_IN_RESOURCES
 from tidecell.specs.quantities import MAX_AMOUNT, MAX_BYTES
@@ -20,7 +20,6 @@ from tidecell.specs.quantities import MAX_AMOUNT, MAX_BYTES
 _DECLARED = ("levels", "speed", "bandwidth", "interference")
 _ALIKE = 0.03  # Machines of one model differ a little in what their kernels keep.
 _GI = 2**30
-_NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9._-]{0,127}")
 
 
 @dataclass(slots=True)
@@ -157,7 +156,7 @@ def _node_type(name: str, group: list[Machine], known: NodeType | None) -> NodeT
     """What is beyond a type's bounds is left out, so that one odd node stops no other."""
     first = group[0]
     least = {key: min(each.room.get(key, 0) for each in group) for key in first.room}
-    custom = (key for key in least if key not in BUILT_IN_RESOURCES and _NAME.fullmatch(key))
+    custom = (key for key in least if key not in BUILT_IN_RESOURCES and is_name(key))
     found = {
         "name": name,
         "cpu": min(MAX_AMOUNT, least.get("cpu", 0) / 1000),

@@ -15,7 +15,8 @@ DEFAULT_POOL = "default"
 DEFAULT_TENANT = "default"
 MAX_TENANT_DEPTH = 8
 
-NAME_PATTERN = r"[A-Za-z0-9][A-Za-z0-9._-]{0,127}"
+_WORD = r"[A-Za-z0-9][A-Za-z0-9._-]{0,127}"
+_NAME = re.compile(_WORD)
 _DNS_LABEL = r"[a-z0-9]([a-z0-9-]{0,61}[a-z0-9])?"
 
 
@@ -105,14 +106,18 @@ def as_list(value: object) -> object:
     return [value] if isinstance(value, dict | int) else value
 
 
-check_name = matching(NAME_PATTERN, "a name: use up to 128 letters, digits, . _ and -")
+def is_name(text: str) -> bool:
+    return bool(_NAME.fullmatch(text))
+
+
+check_name = matching(_WORD, "a name: use up to 128 letters, digits, . _ and -")
 
 Name = Annotated[str, AfterValidator(check_name)]
 TenantName = Annotated[
     str,
     AfterValidator(
         matching(
-            rf"{NAME_PATTERN}(/{NAME_PATTERN}){{0,{MAX_TENANT_DEPTH - 1}}}",
+            rf"{_WORD}(/{_WORD}){{0,{MAX_TENANT_DEPTH - 1}}}",
             f"a tenant such as studio/moba: up to {MAX_TENANT_DEPTH} names, joined by /",
         )
     ),

@@ -12,10 +12,9 @@ import ray
 from tidecell.backends.discovered import Machine
 from tidecell.backends.ray.holds import CPU, GPU
 from tidecell.backends.ray.protocol import Description
-from tidecell.specs.base import DEFAULT_POOL, NAME_PATTERN
+from tidecell.specs.base import DEFAULT_POOL, is_name
 from tidecell.specs.hardware import BUILT_IN_RESOURCES, MAX_GPUS_IN_NODE
 
-_NAME = re.compile(NAME_PATTERN)
 _NOT_USED_UP = ("object_store_memory", *(name for name in BUILT_IN_RESOURCES if name != "memory"))
 
 
@@ -40,7 +39,7 @@ def _node_of(row: dict[str, Any]) -> RayNode:
     resources = {
         name: amount
         for name, amount in row["Resources"].items()
-        if _NAME.fullmatch(name) and name not in _NOT_USED_UP and "_group_" not in name and amount
+        if is_name(name) and name not in _NOT_USED_UP and "_group_" not in name and amount
     }
     return RayNode(row["NodeID"], name, host, resources, dict(row["Labels"]))
 
@@ -58,7 +57,7 @@ def room_of(resources: dict[str, float], rounded: Callable[[float], int]) -> dic
 def machine_of(node: RayNode, description: Description) -> Machine:
     def label(key: str) -> str | None:
         value = node.labels.get(f"tidecell.io/{key}", "")
-        return value if _NAME.fullmatch(value) else None
+        return value if is_name(value) else None
 
     room = room_of(node.resources, floor) | {"disk": description.disk} | description.mig
     return Machine(
