@@ -81,9 +81,9 @@ def output_in(log, stream="stdout"):
 
 def kill_replicas(folder):
     """Ask each supervisor under a folder to kill its tree, through its own pipe."""
-    for control in folder.rglob("control"):
+    for each, _, _ in os.walk(folder):  # Unlike `rglob`, it passes over a folder that vanishes.
         with suppress(OSError):
-            pipe = os.open(control, os.O_WRONLY | os.O_NONBLOCK)
+            pipe = os.open(f"{each}/control", os.O_WRONLY | os.O_NONBLOCK)
             os.write(pipe, b"0\n")
             os.close(pipe)
 

@@ -123,6 +123,10 @@ class RayCluster:
             return next((p for p in children if "NodeActor" in " ".join(p.cmdline())), None)
         return None
 
+    def node_folders(self):
+        """Where Tidecell's actors keep their files."""
+        return list((self.folder / "home").glob(".local/state/tidecell-node/*/*"))
+
     def kill(self, name):
         """Ray's own processes on a node. Tidecell's replicas there must end by themselves."""
         node = self._nodes.pop(name)
@@ -136,7 +140,7 @@ class RayCluster:
         for name in reversed(list(self._nodes)):
             self.kill(name)
         kill_replicas(self.folder / "home")
-        for folder in (self.folder / "home").glob(".local/state/tidecell-node/*/*"):
+        for folder in self.node_folders():
             sweep_groups_of(folder)
         shutil.rmtree(self.folder, ignore_errors=True)
 

@@ -21,7 +21,7 @@ def call(*command, **options):
 def source(tmp_path, pytestconfig):
     """A repository that holds the working tree, less what git ignores."""
     root, copy = pytestconfig.rootpath, tmp_path / "source"
-    shutil.copytree(root / "src", copy / "src")
+    shutil.copytree(root / "src", copy / "src", ignore=shutil.ignore_patterns("__pycache__"))
     for name in ("pyproject.toml", "README.md", "LICENSE", ".gitignore"):
         shutil.copy(root / name, copy)
     git = ["git", "-C", copy, "-c", "user.name=test", "-c", "user.email=test@example.com"]

@@ -139,8 +139,8 @@ def test_the_folder_is_uploaded_but_for_what_is_ignored(tidecell, tmp_path):
 
     # Each node is sent it once, and keeps it for the next job.
     def copies():
-        nodes = tidecell.cluster.folder.glob(f"home/**/archives/{digest}")
-        return sorted(each.stat().st_ino for each in nodes)
+        nodes = tidecell.cluster.node_folders()
+        return sorted(f.stat().st_ino for each in nodes for f in each.glob(f"archives/{digest}"))
 
     fields = {"workdir": tmp_path / "job", "replicas": 6, "strategy": "spread"}
     tidecell.finished(tidecell.submit("many", "./run", **fields))
@@ -153,7 +153,7 @@ def test_the_folder_is_uploaded_but_for_what_is_ignored(tidecell, tmp_path):
     assert tidecell.finished(tidecell.submit("again", "./run", **fields))["state"] == "succeeded"
     assert copies() == sent
     tidecell.client.cancel(tidecell.submit("at-once", **fields))
-    eventually(lambda: not [*tidecell.cluster.folder.glob("home/**/work/*")])
+    eventually(lambda: not [f for n in tidecell.cluster.node_folders() for f in n.glob("work/*")])
 
 
 def test_a_runtime_env_is_built_by_ray(tidecell, tmp_path):
