@@ -116,6 +116,15 @@ socketserver.TCPServer(address, http.server.SimpleHTTPRequestHandler).serve_fore
 """
 
 
+ECHO = """
+import http.server, os, socketserver
+class Echo(http.server.BaseHTTPRequestHandler):
+    def do_GET(self):
+        self.wfile.write(f"HTTP/1.0 200 OK\\r\\n\\r\\n{self.headers}".encode())
+socketserver.TCPServer(("127.0.0.1", int(os.environ["PORT"])), Echo).serve_forever()
+"""
+
+
 def test_a_port_that_is_taken_is_reported_and_used_once_it_is_free(live):
     with socket.create_server(("127.0.0.1", 0)) as squatter:
         file = live.up().write(document(port=squatter.getsockname()[1]))
@@ -124,13 +133,17 @@ def test_a_port_that_is_taken_is_reported_and_used_once_it_is_free(live):
     assert fetch(url_of(live, 1))[0] == 200
 
 
-def test_traefik_routes_by_the_name_service(live):
+def test_traefik_routes_by_the_name_service_and_asks_for_tokens(live):
     if not shutil.which("traefik"):
         assert "CI" not in os.environ, "CI must install Traefik"
         pytest.skip("Traefik is not on PATH; `make test` installs it if there is micromamba")
     fields = {"gateway": False, "drain": 1, "rollout": {"canary": "25%", "canary_time": "1h"}}
+    fields["public"] = True
     live.up().apply(document(**fields, version="v1"))
-    live.apply(document("idle", replicas="0..1", autoscale=False, gateway=False))
+    live.apply(document("idle", replicas="0..1", autoscale=False, gateway=False, public=True))
+    live.write(ECHO, "echo.py")
+    live.apply(document("echo", tenant="lab/a", command=[sys.executable, "echo.py"], gateway=False))
+    ann, bob = live.user("ann", tenant="lab/a"), live.user("bob", tenant="lab/b")
     with socket.create_server(("127.0.0.1", 0)) as spare:
         address = f"127.0.0.1:{spare.getsockname()[1]}"
     url, token = ((live.state / name).read_text().strip() for name in ("url", "token"))
@@ -150,6 +163,9 @@ def test_traefik_routes_by_the_name_service(live):
         )
         return Counter(text[:2] for _, text in answers)
 
+    def echo(headers):
+        return fetch(f"http://{address}", headers={"Host": "echo.a.lab"} | headers)
+
     command = ["traefik", *(f"--{key}={value}" for key, value in options.items())]
     with subprocess.Popen(command, cwd=live.folder, env={"PATH": os.environ["PATH"]}) as traefik:
         try:
@@ -158,6 +174,10 @@ def test_traefik_routes_by_the_name_service(live):
             eventually(lambda: "v2" in versions(4))
             assert versions(100) == pytest.approx({"v1": 75, "v2": 25}, abs=1)
             assert fetch(f"http://{address}", headers={"Host": "idle.default"})[0] == 503
+
+            eventually(lambda: echo(ann.headers)[0] == 200)
+            assert ann.token not in echo(ann.headers)[1]
+            assert [echo({})[0], echo(bob.headers)[0]] == [401, 404]
         finally:
             traefik.kill()
 

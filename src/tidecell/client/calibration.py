@@ -13,6 +13,7 @@ import aiohttp
 
 from tidecell.client.client import Client
 from tidecell.client.governing import Data
+from tidecell.messages.traffic import CHALLENGE, TOKEN_HEADER
 from tidecell.specs import InputError
 
 _FEWEST_SAMPLES = 5
@@ -39,6 +40,8 @@ def observe(client: Client, service: Data, rate: float, path: str, seconds: floa
         raise InputError(
             f"{service['name']} is not behind the gateway: load it yourself, with --rate 0"
         )
+    if rate and (fault := service["last_fault"]) and fault["code"] == "gateway":
+        raise InputError(f"{service['name']} cannot be reached: {fault['message']}")
     if not path.startswith("/"):
         raise InputError("--path: it must begin with /")
     seen, nodes = Observed(), {each["node"] for each in ready}
@@ -56,7 +59,7 @@ def observe(client: Client, service: Data, rate: float, path: str, seconds: floa
 
     async def run() -> None:
         try:
-            load = _load(f"{service['url']}{path}", rate, seconds, seen)
+            load = _load(f"{service['url']}{path}", client._server.token(), rate, seconds, seen)
             await asyncio.gather(asyncio.to_thread(watch), load)
         finally:
             interrupted.set()
@@ -97,17 +100,23 @@ def _note(seen: Observed, reading: Data, service: int) -> None:
     seen.neighbours |= {job["name"] for job in jobs if (job["signals"]["cpu"] or 0) >= _BUSY_CPU}
 
 
-async def _load(url: str, rate: float, seconds: float, seen: Observed) -> None:
+async def _load(url: str, token: str, rate: float, seconds: float, seen: Observed) -> None:
     """Requests leave on schedule, whether or not earlier ones have been answered."""
 
     async def ask() -> None:
-        status = 0
+        status, sent = 0, dict(credentials)
         with suppress(aiohttp.ClientError, TimeoutError):
-            async with session.get(url, allow_redirects=False) as answer:
+            async with session.get(url, headers=sent, allow_redirects=False) as answer:
                 await answer.read()
                 status = answer.status
+            # The token is sent only to a gateway that asks for it.
+            if not sent and answer.headers.get("WWW-Authenticate") == CHALLENGE:
+                credentials[TOKEN_HEADER] = token
+                await ask()
+                return
         seen.answers[status] += 1
 
+    credentials: dict[str, str] = {}
     start, patience = time.monotonic(), aiohttp.ClientTimeout(total=30)
     async with aiohttp.ClientSession(timeout=patience) as session, asyncio.TaskGroup() as group:
         for number in range(int(rate * seconds)):

@@ -48,6 +48,9 @@ class Connection:
     def url(self) -> str:
         return self._address()[0]
 
+    def token(self) -> str:
+        return self._address()[1]
+
     def page(self, path: str, **parameters: Any) -> str:
         response = self._send("GET", path, None, parameters)
         if not response.is_success:

@@ -35,6 +35,7 @@ class Link:
         while self._folder.path.exists():
             try:
                 body = await self._ask("GET", "/routes", params={"after": self._gateway.version})
+                owners_token = self._folder.token()
             except _AWAY:
                 if self._gateway.is_idle and not self._folder.is_claimed():
                     break
@@ -42,7 +43,7 @@ class Link:
                 continue
             routes = _ROUTES.validate_json(body)
             self._report_every = routes.report_every
-            await self._gateway.route(routes)
+            await self._gateway.route(routes, owners_token)
         self.stop.set()
 
     async def report(self) -> None:

@@ -4,12 +4,14 @@ import asyncio
 import logging
 import os
 from dataclasses import dataclass
+from ipaddress import ip_address
 from time import monotonic
 
 from aiohttp import web
 from aiohttp.http import HttpProcessingError
 
 from tidecell.gateway.balancer import Balancer
+from tidecell.gateway.guard import Guard
 from tidecell.gateway.proxy import LONGEST_LINE, Proxy, new_session
 from tidecell.messages.traffic import Routes, TrafficReport
 
@@ -35,6 +37,7 @@ class Gateway:
 
     def __init__(self, host: str) -> None:
         self._host = host
+        self._guard = Guard(asks_for_tokens=not ip_address(host).is_loopback)
         self.news = asyncio.Event()
         self.version = 0
         self._session = new_session()
@@ -46,7 +49,8 @@ class Gateway:
     def is_idle(self) -> bool:
         return not (self._doors or self._closing)
 
-    async def route(self, routes: Routes) -> None:
+    async def route(self, routes: Routes, owners_token: str = "") -> None:
+        self._guard.follow(routes.callers, owners_token)
         wanted = {route.service: route for route in routes.routes if route.port}
         for service in self._doors.keys() - wanted.keys():
             self._shut(self._doors.pop(service))
@@ -59,7 +63,7 @@ class Gateway:
             else:
                 balancer = Balancer(route, self.news)
                 http = web.Server(
-                    Proxy(balancer, self._session).handle,
+                    Proxy(balancer, self._guard, self._session).handle,
                     handler_cancellation=True,
                     access_log=None,
                     logger=_log,

@@ -10,6 +10,7 @@ from multidict import CIMultiDict, CIMultiDictProxy
 from yarl import URL
 
 from tidecell.gateway.balancer import Balancer, OverloadedError, Target
+from tidecell.gateway.guard import Guard
 
 LONGEST_LINE = 2**16  # Of a header or a request.
 
@@ -43,11 +44,15 @@ def new_session() -> aiohttp.ClientSession:
 
 
 class Proxy:
-    def __init__(self, balancer: Balancer, session: aiohttp.ClientSession) -> None:
+    def __init__(self, balancer: Balancer, guard: Guard, session: aiohttp.ClientSession) -> None:
         self._balancer = balancer
+        self._guard = guard
         self._session = session
 
     async def handle(self, request: web.BaseRequest) -> web.StreamResponse:
+        # Before it is counted, so that a stranger's request scales and wakes nothing.
+        if (refusal := self._guard.refusal(request, self._balancer.route)) is not None:
+            return refusal
         if not request.raw_path.startswith("/"):
             return self._refusal(400, "the target of a request must be a path")
         if request.headers.get(hdrs.UPGRADE, "").lower() == "websocket":
@@ -67,6 +72,7 @@ class Proxy:
         balancer, route = self._balancer, self._balancer.route
         body = await self._body_of(request) if request.body_exists else None
         headers = _passed_on(request.headers)
+        self._guard.remove_credentials(headers)
         forwarded = [*headers.getall("X-Forwarded-For", ()), request.remote or ""]
         headers["X-Forwarded-For"] = ", ".join(forwarded)
         may_repeat = request.method in _IDEMPOTENT and not isinstance(body, AsyncIterator)

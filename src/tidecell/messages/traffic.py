@@ -6,6 +6,9 @@ from dataclasses import dataclass, field
 BUCKETS_IN_A_DOUBLING = 8
 Latencies = dict[int, int]
 
+TOKEN_HEADER = "Tidecell-Token"  # For callers of a service that has its own use for Authorization.
+CHALLENGE = 'Bearer realm="tidecell"'  # The gateway's WWW-Authenticate.
+
 
 @dataclass(slots=True)
 class Endpoint:
@@ -28,6 +31,15 @@ class Route:
     timeout: float
     max_body: int | None
     endpoints: list[Endpoint]
+    public: bool = False
+
+
+@dataclass(slots=True)
+class Caller:
+    """What one token may call."""
+
+    tenant: str  # The top of its subtree; empty for the whole cluster.
+    expires_at: float | None
 
 
 @dataclass(slots=True)
@@ -35,6 +47,7 @@ class Routes:
     version: int
     report_every: float
     routes: list[Route]
+    callers: dict[str, Caller] = field(default_factory=dict)  # By the SHA-256 of each token.
 
 
 @dataclass(slots=True)

@@ -3,7 +3,6 @@
 import asyncio
 import fcntl
 import os
-import signal
 import subprocess
 import sys
 from collections.abc import Callable
@@ -11,19 +10,38 @@ from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
+import psutil
+
 from tidecell.messages.actions import Stop
 from tidecell.messages.traffic import TrafficReport
 from tidecell.server.routing import Routing
 
 _LEAST_LEFT = 0.2  # Of the grace, for the replica itself.
 _TIME_TO_START = 10.0
+# A gateway outlives its server. Raise this when one of an earlier release must not go on serving.
+_PROTOCOL = "2"
+
+
+def dismiss_gateway(folder: Path, unless: list[str] | None = None) -> None:
+    """End the folder's gateway, unless its command ends with those arguments."""
+    path = folder / "gateway.lock"
+    with suppress(OSError, ValueError, psutil.Error), path.open() as lock:
+        try:
+            fcntl.flock(lock, fcntl.LOCK_SH | fcntl.LOCK_NB)
+        except BlockingIOError:
+            gateway = psutil.Process(int(lock.read()))
+            if not unless or gateway.cmdline()[-len(unless) :] != unless:
+                gateway.terminate()
+                # It frees its ports at once, but holds the lock until its last request has ended.
+                path.unlink()
 
 
 class GatewayLink:
     def __init__(
         self, folder: Path, host: str, routing: Routing, stop: Callable[[Stop], None]
     ) -> None:
-        self._host = host
+        self._arguments = [host, _PROTOCOL]
+        self._has_checked = False
         self._folder = folder
         self._routing = routing
         self._stop = stop
@@ -36,6 +54,9 @@ class GatewayLink:
         """Start a gateway if one is needed and none runs. Returns whether one runs."""
         if self._process and self._process.poll() is not None:
             self._process = None
+        if not self._has_checked:
+            self._has_checked = True
+            dismiss_gateway(self._folder, unless=self._arguments)
         needed = any(route.port for route in self._routing.routes.values())
         path = self._folder / "gateway.lock"
         if not (needed or path.exists()):
@@ -76,11 +97,7 @@ class GatewayLink:
 
     def dismiss(self) -> None:
         """End the gateway, since another server now makes the routes."""
-        with suppress(OSError, ValueError), (self._folder / "gateway.lock").open() as lock:
-            try:
-                fcntl.flock(lock, fcntl.LOCK_SH | fcntl.LOCK_NB)
-            except BlockingIOError:
-                os.kill(int(lock.read()), signal.SIGTERM)
+        dismiss_gateway(self._folder)
 
     async def _drain(self, stop: Stop, version: int) -> None:
         loop = asyncio.get_running_loop()
@@ -101,7 +118,7 @@ class GatewayLink:
     def _spawn(self, lock: int) -> subprocess.Popen[bytes]:
         with (self._folder / "gateway.log").open("ab") as log:
             return subprocess.Popen(
-                [sys.executable, "-P", "-m", "tidecell.gateway", self._folder, self._host],
+                [sys.executable, "-P", "-m", "tidecell.gateway", self._folder, *self._arguments],
                 stdin=subprocess.DEVNULL,
                 stdout=log,
                 stderr=log,

@@ -4,14 +4,13 @@ import asyncio
 import time
 from collections.abc import Iterable
 from contextlib import suppress
-from typing import Any
 
 from tidecell.control import Core
+from tidecell.messages.access import Access
 from tidecell.messages.status import ServiceStatus
-from tidecell.messages.traffic import Endpoint, Route
+from tidecell.messages.traffic import Caller, Endpoint, Route
 
 _LONGEST_POLL = 5.0
-_TRAEFIK_WEIGHT = 1000  # Traefik takes whole numbers, so the heaviest endpoint gets this.
 
 
 class Routing:
@@ -19,7 +18,9 @@ class Routing:
         # From the clock, so that a later server's versions are later too.
         self.version = time.time_ns() // 1000
         self.routes: dict[int, Route] = {}
+        self.callers: dict[str, Caller] = {}
         self.is_closing = False
+        self._access: Access | None = None
         self._changed = asyncio.Event()
 
     def refresh(self, core: Core, services: Iterable[int]) -> list[ServiceStatus]:
@@ -37,6 +38,20 @@ class Routing:
             self._wake()
         return found
 
+    def follow_access(self, access: Access) -> None:
+        """Any change to users or tokens replaces `access`, so most calls do nothing."""
+        if access is self._access:
+            return
+        self._access = access
+        callers = {
+            digest: Caller(access.users[token.user].tenant, token.expires_at)
+            for digest, token in access.tokens.items()
+        }
+        if callers != self.callers:
+            self.callers = callers
+            self.version += 1
+            self._wake()
+
     async def await_change(self, known: int) -> None:
         if known == self.version and not self.is_closing:
             with suppress(TimeoutError):
@@ -46,20 +61,6 @@ class Routing:
     def close(self) -> None:
         self.is_closing = True
         self._wake()
-
-    def for_traefik(self) -> dict[str, Any]:
-        routers, services = {}, {}
-        for route in self.routes.values():
-            routers[route.host] = {"rule": f"Host(`{route.host}`)", "service": route.host}
-            scale = _TRAEFIK_WEIGHT / max((each.weight for each in route.endpoints), default=1)
-            servers = [
-                {"url": f"http://{each.address}", "weight": max(1, round(each.weight * scale))}
-                for each in route.endpoints
-            ]
-            # Traefik refuses a whole configuration that has an empty mapping or list in it.
-            balancer = {"passHostHeader": True} | ({"servers": servers} if servers else {})
-            services[route.host] = {"loadBalancer": balancer}
-        return {"http": {"routers": routers, "services": services}} if routers else {}
 
     def _wake(self) -> None:
         self._changed.set()
@@ -83,4 +84,5 @@ def _route(status: ServiceStatus) -> Route:
             for each in status.members
             if each.weight and each.attempt and each.address and not service.adopt
         ],
+        public=service.public,
     )

@@ -14,7 +14,7 @@ from tidecell.messages.reasons import Reason
 from tidecell.messages.states import State
 from tidecell.messages.status import ServiceStatus
 from tidecell.messages.traffic import Endpoint, Routes, TrafficReport
-from tidecell.server import views
+from tidecell.server import traefik, views
 from tidecell.server.audit import Done
 from tidecell.server.batch import Batch
 from tidecell.server.deployments import find_service, services_named, services_within
@@ -193,9 +193,9 @@ async def watch_routes(
 
 
 @router.get("/traefik")
-async def configure_traefik(serving: TheServing) -> dict[str, Any]:
+async def configure_traefik(serving: TheServing, request: Request) -> dict[str, Any]:
     """Every service's endpoints, for Traefik's HTTP provider to poll."""
-    return serving.routing.for_traefik()
+    return traefik.configuration_for(serving.routing.routes.values(), f"{request.base_url}v1")
 
 
 @router.post("/traffic", status_code=204, include_in_schema=False)

@@ -45,8 +45,8 @@ class Serving:
         measuring = asyncio.create_task(self._keep_measuring())
         try:
             while True:
-                await asyncio.sleep(min(_TEND_EVERY, self._sample_every))
                 self._tend_gateway()
+                await asyncio.sleep(min(_TEND_EVERY, self._sample_every))
         finally:
             self._probes.close()
             self._gateway.close()
@@ -73,6 +73,12 @@ class Serving:
             Reason("gateway", f"the gateway of {r.name} {fault}") for r, fault in faults if fault
         ]
 
+    async def await_tokens(self) -> None:
+        """Wait a little, until a gateway that asks for tokens knows of the latest change."""
+        is_used = any(route.port for route in self.routing.routes.values())
+        if is_used and not ip_address(self._gateway_host).is_loopback and self._tend_gateway():
+            await self._gateway.await_routes(self.routing.version)
+
     def dismiss_gateway(self) -> None:
         self._gateway.dismiss()
 
@@ -85,7 +91,8 @@ class Serving:
 
     def routes(self) -> Routes:
         every = min(1.0, self._sample_every / 2)
-        return Routes(self.routing.version, every, list(self.routing.routes.values()))
+        routing = self.routing
+        return Routes(routing.version, every, list(routing.routes.values()), routing.callers)
 
     def reported(self, report: TrafficReport) -> None:
         self._gateway.reported(report)
@@ -122,6 +129,7 @@ class Serving:
     def _follow(self, services: Collection[int]) -> None:
         core = self._writer.core
         self._sample_every = core.configuration.settings.sample_every
+        self.routing.follow_access(self._writer.access)
         found = {status.record.id: status for status in self.routing.refresh(core, services)}
         for service in services:
             self._probes.follow(service, found.get(service))

@@ -2,9 +2,10 @@
 
 import pwd
 import time
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import asdict
-from typing import Annotated
+from typing import Annotated, TypeVar
 
 from fastapi import APIRouter, Request
 from pydantic import BaseModel, Field
@@ -19,6 +20,8 @@ from tidecell.specs.base import Name, Priority, TenantName
 from tidecell.specs.fields import Seconds
 
 router = APIRouter(tags=["access"])
+
+T = TypeVar("T")
 
 
 class UserRequest(RequestBody):
@@ -96,30 +99,30 @@ async def list_users(writer: TheWriter, user: TheUser, paging: Paging) -> Page[U
 
 
 @router.put("/users/{name}")
-async def put_user(writer: TheWriter, user: TheUser, name: Name, request: UserRequest) -> UserView:
+async def put_user(user: TheUser, name: Name, asked: UserRequest, request: Request) -> UserView:
     """Add a user, or replace what is known of one. Their tenant is declared if it is new."""
-    is_member, account = request.role is UserRole.MEMBER, request.account
+    is_member, account = asked.role is UserRole.MEMBER, asked.account
     if account is None and user.role is UserRole.ADMIN:
         with suppress(KeyError):
             account = pwd.getpwnam(name).pw_name
     own = "/".join(filter(None, (user.tenant, name))) if is_member else user.tenant
-    most = request.max_priority or max("P2" if is_member else "P0", user.max_priority)
-    new = User(name, request.role, request.tenant or own, account or None, most)
+    most = asked.max_priority or max("P2" if is_member else "P0", user.max_priority)
+    new = User(name, asked.role, asked.tenant or own, account or None, most)
 
     def step(batch: Batch) -> UserView:
-        if is_member and not request.tenant:
+        if is_member and not asked.tenant:
             users.check_personal(batch, new)
         users.put_user(batch, new, user)
         return UserView(**asdict(new))
 
-    return await writer.perform(step)
+    return await _change_access(request, step)
 
 
 @router.delete("/users/{name}")
-async def delete_user(writer: TheWriter, user: TheUser, name: str) -> UserView:
+async def delete_user(writer: TheWriter, user: TheUser, name: str, request: Request) -> UserView:
     """Their tokens go too. Their work goes on."""
     found = users.find_user(writer.access, name, user)
-    await writer.perform(lambda batch: users.remove_user(batch, name, user))
+    await _change_access(request, lambda batch: users.remove_user(batch, name, user))
     return UserView(**asdict(found))
 
 
@@ -130,9 +133,7 @@ async def list_tokens(writer: TheWriter, user: TheUser, paging: Paging) -> Page[
 
 
 @router.post("/tokens")
-async def create_token(
-    writer: TheWriter, user: TheUser, asked: TokenRequest, request: Request
-) -> NewToken:
+async def create_token(user: TheUser, asked: TokenRequest, request: Request) -> NewToken:
     """One that is made with a token that expires lasts no longer than that."""
     parent = _token_of(request)
 
@@ -143,13 +144,13 @@ async def create_token(
         secret, token = users.issue_token(batch, holder, lifetime)
         return NewToken(**asdict(token), token=secret)
 
-    return await writer.perform(step)
+    return await _change_access(request, step)
 
 
 @router.delete("/tokens/{token}")
-async def revoke_token(writer: TheWriter, user: TheUser, token: str) -> TokenView:
-    return await writer.perform(
-        lambda batch: TokenView(**asdict(users.revoke_token(batch, token, user)))
+async def revoke_token(user: TheUser, token: str, request: Request) -> TokenView:
+    return await _change_access(
+        request, lambda batch: TokenView(**asdict(users.revoke_token(batch, token, user)))
     )
 
 
@@ -165,6 +166,13 @@ def list_audit(writer: TheWriter, paging: Paging) -> Page[DeedView]:
     """Every change that anyone has asked for, oldest first."""
     found = writer.store.deeds(paging.cursor, paging.limit + 1)
     return paging.page_of([DeedView(id=id_, **asdict(d)) for id_, d in found], lambda d: d.id)
+
+
+async def _change_access(request: Request, step: Callable[[Batch], T]) -> T:
+    """The change holds at the gateway too, by the time that its asker is answered."""
+    result: T = await request.app.state.writer.perform(step)
+    await request.app.state.serving.await_tokens()
+    return result
 
 
 def _token_of(request: Request) -> Token | None:

@@ -88,6 +88,7 @@ class _Online(Spec):
     datasets: Annotated[tuple[Name, ...], BeforeValidator(as_list)] = ()
     version: Name | None = None
     port: Annotated[Count, Field(ge=1, le=65535)] | None = None
+    public: bool = False
     queue: Count = 1000
     shrink_after: Seconds = 300.0
     image: Image | None = None
