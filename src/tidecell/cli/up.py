@@ -75,7 +75,7 @@ def up(
         Path | None, typer.Option(metavar="DIR", help="A folder that all Ray's nodes share.")
     ] = None,
     gateway_host: Annotated[
-        str, typer.Option(metavar="ADDRESS", help="Where services take requests, from anyone.")
+        str, typer.Option(metavar="ADDRESS", help="Where services take requests.")
     ] = _HOST,
     fake_gpus: Annotated[
         int | None,
