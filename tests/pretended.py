@@ -2,6 +2,7 @@
 
 import sys
 
+from tidecell import InputError
 from tidecell.cli import main
 from tidecell.messages.inputs import Cause, Exited, Started
 from tidecell.node.logs import Excerpt
@@ -43,6 +44,9 @@ class Pretended(Platform):
 
     def checkpoint_dir(self, *_):
         return ""
+
+    def read_files(self, *_):
+        raise InputError("a pretended job writes nothing")
 
     def checks(self, _):
         return []

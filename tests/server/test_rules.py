@@ -103,6 +103,7 @@ TABLE = {
     "get_bill_csv": ("viewer", "GET /bill.csv"),
     "show_submit": ("member", "GET /submit"),
     "submit_job": ("member", "POST /v1/jobs", {"job": JOB, "dry_run": True}),
+    "read_files": ("member", "GET /v1/jobs/{job}/files"),
     "cancel_job": ("member", "POST /v1/jobs/{job}/cancel"),
     "delete_job": ("member", "DELETE /v1/jobs/{job}"),
     "apply_documents": ("member", "POST /v1/apply", {"documents": []}),

@@ -3,6 +3,7 @@
 import asyncio
 import os
 import shutil
+from collections.abc import AsyncGenerator
 from contextlib import suppress
 from itertools import chain
 from pathlib import Path
@@ -14,9 +15,11 @@ from tidecell.backends.protocol import AnyKind, Tell
 from tidecell.backends.ranks import Meeting
 from tidecell.messages.actions import CancelFetch, Fetch, Launch, Stop, Throttle
 from tidecell.messages.inputs import Cause, Exited
+from tidecell.messages.records import WorkloadRecord
 from tidecell.messages.signals import Check, NodeSignals
 from tidecell.node.accounts import give_folder, open_folder
 from tidecell.node.disks import LOOK_FOR_ROOM_EVERY, is_disk_full
+from tidecell.node.downloads import pack_as
 from tidecell.node.gpus import Gpus
 from tidecell.node.logs import Excerpt, read_log
 from tidecell.node.machine import describe_machine
@@ -25,6 +28,7 @@ from tidecell.node.ports import HOST, Ports
 from tidecell.node.station import Site, Station
 from tidecell.specs import Configuration
 from tidecell.specs.places import beside_state, home_in
+from tidecell.transfer.selection import Selection
 
 
 class LocalBackend:
@@ -97,6 +101,14 @@ class LocalBackend:
         if account:
             return str(beside_state(self._folder) / f"checkpoint-{workload}-{account}")
         return str(self._home(workload) / "checkpoint")
+
+    def read_files(
+        self, record: WorkloadRecord, selection: Selection
+    ) -> AsyncGenerator[bytes, None]:
+        job = record.job
+        workdir = None if selection.checkpoint else job.workdir
+        root = Path(workdir or self.checkpoint_dir(record.id, job.account))
+        return pack_as(job.account, root, selection.path)
 
     def discard(self, workload: int) -> None:
         others = beside_state(self._folder).glob(f"checkpoint-{workload}-*")

@@ -1,6 +1,6 @@
 """What the server needs from a back end. No call blocks, unless it says so."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import AsyncGenerator, Callable, Sequence
 from typing import Protocol, TypeVar
 
 from tidecell.backends.archives import Archives
@@ -12,6 +12,7 @@ from tidecell.messages.services import ServiceRecord
 from tidecell.messages.signals import Check, NodeSignals
 from tidecell.node.logs import Excerpt
 from tidecell.specs import AnyDocument, Configuration, Declaration
+from tidecell.transfer.selection import Selection
 
 Tell = Callable[[Input], None]
 AnyKind = TypeVar("AnyKind", bound=AnyDocument)
@@ -108,6 +109,15 @@ class Backend(Protocol):
         """What the node can enforce and measure."""
 
     def checkpoint_dir(self, workload: int, account: str | None) -> str: ...
+
+    def read_files(
+        self, record: WorkloadRecord, selection: Selection
+    ) -> AsyncGenerator[bytes, None]:
+        """A job's files, as a stream like that of `transfer.packing.pack`.
+
+        Before the first chunk it raises NoSuchFileError if that folder lacks the path, and
+        InputError if it refuses. The caller has checked the user's rights.
+        """
 
     def discard(self, workload: int) -> None:
         """Remove a finished workload's log and checkpoints. It may block."""

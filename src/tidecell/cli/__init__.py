@@ -15,7 +15,7 @@ from tidecell.specs import InputError
 # For each panel of the help: MODULE.FUNCTION, or else MODULE.GROUP=COMMAND.
 _COMMANDS = {
     "Start": "up.up simulate.simulate imports.importing=import",
-    "Jobs": "run.run jobs.why jobs.logs jobs.wait jobs.cancel",
+    "Jobs": "run.run jobs.why jobs.logs jobs.wait jobs.cancel files.cp",
     "Services": "services.scale services.approve services.review colocation.calibrate",
     "Any kind": "cluster.apply get.get describe.describe cluster.delete",
     "Cluster": """

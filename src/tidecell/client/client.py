@@ -213,6 +213,27 @@ class Client(Governing):
             pauses = _pauses() if page["items"] else pauses
             time.sleep(next(pauses))
 
+    def cp(
+        self,
+        job: Reference,
+        path: str | os.PathLike[str],
+        destination: str | os.PathLike[str],
+        *,
+        checkpoint: bool = False,
+        role: str | None = None,
+        replica: int | None = None,
+    ) -> Data:
+        """Fetch a file or folder from a job's folder, or else from its checkpoint folder.
+
+        The answer has the local `path`, counts of `files` and `bytes`, `notes`, and in `missing`
+        whatever could not be fetched.
+        """
+        from tidecell.client.downloads import download
+
+        query = {"checkpoint": checkpoint, "role": role, "replica": replica}
+        source = os.fspath(path) or "."
+        return download(self._server, self.jobs(job), os.fspath(destination), path=source, **query)
+
     def decisions(self, workload: Reference | None = None) -> list[Data]:
         """The story of one job or service, or every decision and notice."""
         under = "" if workload is None else self._path_of(workload)

@@ -5,6 +5,7 @@ import os
 import ssl
 import time
 from collections.abc import Callable, Iterator
+from contextlib import closing, contextmanager
 from typing import Any, NoReturn
 
 import httpx
@@ -97,18 +98,38 @@ class Connection:
             yield from page["items"]
             cursor = page["next"]
 
+    @contextmanager
+    def stream(self, path: str, /, **parameters: Any) -> Iterator[Iterator[bytes]]:
+        """The body of an answer, as it arrives."""
+        with closing(self._send("GET", path, None, parameters, stream=True)) as response:
+            try:
+                if not response.is_success:
+                    response.read()
+                    _refuse(response)
+                yield response.iter_bytes()
+            except httpx.TransportError:
+                causes = "a file was rewritten meanwhile, or its node or the server went away"
+                raise ServerError(f"the transfer broke off: {causes}; try again") from None
+
     def _send(
-        self, method: str, path: str, body: bytes | None, parameters: dict[str, Any]
+        self,
+        method: str,
+        path: str,
+        body: bytes | None,
+        parameters: dict[str, Any],
+        stream: bool = False,
     ) -> httpx.Response:
         url, token = self._address()
         try:
-            return self._client_for(url).request(
+            client = self._client_for(url)
+            request = client.build_request(
                 method,
                 f"{'http://localhost' if url.startswith(_UNIX) else url.rstrip('/')}/v1{path}",
                 content=body,
                 params={name: value for name, value in parameters.items() if value is not None},
                 headers={"Authorization": f"Bearer {token}", "Content-Type": "application/json"},
             )
+            return client.send(request, stream=stream)
         except (httpx.InvalidURL, httpx.UnsupportedProtocol, UnicodeError) as error:
             raise InputError(f"cannot ask the server at {url}: {error}") from None
         except httpx.TransportError as error:

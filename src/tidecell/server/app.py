@@ -10,6 +10,7 @@ from tidecell.server import (
     archive_routes,
     calendar_routes,
     cluster_routes,
+    file_routes,
     job_routes,
     ledger_routes,
     metrics,
@@ -27,7 +28,7 @@ from tidecell.server.serving import Serving
 from tidecell.server.sessions import Sessions
 from tidecell.server.writer import Writer
 
-_OF_WORK = job_routes, service_routes, calendar_routes, archive_routes
+_OF_WORK = job_routes, file_routes, service_routes, calendar_routes, archive_routes
 _OF_THE_CLUSTER = cluster_routes, user_routes, quota_routes, ledger_routes
 _PAGES = signing_in, cluster, workloads, services, calendar, costs
 ROUTERS = [

@@ -43,6 +43,19 @@ def claimed(
     return work.model_copy(update=update)  # type: ignore[return-value]
 
 
+def check_reading_files(
+    user: User, job: Job, configuration: Configuration, can_switch: bool | None
+) -> None:
+    """A job's folder may be a home directory, so users get only what their own jobs can read."""
+    if can_switch is None or user.role is UserRole.ADMIN:
+        return
+    with suppress(ForbiddenError):
+        if _account_for(user, can_switch, configuration) == job.account:
+            return
+    account = f"the account {job.account}" if job.account else "Tidecell's own account"
+    raise ForbiddenError(f"the files of {job.name} belong to {account}, which is not {user.name}'s")
+
+
 def check_declaration(
     kind: str, name: str, new: AnyDocument | None, user: User, before: Configuration
 ) -> None:

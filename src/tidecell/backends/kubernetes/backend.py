@@ -3,7 +3,7 @@
 import asyncio
 import shutil
 import time
-from collections.abc import Callable
+from collections.abc import AsyncGenerator, Callable
 from math import inf
 from pathlib import Path
 
@@ -37,6 +37,7 @@ from tidecell.messages.records import Snapshot, WorkloadRecord
 from tidecell.messages.signals import Check, NodeSignals
 from tidecell.node.logs import Excerpt, read_log
 from tidecell.specs import Configuration, InputError
+from tidecell.transfer.selection import Selection
 
 _GATHER = 0.02  # Changes come in bursts, and each batch is a write to disk.
 
@@ -192,6 +193,11 @@ class KubernetesBackend:
 
     def checkpoint_dir(self, workload: int, account: str | None) -> str:
         return CHECKPOINT_DIR
+
+    def read_files(
+        self, record: WorkloadRecord, selection: Selection
+    ) -> AsyncGenerator[bytes, None]:
+        raise InputError("on Kubernetes, a job's files cannot be fetched through Tidecell")
 
     def discard(self, workload: int) -> None:
         shutil.rmtree(self._stays.home(workload), ignore_errors=True)

@@ -4,7 +4,7 @@ import asyncio
 import logging
 import shutil
 import socket
-from collections.abc import Callable
+from collections.abc import AsyncGenerator, Callable
 from contextlib import suppress
 from math import inf
 from pathlib import Path
@@ -32,6 +32,7 @@ from tidecell.node.logs import Excerpt, read_log
 from tidecell.node.meetings import Meetings
 from tidecell.node.ports import Ports
 from tidecell.specs import Configuration, InputError, Runnable
+from tidecell.transfer.selection import Selection
 
 _TIME_TO_GREET, _TIME_TO_MEASURE, _TIME_TO_ANSWER = 60.0, 5.0, 30.0
 _TIME_TO_CONNECT, _TRY_AGAIN = 5.0, 0.5
@@ -181,6 +182,11 @@ class RayBackend:
     def checkpoint_dir(self, workload: int, account: str | None) -> str:
         root = self._checkpoints or Path("(on each node) jobs")
         return str(root / str(workload) / "checkpoint")
+
+    def read_files(
+        self, record: WorkloadRecord, selection: Selection
+    ) -> AsyncGenerator[bytes, None]:
+        raise InputError("on Ray, a job's files cannot be fetched through Tidecell")
 
     def discard(self, workload: int) -> None:
         def on_the_nodes() -> None:
