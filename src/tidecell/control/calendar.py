@@ -11,6 +11,7 @@ from tidecell.engine.bookings import Booking
 from tidecell.engine.engine import Engine
 from tidecell.engine.fleet import Fleet
 from tidecell.messages.events import Gauge
+from tidecell.messages.mentions import OTHERS_WORK, mention
 from tidecell.messages.reasons import Reason, RefusedError
 from tidecell.messages.services import EventRecord
 from tidecell.messages.status import Proposal, Step
@@ -19,6 +20,7 @@ from tidecell.policies.calendar import LOOK_BACK, Suggestion, past_spans, steps_
 from tidecell.specs import Event
 from tidecell.specs.errors import quote, suggest
 from tidecell.specs.quantities import plural
+from tidecell.specs.tenants import lineage_of
 
 _OCCURRENCES_BOOKED = 60
 
@@ -29,6 +31,7 @@ class Floor:
 
     replicas: int
     event: str
+    title: str
     start: float
 
 
@@ -71,8 +74,7 @@ class Calendar:
 
     def named(self, name: str) -> EventRecord:
         if name not in self.records:
-            message = f"there is no Event {quote(name)}{suggest(name, self.records)}"
-            raise RefusedError(Reason("not_found", message))
+            raise RefusedError(Reason("not_found", f"there is no Event {quote(name)}"))
         return self.records[name]
 
     def approve(self, engine: Engine, name: str, replicas: dict[str, int]) -> None:
@@ -184,7 +186,9 @@ class Calendar:
         replicas = min(record.approved[step.service], fleet.service.most)
         floor = self.floors.get(fleet.record.id)
         if step.grow_at <= now and replicas > (floor.replicas if floor else 0):
-            self.floors[fleet.record.id] = Floor(replicas, event.name, step.start)
+            self.floors[fleet.record.id] = Floor(
+                replicas, event.name, _title(record, "an event"), step.start
+            )
         loaded, version = self.records[event.name].loaded, event.services[step.service].version
         is_due = step.load_at is not None and step.load_at <= now
         # Only once, or a later occurrence would undo whatever has been shipped since.
@@ -193,7 +197,7 @@ class Calendar:
             fleet.record.loaded_version, engine.journal.fleets[fleet] = version, None
             service = rollouts.newest(fleet.record).service.model_copy(update={"version": version})
             if reason := rollouts.begin(fleet.record, service):
-                reason.message += f", for event {event.name}"
+                reason.reword(f"{reason}, for {_title(record, 'an event')}")
                 engine.journal.tell_of(fleet, "rollout", reason)
 
     def _is_ahead(self, engine: Engine, record: EventRecord) -> bool:
@@ -221,11 +225,18 @@ class Calendar:
         for record in records:
             if not (approved := record.approved):
                 continue
+            title = _title(record)
             for fleet, steps in self._plans(engine, record, engine.journal.now):
                 for step in islice(steps, _OCCURRENCES_BOOKED):
-                    title = f"event {record.event.name}"
                     replicas = min(approved[step.service], fleet.service.most)
                     yield Booking(fleet.record.id, replicas, title, step.grow_at, step.shrink_at)
+
+
+def _title(record: EventRecord, otherwise: str = OTHERS_WORK) -> str:
+    """An event is for those who may see all its services."""
+    above = [set(lineage_of(key)[1:]) for key in record.services.values()]
+    tenant = max(set.intersection(*above), key=len, default="") if above else ""
+    return mention(f"event {record.event.name}", tenant, otherwise)
 
 
 def _stated(event: Event) -> dict[str, int | None]:
@@ -240,9 +251,11 @@ def _fleet_named(engine: Engine, name: str, event: Event) -> Fleet:
     fleets = _fleets(engine)
     found = [key for key, fleet in fleets.items() if name in (key, fleet.service.name)]
     if len(found) > 1:
-        raise _refusal(event, "ambiguous", f"{quote(name)} could be any of {', '.join(found)}")
+        choices = ", ".join(f"{fleets[key]}" for key in found)
+        raise _refusal(event, "ambiguous", f"{quote(name)} could be any of {choices}")
     if not found:
-        hint = suggest(name, [fleet.service.name for fleet in fleets.values()])
+        # The hint draws on every tenant's services, so it belongs to the root.
+        hint = mention(suggest(name, [fleet.service.name for fleet in fleets.values()]), "", "")
         raise _refusal(event, "unknown_service", f"there is no service {quote(name)}{hint}")
     return fleets[found[0]]
 

@@ -33,7 +33,7 @@ def deploy(engine: Engine, deployment: Deployment) -> Fleet:
         message = f"{service.name} cannot change which Deployment it adopts; delete it first"
         raise RefusedError(Reason("in_use", message), subject)
     if reason := never_serves(cluster, service, pool, max(1, service.replicas.low)):
-        reason.message = f"{service.name} can never run: {reason.message}"
+        reason.reword(f"{service.name} can never run: {reason}")
         raise RefusedError(reason, subject)
     if fleet:
         _change(engine, fleet, deployment, service)

@@ -9,6 +9,7 @@ from tidecell.engine.cautions import cautions_of
 from tidecell.engine.datasets import forget_outdated
 from tidecell.engine.engine import Engine
 from tidecell.messages.inputs import Apply
+from tidecell.messages.mentions import mention
 from tidecell.messages.reasons import Reason, RefusedError
 from tidecell.messages.records import Snapshot
 from tidecell.specs import Configuration, Service
@@ -85,7 +86,6 @@ def _refuse_if_busy(tenant: str, snapshot: Snapshot, kept: set[str]) -> None:
     jobs = (record.job for record in snapshot.workloads if not record.member)
     work = (*(record.document for record in snapshot.services), *jobs)
     if busy := [each for each in work if _is_under(each.tenant, tenant, kept)]:
-        message = (
-            f"tenant {tenant} still has work: {len(busy):,} unfinished, such as {busy[0].name}"
-        )
+        example = mention(busy[0].name, busy[0].tenant)
+        message = f"tenant {tenant} still has work: {len(busy):,} unfinished, such as {example}"
         raise RefusedError(Reason("in_use", message, {"jobs": len(busy)}), ("Tenant", tenant))

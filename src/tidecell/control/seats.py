@@ -47,9 +47,7 @@ def check_fit(
         fleet = cluster.fleets[booking.service]
         reason = never_serves(cluster, fleet.service, fleet.record.pool, booking.replicas)
         if reason and reason.code == "over_limit":
-            raise RefusedError(
-                replace(reason, message=f"{booking.title}: {reason.message}"), subject
-            )
+            raise RefusedError(replace(reason, message=f"{booking.title}: {reason}"), subject)
     for moment in moments_of(cluster, old + new, now):
         own = [(fleet, each) for fleet, each in moment.bookings.items() if each in new]
         if not own or not (short := sum(fit(moment, now).short.values())):

@@ -150,7 +150,7 @@ class Steering:
                 if size != record.size:
                     record.size, record.reason, journal.fleets[fleet] = size, reason, None
             elif size != (record.size if watch.observed is None else watch.observed):
-                message = f"scaling would give it {plural(size, 'replica')}: {reason.message}"
+                message = f"scaling would give it {plural(size, 'replica')}: {reason}"
                 journal.tell_of(
                     fleet, "observed", Reason("would_scale", message, {"replicas": size})
                 )
@@ -160,7 +160,7 @@ class Steering:
         wanted, why = record.size, record.reason
         if floor and floor.replicas > wanted:
             wanted = floor.replicas
-            why = Reason("event", f"for event {floor.event}", {"event": floor.event})
+            why = Reason("event", f"for {floor.title}", {"event": floor.event})
         if wanted > record.wanted or (wanted < record.wanted and not engine.cluster.paused):
             record.wanted = wanted
             journal.tell_of(fleet, "scaled", why)
@@ -214,7 +214,7 @@ def _forget_revisions(fleet: Fleet, each: dict[int, Census]) -> None:
 def _tell_rollout(engine: Engine, fleet: Fleet, reason: Reason) -> None:
     engine.journal.tell_of(fleet, "rollout", reason)
     if reason.code == "rolled_back":
-        engine.journal.notice(replace(reason, message=f"{fleet}: {reason.message}"), alert=True)
+        engine.journal.notice(replace(reason, message=f"{fleet}: {reason}"), alert=True)
 
 
 def _tell_shortfall(engine: Engine, fleet: Fleet, total: Census) -> None:

@@ -51,7 +51,7 @@ def admit(cluster: Cluster, submissions: Iterable[Submission], now: float) -> li
         key = (workload.shape, workload.priority, workload.may_borrow, workload.online)
         if key not in workload.queue.admitted:
             if reason := never_fits(cluster, workload):
-                reason.message = f"{subject[1]} can never run: {reason.message}"
+                reason.reword(f"{subject[1]} can never run: {reason}")
                 raise RefusedError(reason, subject)
             workload.queue.admitted.add(key)
         admitted[name] = workload
@@ -91,7 +91,7 @@ def never_fits(cluster: Cluster, workload: Workload) -> Reason | None:
             why = "it has borrow: false"
         else:
             why = f"a {job.priority} job never starts on loan"
-        reason.message += f", and {why}"
+        reason.reword(f"{reason}, and {why}")
         return reason
     usage = least_usage(workload, shape.minimum) if workload.caps else Counter()
     for cap in workload.caps:

@@ -13,7 +13,7 @@ _MAX_BLOCKERS = 20
 
 
 def names_of(workloads: list[Workload]) -> str:
-    names = ", ".join(workload.record.job.name for workload in workloads[:MAX_NAMED])
+    names = ", ".join(each.mention(each.record.job.name) for each in workloads[:MAX_NAMED])
     more = len(workloads) - MAX_NAMED
     return f"{names} and {more:,} more" if more > 0 else names
 

@@ -31,7 +31,7 @@ def holding_up(cluster: Cluster, workload: Workload, now: float) -> Reason | Non
         claim.plan.roll_back()
     if not (kept := next((victim for victim in victims if victim.budget), None)):
         return None
-    message = f"the disruption budget {kept.budget} does not let {kept} be evicted for it"
+    message = f"{_budget(kept.budget, kept)} does not let {kept} be evicted for it"
     return Reason("held_by_budget", message, {"budget": kept.budget, "victim": kept.public_id})
 
 
@@ -44,7 +44,7 @@ def reprieve(engine: Engine, spared: Spared) -> None:
     if not (replicas and _may_go_on(replicas)):
         return
     workload, journal, departures = replicas[0].workload, engine.journal, engine.departures
-    message = f"the disruption budget {spared.budget} refused the eviction of {workload}"
+    message = f"{_budget(spared.budget, workload)} refused the eviction of {workload}"
     reason = Reason("budget", message, {"budget": spared.budget})
     nodes = {replica.node: None for replica in replicas}
     if not all(occupancy.fit(replicas, node, launched_only=True) for node in nodes):
@@ -69,6 +69,10 @@ def reprieve(engine: Engine, spared: Spared) -> None:
     departures.offer_growth(workload)
     engine.waiting.set_state(workload)
     journal.tell(workload, "spared", reason, replicas=replicas)
+
+
+def _budget(name: str, protected: Workload) -> str:
+    return protected.mention(f"the disruption budget {name}", "a disruption budget")
 
 
 def _may_go_on(replicas: list[Replica]) -> bool:

@@ -146,7 +146,7 @@ class Defragmenter:
         self._clearings[claimant] = clearing
 
     def _observe(self, workload: Workload, movers: list[Workload]) -> None:
-        names = ", ".join(mover.record.job.name for mover in movers)
+        names = ", ".join(mover.mention(mover.record.job.name) for mover in movers)
         message = f"defragmentation would start it by moving {plural(len(movers), 'job')}: {names}"
         reason = Reason("would_defragment", message, {"jobs": len(movers)})
         if workload.record.observed != reason:

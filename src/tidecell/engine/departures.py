@@ -108,7 +108,7 @@ class Departures:
         workload.bounces = workload.bounces + 1 if workload.bounced_at == now else 1
         workload.bounced_at = now
         if workload.bounces == MAX_BOUNCES:
-            message = f"{workload} lost its place {MAX_BOUNCES} times at once: {reason.message}"
+            message = f"{workload} lost its place {MAX_BOUNCES} times at once: {reason}"
             self._journal.notice(Reason("unsettled", message, {"job": workload.id}), alert=True)
         replicas = [*gone, *workload.replicas]
         self._halt(workload, outcome, grace)
@@ -247,7 +247,9 @@ class Departures:
             self._waiting.enqueue(dependent)
             self._journal.changed[dependent] = None
             return True
-        message = f"it runs after {finished.record.job.name}, which did not succeed"
+        message = (
+            f"it runs after {finished.mention(finished.record.job.name)}, which did not succeed"
+        )
         record.outcome = Outcome.CANCELLED
         record.reason = Reason("dependency_failed", message, {"job": finished.id})
         return False

@@ -48,9 +48,8 @@ class Diagnosis:
         finally:
             plan.roll_back()
         if held := sum(hold.demand.gpu for hold in workload.holds):
-            explanation.reason.message += (
-                f". It is first in line, with {format_resource('gpu', held)} held"
-            )
+            first = f"It is first in line, with {format_resource('gpu', held)} held"
+            explanation.reason.reword(f"{explanation.reason}. {first}")
             explanation.reason.facts["gpu_held"] = held / WHOLE
         return explanation
 
@@ -133,7 +132,7 @@ class Diagnosis:
             notes.append("Nothing idle is large enough to borrow")
         if ahead:
             notes.append(f"{plural(ahead, 'job')} {'is' if ahead == 1 else 'are'} ahead of it")
-        reason.message = ". ".join([reason.message, *filter(None, notes)])
+        reason.reword(". ".join([f"{reason}", *filter(None, notes)]))
         reason.facts["ahead"] = ahead
         foreseen = None if ahead else foresee(sieve)
         return Explanation(reason, blockers, estimated_start=foreseen[0] if foreseen else None)

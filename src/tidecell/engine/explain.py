@@ -30,7 +30,7 @@ def explain_service(engine: Engine, fleet: Fleet) -> Explanation:
     if waiter := next((member for member in fleet.members if not member.replicas), None):
         explanation = explain(engine, waiter)
         reason = explanation.reason
-        reason.message = f"{message}. The next has no place: {reason.message}"
+        reason.reword(f"{message}. The next has no place: {reason}")
         reason.facts |= facts
         if (
             record.rollout
@@ -49,10 +49,11 @@ def _not_queued(engine: Engine, workload: Workload) -> Explanation | None:
     record, cluster = workload.record, engine.cluster
     if workload.is_stuck:
         node = next(r.node.name for r in workload.leaving if r.phase is Phase.QUARANTINED)
-        message = f"a replica on {node} never confirmed its exit; uncordon {node} once it is gone"
+        message = f"a replica on {node} never confirmed its exit; an admin can uncordon {node}"
+        message += " once it is gone"
         return Explanation(Reason("quarantined", message, {"node": node}))
     if record.outcome:
-        why = f": {record.reason.message}" if record.reason else ""
+        why = f": {record.reason}" if record.reason else ""
         return Explanation(
             Reason("stopping", f"it is stopping{why}", {"replicas": len(workload.leaving)})
         )
@@ -74,7 +75,7 @@ def _not_queued(engine: Engine, workload: Workload) -> Explanation | None:
         message = f"{spent} has spent its budget for this month, which holds back new jobs"
         return Explanation(Reason("over_budget", message, {"tenant": spent.name}))
     if never := never_fits(cluster, workload):
-        never.message = f"it can no longer run: {never.message}"
+        never.reword(f"it can no longer run: {never}")
         return Explanation(never)
     return None
 

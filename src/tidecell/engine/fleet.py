@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
+from tidecell.messages.mentions import OTHERS_WORK, mention
 from tidecell.messages.services import Member, ServiceRecord
 
 if TYPE_CHECKING:
@@ -39,6 +40,14 @@ class Fleet:
 
     def __str__(self) -> str:
         return self.service.key
+
+    def __format__(self, _: str) -> str:
+        return self.mention(self.service.key)
+
+    def mention(self, name: str, otherwise: str = OTHERS_WORK) -> str:
+        """A name that is only for those who may see this service."""
+        namespace = (self.service.deployment or "").partition("/")[0]
+        return mention(name, self.service.tenant, otherwise, namespace)
 
     def peers_of(self, workload: Workload) -> list[Workload]:
         """The members of its revision, which a strategy keeps it apart from."""

@@ -18,6 +18,7 @@ from tidecell.engine.traffic import Traffic
 from tidecell.engine.waiting import age_of
 from tidecell.engine.workloads import Replica, Workload
 from tidecell.messages.events import StayChanged
+from tidecell.messages.mentions import mention
 from tidecell.messages.reasons import Reason, RefusedError
 from tidecell.messages.records import (
     Learned,
@@ -63,10 +64,10 @@ def restore(engine: Engine, snapshot: Snapshot) -> None:
 def _add_fleet(engine: Engine, service: ServiceRecord) -> None:
     cluster = engine.cluster
     if service.pool not in cluster.pools:
-        raise _in_use("Pool", service.pool, f"service {service.document.key}")
+        raise _in_use("Pool", service.pool, _service_title(service))
     for name in {name for each in service.revisions for name in each.service.datasets}:
         if name not in cluster.caches.specs:
-            raise _in_use("Dataset", name, f"service {service.document.key}")
+            raise _in_use("Dataset", name, _service_title(service))
     fleet = Fleet(service.copy(), cluster.queue(service.document.tenant, service.pool))
     cluster.fleets[service.id] = fleet
     engine.agenda.fleets[fleet] = None
@@ -208,7 +209,12 @@ def _recall(cluster: Cluster, learned: Learned) -> None:
 
 def _title(record: WorkloadRecord) -> str:
     job = record.job
-    return f"service {job.tenant}/{job.name}" if record.member else f"job {job.name} ({record.id})"
+    name = f"service {job.tenant}/{job.name}" if record.member else f"job {job.name} ({record.id})"
+    return mention(name, job.tenant)
+
+
+def _service_title(record: ServiceRecord) -> str:
+    return mention(f"service {record.document.key}", record.document.tenant)
 
 
 def _in_use(kind: str, name: str, user: str) -> RefusedError:

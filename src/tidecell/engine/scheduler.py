@@ -151,7 +151,7 @@ class Scheduler:
         if reason := budgets.holding_up(self._cluster, workload, self._journal.now):
             workload.held_by = str(reason.facts["budget"])
             owner = workload.queue.chain[0].owner
-            reason.message = f"{workload} waits for the guarantee of {owner}: {reason.message}"
+            reason.reword(f"{workload} waits for the guarantee of {owner}: {reason}")
             reason.facts |= {"job": workload.public_id, "tenant": owner.name}
             self._journal.notice(reason, alert=True)
 

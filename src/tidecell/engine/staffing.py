@@ -153,12 +153,12 @@ class Staffing:
             if record.outcome is Outcome.CANCELLED or record.started_at is None:
                 continue
             cause = record.reason or Reason("failed", "it exited with code 0", {"exit_code": 0})
-            reason = Reason(cause.code, cause.message, cause.facts | {"replica": member.index})
+            reason = Reason(cause.code, f"{cause}", cause.facts | {"replica": member.index})
             if record.outcome in (Outcome.FAILED, Outcome.SUCCEEDED):
                 delay = self._back_off(fleet.record.revision(member.revision), workload)
                 delays.setdefault(member.revision, []).append(delay)
                 if delay and not record.guest:
-                    reason.message += f"; the next starts in {format_seconds(delay)}"
+                    reason.reword(f"{reason}; the next starts in {format_seconds(delay)}")
                 fleet.record.last_fault = reason
                 self._alert_if_looping(fleet, fleet.record.revision(member.revision), cause)
             outcome = Outcome.FAILED if record.outcome is Outcome.SUCCEEDED else record.outcome
@@ -168,7 +168,7 @@ class Staffing:
 
     def _alert_if_looping(self, fleet: Fleet, revision: Revision, cause: Reason) -> None:
         if revision.crashes == _CRASHES_TO_ALERT and revision.crashed_at == self._journal.now:
-            message = f"{fleet} has crashed {revision.crashes} times in a row: {cause.message}"
+            message = f"{fleet} has crashed {revision.crashes} times in a row: {cause}"
             reason = Reason("crash_loop", message, {"service": fleet.record.id})
             if Notice(self._journal.now, reason, True) not in self._journal.events:
                 self._journal.notice(reason, alert=True)

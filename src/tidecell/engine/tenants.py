@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 
 from tidecell import specs
 from tidecell.engine.shapes import PRIORITIES
+from tidecell.messages.mentions import mention_tenant
 
 if TYPE_CHECKING:
     from tidecell.engine.commons import Commons
@@ -41,6 +42,9 @@ class Tenant:
 
     def __str__(self) -> str:
         return self.name or "the root"
+
+    def __format__(self, _: str) -> str:
+        return mention_tenant(self.name) if self.name else str(self)
 
     def subtree(self) -> Iterator[Tenant]:
         yield self

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 
 from tidecell.engine.rooms import Cards, Demand
 from tidecell.engine.shapes import P0, P1, P2, P3, PRIORITIES, Role, Shape
+from tidecell.messages.mentions import OTHERS_WORK, mention
 from tidecell.messages.records import WorkloadRecord
 from tidecell.messages.states import Outcome, Phase
 
@@ -138,6 +139,15 @@ class Workload:
     def __str__(self) -> str:
         job = self.record.job
         return f"{job.name} ({job.tenant}, {job.priority})"
+
+    def __format__(self, _: str) -> str:
+        return self.mention(str(self), f"{OTHERS_WORK} ({self.record.job.priority})")
+
+    def mention(self, name: str, otherwise: str = OTHERS_WORK) -> str:
+        """A name that is only for those who may see this workload."""
+        guest = self.record.guest
+        namespace = next(iter(guest.values()))[0].namespace if guest else ""
+        return mention(name, self.record.job.tenant, otherwise, namespace)
 
     @property
     def public_id(self) -> int:

@@ -1,7 +1,14 @@
 """Why something waits, was stopped or was refused."""
 
 from dataclasses import dataclass, field
+from operator import not_
+from typing import Annotated
 
+from pydantic import Field
+from pydantic.json_schema import SkipJsonSchema
+
+from tidecell.messages import old_reasons
+from tidecell.messages.mentions import has_mentions, with_names
 from tidecell.specs import InputError
 
 Facts = dict[str, int | float | str]
@@ -14,15 +21,32 @@ class Reason:
     code: str
     message: str
     facts: Facts = field(default_factory=dict)
+    # The message with its mentions still marked, if it has any. It is stored, and never shown.
+    wording: Annotated[str, SkipJsonSchema(), Field(exclude_if=not_)] = field(
+        default="", repr=False, compare=False
+    )
+
+    def __post_init__(self) -> None:
+        if has_mentions(self.message):
+            self.reword(self.message)
+        elif not self.wording:
+            self.reword(old_reasons.marked(self.code, self.message))
+
+    def __format__(self, _: str) -> str:
+        """Quote a reason as `f"{reason}"`, since `message` has lost whose its names are."""
+        return self.wording or self.message
+
+    def reword(self, text: str) -> None:
+        self.message, self.wording = (with_names(text), text) if has_mentions(text) else (text, "")
 
 
 @dataclass(slots=True)
 class Blocker:
-    """A workload that is in another's way."""
+    """A workload that is in another's way. Another tenant's has no id and no tenant."""
 
-    id: int
+    id: int | None
     name: str
-    tenant: str
+    tenant: str | None
     priority: str
     gpus: float
 

@@ -100,7 +100,7 @@ def advance(record: ServiceRecord, counts: Counts, now: float) -> Reason | None:
     if not progress:
         return None
     if candidate.crashes >= _CRASHES:
-        cause = f": {record.last_fault.message.partition(';')[0]}" if record.last_fault else ""
+        cause = f": {record.last_fault}".partition(";")[0] if record.last_fault else ""
         return _roll_back(record, f"its replicas keep failing{cause}")
     stable = record.revision(record.stable)
     # With nothing that works to protect, there is no need for care.
