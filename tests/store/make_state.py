@@ -82,6 +82,7 @@ def make(live, target):
     live.down()
 
     target.mkdir(parents=True)
+    live.cli("backup", "--state", "state", target / "backup.zip")
     (target / "expected.json").write_text(json.dumps(expected, sort_keys=True) + "\n")
     with closing(sqlite3.connect(live.state / "tidecell.db")) as database:
         dump = "\n".join(database.iterdump())

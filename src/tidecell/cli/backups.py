@@ -28,6 +28,7 @@ def backup(
     with _told(f"write {file}"):
         if not (database or any((folder / name).exists() for name in folders.DATABASE_FILES)):
             raise InputError(f"no server has kept its state in {folder}")
+        StateFolder(state).check_unlocked_elsewhere()
         if file.exists() and not file.is_file():
             raise InputError(f"{file} is not a plain file")
         if file.resolve().is_relative_to(folder):
@@ -45,22 +46,13 @@ def restore(
     state: StateOption = None,
     database: DatabaseOption = None,
 ) -> None:
-    """Fill a new state folder, and an empty database if one is named, from a backup."""
-    from tidecell.store import backups, folders
+    """Fill a new state folder, or one whose database is lost, from a backup."""
+    from tidecell.store import backups
 
     folder = StateFolder(state)
     with _told(f"restore {file}"), folder.claimed():
-        if any((folder.path / name).exists() for name in folders.DATABASE_FILES):
-            raise InputError(f"{folder.path} is in use; restore into a new state folder")
-        engine = folders.engine_for(folder.path, database)
-        try:
-            backups.restore(file, engine, folder.path)
-        except BaseException:
-            for part in folder.path.glob(f"{folders.SQLITE_FILE}*"):
-                part.unlink()
-            raise
-        finally:
-            engine.dispose()
+        if aside := backups.restore(file, database, folder.path):
+            say(f"moved the database that was there to {aside}")
     say(f"restored {file} into {folder.path}; start the server with `tidecell up`")
 
 

@@ -4,6 +4,7 @@ import fcntl
 import json
 import os
 import secrets
+import socket
 import time
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
@@ -12,9 +13,11 @@ from pathlib import Path
 from platformdirs import user_state_path
 
 from tidecell.specs import InputError
+from tidecell.specs.mounts import network_mount_of
 
 # A client holds the lock for an instant, to see whether a server does.
 _LOCK_TRIES, _LOCK_PAUSE = 20, 0.05
+_ADVICE = "name a folder on a local disk with --state or TIDECELL_STATE"
 
 
 class StateFolder:
@@ -22,7 +25,7 @@ class StateFolder:
         chosen = path or os.environ.get("TIDECELL_STATE") or user_state_path("tidecell")
         self.path = Path(chosen).expanduser().resolve()
         self._lock, self._token, self._url = (self.path / n for n in ("lock", "token", "url"))
-        self._standby = self.path / "standby"
+        self._standby, self._host = self.path / "standby", self.path / "host"
 
     def token(self) -> str:
         return self._token.read_text().strip()
@@ -30,7 +33,7 @@ class StateFolder:
     def url(self) -> str | None:
         """Nothing unless a server is running, since anyone may listen where a dead one did."""
         try:
-            return None if self._is_free() else self._url.read_text().strip()
+            return self._url.read_text().strip() if self.is_claimed() else None
         except FileNotFoundError:
             return None
 
@@ -54,7 +57,22 @@ class StateFolder:
         return self._standby.exists() and self.is_claimed()
 
     def is_claimed(self) -> bool:
-        return self._lock.exists() and not self._is_free()
+        """By a server on this machine."""
+        return self._lock.exists() and not self._is_free() and not self.other_host()
+
+    def other_host(self) -> str | None:
+        """The machine that used it last, if that is another which shares it over the network."""
+        try:
+            host = self._host.read_text().strip()
+        except FileNotFoundError:
+            return None
+        return host if host != socket.gethostname() and network_mount_of(self.path) else None
+
+    def check_unlocked_elsewhere(self) -> None:
+        """Raises InputError if another machine's server may be running, unseen by locks here."""
+        mount = network_mount_of(self.path)
+        if mount and not mount.shares_locks and self.other_host() and self._url.exists():
+            raise self._shared_error("may be running a server")
 
     @contextmanager
     def claimed(self) -> Iterator[None]:
@@ -64,11 +82,14 @@ class StateFolder:
                 self.path.mkdir(parents=True, exist_ok=True)
                 self._make_private()
                 self._take(stack.enter_context(self._lock.open("a")).fileno())
+                self._take_from_other_host()
                 self._withdraw()
                 if not (self._token.exists() and self.token()):
                     _write_private(self._token, secrets.token_urlsafe(32))
             except OSError as error:
-                raise InputError(f"cannot keep state in {self.path}: {error.strerror}") from None
+                advice = f"; {_ADVICE}" if network_mount_of(self.path) else ""
+                message = f"cannot keep state in {self.path}: {error.strerror}{advice}"
+                raise InputError(message) from None
             stack.callback(self._withdraw)
             yield
 
@@ -92,13 +113,32 @@ class StateFolder:
         if status.st_uid != os.geteuid() or status.st_mode & 0o1000:
             raise InputError(f"{self.path} is shared with others; name a folder inside it")
         self.path.chmod(0o700)
+        if (mount := network_mount_of(self.path)) and self.path.stat().st_mode & 0o077:
+            raise InputError(f"{self.path} cannot be made private on {mount.kind}; {_ADVICE}")
+
+    def _take_from_other_host(self) -> None:
+        self.check_unlocked_elsewhere()
+        # From here they would look lost, and would be started a second time.
+        if self.other_host() and any(self.path.glob("running/attempts/*")):
+            raise self._shared_error("has replicas that only a server there can adopt")
+        if network_mount_of(self.path) and (self.other_host() or not self._host.exists()):
+            _write_private(self._host, socket.gethostname())
+
+    def _shared_error(self, what: str) -> InputError:
+        return InputError(
+            f"{self.path} is shared over the network with {self.other_host()}, which {what}. "
+            f"Do this there, or give this machine a folder of its own with --state. "
+            f"If that machine is gone for good, delete {self._host}"
+        )
 
     def _take(self, lock: int) -> None:
         for _ in range(_LOCK_TRIES):
             if _try_lock(lock, fcntl.LOCK_EX):
                 return
             time.sleep(_LOCK_PAUSE)
-        raise InputError(f"a server is already running on the state folder {self.path}")
+        host = self.other_host()
+        where = f", on {host}; give this machine a folder of its own with --state" if host else ""
+        raise InputError(f"a server is already running on the state folder {self.path}{where}")
 
     def _is_free(self) -> bool:
         with self._lock.open() as lock:

@@ -8,26 +8,44 @@ import json
 import os
 import re
 import shutil
+import sqlite3
 import tempfile
+import time
 import zlib
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import closing, contextmanager, suppress
 from itertools import islice
 from pathlib import Path
 from zipfile import ZIP_DEFLATED, ZIP_STORED, BadZipFile, ZipFile
 
-from sqlalchemy import Connection, Engine, MetaData, Table, func, insert, inspect, select
+from sqlalchemy import Connection, Engine, MetaData, Table, func, insert, inspect, select, update
 
 from tidecell.specs import InputError
-from tidecell.store.database import is_shared, reading, writing
+from tidecell.specs.mounts import network_mount_of
+from tidecell.store.database import is_shared, postgresql_at, reading, sqlite_at, writing
+from tidecell.store.errors import StoreError
+from tidecell.store.folders import engine_for
 from tidecell.store.migrating import migrate, schema_of
+from tidecell.store.progress import PROGRESS_FILE
+from tidecell.store.schema import progress
 from tidecell.store.singletons import SpentIds, write_singletons
+from tidecell.store.soundness import (
+    PAIRING_FILE,
+    SQLITE_FILE,
+    UnsoundError,
+    check_pages,
+    check_sqlite,
+    highest_id_in,
+    was_used,
+)
 from tidecell.store.store import last_id
 
 IDS_SKIPPED = 1_000_000
 
 _SCHEMA = "schema"
 _FILES = re.compile(r"token|archives/[0-9a-f]{64}")
-_OF_ONE_DATABASE = ("alembic_version", "lease")
+# Without sessions, so that a restore signs in nobody who has signed out.
+_OF_ONE_DATABASE = ("alembic_version", "lease", "progress", "sessions")
 _AT_ONCE = 2000
 
 
@@ -37,7 +55,9 @@ def back_up(engine: Engine, folder: Path, target: Path) -> None:
     try:
         with os.fdopen(handle, "wb") as file:
             with ZipFile(file, "w", ZIP_DEFLATED, compresslevel=1, strict_timestamps=False) as out:
-                with reading(engine) as connection:
+                with _at_one_moment(engine, folder) as connection:
+                    if not is_shared(connection):
+                        check_pages(connection)  # A good backup must not be replaced by a bad one.
                     _save_tables(connection, out)
                 # After the rows, since an archive is there before any job that names it.
                 _save_files(folder, out)
@@ -48,7 +68,66 @@ def back_up(engine: Engine, folder: Path, target: Path) -> None:
         Path(draft).unlink(missing_ok=True)
 
 
-def restore(source: Path, engine: Engine, folder: Path) -> None:
+def restore(source: Path, url: str | None, folder: Path) -> Path | None:
+    """Into a new folder, or one whose database is lost. Returns where a bad one was moved to.
+
+    If this fails, the folder's database is as it was. The caller has claimed the folder.
+    """
+    if (folder / PAIRING_FILE).exists() and not url:
+        engine_for(folder, url)  # It refuses, and says why.
+    if (folder / SQLITE_FILE).exists() and (folder / SQLITE_FILE).stat().st_size:
+        with suppress(UnsoundError):
+            check_sqlite(folder)
+            raise InputError(f"{folder} is in use; restore into a new state folder")
+    with tempfile.TemporaryDirectory(prefix="restoring-", dir=folder) as draft:
+        engine = postgresql_at(url) if url else sqlite_at(Path(draft, SQLITE_FILE))
+        try:
+            _load(source, engine, folder)
+        finally:
+            engine.dispose()
+        aside = _move_aside(folder)
+        if not url:
+            Path(draft, SQLITE_FILE).replace(folder / SQLITE_FILE)
+    for name in (PROGRESS_FILE, PAIRING_FILE):
+        (folder / name).unlink(missing_ok=True)
+    return aside
+
+
+def _move_aside(folder: Path) -> Path | None:
+    if not (parts := list(folder.glob(f"{SQLITE_FILE}*"))):
+        return None
+    aside = Path(tempfile.mkdtemp(prefix=time.strftime("replaced-%Y%m%d-"), dir=folder))
+    for part in parts:
+        part.replace(aside / part.name)
+    return aside
+
+
+@contextmanager
+def _at_one_moment(engine: Engine, folder: Path) -> Iterator[Connection]:
+    if is_shared(engine) or not network_mount_of(folder):
+        with reading(engine) as connection:
+            yield connection
+        return
+    # With a rollback journal the server cannot commit while this reads, and copying is far quicker.
+    with tempfile.TemporaryDirectory() as draft:
+        file = Path(draft, SQLITE_FILE)
+        try:
+            with (
+                closing(sqlite3.connect(folder / SQLITE_FILE)) as source,
+                closing(sqlite3.connect(file)) as target,
+            ):
+                source.backup(target)
+        except sqlite3.Error as error:
+            raise StoreError(f"the database failed: {error}") from None
+        copy = sqlite_at(file)
+        try:
+            with reading(copy) as connection:
+                yield connection
+        finally:
+            copy.dispose()
+
+
+def _load(source: Path, engine: Engine, folder: Path) -> None:
     """Into a database with no tables, which is left so if this fails."""
     try:
         with ZipFile(source) as saved, writing(engine) as connection:
@@ -58,8 +137,13 @@ def restore(source: Path, engine: Engine, folder: Path) -> None:
             for table in _tables(connection):
                 _load_table(connection, table, saved)
             migrate(connection)
-            write_singletons(connection, SpentIds(last_id(connection) + IDS_SKIPPED))
-            for name in filter(_FILES.fullmatch, saved.namelist()):
+            given = max(last_id(connection), highest_id_in(folder))
+            write_singletons(connection, SpentIds(given + IDS_SKIPPED))
+            # From the clock, so that it is past the count in every standby's folder.
+            connection.execute(update(progress).values(commits=time.time_ns() // 1000))
+            names = filter(_FILES.fullmatch, saved.namelist())
+            # A folder that was used keeps its token, which may have been changed since.
+            for name in [each for each in names if each != "token" or not was_used(folder)]:
                 (folder / name).parent.mkdir(exist_ok=True)
                 (folder / name).touch(mode=0o600)
                 with saved.open(name) as kept, (folder / name).open("wb") as file:

@@ -46,6 +46,46 @@ class ClockSetting:
 
 
 @dataclass(slots=True)
+class Answer:
+    """What a user's request with an idempotency key was answered."""
+
+    user: str
+    key: str
+    fingerprint: str  # Of the request.
+    body: str
+    expires_at: float
+
+
+@dataclass(slots=True)
+class Session:
+    """A browser's sign-in. It holds the SHA-256 of each secret, and not the secret."""
+
+    cookie: str
+    key: str
+    token: str
+    expires_at: float
+
+
+@dataclass(slots=True)
+class Applied:
+    """A document as `up` last applied it."""
+
+    digest: str  # Of all but its workdir.
+    server: str
+    workdir: str = ""
+    relative_workdir: str = ""  # To its file, which a standby may keep elsewhere.
+    job: int | None = None  # The first, of an array.
+
+
+@dataclass(slots=True)
+class Startup:
+    """What `up` has applied from the files that it was given."""
+
+    applied: dict[str, Applied] = field(default_factory=dict)
+    unrecorded_through: int = 0  # Jobs up to this id are from before that was recorded.
+
+
+@dataclass(slots=True)
 class Commit:
     changes: Changes = field(default_factory=lambda: Changes([]))
     events: list[Event] = field(default_factory=list)
@@ -62,4 +102,8 @@ class Commit:
     marks: list[Mark] = field(default_factory=list)
     days: list[tuple[int, Sum]] = field(default_factory=list)
     deeds: list[Deed] = field(default_factory=list)
+    answers: list[Answer] = field(default_factory=list)
+    sessions_begun: list[Session] = field(default_factory=list)
+    sessions_ended: list[str] = field(default_factory=list)
+    startup: Startup | None = None
     forget_before: float | None = None

@@ -12,3 +12,13 @@ class StoreError(Exception):
 class DeposedError(StoreError):
     def __init__(self) -> None:
         super().__init__("another server has taken over the database")
+
+
+class DamagedError(StoreError):
+    """Trying again cannot help."""
+
+    def __init__(self, fault: str) -> None:
+        super().__init__(
+            f"the database is damaged ({fault}); `tidecell restore` puts a backup back"
+        )
+        self.fault = fault

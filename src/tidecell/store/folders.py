@@ -1,7 +1,4 @@
-"""Keeping a state folder and its database together.
-
-With any other database, a server would take all that runs from the folder for stale, and end it.
-"""
+"""Keeping a state folder and its database together."""
 
 from pathlib import Path
 
@@ -9,10 +6,9 @@ from sqlalchemy import Engine
 
 from tidecell.specs import InputError
 from tidecell.store.database import postgresql_at, sqlite_at
+from tidecell.store.soundness import PAIRING_FILE, SQLITE_FILE, check_database, check_sqlite
 from tidecell.store.store import Store
 
-SQLITE_FILE = "tidecell.db"
-PAIRING_FILE = "postgresql"  # It holds the identity of the database, and not its URL.
 DATABASE_FILES = SQLITE_FILE, PAIRING_FILE
 
 
@@ -28,6 +24,16 @@ def engine_for(folder: Path, url: str | None) -> Engine:
     return postgresql_at(url) if url else sqlite_at(folder / SQLITE_FILE)
 
 
+def checked_engine_for(folder: Path, url: str | None) -> Engine:
+    """Raises UnsoundError, with nothing changed, if a server must not start on that database."""
+    if not (url or (folder / PAIRING_FILE).exists()):
+        check_sqlite(folder)
+    engine = engine_for(folder, url)
+    if url:
+        check_database(folder, engine)
+    return engine
+
+
 def pair(folder: Path, store: Store, backend: str) -> None:
     """Raises InputError if the database is not for that folder or that back end."""
     used = store.backend(backend)
@@ -38,9 +44,7 @@ def pair(folder: Path, store: Store, backend: str) -> None:
     if not store.lease:
         return
     identity, file = store.identity(), folder / PAIRING_FILE
-    if paired := file.exists() and file.read_text().strip():
-        if paired != identity:
-            raise InputError(f"{folder} belongs to another database; use another --state")
+    if file.exists() and file.read_text().strip():
         return
     holding = store.lease.look()[0]
     if backend == "local" and holding.term:

@@ -116,6 +116,16 @@ def read_document(connection: Connection, workload: int) -> Job:
     return Job.model_validate_json(connection.execute(query).scalar_one())
 
 
+def read_documents_named(
+    connection: Connection, tenant: str, name: str, through: int
+) -> dict[int, Job]:
+    column = workloads.c
+    named = or_(column.name == name, column.array_name == name) & (column.tenant == tenant)
+    used = documents.c.id.in_(select(column.document).where(named, column.id <= through))
+    query = select(documents.c.id, documents.c.body).where(used).order_by(documents.c.id)
+    return {id_: Job.model_validate_json(body) for id_, body in connection.execute(query)}
+
+
 def _write_documents(connection: Connection, submitted: list[Submitted]) -> None:
     digests = write_environments(connection, [each.environment for each in submitted])
     # Reading defaults back would be most of a restart. So changing one needs a migration.

@@ -179,3 +179,23 @@ audit = Table(
     Column("time", Double, nullable=False),
     *(Column(name, Words, nullable=False) for name in ("user", "action", "target", "detail")),
 )
+
+# What a request with an idempotency key was answered, so that it is done only once.
+answers = Table(
+    "answers",
+    metadata,
+    *(Column(name, Words, primary_key=True) for name in ("user", "key")),
+    *(Column(name, Text, nullable=False) for name in ("fingerprint", "body")),
+    Column("expires_at", Double, nullable=False),
+)
+
+sessions = Table(
+    "sessions",
+    metadata,
+    Column("cookie", Text, primary_key=True),
+    *(Column(name, Text, nullable=False) for name in ("key", "token")),
+    Column("expires_at", Double, nullable=False),
+)
+
+# One row, whose count only ever rises.
+progress = Table("progress", metadata, Column("commits", BigInteger, nullable=False))

@@ -43,10 +43,15 @@ def read_singleton(connection: Connection, kind: type[T]) -> T | None:
 
 def first_word(connection: Connection, name: str, word: str) -> str:
     """The one that was ever given under that name."""
-    if (body := _body_of(connection, name)) is not None:
-        return str(json.loads(body))
+    if (first := read_word(connection, name)) is not None:
+        return first
     connection.execute(insert(singletons), {"name": name, "body": json.dumps(word)})
     return word
+
+
+def read_word(connection: Connection, name: str) -> str | None:
+    body = _body_of(connection, name)
+    return None if body is None else str(json.loads(body))
 
 
 def _body_of(connection: Connection, name: str) -> str | None:

@@ -1,6 +1,7 @@
 """The one door to the database: a transaction for each batch, and one for each question."""
 
 from collections.abc import Callable
+from pathlib import Path
 from secrets import token_hex
 from typing import Concatenate, ParamSpec, TypeVar
 
@@ -12,12 +13,13 @@ from tidecell.messages.governance import Governance
 from tidecell.messages.metering import Mark, MarkKind, Query, Sum, Use
 from tidecell.messages.records import Conditions, Learned, Snapshot, WorkloadRecord
 from tidecell.specs import Configuration, Job
-from tidecell.store import environments, events, jobs, metering, schema, services
-from tidecell.store.commits import ClockSetting, Commit, Discovery
+from tidecell.store import answers, environments, events, jobs, metering, schema, services, sessions
+from tidecell.store.commits import Answer, ClockSetting, Commit, Discovery, Session, Startup
 from tidecell.store.database import is_shared, reading, writing
 from tidecell.store.jobs import JobFilter
 from tidecell.store.lease import Lease
 from tidecell.store.migrating import migrate, take_turn
+from tidecell.store.progress import Progress, noted_in, read_commits
 from tidecell.store.rows import UNFINISHED
 from tidecell.store.singletons import (
     Calendar,
@@ -37,7 +39,14 @@ class Store:
     def __init__(self, engine: Engine) -> None:
         self._engine = engine
         self.lease = Lease(engine) if is_shared(engine) else None
+        self._progress: Progress | None = None
         self.migrate()
+
+    def note_progress_in(self, folder: Path) -> None:
+        """From here on the folder records each commit, so that an older database is noticed."""
+        # A standby's folder may know of commits that the database lost while it waited.
+        _, noted = noted_in(folder) or ("", 0)
+        self._progress = Progress(folder, self.identity(), max(noted, self._read(read_commits)))
 
     def migrate(self) -> None:
         with writing(self._engine) as connection:
@@ -50,11 +59,17 @@ class Store:
         with writing(self._engine) as connection:
             if self.lease:
                 self.lease.fence(connection)
+            if self._progress:
+                self._progress.count(connection)
             _write(connection, commit)
+        if self._progress:
+            self._progress.committed()
 
     def snapshot(self) -> Snapshot:
         if self.lease and self.lease.term:
             self.lease.await_own_commits()
+        if self._progress:
+            self._read(self._progress.check)
         return self._read(_snapshot)
 
     def discovery(self) -> Discovery | None:
@@ -68,6 +83,15 @@ class Store:
 
     def clock(self) -> ClockSetting | None:
         return self._read(read_singleton, ClockSetting)
+
+    def startup(self) -> Startup:
+        return self._read(read_singleton, Startup) or Startup()
+
+    def answer(self, user: str, key: str) -> Answer | None:
+        return self._read(answers.read_answer, user, key)
+
+    def sessions(self) -> list[Session]:
+        return self._read(sessions.read_sessions)
 
     def identity(self) -> str:
         """It tells what this store started on a platform from what another did."""
@@ -100,6 +124,10 @@ class Store:
 
     def document_of(self, workload: int) -> Job:
         return self._read(jobs.read_document, workload)
+
+    def documents_named(self, tenant: str, name: str, through: int) -> dict[int, Job]:
+        """By their first ids, up to that one. Those of deleted jobs are among them."""
+        return self._read(jobs.read_documents_named, tenant, name, through)
 
     def environment_of(self, workload: int, revision: int | None = None) -> dict[str, str] | None:
         """A job's, or that of a service's revision."""
@@ -176,7 +204,10 @@ def _write(connection: Connection, commit: Commit) -> None:
         changes.conditions,
         None if changes.calendar is None else Calendar(changes.calendar),
         *(commit.learned, commit.discovery, commit.access, commit.governance, commit.clock),
+        commit.startup,
     )
+    answers.write_answers(connection, commit.answers)
+    sessions.write_sessions(connection, commit.sessions_begun, commit.sessions_ended)
     jobs.write_jobs(connection, commit.submitted, [r for r in changes.workloads if not r.member])
     jobs.hide_jobs(connection, commit.deleted)
     services.write_services(connection, changes.services)
@@ -194,6 +225,7 @@ def _write(connection: Connection, commit: Commit) -> None:
         metering.forget_marks(connection, commit.forget_before)
         services.thin_gauges(connection, commit.forget_before)
         environments.forget_environments(connection)
+        answers.forget_answers(connection)
 
 
 def _snapshot(connection: Connection) -> Snapshot:
