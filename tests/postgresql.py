@@ -89,6 +89,7 @@ class Line:
     def __init__(self, postgresql, url):
         self.is_cut = False
         self.cuts_after = None  # Bytes that still reach the database, though its answer is lost.
+        self.cuts_after_commit_of = None  # The same for the commit that follows these bytes.
         self._port = postgresql.port
         self._listener = socket.create_server(("127.0.0.1", 0))
         self.url = url.replace(f":{self._port}/", f":{self._listener.getsockname()[1]}/")
@@ -107,6 +108,7 @@ class Line:
                 threading.Thread(target=self._relay, args=[client], daemon=True).start()
 
     def _relay(self, client):
+        cuts_commit = False
         with suppress(OSError), client, socket.create_connection(("127.0.0.1", self._port)) as far:
             for each in (client, far):
                 each.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
@@ -115,7 +117,11 @@ class Line:
                     if self.is_cut or not (data := source.recv(2**16)):
                         return
                     (far if source is client else client).sendall(data)
-                    if source is client and self.cuts_after and self.cuts_after in data:
+                    if source is far:
+                        continue
+                    if self.cuts_after_commit_of and self.cuts_after_commit_of in data:
+                        self.cuts_after_commit_of, cuts_commit = None, True
+                    if (cuts := b"COMMIT\0" if cuts_commit else self.cuts_after) and cuts in data:
                         self.cuts_after = None
                         far.recv(2**16)
                         return

@@ -60,4 +60,4 @@ def test_bad_input_exits_2(live):
 def test_a_damaged_database_is_reported(live):
     live.state.mkdir()
     (live.state / "tidecell.db").write_text("not a database" * 100)
-    assert "not a database" in live.cli("up", code=1).stderr
+    assert "not a database" in live.cli("up", code=2).stderr

@@ -2,6 +2,8 @@
 
 import re
 import signal
+import socket
+from urllib.parse import urlsplit
 
 import pytest
 from playwright.sync_api import expect
@@ -213,5 +215,51 @@ def test_a_viewer_signs_in_by_token_outlasts_a_restart_and_is_told_when_out(brow
         expect(page.locator("tbody a")).to_have_text(["later"])
         expect(page.locator("#banner")).to_be_hidden()
         live.client.remove_user("vi")
-        page.get_by_role("link", name="Sign in again").click()
         expect(page.get_by_label("Token")).to_be_focused()
+        expect(page.locator("body")).not_to_contain_text("later")
+
+
+def test_every_tab_shows_the_sign_in_page_once_its_session_has_ended(browser, shared):
+    with tab(browser, shared) as page:
+        enter(page, shared.client)
+        other = page.context.new_page()
+        other.goto("/submit")
+        page.get_by_role("button", name="Sign out").click()
+        expect(other.get_by_label("Token")).to_be_visible()
+
+        ann = shared.user("ann")
+        other.get_by_label("Token").fill(ann.token)
+        other.keyboard.press("Enter")
+        expect(other.get_by_role("button", name="Try it first")).to_be_visible()
+        ann.revoke_token(ann.whoami()["token"])
+        expect(other.get_by_label("Token")).to_be_visible()
+
+
+def test_on_a_new_port_one_signs_out_or_in_and_a_lost_answer_submits_once(browser, live):
+    with tab(browser, live.up()) as page:
+        enter(page, live.client)
+        cookies, port = page.context.cookies(), urlsplit(page.url).port
+    live.down()
+    with socket.create_server(("127.0.0.1", port)), tab(browser, live.up()) as page:
+        page.context.add_cookies(cookies)
+        page.goto("/submit", wait_until="commit")
+        expect(page.get_by_label("Token")).to_be_visible()
+        page.get_by_role("button", name="Sign out").click()
+        expect(page.get_by_role("button", name="Sign out")).to_have_count(0)
+
+        def lose_the_answer(route):
+            route.fetch()
+            live.finished("once")
+            route.abort()
+
+        enter(page, live.client)
+        page.goto("/submit")
+        page.get_by_label("Name").fill("once")
+        page.get_by_label("Command").fill("true")
+        page.get_by_role("button", name="Try it first").click()
+        submit = page.get_by_role("button", name="Submit")
+        expect(submit).to_be_visible()
+        page.route("**/v1/jobs", lose_the_answer, times=1)
+        submit.click()
+        expect(page.locator("h1")).to_contain_text("succeeded")
+        assert len(live.client.jobs()) == 1

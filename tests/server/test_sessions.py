@@ -1,4 +1,5 @@
 import re
+import signal
 
 import pytest
 
@@ -38,10 +39,25 @@ def test_a_cookie_alone_changes_nothing(shared):
     assert shared.http("POST", "/v1/jobs", json=JOB, headers=own).status_code == 200
     assert answer.json()["key"] not in shared.http("GET", "/", headers=cookie).text
 
-    longer = {"Cookie": re.sub(r"\.1([0-9]+)\.", r".9\1.", cookie["Cookie"])}
-    assert shared.http("GET", "/v1/self", headers=longer).status_code == 401
+    altered = {"Cookie": cookie["Cookie"] + "0"}
+    assert shared.http("GET", "/v1/self", headers=altered).status_code == 401
+    assert shared.http("POST", "/sign-out", headers=cookie).status_code == 403
     shared.http("POST", "/sign-out", headers=own)
     assert shared.http("GET", "/v1/self", headers=cookie).status_code == 401
+
+
+def test_a_restart_keeps_sessions_and_revives_none_that_has_ended(live, database):
+    live.env |= {"TIDECELL_DATABASE": database} if database else {}
+    token = (live.up().state / "token").read_text()
+    out, replaced = cookie_of(sign_in(live, token)), cookie_of(sign_in(live, token))
+    kept = sign_in(live, token, **replaced)
+    assert live.http("POST", "/sign-out", headers=out | {"Tidecell-Key": "none"}).is_success
+    live.down(signal.SIGKILL)
+    live.up()
+    for ended in (out, replaced):
+        assert live.http("GET", "/v1/self", headers=ended).status_code == 401
+    own = cookie_of(kept) | {"Tidecell-Key": kept.json()["key"]}
+    assert live.http("POST", "/v1/jobs", json=JOB, headers=own).is_success
 
 
 def test_a_session_ends_with_its_token(shared):

@@ -141,3 +141,18 @@ async def test_an_attempt_that_the_books_do_not_know_is_killed(rig):
     backend.close()
     await rig.start()
     await soon(lambda: is_gone(pid) and not rig.writer.backend.survey())
+
+
+async def test_a_request_that_raises_is_refused_and_stops_nothing(rig):
+    for _ in range(10):
+        with pytest.raises(writer.UnavailableError, match="ZeroDivisionError"):
+            await rig.writer.perform(lambda _: 1 / 0)
+    assert await rig.submit("job", "true") == 1
+
+
+async def test_no_request_waits_for_a_writer_that_has_ended(rig):
+    rig.writer.backend.survey = lambda: 1 / 0
+    await soon(rig._task.done)
+    assert isinstance(rig._task.exception(), ZeroDivisionError)
+    with pytest.raises(writer.UnavailableError, match="ZeroDivisionError"):
+        await rig.submit("job", "true")

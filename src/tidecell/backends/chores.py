@@ -1,11 +1,11 @@
-"""Work that a back end does in the background."""
+"""Work that is done in the background, and that must not fail unnoticed."""
 
 import asyncio
-import logging
 from collections.abc import Coroutine
 from typing import Any
 
-_log = logging.getLogger(__name__)
+# A key in the context that the event loop's exception handler is given. The server then exits.
+FATAL = "fatal"
 
 
 class Chores:
@@ -28,4 +28,6 @@ class Chores:
     def _ended(self, task: asyncio.Task[None]) -> None:
         self._tasks.discard(task)
         if not task.cancelled() and (error := task.exception()):
-            _log.error("a background task failed", exc_info=error)
+            message = f"the task {getattr(task.get_coro(), '__qualname__', '')} failed"
+            context = {"message": message, "exception": error, FATAL: True}
+            task.get_loop().call_exception_handler(context)

@@ -2,10 +2,12 @@
 
 import logging
 import os
+import secrets
 import ssl
 import time
 from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager
+from functools import partial
 from typing import Any, NoReturn
 
 import httpx
@@ -17,6 +19,8 @@ from tidecell.specs import InputError
 _UNIX = "unix:"
 _PAGE = 1000
 _RECONNECT_AFTER = 0.5
+_DONE_ONCE = ("/jobs", "/apply")  # A POST to these takes an idempotency key.
+_RETRY_FOR = 120.0  # Time enough for a restart or a takeover.
 _TIMEOUT = httpx.Timeout(300, connect=10)
 
 log = logging.getLogger("tidecell.client")
@@ -24,6 +28,10 @@ log = logging.getLogger("tidecell.client")
 
 class _AwayError(ServerError):
     """It may be back soon."""
+
+
+class _BrokenError(_AwayError):
+    """The request may have reached it."""
 
 
 class Connection:
@@ -67,8 +75,11 @@ class Connection:
         **parameters: Any,
     ) -> dict[str, Any]:
         """Waits for as long as the server says that a queue is full."""
+        send = partial(self._send, method, path, body, parameters)
+        if method == "POST" and path in _DONE_ONCE:
+            send = partial(_until_answered, partial(send, key=secrets.token_urlsafe(18)))
         told = False
-        while (response := self._send(method, path, body, parameters)).status_code == 429:
+        while (response := send()).status_code == 429:
             if not told:
                 log.warning("%s; waiting for room", _decode(response)["message"])
                 told = True
@@ -118,8 +129,10 @@ class Connection:
         body: bytes | None,
         parameters: dict[str, Any],
         stream: bool = False,
+        key: str | None = None,
     ) -> httpx.Response:
         url, token = self._address()
+        headers = {"Authorization": f"Bearer {token}", "Content-Type": "application/json"}
         try:
             client = self._client_for(url)
             request = client.build_request(
@@ -127,13 +140,15 @@ class Connection:
                 f"{'http://localhost' if url.startswith(_UNIX) else url.rstrip('/')}/v1{path}",
                 content=body,
                 params={name: value for name, value in parameters.items() if value is not None},
-                headers={"Authorization": f"Bearer {token}", "Content-Type": "application/json"},
+                headers=headers | ({"Idempotency-Key": key} if key else {}),
             )
             return client.send(request, stream=stream)
         except (httpx.InvalidURL, httpx.UnsupportedProtocol, UnicodeError) as error:
             raise InputError(f"cannot ask the server at {url}: {error}") from None
         except httpx.TransportError as error:
-            raise _AwayError(f"cannot reach the server at {url}: {error}") from None
+            is_unsent = isinstance(error, httpx.ConnectError | httpx.ConnectTimeout)
+            kind = _AwayError if is_unsent else _BrokenError
+            raise kind(f"cannot reach the server at {url}: {error}") from None
 
     def _client_for(self, url: str) -> httpx.Client:
         socket = url.removeprefix(_UNIX) if url.startswith(_UNIX) else ""
@@ -173,6 +188,8 @@ class Connection:
                 if local is None:
                     message = f"no server is running on {folder.path}; start one with `tidecell up`"
                     message += ", or `tidecell login`"
+                    if host := folder.other_host():
+                        message += f". That folder's server was last on {host}, not on this machine"
                     raise _AwayError(message)
                 url, token = local, self._token or folder.token()
             except OSError as error:
@@ -181,6 +198,31 @@ class Connection:
         if not (token.isascii() and token.isprintable()):
             raise InputError("the token has characters that no token has")
         return url, token
+
+
+def _until_answered(send: Callable[[], httpx.Response]) -> httpx.Response:
+    """Sends a request that has an idempotency key again, while it may or may not have been done."""
+    try:
+        response = send()
+        if not response.is_server_error or "nothing was changed" in response.text:
+            return response
+    except _BrokenError:
+        pass
+    log.warning("the server's answer was lost; asking again, which cannot do it twice")
+    until = time.monotonic() + _RETRY_FOR
+    while True:
+        try:
+            response = send()
+        except (_AwayError, InputError) as error:  # The second is about the server's address.
+            fault = str(error)
+        else:
+            # A server that refuses the sender has not looked for the key.
+            if not response.is_server_error and response.status_code != 401:
+                return response
+            fault = f"the server answered {response.status_code}"
+        if time.monotonic() > until:
+            raise ServerError(f"{fault}; it may have been done, so look before you send it again")
+        time.sleep(_RECONNECT_AFTER)
 
 
 def _refuse(response: httpx.Response) -> NoReturn:

@@ -1,6 +1,6 @@
 """The writer's steps for submitting, applying and deleting documents, for real or as a dry run."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Literal
 
@@ -68,6 +68,17 @@ async def apply(
     user: User = OWNER,
 ) -> Change:
     """Unlike `submit`, it leaves alone a job that is unfinished and was written just so."""
+    return await writer.perform(applying(writer, documents, environment, dry_run, user), leads=True)
+
+
+def applying(
+    writer: Writer,
+    documents: Sequence[AnyDocument],
+    environment: dict[str, str] | None,
+    dry_run: bool = False,
+    user: User = OWNER,
+) -> Callable[[Batch], Change]:
+    """The step of `apply`, which must lead its batch."""
 
     def step(batch: Batch) -> Change:
         before = batch.core.configuration
@@ -100,7 +111,7 @@ async def apply(
         batch.governance = batch.governance if dry_run else governance
         return change
 
-    return await writer.perform(step, leads=True)
+    return step
 
 
 async def delete(writer: Writer, kind: str, name: str, dry_run: bool, user: User = OWNER) -> Change:

@@ -14,6 +14,7 @@ from tidecell.messages.status import NodeStatus, TenantStatus, Waiter
 from tidecell.server import changes, views
 from tidecell.server.audit import Done
 from tidecell.server.batch import Batch
+from tidecell.server.idempotency import IDEMPOTENT
 from tidecell.server.models import ApplyRequest, Change, HealthRequest, Page, ServerStatus
 from tidecell.server.parameters import Paging, TheWriter
 from tidecell.server.rules import TheUser
@@ -42,7 +43,7 @@ async def get_status(writer: TheWriter) -> ServerStatus:
     )
 
 
-@router.post("/apply")
+@router.post("/apply", dependencies=IDEMPOTENT)
 async def apply_documents(
     writer: TheWriter, serving: TheServing, user: TheUser, request: ApplyRequest
 ) -> Change:

@@ -88,19 +88,22 @@ class Gate:
         if not scope["user"] and wants_page(request):
             target = escape(scope["path"]) + "?" + scope["query_string"].decode("latin-1")
             return RedirectResponse(f"/sign-in?next={escape(target.rstrip('?'), safe='')}", 303)
-        is_forged = (
-            cookie
-            and request.method != "GET"
-            and not is_same(headers.get(KEY_HEADER, ""), self._sessions.key_of(cookie))
-        )
         if not scope["user"]:
             message = "the token is missing, wrong, expired or revoked"
             problem = Problem(code="unauthorized", message=message)
             return respond(401, problem, {"WWW-Authenticate": "Bearer"})
-        if is_forged:
+        if cookie and request.method != "GET" and not self._is_from_console(request, cookie):
             message = "that did not come from this browser's console; sign in again"
             return respond(403, Problem(code="cross_site", message=message))
         return None
+
+    def _is_from_console(self, request: Request, cookie: str) -> bool:
+        key = request.headers.get(KEY_HEADER)
+        # Another site cannot set a header at all. To sign out needs no more, so that a browser can
+        # do it on a new port, where it has the cookie but not the key.
+        if request.scope["path"] == "/sign-out":
+            return key is not None
+        return self._sessions.is_key_of(key or "", cookie)
 
     def _is_ours(self, host: str) -> bool:
         """Another site can point its own name at this server, but not an address."""

@@ -12,6 +12,7 @@ from pathlib import Path
 
 import psutil
 
+from tidecell.backends.chores import Chores
 from tidecell.messages.actions import Stop
 from tidecell.messages.traffic import TrafficReport
 from tidecell.server.routing import Routing
@@ -48,6 +49,7 @@ class GatewayLink:
         self._process: subprocess.Popen[bytes] | None = None
         self._report = TrafficReport(0, 0.0, [], [])
         self._reported = asyncio.Event()
+        self._chores = Chores()
         self._drains: dict[str, asyncio.Task[None]] = {}
 
     def tend(self) -> bool:
@@ -87,7 +89,7 @@ class GatewayLink:
     def drain(self, stop: Stop) -> None:
         """Call it once the routes no longer have the replica."""
         if stop.attempt not in self._drains:
-            task = asyncio.create_task(self._drain(stop, self._routing.version))
+            task = self._chores.start(self._drain(stop, self._routing.version))
             self._drains[stop.attempt] = task
             task.add_done_callback(lambda _: self._drains.pop(stop.attempt))
 
@@ -102,7 +104,7 @@ class GatewayLink:
     async def _drain(self, stop: Stop, version: int) -> None:
         loop = asyncio.get_running_loop()
         began = loop.time()
-        with suppress(TimeoutError):
+        with suppress(TimeoutError, OSError):  # With the second, no gateway could be started.
             async with asyncio.timeout(stop.grace - _LEAST_LEFT * min(stop.grace, stop.own_grace)):
                 await asyncio.sleep(stop.drain or 0.0)
                 while self._may_use(stop.attempt, version) and self.tend():

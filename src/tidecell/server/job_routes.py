@@ -13,6 +13,7 @@ from tidecell.messages.records import WorkloadRecord
 from tidecell.messages.states import FINISHED, State
 from tidecell.server import changes, views
 from tidecell.server.batch import Batch
+from tidecell.server.idempotency import IDEMPOTENT
 from tidecell.server.models import (
     Affected,
     Change,
@@ -58,7 +59,7 @@ async def _one(writer: TheWriter, named: Named) -> WorkloadRecord:
 One = Annotated[WorkloadRecord, Depends(_one)]
 
 
-@router.post("/jobs")
+@router.post("/jobs", dependencies=IDEMPOTENT)
 async def submit_job(writer: TheWriter, user: TheUser, request: SubmitRequest) -> Change:
     """Submit a job or an array. It is durable once this answers."""
     return await changes.submit(writer, request.job, request.environment, request.dry_run, user)

@@ -4,6 +4,7 @@ import asyncio
 import logging
 import socket
 import threading
+import time
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
@@ -18,6 +19,7 @@ _RENEW_EVERY, _LOOK_EVERY = 1.0, 0.25
 _MARGIN = 1.5  # For what was sent to the platform to arrive.
 # After the database was away, or its clock has jumped, the leader has this long to renew.
 _SILENCE = 3.0
+_STUCK_AFTER = 120.0  # Far longer than any batch takes.
 
 _log = logging.getLogger(__name__)
 
@@ -59,11 +61,19 @@ class Leadership:
             _log.info("taking over from the server on %s", holding.host)
 
     def keep(self, deposed: Callable[[], object]) -> None:
-        """From a thread, so that a long batch does not cost the lease."""
-        loop = asyncio.get_running_loop()
+        """From a thread, so that a long batch does not cost the lease. A stuck one does."""
+        loop, turned = asyncio.get_running_loop(), threading.Event()
 
         def renew() -> None:
+            turned_at = time.monotonic()
             while not self._leaving.wait(_RENEW_EVERY):
+                if turned.is_set():
+                    turned.clear()
+                    turned_at = time.monotonic()
+                if time.monotonic() > turned_at + _STUCK_AFTER:
+                    self._note("the server is stuck, and lets its lease run out")
+                    continue
+                loop.call_soon_threadsafe(turned.set)
                 asked_at = uptime()
                 try:
                     self._lease.renew()
@@ -74,6 +84,8 @@ class Leadership:
                     return
                 except StoreError as error:
                     self._note(str(error))
+                except Exception as error:
+                    self._note(f"cannot renew the lease: {error!r}")
                 else:
                     self._extend(asked_at)
                     self._note("")

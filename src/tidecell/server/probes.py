@@ -1,6 +1,7 @@
 """Asking each replica of a service whether it answers."""
 
 import asyncio
+import logging
 from collections.abc import Callable
 from contextlib import suppress
 
@@ -13,6 +14,8 @@ _EVERY = 5.0
 _PATIENCE = 5.0
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.01, 1.0  # While it does not answer.
 _MISSES = 2
+
+_log = logging.getLogger(__name__)
 
 
 class Probes:
@@ -44,7 +47,12 @@ class Probes:
     async def _watch(self, attempt: str, address: str, probe: str) -> None:
         told, misses, pause = None, 0, _FIRST_PAUSE
         while True:
-            answers = await self._answers(address, probe)
+            try:
+                answers = await self._answers(address, probe)
+            except Exception:
+                answers = False
+                if not misses:
+                    _log.exception("cannot probe attempt %s", attempt)
             misses = 0 if answers else misses + 1
             if answers != told and (answers or misses >= _MISSES):
                 self._tell(Probed(attempt, told := answers))

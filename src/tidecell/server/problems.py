@@ -17,6 +17,7 @@ _STATUS_OF_CODE = {
     "not_found": 404,
     "name_taken": 409,
     "in_use": 409,
+    "key_reused": 422,
     "queue_full": 429,
 }
 _CODE_OF_STATUS = {404: "not_found", 405: "method_not_allowed", 413: "too_large"}

@@ -3,7 +3,6 @@
 import asyncio
 import gc
 import logging
-import os
 import signal
 import socket
 from collections.abc import Callable, Iterator, Sequence
@@ -14,16 +13,11 @@ from pathlib import Path
 import uvicorn
 from fastapi import FastAPI
 
-from tidecell.backends.environment import inheritable
 from tidecell.backends.mandate import Mandate
-from tidecell.client.folders import uploaded
-from tidecell.messages.access import OWNER
 from tidecell.messages.events import Decision, Event, Notice
 from tidecell.messages.inputs import Cancel, DeleteEvent, DeleteService
 from tidecell.messages.states import FINAL_STATE, State
-from tidecell.server import changes
 from tidecell.server.app import create_app
-from tidecell.server.audit import ACTOR
 from tidecell.server.batch import Batch
 from tidecell.server.doors import Doors
 from tidecell.server.governor import Governor
@@ -31,6 +25,8 @@ from tidecell.server.leadership import Leadership
 from tidecell.server.platforms import Choice, Platform, platform_for
 from tidecell.server.serving import Serving
 from tidecell.server.sessions import Sessions
+from tidecell.server.startup import StartupFiles
+from tidecell.server.supervision import Supervision
 from tidecell.server.users import digest_of
 from tidecell.server.views import sentence
 from tidecell.server.writer import Writer
@@ -38,8 +34,8 @@ from tidecell.specs import InputError
 from tidecell.specs.files import Documents
 from tidecell.specs.places import SYSTEM_STATE, beside_state
 from tidecell.specs.quantities import plural
-from tidecell.store import UNFINISHED, DeposedError, JobFilter, Store, StoreError
-from tidecell.store.folders import engine_for, pair
+from tidecell.store import UNFINISHED, DeposedError, JobFilter, Startup, Store, StoreError
+from tidecell.store.folders import checked_engine_for, pair
 
 _log = logging.getLogger(__name__)
 
@@ -72,6 +68,7 @@ class Server:
         self._platform = platform
         self._writer = Writer(store, self._platform.connect, self._publish)
         self._serving = Serving(options.folder, options.gateway_host, self._writer)
+        self._files = StartupFiles(options.documents, options.folder, self._writer)
         self._leaving, self._stored = asyncio.Event(), asyncio.Event()
 
     def dismiss_gateway(self) -> None:
@@ -80,31 +77,35 @@ class Server:
     async def run(self, ready: Callable[[], None]) -> int:
         """The exit code. Raises InputError, before it is `ready`, if the documents are refused."""
         token, names = self._options.token, self._options.host_names
-        sessions = Sessions(token, "http://{}:{}".format(*self._options.listener.getsockname()))
+        local_url = "http://{}:{}".format(*self._options.listener.getsockname())
+        sessions = Sessions(self._writer, local_url)
         app = create_app(self._writer, self._serving, token, sessions, names)
         http = _Http(app)
         public = _Http(app, self._options.tls) if self._options.public else None
         _on_signals(lambda: self._interrupt(http))
+        tasks = Supervision(lambda: self._stop(http), self._writer.repeat_actions)
         async with AsyncExitStack() as stack:
             stack.push_async_callback(self._close)
             await self._platform.open(self._writer)
-            stack.callback(asyncio.create_task(self._writer.run()).cancel)
+            stack.push_async_callback(tasks.close)
+            tasks.start(self._writer.run())
             await self._start()
             self._listen()
             ready()
             if self._options.prints_link:
-                link = sessions.local_url + sessions.link_for(digest_of(token))
-                _log.info("the console is at %s", link)
-            stack.callback(asyncio.create_task(self._serving.run()).cancel)
-            stack.callback(asyncio.create_task(self._leave(http)).cancel)
-            governor = Governor(self._options.folder, self._writer)
-            stack.callback(asyncio.create_task(governor.run()).cancel)
-            stack.callback(asyncio.create_task(self._open_doors(app)).cancel)
+                _log.info("the console is at %s", local_url + sessions.link_for(digest_of(token)))
+            tasks.start(self._serving.run())
+            tasks.start(self._leave(http))
+            tasks.start(Governor(self._options.folder, self._writer).run())
+            tasks.start(self._open_doors(app))
             if public and self._options.public:
-                stack.callback(asyncio.create_task(public.serve([self._options.public])).cancel)
+                tasks.start(public.serve([self._options.public]))
             if self._options.until_done:
-                stack.callback(asyncio.create_task(self._leave_when_done()).cancel)
+                self._failed += self._files.count_failed()
+                tasks.start(self._leave_when_done())
             await http.serve([self._options.listener])
+        if tasks.has_failed:
+            return 1
         self._writer.store_learned()
         return self._take_leave()
 
@@ -143,18 +144,7 @@ class Server:
         # So that no new job is put on a GPU that has failed, or that someone else is using.
         await self._serving.measure()
         try:
-            environment = inheritable(os.environ) | {"TIDECELL_STATE": str(self._options.folder)}
-            # Applying it anew would try a version that was rolled back again.
-            known = [
-                record.document for record in self._writer.core.services() if record.rolled_back
-            ]
-            items, archives = documents.items, self._writer.backend.archives
-            if archives:
-                items = await asyncio.to_thread(uploaded, items, archives.put)
-            fresh = [each for each in items if each not in known]
-            acting = ACTOR.set((OWNER.name, "up", ""))
-            await changes.apply(self._writer, fresh, environment)
-            ACTOR.reset(acting)
+            await self._files.apply(self._options.tear_down)
         except InputError as error:
             raise InputError(f"{documents.locate(error)}{self._platform.hint(error)}") from None
         self._platform.begin()
@@ -195,8 +185,9 @@ class Server:
     async def _leave(self, http: "_Http") -> None:
         await self._leaving.wait()
         try:
-            if self._options.tear_down and any(self._left()):
-                _log.info("stopping every job and service; Ctrl-C again leaves without waiting")
+            if self._options.tear_down:
+                if any(self._left()):
+                    _log.info("stopping every job and service; Ctrl-C again leaves without waiting")
                 self._cut_short = await self._writer.perform(self._tear_down, leads=True)
                 await self._until(lambda: not any(self._left()))
         finally:
@@ -211,6 +202,7 @@ class Server:
             batch.accept(DeleteEvent(event.event.name))
         for service in [each for each in batch.core.services() if not each.deleted]:
             batch.accept(DeleteService(service.id))
+        batch.commit.startup = Startup()  # So that the next `up` applies its files anew.
         return len(jobs)
 
     def _stop(self, http: "_Http") -> None:
@@ -273,7 +265,7 @@ def serve(options: Options, ready: Callable[[], None], stand_by: Callable[[], No
     """The exit code. `stand_by` is called if another server leads, and `ready` once this does."""
     # A full collection would otherwise walk every module, and stall scheduling while it did.
     gc.freeze()
-    store = Store(engine_for(options.folder, options.database))
+    store = Store(checked_engine_for(options.folder, options.database))
     try:
         pair(options.folder, store, options.choice.backend)
         return asyncio.run(_lead(options, store, ready, stand_by))
@@ -287,6 +279,7 @@ async def _lead(
     mandate = Mandate()
     platform = platform_for(options.choice, options.folder, store, mandate)
     if not store.lease:
+        store.note_progress_in(options.folder)
         return await Server(options, store, platform).run(ready)
     leadership = Leadership(store.lease, options.folder, mandate)
     may_wait = options.choice.backend != "local"
@@ -301,6 +294,7 @@ async def _lead(
     leadership.keep(deposed=running.cancel)
     try:
         store.migrate()  # A newer server may have led meanwhile.
+        store.note_progress_in(options.folder)
         server = Server(options, store, platform)
         return await server.run(ready)
     except asyncio.CancelledError:

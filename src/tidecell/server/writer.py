@@ -21,14 +21,16 @@ from tidecell.messages.signals import NodeSignals
 from tidecell.server.audit import ACTOR, Actor, deed_of
 from tidecell.server.batch import Batch
 from tidecell.server.clock import Clock
+from tidecell.server.idempotency import KEY, Key
 from tidecell.specs import InputError
 from tidecell.specs.quantities import format_seconds
-from tidecell.store import Commit, DeposedError, Store, StoreError
+from tidecell.store import Commit, DamagedError, DeposedError, Store, StoreError
 
 RECONCILE_EVERY = 10.0
 LEARN_EVERY = 60.0
 _MOMENTARY = (Reconcile, Sampled, NodeSignals)  # After a failed batch, new ones will come.
 RETRY_AFTER = 1.0
+_MOST_FAILURES = 5  # In a row, and through no fault of the database.
 
 _log = logging.getLogger(__name__)
 T = TypeVar("T")
@@ -48,6 +50,7 @@ class _Request:
     leads: bool
     answer: asyncio.Future[Any]
     actor: Actor | None
+    key: Key | None
 
 
 class Writer:
@@ -72,6 +75,8 @@ class Writer:
         self._reconcile_at = 0.0
         self._learn_at = time.monotonic() + LEARN_EVERY
         self._fault = ""
+        self._failures = 0
+        self._has_ended = self._should_repeat = False
         self._outage: tuple[float, str] | None = None  # When it began and why, until that is told.
         self.backend = connect(self.tell)
         # Told which services a stored batch has changed, before any of its actions is sent.
@@ -90,21 +95,35 @@ class Writer:
         A step that `leads` begins a batch, so the store and the core agree when it reads them.
         """
         answer: asyncio.Future[T] = asyncio.get_running_loop().create_future()
-        self._requests.append(_Request(step, leads, answer, ACTOR.get()))
+        self._requests.append(_Request(step, leads, answer, ACTOR.get(), KEY.get()))
         self._wake.set()
+        if self._has_ended:
+            self._refuse_waiting()
         return answer
 
     async def run(self) -> None:
-        while True:
-            self._wake.clear()
-            if not self._write_batch():
-                await asyncio.sleep(RETRY_AFTER)
-            elif self._requests or self._wake.is_set():
-                await asyncio.sleep(0)
-            else:
-                with suppress(TimeoutError):
-                    async with asyncio.timeout(self._idle_time()):
-                        await self._wake.wait()
+        """It raises the error from which it cannot recover. No request is left unanswered."""
+        try:
+            while True:
+                self._wake.clear()
+                if not self._write_batch():
+                    await asyncio.sleep(RETRY_AFTER)
+                elif self._requests or self._wake.is_set():
+                    await asyncio.sleep(0)
+                else:
+                    with suppress(TimeoutError):
+                        async with asyncio.timeout(self._idle_time()):
+                            await self._wake.wait()
+        except Exception:
+            self._core = None  # It may be ahead of the store.
+            raise
+        finally:
+            self._has_ended, self._fault = True, self._fault or "the server is stopping"
+            self._refuse_waiting()
+
+    def repeat_actions(self) -> None:
+        """After the next reconciliation, send again every action that has not taken effect."""
+        self._should_repeat = True
 
     def store_learned(self) -> None:
         if self._core and self.clock.now():
@@ -123,15 +142,16 @@ class Writer:
         return max(0.0, idle if timer is None else min(idle, timer - time.time()))
 
     def _write_batch(self) -> bool:
-        requests = self._take_requests()
+        # After a failure one batch goes without requests, to tell whether a request caused it.
+        requests = [] if self._failures else self._take_requests()
         news: list[Input] = []
         try:
             while not ((core := self._core) and (now := self.clock.now()) is not None):
                 with _no_collections():
                     self._restore()
             batch = Batch(core, now, self._last_id, self.access, self.governance)
-            results = [_result_of(request, batch) for request in requests if request.leads]
-            self._reconcile_if_due()
+            results = [self._result_of(request, batch) for request in requests if request.leads]
+            has_reconciled = self._reconcile_if_due()
             news, self._news = self._news, []
             for message in news:
                 with suppress(InputError):  # Such as a sample of a node that has since gone.
@@ -139,16 +159,18 @@ class Writer:
                     if isinstance(message, NodeSignals):
                         cards = core.gpus_on(message.node)
                         self.meter.sampled(batch.now, message, cards, core.configuration)
-            results += [_result_of(request, batch) for request in requests if not request.leads]
+            results += [self._result_of(each, batch) for each in requests if not each.leads]
             if self.backend.steward:
                 self.backend.steward.sync(batch)
             actions = self._decide_and_store(batch)
+            if has_reconciled and self._should_repeat:
+                self._should_repeat, actions = False, actions + core.pending_actions()
         except Exception as error:
             self._news[:0] = [message for message in news if not isinstance(message, _MOMENTARY)]
-            self._undo(error)
             is_unsure = isinstance(error, StoreError) and error.may_have_stored
             for request in requests:
-                _answer(request, (UnsureError if is_unsure else UnavailableError)(self._fault))
+                _answer(request, (UnsureError if is_unsure else UnavailableError)(_told(error)))
+            self._undo(error)
             return False
         for request, result in zip(requests, results, strict=True):
             _answer(request, result)
@@ -160,6 +182,23 @@ class Writer:
         while self._requests and not (self._requests[0].leads and taken):
             taken.append(self._requests.popleft())
         return taken
+
+    def _refuse_waiting(self) -> None:
+        while self._requests:
+            _answer(self._requests.popleft(), UnavailableError(self._fault))
+
+    def _result_of(self, request: _Request, batch: Batch) -> Any:
+        try:
+            if request.key and (first := request.key.recall(self.store, batch)):
+                return first
+            result = request.step(batch)
+        except InputError as error:
+            return error
+        if request.key:
+            request.key.remember(batch, result)
+        if request.actor and (deed := deed_of(request.actor, batch.now, result)):
+            batch.commit.deeds.append(deed)
+        return result
 
     def _restore(self) -> None:
         snapshot = self.store.snapshot()
@@ -177,13 +216,21 @@ class Writer:
         self.on_services([record.id for record in snapshot.services])
         self._send(core.pending_actions())
 
-    def _reconcile_if_due(self) -> None:
-        if time.monotonic() >= self._reconcile_at:
-            self._reconcile_at = time.monotonic() + RECONCILE_EVERY
-            found = self.backend.survey()
-            for stale in found - self._attempts:
-                self.backend.release(stale)
-            self._news.append(Reconcile(found))
+    def _reconcile_if_due(self) -> bool:
+        if time.monotonic() < self._reconcile_at:
+            return False
+        self._reconcile_at = time.monotonic() + RECONCILE_EVERY
+        found = self.backend.survey()
+        for stale in found - self._attempts:
+            self._release(stale)
+        self._news.append(Reconcile(found))
+        return True
+
+    def _release(self, attempt: str) -> None:
+        try:
+            self.backend.release(attempt)
+        except Exception:  # Nothing waits for it, and the next reconciliation tries again.
+            _log.exception("alert: cannot clear away attempt %s", attempt)
 
     def _decide_and_store(self, batch: Batch) -> list[Action]:
         core, commit = batch.core, batch.commit
@@ -206,8 +253,8 @@ class Writer:
 
     def _act(self, actions: list[Action], batch: Batch) -> bool:
         commit, events = batch.commit, batch.commit.events
-        self._publish(events)
         try:
+            self._publish(events)
             if self.backend.steward:
                 self.backend.steward.stored(batch, commit.changes.workloads)
             members = (record.member for record in commit.changes.workloads)
@@ -222,7 +269,8 @@ class Writer:
                 self._attempts.add(event.attempt)
             elif isinstance(event, StayEnded):
                 self._attempts.discard(event.attempt)
-                self.backend.release(event.attempt)
+                self._release(event.attempt)
+        self._failures = 0
         return True
 
     def _send(self, actions: list[Action]) -> None:
@@ -245,12 +293,19 @@ class Writer:
                     assert_never(action)
 
     def _undo(self, error: Exception) -> None:
-        """Drop the core, which may be ahead of the store. The next batch rebuilds it."""
-        expected = isinstance(error, StoreError)
-        fault = str(error) if expected else f"the server failed: {error!r}"
+        """Drop the core, which may be ahead of the store. The next batch rebuilds it.
+
+        It raises the error if that has not helped, or cannot.
+        """
+        expected, fault = isinstance(error, StoreError), _told(error)
         if fault != self._fault and not isinstance(error, DeposedError):
             _log.error("alert: %s; running jobs are untouched", fault, exc_info=not expected)
         self._core, self._fault = None, fault
+        if self._failures:
+            self._refuse_waiting()
+        self._failures = 0 if expected else self._failures + 1
+        if self._failures >= _MOST_FAILURES or isinstance(error, DamagedError):
+            raise error
         if expected and not self._outage:
             self._outage = time.monotonic(), fault
 
@@ -277,14 +332,8 @@ def _no_collections() -> Iterator[None]:
         gc.enable()
 
 
-def _result_of(request: _Request, batch: Batch) -> Any:
-    try:
-        result = request.step(batch)
-    except InputError as error:
-        return error
-    if request.actor and (deed := deed_of(request.actor, batch.now, result)):
-        batch.commit.deeds.append(deed)
-    return result
+def _told(error: Exception) -> str:
+    return str(error) if isinstance(error, StoreError) else f"the server failed: {error!r}"
 
 
 def _answer(request: _Request, result: Any) -> None:

@@ -12,6 +12,7 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 from markupsafe import Markup
 
 from tidecell.messages.access import UserRole
+from tidecell.server.sessions import label_of
 from tidecell.specs.quantities import format_resource, format_seconds, format_size, plural
 
 _HEADERS = {
@@ -27,7 +28,8 @@ _HEADERS = {
 def render(request: Request, page: str, status: int = 200, /, **values: object) -> HTMLResponse:
     user = request.scope["user"]
     may = {role.name.lower(): bool(user and user.is_at_least(role)) for role in UserRole}
-    shared = {"user": user, "may": may, "status": status, "now": time()}
+    session = label_of(cookie) if user and (cookie := request.scope["cookie"]) else ""
+    shared = {"user": user, "session": session, "may": may, "status": status, "now": time()}
     text = _templates().get_template(f"{page}.html").render(shared | values)
     return HTMLResponse(text, status, _HEADERS)
 

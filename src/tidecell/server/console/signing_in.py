@@ -48,8 +48,8 @@ async def sign_in(request: Request, credential: Credential) -> Response:
     digest = sessions.redeem(secret) or digest_of(secret)
     if not request.app.state.keys.holder_of(digest):
         raise ForbiddenError("that link has been used or has expired, or that token is not valid")
-    cookie = sessions.begin(digest)
-    answer = JSONResponse({"key": sessions.key_of(cookie)})
+    cookie, key = await sessions.begin(digest, request.scope["cookie"])
+    answer = JSONResponse({"key": key})
     is_secure = request.headers.get("origin", "").startswith("https:")
     answer.set_cookie(
         sessions.cookie_name, cookie, LASTS, httponly=True, samesite="lax", secure=is_secure
@@ -61,7 +61,7 @@ async def sign_in(request: Request, credential: Credential) -> Response:
 async def sign_out(request: Request) -> Response:
     sessions: Sessions = request.app.state.sessions
     if cookie := request.scope["cookie"]:
-        sessions.end(cookie)
+        await sessions.end(cookie)
     answer = JSONResponse({})
     answer.delete_cookie(sessions.cookie_name, httponly=True)
     return answer

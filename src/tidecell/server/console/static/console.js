@@ -1,6 +1,6 @@
 // What every page does: keep its live parts current, and send its forms to the API.
 
-import {call, hasKey, isBeingRead, keepKey, keepUp, request} from "./api.js";
+import {call, dropKey, hasKey, isBeingRead, keepKey, keepUp, request, showSignIn} from "./api.js";
 import {drawCharts} from "./charts.js";
 import {submitting} from "./forms.js";
 
@@ -19,6 +19,7 @@ function localize(part) {
 
 async function refresh() {
   const page = new DOMParser().parseFromString(await request(location.href), "text/html");
+  if (page.body.dataset.session !== document.body.dataset.session) return location.reload();
   for (const fresh of live(page)) {
     const part = document.getElementById(fresh.id);
     if (part && !isBeingRead(part) && served.get(fresh.id) !== fresh.innerHTML) {
@@ -83,6 +84,7 @@ async function act(form, button) {
   }
   if (form.dataset.confirm && !confirm(form.dataset.confirm)) return;
   await call(button?.dataset.action ?? form.dataset.action, bodyOf(form));
+  if (form.dataset.action === "/sign-out") dropKey();
   form.dataset.then ? location.assign(form.dataset.then) : await refresh();
 }
 
@@ -100,7 +102,7 @@ function followLink(form) {
   const code = location.hash.slice(1);
   if (!code) return;
   history.replaceState(null, "", location.pathname + location.search);
-  const isIn = "signedIn" in form.dataset && hasKey();
+  const isIn = hasKey();
   submitting(form, () => signIn(code).catch((error) => (isIn ? goOn() : Promise.reject(error))));
 }
 
@@ -116,6 +118,13 @@ const signInForm = document.getElementById("sign-in");
 if (signInForm) {
   followLink(signInForm);
   addEventListener("hashchange", () => followLink(signInForm));
+} else if (document.body.dataset.session) {
+  // A cookie follows the server to a new port, but its key does not.
+  if (!hasKey()) showSignIn();
+  // Another tab has signed out, or in as someone else.
+  addEventListener("storage", () => hasKey() || location.reload());
+  // With nothing to refresh, a page would not learn that its session has ended.
+  if (!served.size) keepUp(() => call("/v1/self"), 1500);
 }
 localize(document);
 drawCharts(document);

@@ -1,6 +1,6 @@
 // The form for a job, which is tried as a dry run before it can be submitted.
 
-import {call, sentence} from "./api.js";
+import {call, callOnce, sentence} from "./api.js";
 import {submitting} from "./forms.js";
 
 const form = document.getElementById("submit");
@@ -18,7 +18,7 @@ const label = () => (button.textContent = isTried() ? "Submit" : "Try it first")
 
 async function send() {
   const [wanted, dry_run] = [job(), !isTried()];
-  const change = await call("/v1/jobs", {job: wanted, dry_run});
+  const change = await (dry_run ? call : callOnce)("/v1/jobs", {job: wanted, dry_run});
   if (!dry_run) return location.assign(`/workloads/${change.documents[0].id}`);
   tried = JSON.stringify(wanted);
   label();
