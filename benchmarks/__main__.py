@@ -9,6 +9,7 @@ from benchmarks import (
     core,
     kubernetes,
     on_ray,
+    reading,
     scaling,
     server,
     serving,
@@ -21,6 +22,7 @@ from tidecell.cli import collect_garbage_seldom
 PARTS = {
     "core": core,
     "scaling": scaling,
+    "reading": reading,
     "server": server,
     "takeover": takeover,
     "serving": serving,

@@ -47,7 +47,10 @@ def test_a_trace_as_people_save_it_reads_like_a_clean_one(tmp_path, saved):
     ("trace", "message"),
     [
         ("", "the file is empty"),
-        ("a,0,90\n", ":1: there is no header row; it needs job, submit, duration"),
+        ("a,0,90\n", ":1: it needs a header with job, submit, duration, but its columns are 'a'"),
+        ("Jobs\nid;when;secs\n1;0;9\n", ":2: it needs a header with job, submit, duration, but"),
+        ("id,when,secs\n1,0,9\n", "its columns are 'id', 'when', 'secs'"),
+        ("job,when,secs\n1,0,9\n", "lacks submit, duration; it has 'job', 'when', 'secs'"),
         (f"a,0,90\n{HEADER}\n", ":1: this row is above the header; move line 2 to the top"),
         (f"{CLEAN}Total,3600,150,1\n", ":4: 'Total' looks like a row of totals"),
         (
@@ -59,6 +62,7 @@ def test_a_trace_as_people_save_it_reads_like_a_clean_one(tmp_path, saved):
         (f"{HEADER}\na,0,1:30\n", ":2: duration: '1:30' may be 1h30m or 1m30s"),
         (f"{HEADER}\na,20:00:00,1\n", ":2: submit: '20:00:00' is not seconds from 0, or a date"),
         (f"{HEADER}\na,46395.8333333333,1\n", ":2: submit: 46395.8333333333 is a spreadsheet's"),
+        (f"{HEADER}\na,46395.375,1\nb,46396,1\n", "put an s after it if it is seconds"),
         (f"{HEADER}\na,1701121200000,1\n", "if it is in milliseconds"),
         (f"{HEADER}\na,1/8/27 9:00,1\n", "does not show which number is the year"),
         (
@@ -92,7 +96,7 @@ def test_a_fault_is_told_with_its_line(tmp_path, trace, message):
 @pytest.mark.parametrize(
     ("trace", "note"),
     [
-        (f"{HEADER}\na,46395.375,1\nb,46396,1\n", "look like a spreadsheet's numbers for dates"),
+        (f"{HEADER}\na,46395,1\nb,46396,1\n", "look like a spreadsheet's numbers for dates"),
         (f"{HEADER}\na,20270108,1\n", "look like dates without their dashes"),
         (f"Jobs of May\n{CLEAN}", "what is above the header on line 2 is not read"),
     ],
@@ -106,13 +110,16 @@ PAST_LIMITS = {
     "at most 5,000,000 rows": CLEAN + "\n" * 5_000_000,
     "at most 1,000 columns": HEADER + ",x" * 1000,
     ":2: a cell has at most 131,072 characters": f"{HEADER}\n{'a' * 200_000},0,1\n",
+    ":2: a line has at most 1,048,576 characters": f"{HEADER}\n{'a,' * 2**20}",
+    ":2: not valid CSV: a row has at most": f"{HEADER}\n" + '"\n",' * 2**19,
     ":52: with its arrays, a trace has at most 5,000,000 jobs": f"{HEADER},array\n"
     + "".join(f"j{n},0,1,100000\n" for n in range(51)),
 }
 
 
 @pytest.mark.parametrize("message", PAST_LIMITS)
-def test_a_trace_past_a_limit_is_refused(tmp_path, message):
+def test_a_trace_past_a_limit_is_refused(tmp_path, message, monkeypatch):
+    monkeypatch.setattr("tidecell.sim.memory.room", lambda: 2**40)
     with pytest.raises(InputError, match=message):
         read(tmp_path, PAST_LIMITS[message])
 

@@ -32,7 +32,7 @@ def test_an_offset_and_a_fraction_are_kept(date, zone):
 def test_a_date_with_the_year_last_is_never_guessed_at(date, day_first):
     text = date.strftime("%d/%m/%Y" if day_first else "%m/%d/%Y")
     assert parse_date(text, day_first).date() == date.date()
-    assert shows_day_first(text) == (day_first if date.day > 12 else None)
+    assert shows_day_first([text]) == (day_first if date.day > 12 else None)
     if date.day > 12 or date.day == date.month:
         assert parse_date(text).date() == date.date()
     else:

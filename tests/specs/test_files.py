@@ -1,12 +1,15 @@
 import gzip
 import json
 import re
+from typing import get_args, get_origin
 
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from pydantic import BaseModel, ValidationError
 
 from tidecell.specs import Configuration, InputError
+from tidecell.specs.blanks import FREE_FORM
 from tidecell.specs.files import KINDS, MAX_FILE_BYTES, parse_documents, read_documents
 
 JOB = "kind: Job\nname: train\ncommand: python train.py\nresources:\n  gpu: 2\n"
@@ -20,6 +23,7 @@ TYPE = "kind: NodeType\nname: a\ncpu: 8\nmemory: 1Gi\ngpu: 4\n"
         JOB.replace("\n", "\r\n").encode(),
         f"---\n# A comment.\n{JOB}tenant:\n---\n".encode(),
         JOB.replace("Job", "job").encode(),
+        JOB.encode("utf-16"),
     ],
 )
 def test_a_file_as_editors_save_it_reads_like_a_clean_one(tmp_path, saved):
@@ -34,6 +38,73 @@ def test_values_keep_the_digits_and_words_that_were_typed():
     text = JOB + "env: {SEED: 007, VERSION: 1.10, COUNTRY: no, AT: 1:30}\n"
     env = parse_documents(text).jobs[0].env
     assert env == {"SEED": "007", "VERSION": "1.10", "COUNTRY": "no", "AT": "1:30"}
+
+
+@pytest.mark.parametrize(
+    ("text", "place"),
+    [
+        (JOB + "env: {A: null}", "f:6: env.A"),
+        (JOB + "env:\n  A: x\n  B: ~", "f:8: env.B"),
+        (JOB + "selector: {zone: }", "selector.zone"),
+        (JOB + "  custom: {ssd: }", "resources.custom.ssd"),
+        (JOB + "  gpu_model: [A100, ~]", "resources.gpu_model.1"),
+        (JOB + "volumes: {/data: }", "volumes./data"),
+        (JOB + "runtime_env: {env_vars: {A: }}", "runtime_env.env_vars.A"),
+        (JOB + "pod: {spec: {nodeSelector: {zone: }}}", "pod.spec.nodeSelector.zone"),
+        (JOB + "pod: {metadata: {labels: {a: null}}}", "pod.metadata.labels.a"),
+        ("kind: Job\nname: a\nroles: {a: {}, b: }", "roles.b"),
+        ("kind: Job\nname: a\nroles: {a: {env: {A: }}}", "roles.a.env.A"),
+        ("kind: Nodes\nnames: [a, null]", "names.1"),
+        ("kind: Nodes\nnames: a\nlabels: {zone: }", "labels.zone"),
+        ("kind: Prices\ngpu: {a100: }", "gpu.a100"),
+        ("kind: Profile\nname: p\ndefaults: {env: {A: }}", "defaults.env.A"),
+    ],
+)
+def test_a_null_with_no_default_is_refused(text, place):
+    with pytest.raises(InputError, match=re.escape(f"{place}: it has no value")):
+        parse_documents(text, "f")
+
+
+def test_a_field_with_no_value_takes_its_default_unless_it_is_unknown():
+    roles = "roles: {env: {command: , env: {A: '', B: '~'}}}"
+    [job] = parse_documents(f"kind: Job\nname: a\n{roles}\npod: {{metadata: {{uid: }}}}").jobs
+    assert (job.roles["env"].env, job.pod) == ({"A": "", "B": "~"}, {"metadata": {}})
+    with pytest.raises(InputError, match="f:7: unknown key 'DEBUG'"):
+        parse_documents(JOB + "env:\nDEBUG:\n", "f")
+
+
+def test_every_mapping_with_keys_of_the_users_own_is_known_as_one():
+    def types_in(annotation):
+        return [annotation, *(each for inner in get_args(annotation) for each in types_in(inner))]
+
+    models, mappings = list(KINDS.values()), set()
+    for model in models:
+        for name, field in model.model_fields.items():
+            types = types_in(field.annotation)
+            mappings |= {name for each in types if get_origin(each) is dict}
+            models += [t for t in types if isinstance(t, type(BaseModel)) and t not in models]
+    assert mappings - FREE_FORM == {"services", "defaults", "pod", "runtime_env"}
+
+
+@pytest.mark.parametrize(
+    "data",
+    [
+        {"kind": "Job", "name": "a", "env": {"A": None}},
+        {"kind": "Job", "name": "a", "selector": {"zone": None}},
+        {"kind": "Job", "name": "a", "resources": {"gpu_model": ["A100", None]}},
+        {"kind": "Job", "name": "a", "resources": {"custom": {"ssd": None}}},
+        {"kind": "Nodes", "names": ["a", None]},
+        {"kind": "Profile", "name": "p", "defaults": {"env": {"A": None}}},
+    ],
+)
+def test_the_api_refuses_such_a_null_too(data):
+    with pytest.raises(ValidationError):
+        KINDS[data["kind"]].model_validate_json(json.dumps(data))
+
+
+def test_what_only_yaml_1_2_allows_is_read():
+    [job] = parse_documents("kind: Job\nname: a\ncommand: &a.b [serve, --bind, :80]").jobs
+    assert job.command == ("serve", "--bind", ":80")
 
 
 def test_anchors_share_values_between_roles():
@@ -73,7 +144,7 @@ def test_a_fault_is_told_with_its_line(text, message):
 
 def test_a_file_that_cannot_be_read_names_the_cause(tmp_path):
     contents = {
-        "utf16.yaml": (JOB.encode("utf-16"), "save it as UTF-8"),
+        "latin.yaml": (f"{JOB}# café\n".encode("cp1252"), ":6: .*save it as UTF-8"),
         "huge.yaml.gz": (gzip.compress(b" " * (MAX_FILE_BYTES + 1)), "larger than 8 MiB"),
         "cut.yaml.gz": (gzip.compress(JOB.encode())[:-9], "ended before"),
         "huge.yaml": (b" " * (MAX_FILE_BYTES + 1), "larger than 8 MiB"),

@@ -89,6 +89,8 @@ def writing_to(out: Path, names: Iterable[str], inputs: Sequence[Path | None]) -
         yield
     except OSError as error:
         raise InputError(f"--out {out}: {error.strerror}") from None
+    except MemoryError:
+        raise InputError("the run needs more memory than it may use; split its input") from None
 
 
 def print_notes(notes: Iterable[str]) -> None:

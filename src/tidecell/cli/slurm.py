@@ -7,6 +7,7 @@ from statistics import fmean
 
 from tidecell.cli.replay import print_by_tenant, print_notes, read_cluster, replay, writing_to
 from tidecell.ledger.figures import percentile
+from tidecell.sim import memory
 from tidecell.sim.outputs import OUTPUTS, print_csv, write_csv
 from tidecell.sim.slurm.cluster import Estimate, estimate_cluster
 from tidecell.sim.slurm.history import History, read_history
@@ -30,7 +31,7 @@ def import_sacct(
     restart_cost: float,
 ) -> None:
     own = read_cluster(cluster) if cluster else None
-    history = read_history(file, fields)
+    history = read_history(file, fields, memory.SLURM_JOB + memory.JOB * bool(out))
     print_notes(_account(history))
     if not (jobs := history.jobs):
         raise InputError(f"{file}: it has no job that ran" + "; check --fields" * bool(fields))

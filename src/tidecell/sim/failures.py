@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
+from tidecell.sim import memory
 from tidecell.sim.tables import Row, Table
 from tidecell.sim.timeline import Time, Timeline
 from tidecell.specs import Configuration
@@ -26,6 +27,7 @@ class Failures:
 
     def __init__(self, path: Path, configuration: Configuration, timeline: Timeline) -> None:
         table = Table(path, ("node", "start"), ("end", "gpus"), numbers=("start", "end"))
+        table.check_room("failures", memory.FAILURE)
         self.notes, self._timeline = table.notes(), timeline
         self._rows: list[tuple[str, tuple[int, ...], Time, Time | None]] = []
         for row in table:

@@ -4,6 +4,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
+from tidecell.sim import memory
 from tidecell.sim.tables import Place, Table
 from tidecell.sim.timeline import Time, Timeline
 from tidecell.specs import InputError
@@ -42,6 +43,7 @@ class Reading:
 
 def read_series(path: Path, timeline: Timeline) -> Reading:
     table = Table(path, _COLUMNS, (), numbers=_COLUMNS)
+    table.check_room("samples", memory.SAMPLE)
     rows = [(row.place, timeline.read(row, "timestamp"), row.read("value", _load)) for row in table]
     if len(rows) < 2:
         raise InputError(f"{path}: a series needs at least two rows")

@@ -8,6 +8,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import TypeVar
 
+from tidecell.sim import memory
 from tidecell.sim.numbers import plain_number, shown_mark
 from tidecell.sim.sheets import Sheet, column_name
 from tidecell.specs import InputError
@@ -17,6 +18,7 @@ from tidecell.specs.quantities import plural
 
 _T = TypeVar("_T")
 
+_MAX_LISTED = 20
 _TOTAL = re.compile(r"(grand )?totals?:?", re.IGNORECASE)
 
 
@@ -88,6 +90,11 @@ class Table:
             }
             yield Row(self, Place(sheet.path, line), values)
 
+    def check_room(self, things: str, each: int) -> None:
+        """Refuses it at once if its rows, at `each` bytes, would not fit in memory."""
+        if self._sheet.has_over(memory.room() // each):
+            raise InputError(f"{self._sheet.path}: {memory.too_many(things, each)}")
+
     def notes(self) -> list[str]:
         unused = ", ".join(map(quote, self._ignored))
         about = f"{self._sheet.path}: these columns are not used: {unused}"
@@ -96,8 +103,7 @@ class Table:
     @cached_property
     def day_first(self) -> bool | None:
         """The order of all the table's dates that show theirs, as 31/01/2027 does."""
-        shown = set(map(shows_day_first, self._numbers())) - {None}
-        return shown.pop() if len(shown) == 1 else None
+        return shows_day_first(self._numbers())
 
     @cached_property
     def _decimal_mark(self) -> str | None:
@@ -124,7 +130,9 @@ class Table:
     def _check_header(self, required: Sequence[str], known: dict[str, str]) -> None:
         sheet, needs = self._sheet, ", ".join(required)
         if not sheet.header:
-            raise sheet.fault(1, f"there is no header row; it needs {needs}")
+            line, cells = sheet.widest()
+            found = _listed(cells)
+            raise sheet.fault(line, f"it needs a header with {needs}, but its columns are {found}")
         for name in self._ignored:
             near = get_close_matches(column_name(name), known, n=1, cutoff=0.8)
             if near and known[near[0]] not in self._columns:
@@ -134,4 +142,9 @@ class Table:
             if self._columns.count(name) > 1:
                 raise sheet.fault(sheet.header_line, f"column {name!r} is given twice")
         if lacks := ", ".join(name for name in required if name not in self._columns):
-            raise sheet.fault(sheet.header_line, f"the header needs {needs}, and lacks {lacks}")
+            message = f"the header needs {needs}, and lacks {lacks}; it has {_listed(sheet.header)}"
+            raise sheet.fault(sheet.header_line, message)
+
+
+def _listed(columns: Sequence[str]) -> str:
+    return ", ".join(map(quote, columns[:_MAX_LISTED])) + ", ..." * (len(columns) > _MAX_LISTED)

@@ -34,7 +34,8 @@ class Timeline:
         """Raises if all its seconds are surely dates, and gives notes if they may be."""
         if self._are_days and self._day_number:
             place, text = self._day_number
-            raise place.fault(f"{text} is a spreadsheet's number for a date; format it as a date")
+            fix = "format it as a date, or put an s after it if it is seconds"
+            raise place.fault(f"{text} is a spreadsheet's number for a date; {fix}")
         return [
             f"the times are read as seconds, but look like {what}; write dates as 2027-01-08"
             for what, numbers in _LIKE_DATES.items()
@@ -50,9 +51,10 @@ class Timeline:
         else:
             style = "in seconds"
             self._least, self._most = min(self._least, time), max(self._most, time)
-            self._are_days = self._are_days and _is_day_number(time)
-            # A long fraction that comes to a whole second of the day is no accident.
-            if self._are_days and round(time, 6) != time:
+            has_unit = row.cells[column][-1].isalpha()
+            self._are_days = self._are_days and _is_day_number(time) and not has_unit
+            # A fraction that comes to a whole second of the day is seldom an accident.
+            if self._are_days and time % 1:
                 self._day_number = self._day_number or (row.place, f"{column}: {row.cells[column]}")
         if style != (self._style or style):
             text = quote(row.cells[column])

@@ -6,6 +6,7 @@ from typing import Any
 
 from pydantic import ValidationError
 
+from tidecell.sim import memory
 from tidecell.sim.sheets import MAX_ROWS
 from tidecell.sim.tables import Place, Row, Table
 from tidecell.sim.timeline import Time, Timeline
@@ -15,6 +16,7 @@ from tidecell.specs.errors import quote
 from tidecell.specs.faults import first_fault
 from tidecell.specs.quantities import parse_seconds
 
+_MOST_REMEMBERED = 10_000
 _RESOURCE_COLUMNS = [name for name in Resources.model_fields if name != "custom"]
 _COUNTS_AND_TIMES = ["replicas", "array", "time_limit", "max_wait", "deadline"]
 _JOB_COLUMNS = [
@@ -57,11 +59,12 @@ class Trace:
         amounts = [*self._custom, *_RESOURCE_COLUMNS]
         numbers = {"submit", "duration", *_COUNTS_AND_TIMES, *amounts} - {"gpu_model"}
         table = Table(path, ("job", "submit", "duration"), [*amounts, *_JOB_COLUMNS], numbers)
+        table.check_room("jobs", memory.JOB)
         self.notes = table.notes()
         self._rows: list[tuple[Place, Job, Time, float]] = []
         # Traces repeat a few requests many times, so each is checked once.
         checked: dict[object, tuple[Job, int]] = {}
-        jobs = 0
+        jobs = taken = 0
         for row in table:
             submit, duration = timeline.read(row, "submit"), row.read("duration", parse_seconds)
             name = row.read("job", check_name)
@@ -69,10 +72,16 @@ class Trace:
             is_special = name in self._templates or "array" in row.cells
             if (key := (name if is_special else None, *row.cells.items())) not in checked:
                 job = self._job(row, name)
+                if len(checked) == _MOST_REMEMBERED:
+                    checked.clear()
                 checked[key] = job, job.size
             job, size = checked[key]
             if (jobs := jobs + size) > MAX_ROWS:
                 raise row.place.fault(f"with its arrays, a trace has at most {MAX_ROWS:,} jobs")
+            taken += size * (memory.JOB + (job.most_replicas - 1) * memory.FURTHER_REPLICA)
+            if taken > memory.room():
+                things = "jobs like those so far, with their arrays and replicas,"
+                raise row.place.fault(memory.too_many(things, -(-taken // jobs)))
             self._rows.append((row.place, job.model_copy(update={"name": name}), submit, duration))
 
     def arrivals(self) -> list[Arrival]:

@@ -64,8 +64,17 @@ def _as_priority(value: object) -> object:
     return value.strip().upper() if isinstance(value, str) else value
 
 
-def _joined_hosts(value: object) -> object:
-    return ",".join(map(str, value)) if isinstance(value, list | tuple) else value
+def joined_by(separator: str) -> Callable[[object], object]:
+    """Let users write a list where text with separators is expected."""
+
+    def join(value: object) -> object:
+        if not isinstance(value, list | tuple):
+            return value
+        if None in value:
+            raise ValueError("an item is null; give it a value, or remove it")
+        return separator.join(map(str, value))
+
+    return join
 
 
 def _checked_hosts(text: str) -> str:
@@ -127,7 +136,7 @@ Namespace = Annotated[
     AfterValidator(matching(_DNS_LABEL, "a namespace: use up to 63 small letters, digits and -")),
 ]
 Priority = Annotated[Literal["P0", "P1", "P2", "P3"], BeforeValidator(_as_priority)]
-HostList = Annotated[str, BeforeValidator(_joined_hosts), AfterValidator(_checked_hosts)]
+HostList = Annotated[str, BeforeValidator(joined_by(",")), AfterValidator(_checked_hosts)]
 Text = Annotated[str, AfterValidator(_without_nul)]
 Command = Annotated[Text | tuple[Text, ...], AfterValidator(_not_blank)]
 Labels = dict[str, Annotated[str, BeforeValidator(_as_label)]]

@@ -1,6 +1,7 @@
 """Dates and time zones, as people and spreadsheets write them."""
 
 import re
+from collections.abc import Iterable
 from datetime import UTC, datetime, timedelta, timezone
 from typing import Annotated
 from zoneinfo import ZoneInfo, available_timezones
@@ -61,12 +62,12 @@ def parse_date(text: str, day_first: bool | None = None) -> datetime:
     raise ValueError(f"{quote(text)} is not {EXPECTED_DATE}")
 
 
-def shows_day_first(text: str) -> bool | None:
-    """True for 31/01/2027, False for 01/31/2027, and None if the text does not tell."""
-    match = _YEAR_LAST.fullmatch(_plain(text))
-    if not match or (int(match["one"]) > 12) == (int(match["other"]) > 12):
-        return None
-    return int(match["one"]) > 12
+def shows_day_first(texts: Iterable[str]) -> bool | None:
+    """True if some are like 31/01/2027, False if like 01/31/2027, and None for neither or both."""
+    matches = filter(None, (_YEAR_LAST.fullmatch(_plain(text)) for text in texts))
+    shown = {(int(match["one"]) > 12, int(match["other"]) > 12) for match in matches}
+    orders = {one for one, other in shown if one != other}
+    return orders.pop() if len(orders) == 1 else None
 
 
 def parse_moment(value: object) -> datetime:

@@ -25,6 +25,8 @@ def first_fault(error: ValidationError, data: Any) -> tuple[Location, str]:
         return place, f"{prefix}there are at most {fault['ctx']['max_length']:,}"
     if fault["type"] == "value_error":
         return place, prefix + fault["msg"].removeprefix("Value error, ")
+    if fault["input"] is None:
+        return place, f"{prefix}it is null; give it a value, or remove it"
     expected = fault["msg"].replace("Input should be", "should be").split(", unable")[0]
     if fault["type"] in ("model_type", "dict_type"):
         expected = "should be a mapping of keys to values"

@@ -1,7 +1,5 @@
 """Reading YAML files into documents, with the file and line of every fault."""
 
-import gzip
-import zlib
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -9,6 +7,7 @@ from typing import get_args
 
 from pydantic import ValidationError
 
+from tidecell.specs.blanks import without_blanks
 from tidecell.specs.calendar import Event
 from tidecell.specs.configuration import AnyDocument, Declaration, Runnable
 from tidecell.specs.errors import InputError, quote, suggest
@@ -18,6 +17,7 @@ from tidecell.specs.hostlists import count_hosts
 from tidecell.specs.jobs import Job
 from tidecell.specs.services import Function, Service
 from tidecell.specs.tenants import Tenant
+from tidecell.specs.texts import read_chunks
 from tidecell.specs.yaml_data import Written, parse_yaml
 
 MAX_FILE_BYTES = 8 * 2**20
@@ -66,29 +66,13 @@ def read_documents(paths: Iterable[Path]) -> Documents:
             if not files:
                 raise InputError(f"{path}: this folder has no .yaml file")
         for file in files:
-            read = parse_documents(read_text(file, MAX_FILE_BYTES), str(file))
+            read = parse_documents(b"".join(read_chunks(file, MAX_FILE_BYTES)), str(file))
             documents.items += [_anchored(item, file.parent) for item in read.items]
             documents.origins |= read.origins
     return documents
 
 
-def read_text(path: Path, max_bytes: int) -> str:
-    """A name that ends in .gz is unpacked, and the limit is on what comes out."""
-    try:
-        too_large = path.stat().st_size > max_bytes
-        with gzip.open(path) if path.suffix.lower() == ".gz" else path.open("rb") as file:
-            data = b"" if too_large else file.read(max_bytes + 1)
-        if too_large or len(data) > max_bytes:
-            raise InputError(f"{path}: the file is larger than {max_bytes // 2**20} MiB")
-        return data.decode("utf-8-sig")
-    except (OSError, EOFError, zlib.error) as error:
-        raise InputError(f"{path}: {getattr(error, 'strerror', None) or error}") from None
-    except UnicodeDecodeError as error:
-        line = data.count(b"\n", 0, error.start) + 1
-        raise InputError(f"{path}:{line}: this is not UTF-8 text; save it as UTF-8") from None
-
-
-def parse_documents(text: str, source: str = "<text>") -> Documents:
+def parse_documents(text: bytes | str, source: str = "<text>") -> Documents:
     documents, expanded = Documents(), 0
     for written in parse_yaml(text, source):
         document = _document(written)
@@ -113,7 +97,7 @@ def _anchored(document: AnyDocument, folder: Path) -> AnyDocument:
 
 
 def _document(written: Written) -> AnyDocument:
-    data = written.data
+    data = without_blanks(written)
     if not isinstance(data, dict):
         raise written.fault((), "a document is a mapping that starts with `kind:`")
     stated = next((key for key in data if key.lower() == "kind"), None)

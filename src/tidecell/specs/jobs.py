@@ -16,6 +16,7 @@ from tidecell.specs.base import (
     Text,
     as_list,
     as_word,
+    joined_by,
 )
 from tidecell.specs.containers import FromSecret, Image, PodTemplate, PullSecrets, Volumes
 from tidecell.specs.errors import quote
@@ -63,10 +64,6 @@ def _variable_name(name: str) -> str:
     return name
 
 
-def _joined_models(value: object) -> object:
-    return "|".join(map(str, value)) if isinstance(value, list | tuple) else value
-
-
 def size_named(name: str) -> dict[str, str] | None:
     """`C4-8-100` is 4 CPUs, 8Gi of memory and 100Gi of disk."""
     if not (match := _SIZE.fullmatch(name)):
@@ -101,7 +98,7 @@ class Resources(Spec):
     """What one replica needs. What is left out follows from its GPUs."""
 
     gpu: Annotated[Amount, AfterValidator(_whole_or_fraction)] = 0.0
-    gpu_model: Annotated[str, BeforeValidator(_joined_models)] = ""
+    gpu_model: Annotated[str, BeforeValidator(joined_by("|"))] = ""
     gpu_memory: Size | None = None
     cpu: Amount | None = None
     memory: Size | None = None

@@ -1,14 +1,11 @@
 """YAML text as plain data, within limits, with the line of every value."""
 
 import re
-import warnings
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
-from ruamel.yaml import YAML, MappingNode, ScalarNode, SequenceNode
-from ruamel.yaml.error import MarkedYAMLError, ReusedAnchorWarning, YAMLError
-from ruamel.yaml.reader import ReaderError
+import yaml
 
 from tidecell.specs.errors import InputError, quote
 from tidecell.specs.faults import Location
@@ -18,6 +15,10 @@ MAX_VALUES = 1_000_000
 MAX_CHARACTERS = 32 * 2**20
 
 _INTEGER = re.compile(r"0[0-7]{1,18}|[-+]?(0|[1-9][0-9]{0,18})")
+_KINDS = {  # Of plain scalars, as in YAML 1.2.
+    **dict.fromkeys(("", "~", "null", "Null", "NULL"), "null"),
+    **dict.fromkeys(("true", "True", "TRUE", "false", "False", "FALSE"), "bool"),
+}
 _NO_BREAK_SPACE = re.compile(r"\s*\xa0|[\s\w-]*:\xa0")
 _PLAIN_SPACES = "there is a no-break space, as in text copied from a page; type a plain one"
 _FENCE = re.compile(r"\s*```")
@@ -40,34 +41,38 @@ class Written:
         return InputError(f"{self.where(place)}: {message}")
 
 
-def parse_yaml(text: str, source: str) -> Iterator[Written]:
-    """The documents that are not empty."""
-    # Parsing that many would take a minute, so what separates them is counted first.
-    if max(text.count("\n"), text.count("\r")) + text.count(",") > MAX_VALUES:
+def parse_yaml(data: bytes | str, source: str) -> list[Written]:
+    """The documents that are not empty. The parser itself makes text of bytes."""
+    raw = data.encode(errors="surrogatepass") if isinstance(data, str) else data
+    # Parsing that many could take a minute, so what separates them is counted first.
+    if max(raw.count(b"\n"), raw.count(b"\r")) + raw.count(b",") > MAX_VALUES:
         raise InputError(f"{source}: the file has over {MAX_VALUES:,} lines and commas")
-    reader = _Reader(source)
-    for node in _compose(text, source):
-        if (written := reader.read(node)).data is not None:
-            yield written
-
-
-def _compose(text: str, source: str) -> Iterator[Any]:
-    nodes = YAML(typ="safe", pure=True).compose_all(text)
     try:
-        while True:
-            with warnings.catch_warnings(action="ignore", category=ReusedAnchorWarning):
-                node = next(nodes, None)
-            if node is None:
-                return
-            yield node
+        loader = getattr(yaml, "CBaseLoader", yaml.BaseLoader)
+        return _Reader(source, yaml.parse(raw, loader)).documents()
+    except (yaml.YAMLError, ValueError, OverflowError):
+        # libyaml is the quick parser, but knows only YAML 1.1, which forbids `[--bind, :80]`.
+        return _Reader(source, _events_of_yaml_1_2(raw, source)).documents()
+
+
+def _events_of_yaml_1_2(raw: bytes, source: str) -> Iterator[Any]:
+    from ruamel.yaml import YAML
+    from ruamel.yaml.error import MarkedYAMLError, YAMLError
+    from ruamel.yaml.reader import ReaderError
+
+    try:
+        yield from YAML(typ="safe", pure=True).parse(raw)
     except MarkedYAMLError as error:
         line = (error.problem_mark or error.context_mark).line + 1
+        text = raw.decode(errors="replace")
         raise _invalid(text, source, line, str(error.problem or error.context)) from None
     except ReaderError as error:
+        if error.encoding != "unicode":
+            line = raw.count(b"\n", 0, error.position) + 1
+            raise InputError(f"{source}:{line}: this is not UTF-8 text; save it as UTF-8") from None
+        text = raw.decode(errors="replace")
         line = text.count("\n", 0, error.position) + 1
         raise _invalid(text, source, line, "there is a control character") from None
-    except RecursionError:
-        raise InputError(f"{source}: it nests deeper than {MAX_DEPTH} levels") from None
     # ruamel lets these out for an unknown %YAML version, and for an escape beyond Unicode.
     except (YAMLError, AssertionError, ValueError, OverflowError) as error:
         problem = str(error).partition("\n")[0]
@@ -95,20 +100,58 @@ def _is_typed(place: Location) -> bool:
     )
 
 
-class _Reader:
-    """Turns the nodes of one file into data, and counts what its aliases expand to."""
+class _Node(NamedTuple):
+    kind: str  # A scalar's tag, or else "seq" or "map".
+    value: Any  # A scalar's text, or else a list of nodes. A mapping's keys and values alternate.
+    line: int
+    is_quoted: bool = False
 
-    def __init__(self, source: str) -> None:
+
+class _Reader:
+    """Turns either parser's events for one file into data, and counts what aliases expand to."""
+
+    def __init__(self, source: str, events: Iterator[Any]) -> None:
         self._written = Written(source)
+        self._events = events
+        self._anchors: dict[str, _Node] = {}
         self._values = self._characters = 0
 
-    def read(self, node: Any) -> Written:
-        self._written = Written(self._written.source)
-        self._written.data = self._value(node, ())
-        return self._written
+    def documents(self) -> list[Written]:
+        documents = []
+        for event in self._events:
+            if type(event).__name__ == "DocumentStartEvent":
+                self._written, self._anchors = Written(self._written.source), {}
+                self._written.data = self._value(self._node(next(self._events), 0), ())
+                documents += [self._written] * (self._written.data is not None)
+        return documents
 
-    def _value(self, node: Any, place: Location) -> Any:
-        self._written.lines.setdefault(place, node.start_mark.line + 1)
+    def _node(self, event: Any, depth: int) -> _Node:
+        """The libraries' own composers recurse without a limit."""
+        name, line = type(event).__name__, event.start_mark.line + 1
+        if depth > MAX_DEPTH:
+            raise self._fault(line, f"it nests deeper than {MAX_DEPTH} levels")
+        if name == "AliasEvent":
+            if event.anchor not in self._anchors:
+                raise self._fault(line, f"not valid YAML: undefined alias {quote(event.anchor)}")
+            return self._anchors[event.anchor]
+        if name == "ScalarEvent":
+            kind = "str" if event.style else _KINDS.get(event.value, "plain")
+            kind = str(event.tag).rpartition(":")[2] if event.tag else kind
+            node = _Node(kind, event.value, line, bool(event.style))
+        else:
+            node = _Node("map" if name == "MappingStartEvent" else "seq", [], line)
+        if event.anchor:
+            self._anchors[event.anchor] = node
+        if name != "ScalarEvent":
+            while not type(event := next(self._events)).__name__.endswith("EndEvent"):
+                node.value.append(self._node(event, depth + 1))
+        return node
+
+    def _fault(self, line: int, message: str) -> InputError:
+        return InputError(f"{self._written.source}:{line}: {message}")
+
+    def _value(self, node: _Node, place: Location) -> Any:
+        self._written.lines.setdefault(place, node.line)
         self._values += 1
         if self._values > MAX_VALUES:
             raise self._written.fault(
@@ -116,36 +159,36 @@ class _Reader:
             )
         if len(place) > MAX_DEPTH:
             raise self._written.fault(place, f"it nests deeper than {MAX_DEPTH} levels")
-        if isinstance(node, SequenceNode):
+        if not isinstance(node.value, str):
+            if node.kind == "map":
+                return self._mapping(node, place)
             return [self._value(item, (*place, i)) for i, item in enumerate(node.value)]
-        if isinstance(node, MappingNode):
-            return self._mapping(node, place)
-        text, kind = self._text(node), str(node.tag).rpartition(":")[2]
+        text = self._text(node)
         # Kubernetes tells 80 from "80", and reads 0644 as octal.
-        if kind == "bool" and _is_typed(place):
+        if node.kind == "bool" and _is_typed(place):
             return text.lower() == "true"
-        if kind == "int" and _is_typed(place) and _INTEGER.fullmatch(text):
+        if node.kind in ("plain", "int") and _INTEGER.fullmatch(text) and _is_typed(place):
             return int(text, 8 if text[0] == "0" else 10)
-        return None if kind == "null" else text
+        return None if node.kind == "null" else text
 
-    def _text(self, node: ScalarNode) -> str:
+    def _text(self, node: _Node) -> str:
         self._characters += len(node.value)
         if self._characters > MAX_CHARACTERS:
             most = f"{MAX_CHARACTERS // 2**20} MiB"
             raise self._written.fault((), f"with its aliases the file has over {most} of text")
         return str(node.value)
 
-    def _mapping(self, node: MappingNode, place: Location) -> dict[str, Any]:
+    def _mapping(self, node: _Node, place: Location) -> dict[str, Any]:
         fault = self._written.fault
         merged: dict[str, Any] = {}
         own: dict[str, Any] = {}
-        for key_node, value in node.value:
-            if not isinstance(key_node, ScalarNode):
+        for key_node, value in zip(node.value[::2], node.value[1::2], strict=True):
+            if not isinstance(key_node.value, str):
                 raise fault(place, "a key must be plain text; quote values that hold { or [")
             key = self._text(key_node)
             inner = (*place, key)
-            self._written.lines[inner] = key_node.start_mark.line + 1
-            if "\xa0" in key and not key_node.style:
+            self._written.lines[inner] = key_node.line
+            if "\xa0" in key and not key_node.is_quoted:
                 raise fault(inner, _PLAIN_SPACES)
             if key in own:
                 hint = "; is a --- missing between documents?" if inner == ("kind",) else ""
@@ -156,6 +199,4 @@ class _Reader:
             if not isinstance(base, dict):
                 raise fault((*place, "<<"), "only a mapping can be merged with <<")
             merged |= base
-        # A key with nothing after it takes its default, but an event's service is more than that.
-        keeps = place == ("services",)
-        return {key: value for key, value in (merged | own).items() if keeps or value is not None}
+        return merged | own

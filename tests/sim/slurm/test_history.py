@@ -5,6 +5,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from tests.sim.slurm.exports import RECORD, export, history_of
+from tidecell.sim.slurm.history import read_history
 from tidecell.specs import InputError
 
 TWO = export({}, {"Account": "speech"})
@@ -56,6 +57,7 @@ def test_the_fields_may_be_given_in_place_of_a_header(tmp_path, end):
         ("JobID    JobName\n-----    -------\n", None, "run sacct with -P"),
         ("JobID|JobName|AllocCPUS\n1|a|2\n", None, ":1: it lacks Submit, Start, Elapsed; export"),
         (export({"Cluster": "a"}, {"Cluster": "b"}), None, "clusters 'a, b'; export one"),
+        (export({"Submit": "01/02/2027 09:00"}, {}), None, ":2: Submit: '01/02/2027 09:00' may be"),
         pytest.param(TWO + "x" * 2**21, None, ":4: a line has at most", id="long line"),
     ],
 )
@@ -74,7 +76,7 @@ def test_every_record_that_is_left_out_is_counted_with_its_reason(tmp_path):
         {"Start": "None"},
         {"NodeList": "None assigned"},
         {"Elapsed": "00:00:00"},
-        {"Submit": "01/02/2027 09:00"},
+        {"Submit": "Ystday 09:00"},
     )
     history = history_of(tmp_path, text + "10|cut|vis")
     assert [job.id for job in history.jobs] == ["1"]
@@ -86,7 +88,7 @@ def test_every_record_that_is_left_out_is_counted_with_its_reason(tmp_path):
         "unreadable": 2,
     }
     first = history.skipped["unreadable"]
-    assert (first.line, first.detail[:33]) == (10, "Submit: '01/02/2027 09:00' may be")
+    assert (first.line, first.detail[:29]) == (10, "Submit: 'Ystday 09:00' is not")
 
 
 def test_a_job_waits_from_when_it_became_eligible_and_may_still_be_running(tmp_path):
@@ -106,6 +108,44 @@ def test_bars_that_could_belong_to_either_of_two_fields_are_not_guessed_at(tmp_p
     fields = ["JobID", "JobName", "Account", "Comment", "Submit", "Start", "End", "AllocTRES"]
     history = history_of(tmp_path, export({}, {"JobName": "a|b"}, fields=fields))
     assert (len(history.jobs), skipped(history)) == (1, {"unreadable": 1})
+
+
+@pytest.mark.parametrize("form", ["{}/01/2027", "01/{}/2027", "{}.01.2027"])
+def test_the_order_of_day_and_month_is_decided_over_the_whole_export(tmp_path, form):
+    times = {"Submit": "09:00", "Start": "09:05", "End": "10:05"}
+    days = [{k: f"{form.format(day)} {v}" for k, v in times.items()} for day in ("08", "09", "13")]
+    jobs = history_of(tmp_path, export(*days)).jobs
+    assert [(job.start.month, job.start.day) for job in jobs] == [(1, 8), (1, 9), (1, 13)]
+
+
+def test_missing_gpus_are_taken_from_the_request_or_pointed_out(tmp_path):
+    bare = {"AllocTRES": "cpu=8,mem=32G,node=1"}
+    [note] = history_of(tmp_path, export(bare, bare)).notes
+    assert "no job in it has GPUs" in note
+    asked = history_of(tmp_path, export(bare | {"ReqTRES": "cpu=8,gres/gpu=2"}))
+    assert (asked.jobs[0].held.gpu, asked.notes) == (2, [])
+
+
+def test_each_run_of_a_requeued_job_waits_from_the_end_of_the_one_before(tmp_path):
+    again = {"JobID": "1", "Start": "2027-01-08T10:07:00", "End": "2027-01-08T11:07:00"}
+    history = history_of(tmp_path, export(again, {"JobID": "1", "State": "REQUEUED"}))
+    assert [job.wait for job in history.jobs] == [300, 120]
+    assert [count for text, count in history.caveats.items() if "requeue" in text] == [1]
+
+
+@pytest.mark.parametrize("others", [1, 3000])
+@pytest.mark.parametrize("odd", [b"caf\xe9", b"\xe8\xae", b"\x81", b"\xff\xfe"])
+@pytest.mark.parametrize("account", ["vision", "视觉"])
+def test_an_odd_byte_in_a_name_spoils_nothing_else(tmp_path, others, odd, account):
+    text = export(*[{"Account": account}] * others, {"JobName": "ODD"})
+    (tmp_path / "odd").write_bytes(text.encode().replace(b"ODD", odd))
+    assert facts(read_history(tmp_path / "odd")) == facts(history_of(tmp_path, text))
+
+
+@pytest.mark.parametrize("encoding", ["gbk", "utf-16"])
+def test_an_export_that_went_through_windows_keeps_its_accounts(tmp_path, encoding):
+    (tmp_path / "saved").write_bytes(export({"Account": "视觉"}).encode(encoding))
+    assert [job.account for job in read_history(tmp_path / "saved").jobs] == ["视觉"]
 
 
 FREE_TEXT = st.text("ab |\n\"'", max_size=8)

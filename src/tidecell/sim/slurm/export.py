@@ -3,20 +3,25 @@
 import re
 from collections import Counter
 from collections.abc import Iterator
+from functools import cached_property
 from itertools import islice
 from pathlib import Path
 
 from tidecell.sim.sheets import MAX_CELL, MAX_COLUMNS, Cells, Sheet, column_name
 from tidecell.sim.slurm.layout import FREE_TEXT, Layout
 from tidecell.specs import InputError
+from tidecell.specs.dates import shows_day_first
 
-MAX_LINE = 2**20
+# Names hold whatever bytes their users typed. So cp1252, which takes any byte, would spoil the rest
+# for one odd name, and GBK could take the bar after such a byte for half of a character.
+_ENCODINGS = ("utf_8", "utf_16", "utf_32", "gb2312")
 _ADVISED_FIELDS = (
     "JobID,Account,Partition,Submit,Eligible,Start,End,Elapsed,Timelimit,"
     "ReqTRES,AllocTRES,NodeList,JobName"
 )
 
 _IDS = ("jobid", "jobidraw")
+_TIMES = ("submit", "eligible", "start", "end")
 _USED = {
     *_ADVISED_FIELDS.lower().split(","),
     *("jobidraw", "cluster", "state", "elapsedraw", "timelimitraw", "nnodes", "allocnodes"),
@@ -39,7 +44,7 @@ class Export:
     """
 
     def __init__(self, path: Path, fields: str | None = None) -> None:
-        self._sheet = sheet = Sheet(path, (*_IDS, "job_id", "job_id_raw"))
+        self._sheet = sheet = Sheet(path, (*_IDS, "job_id", "job_id_raw"), _ENCODINGS)
         header = sheet.header or re.split(r"[\s,|]+", (fields or "").strip(" ,|"))
         self.fields = [column_name(name).replace("_", "").partition("%")[0] for name in header]
         self.notes = sheet.notes()
@@ -68,11 +73,14 @@ class Export:
             if cells[:width] != sheet.header:
                 yield line, dict(zip(self.fields, cells, strict=False)) if fits else None
 
+    @cached_property
+    def day_first(self) -> bool | None:
+        """The order of all its dates that show theirs, as 31/01/2027 does."""
+        return shows_day_first(cells.get(name, "") for _, cells in self if cells for name in _TIMES)
+
     def _records(self) -> Iterator[tuple[int, Cells]]:
         start, held, header = 0, Cells(), self._sheet.header
         for number, line in self._sheet.lines():
-            if len(line) > MAX_LINE:
-                raise self._sheet.fault(number, f"a line has at most {MAX_LINE:,} characters")
             cells = [cell.strip() for cell in line.split("|")]
             if header and cells[: len(header)] == header:
                 continue

@@ -4,16 +4,18 @@ import re
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from datetime import UTC, datetime
+from datetime import UTC, datetime, timedelta
 from functools import partial
+from itertools import pairwise
 from pathlib import Path
 from typing import TypeVar
 from unicodedata import normalize
 
+from tidecell.sim import memory
 from tidecell.sim.slurm import values
 from tidecell.sim.slurm.export import Export
 from tidecell.specs import InputError
-from tidecell.specs.dates import parse_moment
+from tidecell.specs.dates import AmbiguousDateError, parse_date
 from tidecell.specs.errors import quote
 from tidecell.specs.hardware import MAX_GPUS_IN_NODE
 from tidecell.specs.hostlists import count_hosts
@@ -23,6 +25,7 @@ from tidecell.specs.quantities import MAX_SECONDS, parse_count
 _T = TypeVar("_T")
 
 _UNREADABLE = "unreadable"
+_LONGEST_NAME = 200  # Only its start goes into a trace.
 
 _ID = re.compile(r"[0-9]{1,12}(?:[_+][0-9]{1,12}|_\[.*)?(?P<step>\.[\w+]+)?", re.ASCII)
 _UNSET = {"", "unknown", "none", "unlimited", "partition_limit", "invalid", "(null)"}
@@ -68,7 +71,8 @@ class _SkipError(Exception):
         self.reason, self.detail = reason, detail
 
 
-def read_history(path: Path, fields: str | None = None) -> History:
+def read_history(path: Path, fields: str | None = None, each: int = memory.SLURM_JOB) -> History:
+    """`each` is the memory that a job will take, with what the caller makes of it."""
     export = Export(path, fields)
     history, seen = History(notes=export.notes), set[tuple[str, datetime]]()
     clusters: set[str] = set()
@@ -76,13 +80,18 @@ def read_history(path: Path, fields: str | None = None) -> History:
         try:
             if cells is None:
                 raise _SkipError(_UNREADABLE, f"it does not split into {len(export.fields)} fields")
-            job, caveats = _job(_Fields(cells))
+            job, caveats = _job(_Fields(cells), export)
             if (job.id, job.start) in seen:
                 raise _SkipError("repeats of an earlier record")
         except _SkipError as skip:
             first = Skipped(0, line, skip.detail)
             history.skipped.setdefault(skip.reason, first).count += 1
             continue
+        except AmbiguousDateError as error:
+            fix = "export it again with SLURM_TIME_FORMAT unset"
+            raise InputError(f"{path}:{line}: {error}, or {fix}") from None
+        if len(seen) >= memory.room() // each:
+            raise InputError(f"{path}:{line}: {memory.too_many('jobs', each)}")
         seen.add((job.id, job.start))
         clusters.add(cells.get("cluster", ""))
         history.jobs.append(job)
@@ -92,8 +101,23 @@ def read_history(path: Path, fields: str | None = None) -> History:
         raise InputError(f"{path}: it has jobs of the clusters {names}; export one, with sacct -M")
     if not {"alloctres", "reqtres", "allocgres", "reqgres"}.intersection(export.fields):
         history.notes.append(f"{path}: it has no AllocTRES, so no job has GPUs")
+    elif history.jobs and not any(job.held.gpu for job in history.jobs):
+        history.notes.append(
+            f"{path}: no job in it has GPUs, so all are taken for CPU jobs. Slurm records GPUs "
+            "only if AccountingStorageTRES in slurm.conf lists gres/gpu"
+        )
+    _order_runs(history)
     history.jobs.sort(key=lambda job: (job.ready, len(job.id), job.id, job.start))
     return history
+
+
+def _order_runs(history: History) -> None:
+    """A requeued job has a record for each run, and none is ready until the one before ends."""
+    for before, job in pairwise(sorted(history.jobs, key=lambda job: (job.id, job.start))):
+        if before.id == job.id:
+            ended = before.start + timedelta(seconds=before.duration)
+            job.ready = min(job.start, max(job.ready, ended))
+            history.caveats["ran again after a requeue; each run is a job of its own"] += 1
 
 
 @dataclass(slots=True)
@@ -109,20 +133,24 @@ class _Fields:
             if (text := self.text(name)).lower() not in _UNSET:
                 try:
                     return parse(text)
+                except AmbiguousDateError as error:
+                    # To skip it would leave only the days that happen to be unambiguous.
+                    raise AmbiguousDateError(f"{name}: {error}") from None
                 except ValueError as error:
                     raise _SkipError(_UNREADABLE, f"{name}: {error}") from None
         return None
 
 
-def _job(fields: _Fields) -> tuple[SlurmJob, list[str]]:
+def _job(fields: _Fields, export: Export) -> tuple[SlurmJob, list[str]]:
     """With what is true of it that the trace does not show."""
     id_ = fields.text("JobID") or fields.text("JobIDRaw")
     if not (match := _ID.fullmatch(id_)):
         raise _SkipError(_UNREADABLE, f"JobID: {quote(id_)} is not an id such as 123 or 123_4")
     if match["step"]:
         raise _SkipError("steps, which are parts of their jobs")
+    moment = partial(_moment, export)
     submit, eligible, start, end = (
-        fields.read(_moment, name) for name in ("Submit", "Eligible", "Start", "End")
+        fields.read(moment, name) for name in ("Submit", "Eligible", "Start", "End")
     )
     pending = "[" in id_ or fields.text("State").upper() == "PENDING"
     if start is None or pending or fields.text("NodeList").lower() == _NO_NODES:
@@ -135,7 +163,7 @@ def _job(fields: _Fields) -> tuple[SlurmJob, list[str]]:
     limit = fields.read(values.parse_duration, "Timelimit") or 60.0 * (minutes or 0)
     job = SlurmJob(
         id=id_,
-        name=fields.text("JobName"),
+        name=fields.text("JobName")[:_LONGEST_NAME],
         account=normalize("NFKC", fields.text("Account")).lower(),  # Slurm ignores its case.
         partition=fields.text("Partition"),
         ready=min(start, eligible or submit),
@@ -193,16 +221,22 @@ def _resources(fields: _Fields) -> tuple[values.Tres, list[str]]:
     if not held.gpu:
         gres = fields.read(values.parse_gres, "AllocGRES")
         held.gpu, held.gpu_models = gres if gres and gres[0] else (each * held.nodes, asked_models)
+    if not held.gpu and asked:  # Some sites' AllocTRES leaves them out.
+        held.gpu, held.gpu_models = asked.gpu, asked.gpu_models
     if held.nodes > MAX_REPLICAS or held.gpu > min(MAX_REPLICAS, MAX_GPUS_IN_NODE * held.nodes):
         raise _SkipError("jobs with more nodes or GPUs than a job can have")
     return held, asked_models or (asked or held).gpu_models
 
 
-def _moment(text: str) -> datetime:
+def _moment(export: Export, text: str) -> datetime:
     """Seconds since 1970 are what SLURM_TIME_FORMAT=%s gives."""
     if re.fullmatch("[0-9]{9,10}", text):
         return datetime.fromtimestamp(int(text), UTC)
-    return parse_moment(text).astimezone(UTC)
+    try:
+        moment = parse_date(text)
+    except AmbiguousDateError:
+        moment = parse_date(text, export.day_first)
+    return moment.astimezone(UTC) if moment.tzinfo else moment.replace(tzinfo=UTC)
 
 
 def _elapsed(text: str) -> float:
