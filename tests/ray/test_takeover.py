@@ -9,7 +9,7 @@ from tests.standbys import assert_deposed, leads, stand_by
 
 @pytest.fixture
 def servers(tmp_path, postgresql):
-    """They share a database, and the two folders that docs/recovery.md names."""
+    """They share a database, and the folder of logs that docs/recovery.md names."""
     need_offline()
     cluster, url, servers = RayCluster(), postgresql.new_database(), []
     try:
@@ -17,9 +17,8 @@ def servers(tmp_path, postgresql):
             (tmp_path / name / "state").mkdir(parents=True)
             servers.append(server := OnRay(tmp_path / name, cluster))
             server.env["TIDECELL_DATABASE"], server.flags = url, []
-            for shared in ("jobs", "archives"):
-                (tmp_path / shared).mkdir(exist_ok=True)
-                (server.state / shared).symlink_to(tmp_path / shared)
+            (tmp_path / "jobs").mkdir(exist_ok=True)
+            (server.state / "jobs").symlink_to(tmp_path / "jobs")
         cluster.start(1)
         yield servers
     finally:
@@ -37,6 +36,8 @@ def test_a_standby_takes_over_from_a_frozen_leader_which_then_harms_nothing(serv
     (leader.work / "data").write_text("uploaded\n")
     leader.submit("waits", f"cat data; echo $$ > {pid}; exec sleep 600", gpu=4)
     leader.writes("old", "before")
+    [node] = leader.cluster.node_folders()
+    eventually(lambda: len(list(node.glob("spares/" + "?" * 64))) == 2)
 
     leader.server.send_signal(signal.SIGSTOP)
     go.touch()

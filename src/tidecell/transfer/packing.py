@@ -5,6 +5,7 @@ import os
 import socket
 import stat
 import tarfile
+import time
 from collections.abc import Generator, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path, PurePosixPath
@@ -54,6 +55,12 @@ def entries(root: Path, names: Mapping[str, str]) -> Generator[bytes, None, None
                 gathered.clear()
     if gathered:
         yield bytes(gathered)
+
+
+def folder_entry(name: str) -> bytes:
+    entry = tarfile.TarInfo(name)
+    entry.type, entry.mode, entry.mtime = tarfile.DIRTYPE, 0o755, int(time.time())
+    return entry.tobuf(tarfile.PAX_FORMAT)
 
 
 def identity_of(status: os.stat_result) -> str:

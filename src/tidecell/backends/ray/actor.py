@@ -12,11 +12,14 @@ from platformdirs import user_state_path
 
 from tidecell.backends.archives import Archives
 from tidecell.backends.ray import raylet
+from tidecell.backends.ray.folders import Folders
+from tidecell.backends.ray.outlets import Outlets
 from tidecell.backends.ray.protocol import (
     OPEN_TO_ANY_STORE,
     Description,
     Errand,
     News,
+    Sources,
     failed_launch,
 )
 from tidecell.backends.ray.sites import Sites
@@ -35,15 +38,17 @@ _KEEP_ARCHIVES = 600.0  # Since a replica last needed one.
 _PATIENCE = 60.0  # Without a word from the server, after which no replica is held back.
 
 
-class NodeActor:
-    """Each call may be repeated. Ray runs them all in one event loop."""
+class NodeActor(Outlets):
+    """Each call of its own may be repeated. Ray runs them all in one event loop."""
 
     def __init__(self, node: str, identity: str, host: str, gpus: int) -> None:
         self._node, self._identity, self._host, self._gpu_count = node, identity, host, gpus
         self._folder = user_state_path("tidecell-node") / identity / node
         self._folder.mkdir(parents=True, exist_ok=True)
         self._folder.chmod(0o700)
+        super().__init__(Folders(self._folder, node))
         self._archives = Archives(self._folder / "archives", _KEEP_ARCHIVES)
+        self._spares = Archives(self._folder / "spares", keep_unused=0.0)
         self._ports = Ports(host=host)
         self._began, self._changes = time.time(), 0
         self._states: dict[str, Started | Exited | None] = {}
@@ -54,7 +59,7 @@ class NodeActor:
         self._term = 0
 
     async def obey(self, term: int, method: str, *arguments: Any) -> Any:
-        """Every call comes this way. Once a server has been heard, none before it is."""
+        """A server's calls come this way. Once a server has been heard, none before it is."""
         if method not in OPEN_TO_ANY_STORE:
             if 0 < term < self._term:
                 raise PermissionError("another server has taken over")
@@ -77,6 +82,17 @@ class NodeActor:
 
     async def keep_archive(self, digest: str, data: bytes) -> None:
         await asyncio.to_thread(self._archives.put, digest, data)
+
+    async def keep_spare(self, digest: str, data: bytes) -> None:
+        await asyncio.to_thread(self._spares.put, digest, data)
+
+    async def read_spare(self, digest: str) -> bytes:
+        """It is empty if this node has none."""
+        has_it = self._spares.has(digest)
+        return await asyncio.to_thread(self._spares.read, digest) if has_it else b""
+
+    async def drop_spares(self, needed: set[str]) -> None:
+        self._spares.sweep(needed)
 
     async def launch(self, errand: Errand) -> None:
         station, attempt = self._station, errand.launch.attempt
@@ -137,8 +153,15 @@ class NodeActor:
         signals = await self._station.measure()
         return signals, [*self._station.checks(), self._priority]
 
+    async def catch_up(self, workload: int, sources: Sources) -> None:
+        if self._opened:
+            await self._sites.catch_up(workload, sources)
+
     async def discard(self, workload: int) -> None:
         await asyncio.to_thread(shutil.rmtree, home_in(self._folder, workload), True)
+
+    async def forget(self, before: float, unfinished: set[int]) -> None:
+        await asyncio.to_thread(self._folders.forget, before, unfinished)
 
     async def restart(self) -> None:
         """For Ray to start it anew. An orderly exit would have Ray kill its children."""
@@ -155,7 +178,8 @@ class NodeActor:
             station.cancel_fetch(dataset)
         while station.attempts.confinements():
             await asyncio.sleep(_LOOK_EVERY)
-        shutil.rmtree(self._folder / "archives", ignore_errors=True)
+        for name in ("archives", "spares"):
+            shutil.rmtree(self._folder / name, ignore_errors=True)
         return True
 
     @property
@@ -165,7 +189,9 @@ class NodeActor:
             self._changed = asyncio.Event()
             self._priority = raylet.regain_priority()
             self._gpus = raylet.gpus_of(self._gpu_count)
-            self._sites = Sites(self._folder, self._identity, self._host, self._archives)
+            self._sites = Sites(
+                self._folder, self._identity, self._host, self._archives, self._folders
+            )
             self._opened = Station(
                 self._node, self._folder, self._gpus[0], self._tell, raylet.pid()
             )

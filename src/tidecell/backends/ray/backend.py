@@ -6,6 +6,7 @@ import shutil
 import socket
 from collections.abc import AsyncGenerator, Callable
 from contextlib import suppress
+from dataclasses import replace
 from math import inf
 from pathlib import Path
 
@@ -19,6 +20,7 @@ from tidecell.backends.chores import Chores
 from tidecell.backends.mandate import Mandate
 from tidecell.backends.protocol import AnyKind, Books, Tell
 from tidecell.backends.ray.admission import check
+from tidecell.backends.ray.downloads import Download
 from tidecell.backends.ray.grants import Grants
 from tidecell.backends.ray.links import FOREIGN, GoneError, Link
 from tidecell.backends.ray.membership import Membership
@@ -56,6 +58,11 @@ def connect_to(address: str) -> None:
         raise InputError(f"cannot join the Ray cluster at {address}: {why}") from None
 
 
+def _has_copies(work: Runnable) -> bool:
+    """Whether each replica runs in a copy of its folder."""
+    return bool(work.archive) or "working_dir" in work.runtime_env
+
+
 class RayBackend:
     """Build it inside the event loop once Ray is connected, and `open` it before any batch."""
 
@@ -86,6 +93,7 @@ class RayBackend:
         self._knows_records = asyncio.Event()
         self._fetches: dict[tuple[str, str], tuple[Fetch, bool]] = {}  # With whether it was sent.
         self._archives_used: dict[int, str | None] = {}
+        self._services_archives: set[str | None] = set()
         self._swept_at = -inf
 
     async def open(self, snapshot: Snapshot, wake: Callable[[], None]) -> list[Link]:
@@ -96,6 +104,8 @@ class RayBackend:
         self._knows_records.set()
         self._chores.start(self._membership.run())
         self._chores.start(self._grants.watch_drivers())
+        if self._membership.mandate.term:  # There may be a standby.
+            self._chores.start(self._replicas.spares.run(self._archives_needed))
         with suppress(TimeoutError):
             async with asyncio.timeout(_TIME_TO_GREET):
                 while any(link.is_starting for link in self._links.values()):
@@ -120,12 +130,13 @@ class RayBackend:
 
     def stored(self, books: Books, records: list[WorkloadRecord]) -> None:
         self._take(records)
-        if books.steady > self._swept_at + _SWEEP_EVERY:
-            self._swept_at = books.steady
+        is_due = books.steady > self._swept_at + _SWEEP_EVERY
+        if is_due or self._membership.mandate.term:
             revisions = (each for record in books.services() for each in record.revisions)
-            self.archives.sweep(
-                {*self._archives_used.values(), *(r.service.archive for r in revisions)}
-            )
+            self._services_archives = {each.service.archive for each in revisions}
+        if is_due:
+            self._swept_at = books.steady
+            self.archives.sweep(self._archives_needed())
 
     def admit(self, document: AnyKind, configuration: Configuration) -> AnyKind:
         refuse_foreign(document, "ray")
@@ -186,19 +197,28 @@ class RayBackend:
     def read_files(
         self, record: WorkloadRecord, selection: Selection
     ) -> AsyncGenerator[bytes, None]:
-        raise InputError("on Ray, a job's files cannot be fetched through Tidecell")
+        job, sources = record.job, self._replicas.whereabouts.sources(record.id)
+        download = Download(self._links, record.id, sources)
+        if not selection.checkpoint and job.workdir and not _has_copies(job):
+            return download.from_folder(job.workdir, selection.path, is_shared=False)
+        if selection.checkpoint or not _has_copies(job):  # With no workdir, it ran there.
+            if self._checkpoints:
+                root = self.checkpoint_dir(record.id, None)
+                return download.from_folder(root, selection.path, is_shared=True)
+            selection = replace(selection, checkpoint=True)
+        return download.from_copies(selection)
 
     def discard(self, workload: int) -> None:
-        def on_the_nodes() -> None:
-            for node, link in self._links.items():
-                if link.description:
-                    self._chores.start(self._ask(node, "discard", workload))
-
         shutil.rmtree(self._replicas.home(workload), ignore_errors=True)
         if self._checkpoints:
             shutil.rmtree(self._checkpoints / str(workload), ignore_errors=True)
-        else:
-            self._loop.call_soon_threadsafe(on_the_nodes)
+        self._loop.call_soon_threadsafe(self._ask_all, "discard", workload)
+
+    def forget(self, before: float) -> None:
+        self._ask_all("forget", before, set(self._archives_used))
+
+    def _archives_needed(self) -> set[str]:
+        return set(filter(None, (*self._archives_used.values(), *self._services_archives)))
 
     def _take(self, records: list[WorkloadRecord]) -> None:
         for record in records:
@@ -206,6 +226,8 @@ class RayBackend:
             self._archives_used[record.id] = record.job.archive
             if record.state in FINISHED:
                 del self._archives_used[record.id]
+            else:
+                self._replicas.spares.notice(record.job.archive)
 
     async def _attend(self, link: Link) -> None:
         await self._knows_records.wait()
@@ -255,6 +277,11 @@ class RayBackend:
         for gpu in signals.gpus:
             gpu.outside_memory = 0 if gpu.gpu in granted else gpu.outside_memory
         return signals
+
+    def _ask_all(self, method: str, *arguments: object) -> None:
+        for node, link in self._links.items():
+            if link.description:
+                self._chores.start(self._ask(node, method, *arguments))
 
     async def _ask(self, node: str, method: str, *arguments: object) -> None:
         if link := self._links.get(node):

@@ -12,10 +12,15 @@ from tidecell.backends.mandate import Mandate
 from tidecell.backends.ray.actor import NodeActor
 from tidecell.backends.ray.holds import GPU, Holds
 from tidecell.backends.ray.nodes import RayNode
-from tidecell.backends.ray.protocol import NAMESPACE, NODE_ID, OPEN_TO_ANY_STORE, Description
+from tidecell.backends.ray.protocol import (
+    ACTOR_PREFIX,
+    NAMESPACE,
+    NODE_ID,
+    OPEN_TO_ANY_STORE,
+    Description,
+)
 from tidecell.messages.signals import Check
 
-ACTOR_PREFIX = "node "  # Before its node's id.
 FOREIGN = "a Tidecell with another state folder holds it"
 
 _TRY_AGAIN, _TIME_TO_RETIRE = 0.25, 30.0

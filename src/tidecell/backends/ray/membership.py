@@ -17,9 +17,9 @@ from tidecell.backends.mandate import Mandate
 from tidecell.backends.protocol import Books
 from tidecell.backends.ray import groups
 from tidecell.backends.ray.holds import CPU, GPU, Hold, Holds
-from tidecell.backends.ray.links import ACTOR_PREFIX, Link, kill_actor
+from tidecell.backends.ray.links import Link, kill_actor
 from tidecell.backends.ray.nodes import RayNode, gpus_of, living_nodes, machine_of, room_of
-from tidecell.backends.ray.protocol import NODE_ID, Description
+from tidecell.backends.ray.protocol import ACTOR_PREFIX, NODE_ID, Description
 from tidecell.messages.inputs import NodeReport
 from tidecell.specs import Configuration, InputError
 

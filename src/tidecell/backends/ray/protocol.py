@@ -7,6 +7,7 @@ from tidecell.messages.inputs import CANNOT_START, Cause, Exited, Fetched, Start
 from tidecell.specs import FromFile, FromSecret
 
 NAMESPACE = "tidecell"
+ACTOR_PREFIX = "node "  # Before its node's id.
 NODE_ID = "ray.io/node-id"
 OPEN_TO_ANY_STORE = ("describe", "retire")  # Of an actor's methods.
 
@@ -25,12 +26,21 @@ class Description:
 
 
 @dataclass(slots=True)
+class Sources:
+    """Where to look for what a job has written."""
+
+    nodes: dict[str, str]  # Ray's id for each name.
+    expected: tuple[str, ...]  # Where it last ran. The user is told if one of those is gone.
+
+
+@dataclass(slots=True)
 class Errand:
     launch: Launch
     variables: dict[str, str | FromFile | FromSecret]
     addresses: dict[str, list[str]]
     port: int
     checkpoints: str | None  # A folder that every node sees.
+    sources: Sources | None  # None if the job has yet to write anything.
 
 
 @dataclass(slots=True)

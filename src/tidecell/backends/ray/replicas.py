@@ -19,6 +19,9 @@ from tidecell.backends.ranks import Meeting
 from tidecell.backends.ray.copies import Copy
 from tidecell.backends.ray.links import GoneError, Link
 from tidecell.backends.ray.protocol import Errand, News, failed_launch
+from tidecell.backends.ray.resizes import Resizes
+from tidecell.backends.ray.spares import Spares
+from tidecell.backends.ray.whereabouts import Whereabouts
 from tidecell.messages.actions import Launch, Stop
 from tidecell.messages.inputs import Cause, Exited, Started
 from tidecell.messages.records import WorkloadRecord
@@ -36,6 +39,7 @@ class _Attempt:
     node: str
     copy: Copy
     is_sent: bool  # Its node must know it.
+    run: tuple[int, int] | None  # A job's id, and how many times it has started before.
     sending: asyncio.Task[None] | None = None
     told: Started | Exited | None = None
     is_wanted: bool = True
@@ -60,6 +64,9 @@ class Replicas:
         self._checkpoints = checkpoints
         self._chores = chores
         self._tell = tell
+        self.whereabouts = Whereabouts(folder, links)
+        self.spares = Spares(archives, links)
+        self._resizes = Resizes(self.whereabouts, links, chores)
         self._on: dict[str, set[str]] = {}
         self._places: dict[int, list[_Place]] = {}  # Of each job's gang.
         self._numbering = WeakValueDictionary[int, asyncio.Lock]()
@@ -70,15 +77,19 @@ class Replicas:
         return home_in(self._folder, workload)
 
     def stored(self, record: WorkloadRecord) -> None:
+        run = None if record.member else (record.id, record.starts - 1)
         for each in record.replicas:
             if each.attempt and each.attempt not in self.attempts:
                 copy = Copy(self.home(record.whole) / "log", each.attempt)
-                self.attempts[each.attempt] = _Attempt(each.node, copy, each.phase is Phase.RUNNING)
+                self.attempts[each.attempt] = _Attempt(
+                    each.node, copy, each.phase is Phase.RUNNING, run
+                )
                 self._on.setdefault(each.node, set()).add(each.attempt)
         self._places.pop(record.id, None)
         gang = [(r.role, r.index, r.node) for r in record.replicas if not r.outcome]
         if gang and not record.member:
             self._places[record.id] = gang
+        self._resizes.stored(record)
 
     def launch(self, launch: Launch, environment: dict[str, str] | None) -> None:
         attempt = self.attempts[launch.attempt]
@@ -130,6 +141,8 @@ class Replicas:
     def _note(self, attempt: _Attempt, state: Started | Exited) -> None:
         if state != attempt.told and not isinstance(attempt.told, Exited):
             attempt.told = state
+            if attempt.run and (isinstance(state, Started) or state.code is not None):
+                self.whereabouts.note(*attempt.run, attempt.node)
             self._tell(state)
 
     async def _launch(
@@ -161,6 +174,7 @@ class Replicas:
         lock = self._delivering.setdefault((link, digest), asyncio.Lock())
         async with lock:
             if not await link.call("has_archive", digest):
+                await self.spares.recover(digest)
                 if not (parcel := self._parcels.get(digest)):
                     putting = asyncio.to_thread(lambda: ray.put(self._archives.read(digest)))
                     parcel = self._parcels[digest] = asyncio.create_task(putting)
@@ -185,7 +199,12 @@ class Replicas:
         submitters = (environment or {}) | {"RAY_ADDRESS": "local"}
         variables = variables_of(launch, submitters, addresses, meeting)
         variables |= ray_token(self.home(launch.workload)) if launch.job.ray else {}
-        return Errand(launch, variables, addresses, ports[own], self._checkpoints)
+        sources = None
+        if self._resizes.is_growing(launch):
+            sources = self.whereabouts.sources(launch.workload)
+        elif launch.restarts and not launch.revision:
+            sources = self.whereabouts.sources(launch.workload, before=launch.restarts)
+        return Errand(launch, variables, addresses, ports[own], self._checkpoints, sources)
 
     async def _ports_of(self, launch: Launch, gang: list[_Place]) -> dict[_Place, int]:
         """A file keeps them, so that all of a gang agree even if the server restarts."""

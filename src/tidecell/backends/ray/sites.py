@@ -3,30 +3,46 @@
 import asyncio
 import os
 import shutil
-from collections.abc import Collection
+import threading
+from collections.abc import Callable, Collection
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from functools import partial
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
 
 import ray
 
 from tidecell.backends.archives import Archives
-from tidecell.backends.ray.protocol import NODE_ID, Errand
+from tidecell.backends.ray.carrying import Carrier
+from tidecell.backends.ray.folders import Folders
+from tidecell.backends.ray.protocol import NODE_ID, Errand, Sources
+from tidecell.backends.ray.versions import CHECKPOINT, folder_name
 from tidecell.messages.actions import Launch
 from tidecell.node import logs
 from tidecell.node.station import Site
 from tidecell.node.workdirs import unpack
 
+_MOST_FILLING = 32
 _PATHS = ("PATH", "PYTHONPATH", "LD_LIBRARY_PATH")
 _FROM_AN_ENVIRONMENT = (*_PATHS, "VIRTUAL_ENV", "CONDA_PREFIX", "CONDA_DEFAULT_ENV")
 
 
 class Sites:
-    def __init__(self, folder: Path, identity: str, host: str, archives: Archives) -> None:
+    """`work/ATTEMPT` is the folder of a service's replica, or a link to that of a job's."""
+
+    def __init__(
+        self, folder: Path, identity: str, host: str, archives: Archives, folders: Folders
+    ) -> None:
         self._folder = folder
         self._identity = identity
         self._host = host
         self._archives = archives
-        self._unpacking: dict[str, asyncio.Task[None]] = {}
+        self._folders = folders
+        self._filling: dict[str, asyncio.Future[None]] = {}
+        # These wait for other nodes, whose answers need the threads of the usual pool.
+        self._threads = ThreadPoolExecutor(_MOST_FILLING)
         self._keepers: dict[str, Any] = {}
         for name in ("logs", "work"):
             (folder / name).mkdir(exist_ok=True)
@@ -42,11 +58,7 @@ class Sites:
         job, workdir = launch.job, launch.job.workdir
         # The submitter's own programs may not be on this node.
         variables["PATH"] = _joined(variables.get("PATH"), os.environ.get("PATH"))
-        if job.archive:
-            workdir = str(self._folder / "work" / launch.attempt)
-            unpacking = asyncio.to_thread(self._unpack, job.archive, Path(workdir))
-            task = self._unpacking[launch.attempt] = asyncio.create_task(unpacking)
-            await asyncio.shield(task)
+        upload = partial(self._unpack, job.archive) if job.archive else None
         if job.runtime_env:
             found, folder = await self._runtime_env(launch)
             variables |= {
@@ -56,44 +68,108 @@ class Sites:
                 name: value for name, value in variables.items() if value or name not in _PATHS
             }
             variables |= found
-            workdir = folder if "working_dir" in job.runtime_env else workdir
-        shared = errand.checkpoints
-        root = Path(shared, self._identity) if shared else self._folder / "jobs"
-        home = root / str(launch.workload)
-        if not launch.revision:
-            self._mark(launch, home, is_shared=bool(shared))
+            if "working_dir" in job.runtime_env:  # Ray removes its own copy once it is unused.
+                upload = partial(_copy_folder, folder)
+        home = self._folders.home(launch.workload)
+        if upload:
+            workdir = str(place := self._folder / "work" / launch.attempt)
+            if not launch.revision:
+                place.symlink_to(workdir := str(home / folder_name(launch.role, launch.replica)))
+        abandoned = threading.Event()
+        filling = asyncio.get_running_loop().run_in_executor(
+            self._threads, self._fill, errand, upload, abandoned
+        )
+        self._filling[launch.attempt] = filling
+        try:
+            await asyncio.shield(filling)
+        finally:
+            abandoned.set()
+        if errand.checkpoints:
+            home = Path(errand.checkpoints, self._identity, str(launch.workload))
+            if not launch.revision:
+                self._mark(launch, home)
         log = self.log_of(launch.attempt)
         return Site(
-            variables, errand.addresses, self._host, errand.port, workdir, home / "checkpoint", log
+            variables, errand.addresses, self._host, errand.port, workdir, home / CHECKPOINT, log
         )
+
+    async def catch_up(self, workload: int, sources: Sources) -> None:
+        """Give the running replicas of a job what its other replicas have written."""
+
+        def bring_all() -> None:
+            carrier = Carrier(self._folders, workload, sources, threading.Event(), lambda _: None)
+            for each in self._folders.of(workload):
+                if each.path.name == CHECKPOINT or self._is_in_use(each.path):
+                    with suppress(OSError):
+                        carrier.bring(each, is_running=True)
+
+        await asyncio.get_running_loop().run_in_executor(self._threads, bring_all)
 
     async def release(self, attempt: str) -> None:
         self._keepers.pop(attempt, None)
         # A thread cannot be cancelled, and would leave its folder behind.
-        if task := self._unpacking.pop(attempt, None):
-            await asyncio.gather(task, return_exceptions=True)
+        if filling := self._filling.pop(attempt, None):
+            await asyncio.gather(filling, return_exceptions=True)
         self.log_of(attempt).unlink(missing_ok=True)
-        if (workdir := self._folder / "work" / attempt).exists():
-            await asyncio.to_thread(shutil.rmtree, workdir, True)
+        await asyncio.to_thread(self._vacate, self._folder / "work" / attempt)
 
     def sweep(self, kept: Collection[str]) -> None:
         for path in (self._folder / "work").iterdir():
             if path.name not in kept:
-                shutil.rmtree(path, ignore_errors=True)
+                self._vacate(path)
         for path in (self._folder / "logs").iterdir():
             if path.name not in kept:
                 path.unlink()
+        for path in self._folder.glob("jobs/*/*.staged"):
+            shutil.rmtree(path, ignore_errors=True)
+
+    def _fill(
+        self, errand: Errand, upload: Callable[[Path], None] | None, abandoned: threading.Event
+    ) -> None:
+        """With the uploaded files, and then with what the job has written so far. It blocks."""
+        launch = errand.launch
+        if launch.revision:
+            if upload:
+                upload(self._folder / "work" / launch.attempt)
+            return
+        home, own = self._folders.home(launch.workload), []
+        home.mkdir(parents=True, exist_ok=True)
+        if not errand.checkpoints:
+            own.append(self._folders.at(home / CHECKPOINT))
+            own[-1].begin(launch.restarts, None)
+        if upload:
+            own.append(self._folders.at(home / folder_name(launch.role, launch.replica)))
+            with TemporaryDirectory(".staged", dir=home) as staged:
+                upload(Path(staged, "upload"))
+                own[-1].begin(launch.restarts, Path(staged, "upload"))
+        if sources := errand.sources:
+            note = partial(self.note, launch)
+            carrier = Carrier(self._folders, launch.workload, sources, abandoned, note)
+            for each in own:
+                carrier.bring(each)
+
+    def _vacate(self, place: Path) -> None:
+        if place.is_symlink():
+            folder = self._folders.at(place.readlink())
+            place.unlink()
+            # The replica's next start may have taken the folder already.
+            folder.prune(partial(self._is_in_use, folder.path))
+        else:
+            shutil.rmtree(place, ignore_errors=True)
+
+    def _is_in_use(self, folder: Path) -> bool:
+        return any(each.resolve() == folder.resolve() for each in self._folder.glob("work/*"))
 
     def _unpack(self, digest: str, target: Path) -> None:
         unpack(self._archives.read(digest), target)
 
-    def _mark(self, launch: Launch, home: Path, is_shared: bool) -> None:
+    def _mark(self, launch: Launch, home: Path) -> None:
         """Each start leaves a mark, by which the next can tell whether it sees the same folder."""
         home.mkdir(parents=True, exist_ok=True)
         (home / f"start-{launch.restarts}").touch()
         if launch.restarts and not (home / f"start-{launch.restarts - 1}").exists():
-            advice = f"{home} is not shared" if is_shared else "give `tidecell up` --checkpoints"
-            self.note(launch, f"{launch.node} cannot see the job's last checkpoints: {advice}")
+            cause = f"{home} is not shared"
+            self.note(launch, f"{launch.node} cannot see the job's last checkpoints: {cause}")
 
     async def _runtime_env(self, launch: Launch) -> tuple[dict[str, str], str]:
         """Ray builds it for an actor, and keeps it for as long as that lives."""
@@ -105,6 +181,10 @@ class Sites:
         changed = {name for name in _FROM_AN_ENVIRONMENT if variables.get(name) != os.getenv(name)}
         names = changed | set(wanted.get("env_vars", ()))
         return {name: variables[name] for name in names if name in variables}, folder
+
+
+def _copy_folder(source: str, target: Path) -> None:
+    shutil.copytree(source, target, symlinks=True)
 
 
 def _keeper() -> Any:
