@@ -12,7 +12,7 @@ from tests.live import PATIENCE, is_gone, pid_in, until_exists
 from tests.store.test_store import submitting
 from tidecell.specs import InputError, Job
 from tidecell.store import Store, postgresql_at, sqlite_at
-from tidecell.store.folders import checked_engine_for
+from tidecell.store.folders import begin_in, checked_engine_for
 
 PAGE = 4096
 
@@ -71,7 +71,7 @@ def test_a_database_that_is_not_whole_is_refused_with_nothing_changed(tmp_path, 
         if id_ == 2:
             shutil.copy(folder / "tidecell.db", tmp_path / "copy")
         with closing(Store(checked_engine_for(folder, None))) as store:
-            store.note_progress_in(folder)
+            begin_in(folder, store)
             store.commit(submitting(Job(name=name), id_))
         (folder / f"jobs/{id_}").mkdir()
     harm(folder / "tidecell.db")
@@ -79,6 +79,14 @@ def test_a_database_that_is_not_whole_is_refused_with_nothing_changed(tmp_path, 
     with pytest.raises(InputError, match=f"{fault}.*`tidecell restore"):
         checked_engine_for(folder, None)
     assert contents(folder) == before
+
+
+def test_a_new_folder_gives_no_job_a_checkpoint_that_the_old_one_left_beside_it(tmp_path):
+    for name in ("state", "state.open/checkpoint-7-ann"):
+        (tmp_path / name).mkdir(parents=True)
+    with closing(Store(checked_engine_for(tmp_path / "state", None))) as store:
+        begin_in(tmp_path / "state", store)
+        assert store.last_id() == 7
 
 
 def test_work_outlasts_a_lost_database_and_the_remedy_adopts_it(live, database, postgresql):

@@ -35,7 +35,7 @@ from tidecell.specs.files import Documents
 from tidecell.specs.places import SYSTEM_STATE, beside_state
 from tidecell.specs.quantities import plural
 from tidecell.store import UNFINISHED, DeposedError, JobFilter, Startup, Store, StoreError
-from tidecell.store.folders import checked_engine_for, pair
+from tidecell.store.folders import begin_in, checked_engine_for, pair
 
 _log = logging.getLogger(__name__)
 
@@ -279,7 +279,7 @@ async def _lead(
     mandate = Mandate()
     platform = platform_for(options.choice, options.folder, store, mandate)
     if not store.lease:
-        store.note_progress_in(options.folder)
+        begin_in(options.folder, store)
         return await Server(options, store, platform).run(ready)
     leadership = Leadership(store.lease, options.folder, mandate)
     may_wait = options.choice.backend != "local"
@@ -294,7 +294,7 @@ async def _lead(
     leadership.keep(deposed=running.cancel)
     try:
         store.migrate()  # A newer server may have led meanwhile.
-        store.note_progress_in(options.folder)
+        begin_in(options.folder, store)
         server = Server(options, store, platform)
         return await server.run(ready)
     except asyncio.CancelledError:

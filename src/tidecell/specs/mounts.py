@@ -28,7 +28,8 @@ def network_mount_of(path: Path) -> NetworkMount | None:
         table = MOUNTS.read_bytes()
     except FileNotFoundError:  # Clients also run on other systems than Linux.
         return None
-    path, above = path.resolve(), []
+    path = path.resolve()
+    above: list[tuple[int, int, str, str]] = []
     for line in table.splitlines():
         _, place, kind, options, *_ = line.split(b" ")
         place = re.sub(rb"\\([0-7]{3})", lambda found: bytes([int(found[1], 8)]), place)

@@ -127,6 +127,7 @@ def _connected(engine: Engine) -> Iterator[Connection]:
         cause = getattr(error, "orig", None)
         if (
             getattr(cause, "sqlite_errorname", "").startswith(_SQLITES_DAMAGE)
+            or str(cause) == "unsupported file format"
             or getattr(cause, "sqlstate", "") in _POSTGRESQLS_DAMAGE
         ):
             raise DamagedError(str(cause).partition("\n")[0]) from None

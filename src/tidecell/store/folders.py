@@ -5,8 +5,15 @@ from pathlib import Path
 from sqlalchemy import Engine
 
 from tidecell.specs import InputError
+from tidecell.specs.places import beside_state
 from tidecell.store.database import postgresql_at, sqlite_at
-from tidecell.store.soundness import PAIRING_FILE, SQLITE_FILE, check_database, check_sqlite
+from tidecell.store.soundness import (
+    PAIRING_FILE,
+    SQLITE_FILE,
+    check_database,
+    check_sqlite,
+    highest_id_in,
+)
 from tidecell.store.store import Store
 
 DATABASE_FILES = SQLITE_FILE, PAIRING_FILE
@@ -32,6 +39,13 @@ def checked_engine_for(folder: Path, url: str | None) -> Engine:
     if url:
         check_database(folder, engine)
     return engine
+
+
+def begin_in(folder: Path, store: Store) -> None:
+    """For the server that leads, before its first commit."""
+    # Accounts' checkpoints are beside the folder, and outlive one that is deleted and made anew.
+    store.spend_ids(highest_id_in(beside_state(folder), "checkpoint-*"))
+    store.note_progress_in(folder)
 
 
 def pair(folder: Path, store: Store, backend: str) -> None:

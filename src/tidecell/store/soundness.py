@@ -10,7 +10,6 @@ from pathlib import Path
 from sqlalchemy import Connection, Engine, func, inspect, select
 
 from tidecell.specs import InputError
-from tidecell.specs.places import beside_state
 from tidecell.store import schema
 from tidecell.store.database import is_shared, reading, sqlite_to_inspect
 from tidecell.store.errors import DamagedError
@@ -32,12 +31,12 @@ _JSON = (
 
 class UnsoundError(InputError):
     def __init__(self, folder: Path, fault: str, is_shared: bool, is_readable: bool) -> None:
-        into = " into an empty database" * is_shared
+        into = " into a new database" * is_shared
         as_it_is = " To go on from this database as it is, back it up and restore that."
         super().__init__(
             f"{fault}. Nothing was changed, and what runs goes on. Put the right database back, or "
             f"run `tidecell restore BACKUP --state {folder}`{into}, which keeps logs and "
-            f"checkpoints.{as_it_is * is_readable} To start afresh, use another --state"
+            f"checkpoints.{as_it_is * is_readable} To start afresh, use a new --state"
         )
 
 
@@ -56,8 +55,8 @@ def check_sqlite(folder: Path) -> None:
         with reading(engine) as connection:
             check_pages(connection)
         check_database(folder, engine)
-    except DamagedError as error:
-        fault = f"{file} is damaged ({error.fault})"
+    except (DamagedError, UnicodeDecodeError) as error:  # SQLite's message may quote the damage.
+        fault = f"{file} is damaged ({getattr(error, 'fault', 'its schema cannot be read')})"
         raise UnsoundError(folder, fault, is_shared=False, is_readable=False) from None
     finally:
         engine.dispose()
@@ -65,7 +64,7 @@ def check_sqlite(folder: Path) -> None:
 
 def check_pages(connection: Connection) -> None:
     """Raises DamagedError. SQLite notices damage only in the pages that a query happens to read."""
-    verdict = connection.exec_driver_sql("PRAGMA quick_check(1)").scalar_one()
+    verdict = connection.exec_driver_sql("PRAGMA integrity_check(1)").scalar_one()
     if verdict != "ok":
         raise DamagedError(verdict.splitlines()[-1])
     # That check does not read the text in a row.
@@ -103,13 +102,12 @@ def check_database(folder: Path, engine: Engine) -> None:
         raise UnsoundError(folder, fault, is_shared(engine), is_readable)
 
 
-def highest_id_in(folder: Path) -> int:
-    """Of the workloads that have a log or a checkpoint there."""
-    paths = (*folder.glob("jobs/*"), *beside_state(folder).glob("checkpoint-*"))
-    found = (_WORKLOADS_FOLDER.fullmatch(path.name) for path in paths)
+def highest_id_in(folder: Path, pattern: str = "jobs/*") -> int:
+    """Of the workloads that have a folder there."""
+    found = (_WORKLOADS_FOLDER.fullmatch(path.name) for path in folder.glob(pattern))
     return max((int(each[1]) for each in found if each), default=0)
 
 
 def was_used(folder: Path) -> bool:
-    marks = (folder / name for name in (PROGRESS_FILE, PAIRING_FILE))
-    return any(each.exists() for each in marks) or any(folder.glob("jobs/[0-9]*"))
+    marks = (folder / name for name in (PROGRESS_FILE, PAIRING_FILE, "running"))
+    return any(each.exists() for each in marks) or highest_id_in(folder) > 0

@@ -104,6 +104,12 @@ class Store:
     def last_id(self) -> int:
         return self._read(last_id)
 
+    def spend_ids(self, through: int) -> None:
+        """No new workload gets one of these."""
+        if through > self.last_id():
+            with writing(self._engine) as connection:
+                write_singletons(connection, SpentIds(through))
+
     def jobs(
         self, wanted: JobFilter, after: int = 0, limit: int | None = None, backwards: bool = False
     ) -> list[WorkloadRecord]:
