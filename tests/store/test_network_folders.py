@@ -1,5 +1,6 @@
 """A state folder on a network file system. Only the table of mounts is pretended."""
 
+import os
 import socket
 import sqlite3
 import sys
@@ -84,3 +85,9 @@ def test_another_machine_takes_no_folder_that_is_in_use(live, mount, monkeypatch
     mount("nfs4")  # The lock shows that it has died.
     with on("second").claimed():
         assert on("first").other_host() == "second"
+
+    on("second").publish("http://127.0.0.1:1")
+    mount("nfs", "rw,nolock")
+    os.utime(live.state / "url", (0, 0))  # So does a long silence.
+    with on("third").claimed():
+        assert on("second").other_host() == "third"

@@ -14,9 +14,11 @@ from platformdirs import user_state_path
 
 from tidecell.specs import InputError
 from tidecell.specs.mounts import network_mount_of
+from tidecell.specs.places import PROGRESS_FILE
 
 # A client holds the lock for an instant, to see whether a server does.
 _LOCK_TRIES, _LOCK_PAUSE = 20, 0.05
+_DEAD_AFTER = 600.0
 _ADVICE = "name a folder on a local disk with --state or TIDECELL_STATE"
 
 
@@ -72,7 +74,10 @@ class StateFolder:
         """Raises InputError if another machine's server may be running, unseen by locks here."""
         mount = network_mount_of(self.path)
         if mount and not mount.shares_locks and self.other_host() and self._url.exists():
-            raise self._shared_error("may be running a server")
+            # One that crashed leaves its URL too, and its container may come back by a new name.
+            signs = (each for each in (self._url, self.path / PROGRESS_FILE) if each.exists())
+            if any(time.time() < each.stat().st_mtime + _DEAD_AFTER for each in signs):
+                raise self._shared_error("may be running a server")
 
     @contextmanager
     def claimed(self) -> Iterator[None]:

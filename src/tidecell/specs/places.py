@@ -4,6 +4,7 @@ from pathlib import Path
 
 SYSTEM_STATE = Path("/var/lib/tidecell/state")
 API_SOCKET, LOGIN_SOCKET = "api", "login"
+PROGRESS_FILE = "commits"  # A running server writes it about once a minute, or more often.
 
 
 def beside_state(state: Path) -> Path:

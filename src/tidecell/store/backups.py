@@ -22,11 +22,11 @@ from sqlalchemy import Connection, Engine, MetaData, Table, func, insert, inspec
 
 from tidecell.specs import InputError
 from tidecell.specs.mounts import network_mount_of
+from tidecell.specs.places import PROGRESS_FILE
 from tidecell.store.database import is_shared, postgresql_at, reading, sqlite_at, writing
 from tidecell.store.errors import StoreError
 from tidecell.store.folders import engine_for
 from tidecell.store.migrating import migrate, schema_of
-from tidecell.store.progress import PROGRESS_FILE
 from tidecell.store.schema import progress
 from tidecell.store.singletons import SpentIds, write_singletons
 from tidecell.store.soundness import (

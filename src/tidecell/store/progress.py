@@ -5,10 +5,9 @@ from pathlib import Path
 
 from sqlalchemy import Connection, bindparam, select, update
 
+from tidecell.specs.places import PROGRESS_FILE
 from tidecell.store.errors import DamagedError
 from tidecell.store.schema import progress
-
-PROGRESS_FILE = "commits"
 
 _COUNT = (
     update(progress)

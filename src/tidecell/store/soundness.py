@@ -10,11 +10,12 @@ from pathlib import Path
 from sqlalchemy import Connection, Engine, func, inspect, select
 
 from tidecell.specs import InputError
+from tidecell.specs.places import PROGRESS_FILE
 from tidecell.store import schema
 from tidecell.store.database import is_shared, reading, sqlite_to_inspect
 from tidecell.store.errors import DamagedError
 from tidecell.store.migrating import check_known, schema_of
-from tidecell.store.progress import PROGRESS_FILE, noted_in, read_commits
+from tidecell.store.progress import noted_in, read_commits
 from tidecell.store.singletons import read_word
 from tidecell.store.store import last_id
 
