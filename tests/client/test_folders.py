@@ -34,6 +34,20 @@ def test_ignore_files_work_as_in_git_however_they_were_saved(tmp_path, saved):
     assert sorted(files_in(folders.pack(tmp_path))) == sorted([*rules, "model.bin", "a/b/x"])
 
 
+def test_what_is_left_out_is_named_with_the_largest_first(tmp_path, caplog):
+    fill(tmp_path, {".git/HEAD": "", "a/__pycache__/a.pyc": "", "a/code.py": ""})
+    folders.pack(tmp_path)
+    assert not caplog.messages
+
+    ignored = {"data/1": "x" * 2048, "a/.env": "x" * 9, "venv/pyvenv.cfg": "x" * 20}
+    fill(tmp_path, ignored | {f"{n}.log": "" for n in range(4)})
+    fill(tmp_path, {".gitignore": "data/\n.env\n*.log"})
+    os.truncate(tmp_path / ".git/HEAD", 2**30)
+    folders.pack(tmp_path)
+    [told] = caplog.messages
+    assert "'.git' (1Gi), 'data' (2Ki), 'venv' (20B), 'a/.env' (9B), '3.log' (0) and 3 more" in told
+
+
 def test_the_same_files_give_the_same_archive_and_come_out_whole(tmp_path):
     folder = fill(tmp_path / "in", {"run": "x", "données/é.txt": "y"})
     (folder / "run").chmod(0o700)

@@ -1,5 +1,6 @@
 """What jobs write on three real Ray nodes that share no folder."""
 
+import re
 import signal
 from zipfile import ZipFile
 
@@ -92,6 +93,20 @@ def test_what_each_replica_wrote_is_kept_until_the_job_is_deleted(tidecell, tmp_
     eventually(lambda: not on_nodes(tidecell, job, "*/code.py"))
     tidecell.client.delete("job", job)
     eventually(lambda: not on_nodes(tidecell, job))
+
+
+def test_run_and_apply_tell_what_they_left_out_and_run_how_to_fetch(tidecell, tmp_path):
+    (tidecell.work / ".gitignore").write_text("*.bin")
+    (tidecell.work / "weights.bin").write_text("ignored")
+    script = "mkdir outputs; echo trained > outputs/model.pt"
+    told = tidecell.cli("run", "--", "sh", "-c", script, cwd=tidecell.work).stderr
+    assert "'weights.bin' (7B)" in told
+    tidecell.cli("cp", re.search(r"`tidecell cp (\S+) DIR`", told)[1], tmp_path / "got")
+    assert texts_in(tmp_path / "got") == {"outputs/model.pt": "trained\n"}
+
+    (tidecell.work / "job.yaml").write_text("{kind: Job, name: applied, command: 'true'}")
+    assert "'weights.bin'" in tidecell.cli("apply", "-f", tidecell.work / "job.yaml").stderr
+    assert "on the nodes" in tidecell.cli("delete", "job", "applied", "--dry-run").stdout
 
 
 def test_a_folder_that_ray_fetched_or_that_was_not_uploaded_is_kept_too(tidecell, tmp_path):

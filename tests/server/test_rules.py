@@ -105,6 +105,8 @@ TABLE = {
     "submit_job": ("member", "POST /v1/jobs", {"job": JOB, "dry_run": True}),
     "read_files": ("member", "GET /v1/jobs/{job}/files"),
     "cancel_job": ("member", "POST /v1/jobs/{job}/cancel"),
+    "assess_job_deletion": ("member", "GET /v1/jobs/{job}/deletion"),
+    "assess_service_deletion": ("member", "GET /v1/services/{service}/deletion"),
     "delete_job": ("member", "DELETE /v1/jobs/{job}"),
     "apply_documents": ("member", "POST /v1/apply", {"documents": []}),
     "get_archive": ("member", f"GET /v1/archives/{DIGEST}"),

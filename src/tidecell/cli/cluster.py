@@ -1,5 +1,6 @@
 """The commands that change the cluster."""
 
+import sys
 from enum import StrEnum
 from pathlib import Path
 from typing import Annotated
@@ -8,7 +9,7 @@ import typer
 
 from tidecell.cli.answers import print_change, print_event
 from tidecell.cli.options import DryRunOption, StateOption, connect
-from tidecell.cli.terminal import Data, say, title
+from tidecell.cli.terminal import Data, note, say, title
 
 NodeArgument = Annotated[str, typer.Argument(help="A node's name. On one machine it is `local`.")]
 
@@ -40,10 +41,36 @@ def delete(
     kind: Annotated[str, typer.Argument(help="job, service, event, tenant, pool...")],
     name: Annotated[str, typer.Argument(help="Its name, or a job's id.")],
     dry_run: DryRunOption = False,
+    yes: Annotated[bool, typer.Option("--yes", "-y", help="Do not ask first.")] = False,
     state: StateOption = None,
 ) -> None:
-    """Delete a document. A workload is stopped first, and loses its logs and checkpoints."""
-    print_change(connect(state).delete(kind, name, dry_run))
+    """Delete a document. A workload is stopped first, and loses its log, checkpoints and files.
+
+    On a terminal it asks before it removes those.
+    """
+    client = connect(state)
+    if not (dry_run or yes) and sys.stdin and sys.stdin.isatty():
+        plan = client.delete(kind, name, dry_run=True)
+        if plan.get("removes"):
+            _confirm(plan, name)
+            # Its name may have passed to a newer job while the question waited.
+            name = str(plan["documents"][0]["id"]) if len(plan["documents"]) == 1 else name
+    change = client.delete(kind, name, dry_run)
+    if removes := change.get("removes"):
+        say(f"This {'would remove' if dry_run else 'removed'} {'; '.join(removes)}.")
+    print_change(change)
+
+
+def _confirm(plan: Data, name: str) -> None:
+    first, *others = plan["documents"]
+    what = f"the {len(others) + 1:,} jobs of {name}" if others else title(first)
+    note(f"deleting {what} removes for good:")
+    for each in plan["removes"]:
+        note(f"  {each}")
+    print("Delete? [y/N] ", end="", file=sys.stderr, flush=True)
+    if sys.stdin.readline().strip().lower() not in ("y", "yes"):
+        note("nothing was deleted")
+        raise typer.Exit(1)
 
 
 def cordon(node: NodeArgument, state: StateOption = None) -> None:

@@ -110,6 +110,7 @@ def run(
     elif detach:
         receipt = connect(state).submit(command, **fields)
         print(*_ids(receipt), sep="\n")
+        _tell_where_files_are(receipt)
     else:
         raise typer.Exit(_Attachment(state).run(command, fields))
 
@@ -134,6 +135,8 @@ class _Attachment:
             jobs = [self._follow(id_) for id_ in _ids(self._receipt)]
         except BrokenPipeError:
             self._detach(signal.SIGPIPE)
+        if any(each["starts"] for each in jobs):
+            _tell_where_files_are(self._receipt)
         return 128 + signal.SIGINT if self._interrupted else exit_code(jobs)
 
     def _follow(self, id_: int) -> Data:
@@ -179,10 +182,17 @@ class _Attachment:
         os._exit(128 + number)
 
     def _reference(self) -> str:
-        receipt = self._receipt
-        return (
-            f"{receipt['tenant']}/{receipt['name']}" if receipt["count"] > 1 else str(receipt["id"])
-        )
+        return _reference_to(self._receipt)
+
+
+def _reference_to(receipt: Data) -> str:
+    return f"{receipt['tenant']}/{receipt['name']}" if receipt["count"] > 1 else str(receipt["id"])
+
+
+def _tell_where_files_are(receipt: Data) -> None:
+    if "archive" in receipt:
+        fetch = f"`tidecell cp {_reference_to(receipt)}:. DIR` fetches it"
+        note(f"it got a copy of this folder, and what it writes is kept on its nodes; {fetch}")
 
 
 def _interject(text: str) -> None:

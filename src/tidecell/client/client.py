@@ -68,7 +68,7 @@ class Client(Governing):
         (job,) = self._uploaded([job_of(command, fields)])
         body = body_of(job=as_data(job))
         receipt: Data = self._server.request("POST", "/jobs", body, pause)["documents"][0]
-        return receipt
+        return receipt | {"archive": job.archive} if job.archive else receipt
 
     def map(
         self,
@@ -126,17 +126,21 @@ class Client(Governing):
             raise documents.locate(error) from None
 
     def delete(self, kind: str, name: Reference, dry_run: bool = False) -> Data:
-        """Delete a document. A workload is stopped first, and its logs and checkpoints go too."""
+        """Delete a document, without asking. A workload is stopped first.
+
+        For a workload, the answer's `removes` says what goes with it, such as its checkpoints.
+        """
         kind = kind_of(kind)
         if kind in ("Service", "Function"):
             if (service := self.service(name))["kind"] != kind:
                 raise InputError(f"{service['name']} is a {service['kind']}, not a {kind}")
+            removes = self._ask("GET", service["id"], "/deletion", "services")["removes"]
             if not dry_run:
                 self._ask("DELETE", service["id"], under="services")
                 pauses = _pauses()
                 while self.services(service["id"]):
                     time.sleep(next(pauses))
-            return _deletion(service["kind"], [service], dry_run)
+            return _deletion(service["kind"], [service], dry_run) | {"removes": removes}
         if kind == "QuotaRequest":
             found = self._on_request("GET" if dry_run else "DELETE", str(name))
             return _deletion(kind, [found], dry_run)
@@ -146,11 +150,15 @@ class Client(Governing):
             path = "/events" if kind == "Event" else f"/documents/{kind}"
             return self._server.request("DELETE", f"{path}/{segment(str(name))}", dry_run=dry_run)
         jobs = self.jobs(name)
+        # This also refuses another user's job, before it is cancelled.
+        removes = self._ask("GET", name, "/deletion")["removes"]
+        if any(each["state"] not in FINISHED for each in jobs):
+            removes.insert(0, "its unfinished run, which is cancelled")
         if not dry_run:
             self.cancel(name)
             self.wait(name)
             self._ask("DELETE", name)
-        return _deletion(kind, jobs, dry_run)
+        return _deletion(kind, jobs, dry_run) | {"removes": removes}
 
     def jobs(
         self, job: Reference | None = None, tenant: str | None = None, states: Iterable[str] = ()

@@ -1,12 +1,15 @@
 """Packing a workdir for nodes that cannot see it. The same files give the same archive."""
 
 import io
+import logging
 import os
 import stat
 import zipfile
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
 from hashlib import sha256
+from itertools import islice
 from pathlib import Path
 from typing import TypeVar
 
@@ -23,6 +26,12 @@ _IGNORE_FILES = (".gitignore", ".tidecellignore")
 _ALWAYS = GitIgnoreSpec.from_lines([".git", "__pycache__/"])
 # A virtual environment, a conda one, and a state folder with its token.
 _NOT_CODE = ("pyvenv.cfg", "conda-meta", "tidecell.db")
+
+# These are not worth a word when they are left out, unless they are large.
+_ROUTINE, _LARGE = (".git", "__pycache__"), 10 * 2**20
+_MOST_NAMED, _MOST_MEASURED = 5, 20_000
+
+_log = logging.getLogger("tidecell.client")
 
 _Rules = list[tuple[Path, GitIgnoreSpec]]
 
@@ -46,9 +55,10 @@ def uploaded(documents: Sequence[T], upload: Callable[[str, bytes], None]) -> li
 
 
 def pack(folder: Path) -> bytes:
-    packed = io.BytesIO()
+    """It logs a warning that names what it leaves out."""
+    packed, left_out = io.BytesIO(), list[Path]()
     try:
-        found = _within_limits(folder)
+        found = _within_limits(folder, left_out)
         with zipfile.ZipFile(packed, "w") as archive:
             for path, mode in found:
                 entry = zipfile.ZipInfo(str(path.relative_to(folder)) + "/" * stat.S_ISDIR(mode))
@@ -60,7 +70,35 @@ def pack(folder: Path) -> bytes:
         raise InputError(f"cannot upload {error.filename}: {error.strerror}") from None
     except UnicodeEncodeError as error:
         raise InputError(f"cannot upload {error.object!r}: its name is not UTF-8") from None
+    _tell_of(left_out, folder)
     return packed.getvalue()
+
+
+def _tell_of(left_out: list[Path], folder: Path) -> None:
+    most = max(10, _MOST_MEASURED // (len(left_out) or 1))
+    named = []
+    for path in left_out:
+        sizes = list(islice(_sizes_in(path), most + 1))
+        if path.name not in _ROUTINE or sum(sizes) >= _LARGE:
+            is_cut = len(sizes) > most
+            size = f"{'over ' * is_cut}{format_size(sum(sizes))}"
+            named.append((is_cut, sum(sizes), f"{str(path.relative_to(folder))!r} ({size})"))
+    if named:
+        listed = ", ".join(text for *_, text in sorted(named, reverse=True)[:_MOST_NAMED])
+        more = f" and {len(named) - _MOST_NAMED:,} more" * (len(named) > _MOST_NAMED)
+        remedy = "A line `!NAME` in .tidecellignore brings back what is ignored"
+        _log.warning("left out of the upload of %s: %s%s. %s", folder, listed, more, remedy)
+
+
+def _sizes_in(path: Path) -> Iterator[int]:
+    """One for each entry, so that the caller can stop short of the end of a large folder."""
+    with suppress(OSError):
+        status = path.lstat()
+        yield status.st_size * stat.S_ISREG(status.st_mode)
+        if stat.S_ISDIR(status.st_mode):
+            with os.scandir(path) as entries:
+                for each in entries:
+                    yield from _sizes_in(Path(each))
 
 
 def _to_upload(document: Runnable) -> str | None:
@@ -69,10 +107,10 @@ def _to_upload(document: Runnable) -> str | None:
     return document.workdir if document.upload and not (runs_nothing or has_folder) else None
 
 
-def _within_limits(folder: Path) -> list[tuple[Path, int]]:
+def _within_limits(folder: Path, left_out: list[Path]) -> list[tuple[Path, int]]:
     found, sizes, counts = [], Counter[str](), Counter[str]()
     total = 0
-    for path, status in _walk(folder, [(folder, _ALWAYS)]):
+    for path, status in _walk(folder, [(folder, _ALWAYS)], left_out):
         found.append((path, status.st_mode))
         top, size = path.relative_to(folder).parts[0], status.st_size * stat.S_ISREG(status.st_mode)
         sizes[top], counts[top], total = sizes[top] + size, counts[top] + 1, total + size
@@ -87,7 +125,9 @@ def _within_limits(folder: Path) -> list[tuple[Path, int]]:
     return found
 
 
-def _walk(folder: Path, rules: _Rules) -> Iterator[tuple[Path, os.stat_result]]:
+def _walk(
+    folder: Path, rules: _Rules, left_out: list[Path]
+) -> Iterator[tuple[Path, os.stat_result]]:
     """Links are kept as links, so that one to shared data costs nothing."""
     rules = rules + [(folder, _read(folder / n)) for n in _IGNORE_FILES if (folder / n).is_file()]
     for path in sorted(folder.iterdir()):
@@ -96,12 +136,14 @@ def _walk(folder: Path, rules: _Rules) -> Iterator[tuple[Path, os.stat_result]]:
         names = ((f"{path.relative_to(base)}{'/' * is_folder}", spec) for base, spec in rules[::-1])
         verdicts = (spec.check_file(name).include for name, spec in names)
         if next((each for each in verdicts if each is not None), False):
-            continue
-        if is_folder and not any((path / mark).exists() for mark in _NOT_CODE):
+            left_out.append(path)
+        elif is_folder and not any((path / mark).exists() for mark in _NOT_CODE):
             yield path, status
-            yield from _walk(path, rules)
+            yield from _walk(path, rules, left_out)
         elif stat.S_ISREG(status.st_mode) or stat.S_ISLNK(status.st_mode):
             yield path, status
+        elif is_folder:
+            left_out.append(path)
 
 
 def _read(file: Path) -> GitIgnoreSpec:

@@ -13,6 +13,7 @@ from tidecell.messages.records import WorkloadRecord
 from tidecell.messages.states import FINISHED, State
 from tidecell.server import changes, views
 from tidecell.server.batch import Batch
+from tidecell.server.deletions import Deletion, deletion_of
 from tidecell.server.idempotency import IDEMPOTENT
 from tidecell.server.models import (
     Affected,
@@ -28,6 +29,7 @@ from tidecell.server.models import (
 from tidecell.server.names import find_jobs
 from tidecell.server.parameters import LogCursor, Paging, TheWriter, decisions_page
 from tidecell.server.rules import TheUser, scope_for
+from tidecell.server.service_routes import Status
 from tidecell.store import UNFINISHED, JobFilter
 
 router = APIRouter(tags=["jobs"])
@@ -129,14 +131,29 @@ async def cancel_job(writer: TheWriter, named: Named) -> Affected:
     return await writer.perform(step)
 
 
+@router.get("/jobs/{job}/deletion")
+async def assess_job_deletion(writer: TheWriter, user: TheUser, named: Named) -> Deletion:
+    """What deleting a job or array would remove. It is refused if the user may not."""
+    return deletion_of([(r.id, r.job) for r in writer.store.jobs(named)], user, writer.backend)
+
+
+@router.get("/services/{service}/deletion", tags=["services"])
+async def assess_service_deletion(writer: TheWriter, user: TheUser, status: Status) -> Deletion:
+    """What deleting it would remove. It is refused if the user may not."""
+    return deletion_of([(status.record.id, status.record.document)], user, writer.backend)
+
+
 @router.delete("/jobs/{job}")
-async def delete_job(writer: TheWriter, named: Named) -> Affected:
-    """Remove a finished job or array from lists, with its logs and checkpoints."""
+async def delete_job(
+    writer: TheWriter, user: TheUser, named: Named, dry_run: bool = False
+) -> Deletion:
+    """Remove a finished job or array from lists, with its logs, checkpoints and files."""
     records = writer.store.jobs(named)
+    deletion = deletion_of([(each.id, each.job) for each in records], user, writer.backend)
     if busy := next((record for record in records if record.state not in FINISHED), None):
         message = f"{busy.job.name} ({busy.id}) is still {busy.state}; cancel it first"
         raise RefusedError(Reason("in_use", message, {"job": busy.id}))
-    ids = [record.id for record in records]
-    await writer.perform(lambda batch: batch.commit.deleted.extend(ids))
-    await asyncio.to_thread(lambda: list(map(writer.backend.discard, ids)))
-    return Affected(jobs=ids)
+    if not dry_run:
+        await writer.perform(lambda batch: batch.commit.deleted.extend(deletion.jobs))
+        await asyncio.to_thread(lambda: list(map(writer.backend.discard, deletion.jobs)))
+    return deletion

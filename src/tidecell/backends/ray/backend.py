@@ -4,6 +4,7 @@ import asyncio
 import logging
 import shutil
 import socket
+import time
 from collections.abc import AsyncGenerator, Callable
 from contextlib import suppress
 from dataclasses import replace
@@ -94,7 +95,7 @@ class RayBackend:
         self._fetches: dict[tuple[str, str], tuple[Fetch, bool]] = {}  # With whether it was sent.
         self._archives_used: dict[int, str | None] = {}
         self._services_archives: set[str | None] = set()
-        self._swept_at = -inf
+        self._swept_at, self._booted_at = -inf, time.time() - time.monotonic()
 
     async def open(self, snapshot: Snapshot, wake: Callable[[], None]) -> list[Link]:
         """`wake` asks for a batch. It waits a while for the nodes to be ready, and returns them."""
@@ -137,6 +138,10 @@ class RayBackend:
         if is_due:
             self._swept_at = books.steady
             self.archives.sweep(self._archives_needed())
+            # If the clock has jumped ahead, nothing is forgotten the sooner for it.
+            now = min(time.time(), self._booted_at + time.monotonic())
+            before = now - books.configuration.settings.history
+            self._ask_all("forget", before, set(self._archives_used))
 
     def admit(self, document: AnyKind, configuration: Configuration) -> AnyKind:
         refuse_foreign(document, "ray")
@@ -213,9 +218,6 @@ class RayBackend:
         if self._checkpoints:
             shutil.rmtree(self._checkpoints / str(workload), ignore_errors=True)
         self._loop.call_soon_threadsafe(self._ask_all, "discard", workload)
-
-    def forget(self, before: float) -> None:
-        self._ask_all("forget", before, set(self._archives_used))
 
     def _archives_needed(self) -> set[str]:
         return set(filter(None, (*self._archives_used.values(), *self._services_archives)))
