@@ -7,8 +7,10 @@ import time
 import pytest
 
 from tests.live import PATIENCE, eventually, is_gone, pid_in
+from tidecell.backends.chores import Chores
 from tidecell.backends.mandate import Mandate
 from tidecell.server import leadership
+from tidecell.server.supervision import Supervision
 from tidecell.store import Store, postgresql_at
 
 # The method raises for as long as there is a file `broken`.
@@ -85,3 +87,14 @@ async def test_a_server_that_is_stuck_stops_renewing_its_lease(tmp_path, postgre
     await asyncio.to_thread(eventually, is_renewed)
     leader.give_up()
     store.close()
+
+
+@pytest.mark.anyio
+async def test_a_platforms_own_error_is_tried_again_and_any_other_stops_the_server():
+    async def fail(error):
+        raise error
+
+    done, chores = [], Chores(TimeoutError)
+    Supervision(lambda: done.append("stop"), lambda: done.append("repeat"))
+    await asyncio.wait([chores.start(fail(each)) for each in (TimeoutError, KeyError)])
+    assert done == ["repeat", "stop"]

@@ -4,12 +4,14 @@ import asyncio
 from collections.abc import Coroutine
 from typing import Any
 
-# A key in the context that the event loop's exception handler is given. The server then exits.
+# A key in the context that the event loop's exception handler is given. If true, the server exits.
 FATAL = "fatal"
 
 
 class Chores:
-    def __init__(self) -> None:
+    def __init__(self, *expected: type[Exception]) -> None:
+        """`expected` are the platform's own errors, after which work is only asked for again."""
+        self._expected = expected
         self._tasks: set[asyncio.Task[None]] = set()
 
     def start(self, work: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
@@ -29,5 +31,6 @@ class Chores:
         self._tasks.discard(task)
         if not task.cancelled() and (error := task.exception()):
             message = f"the task {getattr(task.get_coro(), '__qualname__', '')} failed"
-            context = {"message": message, "exception": error, FATAL: True}
+            is_fatal = not isinstance(error, self._expected)
+            context = {"message": message, "exception": error, FATAL: is_fatal}
             task.get_loop().call_exception_handler(context)

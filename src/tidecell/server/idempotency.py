@@ -12,7 +12,6 @@ from fastapi import Depends, Header, Request
 from tidecell.messages.reasons import Reason, RefusedError
 from tidecell.server.batch import Batch
 from tidecell.server.models import Change
-from tidecell.server.rules import TheUser
 from tidecell.store import Answer, Store
 
 _KEPT_FOR = 7 * 86400.0
@@ -48,7 +47,6 @@ KEY = ContextVar[Key | None]("idempotency key", default=None)
 
 async def _note_key(
     request: Request,
-    user: TheUser,
     idempotency_key: Annotated[
         str | None, Header(min_length=1, max_length=255, description=_MEANING)
     ] = None,
@@ -57,7 +55,8 @@ async def _note_key(
     with suppress(ValueError, RecursionError):  # The route refuses what is not JSON.
         if idempotency_key:
             asked = json.dumps([request.scope["path"], await request.json()], sort_keys=True)
-            KEY.set(Key(user.name, idempotency_key, sha256(asked.encode()).hexdigest()))
+            fingerprint = sha256(asked.encode()).hexdigest()
+            KEY.set(Key(request.scope["user"].name, idempotency_key, fingerprint))
 
 
 # For a route that has the writer perform one step, whose result is a Change.

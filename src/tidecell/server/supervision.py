@@ -14,7 +14,8 @@ class Supervision:
     """Build it inside the event loop.
 
     A task that fails has left its work undone, and only a new server is sure to pick that up from
-    the stored records. So it stops the server. A callback's work is asked for again instead.
+    the stored records. So it stops the server. After a callback has failed, or a platform
+    has refused something, the pending actions are sent again instead.
     """
 
     def __init__(self, stop: Callable[[], None], repeat_actions: Callable[[], None]) -> None:
@@ -37,9 +38,10 @@ class Supervision:
             _log.error(told, context["message"], exc_info=error)
             self.has_failed = True
             self._stop()
-        elif "handle" in context:
-            # Without its arguments, which may hold a submitter's environment.
-            _log.error("alert: a callback failed, and its work is tried again", exc_info=error)
+        elif FATAL in context or "handle" in context:
+            # A callback's own message has its arguments, which may hold a submitter's environment.
+            what = context["message"] if FATAL in context else "a callback failed"
+            _log.error("alert: %s, and its work is tried again", what, exc_info=error)
             self._repeat_actions()
         else:
             loop.default_exception_handler(context)
