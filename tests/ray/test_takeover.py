@@ -9,7 +9,7 @@ from tests.standbys import assert_deposed, leads, stand_by
 
 @pytest.fixture
 def servers(tmp_path, postgresql):
-    """They share a database, and the folder of logs that docs/recovery.md names."""
+    """They share a database, and no folder."""
     need_offline()
     cluster, url, servers = RayCluster(), postgresql.new_database(), []
     try:
@@ -17,8 +17,6 @@ def servers(tmp_path, postgresql):
             (tmp_path / name / "state").mkdir(parents=True)
             servers.append(server := OnRay(tmp_path / name, cluster))
             server.env["TIDECELL_DATABASE"], server.flags = url, []
-            (tmp_path / "jobs").mkdir(exist_ok=True)
-            (server.state / "jobs").symlink_to(tmp_path / "jobs")
         cluster.start(1)
         yield servers
     finally:
@@ -29,12 +27,15 @@ def servers(tmp_path, postgresql):
 
 def test_a_standby_takes_over_from_a_frozen_leader_which_then_harms_nothing(servers, tmp_path):
     leader, standby = servers
-    leader.up()
+    leader.up().apply("{kind: Settings, resize_cooldown: 0}")
     stand_by(standby, *standby.on_ray())
     go, pid = tmp_path / "go", tmp_path / "pid"
-    leader.submit("old", f"echo before; {until_exists(go)}; echo after", gpu=4)
+    leader.submit("old", f"echo before; {until_exists(go)}; echo after", gpu=3)
+    meets = "echo $PET_RDZV_ENDPOINT ${TIDECELL_ADDRESSES_MAIN%%,*}; exec sleep 600"
+    leader.submit("grows", meets, gpu=1, replicas="1..2", rendezvous=True)
+    leader.writes("grows", "\n")
     (leader.work / "data").write_text("uploaded\n")
-    leader.submit("waits", f"cat data; echo $$ > {pid}; exec sleep 600", gpu=4)
+    leader.submit("waits", f"cat data; echo $$ > {pid}; exec sleep 600", gpu=2)
     leader.writes("old", "before")
     [node] = leader.cluster.node_folders()
     eventually(lambda: len(list(node.glob("spares/" + "?" * 64))) == 2)
@@ -43,13 +44,16 @@ def test_a_standby_takes_over_from_a_frozen_leader_which_then_harms_nothing(serv
     go.touch()
     eventually(lambda: leads(standby))
     standby.writes("waits", "uploaded")
+    eventually(lambda: standby.client.logs("grows").count("\n") == 2)
+    first, joined = standby.client.logs("grows").splitlines()
+    assert first == joined
 
     # The old leader knows nothing of that attempt, and would have it killed.
     leader.server.send_signal(signal.SIGCONT)
     assert_deposed(leader)
     assert not is_gone(pid_in(pid))
     jobs = [(job["state"], job["starts"]) for job in standby.client.jobs()]
-    assert jobs == [("succeeded", 1), ("running", 1)]
+    assert jobs == [("succeeded", 1), ("running", 1), ("running", 1)]
     assert standby.client.logs("old") == "before\nafter\n"
 
 

@@ -153,6 +153,9 @@ class NodeActor(Outlets):
         signals = await self._station.measure()
         return signals, [*self._station.checks(), self._priority]
 
+    async def joining(self, workload: int, start: int) -> dict[str, str]:
+        return self._sites.joining(workload, start) if self._opened else {}
+
     async def catch_up(self, workload: int, sources: Sources) -> None:
         if self._opened:
             await self._sites.catch_up(workload, sources)

@@ -10,6 +10,8 @@ NAMESPACE = "tidecell"
 ACTOR_PREFIX = "node "  # Before its node's id.
 NODE_ID = "ray.io/node-id"
 OPEN_TO_ANY_STORE = ("describe", "retire")  # Of an actor's methods.
+# A replica that joins a running gang needs the values of these that the others were given.
+RENDEZVOUS, RAY_TOKEN = "PET_RDZV_ENDPOINT", "RAY_AUTH_TOKEN"
 
 
 @dataclass(slots=True)

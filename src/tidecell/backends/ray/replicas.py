@@ -1,7 +1,6 @@
 """Each attempt's process on its node, followed from its launch until the store has its exit."""
 
 import asyncio
-import json
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -17,8 +16,9 @@ from tidecell.backends.environment import ray_token, variables_of
 from tidecell.backends.protocol import Tell
 from tidecell.backends.ranks import Meeting
 from tidecell.backends.ray.copies import Copy
+from tidecell.backends.ray.gangs import Gang, Gangs, gang_of
 from tidecell.backends.ray.links import GoneError, Link
-from tidecell.backends.ray.protocol import Errand, News, failed_launch
+from tidecell.backends.ray.protocol import RENDEZVOUS, Errand, News, failed_launch
 from tidecell.backends.ray.resizes import Resizes
 from tidecell.backends.ray.spares import Spares
 from tidecell.backends.ray.whereabouts import Whereabouts
@@ -30,8 +30,6 @@ from tidecell.node import logs
 from tidecell.node.disks import LOOK_FOR_ROOM_EVERY, is_disk_full
 from tidecell.node.meetings import Meetings
 from tidecell.specs.places import home_in
-
-_Place = tuple[str, int, str]  # A role, an index and a node.
 
 
 @dataclass(slots=True, eq=False)
@@ -68,8 +66,8 @@ class Replicas:
         self.spares = Spares(archives, links)
         self._resizes = Resizes(self.whereabouts, links, chores)
         self._on: dict[str, set[str]] = {}
-        self._places: dict[int, list[_Place]] = {}  # Of each job's gang.
-        self._numbering = WeakValueDictionary[int, asyncio.Lock]()
+        self._places: dict[int, Gang] = {}  # Of each job's gang.
+        self._gangs = Gangs(folder, self._link)
         self._delivering = WeakValueDictionary[tuple[Link, str], asyncio.Lock]()
         self._parcels = WeakValueDictionary[str, asyncio.Task[Any]]()
 
@@ -86,8 +84,7 @@ class Replicas:
                 )
                 self._on.setdefault(each.node, set()).add(each.attempt)
         self._places.pop(record.id, None)
-        gang = [(r.role, r.index, r.node) for r in record.replicas if not r.outcome]
-        if gang and not record.member:
+        if (gang := gang_of(record)) and not record.member:
             self._places[record.id] = gang
         self._resizes.stored(record)
 
@@ -96,7 +93,7 @@ class Replicas:
         if attempt.told:
             self._tell(attempt.told)
         elif not attempt.sending:
-            gang = self._places.get(launch.workload, [])
+            gang = self._places.get(launch.workload, {})
             attempt.sending = self._chores.start(self._launch(launch, environment, attempt, gang))
 
     def stop(self, stop: Stop) -> None:
@@ -150,7 +147,7 @@ class Replicas:
         launch: Launch,
         environment: dict[str, str] | None,
         attempt: _Attempt,
-        gang: list[_Place],
+        gang: Gang,
     ) -> None:
         while attempt.is_wanted and is_disk_full(self._folder):
             await asyncio.sleep(LOOK_FOR_ROOM_EVERY)
@@ -181,51 +178,32 @@ class Replicas:
                 await link.call("keep_archive", digest, await parcel)
 
     async def _errand(
-        self, link: Link, launch: Launch, environment: dict[str, str] | None, gang: list[_Place]
+        self, link: Link, launch: Launch, environment: dict[str, str] | None, gang: Gang
     ) -> Errand:
         own, host = (launch.role, launch.replica, launch.node), link.node.host
         if launch.job.most_replicas == 1:
             ports = {own: (await link.call("ports", 1))[0]}
         else:
-            ports = await self._ports_of(launch, sorted({*gang, own}))
+            ports = await self._gangs.ports(launch, {own: None} | gang)
         addresses: dict[str, list[str]] = {} if launch.revision else {r: [] for r in launch.peers}
         for (role, _, node), port in ports.items() if addresses else ():
             addresses[role].append(f"{self._link(node).node.host}:{port}")
-        meeting = None
+        meeting, joining = None, await self._gangs.joining(launch, gang)
         if launch.job.needs_rendezvous:
             log = self.home(launch.workload) / "log"
-            meeting = Meeting(self._meetings.address_for(launch.workload, log), host)
+            address = joining.get(RENDEZVOUS) or self._meetings.address_for(launch.workload, log)
+            meeting = Meeting(address, host)
         # Else a program that calls ray.init would join this cluster, outside what it was granted.
         submitters = (environment or {}) | {"RAY_ADDRESS": "local"}
         variables = variables_of(launch, submitters, addresses, meeting)
         variables |= ray_token(self.home(launch.workload)) if launch.job.ray else {}
+        variables |= joining
         sources = None
         if self._resizes.is_growing(launch):
             sources = self.whereabouts.sources(launch.workload)
         elif launch.restarts and not launch.revision:
             sources = self.whereabouts.sources(launch.workload, before=launch.restarts)
         return Errand(launch, variables, addresses, ports[own], self._checkpoints, sources)
-
-    async def _ports_of(self, launch: Launch, gang: list[_Place]) -> dict[_Place, int]:
-        """A file keeps them, so that all of a gang agree even if the server restarts."""
-        file = self.home(launch.workload) / "ports.json"
-        lock = self._numbering.setdefault(launch.workload, asyncio.Lock())
-        async with lock:
-            kept: dict[str, int] = {}
-            with suppress(FileNotFoundError, ValueError):
-                kept = json.loads(file.read_bytes())
-            keys = {place: f"{launch.restarts} {place}" for place in gang}
-            new: dict[str, list[str]] = {}
-            for place, key in keys.items():
-                if key not in kept:
-                    new.setdefault(place[2], []).append(key)
-            calls = (self._link(node).call("ports", len(own)) for node, own in new.items())
-            for own, ports in zip(new.values(), await asyncio.gather(*calls), strict=True):
-                kept |= dict(zip(own, ports, strict=True))
-            if new:
-                file.parent.mkdir(parents=True, exist_ok=True)
-                file.write_text(json.dumps({key: kept[key] for key in keys.values()}))
-        return {place: kept[key] for place, key in keys.items()}
 
     async def _end(self, attempt: _Attempt, method: str, *arguments: object) -> None:
         attempt.is_wanted = False

@@ -1,6 +1,7 @@
 """Making a node ready for a replica: its folder, its runtime environment and its checkpoints."""
 
 import asyncio
+import json
 import os
 import shutil
 import threading
@@ -17,7 +18,7 @@ import ray
 from tidecell.backends.archives import Archives
 from tidecell.backends.ray.carrying import Carrier
 from tidecell.backends.ray.folders import Folders
-from tidecell.backends.ray.protocol import NODE_ID, Errand, Sources
+from tidecell.backends.ray.protocol import NODE_ID, RAY_TOKEN, RENDEZVOUS, Errand, Sources
 from tidecell.backends.ray.versions import CHECKPOINT, folder_name
 from tidecell.messages.actions import Launch
 from tidecell.node import logs
@@ -93,6 +94,12 @@ class Sites:
             variables, errand.addresses, self._host, errand.port, workdir, home / CHECKPOINT, log
         )
 
+    def joining(self, workload: int, start: int) -> dict[str, str]:
+        """What the replicas of that start were given in order to meet, if any was launched here."""
+        with suppress(OSError, ValueError):
+            return dict(json.loads((self._folders.home(workload) / f"joining-{start}").read_text()))
+        return {}
+
     async def catch_up(self, workload: int, sources: Sources) -> None:
         """Give the running replicas of a job what its other replicas have written."""
 
@@ -134,6 +141,10 @@ class Sites:
             return
         home, own = self._folders.home(launch.workload), []
         home.mkdir(parents=True, exist_ok=True)
+        needs = {RENDEZVOUS: launch.job.needs_rendezvous, RAY_TOKEN: launch.job.ray}
+        given = errand.variables.items()
+        if joining := {name: v for name, v in given if needs.get(name) and isinstance(v, str)}:
+            (home / f"joining-{launch.restarts}").write_text(json.dumps(joining))
         if not errand.checkpoints:
             own.append(self._folders.at(home / CHECKPOINT))
             own[-1].begin(launch.restarts, None)
