@@ -72,3 +72,22 @@ def test_what_cannot_be_mapped_is_refused(shared):
     for odd in ("a\0b", b"\xff"):
         with pytest.raises(InputError, match="NUL, or is not UTF-8"):
             list(shared.client.map("true", [odd]))
+
+
+@pytest.mark.parametrize("waits", ["sleep 600", "trap exit TERM; while :; do sleep 0.1; done"])
+def test_a_job_that_resumes_skips_the_inputs_that_it_has_finished(shared, tmp_path, waits):
+    command = f"echo {{}} | tee -a ran; if [ {{}} = 2 ] && mkdir began; then {waits}; fi; exit {{}}"
+    results = shared.client.map(command, range(4), batch=4, gpu=2, cpu=0.01, workdir=tmp_path)
+    with ThreadPoolExecutor() as threads:
+        ends = threads.submit(lambda: [(each["exit_code"], each["stdout"]) for each in results])
+        eventually((tmp_path / "began").exists)
+        shared.submit("urgent", "true", gpu=2, priority="P0")
+        assert ends.result() == [(each, f"{each}\n") for each in range(4)]
+    assert (tmp_path / "ran").read_text().split() == ["0", "1", "2", "2", "3"]
+
+
+def test_a_retry_runs_only_the_inputs_that_failed(shared, tmp_path):
+    command = "echo {} >> ran; [ {} != b ] || ! mkdir once"
+    results = shared.client.map(command, "abc", batch=3, retries=1, cpu=0.01, workdir=tmp_path)
+    assert [each["exit_code"] for each in results] == [0, 0, 0]
+    assert (tmp_path / "ran").read_text().split() == ["a", "b", "c", "b"]

@@ -1,5 +1,9 @@
+import resource
+import signal
+from types import SimpleNamespace
+
 from tests.live import output_in
-from tidecell.node.logs import Output, read_log
+from tidecell.node.logs import Output, append, read_log, trim
 
 
 def test_an_entry_that_is_half_written_is_left_for_the_next_read(tmp_path):
@@ -21,3 +25,44 @@ def test_a_negative_offset_reads_whole_entries_from_the_end(tmp_path):
     (tmp_path / "log").write_bytes(b"".join(b"10.5 main 0 stdout F %d\n" % n for n in range(10)))
     tails = [read_log(tmp_path / "log", -size).outputs[0].data for size in (46, 68, 10**6)]
     assert tails == [b"8\n9\n", b"8\n9\n", b"0\n1\n2\n3\n4\n5\n6\n7\n8\n9\n"]
+
+
+def long_log(path):
+    path.write_bytes(b"".join(b"10.5 main 0 stdout F %0106d\n" % n for n in range(2**15)))
+    return path  # Of 4 MiB, in entries of 128 bytes.
+
+
+def test_a_reader_is_told_of_what_was_trimmed_before_it_got_there(tmp_path):
+    log = long_log(tmp_path / "log")
+    early = read_log(log, 0)
+    trim(log, 2**20)
+    for offset in (0, early.end, -(2**21)):
+        mark, kept = read_log(log, offset).outputs
+        assert (mark.gap, kept.gap) == (True, False)
+        assert b"trimmed to its last log_limit" in mark.data
+    assert [each.gap for each in read_log(log, 3 * 2**20).outputs] == [False]
+
+
+def test_unread_output_is_spared_until_it_takes_more_than_the_disk_has_left(tmp_path, monkeypatch):
+    log = long_log(tmp_path / "log")
+    trim(log, 2**20, unread=2**20)
+    assert [read_log(log, at).outputs[0].gap for at in (0, 2**20)] == [True, False]
+    monkeypatch.setattr("tidecell.node.logs.disk_usage", lambda _: SimpleNamespace(free=2**21))
+    trim(log, 2**20, unread=2**20)
+    assert read_log(log, 2**20).outputs[0].gap
+
+
+def test_what_could_not_be_added_leaves_a_mark_in_its_place(tmp_path):
+    log, before = tmp_path / "log", resource.getrlimit(resource.RLIMIT_FSIZE)
+    append(log, b"1.0 main 0 stdout F first\n")
+    resource.setrlimit(resource.RLIMIT_FSIZE, (2**26, before[1]))
+    try:
+        assert signal.getsignal(signal.SIGXFSZ) == signal.SIG_IGN
+        for _ in range(2):
+            append(log, b"1.0 main 0 stdout F lost\n" * 2**22)
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, before)
+    assert [each.gap for each in read_log(log, 0).outputs] == [False, True]
+    append(log, b"1.0 main 0 stdout F last\n")
+    first, mark, last = read_log(log, 0).outputs
+    assert (first.data, mark.gap, last.data) == (b"first\n", True, b"last\n")

@@ -70,7 +70,8 @@ def test_logs_and_history_are_bounded_and_the_bill_is_not_changed(live):
     live.finished(job)
     log = live.state / f"jobs/{job}/log"
     eventually(lambda: log.stat().st_blocks * 512 < 3 * 2**20)
-    kept = live.client.logs(job).split()
+    mark, *kept = live.client.logs(job).splitlines()
+    assert mark == "tidecell: output is missing here: the log was trimmed to its last log_limit"
     assert kept == [str(n) for n in range(int(kept[0]), 1000001)]
     assert 1 < int(kept[0]) < 990000
 

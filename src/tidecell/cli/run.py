@@ -122,32 +122,41 @@ class _Attachment:
         self._state = state
         self._client = connect(state)
         self._receipt: Data = {}
-        self._interrupted = False
+        self._interrupted = self._has_gaps = False
 
     def run(self, command: list[str], fields: Data) -> int:
+        with self._client.follower() as follower:
+            code = self._run(command, fields, follower)
+        if self._has_gaps:
+            note("some of the job's output was lost, as marked above")
+        return code or int(self._has_gaps)
+
+    def _run(self, command: list[str], fields: Data, follower: str) -> int:
         signal.signal(signal.SIGINT, self._interrupt)
-        self._receipt = self._client.submit(command, pause=self._pause, **fields)
+        self._receipt = self._client.submit(command, pause=self._pause, follower=follower, **fields)
         if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:
             signal.signal(signal.SIGHUP, lambda number, _: self._detach(number))
         if self._interrupted:
             self._interrupt()
         try:
-            jobs = [self._follow(id_) for id_ in _ids(self._receipt)]
+            jobs = [self._follow(id_, follower) for id_ in _ids(self._receipt)]
         except BrokenPipeError:
             self._detach(signal.SIGPIPE)
         if any(each["starts"] for each in jobs):
             _tell_where_files_are(self._receipt)
         return 128 + signal.SIGINT if self._interrupted else exit_code(jobs)
 
-    def _follow(self, id_: int) -> Data:
-        job = self._client.job(id_)
+    def _follow(self, id_: int, follower: str) -> Data:
+        from tidecell.client.connection import patiently
+
+        job = patiently(lambda: self._client.job(id_))
         if job["state"] == "waiting":
-            why = self._client.why(id_)
+            why = patiently(lambda: self._client.why(id_))
             if why["state"] == "waiting":
                 note(f"{title(job)} is waiting: {why['reason']['message']}")
         relay, quiet = Relay(job, keep_streams=True), job["state"] != "waiting"
         ending = None
-        for item in self._client.output(id_, follow=True, decisions=True):
+        for item in self._client.output(id_, follow=True, decisions=True, follower=follower):
             if "data" in item:
                 relay.write(item)
             elif item["kind"] == "finished":
@@ -157,9 +166,10 @@ class _Attachment:
                 if not quiet:
                     note(item["message"])
         relay.finish()
+        self._has_gaps |= relay.has_gaps
         if ending:
             note(ending)
-        return self._client.wait(id_)[0]
+        return patiently(lambda: self._client.wait(id_))[0]
 
     def _pause(self, seconds: float) -> None:
         """The wait for room in a full queue, which is a safe moment to give up."""

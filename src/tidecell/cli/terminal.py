@@ -1,12 +1,15 @@
 """Printing. It is all plain text, so nothing that a user wrote is taken for markup or control."""
 
 import json
+import select
 import sys
 import time
 from collections.abc import Iterable, Sequence
 from typing import Any
 
 Data = dict[str, Any]
+
+_LONGEST_LINE = 2**22  # A labelled line is broken there, so that memory stays bounded.
 
 
 def printable(text: object) -> str:
@@ -51,10 +54,16 @@ class Relay:
         self._labelled = self._roles or spec["replicas"] != "1"
         self._keep_streams = keep_streams
         self._unfinished: dict[tuple[str, str], bytes] = {}
+        self._is_within_line = False
+        self.has_gaps = False
 
     def write(self, piece: Data) -> None:
         data, stream = piece["data"], piece["stream"]
-        if self._labelled:
+        if piece.get("gap"):
+            self.has_gaps = True
+            self.finish()
+            data = b"\n" * self._is_within_line + data
+        elif self._labelled:
             label = (
                 f"[{piece['role']} {piece['replica']}] "
                 if self._roles
@@ -62,15 +71,28 @@ class Relay:
             )
             lines = (self._unfinished.pop((label, stream), b"") + data).splitlines(keepends=True)
             if lines and not lines[-1].endswith((b"\n", b"\r")):
-                self._unfinished[label, stream] = lines.pop()
+                if len(lines[-1]) < _LONGEST_LINE:
+                    self._unfinished[label, stream] = lines.pop()
+                else:
+                    lines[-1] += b"\n"
             data = b"".join(label.encode() + line for line in lines)
         self._send(stream, data)
 
     def finish(self) -> None:
         for (label, stream), rest in self._unfinished.items():
             self._send(stream, label.encode() + rest + b"\n")
+        self._unfinished.clear()
 
     def _send(self, stream: str, data: bytes) -> None:
         target = sys.stderr if stream == "stderr" and self._keep_streams else sys.stdout
-        target.buffer.write(data)
-        target.buffer.flush()
+        self._is_within_line = not data.endswith(b"\n") if data else self._is_within_line
+        # Another program may have made the pipe non-blocking, and then a write can be partial.
+        while True:
+            try:
+                data = data[target.buffer.write(data) or 0 :]
+                target.buffer.flush()
+                if not data:
+                    return
+            except BlockingIOError as error:
+                data = data[getattr(error, "characters_written", 0) :]
+            select.select([], [target], [])

@@ -5,11 +5,13 @@ import os
 import time
 from base64 import b64decode
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager
 from itertools import islice
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self, TypeVar
 
-from tidecell.client.connection import Connection
+from tidecell.client.connection import Connection, patiently
+from tidecell.client.following import following
 from tidecell.client.governing import Data, Governing
 from tidecell.client.grants import Grant, grant_job
 from tidecell.client.mapping import Mapper
@@ -58,6 +60,7 @@ class Client(Governing):
         command: str | Sequence[str] | None = None,
         *,
         pause: Callable[[float], None] = time.sleep,
+        follower: str | None = None,
         **fields: Any,
     ) -> Data:
         """Submit a job in this process's folder and environment. The answer has its `id`.
@@ -67,7 +70,9 @@ class Client(Governing):
         """
         (job,) = self._uploaded([job_of(command, fields)])
         body = body_of(job=as_data(job))
-        receipt: Data = self._server.request("POST", "/jobs", body, pause)["documents"][0]
+        receipt: Data = self._server.request("POST", "/jobs", body, pause, follower=follower)[
+            "documents"
+        ][0]
         return receipt | {"archive": job.archive} if job.archive else receipt
 
     def map(
@@ -195,18 +200,31 @@ class Client(Governing):
         """What a job or service has written so far, on both streams."""
         return b"".join(each["data"] for each in self.output(workload)).decode(errors="replace")
 
+    def follower(self) -> AbstractContextManager[str]:
+        """A key for `submit` and `output`. In `with`, what it has yet to read is not trimmed."""
+        return following(self._server)
+
     def output(
-        self, workload: Reference, follow: bool = False, decisions: bool = False
+        self,
+        workload: Reference,
+        follow: bool = False,
+        decisions: bool = False,
+        follower: str | None = None,
     ) -> Iterator[Data]:
-        """Pieces of output, each with `role`, `replica`, `stream` and the bytes as `data`.
+        """Pieces of output, each with `role`, `replica`, `stream`, `gap` and the bytes as `data`.
 
         `follow` goes on until it has finished. `decisions` mixes those in, without `data`.
         """
-        path, poll = self._path_of(workload), self._server.poll
-        until = None if follow else 0.0
+        if follow and not follower:
+            self._path_of(workload)  # With no server to begin with, it does not wait for one.
+            with self.follower() as own:
+                yield from self.output(workload, follow, decisions, own)
+            return
+        until = None if follower else 0.0
+        path, poll = patiently(lambda: self._path_of(workload), until), self._server.poll
         cursor, last_told, pauses = 0, 0, _pauses()
         while True:
-            page = poll(f"{path}/logs", until, cursor=cursor)
+            page = poll(f"{path}/logs", until, cursor=cursor, follower=follower)
             told = poll(f"{path}/decisions", until, cursor=last_told) if decisions else {}
             for decision in told.get("items", ()):
                 last_told = decision["id"]

@@ -7,14 +7,17 @@ import ssl
 import time
 from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager
+from copy import copy
 from functools import partial
-from typing import Any, NoReturn
+from typing import Any, NoReturn, Self, TypeVar
 
 import httpx
 
 from tidecell.client.errors import ServerError
 from tidecell.client.state import StateFolder
 from tidecell.specs import InputError
+
+T = TypeVar("T")
 
 _UNIX = "unix:"
 _PAGE = 1000
@@ -49,6 +52,12 @@ class Connection:
         self._folder = StateFolder(state)
         self._ca = ca or given.get("TIDECELL_CA")
         self._clients: dict[str, httpx.Client] = {}
+
+    def twin(self) -> Self:
+        """One to the same server, for another thread to use and close."""
+        twin = copy(self)
+        twin._clients = {}
+        return twin
 
     def close(self) -> None:
         for client in self._clients.values():
@@ -89,18 +98,7 @@ class Connection:
         return _decode(response)
 
     def poll(self, path: str, until: float | None = None, **parameters: Any) -> dict[str, Any]:
-        """A read that outlasts a restart of the server, up to a time on the monotonic clock."""
-        told = False
-        while True:
-            try:
-                return self.request("GET", path, **parameters)
-            except _AwayError:
-                if until is not None and time.monotonic() >= until:
-                    raise
-                if not told:
-                    log.warning("the server is away; waiting for it to come back")
-                    told = True
-                time.sleep(_RECONNECT_AFTER)
+        return patiently(lambda: self.request("GET", path, **parameters), until)
 
     def pages(self, path: str, **parameters: Any) -> Iterator[dict[str, Any]]:
         cursor = 0
@@ -223,6 +221,21 @@ def _until_answered(send: Callable[[], httpx.Response]) -> httpx.Response:
         if time.monotonic() > until:
             raise ServerError(f"{fault}; it may have been done, so look before you send it again")
         time.sleep(_RECONNECT_AFTER)
+
+
+def patiently(read: Callable[[], T], until: float | None = None) -> T:
+    """A read that outlasts a restart of the server, up to a time on the monotonic clock."""
+    told = False
+    while True:
+        try:
+            return read()
+        except _AwayError:
+            if until is not None and time.monotonic() >= until:
+                raise
+            if not told:
+                log.warning("the server is away; waiting for it to come back")
+                told = True
+            time.sleep(_RECONNECT_AFTER)
 
 
 def _refuse(response: httpx.Response) -> NoReturn:

@@ -10,6 +10,7 @@ from itertools import islice, pairwise
 from secrets import token_hex
 from typing import TYPE_CHECKING, Any
 
+from tidecell.client.connection import patiently
 from tidecell.client.errors import ServerError
 from tidecell.specs import InputError
 from tidecell.specs.errors import quote
@@ -21,6 +22,23 @@ _SECONDS_FOR_A_JOB = 10.0
 _MOST_BYTES = 100_000  # Linux takes no argument over 128 KiB.
 _PLACE = "{}"
 _TOKEN = re.compile(r"""\\.|'[^']*'|"(?:\\.|[^"\\])*"|\{\}""", re.DOTALL)
+
+# Each input's exit code is noted in the checkpoint folder, so a job that resumes skips those that
+# have one. A job that ends by itself takes back the failures, for its retries to run again.
+_OPENING = """\
+tidecell_notes=$TIDECELL_CHECKPOINT_DIR/.map-{mark} tidecell_failed=0 tidecell_again=
+[ -f "$tidecell_notes" ] && . "$tidecell_notes"
+tidecell_run() {{
+  tidecell_index=$1; shift
+  eval "tidecell_code=\\$tidecell_$tidecell_index"
+  if [ -z "$tidecell_code" ]; then
+    echo {mark} $tidecell_index; (exec "$@"); tidecell_code=$?; echo {mark} =$tidecell_code
+    echo tidecell_$tidecell_index=$tidecell_code >> "$tidecell_notes"
+  fi
+  [ $tidecell_code = 0 ] && return
+  tidecell_failed=$tidecell_code tidecell_again="$tidecell_again tidecell_$tidecell_index="
+}}"""
+_CLOSING = 'echo "$tidecell_again" >> "$tidecell_notes"; exit $tidecell_failed'
 
 
 class Mapper:
@@ -48,14 +66,18 @@ class Mapper:
         self._submitted = 0
 
     def __iter__(self) -> Iterator[dict[str, Any]]:
+        with self._client.follower() as follower:
+            yield from self._map(follower)
+
+    def _map(self, follower: str) -> Iterator[dict[str, Any]]:
         flying: deque[tuple[int, list[object]]] = deque()
         try:
             while True:
-                while len(flying) < self._in_flight and (job := self._submit()):
+                while len(flying) < self._in_flight and (job := self._submit(follower)):
                     flying.append(job)
                 if not flying:
                     return
-                results = self._results(*flying[0])
+                results = self._results(*flying[0], follower)
                 flying.popleft()
                 yield from results
         finally:
@@ -63,9 +85,9 @@ class Mapper:
                 with suppress(InputError, ServerError):
                     self._client.cancel(id_)
 
-    def _submit(self) -> tuple[int, list[object]] | None:
+    def _submit(self, follower: str) -> tuple[int, list[object]] | None:
         taken: list[object] = []
-        lines, size = ["failed=0"], 0
+        lines, size = [_OPENING.format(mark=self._mark)], 0
         while len(taken) < self._size:
             if not (self._held or self._fetch()):
                 break
@@ -81,9 +103,9 @@ class Mapper:
             return None
         self._submitted += 1
         name = f"{self._fields['name'][:110]}-{self._submitted}"
-        script = "\n".join([*lines, "exit $failed"])
+        script = "\n".join([*lines, _CLOSING])
         fields: dict[str, Any] = self._fields | {"name": name}
-        return self._client.submit(script, **fields)["id"], taken
+        return self._client.submit(script, follower=follower, **fields)["id"], taken
 
     def _fetch(self) -> bool:
         self._held.extend(islice(self._inputs, 1))
@@ -103,17 +125,17 @@ class Mapper:
             words = [*map(str, command)]
             words += [] if any(_PLACE in word for word in words) else [_PLACE]
             argv = [word.replace(_PLACE, text) for word in words]
-        begin, end = f"echo {self._mark} {index}", f'echo "{self._mark} =$code"'
-        return f"{begin}; (exec {shlex.join(argv)}); code=$?; {end}; [ $code = 0 ] || failed=$code"
+        return f"tidecell_run {index} {shlex.join(argv)}"
 
-    def _results(self, id_: int, inputs: list[object]) -> list[dict[str, Any]]:
-        (job,) = self._client.wait(id_)
+    def _results(self, id_: int, inputs: list[object], follower: str) -> list[dict[str, Any]]:
+        (job,) = patiently(lambda: self._client.wait(id_))
         if not self._is_fixed and job["run_time"]:
             fitting = int(_SECONDS_FOR_A_JOB * len(inputs) / job["run_time"])
             self._size = max(1, min(fitting, max(self._size, 4 * len(inputs))))
-        pieces = (each["data"] for each in self._client.output(id_) if each["stream"] == "stdout")
+        written = self._client.output(id_, follower=follower)
+        pieces = (each["data"] for each in written if each["stream"] == "stdout" or each.get("gap"))
         text = b"".join(pieces).decode(errors="replace")
-        # A job that was stopped starts over, and then its last word counts.
+        # An input that was cut short or retried ran again, and then its last run counts.
         found = {}
         for begun, ended in pairwise(text.split(f"{self._mark} ")[1:]):
             (index, _, output), code = begun.partition("\n"), re.match(r"=(\d+)\n", ended)

@@ -1,6 +1,8 @@
 """The log that a job's supervisors share.
 
 Each line is `TIME ROLE REPLICA STREAM F|P TEXT`. `F` ends a line of the output, and `P` does not.
+`G` marks a gap, and its text says why output is missing there. A zero byte marks a gap too, since
+a full disk can take nothing else.
 """
 
 import ctypes
@@ -11,12 +13,21 @@ from contextlib import suppress
 from dataclasses import dataclass
 from itertools import groupby
 from pathlib import Path
+from shutil import disk_usage
 from typing import BinaryIO
 
 _PAGE_BYTES = 2**20
 _BLOCK = 2**17
 _PUNCH_HOLE = 0x03  # And keep the size.
-_ENTRY = re.compile(rb"^[0-9.]+ ([\w.-]+) ([0-9]{1,9}) (stdout|stderr) ([FP]) (.*)\n", re.MULTILINE)
+_ENTRY = re.compile(
+    rb"^[0-9.]+ ([\w.-]+) ([0-9]{1,9}) (stdout|stderr) ([FPG]) (.*)\n", re.MULTILINE
+)
+_LINE = re.compile(rb"[^\0\n][^\n]*\n|\0+\n?|\n")
+
+_TRIMMED = "output is missing here: the log was trimmed to its last log_limit"
+_DAMAGED = "output is missing here: the disk was full, or the log is damaged"
+
+_Entry = tuple[bytes, ...]  # A role, a replica, a stream, a tag and the text.
 
 
 @dataclass(slots=True)
@@ -25,6 +36,7 @@ class Output:
     replica: int
     stream: str
     data: bytes
+    gap: bool = False  # Then `data` is Tidecell's own line about what is missing here.
 
 
 @dataclass(slots=True)
@@ -32,6 +44,12 @@ class Excerpt:
     outputs: list[Output]
     end: int  # The offset to go on from.
     more: bool = False
+    start: int = 0  # The offset that it was read from.
+    exists: bool = True
+
+
+def gap(text: str, role: str = "main", replica: int = 0) -> Output:
+    return Output(role, replica, "stderr", f"tidecell: {text}\n".encode(), gap=True)
 
 
 def read_log(path: Path, offset: int) -> Excerpt:
@@ -40,32 +58,59 @@ def read_log(path: Path, offset: int) -> Excerpt:
         with path.open("rb", buffering=0) as file:
             if offset < 0 and (offset := max(0, file.seek(0, os.SEEK_END) + offset)):
                 offset = file.seek(offset - 1) + len(file.readline(_PAGE_BYTES))
-            offset = _seek_kept(file, offset)
+            kept = _seek_kept(file, offset)
             page = file.read(_PAGE_BYTES)
+            # Trimming meanwhile would have put zeros in place of part of the page.
+            while (later := _seek_kept(file, kept)) != kept:
+                kept, page = later, file.read(_PAGE_BYTES)
     except FileNotFoundError:
-        return Excerpt([], max(0, offset))
-    outputs = [
-        Output(
-            role.decode(),
-            int(replica),
-            stream.decode(),
-            b"".join(text + b"\n" * (tag == b"F") for *_, tag, text in entries),
-        )
-        for (role, replica, stream), entries in groupby(_ENTRY.findall(page), lambda e: e[:3])
-    ]
+        return Excerpt([], max(0, offset), exists=False)
     more = len(page) == _PAGE_BYTES
     whole = page.rfind(b"\n") + 1
+    whole = len(page) - len(page[whole:].lstrip(b"\0"))
     # No entry fills a page, so a full page without a line end is damage to step over.
-    return Excerpt(outputs, offset + (whole or len(page) * more), more)
+    whole = whole or len(page) * more
+    outputs = _outputs(_entries(page[:whole]))
+    if kept != offset:
+        outputs.insert(0, gap(_TRIMMED))
+    return Excerpt(outputs, kept + whole, more, offset)
 
 
-def trim(path: Path, most: int) -> None:
-    """Free the disk under all but its end. Offsets stay as they were, and writers never notice."""
+def _entries(lines: bytes) -> list[_Entry]:
+    """With a gap in place of whatever is not an entry."""
+    entries: list[_Entry] = _ENTRY.findall(lines)
+    if not lines or (len(entries) == lines.count(b"\n") and lines.endswith(b"\n")):
+        return entries
+    damage = b"main", b"0", b"stderr", b"G", _DAMAGED.encode()
+    matches = map(_ENTRY.match, _LINE.findall(lines if b"\n" in lines else b"\0"))
+    return [match.groups() if match else damage for match in matches]
+
+
+def _outputs(entries: list[_Entry]) -> list[Output]:
+    outputs = []
+    for (role, replica, stream, is_gap), run in groupby(entries, lambda e: (*e[:3], e[3] == b"G")):
+        if is_gap:
+            outputs.append(gap(next(run)[4].decode(errors="replace"), role.decode(), int(replica)))
+        else:
+            data = b"".join(text + b"\n" * (tag == b"F") for *_, tag, text in run)
+            outputs.append(Output(role.decode(), int(replica), stream.decode(), data))
+    return outputs
+
+
+def trim(path: Path, most: int, unread: int | None = None) -> None:
+    """Free the disk under all but its end. Offsets stay as they were, and writers never notice.
+
+    What a follower has yet to read, from the offset `unread` on, is spared until it takes more of
+    the disk than is left free.
+    """
     with suppress(FileNotFoundError):
         status = path.stat()
-        if status.st_blocks * 512 > most + _PAGE_BYTES and status.st_size > most:
+        taken, end = status.st_blocks * 512, status.st_size - most
+        if unread is not None and min(taken, status.st_size - unread) < disk_usage(path).free:
+            end = min(end, unread)
+        if taken > most + _PAGE_BYTES and end >= _BLOCK:
             with path.open("r+b") as file:
-                span = ctypes.c_int64(0), ctypes.c_int64((status.st_size - most) // _BLOCK * _BLOCK)
+                span = ctypes.c_int64(0), ctypes.c_int64(end // _BLOCK * _BLOCK)
                 ctypes.CDLL(None).fallocate(file.fileno(), _PUNCH_HOLE, *span)
 
 
@@ -94,8 +139,19 @@ def note(path: Path, label: str, text: str) -> None:
     append(path, entries.encode(errors="replace"))
 
 
+def note_gap(path: Path, label: str, why: str) -> None:
+    append(path, f"{time.time():.3f} {label} stderr G {why}\n".encode(errors="replace"))
+
+
 def append(path: Path, entries: bytes) -> None:
+    """It makes the log even with no entries, so that a missing log is always a lost one."""
     with suppress(OSError):  # A full disk costs output, not the work.
         path.parent.mkdir(parents=True, exist_ok=True)
-        with path.open("ab") as log:
-            log.write(entries)
+        with path.open("a+b", buffering=0) as log:
+            size = log.tell()
+            with suppress(OSError):
+                if log.write(entries) == len(entries):
+                    return
+            log.truncate(size)
+            if not size or os.pread(log.fileno(), 1, size - 1) != b"\0":
+                log.truncate(size + 1)  # The zero byte is a hole, which needs no room.

@@ -5,6 +5,7 @@ from types import SimpleNamespace
 import pytest
 
 from tests.live import output_in
+from tidecell.backends.kubernetes.api import ApiError
 from tidecell.backends.kubernetes.logs import Copier, Transcript
 from tidecell.backends.mandate import Mandate
 
@@ -14,8 +15,10 @@ def stamped(*lines):
     return b"".join(b"2026-01-01T00:00:%012.9fZ %s" % line for line in lines)
 
 
-def copy(home, text, size=1000):
+def copy(home, text, size=1000, refusals=()):
     """One reading by a new server, in chunks of a size. Gives all that has been copied."""
+
+    refusals = list(refusals)
 
     async def chunks():
         for start in range(0, len(text), size):
@@ -23,6 +26,8 @@ def copy(home, text, size=1000):
 
     @asynccontextmanager
     async def stream(*_):
+        if refusals:
+            raise ApiError(refusals.pop(), "no")
         yield SimpleNamespace(iter_any=chunks)
 
     api = SimpleNamespace(stream=stream, mandate=Mandate())
@@ -44,3 +49,18 @@ def test_resuming_anywhere_loses_and_repeats_nothing(tmp_path, times):
     for cut in range(len(text) + 1):
         copy(home := tmp_path / str(cut), text[:cut] or stamped((times[0], b"")))
         assert copy(home, text) == b"same\nsame\nlast\n"
+
+
+def test_what_the_kubelet_rotated_away_meanwhile_is_marked(tmp_path):
+    copy(tmp_path, stamped((1, b"one\n")))
+    copy(tmp_path, stamped((1, b"one\n"), (2, b"two\n")))
+    assert not output_in(tmp_path / "log", "stderr")
+    assert copy(tmp_path, stamped((9, b"nine\n"))) == b"one\ntwo\nnine\n"
+    assert b"the kubelet rotated" in output_in(tmp_path / "log", "stderr")
+
+
+def test_the_last_reading_is_tried_again_or_else_marked_as_missing(tmp_path):
+    assert copy(tmp_path, stamped((1, b"one\n")), refusals=[503]) == b"one\n"
+    assert not output_in(tmp_path / "log", "stderr")
+    copy(tmp_path, b"", refusals=[404])
+    assert b"could not be copied" in output_in(tmp_path / "log", "stderr")

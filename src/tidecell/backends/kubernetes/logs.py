@@ -13,6 +13,11 @@ from tidecell.node import logs
 
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.2, 10.0
 _LONGEST_STAMP = 64
+_LAST_TRIES = 5
+_LONGEST_SILENCE = 30.0  # Of a kubelet, once its pod has ended.
+
+_ROTATED = "output may be missing here: the kubelet rotated the pod's log before it was copied"
+_UNCOPIED = "output may be missing here: the end of the pod's log could not be copied"
 
 
 @dataclass(slots=True)
@@ -29,6 +34,9 @@ class Transcript:
 
     def note(self, text: str) -> None:
         logs.note(self.home / "log", self.label, text)
+
+    def note_gap(self, why: str) -> None:
+        logs.note_gap(self.home / "log", self.label, why)
 
     def entry(self, written: float, data: bytes) -> bytes:
         tail = b"F " + data if data.endswith(b"\n") else b"P " + data + b"\n"
@@ -47,34 +55,57 @@ class Copier:
         self._pod = pod
         self._transcript = transcript
         self._time, self._bytes = 0.0, 0
+        self._is_cut_off = True  # Its latest read did not reach the end of the stream.
+        transcript.append([])
         with suppress(OSError, ValueError):
             stamp, count = transcript.cursor.read_text().split()
             self._time, self._bytes = float(stamp), int(count)
 
     async def run(self) -> None:
         pause = _FIRST_PAUSE
-        while True:
-            is_last = self.has_ended.is_set()
+        while not self.has_ended.is_set():
             with suppress(ApiError, UnreachableError):
-                await self._read(follow=not is_last)
+                await self._read(follow=True)
                 pause = _FIRST_PAUSE
-            if is_last:
-                return
             with suppress(TimeoutError):
                 await asyncio.wait_for(self.has_ended.wait(), pause)
             pause = min(2 * pause, _LONGEST_PAUSE)
+        for tries in range(_LAST_TRIES):
+            try:
+                await self._read(follow=False)
+                return
+            except (ApiError, UnreachableError) as error:
+                if isinstance(error, ApiError) and not error.may_pass:
+                    break
+                await asyncio.sleep(_FIRST_PAUSE * 2**tries)
+        if self._is_cut_off:
+            self._transcript.note(_UNCOPIED)
+
+    async def finish(self, running: asyncio.Task[None]) -> None:
+        """Waits for `run` to read the rest, for as long as it gets further."""
+        self.has_ended.set()
+        place = None
+        while not running.done() and place != (place := (self._time, self._bytes)):
+            await asyncio.wait([running], timeout=_LONGEST_SILENCE)
+        if running.cancel():
+            self._transcript.note(_UNCOPIED)
 
     async def _read(self, follow: bool) -> None:
         query = {"container": MAIN_CONTAINER, "timestamps": "true", "follow": str(follow).lower()}
         query |= {"sinceTime": timestamp(self._time)} if self._time else {}
         # It begins at a whole second, so some of it was copied before.
         repeated: int | None = self._bytes
+        is_resuming = bool(self._time)
         async with self._api.stream(path_of(self._pod, "log"), query, None) as answer:
-            lines = Lines()
+            lines, self._is_cut_off = Lines(), True
             async for chunk in answer.iter_any():
                 await self._api.mandate.holds()  # The log may be shared with the next server.
                 entries = []
                 for written, data in lines.split(chunk):
+                    # A kubelet serves only its newest file, which then lacks the last line copied.
+                    if is_resuming and written > self._time:
+                        self._transcript.note_gap(_ROTATED)
+                    is_resuming = False
                     if repeated is not None and written <= self._time:
                         skipped = len(data) if written < self._time else min(repeated, len(data))
                         repeated -= skipped * (written == self._time)
@@ -87,6 +118,7 @@ class Copier:
                 self._transcript.append(entries)
                 with suppress(OSError):
                     self._transcript.cursor.write_text(f"{self._time!r} {self._bytes}")
+        self._is_cut_off = False
 
 
 class Lines:

@@ -15,6 +15,7 @@ class Copy:
         self.offset = 0  # In the node's file.
         self._log = log
         self._cursor = log.with_name(f"copied-{attempt}")
+        logs.append(log, b"")
         with suppress(OSError, ValueError):
             before, after, size = map(int, self._cursor.read_text().split())
             self.offset = after if self._size() >= size else before

@@ -7,12 +7,17 @@ const ESCAPES = /\x1b\[[0-9;?]*[A-Za-z]/g;
 
 const log = document.getElementById("log");
 const decoders = new Map();
-let [cursor, text] = [-KEPT, ""];
+const CUT = `tidecell: earlier output is not shown here; \`tidecell logs ${log.dataset.path.split("/").pop()}\` prints all that is kept\n`;
+let [cursor, text, isCut] = [-KEPT, "", false];
 
 // A progress bar writes its line again and again.
 const shown = (line) => line.slice(line.lastIndexOf("\r", line.length - 2) + 1);
 
-function add({role, replica, stream, data}) {
+function add({role, replica, stream, data, gap}) {
+  if (gap) {
+    text += (!text || text.endsWith("\n") ? "" : "\n") + atob(data);
+    return;
+  }
   const writer = `[${role === "main" ? "" : `${role} `}${replica}] `;
   if (!decoders.has(writer + stream)) decoders.set(writer + stream, new TextDecoder());
   const bytes = Uint8Array.from(atob(data), (each) => each.charCodeAt(0));
@@ -29,13 +34,16 @@ keepUp(async () => {
     page = await call(`${log.dataset.path}/logs?cursor=${-KEPT}`);
     text = "";
   }
+  if (!text) isCut ||= page.start > 0;
   cursor = page.next;
   log.dataset.empty = page.complete ? "It wrote nothing." : "It has written nothing yet. Lines appear here as it does.";
   if (page.items.length) {
     page.items.forEach(add);
-    text = text.slice(-KEPT).split("\n").map(shown).join("\n");
+    text = text.split("\n").map(shown).join("\n");
+    isCut ||= text.length > KEPT;
+    text = text.slice(-KEPT);
     const isAtEnd = log.scrollTop + log.clientHeight >= log.scrollHeight - 8;
-    log.textContent = text;
+    log.textContent = (isCut ? CUT : "") + text;
     if (isAtEnd) log.scrollTop = log.scrollHeight;
   }
   return !page.complete;
