@@ -81,7 +81,7 @@ class RayBackend:
         self._tell = tell
         self._checkpoints = checkpoints / identity if checkpoints else None
         self._loop = asyncio.get_running_loop()
-        self._chores = chores = Chores()
+        self._chores = chores = Chores(RayError, TimeoutError)
         self._membership = Membership(identity, mandate, selector, chores, self._attend)
         self._links, self.hardware = self._membership.links, self._membership.hardware
         host = ray.util.get_node_ip_address()
