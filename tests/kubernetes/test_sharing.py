@@ -49,7 +49,7 @@ def test_an_owner_reclaims_a_whole_node_from_scattered_borrowers(cluster):
     victims = sorted(map(name_of, by_node[8:11]))
     assert sorted(cluster.accepted("eviction")) == victims
     eventually(lambda: sorted(cluster.events("Preempted")) == victims)
-    assert all("a.owner" in message for message in cluster.events("Preempted").values())
+    assert all("needs 8 GPUs" in message for message in cluster.events("Preempted").values())
     assert cluster.kubectl("get", "job/sweep", "-o", "jsonpath={.status.failed}") == ""
 
 

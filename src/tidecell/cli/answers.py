@@ -21,7 +21,10 @@ def print_why(why: Data, verb: str = "is") -> None:
         say(f"{title(why)} {stands}: {message}.")
     if why["blockers"]:
         say("In the way:")
-        rows = [(title(b), b["priority"], _gpus(b["gpus"])) for b in why["blockers"]]
+        rows = [
+            (title(b) if b["id"] else b["name"], b["priority"], _gpus(b["gpus"]))
+            for b in why["blockers"]
+        ]
         print_table(rows, indent="  ")
     if why["remedy"]:
         say(f"To start now: {why['remedy']['message']}.")

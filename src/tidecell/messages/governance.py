@@ -17,7 +17,7 @@ class RequestRecord:
     decided_by: str | None = None
     note: str = ""
     start: float | None = None  # Once it is approved.
-    fault: str = ""  # Why it could not begin or expire when it should have.
+    fault: str = ""  # Why it could not begin or expire when it should have, with mentions.
 
     @property
     def end(self) -> float | None:

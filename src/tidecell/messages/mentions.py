@@ -5,8 +5,10 @@ The marks are Unicode noncharacters, which no name can contain.
 """
 
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import NamedTuple
+
+from tidecell.specs.errors import suggest
 
 OTHERS_WORK = "another tenant's work"
 OTHER_TENANT = "another tenant"
@@ -35,6 +37,13 @@ def mention(name: str, tenant: str, otherwise: str = OTHERS_WORK, namespace: str
 
 def mention_tenant(tenant: str) -> str:
     return f"{_OPEN}tenant{_NEXT}{tenant}{_NEXT}{_NEXT}{tenant}{_NEXT}{OTHER_TENANT}{_CLOSE}"
+
+
+def suggest_tenant(word: str, known: Collection[str]) -> str:
+    """A hint about an unknown tenant, which is left out for those who may not see its names."""
+    hint = suggest(word, known)
+    nearest = next((name for name in known if hint == f"; did you mean {name!r}?"), "")
+    return mention(hint, nearest, "")
 
 
 def has_mentions(text: str) -> bool:

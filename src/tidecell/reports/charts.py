@@ -165,7 +165,8 @@ def review_chart(review: Review, now: float) -> Figure:
     evicted: dict[float, list[str]] = {}
     for each in review.evictions:
         verb = "stopped" if each.stopped else "shrunk"
-        evicted.setdefault(each.time, []).append(f"{each.tenant}/{each.name} {verb}")
+        name = f"{each.tenant}/{each.name}" if each.tenant else each.name
+        evicted.setdefault(each.time, []).append(f"{name} {verb}")
     if evicted:
         marks = {
             "name": "evictions",

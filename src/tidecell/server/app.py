@@ -23,6 +23,7 @@ from tidecell.server.console.glances import Glances
 from tidecell.server.gate import Gate, Keys
 from tidecell.server.models import Problem
 from tidecell.server.problems import handle_problems
+from tidecell.server.redaction import note_reader, redacting
 from tidecell.server.rules import user_of
 from tidecell.server.serving import Serving
 from tidecell.server.sessions import Sessions
@@ -49,12 +50,16 @@ def create_app(
         responses={status: {"model": Problem} for status in ("4XX", "503")},
         generate_unique_id_function=lambda route: route.name,
         # The first is for the document, since the gate checks the token.
-        dependencies=[Depends(HTTPBearer(auto_error=False)), Depends(user_of)],
+        dependencies=[
+            Depends(HTTPBearer(auto_error=False)),
+            Depends(user_of),
+            Depends(note_reader),
+        ],
     )
     app.state.writer, app.state.serving = writer, serving
     app.state.keys, app.state.sessions, app.state.glances = Keys(token, writer), sessions, Glances()
     app.add_middleware(Gate, keys=app.state.keys, sessions=sessions, names=names)
     handle_problems(app)
     for router, prefix in ROUTERS:
-        app.include_router(router, prefix=prefix)
+        app.include_router(redacting(router), prefix=prefix)
     return app

@@ -9,7 +9,8 @@ from tidecell.control import Core
 from tidecell.messages.access import OWNER, User
 from tidecell.messages.events import Decision, Notice
 from tidecell.messages.inputs import Apply
-from tidecell.messages.reasons import Reason
+from tidecell.messages.mentions import suggest_tenant
+from tidecell.messages.reasons import Reason, RefusedError
 from tidecell.messages.states import State
 from tidecell.server import quotas, rights
 from tidecell.server.batch import Batch
@@ -117,6 +118,9 @@ def applying(
 async def delete(writer: Writer, kind: str, name: str, dry_run: bool, user: User = OWNER) -> Change:
     def step(batch: Batch) -> Change:
         rights.check_declaration(kind, name, None, user, batch.configuration)
+        if kind == "Tenant" and name not in (known := declared(batch.configuration, kind)):
+            message = f"there is no Tenant {name!r}{suggest_tenant(name, known)}"
+            raise RefusedError(Reason("bad_input", message))
         configuration = writer.backend.hardware.without(batch.core.configuration, kind, name)
         receipts = [Receipt(kind=kind, name=name, result="deleted")]
         return _change(writer.store, batch, _Wishes(user, receipts, configuration), dry_run)

@@ -131,6 +131,7 @@ class DecisionView(BaseModel):
     time: float
     kind: str
     workload: int | None = Field(description="The id of the job or service that it is about.")
+    tenant: str | None = Field(description="That workload's. Another tenant's has neither.")
     message: str
     reason: Reason | None
     outcome: Outcome | None

@@ -5,9 +5,10 @@ from fastapi.exceptions import RequestValidationError
 from fastapi.responses import Response
 from starlette.exceptions import HTTPException
 
-from tidecell.messages.reasons import QueueFullError, RefusedError
+from tidecell.messages.reasons import QueueFullError
 from tidecell.server.console.rendering import render
 from tidecell.server.models import Problem
+from tidecell.server.redaction import problem_shown_to
 from tidecell.server.writer import UnavailableError, UnsureError
 from tidecell.specs import InputError
 from tidecell.store import StoreError
@@ -26,9 +27,7 @@ _CODE_OF_STATUS = {404: "not_found", 405: "method_not_allowed", 413: "too_large"
 def handle_problems(app: FastAPI) -> None:
     @app.exception_handler(InputError)
     async def refused(request: Request, error: InputError) -> Response:
-        problem = Problem(code="bad_input", message=str(error), subject=error.subject)
-        if isinstance(error, RefusedError):
-            problem.code, problem.facts = error.reason.code, error.reason.facts
+        problem = problem_shown_to(request.scope["user"], error)
         wait = {"Retry-After": str(error.retry_after)} if isinstance(error, QueueFullError) else {}
         return _answer(request, _STATUS_OF_CODE.get(problem.code, 400), problem, wait)
 

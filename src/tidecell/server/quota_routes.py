@@ -7,6 +7,7 @@ from fastapi import APIRouter, Depends, Query
 from pydantic import BaseModel, Field
 
 from tidecell.messages.governance import RequestRecord, RequestState
+from tidecell.messages.mentions import has_mentions, mention
 from tidecell.server import quotas
 from tidecell.server.models import Assessment, Page, RequestBody
 from tidecell.server.parameters import Paging, TheWriter
@@ -99,9 +100,12 @@ async def delete_request(writer: TheWriter, user: TheUser, reference: Reference)
 
 
 def request_view(record: RequestRecord) -> RequestView:
-    own = ("state", "asked_by", "asked_at", "decided_by", "note", "fault")
+    own = ("state", "asked_by", "asked_at", "decided_by", "note")
     request = record.request
     start = record.start or (request.start and request.start.timestamp())
     fields = {key: getattr(record, key) for key in own}
+    # A fault that version 0.1.0 stored does not say whose its names are.
+    is_old = record.fault and not has_mentions(record.fault)
+    fields["fault"] = mention(record.fault, "", "it does not fit") if is_old else record.fault
     fields |= {"start": start, "end": start and start + request.duration}
     return RequestView(name=request.name, tenant=request.tenant, spec=request, **fields)

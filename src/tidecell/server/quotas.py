@@ -8,12 +8,13 @@ from tidecell.messages.access import User
 from tidecell.messages.events import Decision, Notice
 from tidecell.messages.governance import Governance, RequestRecord
 from tidecell.messages.inputs import Apply
+from tidecell.messages.mentions import suggest_tenant
 from tidecell.messages.reasons import ForbiddenError, Reason, RefusedError
 from tidecell.server.batch import Batch
 from tidecell.server.models import Assessment, Receipt
 from tidecell.server.rights import check_cells_to_give, governs
 from tidecell.server.views import decision_view
-from tidecell.specs import Configuration, InputError, QuotaRequest
+from tidecell.specs import Configuration, QuotaRequest
 from tidecell.specs.errors import quote, suggest
 from tidecell.specs.tenants import is_within
 
@@ -92,7 +93,7 @@ def check_expiries(batch: Batch, after: Configuration) -> None:
             try:
                 batch.core.rehearse(Apply(configuration=later), batch.now)
             except RefusedError as error:
-                reason = replace(error.reason, message=f"{error}, once grants have expired")
+                reason = replace(error.reason, message=f"{error.reason}, once grants have expired")
                 raise RefusedError(reason, error.subject) from None
 
 
@@ -107,7 +108,7 @@ def decide(
     if asked_at not in (None, record.asked_at):
         raise RefusedError(Reason("in_use", f"{request.key} has changed; read it again"))
     if approves and (reason := assess(batch.core, batch.governance, record, batch.now).reason):
-        raise RefusedError(replace(reason, message=f"{request.key} does not fit: {reason.message}"))
+        raise RefusedError(replace(reason, message=f"{request.key} does not fit: {reason}"))
     start = _period(record, batch.now)[0] if approves else None
     _move(
         batch,
@@ -153,11 +154,11 @@ def tend(batch: Batch) -> None:
             _set_grant(batch, record.request, in_force=begins)
             _move(batch, replace(record, state="active" if begins else "expired", fault=""))
         except RefusedError as error:
-            if str(error) != record.fault:
+            if (fault := f"{error.reason}") != record.fault:
                 verb, request = "begin" if begins else "expire", record.request
-                message = f"the grant {request.key} cannot {verb} yet: {error}"
+                message = f"the grant {request.key} cannot {verb} yet: {fault}"
                 batch.alert(Reason("grant_stuck", message, {"tenant": request.tenant}))
-                _store(batch, replace(record, fault=str(error)))
+                _store(batch, replace(record, fault=fault))
 
 
 def _check_request(
@@ -180,14 +181,15 @@ def _check_request(
         fault = f"{request.tenant} has {_MOST_PENDING} requests pending already"
     else:
         return
-    raise InputError(f"{request.name}: {fault}", (request.kind, request.name))
+    reason = Reason("bad_input", f"{request.name}: {fault}")
+    raise RefusedError(reason, (request.kind, request.name))
 
 
 def _misfit(request: QuotaRequest, configuration: Configuration) -> str | None:
     """Why it could not be added to what its tenant has."""
     name, known = request.tenant, configuration.tenant_names()
     if name not in known:
-        return f"there is no tenant {name!r}{suggest(name, known)}"
+        return f"there is no tenant {name!r}{suggest_tenant(name, known)}"
     tenant = next((each for each in configuration.tenants if each.name == name), None)
     limited = tenant.limit.amounts() if tenant else {}
     if unlimited := request.limit.amounts().keys() - limited.keys():

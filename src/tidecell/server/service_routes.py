@@ -2,7 +2,6 @@
 
 import asyncio
 import time
-from dataclasses import replace
 from typing import Annotated, Any
 
 from fastapi import APIRouter, Depends, Path, Query, Request
@@ -107,8 +106,8 @@ async def explain_service(writer: TheWriter, serving: TheServing, status: Status
     view = service_view(status, serving)
     found = writer.core.explain(view.id, time.time())
     if fault := serving.faults.get(view.id):
-        message = f"{found.reason.message}, but the gateway {fault}"
-        found.reason = replace(found.reason, message=message)
+        message = f"{found.reason}, but the gateway {fault}"
+        found.reason = Reason(found.reason.code, message, found.reason.facts)
     return Why(
         id=view.id,
         name=view.name,

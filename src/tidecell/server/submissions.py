@@ -3,11 +3,11 @@
 from graphlib import CycleError, TopologicalSorter
 
 from tidecell.messages.inputs import Submission
+from tidecell.messages.mentions import suggest_tenant
 from tidecell.messages.reasons import Reason, RefusedError
 from tidecell.messages.states import FINISHED, State
 from tidecell.server.names import find_jobs
 from tidecell.specs import Configuration, Job
-from tidecell.specs.errors import suggest
 from tidecell.store import Store
 
 MAX_JOBS = 200_000
@@ -24,7 +24,7 @@ def check_job(job: Job, configuration: Configuration, kind: str = "Job") -> None
         raise _refusal(job, "relative_workdir", f"the workdir of {job.name} must be absolute", kind)
     known = configuration.tenant_names()
     if configuration.tenants and job.tenant not in known:
-        message = f"there is no tenant {job.tenant!r}{suggest(job.tenant, known)}"
+        message = f"there is no tenant {job.tenant!r}{suggest_tenant(job.tenant, known)}"
         raise _refusal(job, "unknown_tenant", message, kind)
 
 

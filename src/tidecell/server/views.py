@@ -5,6 +5,7 @@ from base64 import b64encode
 
 from tidecell.messages.access import User, UserRole
 from tidecell.messages.events import Decision, Notice
+from tidecell.messages.mentions import OTHERS_WORK, mention, with_names
 from tidecell.messages.reasons import Explanation, Reason
 from tidecell.messages.records import WorkloadRecord
 from tidecell.messages.states import Outcome
@@ -133,16 +134,22 @@ def decision_view(number: int | None, event: Decision | Notice) -> DecisionView:
         time=event.time,
         kind=event.kind if isinstance(event, Decision) else "alert" if event.alert else "notice",
         workload=decision.workload if decision else None,
-        message=sentence(event, would=number is None),
+        tenant=decision.tenant if decision else None,
+        message=_wording(event, would=number is None),
         reason=event.reason,
         outcome=decision.outcome if decision else None,
         loans=decision.loans if decision else 0,
     )
 
 
-def sentence(event: Decision | Notice, would: bool = False) -> str:
+def sentence(event: Decision | Notice) -> str:
+    """With every name, for the server's own log."""
+    return with_names(_wording(event, would=False))
+
+
+def _wording(event: Decision | Notice, would: bool) -> str:
     if isinstance(event, Notice):
-        return f"{'alert: ' if event.alert else ''}{event.reason.message}"
+        return f"{'alert: ' if event.alert else ''}{event.reason}"
     if event.kind != "finished":
         what = _VERBS[event.kind][would]
     else:
@@ -160,8 +167,10 @@ def sentence(event: Decision | Notice, would: bool = False) -> str:
     if event.kind in ("started", "grew") and event.loans:
         what += " on loan" if event.loans == event.replicas else f", {event.loans} on loan"
     said = event.reason is None or event.reason.message == f"it {what}"
-    because = f": {event.reason.message}" if event.reason and not said else ""
-    return f"{event.tenant}/{event.name} ({event.workload}) {what}{because}"
+    because = f": {event.reason}" if event.reason and not said else ""
+    name = f"{event.tenant}/{event.name} ({event.workload})"
+    otherwise = f"{OTHERS_WORK} ({event.priority})" if event.priority else OTHERS_WORK
+    return f"{mention(name, event.tenant, otherwise)} {what}{because}"
 
 
 def log_page(excerpt: Excerpt, finished: bool) -> LogPage:

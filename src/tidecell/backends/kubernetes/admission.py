@@ -12,6 +12,7 @@ from tidecell.backends.kubernetes.tenancy import Tenancy
 from tidecell.backends.kubernetes.translation import resources_of
 from tidecell.backends.kubernetes.view import View
 from tidecell.backends.protocol import AnyKind
+from tidecell.messages.reasons import Reason, RefusedError
 from tidecell.specs import (
     Configuration,
     Dataset,
@@ -46,6 +47,9 @@ def admitted(
             _layout(document.as_service().replica(), configuration, view, renderer)
         elif isinstance(document, Job):
             update = _layout(document, configuration, view, renderer)
+    except RefusedError as error:
+        reason = Reason("bad_input", f"{document.name}: {error.reason}")
+        raise RefusedError(reason, (document.kind, document.name)) from None
     except InputError as error:
         raise InputError(f"{document.name}: {error}", (document.kind, document.name)) from None
     return document.model_copy(update=update) if update else document  # type: ignore[return-value]

@@ -103,7 +103,7 @@ class Evictor:
             return False
         if gently and stay.record.reason:
             kind = "Preempted" if is_victim else "Evicted"
-            self._reporter.tell(stay.key, stay.uid, kind, stay.record.reason.message)
+            self._reporter.tell(stay.key, stay.uid, kind, f"{stay.record.reason}")
         return True
 
     async def _evict(self, pod: Pod, why: str) -> None:

@@ -118,7 +118,8 @@ class Guests:
             except RefusedError as error:
                 pods = self._register.strike(message.guest)
                 if len(pods) > 1 and error.reason.code == "never_fits":
-                    error.reason.message += f'. If it is no gang, set {MIN_AVAILABLE}: "1"'
+                    advice = f'If it is no gang, set {MIN_AVAILABLE}: "1"'
+                    error.reason.reword(f"{error.reason}. {advice}")
                 self._refuse(key, pods, error.reason, books)
 
     def _review(self, key: GangKey, gang: _Gang, books: Books) -> Iterator[Welcome]:

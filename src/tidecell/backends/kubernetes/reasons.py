@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from math import inf
 
 from tidecell.backends.kubernetes.api import MERGE_PATCH, Api, ApiError, UnreachableError
+from tidecell.backends.kubernetes.audience import told_in
 from tidecell.backends.kubernetes.objects import Key, Pod, path_of, timestamp
 from tidecell.backends.kubernetes.view import View
 from tidecell.backends.kubernetes.vocabulary import SCHEDULER
@@ -47,7 +48,7 @@ class Reporter:
 
     def tell(self, key: Key, uid: str, kind: str, message: str) -> None:
         if len(self._events) < _MOST_EVENTS:
-            self._events[key, uid, kind] = message[:_LONGEST_MESSAGE]
+            self._events[key, uid, kind] = self._told(key, message)
             self._news.set()
 
     def bound(self, key: Key, uid: str, node: str) -> None:
@@ -101,18 +102,21 @@ class Reporter:
             return Reason("no_node", f"no node suits it: {closed.why}")
         reason = books.reason(workload)
         unsaid = {each.why for each in fences if each.why not in reason.message}
-        return Reason(reason.code, ". But ".join([reason.message.rstrip("."), *sorted(unsaid)]))
+        return Reason(reason.code, ". But ".join([f"{reason}".rstrip("."), *sorted(unsaid)]))
 
     def _say(self, key: Key, uid: str, wait: _Wait, reason: Reason, now: float) -> None:
         wait.pause = min(_LONGEST_PAUSE, 2 * wait.pause)
         wait.due, pod = now + wait.pause, self._view.pod(key, uid)
-        message = reason.message[:_LONGEST_MESSAGE]
+        message = self._told(key, f"{reason}")
         if pod and _said_of(pod) != message:
             self._conditions[key, uid] = message
             self._news.set()
         if reason.code != wait.code or now > wait.told_at + _REPEAT_AFTER:
             wait.code, wait.told_at = reason.code, now
             self.tell(key, uid, "FailedScheduling", message)
+
+    def _told(self, key: Key, text: str) -> str:
+        return told_in(key[0], text, self._view.tenancy)[:_LONGEST_MESSAGE]
 
     async def _write_event(self) -> None:
         if not self._events:

@@ -1,10 +1,11 @@
 """Which tenants a namespace may use, and which namespace a tenant's own pods go to."""
 
 from tidecell.backends.kubernetes.vocabulary import JOBS_NAMESPACE
+from tidecell.messages.mentions import mention_tenant, suggest_tenant
 from tidecell.messages.reasons import Reason, RefusedError
 from tidecell.specs import Tenant
 from tidecell.specs.base import DEFAULT_TENANT, Priority
-from tidecell.specs.errors import quote, suggest
+from tidecell.specs.errors import quote
 from tidecell.specs.tenants import lineage_of
 
 
@@ -18,18 +19,24 @@ class Tenancy:
             for namespace in tenant.namespaces:
                 self._listing.setdefault(namespace, []).append(name)
 
+    def is_listed(self, namespace: str) -> bool:
+        return namespace in self._listing
+
+    def tenants_in(self, namespace: str) -> list[str]:
+        return self._listing.get(namespace, [DEFAULT_TENANT])
+
     def tenant_for(self, namespace: str, asked: str) -> str:
-        allowed = self._listing.get(namespace, [DEFAULT_TENANT])
+        allowed = self.tenants_in(namespace)
         if not asked:
             return allowed[0]
         if set(allowed).isdisjoint(lineage_of(asked)):
             message = (
                 f"the namespace {namespace} may not use the tenant {quote(asked)}, "
-                f"only {', '.join(allowed)}"
+                f"only {', '.join(map(mention_tenant, allowed))}"
             )
             raise RefusedError(Reason("tenant_not_allowed", message))
         if asked not in self._known:
-            message = f"there is no tenant {quote(asked)}{suggest(asked, self._known)}"
+            message = f"there is no tenant {quote(asked)}{suggest_tenant(asked, self._known)}"
             raise RefusedError(Reason("unknown_tenant", message))
         return asked
 

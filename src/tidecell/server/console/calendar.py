@@ -14,6 +14,7 @@ from tidecell.server.console.cluster import tenants_in
 from tidecell.server.console.glances import TheGlances
 from tidecell.server.console.rendering import render
 from tidecell.server.parameters import TheWriter
+from tidecell.server.redaction import shown_to
 from tidecell.server.rules import TheUser
 from tidecell.server.service_models import EventView
 from tidecell.server.writer import Writer
@@ -48,9 +49,13 @@ async def show_calendar(
 
 @router.get("/calendar/{event}")
 async def show_review(
-    request: Request, writer: TheWriter, name: Own, back: Annotated[int, Query(ge=0)] = 0
+    request: Request,
+    writer: TheWriter,
+    user: TheUser,
+    name: Own,
+    back: Annotated[int, Query(ge=0)] = 0,
 ) -> Response:
-    found = await review_event(writer, name, back)
+    found = shown_to(user, await review_event(writer, name, back))  # Before charts are drawn.
     reviews = [(each, review_chart(each, found.time)) for each in found.items]
     return render(request, "review", name=name, reviews=reviews)
 

@@ -12,6 +12,7 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 from markupsafe import Markup
 
 from tidecell.messages.access import UserRole
+from tidecell.server.redaction import shown_to
 from tidecell.server.sessions import label_of
 from tidecell.specs.quantities import format_resource, format_seconds, format_size, plural
 
@@ -30,7 +31,7 @@ def render(request: Request, page: str, status: int = 200, /, **values: object) 
     may = {role.name.lower(): bool(user and user.is_at_least(role)) for role in UserRole}
     session = label_of(cookie) if user and (cookie := request.scope["cookie"]) else ""
     shared = {"user": user, "session": session, "may": may, "status": status, "now": time()}
-    text = _templates().get_template(f"{page}.html").render(shared | values)
+    text = _templates().get_template(f"{page}.html").render(shared | shown_to(user, values))
     return HTMLResponse(text, status, _HEADERS)
 
 
