@@ -342,6 +342,7 @@ def test_a_killed_nodes_gang_resumes_elsewhere_and_the_node_may_join_again(tidec
     assert all(map(is_gone, first))
     assert tidecell.nodes_of("gang") == ["n1", "n2"]
     assert tidecell.client.job("gang")["failures"] == 0
+    assert "may be missing here, since n3 was lost" in tidecell.client.logs("gang")
 
     tidecell.cluster.add("n3", resources={"ssd": 1})
     tidecell.submit("later", gpu=4)

@@ -12,13 +12,24 @@ CARDS = Gpus(devices=(1, 3), uuids=("GPU-aa11", "GPU-bb33"))
 
 def test_output_is_copied_once_wherever_the_server_is_killed(tmp_path, monkeypatch):
     log = tmp_path / "job/log"
-    Copy(log, "1.1").append(b"first\n")
+    Copy(log, "1.1").append(b"first\n", 6)
     with monkeypatch.context() as killed:
         killed.setattr(logs, "append", lambda *_: None)
-        Copy(log, "1.1").append(b"never written\n")
+        Copy(log, "1.1").append(b"never written\n", 20)
     assert Copy(log, "1.1").offset == 6
-    Copy(log, "1.2").append(b"a long line of another replica's\n")
+    Copy(log, "1.2").append(b"a long line of another replica's\n", 33)
     assert (Copy(log, "1.1").offset, Copy(log, "1.2").offset) == (6, 33)
+
+
+def test_a_server_that_copies_from_a_trimmed_log_marks_the_gap_and_goes_on(tmp_path):
+    nodes, servers = tmp_path / "node", tmp_path / "job/log"
+    nodes.write_bytes(b"".join(b"10.5 main 0 stdout F %0106d\n" % n for n in range(2**15)))
+    logs.trim(nodes, 2**19)
+    copy = Copy(servers, "1.1")
+    copy.append(*logs.whole_entries(nodes, copy.offset, 2**20))
+    mark, kept = logs.read_log(servers, 0).outputs
+    assert (mark.gap, int(kept.data.split()[-1])) == (True, 2**15 - 1)
+    assert Copy(servers, "1.1").offset == nodes.stat().st_size
 
 
 @pytest.mark.parametrize(

@@ -25,6 +25,7 @@ _ENTRY = re.compile(
 _LINE = re.compile(rb"[^\0\n][^\n]*\n|\0+\n?|\n")
 
 _TRIMMED = "output is missing here: the log was trimmed to its last log_limit"
+_UNCOPIED = "output is missing here: its node trimmed it before this server had copied it"
 _DAMAGED = "output is missing here: the disk was full, or the log is damaged"
 
 _Entry = tuple[bytes, ...]  # A role, a replica, a stream, a tag and the text.
@@ -122,14 +123,16 @@ def _seek_kept(file: BinaryIO, offset: int) -> int:
     return file.seek(offset)
 
 
-def whole_entries(path: Path, offset: int, most: int) -> bytes:
+def whole_entries(path: Path, offset: int, most: int) -> tuple[bytes, int]:
+    """Some to copy, with a gap for any that were trimmed, and the offset to go on from."""
     try:
-        with path.open("rb") as file:
-            file.seek(offset)
+        with path.open("rb", buffering=0) as file:
+            kept = _seek_kept(file, offset)
             data = file.read(most)
     except FileNotFoundError:
-        return b""
-    return data[: data.rfind(b"\n") + 1] or (data if len(data) == most else b"")
+        return b"", offset
+    whole = data[: data.rfind(b"\n") + 1] or (data if len(data) == most else b"")
+    return _gap_entry("main 0", _UNCOPIED) * (kept > offset) + whole, kept + len(whole)
 
 
 def note(path: Path, label: str, text: str) -> None:
@@ -140,7 +143,11 @@ def note(path: Path, label: str, text: str) -> None:
 
 
 def note_gap(path: Path, label: str, why: str) -> None:
-    append(path, f"{time.time():.3f} {label} stderr G {why}\n".encode(errors="replace"))
+    append(path, _gap_entry(label, why))
+
+
+def _gap_entry(label: str, why: str) -> bytes:
+    return f"{time.time():.3f} {label} stderr G {why}\n".encode(errors="replace")
 
 
 def append(path: Path, entries: bytes) -> None:

@@ -25,7 +25,7 @@ from tidecell.backends.ray.protocol import (
 from tidecell.backends.ray.sites import Sites
 from tidecell.messages.inputs import Cause, Exited, Fetched, Started
 from tidecell.messages.signals import Check, NodeSignals
-from tidecell.node.logs import whole_entries
+from tidecell.node.logs import trim, whole_entries
 from tidecell.node.machine import describe_machine
 from tidecell.node.ports import Ports
 from tidecell.node.station import Station
@@ -34,6 +34,7 @@ from tidecell.specs.places import home_in
 
 _LONGEST_POLL, _LOOK_EVERY = 5.0, 0.1
 _OUTPUT_AT_ONCE = 2**22
+_OUTPUT_KEPT = 100 * 2**20  # Even once copied, since a standby that takes over copies it again.
 _KEEP_ARCHIVES = 600.0  # Since a replica last needed one.
 _PATIENCE = 60.0  # Without a word from the server, after which no replica is held back.
 
@@ -134,7 +135,7 @@ class NodeActor(Outlets):
         # An exit is told once all the output before it has been.
         held_back = [attempt for attempt in output if isinstance(states[attempt], Exited)]
         states |= dict.fromkeys(held_back)
-        has_more = held_back or sum(map(len, output.values())) > _OUTPUT_AT_ONCE / 8
+        has_more = held_back or sum(len(data) for data, _ in output.values()) > _OUTPUT_AT_ONCE / 8
         now = (self._began, -1 if has_more else self._changes)
         return News(now, states, output, station.fetching(), list(self._fetched.values()))
 
@@ -219,13 +220,17 @@ class NodeActor(Outlets):
         if task := self._preparing.pop(attempt, None):
             task.cancel()
 
-    def _output(self, offsets: dict[str, int]) -> dict[str, bytes]:
+    def _output(self, offsets: dict[str, int]) -> dict[str, tuple[bytes, int]]:
         """An attempt with no offset is new to the server, which has then copied none of it."""
         # Each gets a part, so that one that floods its log holds up no other.
         most = max(2**20, _OUTPUT_AT_ONCE // (len(self._states) or 1))
-        logs = ((attempt, self._sites.log_of(attempt)) for attempt in self._states)
-        found = ((name, whole_entries(log, offsets.get(name, 0), most)) for name, log in logs)
-        return {attempt: data for attempt, data in found if data}
+        output = {}
+        for attempt in self._states:
+            log, offset = self._sites.log_of(attempt), offsets.get(attempt, 0)
+            if (found := whole_entries(log, offset, most))[0]:
+                output[attempt] = found
+                trim(log, _OUTPUT_KEPT, unread=offset)
+        return output
 
     def _tell(self, message: Started | Exited | Fetched) -> None:
         if isinstance(message, Fetched):

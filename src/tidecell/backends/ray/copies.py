@@ -21,10 +21,13 @@ class Copy:
             self.offset = after if self._size() >= size else before
             self._note(self.offset, 0)  # Others are about to add to the log.
 
-    def append(self, entries: bytes) -> None:
-        self._note(self.offset + len(entries), self._size() + len(entries))
+    def append(self, entries: bytes, end: int) -> None:
+        self._note(end, self._size() + len(entries))
         logs.append(self._log, entries)
-        self.offset += len(entries)
+        self.offset = end
+
+    def note_loss(self, label: str, node: str) -> None:
+        logs.note(self._log, label, f"its last output may be missing here, since {node} was lost")
 
     def close(self) -> None:
         with suppress(OSError):

@@ -51,7 +51,8 @@ class News:
 
     version: tuple[float, int]
     attempts: dict[str, Started | Exited | None]  # None if there is nothing to tell yet.
-    output: dict[str, bytes]  # Whole entries of each log, from the offset that was asked for.
+    # Whole entries of each log, from the offset that was asked for, and the offset after them.
+    output: dict[str, tuple[bytes, int]]
     fetching: list[str]
     fetched: list[Fetched]
 

@@ -35,6 +35,7 @@ from tidecell.specs.places import home_in
 @dataclass(slots=True, eq=False)
 class _Attempt:
     node: str
+    label: str  # Its role and its index.
     copy: Copy
     is_sent: bool  # Its node must know it.
     run: tuple[int, int] | None  # A job's id, and how many times it has started before.
@@ -80,7 +81,7 @@ class Replicas:
             if each.attempt and each.attempt not in self.attempts:
                 copy = Copy(self.home(record.whole) / "log", each.attempt)
                 self.attempts[each.attempt] = _Attempt(
-                    each.node, copy, each.phase is Phase.RUNNING, run
+                    each.node, f"{each.role} {each.index}", copy, each.phase is Phase.RUNNING, run
                 )
                 self._on.setdefault(each.node, set()).add(each.attempt)
         self._places.pop(record.id, None)
@@ -112,6 +113,8 @@ class Replicas:
     def release(self, name: str) -> None:
         if attempt := self.attempts.pop(name, None):
             self._on[attempt.node].discard(name)
+            if isinstance(attempt.told, Started):  # An exit comes only after all its output.
+                attempt.copy.note_loss(attempt.label, attempt.node)
             attempt.copy.close()
             self._chores.start(self._end(attempt, "release", name))
             self._meetings.keep_for(self.attempts)
@@ -127,8 +130,8 @@ class Replicas:
             if not attempt or attempt.node != link.name:
                 await link.try_call("release", name)
                 continue
-            if data := news.output.get(name):
-                attempt.copy.append(data)
+            if output := news.output.get(name):
+                attempt.copy.append(*output)
             if state:
                 self._note(attempt, state)
         for name in (expected - news.attempts.keys()) & self.attempts.keys():
