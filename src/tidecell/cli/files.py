@@ -26,7 +26,7 @@ def cp(
     ] = None,
     state: StateOption = None,
 ) -> None:
-    """Fetch what a job wrote, while it runs or afterwards. `JOB:.` is all of it."""
+    """Fetch what a job wrote, while it runs or afterwards. `JOB:.` is its whole folder."""
     job, colon, path = source.partition(":")
     if not (job and colon):
         raise InputError(

@@ -1,6 +1,7 @@
 """The route by which a job's files are fetched."""
 
 import os
+import re
 from collections.abc import AsyncGenerator, AsyncIterator
 from contextlib import aclosing, suppress
 from pathlib import PurePosixPath
@@ -41,6 +42,9 @@ async def read_files(
         raise RefusedError(Reason("not_found", f"{job.name} ({record.id}) has not started"))
     folders = {True: backend.checkpoint_dir(record.id, job.account)}
     folders = folders if checkpoint else {False: job.workdir or "", **folders}
+    # A job on Ray prints the paths of its node's copies of those folders, and users paste them.
+    if copy := re.match(rf"/.*/tidecell-node/.*?/jobs/{record.id}/([^/]+)", path):
+        folders = {copy[1] == "checkpoint": copy[0]}
     causes = []
     for is_checkpoint, inner in _paths_within(folders, path).items():
         chunks = backend.read_files(record, Selection(inner, is_checkpoint, role, replica))

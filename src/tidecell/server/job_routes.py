@@ -29,7 +29,6 @@ from tidecell.server.models import (
 from tidecell.server.names import find_jobs
 from tidecell.server.parameters import LogCursor, Paging, TheWriter, decisions_page
 from tidecell.server.rules import TheUser, scope_for
-from tidecell.server.service_routes import Status
 from tidecell.store import UNFINISHED, JobFilter
 
 router = APIRouter(tags=["jobs"])
@@ -135,12 +134,6 @@ async def cancel_job(writer: TheWriter, named: Named) -> Affected:
 async def assess_job_deletion(writer: TheWriter, user: TheUser, named: Named) -> Deletion:
     """What deleting a job or array would remove. It is refused if the user may not."""
     return deletion_of([(r.id, r.job) for r in writer.store.jobs(named)], user, writer.backend)
-
-
-@router.get("/services/{service}/deletion", tags=["services"])
-async def assess_service_deletion(writer: TheWriter, user: TheUser, status: Status) -> Deletion:
-    """What deleting it would remove. It is refused if the user may not."""
-    return deletion_of([(status.record.id, status.record.document)], user, writer.backend)
 
 
 @router.delete("/jobs/{job}")

@@ -16,6 +16,7 @@ from tidecell.messages.traffic import Endpoint, Routes, TrafficReport
 from tidecell.server import traefik, views
 from tidecell.server.audit import Done
 from tidecell.server.batch import Batch
+from tidecell.server.deletions import Deletion, deletion_of
 from tidecell.server.deployments import find_service, services_named, services_within
 from tidecell.server.models import DecisionView, LogPage, Page, Why
 from tidecell.server.parameters import LogCursor, Paging, TheWriter, decisions_page
@@ -166,15 +167,24 @@ async def import_history(writer: TheWriter, status: Sizable, request: HistoryReq
     return Imported(samples=len(history), skipped=len(loads) - len(history))
 
 
+@router.get("/services/{service}/deletion")
+async def assess_service_deletion(writer: TheWriter, user: TheUser, status: Status) -> Deletion:
+    """What deleting it would remove. It is refused if the user may not."""
+    return deletion_of([(status.record.id, status.record.document)], user, writer.backend)
+
+
 @router.delete("/services/{service}")
-async def delete_service(writer: TheWriter, serving: TheServing, status: Status) -> ServiceView:
-    """Its replicas drain and stop. Then it leaves the list, and its log is removed."""
+async def delete_service(
+    writer: TheWriter, user: TheUser, serving: TheServing, status: Status, dry_run: bool = False
+) -> ServiceView:
+    """Its replicas drain and stop. Then it leaves the list, and its log and checkpoints go."""
+    await assess_service_deletion(writer, user, status)
 
     def step(batch: Batch) -> Done:
         batch.accept(inputs.DeleteService(status.record.id))
         return Done(status.service.key)
 
-    if not status.record.deleted:
+    if not (dry_run or status.record.deleted):
         await writer.perform(step)
         status.record.deleted = True
     return service_view(status, serving)
