@@ -6,7 +6,7 @@ PROGRAMS := $(if $(shell command -v micromamba),$(TOOLS)/bin/traefik $(TOOLS)/bi
 PROGRAMS += $(if $(shell command -v apt-get),$(VENV)/debian/usr/bin/promtool)
 export PATH := $(CURDIR)/$(VENV)/bin:$(PATH):$(CURDIR)/$(TOOLS)/bin:$(CURDIR)/$(VENV)/debian/usr/bin
 
-.PHONY: up test lint bench pin
+.PHONY: up test test-vm lint bench pin
 
 # The example keeps its own state, apart from yours. Try `make up ARGS=--until-done`.
 up: $(VENV)/bin/tidecell
@@ -17,6 +17,11 @@ test: $(INSTALLED) $(PROGRAMS)
 	$(VENV)/bin/python -m compileall -q src
 	tests/offline $(VENV)/bin/pytest -n auto --maxprocesses 4 --dist loadfile \
 		--no-loadscope-reorder $(ARGS)
+
+# systemd and cgroup v2, in an emulated guest. Try `make test-vm RELEASE=trixie`.
+RELEASE ?= bookworm
+test-vm: $(INSTALLED)
+	TIDECELL_TEST_RELEASE=$(RELEASE) $(VENV)/bin/pytest --confcutdir tests/vm tests/vm $(ARGS)
 
 lint: $(INSTALLED)
 	$(VENV)/bin/ruff check

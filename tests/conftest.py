@@ -13,6 +13,7 @@ from tests.workers import group_of_its_own, worker_count
 from tidecell.cli import collect_garbage_seldom
 from tidecell.store import postgresql_at, sqlite_at
 
+collect_ignore = ["vm"]  # `make test-vm` runs those.
 collect_garbage_seldom()
 Live.slackens = 0.05  # Of a wait so far, which `eventually` adds to its next pause.
 pytest.register_assert_rewrite("tests.contract")

@@ -222,6 +222,41 @@ def test_a_kill_for_memory_uses_a_retry_only_if_it_was_the_jobs_own_doing():
     )
 
 
+def test_implied_memory_is_no_limit_so_the_job_furthest_over_it_is_moved():
+    world = shared(kind={"memory": "100Gi"})
+    for used in range(55, 62):
+        uses = WELL | {"hog": {"cpu": 1, "memory": used * GI}}
+        world.measure(uses, memory_total=100 * GI, memory_available=(75 - used) * GI)
+    assert world.stopped() == ["hog"]
+
+
+def test_a_job_that_stated_no_memory_is_told_that_its_node_ran_out():
+    world = World(nodes(1, gpu=2, memory="8Gi"))
+    world.submit("job", gpu=1)
+    world.exit(world.alive, inputs.Cause.OVER_MEMORY, 137)
+    assert "n1 ran out, and only 4Gi was booked for it" in world.record("job").reason.message
+
+
+def test_why_tells_of_a_running_job_that_is_starved_and_who_has_the_cpus():
+    world = shared()
+    world.measure(WELL | {"hog": {"cpu": 0.1, "cpu_wait": 0.9}}, outside_cpu=7.5)
+    assert world.why("hog").reason.message == (
+        "it is running; on n1 it gets 0.10 CPUs of the 4 booked, and waits for a CPU 90% of the "
+        "time: services use 2.00, other jobs use 3.00, processes outside Tidecell use 7.50"
+    )
+    for enough in ({"cpu": 0.1, "cpu_wait": 0.01}, {"cpu": 4, "cpu_wait": 12}):
+        world.measure(WELL | {"hog": enough})
+        assert world.why("hog").reason.message == "it is running"
+
+
+def test_why_tells_of_a_running_job_that_is_throttled():
+    world = shared()
+    world.measure(HURT, times=4, p99=0.05)
+    reason = world.why("hog").reason
+    assert "is throttled to 0.5 because it disturbs a service" in reason.message
+    assert (reason.code, reason.facts["quota"]) == ("running", 0.5)
+
+
 def test_a_gpu_with_a_fatal_fault_is_marked_broken():
     world = World(nodes(1, gpu=2))
     world.submit("job", gpu=1)

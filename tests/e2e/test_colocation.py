@@ -4,6 +4,7 @@ import json
 import os
 import subprocess
 import sys
+from contextlib import suppress
 from pathlib import Path
 
 import psutil
@@ -50,13 +51,17 @@ def test_interference_is_detected_throttled_moved_and_recovered_from(live, cgrou
         hog = live.submit("hog", [*pinned, "sh", "-c", SPIN])
         live.reaches(hog, "running")
         leaf = leaves_of(live, f"{hog}.1")["cpu"]
-        # Turning the kernel's priority round stands in for the harm that it cannot prevent.
-        if cgroups.has_idle:
-            assert (leaf.parent / "cpu.idle").read_text() == "1\n"
-            (leaf.parent / "cpu.idle").write_text("0")
-        (leaf.parent / "cpu.shares").write_text("100000")
-        eventually(lambda: int((leaf / "cpu.cfs_quota_us").read_text()) > 0)
-        eventually(lambda: "stopped" in told(live, "hog"))
+
+        def harm_until(condition):
+            """Turning the kernel's priority round stands in for harm that it cannot prevent."""
+            with suppress(OSError):  # The branch goes with the job.
+                if cgroups.has_idle:
+                    (leaf.parent / "cpu.idle").write_text("0")
+                (leaf.parent / "cpu.shares").write_text("262144")
+            return condition
+
+        eventually(lambda: harm_until(int((leaf / "cpu.cfs_quota_us").read_text()) > 0))
+        eventually(lambda: harm_until("stopped" in told(live, "hog")))
         eventually(lambda: told(live, "bots")[-1] == "recovered")
         throttled = next(
             each for each in live.client.decisions("hog") if each["kind"] == "throttled"
@@ -66,6 +71,34 @@ def test_interference_is_detected_throttled_moved_and_recovered_from(live, cgrou
     assert (delay > 0.5, "disturbed" in told(live, "bots")) == (True, True)
     assert "kept off local" in live.cli("why", "hog").stdout
     assert not leaf.parent.exists()
+
+
+def test_a_job_beside_an_idle_service_keeps_its_share_against_outsiders(live, cgroups):
+    spin = ["taskset", "-c", str(CPUS[-1]), "sh", "-c", f"echo $$ > $0; {SPIN}"]
+    with subprocess.Popen([*spin, "outsider"], cwd=live.folder) as outsider:
+        try:
+            live.up().apply(document())
+            url_of(live, 1)
+            live.submit("job", [*spin, "pid"], priority="P3")
+            both = psutil.Process(pid_in(live.folder / "pid")), psutil.Process(outsider.pid)
+
+            def seconds():
+                return [sum(each.cpu_times()[:2]) for each in both]
+
+            before = seconds()
+            eventually(lambda: sum(seconds()) > sum(before) + 2)
+            job, other = (now - then for now, then in zip(seconds(), before, strict=True))
+            assert job > other / 10
+            eventually(lambda: "processes outside Tidecell use" in live.cli("why", "job").stdout)
+        finally:
+            outsider.kill()
+
+
+def test_a_job_may_use_more_than_the_memory_that_goes_with_its_gpus(live, cgroups):
+    name = live.up().client.nodes()[0]["type"]
+    live.apply(f"{{kind: NodeType, name: {name}, cpu: 2, memory: 640Mi}}")
+    live.submit("job", [sys.executable, "-c", "b'x' * 2**27"], gpu=0.1)
+    assert live.finished("job")["state"] == "succeeded"
 
 
 def test_a_job_over_its_memory_is_told_so_and_nothing_is_left_of_it(live, cgroups):

@@ -126,6 +126,7 @@ def up(
     ):
         # After the claim, so that a client started just after us waits out these slow imports.
         from tidecell.node.counters import allow_open_files
+        from tidecell.node.systemd import notify_ready
         from tidecell.server.platforms import Choice
         from tidecell.server.serve import Options, serve
         from tidecell.server.writer import UnavailableError
@@ -135,6 +136,7 @@ def up(
 
         def ready() -> None:
             folder.publish(url)
+            notify_ready()
             _log.info("listening on %s, with state and token in %s", url, folder.path)
             if public:
                 where = f"[{host}]" if ":" in host else host
@@ -145,6 +147,10 @@ def up(
                 )
             effect = "every job and service" if tear_down else "leaves running jobs running"
             _log.info("Ctrl-C stops this server and %s", effect)
+
+        def stand_by() -> None:
+            folder.stand_by()
+            notify_ready()
 
         allow_open_files()
         try:
@@ -171,7 +177,7 @@ def up(
                 link,
                 database,
             )
-            code = serve(options, ready, folder.stand_by)
+            code = serve(options, ready, stand_by)
         except (StoreError, UnavailableError) as error:
             note(f"{folder.path}: {error}")
             code = 1

@@ -12,6 +12,7 @@ from tidecell.control.colocation import Colocation
 from tidecell.control.naming import members_of
 from tidecell.control.rebuilding import rebuild
 from tidecell.control.rehearsals import foresee_start, play
+from tidecell.control.starvation import add_shortage
 from tidecell.control.steering import Steering
 from tidecell.engine import budgets, guests, records, status
 from tidecell.engine.cautions import cautions_of
@@ -215,6 +216,8 @@ class Core:
             return explain_service(engine, fleet)
         found = engine.workload(workload)
         explanation = explain(engine, found)
+        if explanation.reason.code == "running":
+            add_shortage(explanation.reason, found, self._colocation.watches)
         if not found.replicas and len(engine.cluster.workloads) <= _MAX_WORKLOADS_FORESEEN:
             now = engine.journal.now
             explanation.estimated_start = foresee_start(self._copy(now), workload, now)

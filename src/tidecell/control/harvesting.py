@@ -75,17 +75,26 @@ def memory_hog(
     if not watch.available.is_falling() or available + slope * horizon > _RESERVE * total:
         return None
     threats, leaks, bounded = dict[Workload, float](), dict[Workload, float](), 0.0
+    over = dict[Workload, float]()
     for replica, each in measured.items():
         used, booked = each.memory or 0, replica.demand.amounts[1]
         growth = max(0.0, watch.replicas[replica.attempt].memory.slope() or 0.0) * horizon
         # What a limit will stop first is no threat.
-        excess = max(0.0, used + growth - booked) if booked and signals.can_limit_memory else 0.0
+        limit = replica.role.request.memory
+        beyond = max(0.0, used + growth - booked)
+        excess = beyond if limit and signals.can_limit_memory else 0.0
         bounded += min(growth, excess)
         if replica.workload.is_batch:
             threats[replica.workload] = threats.get(replica.workload, 0.0) + used + growth
             leaks[replica.workload] = leaks.get(replica.workload, 0.0) + max(0.0, growth - excess)
-    # The job that is taking the memory, or else the one whose going frees the most.
-    by = leaks if 2 * max(leaks.values(), default=0.0) > -slope * horizon else threats
+            over[replica.workload] = over.get(replica.workload, 0.0) + beyond - excess
+    # Jobs that are over their bookings go first. Among them it is the one that is taking the
+    # memory, or else the one that is furthest over.
+    ranks = {
+        job: amount for job, amount in over.items() if amount >= _RESERVE * total / 5
+    } or threats
+    leaks = {job: leaks[job] for job in ranks}
+    by = leaks if 2 * max(leaks.values(), default=0.0) > -slope * horizon else ranks
     hog = max(by, key=by.__getitem__, default=None)
     safe = available + slope * horizon + bounded > _RESERVE * total
     if safe or not hog or threats[hog] < _RESERVE * total / 5:

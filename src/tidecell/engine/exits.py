@@ -96,9 +96,7 @@ class Exits:
         who = f"{replica.role.name} replica {replica.index}" if workload.shape.most > 1 else "it"
         message = f"{who} exited with code {code}"
         if cause is Cause.OVER_MEMORY:
-            booked = replica.demand.amounts[1]
-            why = f"it used more than its {format_size(booked)}" if booked else "it had booked none"
-            message = f"{who} was killed for memory: {why}"
+            message = f"{who} was killed for memory: {_memory_fault_of(replica)}"
         facts: Facts = {"failures": record.failures, "exit_code": code or 0}
         if record.failures > record.job.retries:
             record.exit_code = code
@@ -132,3 +130,11 @@ class Exits:
                 else:
                     self._waiting.enqueue(workload)
             self._waiting.set_state(workload)
+
+
+def _memory_fault_of(replica: Replica) -> str:
+    if limit := replica.role.request.memory:
+        return f"it used more than its {format_size(limit)}"
+    booked = replica.demand.amounts[1] >> 20 << 20
+    amount = f"only {format_size(booked)}" if booked else "none"
+    return f"{replica.node.name} ran out, and {amount} was booked for it; state its `memory`"

@@ -18,6 +18,7 @@ class ReplicaSignals:
     cpi: float | None = None
     cache_misses: float | None = None  # For each thousand instructions.
     memory_bandwidth: float | None = None
+    cpu_wait: float | None = None  # Of a job: how many of its threads were waiting for a CPU.
 
 
 @dataclass(slots=True)
@@ -48,6 +49,7 @@ class NodeSignals:
     can_harvest: bool = True
     replicas: list[ReplicaSignals] = field(default_factory=list)
     gpus: list[GpuSignals] = field(default_factory=list)
+    outside_cpu: float | None = None  # The CPUs that processes other than replicas use.
 
 
 @dataclass(slots=True)

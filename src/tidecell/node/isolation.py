@@ -3,8 +3,7 @@
 import logging
 import os
 import re
-from collections import Counter
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
 from math import ceil
@@ -14,15 +13,21 @@ import psutil
 
 from tidecell.messages.actions import Launch
 from tidecell.messages.signals import Check
-from tidecell.node import processes
-from tidecell.node.cgroups import Cgroups
+from tidecell.node import processes, systemd
+from tidecell.node.cgroups import BATCH, FIRM, MOST_WEIGHT, SERVICES, Cgroups
 from tidecell.specs.quantities import plural
 
-_OOM_SCORES = {"P0": 850, "P1": 900, "P2": 950, "P3": 1000}
-_WEIGHTS = {"P0": 4.0, "P1": 2.0, "P2": 1.0, "P3": None}
+_WEIGHTS = {"P0": 4.0, "P1": 2.0, "P2": 1.0, "P3": 0.125}
 _ONLINE_FACTOR = 4
-_LEAST_TOTAL = 10.0  # Of both branches, beside whatever else runs in the server's own group.
-_NICE = {"P0": 10, "P1": 10, "P2": 19, "P3": 19}
+_LEAST_TOTAL = 10.0  # Of the branches, beside whatever else runs in their parent.
+# On a crowded machine, services have this many times the weight of batch work. An adopted one has
+# the weight of any process, so beside it batch work keeps only a part of its own.
+_SERVICE_LEAD, _BESIDE_ADOPTED = 32, 0.25
+_ADOPTED_HEADROOM, _LEAST_CAP = 1.5, 0.1
+# Without cgroups. A process cannot become less nice again, so its own value must never starve it.
+# A session's value can be taken back.
+_NICE = {"P0": 1, "P1": 2, "P2": 3, "P3": 5}
+_NICE_BESIDE_SERVICE, _CROWDED_SESSION, _IDLE_SESSION = 8, 5, 19
 _KILLS = re.compile(rb"^oom_kill [1-9]", re.MULTILINE)
 _TOPOLOGY = Path("/sys/devices/system/cpu")
 
@@ -46,11 +51,16 @@ class Confinement:
     wants_cpus: int = 0  # As whole cores.
     gpus: list[int] = field(default_factory=list)
     mig: list[str] = field(default_factory=list)
+    priority: str = ""
+    cpu: float = 0.0  # Booked, as is `memory`.
+    memory: int = 0
 
 
 class Isolation:
     def __init__(self, groups: Cgroups, cores: list[set[int]]) -> None:
         self.cgroups = groups
+        self.is_crowded = False  # Whether processes other than services would starve batch work.
+        self.cpu_count = sum(map(len, cores))
         self._cores = cores
 
     def confine(self, launch: Launch, others: Iterable[Confinement]) -> Confinement:
@@ -58,16 +68,18 @@ class Isolation:
         online, priority, others = launch.revision is not None, launch.job.priority, list(others)
         batch = not online and priority in ("P2", "P3")
         held = Confinement(online, bool(launch.adopt), batch, gpus=list(launch.gpus))
+        held.priority, held.cpu, held.memory = priority, launch.cpu / 1000, launch.memory
         if launch.adopt:
             return held
-        factor = _WEIGHTS[priority]
-        held.weight = (factor or 0) * (_ONLINE_FACTOR if online else 1) * max(launch.cpu, 10) / 1000
-        leaves = self.cgroups.make(launch.attempt, batch, held.weight or None, launch.memory)
+        held.weight = _WEIGHTS[priority] * (_ONLINE_FACTOR if online else 1) * max(held.cpu, 0.01)
+        branch = SERVICES if online else BATCH if batch else FIRM
+        limit = launch.job.all_roles()[launch.role].resources.memory or 0
+        leaves = self.cgroups.make(launch.attempt, branch, held.weight, limit)
         held.groups = {controller: str(leaf) for controller, leaf in leaves.items()}
-        held.has_memory_limit = bool(launch.memory)
-        if not online:
-            held.oom_score = _OOM_SCORES[priority]
-            held.nice = 0 if "cpu" in leaves else _NICE[priority]
+        held.has_memory_limit = bool(limit)
+        if not online and "cpu" not in leaves:
+            yields = batch and any(each.online for each in others)
+            held.nice = _NICE_BESIDE_SERVICE if yields else _NICE[priority]
         self.balance([held, *others])
         held.wants_cpus = ceil(launch.cpu / 1000) * launch.whole_cores
         if held.wants_cpus and not self.grant_cores(held, others):
@@ -77,17 +89,47 @@ class Isolation:
         return held
 
     def balance(self, held: list[Confinement]) -> None:
-        """Weigh each branch as its replicas together. Beside a service, batch work is idle."""
-        weights, idle = Counter[Path](), set()
-        yields = any(each.online for each in held)
+        """Weigh each branch as its replicas together, but put batch work behind any service."""
+        weights: dict[Path, float] = {}
+        batch, services = set[Path](), set[Path]()
         for each in (each for each in held if "cpu" in each.groups):
             branch = Path(each.groups["cpu"]).parent
-            weights[branch] += ceil(1000 * each.weight) or 1
-            idle |= {branch} if each.batch and yields else set()
-        total = sum(weight for branch, weight in weights.items() if branch not in idle) / 1000
+            weights[branch] = weights.get(branch, 0.0) + max(each.weight, 0.001)
+            batch |= {branch} if each.batch else set()
+            services |= {branch} if each.online else set()
+        behind = {b: weights.pop(b) for b in batch if any(each.online for each in held)}
+        scale = max(1.0, _LEAST_TOTAL / (sum(weights.values()) or 1.0))
+        least = 0.0
+        for branch, weight in behind.items():
+            weight = min(max(weight, 1.0), MOST_WEIGHT / _SERVICE_LEAD)
+            weight *= _BESIDE_ADOPTED if any(each.adopts for each in held) else 1
+            least += weight * _SERVICE_LEAD * self.is_crowded
+            self.cgroups.weigh(branch, weight if self.is_crowded else None)
         for branch, weight in weights.items():
-            scaled = None if branch in idle else weight / 1000 * max(1.0, _LEAST_TOTAL / total)
-            self.cgroups.weigh(branch, scaled)
+            self.cgroups.weigh(branch, max(weight * scale, least if branch in services else 0.0))
+
+    def leave_room(self, held: Mapping[str, Confinement], used: Mapping[str, float]) -> None:
+        """Under version 2 no weight here reaches an adopted service, so batch work is capped."""
+        if self.cgroups.version == 1:
+            return
+        adopted = {attempt: each.cpu for attempt, each in held.items() if each.adopts}
+        room = sum(min(cpu, _ADOPTED_HEADROOM * used.get(a, 0.0)) for a, cpu in adopted.items())
+        cpus = self.cpu_count
+        leaves = (each.groups.get("cpu") for each in held.values() if each.batch)
+        for branch in {Path(leaf).parent for leaf in leaves if leaf}:
+            self.cgroups.set_quota(branch, max(_LEAST_CAP * cpus, cpus - room) if room else None)
+
+    def renice(self, held: Mapping[str, Confinement], pids: Mapping[str, Collection[int]]) -> None:
+        """What `balance` does, for batch work that has no cgroup."""
+        yields = any(each.online for each in held.values())
+        behind = _CROWDED_SESSION if self.is_crowded else _IDLE_SESSION
+        for attempt, each in held.items():
+            if each.batch and "cpu" not in each.groups:
+                usual = _NICE[each.priority or "P2"]
+                for pid in pids.get(attempt, ()):
+                    _set_session_nice(pid, behind if yields else usual)
+                    if yields:
+                        _raise_nice(pid, _NICE_BESIDE_SERVICE)
 
     def grant_cores(self, held: Confinement, others: Iterable[Confinement]) -> bool:
         """Give it the last cores that nobody owns. One is always left for everything else."""
@@ -123,12 +165,14 @@ class Isolation:
             Check("CPU priority", not strays, how),
             Check("CPU quotas", not cpu, cpu or version),
             Check("Memory limits", not memory, memory or version),
-            Check("OOM order", True, "oom_score_adj favours services, and then higher priorities"),
+            Check("OOM order", True, "those furthest over their booked memory go first"),
             Check(
                 "Whole cores",
                 len(self._cores) > 1 and not sharing,
                 f"{cores}; {plural(len(self._cores), 'core')}",
             ),
+            *systemd.logout_checks(),
+            *systemd.restart_checks(groups.divided),
         ]
 
 
@@ -150,6 +194,21 @@ def keep_to(root: int, before: list[int], cpus: list[int]) -> None:
                     own = os.sched_getaffinity(thread)
                     chosen = own.intersection(cpus) if own != set(before) else None
                     os.sched_setaffinity(thread, chosen or cpus)
+
+
+def _set_session_nice(pid: int, nice: int) -> None:
+    """The kernel takes ten of these a second from ordinary users. The rest are done later."""
+    file = f"/proc/{pid}/autogroup"
+    if (now := processes.read(file).split()) and int(now[-1]) != nice:
+        with suppress(OSError):
+            Path(file).write_text(str(nice))
+
+
+def _raise_nice(pid: int, nice: int) -> None:
+    for thread in processes.threads_of(pid):
+        with suppress(OSError):
+            if os.getpriority(os.PRIO_PROCESS, thread) < nice:
+                os.setpriority(os.PRIO_PROCESS, thread, nice)
 
 
 def was_killed_for_memory(held: Confinement) -> bool:

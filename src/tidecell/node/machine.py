@@ -16,19 +16,17 @@ _MI, _GI = 2**20, 2**30
 
 def describe_machine(gpus: Gpus, disk_at: Path, root: Path = Path("/")) -> NodeType:
     cpus = [float(len(os.sched_getaffinity(0)))]
-    memories = [psutil.virtual_memory().total]
     for group in _control_groups(root):
         quota = _numbers(group / "cpu.max") or (
             _numbers(group / "cpu.cfs_quota_us") + _numbers(group / "cpu.cfs_period_us")
         )
         if len(quota) == 2 and quota[0] > 0:
             cpus.append(quota[0] / quota[1])
-        memories += _numbers(group / "memory.max") + _numbers(group / "memory.limit_in_bytes")
     count = len(gpus.devices)
     return NodeType(
         name=f"{count}x{gpus.model.lower()}" if count else "cpu",
         cpu=round(min(cpus), 3),
-        memory=min(memories) // _MI * _MI,
+        memory=min([psutil.virtual_memory().total, *_memory_limits(root)]) // _MI * _MI,
         disk=shutil.disk_usage(disk_at).total // _GI * _GI,
         gpu=count,
         gpu_model=gpus.model,
@@ -36,6 +34,17 @@ def describe_machine(gpus: Gpus, disk_at: Path, root: Path = Path("/")) -> NodeT
         levels=dict(gpus.levels),
         custom={name: len(instances) for name, instances in gpus.mig.items()},
     )
+
+
+def killable_memory() -> int:
+    """What the kernel measures processes against, when it chooses one to kill for memory."""
+    whole = psutil.virtual_memory().total + psutil.swap_memory().total
+    return min([whole, *_memory_limits(Path("/"))])
+
+
+def _memory_limits(root: Path) -> Iterator[int]:
+    for group in _control_groups(root):
+        yield from _numbers(group / "memory.max") + _numbers(group / "memory.limit_in_bytes")
 
 
 def _control_groups(root: Path) -> Iterator[Path]:

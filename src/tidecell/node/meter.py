@@ -1,5 +1,6 @@
 """One sample of a machine and its replicas. Rates are over the time since the sample before."""
 
+import os
 import re
 import time
 from collections import Counter
@@ -98,12 +99,14 @@ class Meter:
         if network is not None:
             totals["network"] = network
         rates, self._totals = _rates(self._totals, totals, seconds), totals
+        ours = sum(each.cpu or 0.0 for each in replicas)
         return NodeSignals(
             self._node,
             self._cpu_model,
             cpu_pressure=rates.get("cpu"),
             memory_pressure=rates.get("memory"),
             io_pressure=rates.get("io"),
+            outside_cpu=max(0.0, rates["busy"] - ours) if "busy" in rates else None,
             memory_total=memory.total,
             memory_available=memory.available,
             network=rates.get("network"),
@@ -155,8 +158,11 @@ class Meter:
             if rates.get("instructions", 0) * seconds >= _LEAST_INSTRUCTIONS and "cycles" in rates:
                 signals.cpi = rates["cycles"] / rates["instructions"]
                 signals.cache_misses = 1000 * rates["misses"] / rates["instructions"]
+        ran, waited = _run_queue(past, usage.pids)
         if usage.online:
-            signals.run_queue_delay = _run_queue(past, usage.pids)
+            signals.run_queue_delay = waited / ran if ran >= _LEAST_RUN and waited >= 0 else None
+        elif ran + waited > 0:
+            signals.cpu_wait = max(0, waited) / 1e9 / seconds
         return signals
 
     def _carried(self) -> Counter[str | None] | None:
@@ -191,14 +197,15 @@ def _usage(target: Target, tree: list[Process]) -> Usage:
     return Usage(target.root, pids, totals, memory, target.online, witness=target.root)
 
 
-def _run_queue(past: _Past, pids: list[int]) -> float | None:
+def _run_queue(past: _Past, pids: list[int]) -> tuple[int, int]:
+    """The nanoseconds that their threads have run, and have waited to, since the sample before."""
     before = past.schedules
     past.schedules = dict(each for pid in pids for each in processes.schedules_of(pid))
     ran = waited = 0
     for thread, (run, wait) in past.schedules.items() if before else ():
         ran += run - before.get(thread, (0, 0))[0]
         waited += wait - before.get(thread, (0, 0))[1]
-    return waited / ran if ran >= _LEAST_RUN and waited >= 0 else None
+    return ran, waited
 
 
 def memory_of(group: str | Path | None, own: list[Process], online: bool) -> int:
@@ -219,7 +226,9 @@ def _rates(before: _Totals, after: _Totals, seconds: float) -> _Totals:
 
 
 def _machine_totals() -> _Totals:
-    totals: _Totals = {}
+    own = os.sched_getaffinity(0)
+    times = (each for cpu, each in enumerate(psutil.cpu_times(percpu=True)) if cpu in own)
+    totals: _Totals = {"busy": sum(each.user + each.nice + each.system for each in times)}
     for name in ("cpu", "memory", "io"):
         if found := re.search(rb"total=(\d+)", processes.read(f"/proc/pressure/{name}")):
             totals[name] = int(found[1]) / 1e6

@@ -179,7 +179,8 @@ class Renderer:
         others = requests_of(msgspec.structs.replace(spec, init_containers=sidecars))
         booked = {"cpu": launch.cpu, "memory": launch.memory, "disk": asked.disk}
         own = {name: max(0, booked[name] - others[name]) for name in SHARED_OUT}
-        limits = {"memory": launch.memory} | {n: v for n, v in asked.custom.items() if n != PODS}
+        limits = {n: v for n, v in asked.custom.items() if n != PODS}
+        limits["memory"] = asked.memory or 0  # What goes with its GPUs is only a request.
         if not self._view.is_exact(launch.node):
             limits["gpu"] = len(launch.gpus)
         if launch.whole_cores:
