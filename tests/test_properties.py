@@ -1,6 +1,7 @@
 """Random clusters and random histories, with the rules checked after every step."""
 
 import os
+import re
 from contextlib import suppress
 from datetime import UTC, datetime
 
@@ -20,6 +21,7 @@ from tidecell.engine.shapes import P1, P3
 from tidecell.engine.workloads import usage_of
 from tidecell.messages import inputs
 from tidecell.messages.events import Decision, StayBegan, StayEnded
+from tidecell.messages.mentions import told
 from tidecell.messages.reasons import RefusedError
 from tidecell.messages.states import FINISHED
 from tidecell.specs import Window
@@ -288,7 +290,10 @@ class Histories(RuleBasedStateMachine):
     @rule(which=picks)
     def asking_why_changes_nothing(self, which):
         before = self.world.core.snapshot().workloads
-        assert self.world.why(self.pick(self.unfinished(), which)).reason.message
+        name = self.pick(self.unfinished(), which)
+        reason = self.world.why(name).reason
+        assert reason.message
+        self.check_mentions(name, reason)
         assert self.world.core.snapshot().workloads == before
 
     @rule()
@@ -352,6 +357,16 @@ class Histories(RuleBasedStateMachine):
                 assert not protected or on_loan or self.has_excuse()
         assert "unsettled" not in world.alerts()
         self.seen = len(world.events)
+
+    def teardown(self):
+        for each in self.world.events if hasattr(self, "world") else ():
+            if isinstance(each, Decision) and each.reason:
+                self.check_mentions(each.name, each.reason)
+
+    def check_mentions(self, own, reason):
+        """A name that is not marked as a mention could not be kept from other tenants."""
+        words = set(re.findall(r"[\w-]+", told(f"{reason}", lambda _: False)))
+        assert words & {*self.world.ids, *SERVICES} <= {own}, reason
 
     def has_excuse(self):
         return False

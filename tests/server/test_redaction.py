@@ -1,12 +1,15 @@
 """No route names another tenant's work. All that is the other tenant's has "zebra" in its name."""
 
+import ast
 import json
 import sqlite3
 from contextlib import closing
+from pathlib import Path
 
 import pytest
 from pydantic import TypeAdapter
 
+import tidecell
 from tests.live import Live, eventually
 from tests.server.test_rules import KINDS, TABLE
 from tidecell.messages.access import OWNER, User, UserRole
@@ -252,3 +255,16 @@ def test_a_remedy_is_one_that_its_reader_may_follow(live):
     live.submit("second", gpu=1, tenant="ann")
     assert live.client.why("second")["remedy"]["facts"] == {"field": "priority", "value": "P1"}
     assert member.why("second")["remedy"] is None
+
+
+@pytest.mark.parametrize("package", ["engine", "control", "policies"])
+def test_the_core_quotes_a_reason_with_its_mentions(package):
+    """`reason.message` has plain names. Use `f"{reason}"` and `reason.reword`, which keep them."""
+    uses = [
+        f"{path.name}:{node.lineno}"
+        for path in (Path(tidecell.__file__).parent / package).glob("*.py")
+        for node in ast.walk(ast.parse(path.read_text()))
+        if isinstance(node, ast.Attribute) and node.attr == "message"
+        if any(word in ast.unparse(node.value) for word in ("reason", "cause", "fault", "never"))
+    ]
+    assert uses == []

@@ -148,7 +148,7 @@ class Colocation:
     ) -> None:
         for detector in self.watches[node.name].detectors.values():
             detector.start_afresh()
-        reason = _evidence(f"{fleet}'s", node.name, finding)
+        reason = _evidence(fleet.mention(f"{fleet!s}'s", "another tenant's"), node.name, finding)
         reason.facts |= {"service": fleet.record.id}
         if step.kind != "give_up":
             reason.facts |= {f"job_{name}": value for name, value in _facts(use).items()}
@@ -156,7 +156,7 @@ class Colocation:
             return
         # It may be that this is just how the service is now.
         self._baselines = {k: b for k, b in self._baselines.items() if k[0] != fleet.record.id}
-        message = f"restraining batch work does not help, so it is left alone: {reason.message}"
+        message = f"restraining batch work does not help, so it is left alone: {reason}"
         engine.journal.notice(Reason("interference_unexplained", message, reason.facts), alert=True)
 
 
@@ -169,11 +169,11 @@ def _carry_out(engine: Engine, node: Node, step: Step, reason: Reason) -> None:
     if node.pool.spec.mode == "observe":
         code = f"would_{step.kind}"
         if not workload.record.observed or workload.record.observed.code != code:
-            reason = Reason(code, f"it would be {what}, as {reason.message}", reason.facts)
+            reason = Reason(code, f"it would be {what}, as {reason}", reason.facts)
             workload.record.observed = reason
             engine.journal.tell(workload, "observed", reason)
         return
-    reason.message = f"it is {what}, as {reason.message}"
+    reason.reword(f"it is {what}, as {reason}")
     if step.kind == "move":
         engine.neighbours.move(workload, node, reason)
     else:

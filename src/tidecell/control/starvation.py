@@ -21,7 +21,7 @@ def add_shortage(reason: Reason, job: Workload, watches: Mapping[str, NodeWatch]
     )
     if shortages := [each for each in found if each]:
         worst = min(shortages, key=lambda each: float(each.facts["cpu"]))
-        reason.message += f"; {worst.message}"
+        reason.reword(f"{reason}; {worst}")
         reason.facts |= worst.facts | {"shortage": worst.code, "short_replicas": len(shortages)}
 
 

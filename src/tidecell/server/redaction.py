@@ -40,7 +40,7 @@ _PLAIN = frozenset({int, float, bool, type(None)})
 # Of a reason with a hidden name, only these facts and the floats are kept. Others may be ids.
 _IMPERSONAL = {
     *("ahead", "cell", "exit_code", "failures", "jobs", "largest", "limit", "node", "owned"),
-    *("ready", "replica", "replicas", "resource", "short", "time", "wanted"),
+    *("ready", "replica", "replicas", "resource", "revision", "short", "time", "wanted"),
 }
 
 
