@@ -30,6 +30,7 @@ def test_ignore_files_work_as_in_git_however_they_were_saved(tmp_path, saved):
         "a/.gitignore": "/x\n",
     }
     others = ("model.bin", "big.bin", "out/log", "a/x", "a/b/x", ".git/HEAD", "state/tidecell.db")
+    others += ("on-ray/token", "on-ray/lock", "on-ray/postgresql")
     fill(tmp_path, {name: saved(text) for name, text in rules.items()} | dict.fromkeys(others, ""))
     assert sorted(files_in(folders.pack(tmp_path))) == sorted([*rules, "model.bin", "a/b/x"])
 

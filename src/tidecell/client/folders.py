@@ -26,6 +26,7 @@ _IGNORE_FILES = (".gitignore", ".tidecellignore")
 _ALWAYS = GitIgnoreSpec.from_lines([".git", "__pycache__/"])
 # A virtual environment, a conda one, and a state folder with its token.
 _NOT_CODE = ("pyvenv.cfg", "conda-meta", "tidecell.db")
+_OF_A_STATE_FOLDER = ("token", "lock", "postgresql")  # One that has no database of its own.
 
 # These are not worth a word when they are left out, unless they are large.
 _ROUTINE, _LARGE = (".git", "__pycache__"), 10 * 2**20
@@ -137,13 +138,18 @@ def _walk(
         verdicts = (spec.check_file(name).include for name, spec in names)
         if next((each for each in verdicts if each is not None), False):
             left_out.append(path)
-        elif is_folder and not any((path / mark).exists() for mark in _NOT_CODE):
+        elif is_folder and _is_code(path):
             yield path, status
             yield from _walk(path, rules, left_out)
         elif stat.S_ISREG(status.st_mode) or stat.S_ISLNK(status.st_mode):
             yield path, status
         elif is_folder:
             left_out.append(path)
+
+
+def _is_code(folder: Path) -> bool:
+    is_state = all((folder / name).is_file() for name in _OF_A_STATE_FOLDER)
+    return not (is_state or any((folder / mark).exists() for mark in _NOT_CODE))
 
 
 def _read(file: Path) -> GitIgnoreSpec:
