@@ -113,6 +113,16 @@ def test_sign_in_submit_read_the_log_and_see_an_eviction(browser, live):
         expect(page.locator("h1")).to_contain_text("cancelled")
 
 
+def test_the_end_of_a_long_log_is_shown_as_that(browser, shared):
+    with tab(browser, shared) as page:
+        enter(page, shared.client)
+        for lines, first in ((3, "^1\n"), (50_000, "^tidecell: earlier output is not shown")):
+            job = shared.finished(shared.submit(f"lines-{lines}", ["seq", str(lines)]))
+            page.get_by_role("link", name="Workloads").click()
+            page.goto(f"{page.url.partition('?')[0]}/{job['id']}")
+            expect(page.get_by_role("log")).to_have_text(re.compile(f"{first}.*{lines}", re.S))
+
+
 def test_approve_an_event_and_a_quota_request_and_read_a_service(browser, live):
     live.up(gpus=4).apply(FUTURE)
     eventually(lambda: live.client.resolve("bots"))

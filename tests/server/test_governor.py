@@ -79,6 +79,7 @@ def test_logs_and_history_are_bounded_and_the_bill_is_not_changed(live):
     assert float(bill["total"]) > 0.5
     live.apply("{kind: Settings, history: 0.1s}")
     eventually(lambda: not log.exists() and not live.client.decisions(job))
+    assert "this job's log is gone" in live.client.logs(job)
     assert live.client.bill(workloads=True) == bill
 
 

@@ -79,6 +79,7 @@ TABLE = {
     "resolve_service": ("viewer", "GET /v1/services/{service}/endpoints"),
     "explain_service": ("viewer", "GET /v1/services/{service}/why"),
     "read_service_logs": ("viewer", "GET /v1/services/{service}/logs"),
+    "stay_following": ("viewer", "GET /v1/following"),
     "list_service_decisions": ("viewer", "GET /v1/services/{service}/decisions"),
     "list_events": ("viewer", "GET /v1/events"),
     "get_event": ("viewer", "GET /v1/events/{event}"),

@@ -133,7 +133,7 @@ class Mapper:
             fitting = int(_SECONDS_FOR_A_JOB * len(inputs) / job["run_time"])
             self._size = max(1, min(fitting, max(self._size, 4 * len(inputs))))
         written = self._client.output(id_, follower=follower)
-        pieces = (each["data"] for each in written if each["stream"] == "stdout" or each.get("gap"))
+        pieces = (each["data"] for each in written if each["stream"] == "stdout" or each["gap"])
         text = b"".join(pieces).decode(errors="replace")
         # An input that was cut short or retried ran again, and then its last run counts.
         found = {}

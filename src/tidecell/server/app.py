@@ -13,6 +13,7 @@ from tidecell.server import (
     file_routes,
     job_routes,
     ledger_routes,
+    log_routes,
     metrics,
     quota_routes,
     service_routes,
@@ -20,6 +21,7 @@ from tidecell.server import (
 )
 from tidecell.server.console import calendar, cluster, costs, services, signing_in, workloads
 from tidecell.server.console.glances import Glances
+from tidecell.server.followers import Followers
 from tidecell.server.gate import Gate, Keys
 from tidecell.server.models import Problem
 from tidecell.server.problems import handle_problems
@@ -29,7 +31,7 @@ from tidecell.server.serving import Serving
 from tidecell.server.sessions import Sessions
 from tidecell.server.writer import Writer
 
-_OF_WORK = job_routes, file_routes, service_routes, calendar_routes, archive_routes
+_OF_WORK = job_routes, file_routes, service_routes, log_routes, calendar_routes, archive_routes
 _OF_THE_CLUSTER = cluster_routes, user_routes, quota_routes, ledger_routes
 _PAGES = signing_in, cluster, workloads, services, calendar, costs
 ROUTERS = [
@@ -39,7 +41,12 @@ ROUTERS = [
 
 
 def create_app(
-    writer: Writer, serving: Serving, token: str, sessions: Sessions, names: Collection[str]
+    writer: Writer,
+    serving: Serving,
+    followers: Followers,
+    token: str,
+    sessions: Sessions,
+    names: Collection[str],
 ) -> FastAPI:
     app = FastAPI(
         title="Tidecell",
@@ -56,7 +63,7 @@ def create_app(
             Depends(note_reader),
         ],
     )
-    app.state.writer, app.state.serving = writer, serving
+    app.state.writer, app.state.serving, app.state.followers = writer, serving, followers
     app.state.keys, app.state.sessions, app.state.glances = Keys(token, writer), sessions, Glances()
     app.add_middleware(Gate, keys=app.state.keys, sessions=sessions, names=names)
     handle_problems(app)

@@ -10,6 +10,7 @@ from pathlib import Path
 from tidecell.node.disks import LOOK_FOR_ROOM_EVERY
 from tidecell.server import quotas
 from tidecell.server.budgets import Budgets
+from tidecell.server.followers import Followers
 from tidecell.server.housekeeping import Housekeeping
 from tidecell.server.webhooks import Webhooks
 from tidecell.server.writer import UnavailableError, Writer
@@ -24,12 +25,13 @@ _log = logging.getLogger(__name__)
 
 
 class Governor:
-    def __init__(self, folder: Path, writer: Writer) -> None:
+    def __init__(self, folder: Path, writer: Writer, followers: Followers) -> None:
         self._folder = folder
         self._writer = writer
+        self._followers = followers
 
     async def run(self) -> None:
-        house = Housekeeping(self._folder, self._writer)
+        house = Housekeeping(self._folder, self._writer, self._followers)
         await asyncio.gather(
             self._every(lambda _: _TICK, self._tend_grants),
             self._every(lambda every: every * _SAMPLES_BETWEEN_BILLS, Budgets(self._writer).check),

@@ -10,6 +10,7 @@ from tidecell.messages.reasons import Reason
 from tidecell.node.disks import is_disk_full
 from tidecell.node.logs import trim
 from tidecell.server.batch import Batch
+from tidecell.server.followers import Followers
 from tidecell.server.writer import UnavailableError, Writer
 from tidecell.specs import Configuration
 from tidecell.specs.places import home_in
@@ -20,20 +21,23 @@ _log = logging.getLogger(__name__)
 
 
 class Housekeeping:
-    def __init__(self, folder: Path, writer: Writer) -> None:
+    def __init__(self, folder: Path, writer: Writer, followers: Followers) -> None:
         self._folder = folder
         self._writer = writer
-        self._ran: set[int] = set()  # What ran when logs were last trimmed.
+        self._followers = followers
+        self._ran: set[int] = set()  # What ran or was followed when logs were last trimmed.
         self._disk_was_full = False
 
     async def trim_logs(self, configuration: Configuration) -> None:
         running = {each.holder.workload for each in self._writer.meter.held_now()}
-        logs = [home_in(self._folder, workload) / "log" for workload in running | self._ran]
-        self._ran, most = running, configuration.settings.log_limit
+        unread, most = self._followers.unread(), configuration.settings.log_limit
+        offsets = {workload: unread.offset_in(workload) for workload in running | self._ran}
+        self._ran = running | unread.reached()
+        self._ran.update(workload for workload, offset in offsets.items() if offset is not None)
 
         def trim_all() -> None:
-            for log in logs:
-                trim(log, most)
+            for workload, offset in offsets.items():
+                trim(home_in(self._folder, workload) / "log", most, offset)
 
         await asyncio.to_thread(trim_all)
 
@@ -76,11 +80,16 @@ class Housekeeping:
         def remove_logs() -> None:
             needed = {str(id_) for id_ in (*services, *self._writer.store.unfinished_ids())}
             for log in self._folder.glob("jobs/*/log"):
+                name = log.parent.name
+                offset = unread.offset_in(int(name)) if name.isdecimal() else None
                 with suppress(FileNotFoundError):
-                    if log.parent.name not in needed and log.stat().st_mtime < before:
+                    # An empty log stays, since a missing one tells readers that output is gone.
+                    status, is_needed = log.stat(), name in needed or offset is not None
+                    if status.st_size and status.st_mtime < before and not is_needed:
                         log.unlink()
-                trim(log, most)
+                trim(log, most, offset)
 
         await self._writer.perform(step)
         services = [each.id for each in self._writer.core.services()]
+        unread = self._followers.unread()
         await asyncio.to_thread(remove_logs)

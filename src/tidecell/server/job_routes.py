@@ -21,13 +21,12 @@ from tidecell.server.models import (
     DecisionView,
     JobDetail,
     JobView,
-    LogPage,
     Page,
     SubmitRequest,
     Why,
 )
 from tidecell.server.names import find_jobs
-from tidecell.server.parameters import LogCursor, Paging, TheWriter, decisions_page
+from tidecell.server.parameters import Paging, TheFollower, TheFollowers, TheWriter, decisions_page
 from tidecell.server.rules import TheUser, scope_for
 from tidecell.store import UNFINISHED, JobFilter
 
@@ -61,9 +60,18 @@ One = Annotated[WorkloadRecord, Depends(_one)]
 
 
 @router.post("/jobs", dependencies=IDEMPOTENT)
-async def submit_job(writer: TheWriter, user: TheUser, request: SubmitRequest) -> Change:
+async def submit_job(
+    writer: TheWriter,
+    user: TheUser,
+    followers: TheFollowers,
+    follower: TheFollower,
+    request: SubmitRequest,
+) -> Change:
     """Submit a job or an array. It is durable once this answers."""
-    return await changes.submit(writer, request.job, request.environment, request.dry_run, user)
+    change = await changes.submit(writer, request.job, request.environment, request.dry_run, user)
+    if follower and not change.dry_run and (first := change.documents[0].id):
+        followers.expect(follower, range(first, first + change.documents[0].count))
+    return change
 
 
 @router.get("/jobs")
@@ -95,12 +103,6 @@ async def explain_job(writer: TheWriter, record: One) -> Why:
     if writer.core.record(record.id):
         return views.why_view(record, writer.core.explain(record.id, time.time()))
     return views.why_view(record, None)
-
-
-@router.get("/jobs/{job}/logs")
-def read_logs(writer: TheWriter, record: One, cursor: LogCursor = 0) -> LogPage:
-    """The output of every replica and every start, in the order in which it was written."""
-    return views.log_page(writer.backend.read_log(record.id, cursor), record.state in FINISHED)
 
 
 @router.get("/jobs/{job}/decisions")

@@ -143,10 +143,12 @@ class OutputView(BaseModel):
     replica: int
     stream: str
     data: str = Field(description="Base64, since output need not be text.")
+    gap: bool = Field(description="Output is missing here, and `data` is a line that says why.")
 
 
 class LogPage(BaseModel):
     items: list[OutputView]
+    start: int = Field(description="Where it was read from. Only 0 is the start of the log.")
     next: int = Field(description="The `cursor` from which to read on.")
     more: bool = Field(description="There is more to read already.")
     complete: bool = Field(description="The job has finished, and nothing more will come.")

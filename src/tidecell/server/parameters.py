@@ -1,4 +1,4 @@
-"""What many routes take: the writer, and a place in a paged list."""
+"""What many routes take: the writer, and a place in a paged list or a log."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -6,7 +6,9 @@ from typing import Annotated, TypeVar
 
 from fastapi import Depends, Query, Request
 
+from tidecell.server.followers import Followers
 from tidecell.server.models import DecisionView, Page
+from tidecell.server.rules import TheUser
 from tidecell.server.views import decision_view
 from tidecell.server.writer import Writer
 
@@ -39,6 +41,23 @@ async def _writer(request: Request) -> Writer:
     return writer
 
 
+async def _followers(request: Request) -> Followers:
+    followers: Followers = request.app.state.followers
+    return followers
+
+
+async def _follower(
+    user: TheUser,
+    follower: Annotated[
+        str | None,
+        Query(max_length=64, description="Any key of yours, for which unread output is kept."),
+    ] = None,
+) -> str | None:
+    return f"{user.name} {follower}" if follower else None
+
+
+TheFollowers = Annotated[Followers, Depends(_followers)]
+TheFollower = Annotated[str | None, Depends(_follower)]
 Paging = Annotated[_Paging, Depends()]
 TheWriter = Annotated[Writer, Depends(_writer)]
 

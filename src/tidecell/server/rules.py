@@ -19,7 +19,7 @@ _ROUTES = {
     Rule(UserRole.VIEWER): """
         get_status get_self revoke_token list_tokens list_documents list_tenants list_decisions
         list_nodes get_node_signals list_node_checks list_queue
-        list_jobs get_job explain_job read_logs list_job_decisions
+        list_jobs get_job explain_job read_logs stay_following list_job_decisions
         list_services get_service resolve_service explain_service read_service_logs
         list_service_decisions list_events get_event review_event
         list_requests get_request get_bill get_report get_sla create_link sign_out

@@ -20,6 +20,7 @@ from tidecell.messages.states import FINAL_STATE, State
 from tidecell.server.app import create_app
 from tidecell.server.batch import Batch
 from tidecell.server.doors import Doors
+from tidecell.server.followers import Followers
 from tidecell.server.governor import Governor
 from tidecell.server.leadership import Leadership
 from tidecell.server.platforms import Choice, Platform, platform_for
@@ -69,6 +70,7 @@ class Server:
         self._writer = Writer(store, self._platform.connect, self._publish)
         self._serving = Serving(options.folder, options.gateway_host, self._writer)
         self._files = StartupFiles(options.documents, options.folder, self._writer)
+        self._followers = Followers(options.folder)
         self._leaving, self._stored = asyncio.Event(), asyncio.Event()
 
     def dismiss_gateway(self) -> None:
@@ -79,7 +81,7 @@ class Server:
         token, names = self._options.token, self._options.host_names
         local_url = "http://{}:{}".format(*self._options.listener.getsockname())
         sessions = Sessions(self._writer, local_url)
-        app = create_app(self._writer, self._serving, token, sessions, names)
+        app = create_app(self._writer, self._serving, self._followers, token, sessions, names)
         http = _Http(app)
         public = _Http(app, self._options.tls) if self._options.public else None
         _on_signals(lambda: self._interrupt(http))
@@ -96,7 +98,7 @@ class Server:
                 _log.info("the console is at %s", local_url + sessions.link_for(digest_of(token)))
             tasks.start(self._serving.run())
             tasks.start(self._leave(http))
-            tasks.start(Governor(self._options.folder, self._writer).run())
+            tasks.start(Governor(self._options.folder, self._writer, self._followers).run())
             tasks.start(self._open_doors(app))
             if public and self._options.public:
                 tasks.start(public.serve([self._options.public]))
@@ -207,6 +209,7 @@ class Server:
 
     def _stop(self, http: "_Http") -> None:
         self._serving.routing.close()
+        self._followers.close()
         http.done.set()
 
     async def _until(self, condition: Callable[[], bool]) -> None:

@@ -18,8 +18,8 @@ from tidecell.server.audit import Done
 from tidecell.server.batch import Batch
 from tidecell.server.deletions import Deletion, deletion_of
 from tidecell.server.deployments import find_service, services_named, services_within
-from tidecell.server.models import DecisionView, LogPage, Page, Why
-from tidecell.server.parameters import LogCursor, Paging, TheWriter, decisions_page
+from tidecell.server.models import DecisionView, Page, Why
+from tidecell.server.parameters import Paging, TheWriter, decisions_page
 from tidecell.server.rights import check_sizing
 from tidecell.server.rules import TheUser
 from tidecell.server.service_models import (
@@ -120,11 +120,6 @@ async def explain_service(writer: TheWriter, serving: TheServing, status: Status
         estimated_start=found.estimated_start,
         last_stop=found.last_stop,
     )
-
-
-@router.get("/services/{service}/logs")
-def read_service_logs(writer: TheWriter, status: Status, cursor: LogCursor = 0) -> LogPage:
-    return views.log_page(writer.backend.read_log(status.record.id, cursor), status.record.deleted)
 
 
 @router.get("/services/{service}/decisions")

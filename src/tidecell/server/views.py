@@ -175,11 +175,21 @@ def _wording(event: Decision | Notice, would: bool) -> str:
 
 def log_page(excerpt: Excerpt, finished: bool) -> LogPage:
     items = [
-        OutputView(role=o.role, replica=o.replica, stream=o.stream, data=b64encode(o.data).decode())
+        OutputView(
+            role=o.role,
+            replica=o.replica,
+            stream=o.stream,
+            data=b64encode(o.data).decode(),
+            gap=o.gap,
+        )
         for o in excerpt.outputs
     ]
     return LogPage(
-        items=items, next=excerpt.end, more=excerpt.more, complete=finished and not excerpt.more
+        items=items,
+        start=excerpt.start,
+        next=excerpt.end,
+        more=excerpt.more,
+        complete=finished and not excerpt.more,
     )
 
 
