@@ -18,7 +18,7 @@ _FIRST_STEPS = """
     mkdir /root/tidecell && tar -xf /dev/nvme0n2 -C /root/tidecell --no-same-owner
     mv /root/tidecell/release /opt/release
     fallocate -l 512M /swap && chmod 600 /swap && mkswap /swap && swapon /swap
-    systemctl start polkit || journalctl --unit polkit
+    systemctl start polkit
     for name in ann bob; do useradd --create-home --shell /bin/bash $name; done
 """
 
@@ -42,7 +42,7 @@ class Guest:
             -chardev socket,id=agent,fd={theirs.fileno()} -serial chardev:agent
         """
         with ours, theirs:
-            command = ["qemu-system-x86_64", *shlex.split(options)]
+            command = ["setpriv", "--pdeathsig=KILL", "qemu-system-x86_64", *shlex.split(options)]
             self._qemu = subprocess.Popen(command, pass_fds=[theirs.fileno()])
             ours.settimeout(_PATIENCE)
             self._port = ours.makefile("rw")

@@ -31,7 +31,7 @@ _FILES = {
     "etc/pam.d/common-password": "password required pam_unix.so",
     "etc/pam.d/common-session": "session required pam_unix.so\nsession required pam_systemd.so",
     "etc/pam.d/common-session-noninteractive": "session required pam_unix.so",
-    "etc/pip.conf": "[global]\nno-index = true\nfind-links = /var/wheels",
+    "etc/pip.conf": "[global]\nquiet = 1\nno-index = true\nfind-links = /var/wheels",
     "etc/systemd/system/guest-agent.service": (
         "[Unit]\nAfter=systemd-logind.service\n"
         "[Service]\nExecStart=python3 /usr/local/lib/agent.py\nOOMScoreAdjust=-1000"
@@ -110,6 +110,9 @@ def _configure(root):
     for name, text in _FILES.items():
         (root / name).parent.mkdir(parents=True, exist_ok=True)
         (root / name).write_text(f"{text}\n")
+    if not (root / "var/run").is_symlink():
+        shutil.rmtree(root / "var/run", ignore_errors=True)
+        (root / "var/run").symlink_to("/run")
     for name in ("passwd", "group"):
         shutil.copy(root / f"usr/share/base-passwd/{name}.master", root / "etc" / name)
     shutil.copy(root / "usr/share/base-files/profile", root / "etc")
