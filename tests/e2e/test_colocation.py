@@ -79,7 +79,7 @@ def test_a_job_beside_an_idle_service_keeps_its_share_against_outsiders(live, cg
         try:
             live.up().apply(document())
             url_of(live, 1)
-            live.submit("job", [*spin, "pid"], priority="P3")
+            live.submit("job", [*spin, "pid"], priority="P3", cpu=1)
             both = psutil.Process(pid_in(live.folder / "pid")), psutil.Process(outsider.pid)
 
             def seconds():

@@ -1,8 +1,14 @@
+import os
+import subprocess
+from pathlib import Path
+
 import pytest
 
+from tests.live import eventually
 from tidecell.messages.signals import NodeSignals, ReplicaSignals
+from tidecell.node.cgroups import Cgroups
 from tidecell.node.crowding import Crowding
-from tidecell.node.isolation import Confinement
+from tidecell.node.isolation import Confinement, Isolation
 
 HELD = {
     "service": Confinement(online=True),
@@ -38,3 +44,19 @@ def test_it_is_crowded_until_it_is_measured_and_for_a_while_after_a_crowd():
     assert is_crowded(crowding, outside=None)
     assert is_crowded(crowding, outside=8)
     assert [is_crowded(crowding) for _ in range(6)] == [True] * 5 + [False]
+
+
+@pytest.mark.skipif(not Path("/proc/self/autogroup").exists(), reason="it needs autogroups")
+def test_with_no_cgroups_batch_work_is_very_nice_only_beside_a_service_and_no_crowd(tmp_path):
+    isolation = Isolation(Cgroups("x", tmp_path), [{0}])
+    alone = {"batch": Confinement(batch=True, priority="P2")}
+    with subprocess.Popen("cat", stdin=subprocess.PIPE, start_new_session=True) as job:
+
+        def session_nice(held):
+            isolation.renice(held, {"batch": [job.pid]})
+            return int(Path(f"/proc/{job.pid}/autogroup").read_text().split()[-1])
+
+        for held, crowded, nice in ((alone, False, 3), (HELD, False, 19), (HELD, True, 5)):
+            isolation.is_crowded = crowded
+            eventually(lambda held=held, nice=nice: session_nice(held) == nice)
+        assert os.getpriority(os.PRIO_PROCESS, job.pid) == max(8, os.nice(0))

@@ -11,6 +11,7 @@ from tidecell.node import systemd
 
 def started_in(root, group):
     (root / "proc/self").mkdir(parents=True)
+    (root / "run/systemd/system").mkdir(parents=True)
     (root / "proc/self/cgroup").write_text(f"0::{group.format(os.getuid())}\n")
 
 

@@ -27,11 +27,13 @@ class Footprint:
 
 def score_of(held: Confinement, footprint: Footprint, total: int) -> int:
     """It may be over the kernel's maximum."""
-    over = _MOST * (footprint.used - held.memory) / total
+    # Pages that processes share may be counted more than once, but a limit is never passed.
+    used = min(footprint.used, held.memory) if held.has_memory_limit else footprint.used
+    over = _MOST * (used - held.memory) / total
     if held.online and over <= _SERVICE_CREDIT:
         return 0
     credit = _SERVICE_CREDIT if held.online else 0 if over > 0 else _CREDITS[held.priority]
-    unseen = max(0, footprint.used - footprint.largest)
+    unseen = max(0, used - footprint.largest)
     return max(0, _MOST - credit + round(_MOST * (unseen - held.memory) / total))
 
 

@@ -10,21 +10,26 @@ from functools import cache
 from pathlib import Path
 
 from tidecell.messages.signals import Check
+from tidecell.node import processes
 
 ADVICE = (
     "run `loginctl enable-linger`, and start the server with "
     "`systemd-run --user --scope -p Delegate=yes tidecell up`"
 )
 
-_OWN_GROUP = re.compile(r"^\d+:(?:name=systemd)?:(/.+)$", re.MULTILINE)
+_LOGIN = re.compile(r"(?m)^\d+:(?:name=systemd)?:/user\.slice/user-(\d+)\.slice/(user@|session-)")
 
 
 def logout_checks(root: Path = Path("/")) -> list[Check]:
     """There is none for a process that belongs to no login."""
-    groups = "\n".join(_OWN_GROUP.findall((root / "proc/self/cgroup").read_text()))
-    if not (user := re.search(r"^/user\.slice/user-(\d+)\.slice/(user@|session-)", groups, re.M)):
+    user = _LOGIN.search(os.fsdecode(processes.read(f"{root}/proc/self/cgroup")))
+    # A container may show its host's cgroups, and has nothing else of that systemd.
+    if not (user and (root / "run/systemd/system").exists()):
         return []
-    account = pwd.getpwuid(int(user[1])).pw_name
+    try:
+        account = pwd.getpwuid(int(user[1])).pw_name
+    except KeyError:
+        return []
     lingers = (root / "var/lib/systemd/linger" / account).exists()
     detail = f"lingering is {'on' if lingers else 'off'} for {account}"
     if user[2] == "user@":
