@@ -18,13 +18,13 @@ WITH_A_FAULT = """#!{python}
 import os, pkgutil
 import tidecell.server.writer
 tidecell.server.writer.RECONCILE_EVERY = tidecell.server.writer.RETRY_AFTER = 0.1
-owner, _, name = "tidecell.{target}".rpartition(".")
-sound = getattr(owner := pkgutil.resolve_name(owner), name)
-def faulty(*arguments):
-    if os.path.exists("broken"):
-        raise KeyError("a planted fault")
-    return sound(*arguments)
-setattr(owner, name, faulty)
+for target in "{target}".split():
+    owner, _, name = f"tidecell.{{target}}".rpartition(".")
+    def faulty(*arguments, sound=getattr(owner := pkgutil.resolve_name(owner), name)):
+        if os.path.exists("broken"):
+            raise KeyError("a planted fault")
+        return sound(*arguments)
+    setattr(owner, name, faulty)
 from tidecell.cli import main
 main()
 """
@@ -46,10 +46,11 @@ def test_a_failure_to_release_is_logged_and_the_server_goes_on(live):
     eventually(lambda: len(list(live.state.glob("running/attempts/*"))) == 1)
 
 
-def test_the_work_of_a_callback_that_failed_is_done_later(live):
-    start_with_fault_in(live, "backends.local.is_disk_full")
+def test_the_work_of_a_callback_or_a_chore_that_failed_is_done_later(live):
+    start_with_fault_in(live, "backends.local.is_disk_full server.quotas.next_due")
     live.submit("delayed", "true")
-    eventually(lambda: "a callback failed" in live.printed())
+    for told in ("a callback failed", "cannot do a chore"):
+        eventually(lambda told=told: told in live.printed())
     (live.folder / "broken").unlink()
     assert live.finished("delayed")["state"] == "succeeded"
 

@@ -57,7 +57,9 @@ class Governor:
                     last, seen = time.monotonic(), wishes
                     try:
                         await chore(configuration)
-                    except (OSError, ArithmeticError):
+                    except (UnavailableError, StoreError):
+                        pass  # The writer tells of those.
+                    except Exception:  # It is done again at its next turn.
                         _log.exception("cannot do a chore")
             await asyncio.sleep(_TICK if chore == self._tend_grants else 4 * _TICK)
 

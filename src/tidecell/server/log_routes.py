@@ -15,7 +15,10 @@ from tidecell.server.service_routes import Status
 
 router = APIRouter()
 
-_GONE = "this job's log is gone: logs expire after the `history` setting, and are not in backups"
+_GONE = (
+    "this job's log is gone: logs expire after the `history` setting, are not in backups, "
+    "and after a takeover are in the state folder of the server that led before"
+)
 
 
 @router.get("/jobs/{job}/logs", tags=["jobs"])
