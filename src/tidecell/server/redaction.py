@@ -122,8 +122,9 @@ class _Redactor:
         return OTHERS_WORK if tenant and not self._covers(tenant) else job
 
     def _record(self, record: Any) -> Any:
+        kind: type = type(record)
         shown = record
-        for name in _fields_of(type(record)):
+        for name in _fields_of(kind):
             old = getattr(record, name)
             if type(old) in _PLAIN or (new := self.shown(old)) is old:
                 continue
