@@ -96,6 +96,8 @@ class _Redactor:
         if isinstance(value, str):
             return told(value, self._sees) if has_mentions(value) else value
         if type(value) in (list, tuple):
+            if _PLAIN.issuperset(map(type, value)):
+                return value
             return type(value)(each for each in map(self.shown, value) if each is not _UNSEEN)
         if type(value) is dict:
             return {k: v for k, each in value.items() if (v := self.shown(each)) is not _UNSEEN}
