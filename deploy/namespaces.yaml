@@ -11,3 +11,30 @@ apiVersion: v1
 kind: Namespace
 metadata:
   name: tidecell-jobs
+  labels:
+    # No pod here may be privileged, or use the host's files, network or processes.
+    pod-security.kubernetes.io/enforce: baseline
+---
+# Each node's cache of datasets. Pod Security lets pods mount this claim, but not the host path.
+apiVersion: v1
+kind: PersistentVolume
+metadata:
+  name: tidecell-datasets.tidecell-jobs
+spec:
+  accessModes: [ReadWriteMany]
+  storageClassName: ""
+  capacity: {storage: 1Ti}  # Kubernetes needs a size, but enforces none for a host path.
+  claimRef: {name: tidecell-datasets, namespace: tidecell-jobs}
+  hostPath: {path: /var/lib/tidecell/datasets, type: DirectoryOrCreate}
+---
+apiVersion: v1
+kind: PersistentVolumeClaim
+metadata:
+  name: tidecell-datasets
+  namespace: tidecell-jobs
+spec:
+  accessModes: [ReadWriteMany]
+  storageClassName: ""
+  resources:
+    requests: {storage: 1Ti}
+  volumeName: tidecell-datasets.tidecell-jobs

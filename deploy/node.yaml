@@ -29,6 +29,7 @@ spec:
             - --port=9471
             - --token-file=/etc/tidecell/token
             - --cgroup-root=/host/cgroup
+            - --checkpoints=/host/checkpoints
           env:
             - name: NODE_NAME
               valueFrom: {fieldRef: {fieldPath: spec.nodeName}}
@@ -47,12 +48,39 @@ spec:
           volumeMounts:
             - {name: token, mountPath: /etc/tidecell, readOnly: true}
             - {name: cgroups, mountPath: /host/cgroup}
+            - {name: checkpoints, mountPath: /host/checkpoints}
       volumes:
         # The server makes it, so these pods start after the server's first start.
         - name: token
           secret: {secretName: tidecell-node}
         - name: cgroups
           hostPath: {path: /sys/fs/cgroup, type: Directory}
+        - name: checkpoints
+          hostPath: {path: /var/lib/tidecell/checkpoints, type: DirectoryOrCreate}
+---
+# Jobs' checkpoints, in a folder on each node. The agents carry them to a job's next nodes.
+apiVersion: v1
+kind: PersistentVolume
+metadata:
+  name: tidecell-node-checkpoints.tidecell-jobs
+spec:
+  accessModes: [ReadWriteMany]
+  storageClassName: ""
+  capacity: {storage: 1Ti}  # Kubernetes needs a size, but enforces none for a host path.
+  claimRef: {name: tidecell-node-checkpoints, namespace: tidecell-jobs}
+  hostPath: {path: /var/lib/tidecell/checkpoints/tidecell-jobs, type: DirectoryOrCreate}
+---
+apiVersion: v1
+kind: PersistentVolumeClaim
+metadata:
+  name: tidecell-node-checkpoints
+  namespace: tidecell-jobs
+spec:
+  accessModes: [ReadWriteMany]
+  storageClassName: ""
+  resources:
+    requests: {storage: 1Ti}
+  volumeName: tidecell-node-checkpoints.tidecell-jobs
 ---
 # The token travels in plain HTTP, so only the server may reach an agent.
 apiVersion: networking.k8s.io/v1

@@ -26,11 +26,13 @@ class Cluster:
         self.plane = ControlPlane(folder)
         self.kubectl = self.plane.kubectl
         self.audit = Audit()
+        self._undo = []
         self.kubelet = self.tidecell = self._watch = None
 
     def start(self):
         self.plane.start().start_controllers()
         self.apply(*(an("v1", "Namespace", name) for name in ("a", "b")))
+        self.await_claims("tidecell-jobs")
         self.kubelet = Kubelet(self.plane, self.plane.folder)
         self._watch = PodWatch(self.plane, self.audit, self.kubelet)
 
@@ -50,8 +52,11 @@ class Cluster:
             for group, kinds in _CLEARED.items():
                 for kind in kinds:
                     path = f"/{group}/namespaces/{namespace}/{kind}"
-                    self.plane.api.delete(path, params={"propagationPolicy": "Background"})
+                    if (namespace, kind) != ("tidecell-jobs", "persistentvolumeclaims"):
+                        self.plane.api.delete(path, params={"propagationPolicy": "Background"})
         eventually(self._clear_pods)
+        while self._undo:
+            self._undo.pop()()
         self.plane.api.delete("/api/v1/nodes")
 
     def close(self):
@@ -69,6 +74,53 @@ class Cluster:
             self.audit.expect(node)
             node = node | {"status": node["status"] | self.kubelet.status()}
             self.plane.api.post("/api/v1/nodes", json=node).raise_for_status()
+
+    def await_claims(self, namespace):
+        path = f"/api/v1/namespaces/{namespace}/persistentvolumeclaims"
+        eventually(
+            lambda: {c["status"]["phase"] for c in self.plane.get(path)["items"]} == {"Bound"}
+        )
+
+    def share_checkpoints(self):
+        """For this test, tidecell-jobs has a claim that all nodes reach."""
+        name, size, modes = "tidecell-checkpoints", {"storage": "1Gi"}, ["ReadWriteMany"]
+        both = {"accessModes": modes, "storageClassName": ""}
+        volume = both | {"capacity": size, "nfs": {"server": "files.invalid", "path": "/"}}
+        claim = both | {"volumeName": name, "resources": {"requests": size}}
+        self.apply(
+            an("v1", "PersistentVolume", name, spec=volume),
+            an("v1", "PersistentVolumeClaim", name, "tidecell-jobs", spec=claim),
+        )
+        self.await_claims("tidecell-jobs")
+        both = ("-n", "tidecell-jobs", f"pvc/{name}", f"pv/{name}")
+        self._undo.append(lambda: self.kubectl("delete", *both))
+
+    def label(self, namespace, labels=None, annotations=None):
+        """For this test."""
+        path, parts = (
+            f"/api/v1/namespaces/{namespace}",
+            {"labels": labels, "annotations": annotations},
+        )
+        parts = {part: keys for part, keys in parts.items() if keys}
+        self.plane.patch(path, {"metadata": parts}).raise_for_status()
+        removal = {"metadata": {part: dict.fromkeys(keys) for part, keys in parts.items()}}
+        self._undo.append(lambda: self.plane.patch(path, removal))
+
+    def start_agents(self, *nodes):
+        """As the DaemonSet says, but each at its own address. The server must be up."""
+        self.kubectl("-n", "tidecell", "wait", "--for=create", "secret/tidecell-node")
+        daemons = self.plane.get("/apis/apps/v1/namespaces/tidecell/daemonsets/tidecell-node")
+        agent = {"apiVersion": "v1", "kind": "Pod"} | daemons["spec"]["template"]
+        [main] = agent["spec"]["containers"]
+        own = {"name": "IP", "valueFrom": {"fieldRef": {"fieldPath": "status.podIP"}}}
+        main |= {"image": "local/tidecell", "env": [*main["env"], own]}
+        main["command"] = [each.replace("0.0.0.0", "$(IP)") for each in main["command"]]
+        for node in nodes:
+            agent["metadata"] |= {"name": f"agent-{node}", "namespace": "tidecell"}
+            agent["spec"]["nodeName"] = node
+            self.apply(agent)
+        for node in nodes:
+            eventually(lambda node=node: self.tidecell.client.checks(node)[0]["works"])
 
     def set_ready(self, node, ready):
         """As the node controller would, once heartbeats stop or return."""

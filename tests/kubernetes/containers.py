@@ -10,6 +10,7 @@ import signal
 import subprocess
 import sys
 import threading
+import time
 from base64 import b64decode
 from contextlib import suppress
 from datetime import UTC, datetime
@@ -52,9 +53,11 @@ class Container:
             expand(each, variables) for each in main.get("command", []) + main.get("args", [])
         ]
         path = os.pathsep.join([str(Path(sys.executable).parent), os.defpath])
+        self._env = {"PATH": path} | {k: self._mapped(value) for k, value in variables.items()}
+        self._hook = main.get("lifecycle", {}).get("preStop", {}).get("exec", {}).get("command")
         self._process = subprocess.Popen(
             [self._mapped(each) for each in command],
-            env={"PATH": path} | {name: self._mapped(value) for name, value in variables.items()},
+            env=self._env,
             cwd=folder,
             stdin=subprocess.DEVNULL,
             stdout=subprocess.PIPE,
@@ -75,11 +78,19 @@ class Container:
         return code if code >= 0 else 128 - code
 
     def stop(self, grace):
+        """Its preStop hook runs first, and counts against the grace."""
+        kill_at = time.monotonic() + grace
+        if self._hook and grace and not self.ended.is_set():
+            with subprocess.Popen(self._hook, env=self._env, stdout=subprocess.DEVNULL) as hook:
+                while hook.poll() is None and time.monotonic() < kill_at:
+                    if self.ended.wait(0.02):
+                        break
+                hook.kill()
         for number in (signal.SIGTERM, signal.SIGKILL):
             if not self.ended.is_set():
                 with suppress(ProcessLookupError):
                     os.kill(self._process.pid, number)
-            self.ended.wait(grace)
+            self.ended.wait(max(0, kill_at - time.monotonic()))
 
     def _read(self):
         for line in self._process.stdout:
@@ -102,8 +113,13 @@ class Container:
         """Claims and host paths outlast the pod, though never at the host's real path."""
         place, files = Path(self._pod["metadata"]["uid"], volume["name"]), {}
         if source := volume.get("persistentVolumeClaim"):
+            claims = (
+                f"/api/v1/namespaces/{self._pod['metadata']['namespace']}/persistentvolumeclaims"
+            )
+            name = self._plane.get(f"{claims}/{source['claimName']}")["spec"]["volumeName"]
             place = Path("claims", source["claimName"])
-        elif source := volume.get("hostPath"):
+            volume = self._plane.get(f"/api/v1/persistentvolumes/{name}")["spec"]
+        if source := volume.get("hostPath"):
             place = Path(self._pod["spec"]["nodeName"], source["path"].lstrip("/"))
         elif source := volume.get("secret"):
             files = self._data("secrets", source["secretName"])

@@ -202,6 +202,7 @@ def test_a_new_server_takes_in_bound_pods_and_deletes_only_its_own_orphans(clust
     eventually(lambda: not cluster.pods("orphan") and tidecell.gpus_in_use() == 8)
     assert len(cluster.running(None)) == 4
     tidecell.reaches("default.found", "running")
-    cluster.apply(*pods("urgent", 2, gpu=8, priorityClassName="tidecell-p0"))
+    tidecell.apply("{kind: Tenant, name: lab, namespaces: [a]}")
+    cluster.apply(*pods("urgent", 2, gpu=8, namespace="a", priorityClassName="tidecell-p0"))
     cluster.runs("urgent", 2)
     assert cluster.accepted("eviction") == ["found"]

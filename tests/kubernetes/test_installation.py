@@ -50,16 +50,7 @@ def test_an_agent_that_runs_as_the_daemon_set_says_lends_and_throttles(cluster, 
     tidecell = cluster.up(shared, "{kind: Settings, sample_every: 0.1}")
     groups = Folders(tmp_path / "n1/sys/fs/cgroup", driver="cgroupfs")
     bursty = groups.pod("none").parent
-    cluster.kubectl("-n", "tidecell", "wait", "--for=create", "secret/tidecell-node")
-    agent = template_of(cluster, "daemonsets/tidecell-node")
-    agent["metadata"] |= {"name": "agent", "namespace": "tidecell"}
-    agent["spec"]["nodeName"] = "n1"
-    [main] = agent["spec"]["containers"]
-    main["image"] = "local/tidecell"
-    main["env"].append({"name": "IP", "valueFrom": {"fieldRef": {"fieldPath": "status.podIP"}}})
-    main["command"] = [each.replace("0.0.0.0", "$(IP)") for each in main["command"]]
-    cluster.apply({"apiVersion": "v1", "kind": "Pod"} | agent)
-
+    cluster.start_agents("n1")
     eventually(lambda: tidecell.http("GET", "/v1/nodes/n1/signals").is_success)
     assert tidecell.client.checks("n1")
 

@@ -8,7 +8,7 @@ import pytest
 from tests.kubernetes.objects import an, container, job, nodes
 from tests.live import eventually, until_exists
 from tidecell import InputError
-from tidecell.backends.kubernetes.render import DATASETS_DIR
+from tidecell.backends.kubernetes.storage import DATASETS_DIR, fittings_of
 
 
 def only_pod(cluster):
@@ -75,7 +75,7 @@ def test_secrets_volumes_and_the_pod_override(cluster):
         pull_secrets: [registry]
         command: echo $TOKEN $(cat /rules/size) $EXTRA; exec sleep 600
         env: {TOKEN: {secret: hub, key: token}}
-        volumes: {/rules: {config_map: rules}, /scratch: {host_path: /mnt, read_only: true}}
+        volumes: {/rules: {config_map: rules}, /scratch: {secret: hub, read_only: true}}
         pod:
           spec:
             tolerations: [{key: spot, operator: Exists}]
@@ -90,23 +90,7 @@ def test_secrets_volumes_and_the_pod_override(cluster):
 
 
 def test_an_evicted_job_resumes_from_its_checkpoint_with_the_same_image(cluster):
-    tidecell = cluster.up(nodes(1))
-    spec = {"accessModes": ["ReadWriteMany"], "storageClassName": "", "volumeName": "shared"}
-    size = {"storage": "1Gi"}
-    nfs = {"capacity": size, "accessModes": ["ReadWriteMany"], "hostPath": {"path": "/shared"}}
-    cluster.apply(
-        an("v1", "PersistentVolume", "shared", spec=nfs),
-        an(
-            "v1",
-            "PersistentVolumeClaim",
-            "tidecell-checkpoints",
-            "tidecell-jobs",
-            spec=spec | {"resources": {"requests": size}},
-        ),
-    )
-    cluster.kubectl(
-        "-n", "tidecell-jobs", "wait", "pvc", "--all", "--for=jsonpath={.status.phase}=Bound"
-    )
+    tidecell = cluster.up(nodes(1), "{kind: Tenant, name: lab, namespaces: [a]}")
     tidecell.apply("""
         kind: Job
         name: train
@@ -121,7 +105,7 @@ def test_an_evicted_job_resumes_from_its_checkpoint_with_the_same_image(cluster)
     pinned = cluster.kubelet.image_id("local/trainer:latest")
     cluster.kubelet.pushes["local/trainer:latest"] = "newer"
 
-    cluster.apply(job("urgent", 1, gpu=8, priorityClassName="tidecell-p0"))
+    cluster.apply(job("urgent", 1, "a", gpu=8, priorityClassName="tidecell-p0"))
     cluster.runs("urgent")
     cluster.end("urgent")
     tidecell.writes("train", "start 1")
@@ -146,13 +130,15 @@ def test_killing_the_server_loses_and_repeats_no_output(cluster):
     assert tidecell.client.logs("job") == "before\nafter\n"
 
 
-def test_a_pod_that_someone_deletes_is_started_again_without_its_checkpoint(cluster):
-    tidecell = cluster.up(nodes(1))
-    tidecell.submit("job", "echo start $TIDECELL_RESTARTS; exec sleep 600", image="local/sh")
+def test_a_pod_that_someone_deletes_is_started_again_and_told_if_no_claim_kept_its_work(cluster):
+    tidecell = cluster.up(nodes(1), "{kind: Tenant, name: lab, namespaces: [b]}")
+    cluster.apply(fittings_of("b")[0])
+    command = "echo start $TIDECELL_RESTARTS; exec sleep 600"
+    tidecell.submit("job", command, image="local/sh", tenant="lab")
     tidecell.writes("job", "start 0")
-    cluster.kubectl("-n", "tidecell-jobs", "delete", "pods", "--all", "--wait=false")
+    cluster.kubectl("-n", "b", "delete", "pods", "--all", "--wait=false")
     tidecell.writes("job", "start 1")
-    assert "tidecell-checkpoints" in tidecell.client.logs("job")
+    assert "tidecell export namespaces" in tidecell.client.logs("job")
     assert tidecell.client.job("job")["failures"] == 0
 
 

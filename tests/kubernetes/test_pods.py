@@ -34,6 +34,9 @@ def test_the_namespace_decides_the_tenant_and_the_tenant_caps_the_priority(clust
     cluster.apply(
         pod("plain"),
         pod("classy", priorityClassName="tidecell-p3"),
+        pod("by-label", labels={PRIORITY: "P0"}),
+        pod("by-note", annotations={PRIORITY: "P1"}),
+        pod("by-class", priorityClassName="tidecell-p0"),
         pod("urgent", "b", annotations={PRIORITY: "P0"}),
         pod("capped", "a", labels={PRIORITY: "P0"}),
         pod("child", "a", annotations={TENANT: "lab/vision"}),
@@ -45,20 +48,29 @@ def test_the_namespace_decides_the_tenant_and_the_tenant_caps_the_priority(clust
     cluster.waits("intruder", saying="namespace")
     cluster.waits("typo", saying=PRIORITY)
     cluster.waits("greedy", saying="limit")
-    eventually(lambda: len(cluster.running(None)) == 6)
+    eventually(lambda: len(cluster.running(None)) == 9)
     started = [each for each in tidecell.client.jobs() if each["replicas"]]
     assert {each["name"]: (each["tenant"], each["priority"]) for each in started} == {
         "default.plain": ("default", "P2"),
         "default.classy": ("default", "P3"),
+        "default.by-label": ("default", "P2"),
+        "default.by-note": ("default", "P2"),
+        "default.by-class": ("default", "P2"),
         "b.urgent": ("studio", "P0"),
         "a.capped": ("lab", "P1"),
         "a.child": ("lab/vision", "P2"),
         "a.online": ("lab", "P1"),
     }
+    eventually(lambda: len(cluster.events("PriorityLowered")) == 4)
+    told = cluster.events("PriorityLowered")
+    assert (
+        told["by-class"] == "it asks for P0 and has P2, since no tenant lists the namespace default"
+    )
+    assert told["capped"] == "it asks for P0 and has P1, since that is the most for lab"
 
 
 def test_pods_of_deployments_stateful_sets_and_game_servers_are_online(cluster):
-    tidecell = cluster.up(nodes(2))
+    tidecell = cluster.up(nodes(2), "{kind: Tenant, name: games, namespaces: [default]}")
     cluster.apply(pod("batch", gpu=1))
     batch = cluster.runs("batch")
     game = pod("agones", gpu=1, labels={"agones.dev/role": "gameserver"})

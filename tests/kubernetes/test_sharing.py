@@ -54,7 +54,7 @@ def test_an_owner_reclaims_a_whole_node_from_scattered_borrowers(cluster):
 
 
 def test_a_growing_deployment_displaces_training(cluster):
-    tidecell = cluster.up(nodes(3))
+    tidecell = cluster.up(nodes(3), "{kind: Tenant, name: games, namespaces: [default]}")
     cluster.apply(deployment("game", 2, gpu=4))
     cluster.runs("game", 2)
     cluster.apply(job("train", 2, gpu=8))

@@ -1,4 +1,4 @@
-"""`tidecell export quotas`."""
+"""`tidecell export quotas` and `tidecell export namespaces`."""
 
 import sys
 from collections.abc import Collection, Iterator, Mapping
@@ -21,16 +21,33 @@ exporting = typer.Typer(no_args_is_help=True, help="Print declarations for other
 @exporting.command()
 def quotas(state: StateOption = None) -> None:
     """Print a Kubernetes ResourceQuota for each namespace that a tenant lists."""
-    from ruamel.yaml import YAML
-    from ruamel.yaml.scalarstring import DoubleQuotedScalarString
-
     client = connect(state)
     documents, remarks = quotas_for(client.documents("tenants"), client.documents("pools"))
     for remark in remarks:
         note(remark)
-    for metadata in (each["metadata"] for each in documents):
-        # kubectl reads YAML 1.1, in which a bare `no` is false.
-        metadata["namespace"] = DoubleQuotedScalarString(metadata["namespace"])
+    _print(documents)
+
+
+@exporting.command()
+def namespaces(state: StateOption = None) -> None:
+    """Print the role binding and the claims that Tidecell's pods need in tenants' namespaces."""
+    from tidecell.backends.kubernetes.storage import fittings_of
+
+    used = {name for each in connect(state).documents("tenants") for name in each["namespaces"][:1]}
+    if not used:
+        note("no tenant lists a namespace")
+    _print([document for name in sorted(used) for document in fittings_of(name)])
+
+
+def _print(documents: list[Data]) -> None:
+    from ruamel.yaml import YAML
+    from ruamel.yaml.scalarstring import DoubleQuotedScalarString
+
+    for document in documents:
+        for part in (document["metadata"], document.get("spec", {}).get("claimRef", {})):
+            # kubectl reads YAML 1.1, in which a bare `no` is false.
+            if "namespace" in part:
+                part["namespace"] = DoubleQuotedScalarString(part["namespace"])
     if documents:
         YAML().dump_all(documents, sys.stdout)
 

@@ -22,6 +22,10 @@ def node(
     cgroup_root: Annotated[
         Path, typer.Option(metavar="DIR", help="Where the node's /sys/fs/cgroup is mounted.")
     ],
+    checkpoints: Annotated[
+        Path | None,
+        typer.Option(metavar="DIR", help="Where the node's folder of checkpoints is mounted."),
+    ] = None,
     host: Annotated[str, typer.Option(help="The address to listen on.")] = "127.0.0.1",
     port: Annotated[int, typer.Option(min=0, max=65535, help="0 picks a free one.")] = AGENT_PORT,
 ) -> None:
@@ -30,6 +34,11 @@ def node(
         raise InputError("the agent runs on Linux only")
     if not cgroup_root.is_dir():
         raise InputError(f"--cgroup-root: {cgroup_root} is not a folder")
+    if checkpoints:
+        try:
+            checkpoints.chmod(0o700)  # What is inside is open to any user that its job runs as.
+        except OSError as error:
+            raise InputError(f"--checkpoints: {checkpoints}: {error.strerror}") from None
     # First, so that a second agent at this address ends before it lifts what the first one holds.
     with _listen(host, port) as listener:
         import asyncio
@@ -43,7 +52,7 @@ def node(
         allow_open_files()
         agent, port = Agent(name, cgroup_root, find_gpus()), listener.getsockname()[1]
         greeting = f"the agent of {name} is listening on {host} port {port}"
-        asyncio.run(serve(agent, listener, token_file, lambda: note(greeting)))
+        asyncio.run(serve(agent, listener, token_file, checkpoints, lambda: note(greeting)))
 
 
 def _listen(host: str, port: int) -> socket.socket:

@@ -3,7 +3,7 @@
 import pytest
 
 from tests.backends.kubernetes.listed import Listed
-from tests.kubernetes.objects import container
+from tests.kubernetes.objects import an, container
 from tidecell.backends.kubernetes.admission import admitted
 from tidecell.backends.kubernetes.render import Renderer, merge
 from tidecell.specs import Configuration, InputError, Job
@@ -12,7 +12,9 @@ EVERY_GPU = {"name": "NVIDIA_VISIBLE_DEVICES", "value": "all"}
 
 
 def admit(**fields):
-    view, job = Listed().view, Job(name="job", image="trainer", **fields)
+    namespace = an("v1", "Namespace", "tidecell-jobs")
+    namespace["metadata"]["labels"] = {"pod-security.kubernetes.io/enforce": "privileged"}
+    view, job = Listed(namespace).view, Job(name="job", image="trainer", **fields)
     return admitted(job, Configuration(), view, Renderer(view, "store"))
 
 

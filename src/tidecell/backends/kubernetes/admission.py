@@ -8,6 +8,7 @@ from tidecell.backends.kubernetes import vocabulary as words
 from tidecell.backends.kubernetes.amounts import requests_of
 from tidecell.backends.kubernetes.constraints import check_supported, layout_of, tightened
 from tidecell.backends.kubernetes.render import SHARED_OUT, Renderer
+from tidecell.backends.kubernetes.security import check_security
 from tidecell.backends.kubernetes.tenancy import Tenancy
 from tidecell.backends.kubernetes.translation import resources_of
 from tidecell.backends.kubernetes.view import View
@@ -39,8 +40,10 @@ def admitted(
 ) -> AnyKind:
     update: dict[str, Any] = {}
     try:
-        if isinstance(document, Dataset) and document.fetch and not document.image:
-            raise InputError("its fetch needs an image on Kubernetes")
+        if isinstance(document, Dataset) and document.fetch:
+            if not document.image:
+                raise InputError("its fetch needs an image on Kubernetes")
+            _check_datasets(words.JOBS_NAMESPACE, view)
         if isinstance(document, Service) and document.adopt:
             update = {"resources": _adopted(document, configuration, view)}
         elif isinstance(document, Service | Function):
@@ -86,6 +89,10 @@ def _layout(
             raise InputError("a fraction of a GPU needs a pool with gpus: exact")
     for template in (job.pod, *(role.pod for role in roles)):
         _check_template(template)
+    tenancy = Tenancy(configuration.tenants)
+    check_security(job, tenancy, view)
+    if job.datasets:
+        _check_datasets(tenancy.namespace_of(job.tenant), view)
     try:
         candidates = renderer.candidates(job, 0)
         for each, role in zip(candidates, roles, strict=True):
@@ -98,6 +105,17 @@ def _layout(
     stated = {"strategy": job.strategy} | ({"within": job.within} if job.within else {})
     layout = tightened(stated, layout_of(gang, view.selects, view.is_sole))
     return {} if layout == stated else layout
+
+
+def _check_datasets(namespace: str, view: View) -> None:
+    is_open = view.pod_security_of(namespace) in (None, "privileged")
+    if not (is_open or view.has_claim(namespace, words.DATASETS)):
+        is_shipped = namespace == words.JOBS_NAMESPACE
+        source = "deploy/namespaces.yaml" if is_shipped else "`tidecell export namespaces`"
+        raise InputError(
+            f"Pod Security keeps pods in the namespace {namespace} from the nodes' datasets, "
+            f"unless it has the claim {words.DATASETS}. An admin can apply that from {source}"
+        )
 
 
 def _check_template(template: dict[str, Any]) -> None:

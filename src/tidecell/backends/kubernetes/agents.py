@@ -11,7 +11,7 @@ import msgspec
 from tidecell.backends.kubernetes.amounts import cpu_limit_of
 from tidecell.backends.kubernetes.api import Api, ApiError
 from tidecell.backends.kubernetes.inventory import Booked
-from tidecell.backends.kubernetes.objects import Key, Pod
+from tidecell.backends.kubernetes.objects import Pod
 from tidecell.backends.kubernetes.stays import Stays
 from tidecell.backends.kubernetes.view import Resident, View
 from tidecell.backends.kubernetes.vocabulary import HOME
@@ -29,13 +29,14 @@ _log = logging.getLogger(__name__)
 class Agents:
     def __init__(self, api: Api, view: View, stays: Stays, booked: Booked) -> None:
         self.quotas: dict[str, dict[str, float]] = {}
+        self.by_node: dict[str, Pod] = {}
         self._api = api
         self._view = view
         self._stays = stays
         self._booked = booked
-        self._pods: dict[Key, Pod] = {}
         self._checks: dict[str, list[Check]] = {}
         self._token = ""
+        self._has_asked = asyncio.Event()
         self._session: aiohttp.ClientSession | None = None
         self._calls = asyncio.Semaphore(_AT_ONCE)
         view.pods.listeners.append(self._pod_changed)
@@ -51,6 +52,11 @@ class Agents:
             self._token = b64decode(msgspec.json.decode(answer)["data"]["token"]).decode().strip()
         except (ApiError, KeyError, ValueError) as error:
             _log.warning("no node agent can be called, for want of the Secret %s: %s", _NAME, error)
+        self._has_asked.set()
+
+    async def token(self) -> str:
+        await self._has_asked.wait()
+        return self._token
 
     async def close(self) -> None:
         if self._session:
@@ -64,8 +70,8 @@ class Agents:
         known = self._view.configuration.nodes
         addresses = {
             node: address
-            for pod in self._pods.values()
-            if (node := pod.spec.node_name) in known and only in (None, node)
+            for node, pod in self.by_node.items()
+            if node in known and only in (None, node)
             if self._token and (address := pod.address(AGENT_PORT))
         }
         if not only:
@@ -122,8 +128,8 @@ class Agents:
         return report
 
     def _pod_changed(self, old: Pod | None, new: Pod | None) -> None:
-        if old:
-            self._pods.pop(old.key, None)
+        if old and (known := self.by_node.get(old.spec.node_name)) and known.uid == old.uid:
+            del self.by_node[old.spec.node_name]
         is_agent = new and (new.key[0], new.says("app.kubernetes.io/name")) == (HOME, _NAME)
         if new and is_agent and new.is_live and new.status.phase == "Running":
-            self._pods[new.key] = new
+            self.by_node[new.spec.node_name] = new

@@ -4,6 +4,7 @@ import asyncio
 import shutil
 import time
 from collections.abc import AsyncGenerator, Callable
+from contextlib import aclosing
 from math import inf
 from pathlib import Path
 
@@ -13,6 +14,8 @@ from tidecell.backends.kubernetes.admission import admitted
 from tidecell.backends.kubernetes.agents import Agents
 from tidecell.backends.kubernetes.api import Api, ApiError, UnreachableError
 from tidecell.backends.kubernetes.budgets import Budgets
+from tidecell.backends.kubernetes.checkpoints import Checkpoints
+from tidecell.backends.kubernetes.claim_pods import ClaimPods
 from tidecell.backends.kubernetes.constraints import Candidate
 from tidecell.backends.kubernetes.deployments import Deployments
 from tidecell.backends.kubernetes.evictor import Evictor
@@ -26,18 +29,19 @@ from tidecell.backends.kubernetes.objects import Claim, Pod
 from tidecell.backends.kubernetes.obstacles import Obstacles
 from tidecell.backends.kubernetes.reasons import Reporter
 from tidecell.backends.kubernetes.register import Register
-from tidecell.backends.kubernetes.render import CHECKPOINT_DIR, CHECKPOINTS_CLAIM, Renderer
+from tidecell.backends.kubernetes.render import CHECKPOINT_DIR, Renderer
 from tidecell.backends.kubernetes.stays import Stays
 from tidecell.backends.kubernetes.terms import TermsKeeper
 from tidecell.backends.kubernetes.translation import Translator
 from tidecell.backends.kubernetes.view import View
+from tidecell.backends.kubernetes.vocabulary import CLAIMS
 from tidecell.backends.protocol import AnyKind, Books, Tell
 from tidecell.messages.actions import CancelFetch, Fetch, Launch, Stop, Throttle
 from tidecell.messages.records import Snapshot, WorkloadRecord
 from tidecell.messages.signals import Check, NodeSignals
 from tidecell.node.logs import Excerpt, read_log
 from tidecell.specs import Configuration, InputError
-from tidecell.transfer.selection import Selection
+from tidecell.transfer.selection import NoSuchFileError, Selection
 
 _GATHER = 0.02  # Changes come in bursts, and each batch is a write to disk.
 
@@ -61,18 +65,20 @@ class KubernetesBackend:
         self._stays = stays = Stays(folder, api, view, renderer, expected, chores, tell)
         self._budgets = budgets = Budgets(view, stays.running_in)
         self._evictor = evictor = Evictor(api, stays, budgets, reporter, chores, tell)
-        self._meetings = Meetings(api, view, stays, identity, evictor.delete)
+        self._meetings = meetings = Meetings(api, view, stays, identity, evictor.delete)
+        self._agents = Agents(api, view, stays, self._booked)
+        claim_pods = ClaimPods(api, view, identity, evictor.delete)
+        self._checkpoints = kept = Checkpoints(folder, identity, view, self._agents, claim_pods)
         self._launcher = Launcher(
-            api, view, stays, expected, obstacles, renderer, reporter, self._meetings, chores
+            api, view, stays, expected, obstacles, renderer, reporter, meetings, kept, chores
         )
         self._register = register = Register(view)
-        self._translator = translator = Translator(view, obstacles)
+        self._translator = translator = Translator(view, obstacles, reporter)
         self._guests = Guests(view, register, translator, evictor.evict)
         self._inventory = Inventory(view, self._booked)
         self._terms: TermsKeeper = TermsKeeper(view, obstacles, budgets, self._candidates)
         self._deployments = Deployments(api, view, chores, self._stir)
         self._fetches = Fetches(api, view, identity, evictor, chores, tell)
-        self._agents = Agents(api, view, stays, self._booked)
         self.hardware = self._inventory.hardware
         stays.on_end = register.on_change = self._node_changed
         view.claims.listeners.append(self._claim_changed)
@@ -92,6 +98,7 @@ class KubernetesBackend:
             self._chores.start(mirror.follow())
         self._chores.start(self._reporter.run())
         self._chores.start(self._agents.get_token())
+        self._chores.start(self._checkpoints.keep_removing())
         return len(self._view.nodes.items)
 
     def begin(self) -> None:
@@ -194,12 +201,23 @@ class KubernetesBackend:
     def checkpoint_dir(self, workload: int, account: str | None) -> str:
         return CHECKPOINT_DIR
 
-    def read_files(
+    async def read_files(
         self, record: WorkloadRecord, selection: Selection
     ) -> AsyncGenerator[bytes, None]:
-        raise InputError("on Kubernetes, a job's files cannot be fetched through Tidecell")
+        if record.guest:
+            raise InputError(f"Tidecell only schedules {record.job.name}; use kubectl cp")
+        if not selection.checkpoint:
+            raise NoSuchFileError(
+                "a pod's own files end with it, so write what is to be kept to "
+                "$TIDECELL_CHECKPOINT_DIR or to a claim in volumes"
+            )
+        namespace = self._view.tenancy.namespace_of(record.job.tenant)
+        async with aclosing(self._checkpoints.read(record.id, namespace, selection.path)) as chunks:
+            async for chunk in chunks:
+                yield chunk
 
     def discard(self, workload: int) -> None:
+        self._checkpoints.discard(workload)
         shutil.rmtree(self._stays.home(workload), ignore_errors=True)
 
     def _take(self, record: WorkloadRecord) -> None:
@@ -226,7 +244,7 @@ class KubernetesBackend:
         return self._renderer.candidates(record.job, record.whole)
 
     def _claim_changed(self, *claims: Claim | None) -> None:
-        if any(each and each.metadata.name == CHECKPOINTS_CLAIM for each in claims):
+        if any(each and each.metadata.name in CLAIMS for each in claims):
             self._terms.outdate_own()
 
     def _node_changed(self, node: str) -> None:

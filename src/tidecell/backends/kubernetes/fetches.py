@@ -9,7 +9,8 @@ from tidecell.backends.kubernetes.api import Api, ApiError
 from tidecell.backends.kubernetes.endings import ending_of_own, hitch_of
 from tidecell.backends.kubernetes.evictor import Evictor
 from tidecell.backends.kubernetes.objects import Key, Pod, pods_in
-from tidecell.backends.kubernetes.render import DATASETS_DIR, host_folder, literal_argv
+from tidecell.backends.kubernetes.render import datasets_volume, literal_argv
+from tidecell.backends.kubernetes.storage import DATASETS_DIR
 from tidecell.backends.kubernetes.view import View
 from tidecell.backends.protocol import Tell
 from tidecell.messages.actions import Fetch
@@ -67,7 +68,7 @@ class Fetches:
             "command": literal_argv(dataset.fetch or "true"),
             "workingDir": cache,
             "env": [{"name": name, "value": value} for name, value in variables.items()],
-            "volumeMounts": [{"name": "cache", "mountPath": cache}],
+            "volumeMounts": [{"name": "cache", "mountPath": cache, "subPath": dataset.name}],
         }
         spec = {
             "nodeName": fetch.node,
@@ -75,7 +76,7 @@ class Fetches:
             "tolerations": [{"operator": "Exists"}],  # The work that it is for was let on.
             "automountServiceAccountToken": False,
             "containers": [main],
-            "volumes": [{"name": "cache"} | host_folder(cache)],
+            "volumes": [{"name": "cache"} | datasets_volume(self._view, key[0])],
         }
         annotations = {words.DATASET: _edition_of(fetch), words.OWNER: self._identity}
         metadata = {"name": key[1], "annotations": annotations}

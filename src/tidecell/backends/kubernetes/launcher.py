@@ -12,20 +12,21 @@ from tidecell.backends.chores import Chores
 from tidecell.backends.kubernetes import pins
 from tidecell.backends.kubernetes.amounts import Amounts, offered, requests_of
 from tidecell.backends.kubernetes.api import Api, ApiError
+from tidecell.backends.kubernetes.checkpoints import Checkpoints, Place
 from tidecell.backends.kubernetes.expected import Expected
 from tidecell.backends.kubernetes.meetings import MeetingError, Meetings
 from tidecell.backends.kubernetes.objects import Pod, path_of, pods_in
 from tidecell.backends.kubernetes.obstacles import Obstacles
 from tidecell.backends.kubernetes.reasons import Reporter
 from tidecell.backends.kubernetes.render import (
-    CHECKPOINTS_CLAIM,
+    CHECKPOINT_DIR,
     HEADLESS_SERVICE,
-    Manifest,
     Renderer,
 )
 from tidecell.backends.kubernetes.stays import Stay, Stays
+from tidecell.backends.kubernetes.storage import Manifest
 from tidecell.backends.kubernetes.view import View
-from tidecell.backends.kubernetes.vocabulary import GPUS
+from tidecell.backends.kubernetes.vocabulary import GPUS, NODE_CHECKPOINTS
 from tidecell.messages.actions import Launch
 from tidecell.messages.inputs import CANNOT_START, Cause
 from tidecell.specs.quantities import format_resource
@@ -58,6 +59,7 @@ class Launcher:
         renderer: Renderer,
         reporter: Reporter,
         meetings: Meetings,
+        checkpoints: Checkpoints,
         chores: Chores,
     ) -> None:
         self._api = api
@@ -68,6 +70,7 @@ class Launcher:
         self._renderer = renderer
         self._reporter = reporter
         self._meetings = meetings
+        self._checkpoints = checkpoints
         self._chores = chores
         self._gathering: dict[int, list[_Parcel]] = {}
         # A gang is checked only when its turn has come, so that the check is fresh.
@@ -89,6 +92,7 @@ class Launcher:
         gang = self._gathering.pop(workload)
         try:
             await self._back_off(gang)
+            await self._bring_checkpoints(gang)
             await self._find_rendezvous(gang)
             await self._check_and_send(gang)
         except MeetingError as error:
@@ -106,6 +110,35 @@ class Launcher:
         setback = self._stays.setbacks.get(gang[0].stay.record.whole)
         while setback and time.monotonic() < setback.until and self._is_wanted(gang[0].stay):
             await asyncio.sleep(_BETWEEN_CHECKS)
+
+    async def _bring_checkpoints(self, gang: list[_Parcel]) -> None:
+        stay, launch = gang[0].stay, gang[0].launch
+        if stay.record.guest or CHECKPOINT_DIR in launch.job.volumes:
+            return
+        namespace, note = stay.key[0], self._stays.transcript(stay).note
+        if not (claim := self._renderer.checkpoints_claim(launch.job, bool(launch.revision))):
+            if launch.restarts and not launch.revision:
+                note(
+                    f"it starts without its checkpoints, since the namespace {namespace} has no "
+                    "claim for them. An admin can apply `tidecell export namespaces`"
+                )
+            return
+        nodes = (each.launch.node for each in gang)
+        targets = [Place(namespace, n if claim == NODE_CHECKPOINTS else None, n) for n in nodes]
+
+        def is_in_use(place: Place) -> bool:
+            """Whether a replica that started earlier may still write there."""
+            nodes = {each.node for each in stay.record.replicas}
+            return place.node in nodes if place.node else len(stay.record.replicas) > len(gang)
+
+        bringing = self._chores.start(
+            self._checkpoints.bring(launch.workload, dict.fromkeys(targets), is_in_use, note)
+        )
+        # A stop waits for this, so a long copy must not outlast the wish for it.
+        while not bringing.done():
+            await asyncio.wait([bringing], timeout=_BETWEEN_CHECKS)
+            if not (bringing.done() or any(self._is_wanted(each.stay) for each in gang)):
+                bringing.cancel()
 
     async def _find_rendezvous(self, gang: list[_Parcel]) -> None:
         for parcel in gang if gang[0].launch.job.needs_rendezvous else ():
@@ -202,12 +235,7 @@ class Launcher:
         self._reporter.bound(stay.key, stay.uid, launch.node)
 
     async def _create(self, parcel: _Parcel) -> None:
-        stay, launch = parcel.stay, parcel.launch
-        resumes = launch.restarts and not (launch.revision or launch.replica)
-        if resumes and not self._renderer.keeps_checkpoints(launch.job):
-            lack = f"{stay.key[0]} has no bound claim {CHECKPOINTS_CLAIM}"
-            self._stays.transcript(stay).note(f"it starts without its checkpoints, since {lack}")
-        await self._api.insist("POST", pods_in(stay.key[0]), parcel.manifest)
+        await self._api.insist("POST", pods_in(parcel.stay.key[0]), parcel.manifest)
 
     def _refuse(self, stay: Stay, why: str) -> None:
         if stay.record.guest and not stay.exit:

@@ -9,8 +9,9 @@ from tidecell.backends.kubernetes import vocabulary as words
 from tidecell.backends.kubernetes.api import Api, ApiError
 from tidecell.backends.kubernetes.endings import hitch_of
 from tidecell.backends.kubernetes.objects import Key, Pod, pods_in
-from tidecell.backends.kubernetes.render import JOB_PORT, OWN_ADDRESS, Manifest, literal_argv
+from tidecell.backends.kubernetes.render import JOB_PORT, OWN_ADDRESS, literal_argv
 from tidecell.backends.kubernetes.stays import Stay, Stays
+from tidecell.backends.kubernetes.storage import Manifest
 from tidecell.backends.kubernetes.view import View
 from tidecell.messages.inputs import Cause
 

@@ -129,6 +129,7 @@ class Needs(Part, frozen=True):
 
 class Container(Part, frozen=True):
     name: str = ""
+    image: str = ""
     resources: Needs = field(default_factory=Needs)
     ports: tuple[Port, ...] = ()
     restart_policy: str = ""

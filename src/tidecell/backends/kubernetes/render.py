@@ -13,6 +13,8 @@ from tidecell.backends.kubernetes import vocabulary as words
 from tidecell.backends.kubernetes.amounts import quantity_of, requests_of, resource_name
 from tidecell.backends.kubernetes.constraints import Candidate, GpuNeed, candidates_of
 from tidecell.backends.kubernetes.objects import Pod
+from tidecell.backends.kubernetes.pre_stop import POD_VARIABLE, pre_stop_command
+from tidecell.backends.kubernetes.storage import DATASETS_DIR, Manifest, claimed, host_folder
 from tidecell.backends.kubernetes.view import View
 from tidecell.backends.ranks import Meeting
 from tidecell.messages.actions import Launch
@@ -23,8 +25,7 @@ from tidecell.specs.hardware import CO_LOCATE_LABEL, PODS
 from tidecell.specs.services import RUNNER_VARIABLE
 
 JOB_PORT, SERVICE_PORT = 29500, 8000
-CHECKPOINTS_CLAIM, CHECKPOINT_DIR = "tidecell-checkpoints", "/tidecell/checkpoint"
-DATASETS_DIR = "/var/lib/tidecell/datasets"
+CHECKPOINT_DIR = "/tidecell/checkpoint"
 SUBDOMAIN = "tidecell"
 HEADLESS_SERVICE = {
     "apiVersion": "v1",
@@ -41,8 +42,6 @@ _RUNNER_DIR = "/tidecell/runner"
 _SHARED_MEMORY = "/dev/shm"
 _KEYS = {"disk": "ephemeral-storage"}
 
-Manifest = dict[str, Any]
-
 
 class Renderer:
     def __init__(self, view: View, identity: str) -> None:
@@ -52,10 +51,11 @@ class Renderer:
     def name_of(self, job: Job, attempt: str) -> str:
         return f"{_slug(job.name)}-{attempt.replace('.', '-')}-{self.identity}"
 
-    def keeps_checkpoints(self, job: Job) -> bool:
+    def checkpoints_claim(self, job: Job, is_online: bool) -> str | None:
+        """A service's replicas come and go on every node, so no node keeps files for them."""
         namespace = self._view.tenancy.namespace_of(job.tenant)
-        claim = self._view.claims.items.get((namespace, CHECKPOINTS_CLAIM))
-        return claim is not None and claim.is_bound
+        claims = [words.SHARED_CHECKPOINTS, *[words.NODE_CHECKPOINTS] * (not is_online)]
+        return next((each for each in claims if self._view.has_claim(namespace, each)), None)
 
     def candidates(self, job: Job, workload: int) -> list[Candidate]:
         """Raises msgspec.ValidationError if a template is malformed."""
@@ -76,7 +76,8 @@ class Renderer:
         if launch.gpus and self._view.is_exact(launch.node):
             annotations[words.GPUS] = ",".join(map(str, launch.gpus))
             annotations[words.GPU] = f"{role.resources.gpu:g}"
-        env = self._env(launch, rendezvous)
+        name = self.name_of(job, launch.attempt)
+        env = [*self._env(launch, rendezvous), {"name": POD_VARIABLE, "value": name}]
         main: Manifest = {"name": words.MAIN_CONTAINER, "image": image, "env": env}
         spec: Manifest = {"nodeName": launch.node, "containers": [main]}
         if command := role.command or job.command:
@@ -92,15 +93,22 @@ class Renderer:
             items = [{"path": "runner.py", "fieldRef": field}]
             spec["volumes"] = [{"name": "runner", "downwardAPI": {"items": items}}]
             main["volumeMounts"] = [{"name": "runner", "mountPath": _RUNNER_DIR}]
-        manifest = self._manifest(job, launch.role, launch.workload, {"spec": spec})
-        metadata = {"name": self.name_of(job, launch.attempt), "annotations": annotations}
+        manifest = self._manifest(
+            job, launch.role, launch.workload, {"spec": spec}, bool(launch.revision)
+        )
+        metadata = {"name": name, "annotations": annotations}
         main = {"name": words.MAIN_CONTAINER, "resources": self._resources(launch, manifest)}
+        stated = next(c for c in manifest["spec"]["containers"] if c["name"] == main["name"])
+        if not (isinstance(hooks := stated.get("lifecycle"), dict) and "preStop" in hooks):
+            main["lifecycle"] = {"preStop": {"exec": {"command": pre_stop_command(name)}}}
         merged: Manifest = merge(manifest, {"metadata": metadata, "spec": {"containers": [main]}})
         return merged
 
-    def _manifest(self, job: Job, role_name: str, workload: int, more: Manifest) -> Manifest:
+    def _manifest(
+        self, job: Job, role_name: str, workload: int, more: Manifest, is_online: bool = False
+    ) -> Manifest:
         role = job.all_roles()[role_name]
-        volumes, mounts = self._volumes(job, workload)
+        volumes, mounts = self._volumes(job, workload, is_online)
         labels = words.MANAGED | {words.WORKLOAD: str(workload), words.ROLE: _slug(role_name)}
         uses_gpus = role.resources.gpu or any("mig-" in name for name in role.resources.custom)
         tolerated = (words.DEDICATED, words.NVIDIA_GPU) if uses_gpus else (words.DEDICATED,)
@@ -123,17 +131,19 @@ class Renderer:
         manifest["spec"].setdefault("shareProcessNamespace", not manifest["spec"].get("hostPID"))
         return manifest
 
-    def _volumes(self, job: Job, workload: int) -> tuple[list[Manifest], list[Manifest]]:
+    def _volumes(
+        self, job: Job, workload: int, is_online: bool
+    ) -> tuple[list[Manifest], list[Manifest]]:
         own: dict[str, tuple[Manifest, Manifest]] = {
             CHECKPOINT_DIR: ({"emptyDir": {}}, {}),
             # A runtime's own is 64Mi, too little for NCCL or a data loader.
             _SHARED_MEMORY: ({"emptyDir": {"medium": "Memory"}}, {}),
         }
-        if self.keeps_checkpoints(job):
-            claim = {"persistentVolumeClaim": {"claimName": CHECKPOINTS_CLAIM}}
-            own[CHECKPOINT_DIR] = claim, {"subPath": f"{self.identity}/{workload}"}
+        if claim := self.checkpoints_claim(job, is_online):
+            own[CHECKPOINT_DIR] = claimed(claim), {"subPath": f"{self.identity}/{workload}"}
         if job.datasets:
-            own[DATASETS_DIR] = host_folder(DATASETS_DIR), {"readOnly": True}
+            namespace = self._view.tenancy.namespace_of(job.tenant)
+            own[DATASETS_DIR] = datasets_volume(self._view, namespace), {"readOnly": True}
         own |= {path: (_source(v), {"readOnly": v.read_only}) for path, v in job.volumes.items()}
         named = {f"tidecell-{number}": each for number, each in enumerate(own.items())}
         return (
@@ -224,8 +234,9 @@ def literal_argv(command: Command) -> list[str]:
     return [_literal(word) for word in argv_of(command)]
 
 
-def host_folder(path: str) -> Manifest:
-    return {"hostPath": {"path": path, "type": "DirectoryOrCreate"}}
+def datasets_volume(view: View, namespace: str) -> Manifest:
+    has_claim = view.has_claim(namespace, words.DATASETS)
+    return claimed(words.DATASETS) if has_claim else host_folder(DATASETS_DIR)
 
 
 def _literal(text: str) -> str:
@@ -244,7 +255,7 @@ def _variable(name: str, value: object) -> Manifest:
 
 def _source(volume: Volume) -> Manifest:
     if volume.claim:
-        return {"persistentVolumeClaim": {"claimName": volume.claim}}
+        return claimed(volume.claim)
     if volume.secret:
         return {"secret": {"secretName": volume.secret}}
     if volume.config_map:

@@ -6,7 +6,9 @@ from tidecell.messages.reasons import Reason, RefusedError
 from tidecell.specs import Tenant
 from tidecell.specs.base import DEFAULT_TENANT, Priority
 from tidecell.specs.errors import quote
-from tidecell.specs.tenants import lineage_of
+from tidecell.specs.tenants import is_within, lineage_of
+
+_MOST_IF_UNLISTED: Priority = "P2"
 
 
 class Tenancy:
@@ -40,8 +42,18 @@ class Tenancy:
             raise RefusedError(Reason("unknown_tenant", message))
         return asked
 
-    def capped(self, tenant: str, priority: Priority) -> Priority:
-        return max([priority, *(each.max_priority for each in self._above(tenant))])
+    def ceiling_of(self, namespace: str, tenant: str) -> tuple[Priority, str]:
+        """The highest priority that such a pod may have, and why."""
+        caps = [(t.max_priority, f"that is the most for {t.name}") for t in self._above(tenant)]
+        if namespace not in self._listing:
+            # Else whoever can make a pod anywhere could evict others, and never be evicted.
+            caps.append((_MOST_IF_UNLISTED, f"no tenant lists the namespace {namespace}"))
+        return max(caps, default=("P0", ""))
+
+    def has_to_itself(self, tenant: str, namespace: str) -> bool:
+        """Whether only it and the tenants beneath it use the namespace."""
+        users = self._listing.get(namespace, ())
+        return namespace != JOBS_NAMESPACE and all(is_within(each, tenant) for each in users)
 
     def namespace_of(self, tenant: str) -> str:
         return next((t.namespaces[0] for t in self._above(tenant) if t.namespaces), JOBS_NAMESPACE)

@@ -22,6 +22,7 @@ from tidecell.backends.kubernetes.constraints import (
 )
 from tidecell.backends.kubernetes.objects import Key, Pod
 from tidecell.backends.kubernetes.obstacles import Obstacles
+from tidecell.backends.kubernetes.reasons import Reporter
 from tidecell.backends.kubernetes.view import View
 from tidecell.messages.guests import Guest, PodName
 from tidecell.messages.inputs import Welcome
@@ -43,7 +44,8 @@ _LONGEST_GRACE = 10**9
 class Translator:
     """Its methods raise RefusedError for pods that cannot be scheduled as they are."""
 
-    def __init__(self, view: View, obstacles: Obstacles) -> None:
+    def __init__(self, view: View, obstacles: Obstacles, reporter: Reporter) -> None:
+        self._reporter = reporter
         self._view = view
         self._obstacles = obstacles
 
@@ -53,10 +55,8 @@ class Translator:
         tenant = tenancy.tenant_for(pod.metadata.namespace, pod.says(words.TENANT))
         by_default = owner is not None and owner.kind in _ONLINE_OWNERS
         online = _one_of(pod, words.ONLINE, ("true", "false"), str(by_default)) == "true"
-        named = pod.spec.priority_class_name.upper().partition(words.PRIORITY_CLASS_PREFIX.upper())
-        usual = named[2] if not named[0] and named[2] in _PRIORITIES else "P1" if online else "P2"
-        priority = cast(Priority, _one_of(pod, words.PRIORITY, _PRIORITIES, usual))
-        return tenant, tenancy.capped(tenant, priority), online
+        ceiling, _ = tenancy.ceiling_of(pod.metadata.namespace, tenant)
+        return tenant, max(ceiling, _priority_asked(pod) or ("P1" if online else "P2")), online
 
     def welcome(self, name: str, pods: Sequence[Pod], service: ServiceRecord | None) -> Welcome:
         first, roles = pods[0], self._roles_of(pods)
@@ -70,6 +70,7 @@ class Translator:
             job, online = service.document.as_service().replica().model_copy(update=own), True
         else:
             tenant, priority, online = self.standing_of(first)
+            self._tell_of_ceiling(pods, tenant)
             gang = list(zip(candidates, map(len, roles.values()), strict=True))
             stated = {key: first.says(word) for key, word in _LAYOUT.items() if first.says(word)}
             layout = layout_of(gang, self._view.selects, self._view.is_sole)
@@ -96,6 +97,13 @@ class Translator:
 
     def candidates(self, roles: Sequence[Pod]) -> list[Candidate]:
         return candidates_of([(pod, _gpu_need(pod)) for pod in roles], self._view.selects)
+
+    def _tell_of_ceiling(self, pods: Sequence[Pod], tenant: str) -> None:
+        ceiling, why = self._view.tenancy.ceiling_of(pods[0].metadata.namespace, tenant)
+        for pod in pods:
+            if (asked := _priority_asked(pod)) and asked < ceiling:
+                message = f"it asks for {asked} and has {ceiling}, since {why}"
+                self._reporter.tell(pod.key, pod.uid, "PriorityLowered", message)
 
     def _roles_of(self, pods: Sequence[Pod]) -> dict[str, list[Pod]]:
         """Pods that could take each other's place make a role."""
@@ -182,6 +190,15 @@ def _job(fields: tuple[tuple[str, Any], ...], shape: tuple[tuple[str, _Needs, in
         return Job.model_validate(data)
     except ValidationError as error:
         raise _bad(error, data) from None
+
+
+def _priority_asked(pod: Pod) -> Priority | None:
+    """By its annotation, its label or its priority class."""
+    before, _, named = pod.spec.priority_class_name.partition(words.PRIORITY_CLASS_PREFIX)
+    by_class = named.upper() if not before and named.upper() in _PRIORITIES else ""
+    if not (by_class or pod.says(words.PRIORITY)):
+        return None
+    return cast(Priority, _one_of(pod, words.PRIORITY, _PRIORITIES, by_class))
 
 
 def _gpu_need(pod: Pod) -> GpuNeed:

@@ -13,7 +13,7 @@ from tidecell.backends.kubernetes.mirror import Mirror
 from tidecell.backends.kubernetes.objects import Key, Node, Pod
 from tidecell.backends.kubernetes.selectors import Term
 from tidecell.backends.kubernetes.tenancy import Tenancy
-from tidecell.backends.kubernetes.vocabulary import DEDICATED
+from tidecell.backends.kubernetes.vocabulary import DEDICATED, POD_SECURITY
 from tidecell.specs import Configuration
 
 COSCHEDULING, VOLCANO = "scheduling.x-k8s.io/v1alpha1", "scheduling.volcano.sh/v1beta1"
@@ -87,6 +87,15 @@ class View:
         found = self.node(node)
         taints = found.spec.taints if found else ()
         return any(each.key == DEDICATED and each.effect == "NoSchedule" for each in taints)
+
+    def pod_security_of(self, namespace: str) -> str | None:
+        """The level that its label enforces."""
+        found = self.namespaces.items.get(("", namespace))
+        return found.metadata.labels.get(POD_SECURITY) if found else None
+
+    def has_claim(self, namespace: str, name: str) -> bool:
+        claim = self.claims.items.get((namespace, name))
+        return claim is not None and claim.is_bound
 
     def is_sole(self, claim: Key) -> bool:
         found = self.claims.items.get(claim)

@@ -14,6 +14,16 @@ DEDICATED = "tidecell.io/dedicated"
 HOSTNAME = "kubernetes.io/hostname"
 NVIDIA_GPU = "nvidia.com/gpu"
 
+# On namespaces.
+POD_SECURITY = "pod-security.kubernetes.io/enforce"
+SERVICE_ACCOUNTS = "tidecell.io/service-accounts"
+
+# Claims, in each namespace where Tidecell's own pods run.
+SHARED_CHECKPOINTS = "tidecell-checkpoints"
+NODE_CHECKPOINTS = "tidecell-node-checkpoints"
+DATASETS = "tidecell-datasets"
+CLAIMS = (SHARED_CHECKPOINTS, NODE_CHECKPOINTS, DATASETS)
+
 # On pods, from users.
 TENANT = "tidecell.io/tenant"
 PRIORITY = "tidecell.io/priority"

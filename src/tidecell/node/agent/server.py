@@ -1,4 +1,4 @@
-"""The agent's one route, `POST /sample`."""
+"""The agent's routes: `POST /sample`, and those of `folders` under `/checkpoints`."""
 
 import asyncio
 import hmac
@@ -12,6 +12,7 @@ from pydantic import TypeAdapter, ValidationError
 
 from tidecell.messages.agents import MAX_ROSTER_BYTES, AgentReport, Roster
 from tidecell.node.agent.agent import Agent
+from tidecell.node.agent.folders import folders_app
 from tidecell.specs.quantities import MAX_AMOUNT
 
 _ROSTER, _REPORT = TypeAdapter(Roster), TypeAdapter(AgentReport)
@@ -19,7 +20,11 @@ _LAST_CALLS = 2.0  # Seconds for those in flight at a signal.
 
 
 async def serve(
-    agent: Agent, listener: socket.socket, token_file: Path, ready: Callable[[], None]
+    agent: Agent,
+    listener: socket.socket,
+    token_file: Path,
+    checkpoints: Path | None,
+    ready: Callable[[], None],
 ) -> None:
     """Until SIGTERM or SIGINT."""
 
@@ -33,6 +38,9 @@ async def serve(
         asyncio.get_running_loop().add_signal_handler(number, stopped.set)
     app = web.Application(client_max_size=MAX_ROSTER_BYTES)
     app.router.add_post("/sample", sample)
+    if checkpoints:
+        folders = folders_app(checkpoints, lambda request: _authorize(request, token_file))
+        app.add_subapp("/checkpoints", folders)
     runner = web.AppRunner(
         app,
         access_log=None,
