@@ -4,7 +4,7 @@ import pytest
 
 from tests.kubernetes.objects import nodes, pod
 from tests.kubernetes.server import Server
-from tests.live import eventually
+from tests.live import eventually, is_gone
 from tests.postgresql import Line
 from tests.standbys import assert_deposed, leads, stand_by
 
@@ -51,7 +51,11 @@ def test_a_standby_takes_over_from_a_leader_that_is_cut_off(cluster, standby, po
 
     # A leader that is stopped hands over at once.
     stand_by(leader, *leader.arguments)
+    standby.apply("{kind: Function, name: idle, image: python, handler: 'a:b'}")
+    gateway = standby.gateway()
     assert standby.down(signal.SIGTERM) == 0
     eventually(lambda: leads(leader))
     assert leader.gpus_in_use() == 24
+    stand_by(standby, *standby.arguments)
+    eventually(lambda: is_gone(gateway.pid))
     line.close()

@@ -21,6 +21,7 @@ from tidecell.server.app import create_app
 from tidecell.server.batch import Batch
 from tidecell.server.doors import Doors
 from tidecell.server.followers import Followers
+from tidecell.server.gateway_link import dismiss_gateway
 from tidecell.server.governor import Governor
 from tidecell.server.leadership import Leadership
 from tidecell.server.platforms import Choice, Platform, platform_for
@@ -286,7 +287,13 @@ async def _lead(
         return await Server(options, store, platform).run(ready)
     leadership = Leadership(store.lease, options.folder, mandate)
     may_wait = options.choice.backend != "local"
-    winning = asyncio.create_task(leadership.win(stand_by if may_wait else None))
+
+    def give_way() -> None:
+        # A gateway from when this server led would never hear of a token's revocation.
+        dismiss_gateway(options.folder)
+        stand_by()
+
+    winning = asyncio.create_task(leadership.win(give_way if may_wait else None))
     _on_signals(winning.cancel)
     try:
         await winning

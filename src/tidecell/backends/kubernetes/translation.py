@@ -74,7 +74,10 @@ class Translator:
             gang = list(zip(candidates, map(len, roles.values()), strict=True))
             stated = {key: first.says(word) for key, word in _LAYOUT.items() if first.says(word)}
             layout = layout_of(gang, self._view.selects, self._view.is_sole)
-            fields = {"tenant": tenant, "priority": priority, "pool": self._pool_for(candidates)}
+            fields: dict[str, Any] = {"tenant": tenant, "priority": priority}
+            fields["pool"] = self._pool_for(candidates)
+            if first.says(words.BORROW):
+                fields["borrow"] = _one_of(first, words.BORROW, ("true", "false"), "") == "true"
             shape = tuple((role, _needs_of(own[0]), len(own)) for role, own in roles.items())
             fixed = tuple((fields | tightened(stated, layout) | {"grace": grace}).items())
             title = re.sub(r"[^A-Za-z0-9._-]", "-", f"{first.metadata.namespace}.{name}")[:128]

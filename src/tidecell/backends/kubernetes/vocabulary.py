@@ -28,6 +28,7 @@ CLAIMS = (SHARED_CHECKPOINTS, NODE_CHECKPOINTS, DATASETS)
 TENANT = "tidecell.io/tenant"
 PRIORITY = "tidecell.io/priority"
 ONLINE = "tidecell.io/online"
+BORROW = "tidecell.io/borrow"
 STRATEGY = "tidecell.io/strategy"
 WITHIN = "tidecell.io/within"
 POD_GROUP = "tidecell.io/pod-group"
