@@ -19,7 +19,8 @@ while signal.SIGTERM not in signal.sigpending():
     time.sleep(0.02)
 time.sleep(0.3)
 (folder / "shards").mkdir(exist_ok=True)
-(folder / "shards" / os.environ["RANK"]).write_text(f"{os.environ['RANK']}@{start}")
+replica = os.environ["TIDECELL_REPLICA"]
+(folder / "shards" / replica).write_text(f"{replica}@{start}")
 """
 
 

@@ -128,8 +128,9 @@ class Launcher:
 
         def is_in_use(place: Place) -> bool:
             """Whether a replica that started earlier may still write there."""
-            nodes = {each.node for each in stay.record.replicas}
-            return place.node in nodes if place.node else len(stay.record.replicas) > len(gang)
+            starting = {each.launch.attempt for each in gang}
+            others = (each for each in stay.record.replicas if each.attempt not in starting)
+            return any(place.node in (None, each.node) for each in others)
 
         bringing = self._chores.start(
             self._checkpoints.bring(launch.workload, dict.fromkeys(targets), is_in_use, note)
