@@ -109,7 +109,7 @@ def test_an_ordinary_users_jobs_outlive_a_logout_and_a_restart(guest, manual):
     guest.run(f"{linger}; {start}", "cat")
     old = hold(guest, "cat", "before", "--memory 64Mi")
     guest.run("kill -HUP $(cat ~cat/up.pid)")  # As when its terminal closes.
-    guest.until("! kill -0 $(cat ~cat/up.pid) && ! loginctl list-sessions | grep 'cat.* user '")
+    guest.until("! kill -0 $(cat ~cat/up.pid) && loginctl show-user cat | grep State=lingering")
     guest.run("sleep 15; rm ~cat/up.log")  # logind waits 10 s before it stops a user's units.
     guest.run(start, "cat")
     new = hold(guest, "cat", "after", "--memory 64Mi")
