@@ -24,8 +24,6 @@ from tidecell.messages.records import ReplicaRecord, WorkloadRecord
 from tidecell.messages.states import Phase
 from tidecell.specs.places import home_in
 
-_TIME_TO_COPY = 30.0
-
 
 @dataclass(slots=True, eq=False)
 class Stay:
@@ -247,8 +245,7 @@ class Stays:
 
     async def _end_own(self, stay: Stay, remark: str) -> None:
         if stay.copier:
-            stay.copier[0].has_ended.set()
-            await asyncio.wait([stay.copier[1]], timeout=_TIME_TO_COPY)
+            await stay.copier[0].finish(stay.copier[1])
         if remark:
             self.transcript(stay).note(remark)
         self._tell_exit(stay)
