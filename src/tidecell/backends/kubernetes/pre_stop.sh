@@ -83,7 +83,10 @@ find_programs() {
     programs="$programs $1"
     # One that only waits for its child to exit may never pass the signal on.
     read -r line <"/proc/$1/wchan"
+    set -- "$1" "$shells"
     if [ "$line" = do_wait ]; then descend find_programs "$1"; else descend find_askers "$1"; fi
+    # It would wait for ever for a shell that was suspended.
+    shells=$2
   fi
 }
 
