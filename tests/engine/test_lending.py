@@ -19,7 +19,7 @@ def test_a_borrower_is_stopped_for_the_owner_and_resumes():
 
 def test_the_owner_launches_only_once_the_borrower_has_exited():
     world = two_tenants(Settings(max_loan_grace=10), prompt_exits=False)
-    world.submit_many("job", 2, tenant="a", gpu=4, grace="1h")
+    world.submit_many("job", 2, tenant="a", gpu=4, grace="1h", borrow=True)
     world.submit("owner", tenant="b", gpu=4)
     assert [stop.grace for stop in world.stopping.values()] == [10]
     assert (world.state("owner"), world.why("owner").estimated_start) == ("starting", 10)

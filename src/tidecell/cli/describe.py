@@ -142,6 +142,8 @@ def _facts(job: Data) -> Iterator[tuple[str, object]]:
                 yield from ((f"{name}.{k}", _shown(k, v)) for k, v in role.items())
         elif key not in ("name", "tenant", "priority", "pool"):
             yield key, _shown(key, value)
+    if job["loan_grace"] is not None:
+        yield "grace_on_loan", format_seconds(job["loan_grace"])
     if job["spec"].get("archive"):
         yield "files", f"on the nodes where it ran; `tidecell cp {job['id']}:. DIR` fetches them"
     yield "checkpoints", job["checkpoint_dir"]

@@ -110,6 +110,8 @@ def run(
     elif detach:
         receipt = connect(state).submit(command, **fields)
         print(*_ids(receipt), sep="\n")
+        for warning in receipt.get("warnings", ()):
+            note(f"warning: {warning['message']}")
         _tell_where_files_are(receipt)
     else:
         raise typer.Exit(_Attachment(state).run(command, fields))

@@ -70,9 +70,10 @@ class Client(Governing):
         """
         (job,) = self._uploaded([job_of(command, fields)])
         body = body_of(job=as_data(job))
-        receipt: Data = self._server.request("POST", "/jobs", body, pause, follower=follower)[
-            "documents"
-        ][0]
+        change = self._server.request("POST", "/jobs", body, pause, follower=follower)
+        receipt: Data = change["documents"][0]
+        if change["warnings"]:
+            receipt["warnings"] = change["warnings"]
         return receipt | {"archive": job.archive} if job.archive else receipt
 
     def map(

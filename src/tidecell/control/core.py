@@ -76,7 +76,7 @@ class Core:
         engine = self._at(now)
         match message:
             case inputs.Exited():
-                engine.exited(message.attempt, message.cause, message.code)
+                engine.exited(message)
             case inputs.Started():
                 engine.started(message.attempt, message.address)
             case inputs.Apply():

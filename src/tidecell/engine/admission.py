@@ -9,7 +9,7 @@ from tidecell.engine.misfits import misfit
 from tidecell.engine.nodes import Node
 from tidecell.engine.placement import Offer, Search
 from tidecell.engine.rooms import CLOSED
-from tidecell.engine.shapes import PRIORITIES, shape_of
+from tidecell.engine.shapes import P2, PRIORITIES, shape_of
 from tidecell.engine.tenants import Tenant
 from tidecell.engine.workloads import Workload, least_usage
 from tidecell.messages.inputs import Submission
@@ -18,7 +18,7 @@ from tidecell.messages.records import WorkloadRecord
 from tidecell.specs import Job, Service
 from tidecell.specs.base import DEFAULT_POOL
 from tidecell.specs.errors import suggest
-from tidecell.specs.quantities import format_resource
+from tidecell.specs.quantities import format_resource, format_seconds
 
 
 def admit(cluster: Cluster, submissions: Iterable[Submission], now: float) -> list[Workload]:
@@ -87,8 +87,10 @@ def never_fits(cluster: Cluster, workload: Workload) -> Reason | None:
     if not (workload.may_borrow and lending) and (reason := _unfit(workload, seats=True)):
         if not lending:
             why = "lending is off"
-        elif not job.borrow:
+        elif job.borrow is False:
             why = "it has borrow: false"
+        elif not workload.takes_loans and (workload.online or workload.priority >= P2):
+            why = f"it takes no loan, as {long_grace(workload)}"
         else:
             why = f"a {job.priority} job never starts on loan"
         reason.reword(f"{reason}, and {why}")
@@ -101,6 +103,14 @@ def never_fits(cluster: Cluster, workload: Workload) -> Reason | None:
                 message = f"it needs {asked}, and {cap.title} is {allowed}"
                 return Reason("over_limit", message, {"resource": name, "largest": most})
     return None
+
+
+def long_grace(workload: Workload) -> str:
+    """Why work that states no `borrow` gets no loan."""
+    grace, cap = map(
+        format_seconds, (workload.record.job.grace, workload.queue.pool.max_loan_grace)
+    )
+    return f"its grace of {grace} is longer than a borrower's {cap}; borrow: true accepts that"
 
 
 def fits_its_cells(workload: Workload, healthy: bool = False) -> bool:

@@ -21,6 +21,7 @@ class Timer(Enum):
     EXIT = auto()
     READINESS = auto()
     KEPT_OFF = auto()
+    BACK_OFF = auto()  # It only causes a decision, which launches whatever is ready.
 
 
 Subject = Queue | Workload | Replica

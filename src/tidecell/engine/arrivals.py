@@ -15,7 +15,7 @@ from tidecell.engine.waiting import Waiting
 from tidecell.engine.workloads import Replica, Workload
 from tidecell.messages.actions import Launch
 from tidecell.messages.events import Loss, StayBegan, StayChanged
-from tidecell.messages.reasons import Facts, Reason
+from tidecell.messages.reasons import Facts, Reason, capped_grace
 from tidecell.messages.states import Outcome, Phase
 from tidecell.specs.quantities import format_resource
 
@@ -86,8 +86,7 @@ class Arrivals:
         launches = self._agenda.launches
         for workload in list(launches):
             placed = [replica for replica in workload.replicas if replica.phase is Phase.PLACED]
-            member = workload.record.member
-            backs_off = member and member.not_before > self._journal.now
+            backs_off = workload.not_before > self._journal.now
             unsure = workload in self._cluster.fences.unknown
             if not (backs_off or unsure or self.in_the_way(workload, placed)):
                 del launches[workload]
@@ -137,6 +136,7 @@ class Arrivals:
             service is not None and service.whole_cores,
             service.adopt if service else None,
             record.guest[replica.role.name][replica.index] if record.guest else None,
+            replica.workload.time_left(self._journal.now),
         )
 
     def _launch(self, workload: Workload, replicas: list[Replica]) -> None:
@@ -195,7 +195,8 @@ class Arrivals:
             assert record.member
             warmup = workload.fleet.record.revision(record.member.revision).service.warmup
             self._agenda.set(now + warmup, Timer.READINESS, workload)
-        journal.tell(workload, "started" if starts else "grew", replicas=replicas)
+        capped = loan_cap(workload) if any(not replica.cell for replica in replicas) else None
+        journal.tell(workload, "started" if starts else "grew", capped, replicas=replicas)
         self._waiting.set_state(workload)
 
     def _shield_if_promoted(self, workload: Workload) -> None:
@@ -225,7 +226,7 @@ class Arrivals:
             journal.tell(claimant, "seated", replicas=list(first_seats))
 
     def _evict(self, plan: Plan, claimant: Workload) -> None:
-        departures, settings = self._departures, self._cluster.settings
+        departures = self._departures
         unseated = {victim.workload: cause for victim, cause in plan.unseated}
         seats = {replica for replica, cell in plan.reseated if cell}
         grouped: dict[Workload, list[Victim]] = {}
@@ -237,8 +238,8 @@ class Arrivals:
             replicas = [replica for victim in victims for replica in victim.replicas]
             stops = victims[0].stops
             grace = 0.0 if workload.priority == P3 else workload.record.job.grace
-            if seats.isdisjoint(replicas):
-                grace = min(grace, settings.max_loan_grace)
+            if seats.isdisjoint(replicas) and workload.loan_grace is not None:
+                grace = workload.loan_grace
             for replica in replicas:
                 self._agenda.freed(replica.node, None)
                 departures.dismiss(replica, Outcome.PREEMPTED if stops else Outcome.SHRUNK, grace)
@@ -250,6 +251,14 @@ class Arrivals:
                 departures.stop(workload, Outcome.PREEMPTED, reason, replicas)
             else:
                 departures.shrunk(workload, replicas, reason)
+
+
+def loan_cap(workload: Workload) -> Reason | None:
+    return (
+        None
+        if workload.loan_grace is None
+        else capped_grace(workload.record.job.grace, workload.loan_grace)
+    )
 
 
 def peers_of(workload: Workload) -> dict[str, list[str]]:

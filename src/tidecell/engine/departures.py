@@ -15,6 +15,7 @@ from tidecell.messages.actions import Stop
 from tidecell.messages.events import StayChanged
 from tidecell.messages.reasons import Reason
 from tidecell.messages.states import FINAL_STATE, Outcome, Phase
+from tidecell.specs.quantities import format_seconds
 
 
 class Departures:
@@ -45,7 +46,7 @@ class Departures:
         if replica.phase is Phase.PLACED:
             return
         replica.phase, replica.outcome = Phase.STOPPING, outcome
-        replica.kill_at = self._journal.now + grace
+        replica.kill_at, replica.grace = self._journal.now + grace, grace
         self.await_exit(replica)
         self._journal.actions.append(stop_of(replica, grace))
 
@@ -63,10 +64,17 @@ class Departures:
         outcome: Outcome = Outcome.SHRUNK,
     ) -> None:
         """Note that a gang goes on without some released replicas."""
+        launched = [replica for replica in replicas if replica.launched_at is not None]
         if not workload.replicas:
-            self.end(workload, Outcome.SUCCEEDED)
+            if launched and not workload.record.guest:
+                # The others have finished, but the work of these is undone.
+                why = Outcome.PREEMPTED if outcome is Outcome.SHRUNK else outcome
+                self.stop(workload, why, reason, launched)
+            else:
+                self.end(workload, Outcome.SUCCEEDED)
             return
-        if launched := [replica for replica in replicas if replica.launched_at is not None]:
+        if launched:
+            workload.record.cut_short |= any(_is_irreplaceable(replica) for replica in launched)
             workload.record.resized_at, workload.record.reason = self._journal.now, reason
             self._journal.tell(workload, "shrank", reason, outcome, launched)
         if not workload.loans:
@@ -138,6 +146,11 @@ class Departures:
                 self._agenda.fleets[fleet] = None
             self.finish_if_gone(workload)
 
+    def time_out(self, workload: Workload) -> None:
+        limit = workload.record.job.time_limit or 0.0
+        message = f"it reached its time limit of {format_seconds(limit)}"
+        self.end(workload, Outcome.TIMED_OUT, Reason("time_limit", message, {"seconds": limit}))
+
     def remove(self, victim: Victim, reason: Reason) -> None:
         """Stop or shrink someone for no claimant's sake, unless it has already gone."""
         workload = victim.workload
@@ -208,7 +221,9 @@ class Departures:
             if workload.leaving:
                 self._waiting.set_state(workload)
                 continue
-            record.finished_at = self._journal.now
+            record.finished_at = (
+                self._journal.now if workload.exited_at is None else workload.last_exit
+            )
             self._waiting.set_state(workload, FINAL_STATE[record.outcome])
             self._waiting.unregister(workload)
             self._journal.tell(workload, "finished", record.reason, record.outcome)
@@ -226,10 +241,18 @@ class Departures:
         for replica in list(workload.replicas):
             self.release(replica)
             self.dismiss(replica, outcome, record.job.grace if grace is None else grace)
+        if workload.shape.most > 1 and record.running_since is not None:
+            stopped = (r for r in workload.leaving if r.outcome is outcome and _must_succeed(r))
+            workload.unfinished = {} if record.cut_short else dict.fromkeys(stopped)
         if record.running_since is not None:
-            record.run_time += self._journal.now - record.running_since
+            end = self._journal.now if workload.exited_at is None else workload.last_exit
+            if outcome is Outcome.TIMED_OUT and workload.ends_at is not None:
+                end = min(end, workload.ends_at)
+            workload.halted_at = max(end, record.running_since)
+            record.run_time += workload.halted_at - record.running_since
         record.running_since = record.resized_at = None
         record.done = record.awaits = ()
+        record.cut_short = False
         if workload.ends_at is not None:
             ends = queue.pool.ends
             del ends[bisect_left(ends, (workload.ends_at, workload.id))]
@@ -259,6 +282,16 @@ def stop_of(replica: Replica, grace: float) -> Stop:
     fleet, member = replica.workload.fleet, replica.workload.record.member
     drain = fleet.service.drain if fleet and member and member.was_ready else None
     return Stop(replica.attempt, replica.node.name, grace, drain, replica.workload.record.job.grace)
+
+
+def _is_irreplaceable(replica: Replica) -> bool:
+    """Once a replica of its role has finished, the rest can no longer share its work out anew."""
+    done = replica.workload.record.done
+    return _must_succeed(replica) and any(name == replica.role.name for name, _ in done)
+
+
+def _must_succeed(replica: Replica) -> bool:
+    return replica.role.leader or not any(role.leader for role in replica.workload.shape.roles)
 
 
 def _runs_enough(workload: Workload, role: Role) -> bool:

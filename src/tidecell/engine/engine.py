@@ -21,7 +21,7 @@ from tidecell.engine.waiting import Waiting
 from tidecell.engine.windows import trim
 from tidecell.engine.workloads import Replica, Workload
 from tidecell.messages.actions import Action, Fetch
-from tidecell.messages.inputs import Cause, Fetched, Submission
+from tidecell.messages.inputs import Cause, Exited, Fetched, Submission
 from tidecell.messages.reasons import Facts, Reason, RefusedError
 from tidecell.messages.records import Snapshot
 from tidecell.messages.states import Outcome, Phase
@@ -86,14 +86,14 @@ class Engine:
             cap.amounts = cap.amounts_in(names)
         self._wake_all()
 
-    def exited(self, attempt: str, cause: Cause, code: int | None) -> None:
+    def exited(self, news: Exited) -> None:
         """A notice that comes twice, or for an attempt given up on, changes nothing."""
-        if replica := self.cluster.attempts.get(attempt):
-            self.health.exited(replica, cause, code)
+        if replica := self.cluster.attempts.get(news.attempt):
+            self.health.exited(replica, news)
 
     def reconcile(self, alive: frozenset[str]) -> None:
         for attempt in [attempt for attempt in self.cluster.attempts if attempt not in alive]:
-            self.exited(attempt, Cause.LOST, None)
+            self.exited(Exited(attempt, Cause.LOST, None))
 
     def set_paused(self, paused: bool) -> None:
         if paused != self.cluster.paused:
@@ -164,7 +164,11 @@ class Engine:
             actions += [self.arrivals.launch_of(replica, peers) for replica in launched]
             for replica in workload.leaving:
                 grace = max(0.0, (replica.kill_at or 0.0) - self.journal.now)
-                actions.append(stop_of(replica, grace))
+                # A job may never have been told, if the server died just then. If it was told,
+                # its node keeps to the earlier deadline.
+                actions.append(
+                    stop_of(replica, grace if workload.fleet else replica.grace or grace)
+                )
         caches = self.cluster.caches
         return actions + [Fetch(node.name, caches.specs[name]) for node, name in caches.fetching]
 
@@ -193,9 +197,7 @@ class Engine:
         elif timer is Timer.TIME_LIMIT:
             runs, limit = subject.record.running_since is not None, subject.record.job.time_limit
             if runs and limit and subject.ends_at is not None and subject.ends_at <= now:
-                message = f"it reached its time limit of {format_seconds(limit)}"
-                reason = Reason("time_limit", message, {"seconds": limit})
-                self.departures.end(subject, Outcome.TIMED_OUT, reason)
+                self.departures.time_out(subject)
 
     def _expire(self, workload: Subject) -> bool:
         assert isinstance(workload, Workload)

@@ -1,64 +1,120 @@
 """What a replica's exit means for its workload. Only failure uses up retries."""
 
+from tidecell.engine.agenda import Agenda, Timer
 from tidecell.engine.cluster import Cluster
 from tidecell.engine.departures import Departures
 from tidecell.engine.journal import Journal
 from tidecell.engine.waiting import Waiting
 from tidecell.engine.workloads import Replica
 from tidecell.messages.events import StayEnded
-from tidecell.messages.inputs import Cause
+from tidecell.messages.inputs import Cause, Exited
 from tidecell.messages.reasons import Facts, Reason
 from tidecell.messages.states import Outcome, Phase
-from tidecell.specs.quantities import format_size
+from tidecell.specs.quantities import format_seconds, format_size
 
 _LOSSES = {
     Cause.NODE_FAULT: "could not be launched",
     Cause.REFUSED: "could not be bound",
     Cause.OUT_OF_MEMORY: "was killed as memory ran out",
 }
+MAX_LOSSES = 6  # In a row, each within `_STEADY_AFTER` of its start.
+_STEADY_AFTER = 600.0
+_PROMPT = 1.0  # News of an exit that is no older than this is taken to be of now.
 
 
 class Exits:
     def __init__(
-        self, cluster: Cluster, journal: Journal, waiting: Waiting, departures: Departures
+        self,
+        cluster: Cluster,
+        agenda: Agenda,
+        journal: Journal,
+        waiting: Waiting,
+        departures: Departures,
     ) -> None:
         self._cluster = cluster
+        self._agenda = agenda
         self._journal = journal
         self._waiting = waiting
         self._departures = departures
 
-    def exited(self, replica: Replica, cause: Cause, code: int | None) -> None:
-        workload = replica.workload
+    def exited(self, replica: Replica, news: Exited) -> None:
+        workload, now = replica.workload, self._journal.now
         del self._cluster.attempts[replica.attempt]
-        succeeded = cause is Cause.EXITED and code == 0
+        # A time before its launch is from a clock that cannot be trusted.
+        at = now if news.at is None else news.at
+        at = at if (replica.launched_at or 0.0) <= at < now - _PROMPT else now
+        workload.exited_at, workload.last_exit = at, max(at, workload.last_exit)
+        if news.killed:
+            self._tell_of_kill(replica)
         if replica.outcome:
-            self._left_as_told(replica, succeeded, code)
-            return
+            self._left_as_told(replica, news, at)
+        else:
+            self._left_by_itself(replica, news.cause, news.code, at)
+        workload.exited_at = None
+
+    def _left_by_itself(self, replica: Replica, cause: Cause, code: int | None, at: float) -> None:
+        workload = replica.workload
+        succeeded = cause is Cause.EXITED and code == 0
         if succeeded:
             outcome = Outcome.SUCCEEDED
+        elif cause is Cause.TIMED_OUT:
+            outcome = Outcome.TIMED_OUT
         elif cause in (Cause.EXITED, Cause.OVER_MEMORY):
             outcome = Outcome.FAILED
         elif cause is Cause.REMOVED and workload.record.guest:
             outcome = Outcome.CANCELLED
         else:
             outcome = Outcome.LOST
-        event = StayEnded(self._journal.now, workload.public_id, replica.attempt, outcome, code)
+        event = StayEnded(at, workload.public_id, replica.attempt, outcome, code)
         self._journal.events.append(event)
         if outcome is Outcome.LOST:
-            what = _LOSSES.get(cause, "was lost")
-            who = "it" if workload.fleet else f"replica {replica.index}"
-            message = f"{who} {what} on {replica.node.name}"
-            facts: Facts = {"node": replica.node.name}
-            never_ran = cause in (Cause.NODE_FAULT, Cause.REFUSED)
-            self._departures.lose(replica, Reason(cause.value, message, facts), resumable=never_ran)
+            self._lost(replica, cause, at)
             return
         self._departures.release(replica)
-        if workload.record.guest:
+        if outcome is Outcome.TIMED_OUT:
+            self._departures.time_out(workload)
+        elif workload.record.guest:
             self._guest_left(replica, outcome, code)
         elif succeeded:
             self._succeeded(replica)
         else:
             self._failed(replica, cause, code)
+
+    def _lost(self, replica: Replica, cause: Cause, at: float) -> None:
+        """A loss uses no retry. So a job that is lost again and again backs off, and then fails."""
+        workload, record = replica.workload, replica.workload.record
+        who = "it" if workload.fleet else f"replica {replica.index}"
+        message = f"{who} {_LOSSES.get(cause, 'was lost')} on {replica.node.name}"
+        reason = Reason(cause.value, message, {"node": replica.node.name})
+        never_ran = cause in (Cause.NODE_FAULT, Cause.REFUSED)
+        is_steady = at - (record.running_since or 0.0) >= _STEADY_AFTER
+        losses = 1 if is_steady else record.losses + 1
+        self._departures.lose(replica, reason, resumable=never_ran)
+        if never_ran or workload.replicas or record.outcome or workload.fleet or record.guest:
+            return
+        record.losses = losses
+        if losses >= MAX_LOSSES:
+            message = f"it was lost soon after each of {losses} starts; the last time, {reason}"
+            facts: Facts = reason.facts | {"losses": losses}
+            self._departures.end(workload, Outcome.LOST, Reason("lost_too_often", message, facts))
+        elif losses > 1:
+            record.not_before = self._journal.now + 2.0 ** (losses - 2)
+            self._agenda.set(record.not_before, Timer.BACK_OFF, workload)
+
+    def _tell_of_kill(self, replica: Replica) -> None:
+        workload = replica.workload
+        grace = replica.grace if replica.outcome else workload.record.job.grace
+        if not grace:
+            return
+        who = f"{replica.role.name} replica {replica.index}" if workload.shape.most > 1 else "it"
+        message = f"{who} still had a process running after {format_seconds(grace)}"
+        if grace < workload.record.job.grace:
+            message += ", the most that a borrower gets"
+        reason = Reason("grace_ended", message, {"grace": grace, "node": replica.node.name})
+        if workload.fleet:
+            self._journal.tell_of(workload.fleet, "killed", reason)
+        else:
+            self._journal.tell(workload, "killed", reason, replicas=[replica])
 
     def _guest_left(self, replica: Replica, outcome: Outcome, code: int | None) -> None:
         """The rest go on: whether a gang can do without it is for its own controller to say."""
@@ -82,7 +138,12 @@ class Exits:
         workload, role = replica.workload, replica.role
         record = workload.record
         running = [r for r in workload.replicas if r.launched_at is not None]
-        if not running or (role.leader and not any(r.role is role for r in running)):
+        is_last = not running or (role.leader and not any(r.role is role for r in running))
+        if is_last and record.cut_short:
+            message = "a replica was stopped after another had finished, so its work is undone"
+            reason = Reason("unfinished", message)
+            self._departures.stop(workload, Outcome.PREEMPTED, reason, [replica])
+        elif is_last:
             record.exit_code = 0
             self._departures.end(workload, Outcome.SUCCEEDED)
         else:
@@ -107,18 +168,22 @@ class Exits:
                 workload, Outcome.FAILED, Reason("retry", message, facts), [replica], resumable=True
             )
 
-    def _left_as_told(self, replica: Replica, succeeded: bool, code: int | None) -> None:
+    def _left_as_told(self, replica: Replica, news: Exited, at: float) -> None:
         workload, outcome = replica.workload, replica.outcome
         assert outcome
-        self._departures.forget_leaver(replica)
-        # It finished its work just before it was told to stop, so it must not run again.
-        finished = succeeded and outcome is Outcome.PREEMPTED and workload.shape.most == 1
-        finished &= not workload.fleet
-        outcome = Outcome.SUCCEEDED if finished else outcome
-        event = StayEnded(self._journal.now, workload.public_id, replica.attempt, outcome, code)
-        self._journal.events.append(event)
         record = workload.record
-        if finished and record.outcome in (None, Outcome.PREEMPTED):
+        self._departures.forget_leaver(replica)
+        # It finished its work before the request to stop reached it, so it must not run again.
+        succeeded = news.cause is Cause.EXITED and news.code == 0 and not workload.fleet
+        stops = outcome in (Outcome.PREEMPTED, Outcome.TIMED_OUT)
+        finished = succeeded and stops and self._was_last_to_finish(replica)
+        ending = Outcome.SUCCEEDED if finished else outcome
+        event = StayEnded(at, workload.public_id, replica.attempt, ending, news.code)
+        self._journal.events.append(event)
+        if not workload.leaving and workload.last_exit < workload.halted_at:
+            record.run_time -= workload.halted_at - workload.last_exit
+            workload.halted_at = workload.last_exit
+        if finished and record.outcome in (None, outcome):
             record.exit_code, record.outcome = 0, None
             self._departures.end(workload, Outcome.SUCCEEDED)
         elif record.outcome:
@@ -130,6 +195,14 @@ class Exits:
                 else:
                     self._waiting.enqueue(workload)
             self._waiting.set_state(workload)
+
+    def _was_last_to_finish(self, replica: Replica) -> bool:
+        """Note that a stopped replica had succeeded. Returns whether its whole job has."""
+        workload = replica.workload
+        if replica in workload.unfinished:
+            del workload.unfinished[replica]
+            return not workload.unfinished
+        return workload.shape.most == 1
 
 
 def _memory_fault_of(replica: Replica) -> str:

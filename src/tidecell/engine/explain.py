@@ -8,7 +8,7 @@ from tidecell.engine.fleet import Fleet
 from tidecell.engine.workloads import Workload
 from tidecell.messages.reasons import Explanation, Facts, Reason
 from tidecell.messages.states import Phase
-from tidecell.specs.quantities import plural
+from tidecell.specs.quantities import format_seconds, plural
 
 
 def explain(engine: Engine, workload: Workload, remedy: bool = True) -> Explanation:
@@ -65,6 +65,10 @@ def _not_queued(engine: Engine, workload: Workload) -> Explanation | None:
         )
     if record.running_since is not None:
         return Explanation(_running(workload))
+    if workload.replicas and not workload.fleet and record.not_before > engine.journal.now:
+        message = f"its last {record.losses} starts were lost, so the next is put off"
+        reason = Reason("backing_off", message, {"losses": record.losses})
+        return Explanation(reason, estimated_start=record.not_before)
     if workload.replicas:
         leaving = engine.arrivals.in_the_way(workload, list(workload.replicas))
         message = f"it has its place, and waits for {plural(len(leaving), 'replica')} to exit"
@@ -86,4 +90,6 @@ def _running(workload: Workload) -> Reason:
     if loans:
         message += " on loan" if loans == size else f", {loans} on loan"
         message += ", and may be called back"
+        if workload.loan_grace is not None:
+            message += f" with a grace of only {format_seconds(workload.loan_grace)}"
     return Reason("running", message, {"replicas": size, "loans": loans})

@@ -19,7 +19,7 @@ from tidecell.engine.stock import Stock
 from tidecell.engine.tenants import Tenant
 from tidecell.engine.waiting import Waiting
 from tidecell.engine.workloads import Replica, Workload
-from tidecell.messages.inputs import Cause, NodeReport, SetHealth
+from tidecell.messages.inputs import Cause, Exited, NodeReport, SetHealth
 from tidecell.messages.reasons import Facts, Reason, RefusedError
 from tidecell.messages.states import Outcome, Phase
 from tidecell.specs.quantities import format_seconds, plural
@@ -41,7 +41,7 @@ class Health:
         self._waiting = waiting
         self._departures = departures
         self._staffing = staffing
-        self._exits = Exits(cluster, journal, waiting, departures)
+        self._exits = Exits(cluster, agenda, journal, waiting, departures)
         self.draining: dict[Node, None] = {}
         self.squeezed_stocks: dict[Stock, None] = {}
         self._reported: dict[Stock, Counter[Tenant]] = {}  # With the shortfalls before that.
@@ -159,7 +159,7 @@ class Health:
         node.condition.cordoned = node.condition.draining = False
         node.condition.launch_failures = 0
         for replica in list(node.quarantined):
-            self.exited(replica, Cause.LOST, None)
+            self.exited(replica, Exited(replica.attempt, Cause.LOST, None))
         self._agenda.fleets |= {r.workload.fleet: None for r in node.replicas() if r.workload.fleet}
         self._changed(node, Reason("uncordoned", f"{name} is uncordoned", {"node": name}))
 
@@ -168,14 +168,14 @@ class Health:
             replica.node.condition.launch_failures = 0
             self._journal.conditions_changed = True
 
-    def exited(self, replica: Replica, cause: Cause, code: int | None) -> None:
+    def exited(self, replica: Replica, news: Exited) -> None:
         node = replica.node
-        self._exits.exited(replica, cause, code)
+        self._exits.exited(replica, news)
         if replica.phase is Phase.QUARANTINED:
             del node.quarantined[replica]
             message = f"{replica.workload} has exited, so the quarantine on {node.name} is over"
             self._changed(node, Reason("quarantine_over", message, {"node": node.name}))
-        if cause is Cause.NODE_FAULT and not node.condition.cordoned:
+        if news.cause is Cause.NODE_FAULT and not node.condition.cordoned:
             failures = node.condition.launch_failures = node.condition.launch_failures + 1
             self._journal.conditions_changed = True
             if failures >= self._cluster.settings.max_launch_failures:
@@ -273,7 +273,7 @@ class Health:
             # A dead node confirms nothing.
             for replica in [*node.leaving, *node.quarantined]:
                 node.quarantined.pop(replica, None)
-                self._exits.exited(replica, Cause.LOST, None)
+                self._exits.exited(replica, Exited(replica.attempt, Cause.LOST, None))
 
 
 def _may_move(workload: Workload) -> bool:

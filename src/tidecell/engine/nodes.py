@@ -111,11 +111,12 @@ class Node:
 
 
 class Pool:
-    def __init__(self, spec: specs.Pool) -> None:
+    def __init__(self, spec: specs.Pool, max_loan_grace: float) -> None:
         self.name = spec.name
         self.spec = spec
         self.nodes: list[Node] = []
         self.stocks: dict[Model, Stock] = {}
+        self.max_loan_grace = max_loan_grace
         self.racks: dict[str, None] = {}
         self.mix = Mix()
         self.loans = Occupants()

@@ -84,4 +84,5 @@ def _replica_record(replica: Replica) -> ReplicaRecord:
         kill_at=replica.kill_at,
         outcome=replica.outcome,
         address=replica.address,
+        grace=replica.grace,
     )

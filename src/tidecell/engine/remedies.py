@@ -11,7 +11,7 @@ from tidecell.engine.shapes import PRIORITIES, WHOLE, shape_of
 from tidecell.engine.workloads import Workload
 from tidecell.messages.reasons import Facts, Reason
 from tidecell.specs import Job
-from tidecell.specs.quantities import Range, format_size, thousandths
+from tidecell.specs.quantities import Range, format_seconds, format_size, thousandths
 
 _Change = tuple[str, object, Job]  # A field, its value as a user writes it, and the job with it.
 
@@ -27,8 +27,11 @@ def smallest_change(cluster: Cluster, workload: Workload, now: float) -> Reason 
     for field, value, job in _changes(workload, starts):
         if starts(job):
             how = f"without {field}" if value is None else f"with {field}: {value}"
+            how += " it would start now"
+            if field == "borrow" and (cap := job.loan_grace(cluster.settings.max_loan_grace)):
+                how += f", on loan with a grace of only {format_seconds(cap)}"
             facts: Facts = {"field": field, "value": str(value or "")}
-            return Reason("change", f"{how} it would start now", facts)
+            return Reason("change", how, facts)
     return None
 
 
@@ -43,7 +46,7 @@ def _changes(workload: Workload, starts: Callable[[Job], bool]) -> Iterator[_Cha
     def using(**fields: Any) -> Job:
         return having(resources=resources.model_copy(update=fields))
 
-    if not job.borrow:
+    if not workload.takes_loans:
         yield "borrow", "true", having(borrow=True)
     if job.strategy.startswith("strict_"):
         relaxed = job.strategy.removeprefix("strict_")
@@ -73,5 +76,5 @@ def _changes(workload: Workload, starts: Callable[[Job], bool]) -> Iterator[_Cha
     names = list(PRIORITIES)
     for priority in reversed(names[workload.queue.tenant.max_priority : workload.priority]):
         yield "priority", priority, having(priority=priority)
-    if not workload.may_borrow and job.borrow:
+    if not workload.may_borrow and workload.takes_loans:
         yield "priority", "P2", having(priority="P2")

@@ -131,7 +131,7 @@ def _replica(cluster: Cluster, workload: Workload, stored: ReplicaRecord) -> Rep
     replica = Replica(workload, role, stored.index, node, demand, cards)
     replica.attempt, replica.phase, replica.outcome = stored.attempt, stored.phase, stored.outcome
     replica.launched_at, replica.kill_at = stored.launched_at, stored.kill_at
-    replica.address = stored.address
+    replica.address, replica.grace = stored.address, stored.grace
     return replica
 
 
@@ -159,6 +159,8 @@ def _resume(engine: Engine, workload: Workload, seats: dict[Replica, Seat | None
     journal, member = engine.journal, workload.record.member
     if member:
         engine.agenda.set(max(journal.now, member.not_before), Timer.READINESS, workload)
+    elif workload.not_before > journal.now:
+        engine.agenda.set(workload.not_before, Timer.BACK_OFF, workload)
     if not workload.replicas:
         engine.waiting.enqueue(workload)
         return

@@ -33,6 +33,7 @@ class Replica:
         "cards",
         "cell",
         "demand",
+        "grace",
         "index",
         "kill_at",
         "launched_at",
@@ -66,6 +67,7 @@ class Replica:
         self.address: str | None = None
         self.launched_at: float | None = None
         self.kill_at: float | None = None
+        self.grace = 0.0  # That it was given when it was told to stop.
         self.outcome: Outcome | None = None
         self.unused = (0, 0)  # Of a service's CPU and memory; see `harvest`.
 
@@ -87,13 +89,16 @@ class Workload:
         "budget",
         "caps",
         "ends_at",
+        "exited_at",
         "fences",
         "fleet",
         "group",
+        "halted_at",
         "heavy",
         "held_by",
         "holds",
         "id",
+        "last_exit",
         "leaving",
         "line",
         "online",
@@ -105,6 +110,8 @@ class Workload:
         "replicas",
         "seated",
         "shape",
+        "takes_loans",
+        "unfinished",
     )
 
     def __init__(
@@ -130,6 +137,13 @@ class Workload:
         self.heavy = 0  # See `traffic`.
         self.holds: list[Hold] = []
         self.ends_at: float | None = None
+        self.takes_loans = record.job.takes_loans(queue.pool.max_loan_grace)
+        # News of an exit comes late when the server was down, so these are the real times.
+        self.exited_at: float | None = None  # Of the exit that is being handled just now.
+        self.last_exit = 0.0
+        self.halted_at = 0.0  # Up to when its last run is counted in its run time.
+        # Of a gang that was stopped, the replicas whose success would have ended it.
+        self.unfinished: dict[Replica, None] = {}
         self.bounced_at = 0.0  # The last instant in which it lost its place.
         self.bounces = 0  # How often it did then.
         self.fences: tuple[Fence, ...] = ()  # One for each role, or none.
@@ -202,7 +216,7 @@ class Workload:
     @property
     def may_borrow(self) -> bool:
         """Whether its minimum may run on loan."""
-        return self.record.job.borrow and (self.online or self.priority >= P2)
+        return self.takes_loans and (self.online or self.priority >= P2)
 
     @property
     def is_batch(self) -> bool:
@@ -215,7 +229,17 @@ class Workload:
 
     @property
     def may_grow_on_loan(self) -> bool:
-        return self.record.job.borrow and (self.online or self.priority != P0)
+        return self.takes_loans and (self.online or self.priority != P0)
+
+    @property
+    def loan_grace(self) -> float | None:
+        """Its grace when a loan is called back, if that is shorter than its own."""
+        return self.record.job.loan_grace(self.queue.pool.max_loan_grace)
+
+    @property
+    def not_before(self) -> float:
+        """When its back-off ends, after a crash or a lost start."""
+        return (self.record.member or self.record).not_before
 
     @property
     def loan_rank(self) -> int:

@@ -28,6 +28,7 @@ class Launch:
     whole_cores: bool = False
     adopt: Adopt | None = None  # Then there is nothing to run, but this to watch.
     pod: PodName | None = None  # Then there is nothing to run, but this to bind.
+    time_left: float | None = None  # Of its time limit, for the node to enforce with no server.
 
     @property
     def label(self) -> str:

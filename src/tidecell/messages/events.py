@@ -30,6 +30,7 @@ DecisionKind = Literal[
     "throttled",
     "restored",
     "spared",
+    "killed",
 ]
 Loss = Literal["nothing", "some", "all"]  # Of a replica's work, if it is evicted.
 

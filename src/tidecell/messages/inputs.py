@@ -60,6 +60,7 @@ CANNOT_START = 126  # The exit code, as a shell gives it, of what could not be r
 class Cause(StrEnum):
     EXITED = "exited"  # By itself, with an exit code. A missing command or folder is this too.
     STOPPED = "stopped"  # After Tidecell signalled it, whatever its code.
+    TIMED_OUT = "timed_out"  # Its node stopped it at its time limit.
     LOST = "lost"  # It is gone, and nobody knows how it ended.
     NODE_FAULT = "node_fault"  # The node could not launch it.
     OVER_MEMORY = "over_memory"  # The kernel killed it, and it had booked less or nothing.
@@ -73,6 +74,8 @@ class Exited:
     attempt: str
     cause: Cause = Cause.EXITED
     code: int | None = 0
+    at: float | None = None  # When it really ended, if that is known. The news may come late.
+    killed: bool = False  # It was still running at the end of its grace.
 
 
 @dataclass(slots=True)

@@ -10,6 +10,7 @@ from pydantic.json_schema import SkipJsonSchema
 from tidecell.messages import old_reasons
 from tidecell.messages.mentions import has_mentions, with_names
 from tidecell.specs import InputError
+from tidecell.specs.quantities import format_seconds
 
 Facts = dict[str, int | float | str]
 
@@ -60,6 +61,11 @@ class Explanation:
     remedy: Reason | None = None  # The smallest change that would start it now.
     estimated_start: float | None = None
     last_stop: Reason | None = None
+
+
+def capped_grace(grace: float, cap: float) -> Reason:
+    message = f"on loan its grace is {format_seconds(cap)}, not {format_seconds(grace)}"
+    return Reason("grace_capped", message, {"grace": grace, "max_loan_grace": cap})
 
 
 class RefusedError(InputError):

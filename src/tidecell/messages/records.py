@@ -33,6 +33,7 @@ class ReplicaRecord:
     kill_at: float | None = None
     outcome: Outcome | None = None  # Why it is being stopped.
     address: str | None = None  # Where a service's replica listens.
+    grace: float = 0.0  # That it was given when it was told to stop.
 
 
 @dataclass(slots=True)
@@ -70,6 +71,9 @@ class WorkloadRecord:
     kept_off: tuple[tuple[str, float], ...] = ()  # Nodes, each until a time.
     guest: Guest | None = None
     alerted_for: float | None = None  # The `waiting_since` of the wait that was an alert.
+    cut_short: bool = False  # This run lost a replica whose work no other will take over.
+    losses: int = 0  # Runs in a row that were lost soon after their start.
+    not_before: float = 0.0  # When its back-off after the last of those ends.
 
     @property
     def whole(self) -> int:

@@ -32,7 +32,12 @@ def runs_alike(one: Service, other: Service) -> bool:
         return True  # Its Deployment does the rolling out.
     keys = ("probe", "whole_cores")
     alike = all(getattr(one, key) == getattr(other, key) for key in keys)
-    return alike and one.replica() == other.replica()
+    # Whether loans are allowed outright or by default makes no difference to a running replica.
+    first, second = (
+        each.replica().model_copy(update={"borrow": each.borrow is not False})
+        for each in (one, other)
+    )
+    return alike and first == second
 
 
 def _title_of(revision: Revision) -> str:

@@ -1,6 +1,6 @@
 """The writer's steps for submitting, applying and deleting documents, for real or as a dry run."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Literal
 
@@ -10,7 +10,7 @@ from tidecell.messages.access import OWNER, User
 from tidecell.messages.events import Decision, Notice
 from tidecell.messages.inputs import Apply
 from tidecell.messages.mentions import suggest_tenant
-from tidecell.messages.reasons import Reason, RefusedError
+from tidecell.messages.reasons import Reason, RefusedError, capped_grace
 from tidecell.messages.states import State
 from tidecell.server import quotas, rights
 from tidecell.server.batch import Batch
@@ -172,13 +172,14 @@ def _change(store: Store, batch: Batch, wishes: _Wishes, dry_run: bool) -> Chang
     noted = wishes.receipts + [_event_receipt(core, event) for event in wishes.events]
     created = [_job_receipt(job, ids, "created") for job, ids, _ in numbered]
     change = Change(documents=noted + deployed + created, dry_run=dry_run)
+    change.warnings = list(_capped_graces(wishes, configuration))
     if dry_run:
         _rehearse(batch, message, change)
         return change
     revisions = {record.id: record.last_revision for record in core.services()}
     raised = len(core.alerts())
     batch.accept(message)
-    change.warnings = core.alerts()[raised:]
+    change.warnings += core.alerts()[raised:]
     batch.last_id = max([last_id, *(deployment.id for deployment in deployments)])
     batch.commit.submitted += [Submitted(job, ids, environment) for job, ids, _ in numbered]
     for record in core.services() if deployments else ():
@@ -190,6 +191,15 @@ def _change(store: Store, batch: Batch, wishes: _Wishes, dry_run: bool) -> Chang
             reason = Reason(each.result, text, {"kind": each.kind, "name": each.name})
             batch.commit.events.append(Notice(batch.now, reason))
     return change
+
+
+def _capped_graces(wishes: _Wishes, configuration: Configuration) -> Iterator[Reason]:
+    for job in (*wishes.jobs, *(each.as_service().replica() for each in wishes.services)):
+        cap = job.loan_grace(configuration.settings.max_loan_grace)
+        if job.borrow and cap is not None and configuration.settings.lending:
+            reason = capped_grace(job.grace, cap)
+            reason.reword(f"{job.name}: {reason}")
+            yield reason
 
 
 def _rehearse(batch: Batch, message: Apply, change: Change) -> None:

@@ -17,7 +17,7 @@ _AN_INSTANT = 0.1
 _DOUBTED_FOR = 86400.0
 _OF_A_WORKLOAD = (
     *("submitted_at", "started_at", "running_since", "resized_at"),
-    *("waiting_since", "first_since", "shielded_until", "alerted_for"),
+    *("waiting_since", "first_since", "shielded_until", "alerted_for", "not_before"),
 )
 
 

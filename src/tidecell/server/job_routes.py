@@ -95,7 +95,8 @@ def list_jobs(
 
 @router.get("/jobs/{job}")
 async def get_job(writer: TheWriter, record: One) -> JobDetail:
-    return views.job_detail(record, writer.backend.checkpoint_dir(record.id, record.job.account))
+    checkpoints = writer.backend.checkpoint_dir(record.id, record.job.account)
+    return views.job_detail(record, checkpoints, writer.core.configuration.settings)
 
 
 @router.get("/jobs/{job}/why")

@@ -112,6 +112,7 @@ class JobView(BaseModel):
 class JobDetail(JobView):
     spec: Job = Field(description="As submitted, with the values of `env` hidden.")
     checkpoint_dir: str
+    loan_grace: float | None = Field(description="Its grace on loan, if that is shorter.")
 
 
 class Why(BaseModel):
@@ -167,7 +168,7 @@ class Change(BaseModel):
     """What a request did or, in a dry run, would do."""
 
     documents: list[Receipt]
-    warnings: list[Reason] = Field([], description="The alerts that it raised.")
+    warnings: list[Reason] = Field([], description="The alerts that it raised, and other cautions.")
     dry_run: bool = False
     plan: list[DecisionView] = Field(
         [], description="In a dry run: what would start, move and stop."

@@ -19,7 +19,7 @@ from tidecell.server.models import (
     ReplicaView,
     Why,
 )
-from tidecell.specs import Dataset, Declaration, Job, Tenant, Window
+from tidecell.specs import Dataset, Declaration, Job, Settings, Tenant, Window
 from tidecell.specs.jobs import Environment
 from tidecell.specs.profiles import Profile
 from tidecell.specs.quantities import plural
@@ -47,6 +47,7 @@ _VERBS = {
     "recovered": ("has recovered", "would recover"),
     "throttled": ("was throttled", "would be throttled"),
     "restored": ("got CPU back", "would get CPU back"),
+    "killed": ("was killed at the end of its grace", "would be killed at the end of its grace"),
     "spared": ("goes on", "would go on"),
     "held": ("holds its size", "would hold its size"),
 }
@@ -102,9 +103,12 @@ def job_view(record: WorkloadRecord) -> JobView:
     )
 
 
-def job_detail(record: WorkloadRecord, checkpoint_dir: str) -> JobDetail:
+def job_detail(record: WorkloadRecord, checkpoint_dir: str, settings: Settings) -> JobDetail:
     return JobDetail(
-        **dict(job_view(record)), spec=_masked(record.job), checkpoint_dir=checkpoint_dir
+        **dict(job_view(record)),
+        spec=_masked(record.job),
+        checkpoint_dir=checkpoint_dir,
+        loan_grace=record.job.loan_grace(settings.max_loan_grace),
     )
 
 

@@ -29,6 +29,7 @@ MAX_REPLICAS = 100_000
 MAX_ARRAY = 100_000
 MAX_ROLES = 32
 MAIN_ROLE = "main"
+DEFAULT_GRACE = 30.0
 
 _SIZE = re.compile(r"[Cc]([0-9]{1,6})-([0-9]{1,6})(?:-([0-9]{1,9}))?")
 _TORCHRUN = re.compile(r"torchrun|torch\.distributed\.run")
@@ -148,11 +149,11 @@ class Job(Spec):
     within: Name | None = None
     selector: Labels = Field(default_factory=dict)
     datasets: Annotated[tuple[Name, ...], BeforeValidator(as_list)] = ()
-    borrow: bool = True
+    borrow: bool | None = None  # By default, if a loan would leave it its whole grace.
     time_limit: Annotated[Seconds, Field(gt=0)] | None = None
     max_wait: Seconds | None = None
     deadline: Seconds | None = None
-    grace: Seconds = 30.0
+    grace: Seconds = DEFAULT_GRACE
     retries: Count = 0
     array: Annotated[str, BeforeValidator(_array_indexes)] | None = None
     after: Annotated[tuple[str, ...], BeforeValidator(as_list)] = ()
@@ -193,6 +194,20 @@ class Job(Spec):
         """How many jobs this document stands for."""
         low, high = parse_range(self.array or 0)
         return high - low + 1
+
+    def takes_loans(self, max_loan_grace: float) -> bool:
+        """Rule 3. A P3 job is killed at once, so it has no grace to lose."""
+        if self.borrow is not None:
+            return self.borrow
+        return self.grace <= max_loan_grace or self.grace == DEFAULT_GRACE or self.priority == "P3"
+
+    def loan_grace(self, max_loan_grace: float) -> float | None:
+        """Its grace on loan, if that is shorter than its own.
+
+        Work that takes no loans is on one only because it lost its seat, and keeps its grace.
+        """
+        is_capped = self.grace > max_loan_grace and self.priority != "P3"
+        return max_loan_grace if is_capped and self.takes_loans(max_loan_grace) else None
 
     def all_roles(self) -> dict[str, Role]:
         """The job's roles. A job that states none has one, called `main`."""

@@ -124,7 +124,7 @@ class Service(_Online):
     strategy: Annotated[Literal["pack", "spread", "strict_spread"], BeforeValidator(as_word)] = (
         "pack"
     )
-    borrow: bool = True
+    borrow: bool | None = None
     loans_only: bool = False
     warmup: Seconds = 0.0
     probe: Annotated[str, AfterValidator(_probe)] = "tcp"
@@ -173,6 +173,8 @@ class Service(_Online):
         placing = ("datasets", "strategy", "borrow")
         hosting = (*CONTAINER_FIELDS, *RAY_FIELDS, "account")
         fields = {key: getattr(self, key) for key in (*shared, *placing, *hosting)}
+        if self.loans_only:
+            fields["borrow"] = True
         if self.adopt:
             fields["command"] = ("adopt", *self.adopt.target())  # A back end reads `adopt` itself.
         return Job.model_construct(
@@ -227,7 +229,7 @@ class Service(_Online):
             raise ValueError(
                 f"reserve is {self.reserve}, but it has at most {self.most:,} replicas"
             )
-        if self.loans_only and (self.reserve or not self.borrow):
+        if self.loans_only and (self.reserve or self.borrow is False):
             raise ValueError("with loans_only it has no seats, so no reserve and no borrow: false")
         if self.scale_on not in BUILT_IN_SIGNALS and not self.metrics:
             message = f"scale_on is none of {', '.join(BUILT_IN_SIGNALS)}, so it needs `metrics`"

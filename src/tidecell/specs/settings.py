@@ -12,7 +12,7 @@ class Settings(Spec):
     kind: Literal["Settings"] = "Settings"
     name: Literal["default"] = "default"
     lending: bool = True
-    max_loan_grace: Seconds = 30.0
+    max_loan_grace: Seconds = 120.0
     exit_timeout: Seconds = 60.0
     min_run_time: Seconds = 600.0
     resize_cooldown: Seconds = 300.0

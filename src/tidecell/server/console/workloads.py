@@ -13,7 +13,7 @@ from tidecell.server.console.glances import TheGlances
 from tidecell.server.console.rendering import render
 from tidecell.server.console.usage import mean_usage, usage_now
 from tidecell.server.deployments import services_named, services_within
-from tidecell.server.job_routes import explain_job
+from tidecell.server.job_routes import explain_job, get_job
 from tidecell.server.models import DecisionView
 from tidecell.server.names import find_jobs
 from tidecell.server.parameters import Cursor, TheWriter
@@ -80,7 +80,7 @@ async def show_workload(
     return render(
         request,
         "job",
-        job=views.job_detail(record, writer.backend.checkpoint_dir(record.id, record.job.account)),
+        job=await get_job(writer, record),
         is_finished=record.state in FINISHED,
         why=await glances.at(("why", record.id, record.state), lambda: explain_job(writer, record)),
         story=await story_of(writer.store, record.id),
