@@ -74,8 +74,7 @@ class Kubelet:
             self._start(pod)
 
     def end(self, pod, code=0, reason=None):
-        reason = reason or ("Error" if code else "Completed")
-        state = {"terminated": {"exitCode": code, "reason": reason, "finishedAt": self._now()}}
+        state = self._terminated(code, reason)
         # Only the container `main` ever ends by itself.
         goes_on = (
             len(pod["spec"]["containers"]) > 1 and pod["metadata"]["uid"] not in self._stopping
@@ -126,7 +125,26 @@ class Kubelet:
             _in_background(self._attend, pod, container)
 
     def _attend(self, pod, container):
-        self.end(pod, container.wait())
+        """As a kubelet does, it stops a pod at its deadline and gives that as the reason."""
+        is_late = threading.Event()
+
+        def stop_at_deadline(seconds):
+            if not container.ended.wait(seconds):
+                is_late.set()
+                container.stop(pod["spec"]["terminationGracePeriodSeconds"])
+
+        if seconds := pod["spec"].get("activeDeadlineSeconds"):
+            _in_background(stop_at_deadline, seconds)
+        code = container.wait()
+        if is_late.is_set():
+            state = self._terminated(code)
+            self._report(pod, "Failed", state, reason="DeadlineExceeded")
+        else:
+            self.end(pod, code)
+
+    def _terminated(self, code, reason=None):
+        reason = reason or ("Error" if code else "Completed")
+        return {"terminated": {"exitCode": code, "reason": reason, "finishedAt": self._now()}}
 
     def _stop(self, pod):
         container = self._containers.get(pod["metadata"]["uid"])

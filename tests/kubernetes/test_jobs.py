@@ -2,6 +2,7 @@
 
 import json
 import signal
+import time
 
 import pytest
 
@@ -128,6 +129,29 @@ def test_killing_the_server_loses_and_repeats_no_output(cluster):
     tidecell.up()
     assert [tidecell.finished("job")[key] for key in ("exit_code", "starts")] == [3, 1]
     assert tidecell.client.logs("job") == "before\nafter\n"
+
+
+def test_a_time_limit_holds_and_real_end_times_are_kept_while_the_server_is_down(cluster):
+    tidecell = cluster.up(nodes(1))
+    gate = tidecell.folder / "go"
+    saves = "trap 'echo saved; exit 0' TERM; sleep 600"
+    tidecell.submit("ends", until_exists(gate), image="local/sh")
+    tidecell.reaches("ends", "running")
+    tidecell.submit("limited", saves, image="local/sh", time_limit=2)
+    eventually(lambda: len(cluster.pods()) == 2)
+
+    tidecell.down(signal.SIGKILL)
+    gate.touch()
+    eventually(
+        lambda: {each["status"]["phase"] for each in cluster.pods()} == {"Failed", "Succeeded"}
+    )
+    all_ended = time.time()
+    time.sleep(1)  # A kubelet gives whole seconds.
+    tidecell.up()
+    ends, limited = map(tidecell.finished, ("ends", "limited"))
+    assert (ends["state"], limited["outcome"]) == ("succeeded", "timed_out")
+    assert max(ends["finished_at"], limited["finished_at"]) <= all_ended + 1
+    assert "saved" in tidecell.client.logs("limited")
 
 
 def test_a_pod_that_someone_deletes_is_started_again_and_told_if_no_claim_kept_its_work(cluster):

@@ -53,6 +53,16 @@ def test_an_owner_reclaims_a_whole_node_from_scattered_borrowers(cluster):
     assert cluster.kubectl("get", "job/sweep", "-o", "jsonpath={.status.failed}") == ""
 
 
+def test_a_pod_with_a_long_grace_borrows_only_if_it_says_so(cluster):
+    cluster.up(nodes(1), OWNER)
+    slow = {"gpu": 1, "terminationGracePeriodSeconds": 600}
+    cluster.apply(
+        pod("slow", **slow), pod("willing", labels={"tidecell.io/borrow": "true"}, **slow)
+    )
+    cluster.runs("willing")
+    cluster.waits("slow")
+
+
 def test_a_growing_deployment_displaces_training(cluster):
     tidecell = cluster.up(nodes(3), "{kind: Tenant, name: games, namespaces: [default]}")
     cluster.apply(deployment("game", 2, gpu=4))

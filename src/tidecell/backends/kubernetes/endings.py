@@ -1,5 +1,7 @@
 """How a pod ended, in the core's words."""
 
+import signal
+
 from tidecell.backends.kubernetes.objects import ContainerStatus, Pod, Remark, holds
 from tidecell.backends.kubernetes.vocabulary import MAIN_CONTAINER
 from tidecell.messages.inputs import CANNOT_START, Cause
@@ -29,6 +31,8 @@ def ending_of_own(pod: Pod) -> Ending | None:
     if not (pod.is_finished or (exit_ and len(pod.spec.containers) > 1)):
         return None
     remark = ": ".join(filter(None, (status.reason, status.message)))
+    if status.reason == "DeadlineExceeded":
+        return Cause.TIMED_OUT, exit_.exit_code if exit_ else None, ""
     if _was_taken_away(pod):
         return Cause.LOST, None, remark
     if exit_:
@@ -64,6 +68,20 @@ def overdue(pod: Pod, waited: float, hitched: float) -> Ending | None:
     else:
         return None
     return Cause.EXITED, CANNOT_START, f"its pod {pod.title} cannot start: {why}"
+
+
+def ended_at(pod: Pod) -> float | None:
+    """When its last container ended, by its node's clock."""
+    states = (each.state.terminated for each in pod.status.container_statuses)
+    last = max((s.finished_at.timestamp() for s in states if s and s.finished_at), default=0)
+    # A kubelet gives whole seconds, so this is the latest that it can have been.
+    return last + 1 if last > 0 else None
+
+
+def was_killed(pod: Pod) -> bool:
+    """Whether a container got SIGKILL, as at the end of a grace, and not for want of memory."""
+    states = (each.state.terminated for each in pod.status.container_statuses)
+    return any(s and s.exit_code == 128 + signal.SIGKILL and s.reason == "Error" for s in states)
 
 
 def main_status(pod: Pod) -> ContainerStatus | None:

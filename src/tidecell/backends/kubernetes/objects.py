@@ -172,6 +172,7 @@ class Remark(Part, frozen=True):
     reason: str = ""
     message: str = ""
     exit_code: int = 0
+    finished_at: datetime | None = None
 
 
 class ContainerState(Part, frozen=True):

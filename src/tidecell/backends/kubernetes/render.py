@@ -82,6 +82,9 @@ class Renderer:
         spec: Manifest = {"nodeName": launch.node, "containers": [main]}
         if command := role.command or job.command:
             main["command"] = literal_argv(command)
+        if launch.time_left is not None:
+            # The kubelet then stops it, with its grace, even while the server is down.
+            spec["activeDeadlineSeconds"] = min(max(1, ceil(launch.time_left)), 2**31 - 1)
         if job.workdir:
             main["workingDir"] = job.workdir
         if not launch.revision:

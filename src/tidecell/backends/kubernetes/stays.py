@@ -183,6 +183,9 @@ class Stays:
         if stay.is_stopping and (cause, code) != (Cause.EXITED, 0):
             cause = Cause.STOPPED
         stay.exit = Exited(stay.attempt, cause, code)
+        if pod := self.pod_of(stay):
+            stay.exit.at = endings.ended_at(pod)
+            stay.exit.killed = cause in (Cause.STOPPED, Cause.TIMED_OUT) and endings.was_killed(pod)
         if stay.record.guest:
             self._tell_exit(stay)
             return
