@@ -1,5 +1,6 @@
 import shutil
 from dataclasses import replace
+from unittest.mock import ANY
 
 import pytest
 
@@ -38,7 +39,7 @@ async def exit_in(told):
 
 async def variables(backend, told, launch, environment):
     backend.launch(launch, environment)
-    assert await exit_in(told) == Exited("1.1", Cause.EXITED, 0)
+    assert await exit_in(told) == Exited("1.1", Cause.EXITED, 0, at=ANY)
     text = b"".join(each.data for each in backend.read_log(1, 0).outputs).decode()
     return dict(line.split("=", 1) for line in text.splitlines())
 

@@ -7,7 +7,7 @@ from pathlib import Path
 import psutil
 import pytest
 
-from tests import training
+from tests import loading, training
 from tests.live import eventually, pid_in
 from tests.rays import need_offline, quiet_environment
 
@@ -65,6 +65,19 @@ def test_the_example_shrinks_for_a_gold_service_and_grows_back_without_failing(l
     eventually(lambda: not processes_of(live, "meetings"))
 
 
+def test_a_trainer_with_loader_workers_is_evicted_saves_and_resumes_at_its_step(live):
+    loading.write_into(live.up(gpus=3).folder)
+    for name, command in loading.COMMANDS.items():
+        live.cli("run", "-d", "--name", name, "--gpu", 1, "--grace", "2m", "--", *command)
+    for name in loading.COMMANDS:
+        loading.trains(live.client, name)
+    live.cli("run", "--gpu", 3, "--priority", "P0", "--", "true")
+    for name in loading.COMMANDS:
+        job = live.finished(name)
+        assert loading.last_step_of(live.client.logs(name)) > 3
+        assert [job[key] for key in ("state", "starts", "evictions")] == ["succeeded", 2, 1]
+
+
 def test_a_rigid_gang_needs_no_flags_with_torchrun_or_without(live):
     live.up().write(SUM_OF_RANKS, "ranks.py")
     for launcher in (sys.executable, "torchrun"):
@@ -83,3 +96,25 @@ def test_a_ray_of_its_own_runs_on_the_local_back_end_too(live):
     program = "import ray; ray.init(); print('has', ray.cluster_resources()['GPU'])"
     options = ["--ray", "--replicas", 2, "--gpu", 1, "--cpu", 0.1]
     assert "has 2.0" in live.up().cli("run", *options, "--", "python3", "-c", program).stdout
+
+
+def test_a_program_on_its_own_ray_still_has_its_actors_while_it_saves(live):
+    program = """
+        import time, ray, tidecell
+        Actor = ray.remote(num_gpus=1, num_cpus=0)(type("Actor", (), {"state": lambda _: 21}))
+        actors = [Actor.remote(), Actor.remote()]
+        ray.get([actor.state.remote() for actor in actors])
+        tidecell.stop_requested()
+        print("ready")
+        while not tidecell.stop_requested():
+            time.sleep(0.05)
+        time.sleep(2)
+        print("saved", sum(ray.get([actor.state.remote() for actor in actors])))
+    """
+    live.up().write(program, "tune.py")
+    options = ["--name", "job", "--ray", "--replicas", 2, "--gpu", 1, "--cpu", 0.1, "--grace", "2m"]
+    live.cli("run", "-d", *options, "--", "sh", "-c", "python3 tune.py; true")
+    live.writes("job", "ready")
+    live.client.cancel("job")
+    live.finished("job")
+    assert "saved 42" in live.client.logs("job")

@@ -1,49 +1,17 @@
 import asyncio
 import os
+import shutil
 import signal
 import sys
+import time
 
 import psutil
 import pytest
 
-from tests.live import is_gone, kill_replicas, output_in, pid_in, soon, until_exists
+from tests.live import is_gone, pid_in, soon, until_exists
 from tidecell.messages.inputs import Cause
-from tidecell.node.runs import Order, Runs
 
 pytestmark = pytest.mark.anyio
-
-
-class Machine:
-    def __init__(self, folder):
-        self.folder = folder
-        self.open()
-
-    def open(self):
-        self.started, self.endings = [], {}
-        self.runs = Runs(self.folder / "runs", self.started.append, self._ended)
-
-    def _ended(self, name, cause, code):
-        self.endings[name] = (cause, code)
-
-    def start(self, command, workdir=None, **fields):
-        env, log = {"PATH": os.environ["PATH"]}, self.folder / "log"
-        self.runs.start(
-            "r", Order(command, str(workdir or self.folder), env, log, "main", **fields)
-        )
-
-    async def ending(self):
-        return await soon(lambda: self.endings.get("r"))
-
-    def output(self, stream="stdout"):
-        return output_in(self.folder / "log", stream)
-
-
-@pytest.fixture
-async def machine(tmp_path):
-    machine = Machine(tmp_path)
-    yield machine
-    machine.runs.close()
-    kill_replicas(tmp_path)
 
 
 async def test_a_command_gives_its_code_and_both_streams(machine):
@@ -99,6 +67,7 @@ async def test_a_stop_kills_a_daemon_that_ignores_sigterm(machine):
     machine.runs.stop("r", 600)
     machine.runs.stop("r", 0.1)
     assert (await machine.ending())[0] is Cause.STOPPED
+    assert machine.endings["r"].killed
     assert is_gone(daemon)
 
 
@@ -145,3 +114,65 @@ async def test_releasing_a_live_run_kills_it_without_a_report(machine):
     assert is_gone(pid)
     assert not machine.endings
     assert not list((machine.folder / "runs").iterdir())
+
+
+async def test_a_run_that_ends_unwatched_keeps_the_time_of_its_end(machine):
+    machine.start(f"echo $PPID > pid; {until_exists('go')}")
+    supervisor = pid_in(machine.folder / "pid")
+    machine.runs.close()
+    before = time.time()
+    (machine.folder / "go").touch()
+    await soon(lambda: is_gone(supervisor))
+    after = time.time()
+    await asyncio.sleep(0.1)
+    machine.open()
+    machine.runs.survey()
+    assert before - 0.02 <= machine.endings["r"].at <= after  # Files' times are coarse.
+
+
+async def test_a_time_limit_holds_with_no_server_and_gives_the_grace(machine):
+    machine.start("trap 'echo saved; exit 0' TERM; sleep 600", time_limit=1.0, grace=600)
+    assert await machine.ending() == (Cause.TIMED_OUT, 0)
+    assert machine.output() == b"saved\n"
+
+
+async def test_a_command_that_removes_its_run_folder_keeps_its_exit_code(machine):
+    machine.start(f"{until_exists('go')}; rm -r $TIDECELL_RUN_DIR; exit 3")
+    await soon(lambda: machine.started)
+    (machine.folder / "go").touch()
+    assert await machine.ending() == (Cause.EXITED, 3)
+
+
+async def test_a_run_whose_folder_was_removed_is_still_adopted(machine):
+    machine.start(f"echo $PPID > pid; {until_exists('go')}; exit 3")
+    supervisor = pid_in(machine.folder / "pid")
+    await soon(lambda: machine.started)
+    machine.runs.close()
+    shutil.rmtree(machine.folder / "runs/r")
+    os.kill(supervisor, signal.SIGCHLD)  # It looks whenever it wakes.
+    await soon((machine.folder / "runs/r/status").exists)
+    machine.open()
+    (machine.folder / "go").touch()
+    assert await machine.ending() == (Cause.EXITED, 3)
+
+
+async def test_a_run_is_killed_when_the_process_that_it_is_tied_to_ends(machine):
+    node = await asyncio.create_subprocess_exec("sleep", "600")
+    machine.start("exec sleep 600", tied_to=node.pid)
+    await soon(lambda: machine.started)
+    node.kill()
+    assert (await machine.ending())[0] is Cause.LOST
+
+
+async def test_output_that_could_not_be_written_leaves_a_mark(machine):
+    machine.start(f"echo $PPID > pid; {until_exists('a')}; echo lost; {until_exists('b')}; echo on")
+    supervisor = psutil.Process(pid_in(machine.folder / "pid"))
+    usual = supervisor.rlimit(psutil.RLIMIT_FSIZE)
+    supervisor.rlimit(psutil.RLIMIT_FSIZE, (9, usual[1]))  # As a full disk does, it cuts a line.
+    (machine.folder / "a").touch()
+    await soon(lambda: (machine.folder / "log").stat().st_size)
+    supervisor.rlimit(psutil.RLIMIT_FSIZE, usual)
+    (machine.folder / "b").touch()
+    await machine.ending()
+    assert machine.output() == b"on\n"
+    assert machine.output("stderr").startswith(b"tidecell: output is missing here")

@@ -3,16 +3,18 @@
 import os
 import re
 from collections.abc import Mapping
+from math import ceil
 from pathlib import Path
 from secrets import token_hex
 
-from tidecell.backends.ranks import Meeting, rank_variables
+from tidecell.backends.ranks import Meeting, rank_variables, workers_of
 from tidecell.messages.actions import Launch
-from tidecell.specs import FromFile, FromSecret
+from tidecell.specs import FromFile, FromSecret, inheritance
 
 # What a job gets from the server when its submitter sent no environment.
 _BASICS = ("PATH", "LANG", "HOME", "USER")
-_INHERITED = ("TIDECELL_STATE", "TIDECELL_URL")
+_INHERITED = ("TIDECELL_STATE", "TIDECELL_URL", inheritance.VARIABLE)
+_DEFAULTS = "TIDECELL_DEFAULTS"  # Lists the variables that a replica has only by default.
 _LONGEST_VALUE = 130_000  # With a longer one, Linux starts no program.
 _RANKS = ("RANK", "NODE_RANK", "LOCAL_RANK", "WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT")
 
@@ -20,10 +22,12 @@ _RANKS = ("RANK", "NODE_RANK", "LOCAL_RANK", "WORLD_SIZE", "MASTER_ADDR", "MASTE
 def inheritable(environment: Mapping[str, str]) -> dict[str, str]:
     """Without the token, and without what a submitter that is itself a replica was given."""
     given = ("TIDECELL_", "PET_") if "TIDECELL_JOB_ID" in environment else ("TIDECELL_",)
+    defaults = environment.get(_DEFAULTS, "").split()
     return {
         name: value
         for name, value in environment.items()
-        if name in _INHERITED or not (name.startswith(given) or name in _RANKS)
+        if name in _INHERITED
+        or not (name.startswith(given) or name in _RANKS or f"{name}={value}" in defaults)
     }
 
 
@@ -37,14 +41,15 @@ def variables_of(
     if submitters is None:
         basics = _BASICS[:2] if launch.job.account else _BASICS
         submitters = {name: os.environ[name] for name in basics if name in os.environ}
-    job = launch.job
+    job, inherited = launch.job, inheritable(submitters)
+    stated = job.env | job.all_roles()[launch.role].env
+    defaults = _defaults(launch, inherited | stated)
     variables: dict[str, str | FromFile | FromSecret] = {
-        "PYTHONUNBUFFERED": "1",
-        **inheritable(submitters),
-        "OMP_NUM_THREADS": str(max(1, launch.cpu // 1000)),
+        **defaults,
+        **inherited,
         **rank_variables(launch, addresses, meeting),
-        **job.env,
-        **job.all_roles()[launch.role].env,
+        **stated,
+        _DEFAULTS: " ".join(f"{name}={value}" for name, value in defaults.items()),
         "TIDECELL_JOB_ID": str(launch.workload),
         "TIDECELL_JOB_NAME": job.name,
         "TIDECELL_ROLE": launch.role,
@@ -60,6 +65,17 @@ def variables_of(
         if len(joined := ",".join(listed)) <= _LONGEST_VALUE:
             variables[f"TIDECELL_ADDRESSES_{suffix}"] = joined
     return variables
+
+
+def _defaults(launch: Launch, given: Mapping[str, object]) -> dict[str, str]:
+    """What a replica gets unless its submitter or its job has set it."""
+    threads = launch.cpu // 1000 // workers_of(launch, given)
+    defaults = {"PYTHONUNBUFFERED": "1", "OMP_NUM_THREADS": str(max(1, threads))}
+    if not (launch.revision or launch.job.ray):
+        defaults["PET_NPROC_PER_NODE"] = str(len(launch.gpus) or 1)
+        # Otherwise torchrun kills its workers 30 s into a longer grace.
+        defaults["TORCH_ELASTIC_SHUTDOWN_TIMEOUT"] = str(max(30, ceil(launch.job.grace)))
+    return {name: value for name, value in defaults.items() if name not in given}
 
 
 def ray_token(home: Path) -> dict[str, str]:

@@ -51,6 +51,8 @@ class LocalHardware:
         node = configuration.nodes[NODE]
         known = configuration.node_types[node.type]
         changes = {name: value for name, value in known if value != getattr(before, name)}
+        own = {name: n for name, n in known.custom.items() if before.custom.get(name) != n}
+        changes["custom"] = self.found.custom | own
         if self.found.gpu != before.gpu:
             changes = {k: v for k, v in changes.items() if k not in ("gpu", "levels")}
         return _with(configuration, self.found.model_copy(update=changes), node)
@@ -78,6 +80,7 @@ class LocalHardware:
         found = self.found.model_dump()
         if stated.get("gpu", self.found.gpu) != self.found.gpu:
             del found["levels"]
+        stated["custom"] = self.found.custom | document.custom
         try:
             return NodeType.model_validate(found | stated)
         except ValidationError as error:

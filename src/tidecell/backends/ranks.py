@@ -1,5 +1,7 @@
 """The variables by which PyTorch's ranks find each other. PET_ ones stand for torchrun's flags."""
 
+import re
+from collections.abc import Mapping
 from typing import NamedTuple
 
 from tidecell.messages.actions import Launch
@@ -8,11 +10,22 @@ from tidecell.messages.actions import Launch
 _RENDEZVOUS = "is_host=0,last_call_timeout=1,keep_alive_interval=5,keep_alive_max_attempt=12"
 # Each shrink uses one. It is the rendezvous that ends a run of real failures.
 _RESTARTS = 1_000_000
+_WORKERS = re.compile(r"--(?:nproc[-_]per[-_]node|num[-_]processes)[= ]+['\"]?(\w+)")
 
 
 class Meeting(NamedTuple):
     address: str  # Of the rendezvous.
     host: str  # At which the others reach this replica.
+
+
+def workers_of(launch: Launch, variables: Mapping[str, object]) -> int:
+    """How many processes share the replica's CPUs: one for each GPU, unless it says otherwise."""
+    command = launch.job.all_roles()[launch.role].command or launch.job.command or ""
+    flag = _WORKERS.search(command if isinstance(command, str) else " ".join(command))
+    stated = str(flag[1] if flag else variables.get("PET_NPROC_PER_NODE"))
+    if stated == "cpu":
+        return max(1, launch.cpu // 1000)
+    return max(1, int(stated[:9]) if stated.isdecimal() else len(launch.gpus))
 
 
 def rank_variables(
@@ -22,9 +35,8 @@ def rank_variables(
         return {}
     roles = dict(sorted(launch.job.all_roles().items(), key=lambda each: not each[1].leader))
     low, high = (sum(role.replicas[end] for role in roles.values()) for end in (0, 1))
-    variables = {"PET_NPROC_PER_NODE": str(len(launch.gpus) or 1)}
     if meeting:
-        return variables | {
+        return {
             "PET_NNODES": f"{low}:{high}",
             "PET_RDZV_BACKEND": "c10d",
             "PET_RDZV_ENDPOINT": meeting.address,
@@ -36,9 +48,9 @@ def rank_variables(
             "TORCH_DISABLE_SHARE_RDZV_TCP_STORE": "1",
         }
     if low < high:
-        return variables
+        return {}
     host, _, port = addresses[next(iter(roles))][0].rpartition(":")
-    variables |= {"PET_MASTER_ADDR": host, "PET_MASTER_PORT": port}
+    variables = {"PET_MASTER_ADDR": host, "PET_MASTER_PORT": port}
     if high == 1:
         return variables  # Some trainers take any rank to mean a distributed run.
     earlier = list(roles.values())[: list(roles).index(launch.role)]

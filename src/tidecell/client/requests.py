@@ -1,7 +1,6 @@
 """Turning what a caller wrote into what the API takes. Models load only when they are needed."""
 
 import json
-import os
 import re
 import secrets
 from pathlib import Path
@@ -9,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 from urllib.parse import quote as escape
 
 from tidecell.specs.errors import InputError, quote, suggest
+from tidecell.specs.inheritance import own_environment
 
 if TYPE_CHECKING:
     from tidecell.specs import Job
@@ -46,7 +46,7 @@ def job_of(command: Any, fields: dict[str, Any]) -> "Job":
 
 def body_of(*, dry_run: bool = False, **documents: Any) -> bytes:
     """With the caller's environment, less Tidecell's own secrets."""
-    environment = {k: v for k, v in os.environ.items() if k and k not in _SECRETS}
+    environment = {k: v for k, v in own_environment().items() if k and k not in _SECRETS}
     return json.dumps(documents | {"environment": environment, "dry_run": dry_run}).encode()
 
 

@@ -1,8 +1,14 @@
 """`tidecell.stop_requested`."""
 
+import os
 import signal
-from functools import cache
+import sys
+import threading
+from contextlib import suppress
 from types import FrameType
+
+_received: list[int] = []
+_listener: int | None = None  # The process that has made the first call.
 
 
 def stop_requested() -> bool:
@@ -11,18 +17,45 @@ def stop_requested() -> bool:
     The first call, which must be from the main thread, makes SIGTERM set this in place of killing
     the process. A handler that was there already is still called.
     """
-    return bool(_requests())
+    global _listener
+    if _listener is None:
+        _listen()
+    if _listener != os.getpid() and threading.current_thread() is threading.main_thread():
+        _listener = os.getpid()
+        _mark(True)
+    return bool(_received)
 
 
-@cache
-def _requests() -> list[int]:
-    received: list[int] = []
-
+def _listen() -> None:
     def note(number: int, frame: FrameType | None) -> None:
-        received.append(number)
+        _received.append(number)
         if callable(before):
             before(number, frame)
 
     before = signal.getsignal(signal.SIGTERM)
     signal.signal(signal.SIGTERM, note)
-    return received
+    if sys.platform == "linux":
+        os.register_at_fork(after_in_child=_become_helper)
+        if _is_under_torchrun():
+            import multiprocessing
+
+            for child in multiprocessing.active_children():
+                with suppress(OSError):  # Only a child that is a plain fork can be moved.
+                    os.setpgid(child.pid or 0, 0)
+
+
+def _mark(is_caller: bool) -> None:
+    """The supervisor tells every process that handles this signal, even a program's child."""
+    if sys.platform == "linux":
+        signal.signal(signal.SIGRTMAX - 1, (lambda *_: None) if is_caller else signal.SIG_DFL)
+
+
+def _become_helper() -> None:
+    _mark(False)
+    if _is_under_torchrun():
+        os.setpgid(0, 0)
+
+
+def _is_under_torchrun() -> bool:
+    """To resize a job, torchrun signals each worker's process group. Helpers must be outside it."""
+    return "TORCHELASTIC_RUN_ID" in os.environ

@@ -10,8 +10,11 @@ import psutil
 
 from tidecell.node.gpus import Gpus
 from tidecell.specs import NodeType
+from tidecell.specs.hardware import PODS
 
 _MI, _GI = 2**20, 2**30
+# Each replica has processes and open files, whatever it books, so a node takes only so many.
+_REPLICAS, _REPLICAS_PER_CPU = 500, 4
 
 
 def describe_machine(gpus: Gpus, disk_at: Path, root: Path = Path("/")) -> NodeType:
@@ -32,7 +35,8 @@ def describe_machine(gpus: Gpus, disk_at: Path, root: Path = Path("/")) -> NodeT
         gpu_model=gpus.model,
         gpu_memory=gpus.memory // _MI * _MI,
         levels=dict(gpus.levels),
-        custom={name: len(instances) for name, instances in gpus.mig.items()},
+        custom={name: len(instances) for name, instances in gpus.mig.items()}
+        | {PODS: max(_REPLICAS, _REPLICAS_PER_CPU * int(min(cpus)))},
     )
 
 

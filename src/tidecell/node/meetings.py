@@ -18,7 +18,7 @@ class Meetings:
     def __init__(self, folder: Path, host: str, ports: Ports) -> None:
         self._host = host
         self._ports = ports
-        self._runs = Runs(folder, lambda _: None, lambda name, *_: self._runs.release(name))
+        self._runs = Runs(folder, lambda _: None, lambda end: self._runs.release(end.attempt))
         self._runs.survey()
 
     def address_for(self, workload: int, log: Path) -> str:

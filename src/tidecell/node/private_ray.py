@@ -21,7 +21,14 @@ from pathlib import Path
 from secrets import token_hex
 from typing import Any
 
+if __package__:
+    from tidecell.node import termination
+else:
+    import termination  # type: ignore[import-not-found,no-redef]
+
 _JOIN_WITHIN = 300.0
+_STOPPING = b"tidecell-stopping"  # A key in Ray's own store.
+_HEAD_IS_TOLD_WITHIN = 2.0
 
 
 def main(options: dict[str, Any], command: list[str]) -> int:
@@ -31,25 +38,65 @@ def main(options: dict[str, Any], command: list[str]) -> int:
     if host == "127.0.0.1":
         os.environ["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0"  # Else it takes a public address.
     stated = options["node"] | {"node_ip_address": host}
-    signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
+    signal.signal(signal.SIGTERM, _exit)
     with ExitStack() as stack:
         folder = _make_folder(stack)
         importlib.import_module("ray")
         stack.callback(_kill_children)
         if command:
             port = int(head.rpartition(":")[2])
-            start_node(folder, gcs_server_port=port, include_dashboard=False, **stated)
+            node = start_node(folder, gcs_server_port=port, include_dashboard=False, **stated)
             _await_nodes(options["nodes"])
-            # The command gets the signal too, and has its grace.
-            signal.signal(signal.SIGTERM, lambda *_: None)
-            code = subprocess.call(command)
+            code = _run(command, node.get_gcs_client())
         else:
             _await(lambda: _listens(head), "the head of its Ray did not start")
             node = start_node(folder, gcs_address=head, **stated)
-            code = node.all_processes["raylet"][0].process.wait()
+            code = _serve(node.all_processes["raylet"][0].process, node.get_gcs_client(), head)
             if not _listens(head):
                 signal.pause()  # How the job has ended is for the head's exit to say.
     return code if code >= 0 else 128 - code
+
+
+def _run(command: list[str], store: Any) -> int:
+    """A request to stop goes to the command alone, which needs its Ray while it saves."""
+    asked, process = _note_sigterm(), subprocess.Popen(command)
+    while process.poll() is None and not asked:
+        time.sleep(0.05)
+    if process.returncode is None:
+        store.internal_kv_put(_STOPPING, b"1", True, None)
+        stopping = termination.Termination(process.pid)
+        while stopping.advance():
+            time.sleep(termination.LOOK_EVERY)
+    return process.wait()
+
+
+def _serve(raylet: "subprocess.Popen[bytes]", store: Any, head: str) -> int:
+    """When the whole job is stopped, a worker stays for as long as the head's command saves."""
+    asked = _note_sigterm()
+    while raylet.poll() is None and not asked:
+        time.sleep(0.2)
+    leave_at = time.monotonic() + _HEAD_IS_TOLD_WITHIN
+    while asked and _listens(head):
+        try:
+            if time.monotonic() > leave_at and not store.internal_kv_get(_STOPPING, None, 1):
+                break
+        except Exception:  # The head has just gone.
+            break
+        time.sleep(0.1)
+    if asked:
+        sys.exit(128 + signal.SIGTERM)
+    signal.signal(signal.SIGTERM, _exit)
+    return raylet.returncode
+
+
+def _note_sigterm() -> list[int]:
+    received: list[int] = []
+    signal.signal(signal.SIGTERM, lambda number, _: received.append(number))
+    return received
+
+
+def _exit(number: int, _: object) -> None:
+    sys.exit(128 + number)
 
 
 def start_node(folder: str, **stated: Any) -> Any:

@@ -19,12 +19,11 @@ from pathlib import Path
 
 import psutil
 
-from tidecell.messages.inputs import Cause
+from tidecell.messages.inputs import Cause, Exited
 from tidecell.node import cgroups, supervisor
 from tidecell.node.isolation import Confinement
 from tidecell.specs.base import argv_of
 
-_CONTROL = "control"
 _ADDRESS = "address"
 _CONFINEMENT = "confinement"
 _RUN_MARK = "TIDECELL_RUN_DIR"
@@ -44,6 +43,8 @@ class Order:
     confinement: Confinement = field(default_factory=Confinement)
     tied_to: int = 0  # A process whose exit kills it.
     account: str | None = None
+    time_limit: float | None = None
+    inherited: dict[str, int] = field(default_factory=dict)  # The submitter's umask and limits.
 
 
 @dataclass(slots=True)
@@ -61,7 +62,7 @@ class Runs:
         self,
         folder: Path,
         started: Callable[[str], None],
-        ended: Callable[[str, Cause, int | None], None],
+        ended: Callable[[Exited], None],
     ) -> None:
         self._folder = folder
         self._started = started
@@ -141,7 +142,7 @@ class Runs:
 
     def report(self, name: str) -> None:
         if self._runs[name].control is None:
-            self._ended(name, *_ending(self._folder / name))
+            self._ended(_ending(self._folder / name))
         else:
             self._started(name)
 
@@ -158,7 +159,7 @@ class Runs:
     def _adopt(self, folder: Path) -> None:
         if self._watch(folder.name, None):
             return
-        cause, _ = _ending(folder)
+        cause = _ending(folder).cause
         if cause is Cause.NODE_FAULT:
             self.release(folder.name)  # It never began, so it may be started again.
         elif cause is Cause.LOST:
@@ -172,7 +173,9 @@ class Runs:
             )
         # With nobody reading, the pipe refuses to open.
         with suppress(OSError):
-            run.control = os.open(self._folder / name / _CONTROL, os.O_WRONLY | os.O_NONBLOCK)
+            run.control = os.open(
+                self._folder / name / supervisor.CONTROL, os.O_WRONLY | os.O_NONBLOCK
+            )
             self._loop.add_reader(run.control, self._on_end, name)
         if process and run.control is None:
             self._loop.call_soon(self._on_end, name)
@@ -201,7 +204,7 @@ class Runs:
         self._unwatch(run)
         if run.process:
             run.process.wait()
-        if _ending(folder)[0] is Cause.LOST:
+        if _ending(folder).cause is Cause.LOST:
             _kill_orphans(folder)
         if run.released:
             self.release(name)
@@ -222,6 +225,8 @@ def _spawn(folder: Path, order: Order) -> subprocess.Popen[bytes]:
         "confinement": (sorted({*held.groups.values()}), held.oom_score, held.nice, held.cpus),
         "tied_to": order.tied_to,
         "account": order.account,
+        "time_limit": order.time_limit,
+        "inherited": order.inherited,
         "limited": held.has_memory_limit,
     }
     folder.mkdir()
@@ -229,9 +234,9 @@ def _spawn(folder: Path, order: Order) -> subprocess.Popen[bytes]:
     _write_confinement(folder, held)
     if order.address:
         (folder / _ADDRESS).write_text(order.address)
-    os.mkfifo(folder / _CONTROL)
+    os.mkfifo(folder / supervisor.CONTROL)
     # Opened here and handed over, so the supervisor is known to be alive from its first instant.
-    with (folder / _CONTROL).open("r+b", buffering=0) as control:
+    with (folder / supervisor.CONTROL).open("r+b", buffering=0) as control:
         return subprocess.Popen(
             [sys.executable, "-I", "-S", supervisor.__file__, folder],
             stdin=control,
@@ -247,12 +252,16 @@ def _write_confinement(folder: Path, held: Confinement) -> None:
     (folder / _CONFINEMENT).write_text(json.dumps(asdict(held)))
 
 
-def _ending(folder: Path) -> tuple[Cause, int | None]:
+def _ending(folder: Path) -> Exited:
+    status = folder / supervisor.STATUS
     try:
-        words = (folder / supervisor.STATUS).read_text().split()
-    except FileNotFoundError:
-        return (Cause.NODE_FAULT if folder.exists() else Cause.LOST), None
-    return (Cause(words[0]), int(words[1])) if len(words) == 2 else (Cause.LOST, None)
+        words, at = status.read_bytes().decode(errors="replace").split(), status.stat().st_mtime
+    except OSError:
+        return Exited(folder.name, Cause.NODE_FAULT if folder.exists() else Cause.LOST, None)
+    try:
+        return Exited(folder.name, Cause(words[0]), int(words[1]), at, supervisor.KILLED in words)
+    except (IndexError, ValueError):
+        return Exited(folder.name, Cause.LOST, None, at)
 
 
 def _kill_orphans(folder: Path) -> None:
@@ -260,6 +269,8 @@ def _kill_orphans(folder: Path) -> None:
     killed: set[psutil.Process] = set()
     while found := {p for p in psutil.process_iter() if _mark_of(p) == str(folder)} - killed:
         killed |= found
+        with suppress(OSError):
+            os.utime(folder / supervisor.STATUS)  # The run has lived until now.
         for process in found:
             with suppress(psutil.Error):
                 process.kill()

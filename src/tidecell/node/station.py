@@ -15,7 +15,7 @@ from tidecell.node.gpu_sharing import gpu_variables, instances_for
 from tidecell.node.gpus import Gpus
 from tidecell.node.host import Host
 from tidecell.node.runs import Order, Runs
-from tidecell.specs import Dataset, FromFile, FromSecret
+from tidecell.specs import Dataset, FromFile, FromSecret, inheritance
 from tidecell.specs.services import RUNNER_VARIABLE
 
 _RUNNER = files("tidecell.node") / "runner.py"
@@ -130,6 +130,7 @@ class Station:
         }
         if launch.revision:
             variables |= {"PORT": str(site.port), RUNNER_VARIABLE: str(_RUNNER)}
+        inherited = inheritance.decoded(variables.pop(inheritance.VARIABLE, None))
         return Order(
             command_of(launch, site.addresses),
             workdir,
@@ -143,11 +144,13 @@ class Station:
             replace(self._host.confine(launch), mig=instances),
             self._tied_to,
             None if launch.adopt else launch.job.account,  # The watcher is our own program.
+            launch.time_left,
+            inherited,
         )
 
-    def _exited(self, attempt: str, cause: Cause, code: int | None) -> None:
+    def _exited(self, exited: Exited) -> None:
         self._rearrange()
-        self._tell(Exited(attempt, cause, code))
+        self._tell(exited)
 
     def _rearrange(self) -> None:
         try:
@@ -158,6 +161,7 @@ class Station:
     def _fetch_of(self, dataset: str) -> str | None:
         return next((run for run in self._fetches.names() if run.startswith(f"{dataset}@")), None)
 
-    def _fetched(self, run: str, cause: Cause, code: int | None) -> None:
-        self._fetches.release(run)
-        self._tell(Fetched(self._node, run.partition("@")[0], cause is Cause.EXITED and code == 0))
+    def _fetched(self, exited: Exited) -> None:
+        self._fetches.release(exited.attempt)
+        succeeded = exited.cause is Cause.EXITED and exited.code == 0
+        self._tell(Fetched(self._node, exited.attempt.partition("@")[0], succeeded))

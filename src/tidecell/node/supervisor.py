@@ -13,39 +13,119 @@ import signal
 import sys
 import time
 
-ORDER, STATUS, PID = "order", "status", "pid"
-STATUS_BYTES = 32
+if __package__:
+    from tidecell.node import process_setup, termination
+else:
+    sys.path.append(os.path.dirname(__file__))
+    import process_setup  # type: ignore[import-not-found,no-redef]
+    import termination  # type: ignore[import-not-found,no-redef]
 
+TYPE_CHECKING = False  # Importing `typing` would slow every start.
+if TYPE_CHECKING:
+    from typing import Any
+
+ORDER, STATUS, PID, CONTROL = "order", "status", "pid", "control"
+KILLED = "killed"
+
+_STATUS_BYTES = 32
 _PR_SET_CHILD_SUBREAPER = 36
-_CONTROL = 0
+_PIDFD_OPEN = 434  # The system call's number, since conda's Python lacks `os.pidfd_open`.
+_HEARTBEAT = 10.0
+_NEVER = float("inf")
 _ENDING_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP)
 
 
+class RunFolder:
+    """The files by which a server finds the run. Its status was last touched when it last lived."""
+
+    def __init__(self, path: str) -> None:
+        self.controls = [0]
+        self._path = path
+        self._files = {PID: b"%d" % os.getpid()}
+        for name in set(os.listdir(path)) - {CONTROL}:
+            with open(f"{path}/{name}", "rb") as file:
+                self._files[name] = file.read()
+        self._status = self._open_status()
+        self._write(PID)
+
+    def touch(self) -> None:
+        """Also put back what has been removed, or the run would be taken for lost."""
+        try:
+            if not os.fstat(self._status).st_nlink:
+                if not os.path.isdir(self._path):
+                    os.mkdir(self._path)
+                for name in self._files.keys() - os.listdir(self._path):
+                    self._write(name)
+                if not os.path.exists(control := f"{self._path}/{CONTROL}"):
+                    os.mkfifo(control)
+                    self.controls.append(os.open(control, os.O_RDWR))
+                removed, self._status = self._status, self._open_status()
+                os.close(removed)
+            os.utime(self._status)
+        except OSError:
+            return  # It is tried again at the next heartbeat.
+
+    def finish(self, status: str) -> None:
+        self.touch()
+        os.pwrite(self._status, status.encode().ljust(_STATUS_BYTES), 0)
+
+    def _open_status(self) -> int:
+        # It is written now and overwritten in place, so that even a full disk keeps the exit code.
+        status = os.open(f"{self._path}/{STATUS}", os.O_WRONLY | os.O_CREAT, 0o600)
+        os.write(status, b"lost".ljust(_STATUS_BYTES))
+        return status
+
+    def _write(self, name: str) -> None:
+        try:
+            with open(f"{self._path}/{name}", "wb") as file:
+                file.write(self._files[name])
+        except OSError:
+            return  # Without it the replica is only not measured.
+
+
+class Log:
+    def __init__(self, path: bytes, label: bytes) -> None:
+        self._file = os.open(path, os.O_WRONLY | os.O_APPEND | os.O_CREAT, 0o600)
+        self._label = label
+        self._lost = 0
+
+    def write(self, stream: bytes, data: bytes) -> None:
+        head = b"%.3f %s " % (time.time(), self._label)
+        *lines, rest = data.split(b"\n")
+        entries = [b"%s%s F %s\n" % (head, stream, line) for line in lines]
+        entries += [b"%s%s P %s\n" % (head, stream, rest)] if rest else []
+        if self._lost:
+            # The first line end closes any entry that was cut short.
+            mark = b"output is missing here: the disk was too full for %d bytes" % self._lost
+            entries.insert(0, b"\n%sstderr G %s\n" % (head, mark))
+        text = b"".join(entries)
+        try:
+            is_whole = os.write(self._file, text) == len(text)
+        except OSError:
+            is_whole = False  # A full disk costs output, not the work.
+        self._lost = 0 if is_whole else self._lost + len(data)
+
+
 class Supervisor:
-    def __init__(self, log: bytes, label: bytes, grace: float, tied_to: int) -> None:
-        self._ties = [os.pidfd_open(tied_to)] if tied_to else []
+    def __init__(self, folder: RunFolder, order: "dict[str, Any]") -> None:
         self.cause = "exited"
         self.code: int | None = None
-        self._log = os.open(log, os.O_WRONLY | os.O_APPEND | os.O_CREAT, 0o600)
-        self._label = label
-        self._grace = grace
+        self.killed = False  # Something was still running at the end of its grace.
+        self._folder, self._order = folder, order
+        self._ties = [open_process(order["tied_to"])] if order["tied_to"] else []
+        self._log = Log(order["log"], order["label"])
         self._child = 0
-        self._kill_at: float | None = None
+        self._termination: termination.Termination | None = None
+        self._kill_at = self._limit_at = _NEVER
+        if order["time_limit"] is not None:
+            self._limit_at = time.monotonic() + order["time_limit"]
         self._streams: dict[int, bytes] = {}
         self._signals, wake = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
         signal.set_wakeup_fd(wake)
         for number in (signal.SIGCHLD, *_ENDING_SIGNALS):
             signal.signal(number, lambda *_: None)
 
-    def start(
-        self,
-        argv: list[bytes],
-        workdir: bytes,
-        env: dict[bytes, bytes],
-        files: dict[bytes, bytes],
-        confinement: tuple[list[str], int, int, list[int]],
-        account: str | None,
-    ) -> None:
+    def start(self) -> None:
         # Daemons then become our children when their parents exit, so none escapes the tree.
         ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
         out, err = os.pipe(), os.pipe()
@@ -54,9 +134,7 @@ class Supervisor:
         if not self._child:
             for target, source in enumerate((os.open(os.devnull, os.O_RDONLY), out[1], err[1])):
                 os.dup2(source, target)
-            os.setsid()
-            _confine(*confinement)
-            os._exit(_switch_to(account, env) or _become(argv, workdir, env, files))
+            os._exit(process_setup.become_replica(self._order))
         signal.pthread_sigmask(signal.SIG_SETMASK, ())
         for (reader, writer), name in ((out, b"stdout"), (err, b"stderr")):
             os.close(writer)
@@ -64,28 +142,29 @@ class Supervisor:
 
     def wait(self) -> None:
         """Returns once the whole tree is gone."""
+        grace = self._order["grace"]
         while self._reap():
-            if self.code is not None and self._kill_at is None:
-                self._stop(self._grace, self.cause)
-            timeout = None if self._kill_at is None else self._kill_at - time.monotonic()
-            if timeout is not None and timeout <= 0:
-                self._signal_tree(signal.SIGKILL)
-                timeout = 0.1
-            watched = [self._signals, _CONTROL, *self._ties, *self._streams]
-            ready = select.select(watched, [], [], timeout)[0]
+            if self.code is not None or time.monotonic() >= self._limit_at:
+                self._limit_at = _NEVER
+                if not self._termination:
+                    self._stop(grace, "timed_out")
+            watched = [self._signals, *self._folder.controls, *self._ties, *self._streams]
+            ready = select.select(watched, [], [], self._signal_tree())[0]
             if self._ties and self._ties[0] in ready:
                 # Its node has left the cluster, so its job is about to start elsewhere.
                 self._ties = []
                 self._stop(0.0, "lost")
             # Someone else ends us, such as a shutdown: that is no fault of the replica's.
             if self._signals in ready and set(os.read(self._signals, 4096)) - {signal.SIGCHLD}:
-                self._stop(self._grace, "lost")
-            if _CONTROL in ready:
+                self._stop(grace, "lost")
+            for control in set(self._folder.controls).intersection(ready):
                 self._reap()
-                self._stop(min(map(float, os.read(_CONTROL, 65536).split())), "stopped")
+                self._stop(min(map(float, os.read(control, 65536).split())), "stopped")
             self._copy(ready)
+            self._folder.touch()
         while ready := select.select(list(self._streams), [], [], 0)[0]:
             self._copy(ready)
+        self._log.write(b"stderr", b"")
 
     def _reap(self) -> bool:
         """Whether any process is left."""
@@ -101,67 +180,38 @@ class Supervisor:
                 self.code = code if code >= 0 else 128 - code
 
     def _stop(self, grace: float, cause: str) -> None:
-        kill_at = time.monotonic() + grace
-        if self._kill_at is None:
-            if self.code is None:
-                self.cause = cause
-            self._signal_tree(signal.SIGTERM)
-            self._signal_tree(signal.SIGCONT)
-        self._kill_at = min(kill_at, self._kill_at or kill_at)
+        """The first cause stands, unless the command had exited by then."""
+        if not self._termination:
+            self.cause = cause if self.code is None else self.cause
+            self._termination = termination.Termination(self._child, os.getpid())
+        self._kill_at = min(self._kill_at, time.monotonic() + grace)
 
-    def _signal_tree(self, number: int) -> None:
-        # A group is signalled at once, so a child that is forked meanwhile is not missed.
-        groups = _groups_of_descendants()
-        own = os.getpgrp()
-        for target in {pid if group == own else -group for pid, group in groups.items()}:
-            try:
-                os.kill(target, number)
-            except (ProcessLookupError, PermissionError):
-                continue
+    def _signal_tree(self) -> float:
+        """Send the signals that are due. Returns the time until it must be called again."""
+        if not self._termination:
+            return max(0.0, min(_HEARTBEAT, self._limit_at - time.monotonic()))
+        if time.monotonic() < self._kill_at:
+            self._termination.advance()
+        else:
+            self.killed = True
+            self._termination.kill()
+        return 0.1 if self.killed else termination.LOOK_EVERY
 
     def _copy(self, ready: list[int]) -> None:
         for stream in [stream for stream in ready if stream in self._streams]:
-            data = os.read(stream, 65536)
-            if not data:
+            if data := os.read(stream, 65536):
+                self._log.write(self._streams[stream], data)
+            else:
                 del self._streams[stream]
-                continue
-            head = b"%.3f %s %s " % (time.time(), self._label, self._streams[stream])
-            *lines, rest = data.split(b"\n")
-            entries = [b"%sF %s\n" % (head, line) for line in lines]
-            entries += [b"%sP %s\n" % (head, rest)] if rest else []
-            try:
-                os.write(self._log, b"".join(entries))
-            except OSError:
-                continue  # A full disk costs output, not the work.
 
 
-def _confine(groups: list[str], oom_score: int, nice: int, cpus: list[int]) -> None:
-    for group in groups:
-        if not _put(f"{group}/cgroup.procs", 0):
-            os.write(2, f"tidecell: cannot join {group}, so it runs unconfined\n".encode())
-    if oom_score:
-        _put("/proc/self/oom_score_adj", oom_score)
-    if nice:
-        os.nice(nice)
-        # Nice counts only within a session, unless the session is made nice too. The kernel takes
-        # that from ordinary users only ten times a second.
-        for _ in range(50 * os.path.exists("/proc/self/autogroup")):
-            if _put("/proc/self/autogroup", nice):
-                break
-            time.sleep(0.02)
-    try:
-        os.sched_setaffinity(0, cpus or os.sched_getaffinity(0))
-    except OSError:
-        os.write(2, b"tidecell: its CPUs have gone offline, so it runs on any\n")
-
-
-def _put(path: str, value: int) -> bool:
-    try:
-        with open(path, "w") as file:
-            file.write(str(value))
-    except OSError:
-        return False
-    return True
+def open_process(pid: int) -> int:
+    """A file that becomes readable when the process exits."""
+    arguments = map(ctypes.c_long, (_PIDFD_OPEN, pid, 0))
+    file: int = ctypes.CDLL(None, use_errno=True).syscall(*arguments)
+    if file < 0:
+        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+    return file
 
 
 def _words(path: str) -> list[str]:
@@ -183,80 +233,14 @@ def _memory_fault(groups: list[str], has_limit: bool) -> str | None:
     return None
 
 
-def _switch_to(account: str | None, env: dict[bytes, bytes]) -> int:
-    """Returns 0, or else a shell's code for a command that cannot be run."""
-    if account is None:
-        return 0
-    import pwd
-
-    try:
-        os.get_exec_path()  # It imports a module, which the account may be unable to read.
-        entry = pwd.getpwnam(account)
-        for stream in (1, 2):
-            os.fchown(stream, entry.pw_uid, entry.pw_gid)  # Or it could not open /dev/stdout.
-        os.initgroups(account, entry.pw_gid)
-        os.setgid(entry.pw_gid)
-        os.setuid(entry.pw_uid)
-    except (KeyError, OSError) as error:
-        os.write(2, f"tidecell: cannot run as {account}: {error}\n".encode())
-        return 126
-    for name, value in ((b"HOME", entry.pw_dir), (b"USER", account), (b"LOGNAME", account)):
-        env.setdefault(name, os.fsencode(value))
-    return 0
-
-
-def _become(
-    argv: list[bytes], workdir: bytes, env: dict[bytes, bytes], files: dict[bytes, bytes]
-) -> int:
-    """Turn into the replica. Returns, with a shell's code for it, only if that fails."""
-    signal.set_wakeup_fd(-1)
-    for number in (*_ENDING_SIGNALS, signal.SIGQUIT, signal.SIGPIPE, signal.SIGXFSZ):
-        signal.signal(number, signal.SIG_DFL)
-    signal.pthread_sigmask(signal.SIG_SETMASK, ())
-    step = b"enter the folder " + workdir
-    try:
-        os.chdir(workdir)
-        for name, path in files.items():
-            step = b"read %s from %s" % (name, path)
-            with open(path, "rb") as file:
-                env[name] = file.read(2**20).removesuffix(b"\n")
-        step = b"run " + argv[0]
-        os.execvpe(argv[0], argv, env)
-    except (OSError, ValueError) as error:
-        cause = getattr(error, "strerror", error)
-        os.write(2, b"tidecell: cannot %s: %s\n" % (step, str(cause).encode()))
-        return 126 if isinstance(error, PermissionError) else 127
-
-
-def _groups_of_descendants() -> dict[int, int]:
-    children: dict[int, list[tuple[int, int]]] = {}
-    for name in filter(str.isdigit, os.listdir("/proc")):
-        try:
-            with open(f"/proc/{name}/stat", "rb") as file:
-                _, parent, group, *_ = file.read().rpartition(b")")[2].split()
-        except (OSError, ValueError):
-            continue
-        children.setdefault(int(parent), []).append((int(name), int(group)))
-    found = children.pop(os.getpid(), [])
-    for pid, _ in found:
-        found += children.pop(pid, [])
-    return dict(found)
-
-
 def main(folder: str) -> None:
     with open(f"{folder}/{ORDER}", "rb") as file:
         order = marshal.load(file)
     os.unlink(f"{folder}/{ORDER}")
-    supervisor = Supervisor(order["log"], order["label"], order["grace"], order["tied_to"])
-    # Written now and overwritten in place, so that even a full disk keeps the exit code.
-    status = os.open(f"{folder}/{STATUS}", os.O_WRONLY | os.O_CREAT, 0o600)
-    os.write(status, b"lost".ljust(STATUS_BYTES))
-    groups = order["confinement"][0]
+    files, groups = RunFolder(folder), order["confinement"][0]
     try:
-        _put(f"{folder}/{PID}", os.getpid())
-        supervisor.start(
-            *(order[key] for key in ("argv", "workdir", "env", "files", "confinement", "account"))
-        )
+        supervisor = Supervisor(files, order)
+        supervisor.start()
     except OSError:
         os.unlink(f"{folder}/{STATUS}")
         raise
@@ -264,7 +248,7 @@ def main(folder: str) -> None:
     supervisor.wait()
     succeeded = (supervisor.cause, supervisor.code) == ("exited", 0)
     cause = (not succeeded and _memory_fault(groups, order["limited"])) or supervisor.cause
-    os.pwrite(status, f"{cause} {supervisor.code}".encode().ljust(STATUS_BYTES), 0)
+    files.finish(f"{cause} {supervisor.code} {KILLED * supervisor.killed}")
     for group in (*groups, *map(os.path.dirname, groups)):
         try:
             os.rmdir(group)

@@ -13,6 +13,12 @@ import sys
 import time
 from pathlib import Path
 
+if __package__:
+    from tidecell.node import supervisor
+else:
+    sys.path.append(str(Path(__file__).parent))
+    import supervisor  # type: ignore[import-not-found,no-redef]
+
 ADOPTED = "adopted"
 
 _LOOK_EVERY = 2.0
@@ -24,14 +30,14 @@ def find(kind: str, value: str) -> int:
     elif kind == "unit":
         ask = ["systemctl", "show", "--property=MainPID", "--value", "--", value]
         value = subprocess.run(ask, stdout=subprocess.PIPE, text=True, check=True).stdout
-    if not value.strip().isdecimal() or int(value) < 2:
+    if not value.strip().isdecimal() or not 2 <= int(value) < 2**31:
         raise ValueError("it names no running process")
     return int(value)
 
 
 def watch(pid: int) -> None:
     """Returns once the process has exited."""
-    note, exits = Path(os.environ["TIDECELL_RUN_DIR"], ADOPTED), os.pidfd_open(pid)
+    note, exits = Path(os.environ["TIDECELL_RUN_DIR"], ADOPTED), supervisor.open_process(pid)
     address = (os.environ["TIDECELL_HOST"], int(os.environ["PORT"]))
     try:
         if select.select([exits], [], [], 0)[0]:

@@ -25,6 +25,7 @@ from tidecell.server.models import Change
 from tidecell.server.writer import Writer
 from tidecell.specs import AnyDocument, Function, Job, Nodes, Profile, Runnable, Service
 from tidecell.specs.files import Documents
+from tidecell.specs.inheritance import own_environment
 from tidecell.specs.quantities import plural
 from tidecell.store import Applied, JobFilter, Startup, Store
 
@@ -78,7 +79,7 @@ class StartupFiles:
         writer = self._writer
         if archives := writer.backend.archives:
             fresh = await asyncio.to_thread(uploaded, fresh, archives.put)
-        environment = inheritable(os.environ) | {"TIDECELL_STATE": str(self._folder)}
+        environment = inheritable(own_environment()) | {"TIDECELL_STATE": str(self._folder)}
         apply = changes.applying(writer, fresh, environment)
 
         def step(batch: Batch) -> Change:

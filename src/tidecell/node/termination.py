@@ -1,0 +1,247 @@
+"""Asking a tree of processes to stop, so that a program that saves can still do so.
+
+A *program* is a process that handles SIGTERM and is no mere launcher. Programs are told first,
+each once. Everything else may be something that they need: loader workers, `tee`, a display
+server. So the rest is told only when they have exited, which is at once if there are none. A shell
+that waits for a program is suspended meanwhile, or its script would go on to the next command.
+
+The supervisor loads this without the package, so it imports only the standard library.
+"""
+
+import os
+import signal
+import time
+
+# `tidecell.stop_requested` handles this signal too, by which its callers can be told from helpers.
+MARK = signal.SIGRTMAX - 1
+LOOK_EVERY = 0.02
+
+_SCAN_EVERY = 1.0
+_PIPES_DRAIN_WITHIN = 5.0
+_SHELLS = {"sh", "bash", "dash", "ash", "busybox", "zsh", "ksh", "mksh", "csh", "tcsh", "fish"}
+# These launchers pass a signal on to whole process groups, and so to their programs' helpers. The
+# variables are those that torchrun, Open MPI, MPICH and DeepSpeed give to their workers.
+_LAUNCHERS = {"timeout", "tini", "dumb-init"}
+_WORKER_VARIABLES = (b"TORCHELASTIC_RUN_ID", b"OMPI_COMM_WORLD_RANK", b"PMI_RANK", b"CROSS_RANK")
+_LOADER_WORKER = b"pt_data_worker"  # It handles SIGTERM only to die quietly.
+
+_Identity = tuple[int, bytes]  # A process id and its start time, since ids are reused.
+
+
+class Process:
+    def __init__(self, pid: int, stat: bytes) -> None:
+        name, _, rest = stat.partition(b"(")[2].rpartition(b")")
+        words = rest.split()
+        self.pid, self.name, self.parent, self.threads = pid, name, int(words[1]), int(words[17])
+        self.identity: _Identity = pid, words[19]
+        self.has_exited = words[0] in b"ZX" and self.threads == 1
+        self.children: list[Process] = []
+        self._masks: dict[bytes, bytes] = {}
+
+    def send(self, *numbers: int) -> None:
+        for number in numbers:
+            try:
+                os.kill(self.pid, number)
+            except (ProcessLookupError, PermissionError):
+                return
+
+    def family(self) -> list["Process"]:
+        """It and its descendants, parents first."""
+        found = [self]
+        for each in found:
+            found += each.children
+        return found
+
+    def has(self, mask: bytes, number: int) -> bool:
+        if not self._masks:
+            lines = self._read("status").splitlines()
+            self._masks = {line[:6]: line[7:] for line in lines if line.startswith(b"Sig")}
+        return bool(int(self._masks.get(mask, b"0"), 16) >> (number - 1) & 1)
+
+    def handles_sigterm(self) -> bool:
+        if self.has(b"SigCgt", signal.SIGTERM) or self.has(b"SigBlk", signal.SIGTERM):
+            return self.name != _LOADER_WORKER
+        return b"sigtimedwait" in self._read("wchan")  # The signals that it waits for look open.
+
+    def is_shell(self) -> bool:
+        return os.path.basename(self._link("exe")) in _SHELLS
+
+    def is_launcher(self) -> bool:
+        if self.is_shell() or os.fsdecode(self.name) in _LAUNCHERS:
+            return True
+        return any(child._worker_variables() - self._worker_variables() for child in self.children)
+
+    def awaited_children(self) -> list["Process"]:
+        """Those whose exit its main thread is blocked on."""
+        if self._read("wchan") != b"do_wait":
+            return []
+        arguments = [int(word, 16) for word in self._read("syscall").split()[1:3]]
+        return [child for child in self.children if child.pid in arguments] or self.children
+
+    def script(self) -> list[bytes]:
+        return [word for word in self._read("cmdline").split(b"\0") if word[:1] != b"-"][:2]
+
+    def reads_a_pipe(self) -> bool:
+        return self._link("fd/0").startswith("pipe:")
+
+    def listens(self) -> bool:
+        try:
+            own = {self._link(f"fd/{name}") for name in os.listdir(f"/proc/{self.pid}/fd")}
+        except OSError:
+            return False
+        tcp, unix = self._read("net/tcp") + self._read("net/tcp6"), self._read("net/unix")
+        inodes = [row[9] for row in map(bytes.split, tcp.splitlines()) if row[3] == b"0A"]
+        inodes += [r[6] for r in map(bytes.split, unix.splitlines()) if r[3:4] == [b"00010000"]]
+        return any(f"socket:[{inode.decode()}]" in own for inode in inodes)
+
+    def _worker_variables(self) -> set[bytes]:
+        environment = b"\0" + self._read("environ")
+        return {name for name in _WORKER_VARIABLES if b"\0%s=" % name in environment}
+
+    def _read(self, name: str) -> bytes:
+        return _read(f"/proc/{self.pid}/{name}")
+
+    def _link(self, name: str) -> str:
+        try:
+            return os.readlink(f"/proc/{self.pid}/{name}")
+        except OSError:
+            return ""
+
+
+class Termination:
+    """Call `advance` every `LOOK_EVERY` seconds, until it returns False.
+
+    The tree is the process `command` with its descendants, and all those of `reaper` if given.
+    """
+
+    def __init__(self, command: int, reaper: int | None = None) -> None:
+        self._command, self._reaper = command, reaper
+        self._known = {each.identity for each in [_process(command)] if each}
+        self._original = {each.identity for root in self._scan() for each in root.family()}
+        self._told: set[_Identity] = set()
+        self._at_work: set[_Identity] = set()  # They were told, and handle that.
+        self._scanned_at = self._drained_at = -_SCAN_EVERY
+        self._news_at = time.monotonic()
+
+    def advance(self) -> bool:
+        """Tell those whose turn has come. Returns whether any process is left."""
+        waits = self._at_work and all(map(_is_alive, self._at_work))
+        now = time.monotonic()
+        if waits and now < self._scanned_at + _SCAN_EVERY:
+            return True
+        # Reading /proc is costly, so a tree that lingers is looked at less and less often.
+        if not self._at_work and now < self._scanned_at + min(
+            _SCAN_EVERY, (now - self._news_at) / 4
+        ):
+            return True
+        self._scanned_at = now
+        roots = self._scan()
+        self._at_work &= self._known
+        if programs := self._first_of([p for root in roots for p in self._programs_in(root)]):
+            self._drained_at = float("inf")
+            for each in (each for root in roots for each in root.family()):
+                if self._only_waits_for(each, programs):
+                    each.send(signal.SIGSTOP)
+            self._tell(programs)
+        else:
+            self._drained_at = min(self._drained_at, time.monotonic() + _PIPES_DRAIN_WITHIN)
+            self._tell([each for root in roots for each in self._rest_in(root)])
+        return bool(roots)
+
+    def kill(self) -> None:
+        for each in [each for root in self._scan() for each in root.family()]:
+            each.send(signal.SIGKILL)
+
+    def _scan(self) -> list[Process]:
+        """The living processes of the tree whose parent is not in it, each with its children."""
+        every = [_process(int(name)) for name in os.listdir("/proc") if name.isdigit()]
+        living = {each.pid: each for each in every if each and not each.has_exited}
+        for each in living.values():
+            if each.parent in living:
+                living[each.parent].children.append(each)
+        seeds = [
+            p for p in living.values() if p.parent == self._reaper or p.identity in self._known
+        ]
+        tree = {each.pid: each for seed in seeds for each in seed.family()}
+        self._known = {each.identity for each in tree.values()}
+        return [each for each in tree.values() if each.parent not in tree]
+
+    def _programs_in(self, process: Process) -> list[Process]:
+        children, is_at_work = process.children, process.identity in self._at_work
+        if is_at_work:
+            # What it has started since it was told is how it saves.
+            children = [child for child in children if child.identity in self._original]
+        if not (is_at_work or process.handles_sigterm()) or (
+            not process.has(b"SigCgt", MARK) and process.is_launcher()
+        ):
+            return [each for child in children for each in self._programs_in(child)]
+        # Its descendants are its helpers, unless they ask to be told or it waits for their exit.
+        marked = [p for child in children for p in child.family() if p.has(b"SigCgt", MARK)]
+        awaited = [child for child in process.awaited_children() if child in children]
+        return [process, *marked, *(each for child in awaited for each in self._programs_in(child))]
+
+    def _first_of(self, programs: list[Process]) -> list[Process]:
+        """Background servers and the later stages of a pipeline wait for the other programs."""
+        scripts = [each.script() for each in programs if not self._may_serve_another(each)]
+        if first := [each for each in programs if each.script() in scripts]:
+            return first
+        return [each for each in programs if not self._is_draining(each)]
+
+    def _may_serve_another(self, process: Process) -> bool:
+        if process.has(b"SigCgt", MARK) or process.identity in self._at_work:
+            return False
+        return process.reads_a_pipe() or (self._is_background(process) and process.listens())
+
+    def _is_draining(self, process: Process) -> bool:
+        """It will end by itself, once it has passed on all that a program wrote."""
+        return process.reads_a_pipe() and time.monotonic() < self._drained_at
+
+    def _is_background(self, process: Process) -> bool:
+        is_daemon = process.parent == self._reaper and process.pid != self._command
+        return is_daemon or process.has(b"SigIgn", signal.SIGQUIT)  # As a shell's `&` leaves it.
+
+    def _only_waits_for(self, process: Process, programs: list[Process]) -> bool:
+        if process in programs or process.identity in self._told:
+            return False
+        is_idle = process.is_shell() or (process.threads == 1 and process.awaited_children())
+        return bool(is_idle) and any(each in programs for each in process.family())
+
+    def _rest_in(self, process: Process) -> list[Process]:
+        """Whom to tell once no program is left."""
+        if self._is_draining(process):
+            return []
+        children, is_at_work = process.children, process.identity in self._at_work
+        if process.is_shell() and (is_at_work or process.handles_sigterm()):
+            # Its trap runs once its command has ended, and may need its background jobs. They are
+            # told if it then does nothing but wait for them.
+            commands = [child for child in children if not self._is_background(child)]
+            children = commands if commands or not is_at_work else children
+        if is_at_work:
+            children = [child for child in children if child.identity in self._original]
+        return [process, *(each for child in children for each in self._rest_in(child))]
+
+    def _tell(self, processes: list[Process]) -> None:
+        new = {each.identity: each for each in processes if each.identity not in self._told}
+        self._told.update(new)
+        self._news_at = time.monotonic() if new else self._news_at
+        self._at_work.update(identity for identity, each in new.items() if each.handles_sigterm())
+        for each in new.values():
+            each.send(signal.SIGTERM, signal.SIGCONT)
+
+
+def _process(pid: int) -> Process | None:
+    stat = _read(f"/proc/{pid}/stat")
+    return Process(pid, stat) if stat else None
+
+
+def _is_alive(identity: _Identity) -> bool:
+    process = _process(identity[0])
+    return bool(process and process.identity == identity and not process.has_exited)
+
+
+def _read(path: str) -> bytes:
+    try:
+        with open(path, "rb", buffering=0) as file:
+            return file.readall()
+    except OSError:
+        return b""
