@@ -6,6 +6,7 @@ from zipfile import ZipFile
 
 import pytest
 
+from tests import loading
 from tests.live import eventually
 from tests.rays import OnRay, RayCluster, need_offline
 from tidecell import InputError
@@ -61,6 +62,12 @@ def texts_in(folder):
     return {str(p.relative_to(folder)): p.read_text() for p in folder.rglob("*") if p.is_file()}
 
 
+def step_in(model):
+    import torch
+
+    return torch.load(model)["step"]
+
+
 def on_nodes(tidecell, job, pattern="*"):
     return [
         p for each in tidecell.cluster.node_folders() for p in each.glob(f"jobs/{job}/{pattern}")
@@ -98,11 +105,13 @@ def test_what_each_replica_wrote_is_kept_until_the_job_is_deleted(tidecell, tmp_
 def test_run_and_apply_tell_what_they_left_out_and_run_how_to_fetch(tidecell, tmp_path):
     (tidecell.work / ".gitignore").write_text("*.bin")
     (tidecell.work / "weights.bin").write_text("ignored")
-    script = "mkdir outputs; echo trained > outputs/model.pt"
-    told = tidecell.cli("run", "--", "sh", "-c", script, cwd=tidecell.work).stderr
-    assert "'weights.bin' (7B)" in told
-    tidecell.cli("cp", re.search(r"`tidecell cp (\S+) DIR`", told)[1], tmp_path / "got")
-    assert texts_in(tmp_path / "got") == {"outputs/model.pt": "trained\n"}
+    script = "mkdir outputs; echo trained > outputs/model.pt; printf $PWD/outputs"
+    ran = tidecell.cli("run", "--", "sh", "-c", script, cwd=tidecell.work)
+    assert "'weights.bin' (7B)" in ran.stderr
+    job = re.search(r"`tidecell cp (\d+):. DIR`", ran.stderr)[1]
+    for name, path in {"whole": ".", "pasted": ran.stdout}.items():
+        tidecell.cli("cp", f"{job}:{path}", f"{tmp_path}/{name}/")
+        assert texts_in(tmp_path / name) == {"outputs/model.pt": "trained\n"}
 
     (tidecell.work / "job.yaml").write_text("{kind: Job, name: applied, command: 'true'}")
     assert "'weights.bin'" in tidecell.cli("apply", "-f", tidecell.work / "job.yaml").stderr
@@ -171,6 +180,25 @@ def test_a_replica_that_joins_gets_the_checkpoint_and_what_is_saved_as_it_joins(
     tidecell.client.uncordon("n2")
     tidecell.writes(job, "second")
     assert tidecell.client.logs(job) == "saved\nfirst\nsecond\n"
+
+
+@pytest.mark.parametrize("way", loading.COMMANDS)
+def test_pytorch_with_loader_workers_saves_resumes_elsewhere_and_is_fetched(
+    tidecell, tmp_path, way
+):
+    loading.write_into(tidecell.work)
+    only(tidecell, "n1")
+    loading.trains(tidecell.client, job := tidecell.submit(way, loading.COMMANDS[way], gpu=1))
+    tidecell.reaches(tidecell.submit("urgent", gpu=1, priority="P0"), "running")
+    tidecell.client.uncordon("n2")
+    assert [tidecell.finished(job)[key] for key in ("state", "evictions")] == ["succeeded", 1]
+    step = loading.last_step_of(tidecell.client.logs(job))
+
+    tidecell.cli("cp", f"{way}:outputs/model.pt", tmp_path)
+    [written] = on_nodes(tidecell, job, "*/outputs/model.pt")
+    assert "/n2/" in str(written)
+    assert (tmp_path / "model.pt").read_bytes() == written.read_bytes()
+    assert step_in(tmp_path / "model.pt") == step
 
 
 def test_what_is_too_large_to_follow_or_on_a_lost_node_is_told(tidecell, tmp_path):
