@@ -15,25 +15,34 @@ def stop_requested() -> bool:
     """Whether this process has been asked to stop, so that it should save and exit.
 
     The first call, which must be from the main thread, makes SIGTERM set this in place of killing
-    the process. A handler that was there already is still called.
+    the process. Any other handler is still called, but cannot end the process.
     """
     global _listener
-    if _listener is None:
-        _listen()
-    if _listener != os.getpid() and threading.current_thread() is threading.main_thread():
-        _listener = os.getpid()
-        _mark(True)
+    if _listener is None or threading.current_thread() is threading.main_thread():
+        handler = signal.getsignal(signal.SIGTERM)
+        # A library such as Ray may have put its own handler in the place of ours.
+        if _listener is None or (callable(handler) and not isinstance(handler, _Handler)):
+            signal.signal(signal.SIGTERM, _Handler(handler))
+        if _listener is None:
+            _shelter_helpers()
+        if _listener != os.getpid():
+            _listener = os.getpid()
+            _mark(True)
     return bool(_received)
 
 
-def _listen() -> None:
-    def note(number: int, frame: FrameType | None) -> None:
-        _received.append(number)
-        if callable(before):
-            before(number, frame)
+class _Handler:
+    def __init__(self, earlier: object) -> None:
+        self._earlier = earlier
 
-    before = signal.getsignal(signal.SIGTERM)
-    signal.signal(signal.SIGTERM, note)
+    def __call__(self, number: int, frame: FrameType | None) -> None:
+        _received.append(number)
+        if callable(self._earlier):
+            with suppress(SystemExit, KeyboardInterrupt):  # Ray's would exit before the save.
+                self._earlier(number, frame)
+
+
+def _shelter_helpers() -> None:
     if sys.platform == "linux":
         os.register_at_fork(after_in_child=_become_helper)
         if _is_under_torchrun():
