@@ -39,11 +39,12 @@ def test_a_machine_is_crowded_when_others_than_services_would_starve_batch_work(
     assert is_crowded(Crowding(), **uses) is crowded
 
 
-def test_it_is_crowded_until_it_is_measured_and_for_a_while_after_a_crowd():
+def test_it_is_crowded_until_it_is_measured_and_while_a_crowd_thins():
     crowding = Crowding()
     assert is_crowded(crowding, outside=None)
     assert is_crowded(crowding, outside=8)
-    assert [is_crowded(crowding) for _ in range(6)] == [True] * 5 + [False]
+    assert [is_crowded(crowding, outside=1) for _ in range(6)] == [True] * 5 + [False]
+    assert [is_crowded(crowding, outside=cpus) for cpus in (8, 0.1)] == [True, False]
 
 
 @pytest.mark.skipif(not Path("/proc/self/autogroup").exists(), reason="it needs autogroups")

@@ -113,6 +113,10 @@ def _configure(root):
     if not (root / "var/run").is_symlink():
         shutil.rmtree(root / "var/run", ignore_errors=True)
         (root / "var/run").symlink_to("/run")
+    certificates = root.glob("usr/share/ca-certificates/*/*.crt")  # pip loads them, even offline.
+    (root / "etc/ssl/certs/ca-certificates.crt").write_text(
+        "".join(map(Path.read_text, certificates))
+    )
     for name in ("passwd", "group"):
         shutil.copy(root / f"usr/share/base-passwd/{name}.master", root / "etc" / name)
     shutil.copy(root / "usr/share/base-files/profile", root / "etc")

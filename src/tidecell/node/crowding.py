@@ -35,7 +35,9 @@ class Crowding:
                 rivals += each.cpu or 0.0
         # Work that is pinned to a few CPUs can starve on a machine that is mostly idle.
         starves = waited > _STARVED * ran and ran < _LEAST_RIVAL
-        if rivals > _LEAST_RIVAL and (rivals > room / 2 or starves):
+        if rivals <= _LEAST_RIVAL:
+            self._samples_left = 0
+        elif rivals > room / 2 or starves:
             self._samples_left = _CALM_SAMPLES
-        else:
+        else:  # It may be only batch work's weight that holds the rivals down.
             self._samples_left = max(0, self._samples_left - 1)
