@@ -227,7 +227,7 @@ def _spawn(folder: Path, order: Order) -> subprocess.Popen[bytes]:
         "account": order.account,
         "time_limit": order.time_limit,
         "inherited": order.inherited,
-        "limited": held.has_memory_limit,
+        "memory": (held.has_memory_limit, held.memory),
     }
     folder.mkdir()
     (folder / supervisor.ORDER).write_bytes(marshal.dumps(written))

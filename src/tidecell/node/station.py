@@ -112,6 +112,7 @@ class Station:
     def close(self) -> None:
         """Replicas go on."""
         self.throttle({})  # Nobody would be left to lift a quota.
+        self._host.close()
         self.attempts.close()
         self._fetches.close()
 
@@ -150,7 +151,7 @@ class Station:
 
     def _exited(self, exited: Exited) -> None:
         self._rearrange()
-        self._tell(exited)
+        self._tell(replace(exited, cause=self._host.cause_of(exited.attempt, exited.cause)))
 
     def _rearrange(self) -> None:
         try:

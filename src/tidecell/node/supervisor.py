@@ -8,6 +8,7 @@ standard output once the replica is under way.
 import ctypes
 import marshal
 import os
+import resource
 import select
 import signal
 import sys
@@ -222,14 +223,16 @@ def _words(path: str) -> list[str]:
         return []
 
 
-def _memory_fault(groups: list[str], has_limit: bool) -> str | None:
+def _memory_fault(groups: list[str], has_limit: bool, booked: int) -> str | None:
     """Whose fault it is, if the kernel killed some of the tree for memory."""
     for group in groups:
         words = _words(f"{group}/memory.events") or _words(f"{group}/memory.oom_control")
         counts = dict(zip(words[::2], words[1::2], strict=True))
         if counts.get("oom_kill", "0") != "0":
             hits = counts.get("oom") or "".join(_words(f"{group}/memory.failcnt"))
-            return "out_of_memory" if has_limit and hits == "0" else "over_memory"
+            largest = resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss * 1024
+            is_within = hits == "0" if has_limit else largest <= booked
+            return "out_of_memory" if is_within else "over_memory"
     return None
 
 
@@ -247,7 +250,7 @@ def main(folder: str) -> None:
     os.close(1)
     supervisor.wait()
     succeeded = (supervisor.cause, supervisor.code) == ("exited", 0)
-    cause = (not succeeded and _memory_fault(groups, order["limited"])) or supervisor.cause
+    cause = (not succeeded and _memory_fault(groups, *order["memory"])) or supervisor.cause
     files.finish(f"{cause} {supervisor.code} {KILLED * supervisor.killed}")
     for group in (*groups, *map(os.path.dirname, groups)):
         try:
