@@ -1,5 +1,6 @@
 import os
 import re
+import signal
 import sys
 from contextlib import closing
 from pathlib import Path
@@ -20,6 +21,8 @@ pytest.register_assert_rewrite("tests.contract")
 # Jobs get this environment, and must find its python3 and torchrun.
 os.environ["PATH"] = os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]])
 os.environ["OPENBLAS_NUM_THREADS"] = "1"  # Else numpy's threads spin as each server starts.
+# A suite that is started with `&` ignores this, so its processes would pass for background jobs.
+signal.signal(signal.SIGQUIT, signal.SIG_DFL)
 # No test may reach the server of whoever runs the suite.
 for variable in [name for name in os.environ if re.match("TIDECELL_(?!TEST_)", name)]:
     del os.environ[variable]
