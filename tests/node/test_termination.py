@@ -49,6 +49,8 @@ import os, signal, subprocess, sys
 command = [sys.executable, "saver.py", "a", "python helper.py handles"]
 if "waits" in sys.argv:
     signal.signal(signal.SIGTERM, lambda *_: None)
+if "shell" in sys.argv:
+    command = ["sh", "-c", '"$@"; echo went on', "sh", *command]
 if "kills" in sys.argv:
     signal.signal(signal.SIGTERM, lambda *_: os.killpg(0, signal.SIGKILL))
     os.environ["TORCHELASTIC_RUN_ID"] = "1"
@@ -74,18 +76,20 @@ SHAPES = {
     "under a trap that cleans up": f"bash -c \"trap 'kill 0' EXIT; {WITH_WORKER}; true\"",
     "under timeout": f"timeout 600 {WITH_WORKER}",
     "under a script that waits": "exec python launcher.py waits",
+    "behind a shell that a script waits for": "exec python launcher.py waits shell",
+    "under make": f'echo "all:; @{WITH_WORKER}" > Makefile; exec make',
     "under a script that relays its output": "exec python launcher.py relays",
     "under a launcher that signals whole groups": "exec python launcher.py kills",
 }
 
 
-async def stopped_when_ready(machine, command, helpers=1, savers=1):
+async def stopped_when_ready(machine, command, helpers=1, savers=1, grace=600):
     for name, text in {"saver": SAVER, "helper": HELPER, "launcher": LAUNCHER}.items():
         (machine.folder / f"{name}.py").write_text(text)
     (machine.folder / "helpers").write_text(str(helpers))
     machine.start(command)
     await soon(lambda: len(list(machine.folder.glob("ready-*"))) == savers)
-    machine.runs.stop("r", 600)
+    machine.runs.stop("r", grace)
     assert (await machine.ending())[0] is Cause.STOPPED
     assert all(is_gone(int(path.name[7:])) for path in machine.folder.glob("helper-*"))
     return machine.output()
@@ -109,6 +113,12 @@ async def test_a_script_that_saves_in_its_trap_keeps_its_helpers(machine):
 
 async def test_a_script_whose_trap_waits_for_its_background_jobs_ends(machine):
     command = "trap 'wait; echo saved' TERM; sleep 600 & touch ready-a; wait"
+    assert await stopped_when_ready(machine, command, grace=4) == b"saved\n"
+
+
+async def test_a_background_job_that_a_trap_tells_in_its_own_way_has_time_to_save(machine):
+    work = "touch ready-a; until [ -e stop ]; do sleep 0.05; done; sleep 1.5; echo saved"
+    command = f"trap 'touch stop; wait' TERM; sh -c '{work}' & wait"
     assert await stopped_when_ready(machine, command) == b"saved\n"
 
 
@@ -143,3 +153,22 @@ if __name__ == "__main__":
     actor.join(600)
 """)
     assert await stopped_when_ready(machine, "python actors.py", savers=2) == b"saved\nsaved\n"
+
+
+async def test_a_sweep_that_handles_nothing_is_not_kept_going_by_its_later_runs(machine):
+    (machine.folder / "sweep.py").write_text("""
+import os, signal, time
+while True:
+    reader, writer = os.pipe()
+    if not os.fork():
+        signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])
+        open("ready-a", "w").close()
+        signal.sigwait([signal.SIGTERM])
+        os.close(writer)  # The next run begins while this one is still leaving.
+        time.sleep(0.2)
+        os._exit(0)
+    os.close(writer)
+    os.read(reader, 1)
+""")
+    await stopped_when_ready(machine, "exec python sweep.py", grace=10)
+    assert not machine.endings["r"].killed

@@ -117,7 +117,7 @@ class Supervisor:
         self._log = Log(order["log"], order["label"])
         self._child = 0
         self._termination: termination.Termination | None = None
-        self._kill_at = self._limit_at = _NEVER
+        self._kill_at = self._late_at = self._limit_at = _NEVER
         if order["time_limit"] is not None:
             self._limit_at = time.monotonic() + order["time_limit"]
         self._streams: dict[int, bytes] = {}
@@ -186,13 +186,14 @@ class Supervisor:
             self.cause = cause if self.code is None else self.cause
             self._termination = termination.Termination(self._child, os.getpid())
         self._kill_at = min(self._kill_at, time.monotonic() + grace)
+        self._late_at = min(self._late_at, time.monotonic() + grace / 2)
 
     def _signal_tree(self) -> float:
         """Send the signals that are due. Returns the time until it must be called again."""
         if not self._termination:
             return max(0.0, min(_HEARTBEAT, self._limit_at - time.monotonic()))
         if time.monotonic() < self._kill_at:
-            self._termination.advance()
+            self._termination.advance(time.monotonic() >= self._late_at)
         else:
             self.killed = True
             self._termination.kill()

@@ -19,9 +19,9 @@ LOOK_EVERY = 0.02
 _SCAN_EVERY = 1.0
 _PIPES_DRAIN_WITHIN = 5.0
 _SHELLS = {"sh", "bash", "dash", "ash", "busybox", "zsh", "ksh", "mksh", "csh", "tcsh", "fish"}
-# These launchers pass a signal on to whole process groups, and so to their programs' helpers. The
-# variables are those that torchrun, Open MPI, MPICH and DeepSpeed give to their workers.
-_LAUNCHERS = {"timeout", "tini", "dumb-init"}
+# These launchers would tell their programs a second time, or signal their helpers, or kill them.
+_LAUNCHERS = {"timeout", "tini", "dumb-init", "make", "gmake", "su", "runuser", "script"}
+# So would torchrun, Open MPI, MPICH and DeepSpeed, which give these variables to their workers.
 _WORKER_VARIABLES = (b"TORCHELASTIC_RUN_ID", b"OMPI_COMM_WORLD_RANK", b"PMI_RANK", b"CROSS_RANK")
 _LOADER_WORKER = b"pt_data_worker"  # It handles SIGTERM only to die quietly.
 
@@ -120,11 +120,17 @@ class Termination:
         self._original = {each.identity for root in self._scan() for each in root.family()}
         self._told: set[_Identity] = set()
         self._at_work: set[_Identity] = set()  # They were told, and handle that.
+        self._suspended: set[_Identity] = set()
+        self._is_late = False
         self._scanned_at = self._drained_at = -_SCAN_EVERY
         self._news_at = time.monotonic()
 
-    def advance(self) -> bool:
-        """Tell those whose turn has come. Returns whether any process is left."""
+    def advance(self, is_late: bool = False) -> bool:
+        """Tell those whose turn has come. Returns whether any process is left.
+
+        It is late once half of the grace has gone.
+        """
+        self._is_late = is_late
         waits = self._at_work and all(map(_is_alive, self._at_work))
         now = time.monotonic()
         if waits and now < self._scanned_at + _SCAN_EVERY:
@@ -137,12 +143,16 @@ class Termination:
         self._scanned_at = now
         roots = self._scan()
         self._at_work &= self._known
-        if programs := self._first_of([p for root in roots for p in self._programs_in(root)]):
+        # One that began after the request must not put off the end of the loop that starts them.
+        counted = self._original | self._at_work
+        found = [p for root in roots for p in self._programs_in(root) if p.identity in counted]
+        if programs := self._first_of(found):
             self._drained_at = float("inf")
             for each in (each for root in roots for each in root.family()):
                 if self._only_waits_for(each, programs):
+                    self._suspended.add(each.identity)
                     each.send(signal.SIGSTOP)
-            self._tell(programs)
+            self._tell(programs + self._holding_up(programs))
         else:
             self._drained_at = min(self._drained_at, time.monotonic() + _PIPES_DRAIN_WITHIN)
             self._tell([each for root in roots for each in self._rest_in(root)])
@@ -194,6 +204,8 @@ class Termination:
 
     def _is_draining(self, process: Process) -> bool:
         """It will end by itself, once it has passed on all that a program wrote."""
+        if process.identity in self._suspended:
+            return False
         return process.reads_a_pipe() and time.monotonic() < self._drained_at
 
     def _is_background(self, process: Process) -> bool:
@@ -206,16 +218,25 @@ class Termination:
         is_idle = process.is_shell() or (process.threads == 1 and process.awaited_children())
         return bool(is_idle) and any(each in programs for each in process.family())
 
+    def _holding_up(self, programs: list[Process]) -> list[Process]:
+        """Suspended processes whose own programs have exited, and which a program may wait for."""
+        return [
+            each
+            for program in programs
+            for each in program.family()
+            if each.identity in self._suspended and set(each.family()).isdisjoint(programs)
+        ]
+
     def _rest_in(self, process: Process) -> list[Process]:
         """Whom to tell once no program is left."""
         if self._is_draining(process):
             return []
         children, is_at_work = process.children, process.identity in self._at_work
         if process.is_shell() and (is_at_work or process.handles_sigterm()):
-            # Its trap runs once its command has ended, and may need its background jobs. They are
-            # told if it then does nothing but wait for them.
+            # Its trap runs once its command has ended, and may need its background jobs, or tell
+            # them in its own way. They are told if it is late, and it only waits for them.
             commands = [child for child in children if not self._is_background(child)]
-            children = commands if commands or not is_at_work else children
+            children = children if is_at_work and self._is_late and not commands else commands
         if is_at_work:
             children = [child for child in children if child.identity in self._original]
         return [process, *(each for child in children for each in self._rest_in(child))]
