@@ -4,6 +4,7 @@ import os
 import signal
 import sys
 import threading
+from collections.abc import Callable
 from contextlib import suppress
 from types import FrameType
 
@@ -21,7 +22,7 @@ def stop_requested() -> bool:
     if _listener is None or threading.current_thread() is threading.main_thread():
         handler = signal.getsignal(signal.SIGTERM)
         # A library such as Ray may have put its own handler in the place of ours.
-        if _listener is None or (callable(handler) and not isinstance(handler, _Handler)):
+        if (_listener != os.getpid() or callable(handler)) and not isinstance(handler, _Handler):
             signal.signal(signal.SIGTERM, _Handler(handler))
         if _listener is None:
             _shelter_helpers()
@@ -32,14 +33,14 @@ def stop_requested() -> bool:
 
 
 class _Handler:
-    def __init__(self, earlier: object) -> None:
-        self._earlier = earlier
+    def __init__(self, earlier: Callable[[int, FrameType | None], object] | int | None) -> None:
+        self.earlier = earlier
 
     def __call__(self, number: int, frame: FrameType | None) -> None:
         _received.append(number)
-        if callable(self._earlier):
+        if callable(self.earlier):
             with suppress(SystemExit, KeyboardInterrupt):  # Ray's would exit before the save.
-                self._earlier(number, frame)
+                self.earlier(number, frame)
 
 
 def _shelter_helpers() -> None:
@@ -61,6 +62,9 @@ def _mark(is_caller: bool) -> None:
 
 def _become_helper() -> None:
     _mark(False)
+    # Pools and daemon processes are ended with SIGTERM, and their parent then waits for them.
+    if isinstance(handler := signal.getsignal(signal.SIGTERM), _Handler):
+        signal.signal(signal.SIGTERM, handler.earlier or signal.SIG_DFL)
     if _is_under_torchrun():
         os.setpgid(0, 0)
 
