@@ -112,6 +112,18 @@ def test_a_job_whose_replica_was_evicted_after_another_finished_has_not_succeede
     assert (world.state("shards"), world.state("report")) == ("succeeded", "running")
 
 
+@pytest.mark.parametrize(("lost_at", "starts"), [(5.0, 1), (50.0, 2)])
+def test_late_news_of_a_finish_and_a_loss_counts_in_the_order_that_they_happened(lost_at, starts):
+    world = World(nodes(2, gpu=1))
+    world.submit("shards", gpu=1, replicas="1..2")
+    lost, finished = attempts_of(world, "shards")
+    world.now = 100
+    loss = reported(world, lost, Cause.LOST, None, at=lost_at)
+    world.tell(loss, reported(world, finished, at=20.0))
+    assert world.record("shards").starts == starts
+    assert world.state("shards") == ("succeeded" if starts == 1 else "running")
+
+
 def test_a_job_that_shrank_before_any_replica_finished_succeeds():
     world = World(nodes(2, gpu=1))
     world.submit("elastic", gpu=1, replicas="1..2")

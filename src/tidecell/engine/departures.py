@@ -75,6 +75,10 @@ class Departures:
             return
         if launched:
             workload.record.cut_short |= any(_is_irreplaceable(replica) for replica in launched)
+            at = self._journal.now if workload.exited_at is None else workload.exited_at
+            times = workload.shrank_at = workload.shrank_at or {}
+            for name in {replica.role.name for replica in launched if _must_succeed(replica)}:
+                times[name] = max(at, times.get(name, at))
             workload.record.resized_at, workload.record.reason = self._journal.now, reason
             self._journal.tell(workload, "shrank", reason, outcome, launched)
         if not workload.loans:

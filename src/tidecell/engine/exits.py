@@ -76,7 +76,7 @@ class Exits:
         elif workload.record.guest:
             self._guest_left(replica, outcome, code)
         elif succeeded:
-            self._succeeded(replica)
+            self._succeeded(replica, at)
         else:
             self._failed(replica, cause, code)
 
@@ -134,9 +134,11 @@ class Exits:
             record.exit_code = 0
             self._departures.end(workload, outcome)
 
-    def _succeeded(self, replica: Replica) -> None:
+    def _succeeded(self, replica: Replica, at: float) -> None:
         workload, role = replica.workload, replica.role
         record = workload.record
+        # The news is late, and it had finished too early to take over from one that has left.
+        record.cut_short |= at < (workload.shrank_at or {}).get(role.name, at)
         running = [r for r in workload.replicas if r.launched_at is not None]
         is_last = not running or (role.leader and not any(r.role is role for r in running))
         if is_last and record.cut_short:

@@ -110,6 +110,7 @@ class Workload:
         "replicas",
         "seated",
         "shape",
+        "shrank_at",
         "takes_loans",
         "unfinished",
     )
@@ -142,6 +143,7 @@ class Workload:
         self.exited_at: float | None = None  # Of the exit that is being handled just now.
         self.last_exit = 0.0
         self.halted_at = 0.0  # Up to when its last run is counted in its run time.
+        self.shrank_at: dict[str, float] | None = None  # When each role last gave up work.
         # Of a gang that was stopped, the replicas whose success would have ended it.
         self.unfinished: dict[Replica, None] = {}
         self.bounced_at = 0.0  # The last instant in which it lost its place.
