@@ -48,6 +48,9 @@ def test_workers_divide_the_cpus_and_a_job_passes_its_own_share_on_to_nobody(liv
     assert threads(show) == ["8"]
     assert threads(show, "--gpu", 2) == ["4"]
     assert threads(f"{show} # torchrun --nproc_per_node=4 train.py") == ["2"]
+    assert threads(f"{show} # torchrun --nproc 2 train.py") == ["4"]
+    assert threads(f"{show} # torchrun --nproc-per-node auto train.py") == ["1"]
+    assert threads(f"{show} # mpirun --bind-to none -np 4 solver") == ["2"]
     assert threads(f"tidecell run --cpu 3 -- sh -c '{show}'") == ["3"]
 
 

@@ -10,7 +10,11 @@ from tidecell.messages.actions import Launch
 _RENDEZVOUS = "is_host=0,last_call_timeout=1,keep_alive_interval=5,keep_alive_max_attempt=12"
 # Each shrink uses one. It is the rendezvous that ends a run of real failures.
 _RESTARTS = 1_000_000
-_WORKERS = re.compile(r"--(?:nproc[-_]per[-_]node|num[-_]processes)[= ]+['\"]?(\w+)")
+# torchrun also takes its flag shortened, and MPI's launchers take `-n` or `-np`.
+_WORKERS = re.compile(
+    r"(?:--nproc(?:[-_]per[-_]node)?|--num[-_]processes|mpi(?:run|exec) (?:\S+ ){0,20}?-np?)"
+    r"[= ]+['\"]?(\w+)"
+)
 
 
 class Meeting(NamedTuple):
@@ -23,7 +27,7 @@ def workers_of(launch: Launch, variables: Mapping[str, object]) -> int:
     command = launch.job.all_roles()[launch.role].command or launch.job.command or ""
     flag = _WORKERS.search(command if isinstance(command, str) else " ".join(command))
     stated = str(flag[1] if flag else variables.get("PET_NPROC_PER_NODE"))
-    if stated == "cpu":
+    if stated == "cpu" or (stated == "auto" and not launch.gpus):
         return max(1, launch.cpu // 1000)
     return max(1, int(stated[:9]) if stated.isdecimal() else len(launch.gpus))
 
