@@ -114,3 +114,36 @@ def test_tokens_end_when_their_user_outgrows_whoever_could_have_made_them(live):
     deep = live.user("deep", role="tenant-admin", tenant="/".join("abcdefgh"))
     with pytest.raises(InputError, match="over 8 deep"):
         deep.add_user("cy")
+
+
+@pytest.mark.parametrize(
+    ("standing", "change"),
+    [
+        ({"role": "tenant-admin", "tenant": "lab"}, ["remove", "lead"]),
+        ({"role": "tenant-admin", "tenant": "lab"}, ["add", "lead", "--tenant", "lab"]),
+        ({"role": "admin"}, ["add", "lead", "--role", "tenant-admin", "--tenant", "other"]),
+    ],
+)
+def test_an_admin_who_goes_keeps_no_token_that_they_made_for_others(live, standing, change):
+    lead = live.up().user("lead", **standing)
+    cy = live.user("cy", tenant="lab")
+
+    def token_from(maker, user):
+        headers = {"Authorization": f"Bearer {maker}"}
+        return live.http("POST", "/v1/tokens", json={"user": user}, headers=headers).json()["token"]
+
+    lead.add_user("deputy", role="tenant-admin", tenant="lab", account="")
+    lead.add_user("bo", tenant="lab", account="")
+    deputys = token_from(lead.token, "deputy")
+    # With a copy of one token, they could have made all that came of it.
+    copies = [deputys, token_from(deputys, "deputy"), token_from(deputys, "bo")]
+    token_from(cy.token, "cy")
+    assert live.client.add_user("lead", account="", **standing)["revoked"] == []
+    live.down()
+    live.up()
+
+    assert "tokens of bo, deputy" in live.cli("user", *change).stdout
+    for token in copies:
+        headers = {"Authorization": f"Bearer {token}"}
+        assert live.http("GET", "/v1/self", headers=headers).status_code == 401
+    assert [each["user"] for each in live.client.tokens() if each["user"] != "lead"] == ["cy", "cy"]

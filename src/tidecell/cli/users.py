@@ -38,12 +38,15 @@ def add(
         say(f"The account {user['account']} can now run `tidecell login`.")
     else:
         say(f"`tidecell token create --user {name}` makes their token.")
+    _tell_of_revoked(user)
 
 
 @users.command()
 def remove(name: str, state: StateOption = None) -> None:
-    """Remove a user and their tokens. Their work goes on."""
-    say(f"{connect(state).remove_user(name)['name']} is removed")
+    """Remove a user, their tokens and those that they made for others. Their work goes on."""
+    user = connect(state).remove_user(name)
+    say(f"{user['name']} is removed")
+    _tell_of_revoked(user)
 
 
 @tokens.command()
@@ -126,6 +129,12 @@ def _ask_at(path: Path) -> str:
     if "error" in answer:
         raise InputError(answer["error"])
     return str(answer["token"])
+
+
+def _tell_of_revoked(change: Data) -> None:
+    if names := ", ".join(change["revoked"]):
+        say(f"This revoked tokens of {names}, since someone else may have copies.")
+        say("`tidecell token create --user NAME` makes new ones.")
 
 
 def _standing(user: Data) -> str:

@@ -41,6 +41,8 @@ class Token:
     user: str
     created_at: float
     expires_at: float | None
+    # The other users who may have a copy: who made it, and who made the token that they used.
+    issuers: tuple[str, ...] = ()
 
 
 @dataclass(slots=True, frozen=True)

@@ -10,7 +10,8 @@ from typing import Annotated, TypeVar
 from fastapi import APIRouter, Request
 from pydantic import BaseModel, Field
 
-from tidecell.messages.access import Token, User, UserRole
+from tidecell.messages.access import OWNER, Token, User, UserRole
+from tidecell.messages.reasons import ForbiddenError
 from tidecell.server import users
 from tidecell.server.batch import Batch
 from tidecell.server.models import Page, RequestBody
@@ -46,6 +47,10 @@ class UserView(BaseModel):
     @property
     def audited(self) -> str:
         return ", ".join(f"{key} {value}" for key, value in self if value)
+
+
+class ChangedUser(UserView):
+    revoked: list[str] = Field(description="The users who lost a token by this change.")
 
 
 class SelfView(UserView):
@@ -99,7 +104,7 @@ async def list_users(writer: TheWriter, user: TheUser, paging: Paging) -> Page[U
 
 
 @router.put("/users/{name}")
-async def put_user(user: TheUser, name: Name, asked: UserRequest, request: Request) -> UserView:
+async def put_user(user: TheUser, name: Name, asked: UserRequest, request: Request) -> ChangedUser:
     """Add a user, or replace what is known of one. Their tenant is declared if it is new."""
     is_member, account = asked.role is UserRole.MEMBER, asked.account
     if account is None and user.role is UserRole.ADMIN:
@@ -109,21 +114,23 @@ async def put_user(user: TheUser, name: Name, asked: UserRequest, request: Reque
     most = asked.max_priority or max("P2" if is_member else "P0", user.max_priority)
     new = User(name, asked.role, asked.tenant or own, account or None, most)
 
-    def step(batch: Batch) -> UserView:
+    def step(batch: Batch) -> ChangedUser:
         if is_member and not asked.tenant:
             users.check_personal(batch, new)
-        users.put_user(batch, new, user)
-        return UserView(**asdict(new))
+        return ChangedUser(**asdict(new), revoked=users.put_user(batch, new, user))
 
     return await _change_access(request, step)
 
 
 @router.delete("/users/{name}")
-async def delete_user(writer: TheWriter, user: TheUser, name: str, request: Request) -> UserView:
-    """Their tokens go too. Their work goes on."""
-    found = users.find_user(writer.access, name, user)
-    await _change_access(request, lambda batch: users.remove_user(batch, name, user))
-    return UserView(**asdict(found))
+async def delete_user(user: TheUser, name: str, request: Request) -> ChangedUser:
+    """Their tokens go too, and those that they made for others. Their work goes on."""
+
+    def step(batch: Batch) -> ChangedUser:
+        found = users.find_user(batch.access, name, user)
+        return ChangedUser(**asdict(found), revoked=users.remove_user(batch, name, user))
+
+    return await _change_access(request, step)
 
 
 @router.get("/tokens")
@@ -135,13 +142,15 @@ async def list_tokens(writer: TheWriter, user: TheUser, paging: Paging) -> Page[
 @router.post("/tokens")
 async def create_token(user: TheUser, asked: TokenRequest, request: Request) -> NewToken:
     """One that is made with a token that expires lasts no longer than that."""
-    parent = _token_of(request)
 
     def step(batch: Batch) -> NewToken:
+        parent = batch.access.tokens.get(request.scope["digest"])
+        if user is not OWNER and not (parent and batch.access.users[parent.user] == user):
+            raise ForbiddenError(f"the rights of {user.name} changed while this request waited")
         holder = users.find_user(batch.access, asked.user, user) if asked.user else user
         left = parent.expires_at - batch.now if parent and parent.expires_at else None
         lifetime = min(filter(None, (asked.expires, left)), default=None)
-        secret, token = users.issue_token(batch, holder, lifetime)
+        secret, token = users.issue_token(batch, holder, lifetime, parent)
         return NewToken(**asdict(token), token=secret)
 
     return await _change_access(request, step)

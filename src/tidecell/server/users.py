@@ -43,7 +43,8 @@ def find_user(access: Access, name: str, asker: User) -> User:
     return seen[name]
 
 
-def put_user(batch: Batch, user: User, manager: User) -> None:
+def put_user(batch: Batch, user: User, manager: User) -> list[str]:
+    """Returns the users who lost a token by it."""
     users = batch.access.users
     if not all(manages(manager, each) for each in (user, users.get(user.name, user))):
         raise ForbiddenError(
@@ -64,7 +65,7 @@ def put_user(batch: Batch, user: User, manager: User) -> None:
     tokens = batch.access.tokens
     if (old := users.get(user.name)) and _changes_hands(old, user, batch.access):
         tokens = {key: each for key, each in tokens.items() if each.user != user.name}
-    batch.access = Access(users | {user.name: user}, tokens)
+    return _set_access(batch, users | {user.name: user}, tokens)
 
 
 def check_personal(batch: Batch, user: User) -> None:
@@ -75,22 +76,28 @@ def check_personal(batch: Batch, user: User) -> None:
         raise InputError(f"the tenant {user.tenant} is shared; name it or another for {user.name}")
 
 
-def remove_user(batch: Batch, name: str, manager: User) -> None:
-    """Their work goes on, and their tenant stays."""
+def remove_user(batch: Batch, name: str, manager: User) -> list[str]:
+    """Their work goes on, and their tenant stays. Returns the others who lost a token by it."""
     if not manages(manager, find_user(batch.access, name, manager)):
         raise ForbiddenError(f"{manager.name} may not remove {name}")
     users = {each: user for each, user in batch.access.users.items() if each != name}
-    batch.access = Access(users, {k: t for k, t in batch.access.tokens.items() if t.user != name})
+    tokens = {key: each for key, each in batch.access.tokens.items() if each.user != name}
+    return _set_access(batch, users, tokens)
 
 
-def issue_token(batch: Batch, user: User, lifetime: float | None) -> tuple[str, Token]:
+def issue_token(
+    batch: Batch, user: User, lifetime: float | None, parent: Token | None = None
+) -> tuple[str, Token]:
+    """`parent` is the token that asks for it, if a user's does."""
     if user is OWNER:
         raise InputError("the state folder's token is no user's; name a user")
     tokens = {key: each for key, each in batch.access.tokens.items() if _is_live(each, batch.now)}
     if sum(each.user == user.name for each in tokens.values()) >= _MOST_TOKENS:
         raise InputError(f"{user.name} has {_MOST_TOKENS} tokens already; revoke some")
     secret = f"tc_{secrets.token_urlsafe(32)}"
-    token = Token(secrets.token_hex(4), user.name, batch.now, lifetime and batch.now + lifetime)
+    issuers = tuple(sorted({parent.user, *parent.issuers} - {user.name})) if parent else ()
+    expires_at = lifetime and batch.now + lifetime
+    token = Token(secrets.token_hex(4), user.name, batch.now, expires_at, issuers)
     batch.access = replace(batch.access, tokens=tokens | {digest_of(secret): token})
     return secret, token
 
@@ -107,6 +114,19 @@ def revoke_token(batch: Batch, id_: str, asker: User) -> Token:
     kept = {key: each for key, each in batch.access.tokens.items() if each is not found}
     batch.access = replace(batch.access, tokens=kept)
     return found
+
+
+def _set_access(batch: Batch, users: dict[str, User], tokens: dict[str, Token]) -> list[str]:
+    """A token lasts only while all its issuers could make it again, as they may have a copy."""
+    kept = {
+        key: token
+        for key, token in tokens.items()
+        if all(name in users and manages(users[name], users[token.user]) for name in token.issuers)
+    }
+    ended = (token for key, token in batch.access.tokens.items() if key not in kept)
+    losers = {token.user for token in ended if token.user in users and _is_live(token, batch.now)}
+    batch.access = Access(users, kept)
+    return sorted(losers)
 
 
 def _changes_hands(old: User, new: User, access: Access) -> bool:
