@@ -67,6 +67,12 @@ def test_a_member_deletes_only_their_own_work(live):
     live.http("DELETE", "/v1/services/web?dry_run=true").raise_for_status()
     assert ann.service("web")["state"] != "stopping"
 
+    changed = live.write(json.dumps(service | {"tenant": "lab", "resources": {"cpu": 0.02}}))
+    assert bob.apply(changed)["documents"][0]["result"] == "changed"
+    with pytest.raises(InputError, match="is ann's"):
+        bob.delete("service", "web")
+    assert live.client.apply(changed)["documents"][0]["result"] == "unchanged"
+
     ann.delete("job", "first")
     boss.delete("job", "second")
     ann.delete("service", "web")

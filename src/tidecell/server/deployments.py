@@ -40,8 +40,10 @@ def plan_deployments(
     known = {record.document.key: record for record in core.services() if not record.deleted}
     taken = {each.port for each in (*core.services(), *documents)}
     deployments, receipts, ports = [], [], Ports(FOR_THE_GATEWAY)
-    for document in documents:
-        old = known.get(document.key)
+    for asked in documents:
+        old = known.get(asked.key)
+        # A service stays its creator's, or else changing it would give the right to delete it.
+        document = asked.model_copy(update={"owner": old.document.owner}) if old else asked
         last_id += not old
         id_ = old.id if old else last_id
         receipt = Receipt(
