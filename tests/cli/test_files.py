@@ -9,6 +9,7 @@ from pathlib import Path
 import pytest
 
 from tests.live import Live, until_exists
+from tests.server.test_sessions import cookie_of, sign_in
 from tidecell import InputError
 
 WRITES = """
@@ -48,6 +49,14 @@ def test_files_and_folders_come_from_its_folder_or_its_checkpoint_folder(shared,
             shared.client.cp(job, path, tmp_path / "refused")
     assert not (tmp_path / "refused").exists()
     assert "JOB:PATH" in shared.cli("cp", "got", "writer:out", code=2).stderr
+
+
+def test_the_consoles_cookie_fetches_no_file(shared, work):
+    job = shared.finished(shared.submit("private", "echo secret > key", workdir=work))["id"]
+    cookie = cookie_of(sign_in(shared, (shared.state / "token").read_text()))
+    assert shared.http("GET", f"/v1/jobs/{job}", headers=cookie).is_success
+    assert shared.http("GET", f"/v1/jobs/{job}/files?path=key", headers=cookie).status_code == 403
+    assert b"secret" in shared.http("GET", f"/v1/jobs/{job}/files?path=key").content
 
 
 def test_each_job_of_an_array_gets_a_folder(shared, work, tmp_path):

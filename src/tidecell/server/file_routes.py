@@ -7,10 +7,10 @@ from contextlib import aclosing, suppress
 from pathlib import PurePosixPath
 from typing import Annotated, Any
 
-from fastapi import APIRouter, Query
+from fastapi import APIRouter, Query, Request
 from fastapi.responses import StreamingResponse
 
-from tidecell.messages.reasons import Reason, RefusedError
+from tidecell.messages.reasons import ForbiddenError, Reason, RefusedError
 from tidecell.server.job_routes import One
 from tidecell.server.parameters import TheWriter
 from tidecell.server.rights import check_reading_files
@@ -30,12 +30,16 @@ async def read_files(
     writer: TheWriter,
     user: TheUser,
     record: One,
+    request: Request,
     path: Annotated[str, Query(description=_PATH, max_length=4096)] = ".",
     checkpoint: Annotated[bool, Query(description="Only the checkpoint folder.")] = False,
     role: Annotated[str | None, Query(description="Only this role's folders.")] = None,
     replica: Annotated[int | None, Query(description="Only this replica's.", ge=0)] = None,
 ) -> StreamingResponse:
     """What a job wrote, as a tar stream. Links inside a folder are sent as links."""
+    # Other ports of the host get the cookie too, and a job's folder may hold its user's token.
+    if request.scope["cookie"]:
+        raise ForbiddenError("files are fetched with a token, and not with the console's sign-in")
     backend, job = writer.backend, record.job
     check_reading_files(user, job, writer.core.configuration, backend.can_switch_accounts)
     if not record.starts:
