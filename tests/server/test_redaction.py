@@ -169,6 +169,39 @@ def test_a_dry_run_tells_what_it_would_stop_but_not_whose(world):
     assert "ours-owner" in stop["message"]
 
 
+def test_an_assessment_tells_what_a_grant_would_stop_but_not_whose(live):
+    tenants = (
+        {"name": OURS, "guarantee": {"cell": "gpu", "count": 2}},
+        {"name": f"{OURS}/app", "limit": {"gpu": 1}},
+        {"name": THEIRS},
+    )
+    live.up(gpus=2).apply("\n---\n".join(json.dumps(t | {"kind": "Tenant"}) for t in tenants))
+    we = live.user("we", role="tenant-admin", tenant=OURS)
+    live.reaches(live.submit("ours-first", gpu=1, tenant=f"{OURS}/app"), "running")
+    live.reaches(live.submit("zebra-loan", gpu=1, tenant=THEIRS), "running")
+    live.submit("ours-second", gpu=1, tenant=f"{OURS}/app")
+    assert apply(live, we, request("more", f"{OURS}/app")).is_success
+
+    path = "/v1/quota-requests/more/assessment"
+    assert "zebra-loan" in live.http("GET", path).text
+    answer = live.http("GET", path, headers=we.headers)
+    assert "zebra" not in answer.text
+    [stop] = [each for each in answer.json()["plan"] if each["kind"] == "stopped"]
+    assert (stop["workload"], stop["tenant"]) == (None, None)
+    assert stop["message"].startswith(f"{HIDDEN} (P2) would be stopped: its loan was called back")
+    assert "ours-second" in stop["message"]
+
+
+@pytest.mark.parametrize("route", ["files", "deletion"])
+def test_another_tenants_job_is_neither_fetched_nor_assessed_for_deletion(world, route):
+    def told(job):
+        answer = world.http("GET", f"/v1/jobs/{job}/{route}", headers=world.we.headers)
+        return answer.status_code, answer.text.replace(str(job), "JOB")
+
+    assert told(world.client.job("zebra-job")["id"]) == told(999)
+    assert told(999)[0] == 404
+
+
 def test_an_error_names_only_what_its_reader_may_see(world):
     port = int(world.client.service("zebra-service")["url"].rstrip("/").rpartition(":")[2])
     rival = service("ours-rival", tenant=OURS, port=port)
