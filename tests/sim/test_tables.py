@@ -117,6 +117,25 @@ def test_a_long_table_is_read_right_wherever_its_sample_ends(tmp_path, encoding,
     assert names_in(tmp_path / "t.csv") == names
 
 
+@pytest.mark.parametrize(
+    ("encoding", "name"), [("cp1252", "équipe"), ("gbk", "视觉组"), ("utf-8", "视觉组")]
+)
+@pytest.mark.parametrize("before", [300_000, 2**20 - 1, 2**21 + 5])
+def test_the_first_letter_outside_ascii_may_come_late(tmp_path, encoding, name, before):
+    rows, rest = divmod(before - len("name,value\n"), 1000)
+    names = [*["a" * 997] * rows, "b" * rest + name]
+    text = "name,value\n" + "".join(f"{each},1\n" for each in names)
+    (tmp_path / "t.csv").write_bytes(text.encode(encoding))
+    assert names_in(tmp_path / "t.csv")[-1] == names[-1]
+
+
+def test_a_rare_character_may_come_late_in_gbk(tmp_path):
+    names = [*["上海机房" * 50] * 700, "王喆"]
+    text = "name,value\n" + "".join(f"{each},1\n" for each in names)
+    (tmp_path / "t.csv").write_bytes(text.encode("gbk"))
+    assert names_in(tmp_path / "t.csv")[-1] == "王喆"
+
+
 def test_a_table_may_come_through_a_pipe(tmp_path):
     reader, writer = os.pipe()
     os.write(writer, b"name,value\na,1\n")

@@ -1,6 +1,7 @@
 """A user's file as bytes or as text, unpacked and within a limit."""
 
 import gzip
+import re
 import weakref
 import zlib
 from collections.abc import Iterator
@@ -15,6 +16,7 @@ ENCODINGS = ("utf_8", "utf_16", "utf_32", "gb2312", "cp1252", "gbk")
 
 _CHUNK = 2**20
 _SAMPLE = 2**18
+_NOT_ASCII = re.compile(rb"[^\0-\x7f]")
 
 
 def read_chunks(path: Path, max_bytes: int) -> Iterator[bytes]:
@@ -43,7 +45,8 @@ class TextFile:
             self._source = Path(copy.name)
         head, feeds, returns = b"", 0, 0
         for chunk in read_chunks(path, max_bytes):
-            head = head or chunk
+            if len(head) <= _SAMPLE:
+                head += chunk if head else _past_ascii_lines(chunk)
             feeds, returns = feeds + chunk.count(b"\n"), returns + chunk.count(b"\r")
             while copy and chunk:
                 try:
@@ -70,6 +73,12 @@ def read_text(path: Path, max_bytes: int) -> str:
     return "".join(TextFile(path, max_bytes).lines(max_bytes))
 
 
+def _past_ascii_lines(chunk: bytes) -> bytes:
+    """They read the same in every encoding, so they tell nothing of it."""
+    found = None if chunk.isascii() else _NOT_ASCII.search(chunk)
+    return chunk[chunk.rfind(b"\n", 0, found.start()) + 1 :] if found else b""
+
+
 def _encoding_of(head: bytes, encodings: tuple[str, ...]) -> str:
     from charset_normalizer import from_bytes
 
@@ -82,7 +91,9 @@ def _encoding_of(head: bytes, encodings: tuple[str, ...]) -> str:
         for match in matches
         for name in match.could_be_from_charset
     ]
-    return min(ranked)[-1] if ranked else "utf_8"
+    best = min(ranked)[-1] if ranked else "utf_8"
+    # The rarer characters of GBK may come after the sample.
+    return "gbk" if best == "gb2312" and "gbk" in encodings else best
 
 
 def _is_packed(path: Path) -> bool:
