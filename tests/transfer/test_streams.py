@@ -63,3 +63,11 @@ def test_nothing_is_written_outside_the_target(tmp_path):
             unpack(iter([*entries, END]), tmp_path / str(number))
     unpack(iter([entry("top/a", outside / "kept"), entry("top/a"), END]), tmp_path / "replaced")
     assert [each.read_text() for each in outside.iterdir()] == ["kept"]
+
+
+def test_a_pipe_or_device_at_the_target_is_not_replaced(tmp_path):
+    (tmp_path / "model").write_text("weights")
+    os.mkfifo(tmp_path / "pipe")
+    with pytest.raises(InputError, match="pipe is not a plain file"):
+        unpack(pack(tmp_path, "model"), tmp_path / "pipe")
+    assert (tmp_path / "pipe").is_fifo()
