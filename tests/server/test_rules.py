@@ -3,8 +3,10 @@
 import pytest
 
 from tests.live import Live
+from tidecell.server import views
 from tidecell.server.app import ROUTERS
 from tidecell.server.rules import RULES
+from tidecell.specs import Job, Service
 
 ROLES = ("nobody", "viewer", "member", "tenant-admin", "admin")
 DIGEST = "0" * 64
@@ -269,6 +271,21 @@ def test_the_variables_of_a_profile_are_hidden(world):
     world.apply("{kind: Profile, name: keyed, defaults: {env: {KEY: hunter2}}}")
     shown = world.http("GET", "/v1/documents/Profile", headers=world.headers["viewer"]).text
     assert '"KEY":"(hidden)"' in shown
+
+
+def test_variables_in_a_runtime_env_or_a_pod_are_hidden(world):
+    pod = {"spec": {"containers": [{"name": "main", "env": [{"name": "B", "value": "hunter2"}]}]}}
+    fields = {"runtime_env": {"env_vars": {"A": "hunter2"}}, "pod": pod, "image": "app"}
+    world.apply(str({"kind": "Profile", "name": "foreign", "defaults": fields}))
+    shown = [world.http("GET", "/v1/documents/Profile", headers=world.headers["viewer"]).text]
+    service = Service(name="web", **fields)
+    job = Job(name="gang", roles={"worker": {"pod": pod}}, **fields)
+    shown.append(service.model_copy(update=views.hidden(service)).model_dump_json())
+    shown.append(job.model_copy(update=views.hidden(job)).model_dump_json())
+    for text in shown:
+        assert "hunter2" not in text
+        assert '"A":"(hidden)"' in text
+        assert '{"name":"B","value":"(hidden)"}' in text
 
 
 def test_the_console_tells_a_jobs_id_from_a_services_name(world):

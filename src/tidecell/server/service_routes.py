@@ -91,7 +91,7 @@ async def list_services(
 @router.get("/services/{service}")
 async def get_service(status: Status, serving: TheServing) -> ServiceDetail:
     document = status.record.document
-    spec = document.model_copy(update=views.hidden(document.env))
+    spec = document.model_copy(update=views.hidden(document))
     return ServiceDetail(**dict(service_view(status, serving)), spec=spec, replicas=status.members)
 
 

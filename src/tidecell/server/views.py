@@ -2,6 +2,7 @@
 
 import time
 from base64 import b64encode
+from typing import Any
 
 from tidecell.messages.access import User, UserRole
 from tidecell.messages.events import Decision, Notice
@@ -19,8 +20,8 @@ from tidecell.server.models import (
     ReplicaView,
     Why,
 )
-from tidecell.specs import Dataset, Declaration, Job, Settings, Tenant, Window
-from tidecell.specs.jobs import Environment
+from tidecell.specs import Dataset, Declaration, Job, Runnable, Settings, Tenant, Window
+from tidecell.specs.jobs import Role
 from tidecell.specs.profiles import Profile
 from tidecell.specs.quantities import plural
 
@@ -106,7 +107,7 @@ def job_view(record: WorkloadRecord) -> JobView:
 def job_detail(record: WorkloadRecord, checkpoint_dir: str, settings: Settings) -> JobDetail:
     return JobDetail(
         **dict(job_view(record)),
-        spec=_masked(record.job),
+        spec=record.job.model_copy(update=hidden(record.job)),
         checkpoint_dir=checkpoint_dir,
         loan_grace=record.job.loan_grace(settings.max_loan_grace),
     )
@@ -197,14 +198,30 @@ def log_page(excerpt: Excerpt, finished: bool) -> LogPage:
     )
 
 
-def hidden(env: Environment) -> dict[str, object]:
-    """An update for a document that hides the values of its `env`."""
-    return {"env": {k: _HIDDEN if isinstance(v, str) else v for k, v in env.items()}}
+def hidden(spec: Runnable | Role) -> dict[str, object]:
+    """An update for a document that hides the values of its variables."""
+    env = {k: _HIDDEN if isinstance(v, str) else v for k, v in spec.env.items()}
+    update: dict[str, object] = {"env": env, "pod": _hidden_within(spec.pod)}
+    if not isinstance(spec, Role):
+        update["runtime_env"] = _hidden_within(spec.runtime_env)
+    if isinstance(spec, Job):
+        update["roles"] = {name: r.model_copy(update=hidden(r)) for name, r in spec.roles.items()}
+    return update
 
 
-def _masked(job: Job) -> Job:
-    roles = {name: role.model_copy(update=hidden(role.env)) for name, role in job.roles.items()}
-    return job.model_copy(update=hidden(job.env) | {"roles": roles})
+def _hidden_within(value: Any, key: str = "") -> Any:
+    """Variables are a mapping in a profile's `env` and Ray's `env_vars`, and a list in a pod."""
+    if isinstance(value, list):
+        if key == "env":
+            return [
+                v | {"value": _HIDDEN} if isinstance(v, dict) and "value" in v else v for v in value
+            ]
+        return [_hidden_within(each) for each in value]
+    if not isinstance(value, dict):
+        return value
+    if key in ("env", "env_vars"):
+        return dict.fromkeys(value, _HIDDEN)
+    return {name: _hidden_within(each, name) for name, each in value.items()}
 
 
 def document_for(user: User, document: Declaration) -> Declaration | None:
@@ -215,9 +232,8 @@ def document_for(user: User, document: Declaration) -> Declaration | None:
         return document.model_copy(update={"report": None}) if user.covers(document.name) else None
     if isinstance(document, Dataset) and document.fetch:
         return document.model_copy(update={"fetch": _HIDDEN})
-    if isinstance(document, Profile) and isinstance(env := document.defaults.get("env"), dict):
-        defaults = document.defaults | {"env": dict.fromkeys(env, _HIDDEN)}
-        return document.model_copy(update={"defaults": defaults})
+    if isinstance(document, Profile):
+        return document.model_copy(update={"defaults": _hidden_within(document.defaults)})
     if isinstance(document, Window):
         own = {name: limit for name, limit in document.limits.items() if user.covers(name)}
         return document.model_copy(update={"limits": own}) if own or document.pools else None
