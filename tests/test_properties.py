@@ -93,7 +93,8 @@ options = stated(
     within=sometimes(st.sampled_from(["rack", "node", "numa"])),
     selector=sometimes(sometimes(st.just({"zone": "0"}))),
     datasets=sometimes(sometimes(st.just("replays"))),
-    borrow=sometimes(st.just(False)),
+    borrow=sometimes(st.booleans()),
+    grace=sometimes(st.just("10m")),
     time_limit=sometimes(st.sampled_from([100, 3000])),
     max_wait=sometimes(sometimes(st.sampled_from([0, 1000]))),
     deadline=sometimes(st.just(600)),
@@ -113,7 +114,8 @@ services = stated(
     warmup=sometimes(st.just(60)),
     reserve=sometimes(st.just(3)),
     strategy=sometimes(st.sampled_from(["spread", "strict_spread"])),
-    borrow=sometimes(st.just(False)),
+    borrow=sometimes(st.booleans()),
+    grace=sometimes(st.just("10m")),
     rollout=sometimes(st.sampled_from([{"canary": 0.2}, {"unavailable": 1}])),
 )
 
@@ -342,9 +344,11 @@ class Histories(RuleBasedStateMachine):
                 continue
             if isinstance(event, StayBegan):
                 job = world.records[event.workload].job
+                settings = world.core.configuration.settings
+                fits = job.grace <= settings.max_loan_grace or job.priority == "P3"
                 assert (
                     not event.on_loan
-                    or (job.borrow and world.core.configuration.settings.lending)
+                    or ((fits if job.borrow is None else job.borrow) and settings.lending)
                     or was_unseated(world, event.workload)
                     or self.has_excuse()
                 )

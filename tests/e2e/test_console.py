@@ -193,10 +193,10 @@ def test_the_map_tells_each_kind_apart_and_works_by_keyboard(browser, live):
         expect(page.locator("h1")).to_contain_text(name)
 
 
-def test_empty_pages_say_what_to_do_and_fit_a_phone_in_the_dark(browser, shared):
+def test_empty_pages_say_what_to_do_and_fit_a_phone_in_the_dark(browser, live):
     phone = {"viewport": {"width": 360, "height": 700}, "color_scheme": "dark"}
-    with tab(browser, shared, **phone) as page:
-        enter(page, shared.client)
+    with tab(browser, live.up(), **phone) as page:
+        enter(page, live.client)
         for path in PAGES:
             page.goto(path)
             assert page.evaluate("document.documentElement.scrollWidth") == 360

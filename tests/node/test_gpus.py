@@ -1,5 +1,6 @@
 import os
 from types import SimpleNamespace
+from unittest.mock import ANY
 
 import pynvml
 import pytest
@@ -139,7 +140,7 @@ def test_mig_instances_are_resources_and_each_goes_to_one_replica(found, tmp_pat
         nvmlDeviceGetMigDeviceHandleByIndex=lambda c, slot: c.instances[slot] or UNSUPPORTED(),
     )
     node_type = describe_machine(gpus, tmp_path)
-    assert (node_type.gpu, node_type.custom) == (1, {"mig-3g.40gb": 2})
+    assert (node_type.gpu, node_type.custom) == (1, {"mig-3g.40gb": 2, "pods": ANY})
     world = World(node_type, Nodes(names="n"))
     world.submit_many("job", 3, cpu=0, custom={"mig-3g.40gb": 1})
     first, second = world.alive.values()

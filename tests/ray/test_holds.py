@@ -57,7 +57,10 @@ def test_labelled_nodes_are_taken_around_plain_work_and_given_back(tidecell, tmp
     tidecell.up("--tear-down")
     nodes = {each["name"]: each["outside_gpus"] for each in tidecell.client.nodes()}
     assert nodes == {"n2": [taken], "n3": []}
-    script = f"echo $$ > {tmp_path}/pid; echo start $TIDECELL_RESTARTS; exec sleep 600"
+    script = (
+        f"echo $$ > {tmp_path}/pid; cd $TIDECELL_CHECKPOINT_DIR; touch saved$TIDECELL_RESTARTS; "
+        "echo start $TIDECELL_RESTARTS saved*; exec sleep 600"
+    )
     tidecell.submit("pair", script, gpu=2)
     tidecell.submit("second", gpu=2)
     tidecell.writes("pair", "start 0")
@@ -68,11 +71,11 @@ def test_labelled_nodes_are_taken_around_plain_work_and_given_back(tidecell, tmp
     plain.go_on()
     assert plain.says() == 1  # That of the node that is not Tidecell's.
 
-    # With no shared folder, a job that moves is told that its checkpoints did not.
+    # With no shared folder, a job's checkpoints move with it.
     tidecell.client.cancel("second")
     tidecell.client.drain("n3")
     tidecell.writes("pair", "start 1")
-    assert "n2 cannot see the job's last checkpoints" in tidecell.client.logs("pair")
+    assert "start 1 saved0 saved1" in tidecell.client.logs("pair")
 
     other = tidecell.refusal_of(*tidecell.flags, "--state", tmp_path / "other", "--tear-down")
     assert "another state folder" in other

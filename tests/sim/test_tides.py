@@ -85,7 +85,7 @@ def test_a_calendar_that_repeats_does_not_keep_a_stranded_job_waiting_for_ever(t
         ("0,5", "needs at least two rows"),
         ("0,5\n60,-1", ":3: value: '-1' is not a load"),
         ("0,5\n60,nan", ":3: value: 'nan' is not a load"),
-        ("41821,5\n41821.02,6", "if these are a spreadsheet's day numbers"),
+        ("41821,5\n41821.02,6", "41821.02 is a spreadsheet's number for a date"),
         ("0,5\n0,6", ":3: line 2 has another value for this time"),
     ],
 )
