@@ -29,7 +29,7 @@ while not asked:
 Path(f"asked-{name}").touch()
 while len(list(Path().glob("asked-*"))) < len(list(Path().glob("ready-*"))):
     time.sleep(0.01)
-time.sleep(0.3)
+time.sleep(float(Path("seconds").read_text()))
 assert all(is_alive(path.name[7:]) for path in Path().glob("helper-*"))
 assert subprocess.run("sleep 0.1", shell=True).returncode == 0
 assert len(asked) == 1
@@ -83,10 +83,11 @@ SHAPES = {
 }
 
 
-async def stopped_when_ready(machine, command, helpers=1, savers=1, grace=600):
+async def stopped_when_ready(machine, command, helpers=1, savers=1, grace=600, saves_for=0.3):
     for name, text in {"saver": SAVER, "helper": HELPER, "launcher": LAUNCHER}.items():
         (machine.folder / f"{name}.py").write_text(text)
     (machine.folder / "helpers").write_text(str(helpers))
+    (machine.folder / "seconds").write_text(str(saves_for))
     machine.start(command)
     await soon(lambda: len(list(machine.folder.glob("ready-*"))) == savers)
     machine.runs.stop("r", grace)
@@ -172,3 +173,23 @@ while True:
 """)
     await stopped_when_ready(machine, "exec python sweep.py", grace=10)
     assert not machine.endings["r"].killed
+
+
+async def test_a_worker_that_exits_with_a_code_does_not_make_torchrun_end_a_savers_helpers(machine):
+    (machine.folder / "torchrun.py").write_text("""
+import os, signal, subprocess, time
+signal.signal(signal.SIGTERM, lambda *_: None)
+env = os.environ | {"TORCHELASTIC_RUN_ID": "1"}
+waits = "import os, signal; signal.pthread_sigmask(0, [15]); os.mkdir('b'); signal.sigwait([15])"
+quitter = subprocess.Popen(["python", "-c", waits + "; os.mkdir('c'); os._exit(143)"], env=env)
+while not os.path.exists("b"):
+    time.sleep(0.01)
+saver = ["python", "saver.py", "a", "python helper.py handles"]
+saver = subprocess.Popen(saver, env=env, start_new_session=True)
+while not os.path.exists("c"):
+    time.sleep(0.01)
+time.sleep(0.7)  # The real one looks at its workers from time to time too.
+if saver.poll() is None:
+    os.killpg(saver.pid, signal.SIGTERM)
+""")
+    assert await stopped_when_ready(machine, "exec python torchrun.py", saves_for=1.2) == b"saved\n"

@@ -22,7 +22,8 @@ _SHELLS = {"sh", "bash", "dash", "ash", "busybox", "zsh", "ksh", "mksh", "csh", 
 # These launchers would tell their programs a second time, or signal their helpers, or kill them.
 _LAUNCHERS = {"timeout", "tini", "dumb-init", "make", "gmake", "su", "runuser", "script"}
 # So would torchrun, Open MPI, MPICH and DeepSpeed, which give these variables to their workers.
-_WORKER_VARIABLES = (b"TORCHELASTIC_RUN_ID", b"OMPI_COMM_WORLD_RANK", b"PMI_RANK", b"CROSS_RANK")
+_TORCHRUN = b"TORCHELASTIC_RUN_ID"
+_WORKER_VARIABLES = (_TORCHRUN, b"OMPI_COMM_WORLD_RANK", b"PMI_RANK", b"CROSS_RANK")
 _LOADER_WORKER = b"pt_data_worker"  # It handles SIGTERM only to die quietly.
 
 _Identity = tuple[int, bytes]  # A process id and its start time, since ids are reused.
@@ -35,6 +36,7 @@ class Process:
         self.pid, self.name, self.parent, self.threads = pid, name, int(words[1]), int(words[17])
         self.identity: _Identity = pid, words[19]
         self.has_exited = words[0] in b"ZX" and self.threads == 1
+        self.is_failing = words[49] != b"0"  # Its exit code shows before its parent can have it.
         self.children: list[Process] = []
         self._masks: dict[bytes, bytes] = {}
 
@@ -69,7 +71,12 @@ class Process:
     def is_launcher(self) -> bool:
         if self.is_shell() or os.fsdecode(self.name) in _LAUNCHERS:
             return True
-        return any(child._worker_variables() - self._worker_variables() for child in self.children)
+        return bool(self.variables_given())
+
+    def variables_given(self) -> set[bytes]:
+        """Those by which it marks its children as workers."""
+        given = {name for child in self.children for name in child._worker_variables()}
+        return given and given - self._worker_variables()
 
     def awaited_children(self) -> list["Process"]:
         """Those whose exit its main thread is blocked on."""
@@ -117,7 +124,9 @@ class Termination:
     def __init__(self, command: int, reaper: int | None = None) -> None:
         self._command, self._reaper = command, reaper
         self._known = {each.identity for each in [_process(command)] if each}
-        self._original = {each.identity for root in self._scan() for each in root.family()}
+        tree = [each for root in self._scan() for each in root.family()]
+        self._original = {each.identity for each in tree}
+        self._torchruns = {each.pid: each for each in tree if _TORCHRUN in each.variables_given()}
         self._told: set[_Identity] = set()
         self._at_work: set[_Identity] = set()  # They were told, and handle that.
         self._suspended: set[_Identity] = set()
@@ -131,6 +140,7 @@ class Termination:
         It is late once half of the grace has gone.
         """
         self._is_late = is_late
+        self._restrain_torchrun()
         waits = self._at_work and all(map(_is_alive, self._at_work))
         now = time.monotonic()
         if waits and now < self._scanned_at + _SCAN_EVERY:
@@ -161,6 +171,14 @@ class Termination:
     def kill(self) -> None:
         for each in [each for root in self._scan() for each in root.family()]:
             each.send(signal.SIGKILL)
+
+    def _restrain_torchrun(self) -> None:
+        """When a worker fails it signals the others' helpers. Until then they need its store."""
+        for worker in map(_process, [pid for pid, _ in self._at_work if self._torchruns]):
+            torchrun = worker and worker.is_failing and self._torchruns.get(worker.parent)
+            if torchrun and torchrun.identity not in self._told:
+                self._suspended.add(torchrun.identity)
+                torchrun.send(signal.SIGSTOP)
 
     def _scan(self) -> list[Process]:
         """The living processes of the tree whose parent is not in it, each with its children."""
