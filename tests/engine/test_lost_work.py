@@ -155,6 +155,7 @@ def test_an_exit_that_is_heard_of_late_keeps_its_own_time(timer_first):
     record = world.record("job")
     assert (record.state, record.finished_at, record.run_time) == ("succeeded", 5, 5)
     assert [event.time for event in world.events if isinstance(event, StayEnded)] == [5]
+    assert [each.time for each in world.decisions("finished")] == [5]
 
 
 def test_a_node_is_told_the_time_limit_and_may_enforce_it():
@@ -181,6 +182,15 @@ def test_lost_starts_back_off_and_are_bounded():
             world.advance(1)
     assert [each.time for each in world.decisions("started")] == [0, 0, 1, 3, 7, 15]
     assert (world.state("job"), world.record("job").reason.code) == ("failed", "lost_too_often")
+
+
+def test_an_elastic_replica_that_is_lost_at_each_start_is_not_started_again_and_again():
+    world = World(nodes(2, gpu=1))
+    world.submit("job", gpu=1, replicas="1..2")
+    for _ in range(30):
+        world.advance(1)
+        world.exit(attempts_of(world, "job")[1:], Cause.LOST, None)
+    assert len(world.decisions("grew")) <= 2
 
 
 def test_losses_far_apart_never_fail_a_job():

@@ -90,6 +90,9 @@ class Exits:
         is_steady = at - (record.running_since or 0.0) >= _STEADY_AFTER
         losses = 1 if is_steady else record.losses + 1
         self._departures.lose(replica, reason, resumable=never_ran)
+        began, grew_at = record.running_since, replica.launched_at
+        if not never_ran and began is not None and grew_at is not None and grew_at > began:
+            record.resized_at = grew_at  # It regrows only once that growth's cooldown is over.
         if never_ran or workload.replicas or record.outcome or workload.fleet or record.guest:
             return
         record.losses = losses

@@ -40,7 +40,7 @@ class Journal:
         waited = self.now - workload.record.waiting_since if kind == "started" else 0.0
         self.events.append(
             Decision(
-                self.now,
+                self.now if workload.exited_at is None else workload.last_exit,
                 workload.id,
                 job.name,
                 job.tenant,
