@@ -138,6 +138,16 @@ def test_a_damaged_database_does_not_replace_a_backup(live):
     assert (live.folder / "saved.zip").read_text() == "good"
 
 
+def test_a_backup_of_an_emptied_database_leaves_its_write_ahead_log(live):
+    live.state.mkdir()
+    (live.state / "tidecell.db").touch()
+    (live.state / "tidecell.db-wal").write_text("the latest commits")
+    before = contents(live.state)
+    refusal = live.cli("backup", "saved.zip", code=2).stderr
+    assert contents(live.state) == before
+    assert "is empty" in refusal
+
+
 def test_a_server_whose_database_goes_back_stops_and_ends_nothing(live, postgresql):
     url = postgresql.new_database()
     live.up("--database", url).reaches(live.submit("runs", "echo $$ > pid; sleep 600"), "running")

@@ -22,13 +22,16 @@ def backup(
     database: DatabaseOption = None,
 ) -> None:
     """Save the database, the owner's token and uploaded folders, even while the server runs."""
-    from tidecell.store import backups, folders
+    from tidecell.store import backups, folders, soundness
 
     folder = StateFolder(state).path
     with _told(f"write {file}"):
         if not (database or any((folder / name).exists() for name in folders.DATABASE_FILES)):
             raise InputError(f"no server has kept its state in {folder}")
         StateFolder(state).check_unlocked_elsewhere()
+        # SQLite would delete the write-ahead log beside it, which the right file may need.
+        if (sqlite := folder / soundness.SQLITE_FILE).exists() and not sqlite.stat().st_size:
+            raise InputError(f"{sqlite} is empty, so there is nothing to back up")
         if file.exists() and not file.is_file():
             raise InputError(f"{file} is not a plain file")
         if file.resolve().is_relative_to(folder):
