@@ -71,3 +71,14 @@ def test_a_pipe_or_device_at_the_target_is_not_replaced(tmp_path):
     with pytest.raises(InputError, match="pipe is not a plain file"):
         unpack(pack(tmp_path, "model"), tmp_path / "pipe")
     assert (tmp_path / "pipe").is_fifo()
+
+
+def test_a_copy_onto_itself_does_not_undo_what_the_job_has_saved_meanwhile(tmp_path):
+    (tmp_path / "model").write_text("step 1")
+    (tmp_path / "partial").write_text("step 2")
+    (tmp_path / "latest").symlink_to("model")
+    chunks = list(pack(tmp_path, "."))
+    (tmp_path / "partial").replace(tmp_path / "model")
+    (tmp_path / "latest").unlink()
+    unpack(iter(chunks), tmp_path)
+    assert {each.name: each.read_text() for each in tmp_path.iterdir()} == {"model": "step 2"}

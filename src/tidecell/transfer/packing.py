@@ -63,15 +63,19 @@ def folder_entry(name: str) -> bytes:
     return entry.tobuf(tarfile.PAX_FORMAT)
 
 
-def identity_of(status: os.stat_result) -> str:
-    """By this a client on the job's own machine sees that a file would be copied onto itself."""
-    return f"{socket.gethostname()} {status.st_dev} {status.st_ino}"
+def identity_of(folder: os.stat_result, name: str) -> str:
+    """By this a client on the job's own machine sees that a file would be copied onto itself.
+
+    It is of the file's place, since a running job may put a newer file there meanwhile.
+    """
+    return f"{socket.gethostname()} {folder.st_dev} {folder.st_ino} {name!a}"
 
 
 def _entry(root: Path, path: str, name: str) -> Iterator[bytes]:
     entry = tarfile.TarInfo(name)
     with suppress(FileNotFoundError, NotADirectoryError), parent_of(root, path) as (parent, last):
         status = os.stat(last, dir_fd=parent, follow_symlinks=False)
+        entry.pax_headers = {"comment": identity_of(os.fstat(parent), last)}
         if stat.S_ISDIR(status.st_mode):
             entry.type = tarfile.DIRTYPE
             yield _header(entry, status)
@@ -91,7 +95,6 @@ def _file(entry: tarfile.TarInfo, opened: int) -> Iterator[bytes]:
     if not stat.S_ISREG(before.st_mode):
         return
     entry.size = left = before.st_size
-    entry.pax_headers = {"comment": identity_of(before)}
     yield _header(entry, before)
     while left:
         piece = os.read(opened, min(left, CHUNK))

@@ -70,9 +70,9 @@ def _place_of(name: str, target: Path) -> Path:
 
 def _write(stream: tarfile.TarFile, entry: tarfile.TarInfo, path: Path) -> None:
     with suppress(FileNotFoundError):
+        if identity_of(path.parent.stat(), path.name) == entry.pax_headers.get("comment"):
+            return  # Replacing it would cut off a job that has it open, or undo its latest save.
         status = path.lstat()
-        if identity_of(status) == entry.pax_headers.get("comment"):
-            return  # Replacing it would cut off a job that still has it open.
         if not (stat.S_ISREG(status.st_mode) or stat.S_ISLNK(status.st_mode)):
             # Root could otherwise put a file in the place of /dev/null.
             raise InputError(f"{path} is not a plain file, so it is not replaced")
