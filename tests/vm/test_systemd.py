@@ -132,7 +132,7 @@ def test_the_last_releases_unit_is_upgraded_with_a_job_running(guest, manual):
         systemctl daemon-reload && systemctl start tidecell
     """)
     guest.until("[ -s /var/lib/tidecell/state/url ]")
-    guest.run("tidecell login; tidecell user add ann", "root")
+    guest.run("export PYTHONPATH=/opt/release/src; tidecell login; tidecell user add ann", "root")
     guest.run("tidecell login; echo export PYTHONPATH=/opt/release/src > .bash_profile", "ann")
     old = hold(guest, "ann", "released", "--memory 64Mi")
     assert "system.slice/tidecell.service" in str(group_of(guest, old))
