@@ -34,7 +34,9 @@ def test_a_command_ignores_no_signal_that_its_server_was_told_to(live):
     live.server = live.spawn("up", preexec_fn=lambda: signal.signal(signal.SIGUSR1, signal.SIG_IGN))
     eventually((live.state / "url").exists)
     ran = live.cli("run", "--", "grep", "SigIgn", "/proc/self/status")
-    assert int(ran.stdout.split()[1], 16) == 0
+    ignored = int(ran.stdout.split()[1], 16)
+    # glibc keeps two signals for itself, which no program can reset, and make ignores one of them.
+    assert [number for number in signal.valid_signals() if ignored >> (number - 1) & 1] == []
 
 
 def test_workers_divide_the_cpus_and_a_job_passes_its_own_share_on_to_nobody(live):
