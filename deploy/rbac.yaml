@@ -18,9 +18,14 @@ rules:
   - apiGroups: [""]
     resources: [namespaces]
     verbs: [list, watch]
-  # A bound volume limits the nodes that its pod can use.
+  # Volumes limit the nodes that a pod can use. A claim that waits for its first consumer is
+  # given a free volume, or the node to provision one for, as kube-scheduler does it.
   - apiGroups: [""]
     resources: [persistentvolumeclaims, persistentvolumes]
+    verbs: [list, watch, patch]
+  # Where volumes can be provisioned, and how many a node can attach.
+  - apiGroups: [storage.k8s.io]
+    resources: [storageclasses, csidrivers, csinodes, csistoragecapacities, volumeattachments]
     verbs: [list, watch]
   # The size of a gang.
   - apiGroups: [batch]
