@@ -3,10 +3,12 @@ VENV := .venv
 INSTALLED := $(VENV)/.installed
 TOOLS := $(VENV)/tools
 PROGRAMS := $(if $(shell command -v micromamba),$(TOOLS)/bin/traefik $(TOOLS)/bin/kube-apiserver)
+HELM := $(if $(shell command -v micromamba),$(TOOLS)/bin/helm)
+PROGRAMS += $(HELM)
 PROGRAMS += $(if $(shell command -v apt-get),$(VENV)/debian/usr/bin/promtool)
 export PATH := $(CURDIR)/$(VENV)/bin:$(PATH):$(CURDIR)/$(TOOLS)/bin:$(CURDIR)/$(VENV)/debian/usr/bin
 
-.PHONY: up test test-vm lint bench pin
+.PHONY: up test test-vm lint bench pin manifests
 
 # The example keeps its own state, apart from yours. Try `make up ARGS=--until-done`.
 up: $(VENV)/bin/tidecell
@@ -33,6 +35,10 @@ bench: $(INSTALLED) $(PROGRAMS)
 	$(VENV)/bin/python -m compileall -q src
 	tests/offline $(VENV)/bin/python -m benchmarks $(ARGS)
 
+# After a change to deploy/chart, from which the plain manifests in deploy are generated.
+manifests: $(HELM)
+	$(PYTHON) deploy/generate.py
+
 # After a change to the dependencies in pyproject.toml.
 pin: $(INSTALLED)
 	$(VENV)/bin/pip freeze --exclude tidecell | sed 's/+cpu$$//' > requirements-dev.txt
@@ -56,6 +62,11 @@ $(TOOLS)/bin/traefik: | $(INSTALLED)
 $(TOOLS)/bin/kube-apiserver: | $(TOOLS)/bin/traefik
 	-micromamba install --yes --quiet --prefix $(CURDIR)/$(TOOLS) --channel conda-forge \
 		etcd kubernetes-server=1.34 kubernetes-client=1.34
+
+# Without it, the tests of the chart are skipped.
+$(TOOLS)/bin/helm: | $(TOOLS)/bin/kube-apiserver
+	-micromamba install --yes --quiet --prefix $(CURDIR)/$(TOOLS) --channel conda-forge \
+		kubernetes-helm=4
 
 # Without it, the test of the alert rules is skipped. Installing its package would start a daemon.
 $(VENV)/debian/usr/bin/promtool: | $(INSTALLED)

@@ -1,3 +1,4 @@
+# Generated from deploy/chart/templates/priorities.yaml. Edit that file, and run `make manifests`.
 # Tidecell reads only the names, and chooses its own victims. The values keep kube-scheduler from
 # preempting these pods for ordinary ones, and order a kubelet's evictions under pressure.
 apiVersion: scheduling.k8s.io/v1

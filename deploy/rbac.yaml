@@ -1,3 +1,4 @@
+# Generated from deploy/chart/templates/rbac.yaml. Edit that file, and run `make manifests`.
 apiVersion: v1
 kind: ServiceAccount
 metadata:
@@ -58,14 +59,6 @@ rules:
     resources: [pods/status]
     verbs: [patch]
 ---
-apiVersion: rbac.authorization.k8s.io/v1
-kind: ClusterRoleBinding
-metadata:
-  name: tidecell-scheduler
-roleRef: {apiGroup: rbac.authorization.k8s.io, kind: ClusterRole, name: tidecell-scheduler}
-subjects:
-  - {kind: ServiceAccount, name: tidecell, namespace: tidecell}
----
 # Tidecell's own jobs and services. Bind it in each namespace where they may run:
 #   kubectl -n NAMESPACE create rolebinding tidecell-workloads \
 #       --clusterrole tidecell-workloads --serviceaccount tidecell:tidecell
@@ -88,11 +81,10 @@ rules:
     verbs: [create]
 ---
 apiVersion: rbac.authorization.k8s.io/v1
-kind: RoleBinding
+kind: ClusterRoleBinding
 metadata:
-  name: tidecell-workloads
-  namespace: tidecell-jobs
-roleRef: {apiGroup: rbac.authorization.k8s.io, kind: ClusterRole, name: tidecell-workloads}
+  name: tidecell-scheduler
+roleRef: {apiGroup: rbac.authorization.k8s.io, kind: ClusterRole, name: tidecell-scheduler}
 subjects:
   - {kind: ServiceAccount, name: tidecell, namespace: tidecell}
 ---
@@ -113,11 +105,49 @@ rules:
     resourceNames: [tidecell-node]
     verbs: [get]
 ---
+# What the server keeps in its own namespace.
+apiVersion: rbac.authorization.k8s.io/v1
+kind: Role
+metadata:
+  name: tidecell-server
+  namespace: tidecell
+rules:
+  # The Lease that keeps a second server off the cluster.
+  - apiGroups: [coordination.k8s.io]
+    resources: [leases]
+    verbs: [create]
+  - apiGroups: [coordination.k8s.io]
+    resources: [leases]
+    resourceNames: [tidecell]
+    verbs: [get, update]
+  # Configuration documents, and the annotations that say whether they were applied.
+  - apiGroups: [""]
+    resources: [configmaps]
+    verbs: [list, watch, patch]
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: RoleBinding
+metadata:
+  name: tidecell-workloads
+  namespace: tidecell-jobs
+roleRef: {apiGroup: rbac.authorization.k8s.io, kind: ClusterRole, name: tidecell-workloads}
+subjects:
+  - {kind: ServiceAccount, name: tidecell, namespace: tidecell}
+---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: RoleBinding
 metadata:
   name: tidecell-node-token
   namespace: tidecell
 roleRef: {apiGroup: rbac.authorization.k8s.io, kind: Role, name: tidecell-node-token}
+subjects:
+  - {kind: ServiceAccount, name: tidecell, namespace: tidecell}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: RoleBinding
+metadata:
+  name: tidecell-server
+  namespace: tidecell
+roleRef: {apiGroup: rbac.authorization.k8s.io, kind: Role, name: tidecell-server}
 subjects:
   - {kind: ServiceAccount, name: tidecell, namespace: tidecell}

@@ -1,0 +1,29 @@
+# Tidecell reads only the names, and chooses its own victims. The values keep kube-scheduler from
+# preempting these pods for ordinary ones, and order a kubelet's evictions under pressure.
+apiVersion: scheduling.k8s.io/v1
+kind: PriorityClass
+metadata:
+  name: tidecell-p0
+value: 4000
+preemptionPolicy: Never
+---
+apiVersion: scheduling.k8s.io/v1
+kind: PriorityClass
+metadata:
+  name: tidecell-p1
+value: 3000
+preemptionPolicy: Never
+---
+apiVersion: scheduling.k8s.io/v1
+kind: PriorityClass
+metadata:
+  name: tidecell-p2
+value: 2000
+preemptionPolicy: Never
+---
+apiVersion: scheduling.k8s.io/v1
+kind: PriorityClass
+metadata:
+  name: tidecell-p3
+value: 1000
+preemptionPolicy: Never

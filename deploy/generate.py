@@ -1,0 +1,32 @@
+"""Writes the plain manifests in this folder from the Helm chart. `make manifests` runs it."""
+
+import re
+import subprocess
+from pathlib import Path
+
+DEPLOY = Path(__file__).parent
+CHART = DEPLOY / "chart"
+
+# Each plain manifest, with the chart's template of the same name and the values that it is given.
+_MANIFESTS = {
+    "priorities.yaml": "",
+    "rbac.yaml": "",
+}
+_HEADER = "# Generated from deploy/chart/{}. Edit that file, and run `make manifests`.\n"
+
+
+def generated(helm: str = "helm") -> dict[Path, str]:
+    texts = {}
+    for name, values in _MANIFESTS.items():
+        source = f"templates/{Path(name).name}"
+        command = [helm, "template", "tidecell", str(CHART), "--namespace=default"]
+        command += [f"--show-only={source}", f"--set={values}"]
+        text = subprocess.run(command, stdout=subprocess.PIPE, text=True, check=True).stdout
+        text = re.sub(r"(?m)^# Source: .*\n|^\n", "", text).removeprefix("---\n")
+        texts[DEPLOY / name] = _HEADER.format(source) + text
+    return texts
+
+
+if __name__ == "__main__":
+    for path, text in generated().items():
+        path.write_text(text)
