@@ -32,8 +32,22 @@ rules:
   - apiGroups: [batch]
     resources: [jobs]
     verbs: [list, watch]
-  - apiGroups: [scheduling.x-k8s.io, scheduling.volcano.sh]
+  - apiGroups: [scheduling.k8s.io, scheduling.x-k8s.io, scheduling.volcano.sh]
     resources: [podgroups]
+    verbs: [list, watch]
+  - apiGroups: [scheduling.k8s.io]
+    resources: [workloads]
+    verbs: [list, watch]
+  # Which of a gang's pods are made only once others run, and what they will ask for.
+  - apiGroups: [jobset.x-k8s.io]
+    resources: [jobsets]
+    verbs: [list, watch]
+  - apiGroups: [leaderworkerset.x-k8s.io]
+    resources: [leaderworkersets]
+    verbs: [list, watch]
+  # A StatefulSet's queue, and whether its disruption budget could ever spare a pod.
+  - apiGroups: [apps]
+    resources: [statefulsets]
     verbs: [list, watch]
   # The pods and template of a Deployment that a service adopts.
   - apiGroups: [apps]

@@ -1,5 +1,6 @@
-# Tidecell reads only the names, and chooses its own victims. The values keep kube-scheduler from
-# preempting these pods for ordinary ones, and order a kubelet's evictions under pressure.
+# Each stands for one of Tidecell's priorities, and preempts the lower ones in spite of its policy.
+# The values keep kube-scheduler from preempting these pods for ordinary ones, and order a kubelet's
+# evictions under pressure. Kubernetes lets no upgrade change a value or a policy.
 apiVersion: scheduling.k8s.io/v1
 kind: PriorityClass
 metadata:

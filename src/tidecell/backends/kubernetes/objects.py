@@ -149,10 +149,24 @@ class Spread(Part, frozen=True):
     when_unsatisfiable: str = "DoNotSchedule"
 
 
+class WorkloadRef(Part, frozen=True):
+    name: str = ""
+    pod_group: str = ""
+    pod_group_replica_key: str = ""
+
+
+class SchedulingGroup(Part, frozen=True):
+    pod_group_name: str = ""
+
+
 class PodSpec(Part, frozen=True):
     scheduler_name: str = ""
     node_name: str = ""
     priority_class_name: str = ""
+    priority: int = 0
+    preemption_policy: str = "PreemptLowerPriority"
+    workload_ref: WorkloadRef | None = None  # Kubernetes 1.35.
+    scheduling_group: SchedulingGroup | None = None  # From Kubernetes 1.36.
     termination_grace_period_seconds: int = 30
     host_network: bool = False
     containers: tuple[Container, ...] = ()
@@ -191,6 +205,7 @@ class PodStatus(Part, frozen=True):
     reason: str = ""
     message: str = ""
     pod_ip: str = field(default="", name="podIP")
+    start_time: datetime | None = None
     conditions: tuple[Condition, ...] = ()
     container_statuses: tuple[ContainerStatus, ...] = ()
     init_container_statuses: tuple[ContainerStatus, ...] = ()
@@ -308,6 +323,7 @@ class BatchSpec(Part, frozen=True):
     parallelism: int = 1
     completions: int | None = None
     backoff_limit_per_index: int | None = None
+    suspend: bool = False
 
 
 class BatchStatus(Part, frozen=True):
@@ -319,12 +335,75 @@ class BatchJob(Object, frozen=True):
     status: BatchStatus = BatchStatus()
 
 
+class GangPolicy(Part, frozen=True):
+    min_count: int = 1
+
+
+class GroupPolicy(Part, frozen=True):
+    gang: GangPolicy = GangPolicy()  # The policy `basic` is a gang of one.
+
+
 class PodGroupSpec(Part, frozen=True):
     min_member: int = 1
+    queue: str = ""  # Volcano's.
+    scheduling_policy: GroupPolicy | None = None  # Kubernetes' own.
 
 
 class PodGroup(Object, frozen=True):
     spec: PodGroupSpec = PodGroupSpec()
+
+
+class WorkloadGroup(Part, frozen=True):
+    name: str = ""
+    policy: GroupPolicy = GroupPolicy()
+
+
+class WorkloadSpec(Part, frozen=True):
+    pod_groups: tuple[WorkloadGroup, ...] = ()
+
+
+class Workload(Object, frozen=True):
+    spec: WorkloadSpec = WorkloadSpec()
+
+
+class ReplicatedJob(Part, frozen=True):
+    name: str = ""
+    replicas: int = 1
+    depends_on: tuple[Part, ...] = ()
+
+
+class StartupPolicy(Part, frozen=True):
+    startup_policy_order: str = "AnyOrder"
+
+
+class JobSetSpec(Part, frozen=True):
+    replicated_jobs: tuple[ReplicatedJob, ...] = ()
+    startup_policy: StartupPolicy = StartupPolicy()
+
+
+class JobSet(Object, frozen=True):
+    spec: JobSetSpec = JobSetSpec()
+
+
+class LeaderWorkerTemplate(Part, frozen=True):
+    worker_template: Pod | None = None
+
+
+class LeaderWorkerSpec(Part, frozen=True):
+    leader_worker_template: LeaderWorkerTemplate = LeaderWorkerTemplate()
+    startup_policy: str = "LeaderCreated"
+
+
+class LeaderWorkerSet(Object, frozen=True):
+    spec: LeaderWorkerSpec = LeaderWorkerSpec()
+
+
+class StatefulSetSpec(Part, frozen=True):
+    replicas: int = 1
+
+
+class StatefulSet(Object, frozen=True):
+    spec: StatefulSetSpec = StatefulSetSpec()
 
 
 class DeploymentSpec(Part, frozen=True):
@@ -337,11 +416,14 @@ class Deployment(Object, frozen=True, kw_only=True):
 
 
 class BudgetSpec(Part, frozen=True):
+    min_available: int | str | None = None
+    max_unavailable: int | str | None = None
     selector: LabelSelector | None = None
 
 
 class BudgetStatus(Part, frozen=True):
     disruptions_allowed: int = 0
+    expected_pods: int = 0
 
 
 class Budget(Object, frozen=True):

@@ -17,6 +17,11 @@ from tidecell.backends.kubernetes.vocabulary import DEDICATED, POD_SECURITY
 from tidecell.specs import Configuration
 
 COSCHEDULING, VOLCANO = "scheduling.x-k8s.io/v1alpha1", "scheduling.volcano.sh/v1beta1"
+# Kubernetes has its own PodGroups from 1.36, under a version that changes as they mature.
+NATIVE = tuple(f"scheduling.k8s.io/{each}" for each in ("v1alpha2", "v1alpha3", "v1beta1"))
+_WORKLOADS = "/apis/scheduling.k8s.io/v1alpha1/workloads"
+_JOB_SETS = "/apis/jobset.x-k8s.io/v1alpha2/jobsets"
+_LWS = "/apis/leaderworkerset.x-k8s.io/v1/leaderworkersets"
 
 Where = Counter[str]  # How many are on each node.
 
@@ -39,9 +44,13 @@ class View:
         self.jobs = Mirror(api, "/apis/batch/v1/jobs", objects.BatchJob)
         self.deployments = Mirror(api, "/apis/apps/v1/deployments", objects.Deployment)
         self.budgets = Mirror(api, "/apis/policy/v1/poddisruptionbudgets", objects.Budget)
+        self.stateful_sets = Mirror(api, "/apis/apps/v1/statefulsets", objects.StatefulSet)
+        self.job_sets = Mirror(api, _JOB_SETS, objects.JobSet, optional=True)
+        self.leader_worker_sets = Mirror(api, _LWS, objects.LeaderWorkerSet, optional=True)
+        self.workloads = Mirror(api, _WORKLOADS, objects.Workload, optional=True)
         self.groups = {
             group: Mirror(api, f"/apis/{group}/podgroups", objects.PodGroup, optional=True)
-            for group in (COSCHEDULING, VOLCANO)
+            for group in (COSCHEDULING, VOLCANO, *NATIVE)
         }
         self.configuration = Configuration()  # As of the last batch.
         self._tenancy = Tenancy(())
