@@ -17,6 +17,7 @@ class Hosted(World):
 
     def __init__(self, *declarations, **options):
         self.fences = {}  # By name and role; a role of None is every other.
+        self.quotas = {}  # By name and role, and then by node.
         self.budgets = {}
         self.apart = set()  # Their replicas keep off each other's nodes.
         self.reports = {}
@@ -87,7 +88,8 @@ class Hosted(World):
         if name in self.apart:
             going = (r for r in self.records.values() if r.job.name in self.apart)
             barred |= {replica.node for record in going for replica in record.replicas}
-        return Fence(barred, "they are tainted", tied=name in self.apart)
+        quotas = self.quotas.get((name, role), {})
+        return Fence(barred, "they are tainted", tied=name in self.apart, quotas=quotas)
 
     def _tell_terms(self):
         told, lacking = inputs.SetTerms(), {r.id: r for r in self.core.lacking_terms()}

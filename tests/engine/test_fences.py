@@ -44,6 +44,35 @@ def test_roles_that_share_a_node_need_one_that_all_may_use():
     assert world.nodes_of("job") == ["n3", "n3"]
 
 
+@pytest.mark.parametrize(
+    ("cells", "tenant"), [(("a", 3), "a"), (("a", 3), "other"), (("a", 12, "gpu"), "a")]
+)
+def test_a_gang_keeps_to_each_nodes_quota(cells, tenant):
+    world = Hosted(nodes(3, gpu=4), owns(*cells))
+    world.quotas["job", "main"] = {"n1": 1, "n2": 2, "n3": 1}
+    world.submit("job", gpu=1, replicas=4, tenant=tenant)
+    assert sorted(world.nodes_of("job")) == ["n1", "n2", "n2", "n3"]
+
+
+def test_only_roles_with_a_quota_count_towards_it():
+    world = Hosted(nodes(2, gpu=4))
+    world.quotas["job", "worker"] = {"n1": 1, "n2": 1}
+    world.submit("job", roles={"launcher": ONE, "worker": ONE | {"replicas": 2}})
+    assert {r.node for r in world.replicas("job") if r.role == "worker"} == {"n1", "n2"}
+
+
+def test_victims_are_taken_where_the_quota_lets_the_claimant_in():
+    world = Hosted(nodes(2, gpu=2))
+    world.fence("victim", "n1")
+    world.submit("victim", gpu=2)
+    world.advance(1)
+    world.quotas["three", "main"] = world.quotas["two", "main"] = {"n1": 1, "n2": 1}
+    world.submit("three", gpu=1, replicas=3, priority="P0")
+    assert world.running() == {"victim"}
+    world.submit("two", gpu=1, replicas=2, priority="P0")
+    assert sorted(world.nodes_of("two")) == ["n1", "n2"]
+
+
 def test_a_job_waits_with_the_reason_until_its_fence_opens():
     world = Hosted(nodes(2, gpu=1))
     world.fence("job", "n1", "n2")

@@ -124,6 +124,8 @@ def fits_its_cells(workload: Workload, healthy: bool = False) -> bool:
     for fence in dict.fromkeys(workload.fences):
         wanted = tuple(w for w in shape.minimum if workload.fences[w[0].position] is fence)
         nodes = [node for node in usable if node.name not in fence.barred]
+        if fence.quotas and sum(map(workload.quota_on, nodes)) < len(wanted):
+            return False
         if wanted and not Search(shape, list(_bare_cells(workload, nodes))).run(wanted):
             return False
     return True

@@ -127,7 +127,13 @@ class CallBack:
         return None
 
     def _lets_in(self, node: Node, spots: list[Spot]) -> bool:
-        barred = self._workload.roles_barred_from(node)
+        workload = self._workload
+        if limited := workload.roles_with_quotas:
+            there = (each for each in self._plan.placed if each.node is node)
+            roles = (*(each.role for each in there), *(spot.role for spot in spots))
+            if sum(limited >> role.position & 1 for role in roles) > workload.quota_on(node):
+                return False
+        barred = workload.roles_barred_from(node)
         return not (barred and any(barred >> spot.role.position & 1 for spot in spots))
 
     def _roles_let_in(self, site: Site) -> int:

@@ -196,7 +196,7 @@ def _constraints(workload: Workload) -> str:
     if workload.shape.selector:
         matching = sum(node.matches(workload.shape.selector) for node in nodes)
         notes.append(f"Its selector allows {matching} of {plural(len(nodes), 'node')}")
-    for fence in dict.fromkeys(fence for fence in workload.fences if fence.barred):
+    for fence in dict.fromkeys(fence for fence in workload.fences if fence.barred or fence.quotas):
         allowed = sum(node.name not in fence.barred for node in nodes)
         notes.append(f"It may use {allowed:,} of {plural(len(nodes), 'node')}: {fence.why}")
     if shared := len(workload.queue.pool.shared):

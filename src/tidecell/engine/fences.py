@@ -20,10 +20,11 @@ if TYPE_CHECKING:
 class Fence:
     """Workloads share one, so that a change to it reaches them all and keeps their line whole."""
 
-    __slots__ = ("barred", "tied", "why")
+    __slots__ = ("barred", "quotas", "tied", "why")
 
     def set(self, told: inputs.Fence) -> None:
         self.barred, self.why, self.tied = told.barred, told.why, told.tied
+        self.quotas = told.quotas
 
 
 class Fences:

@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from tidecell.engine.commons import Cell
 from tidecell.engine.models import Model
-from tidecell.engine.placement import Offer, Search, Space, demands_on, holds_together
+from tidecell.engine.placement import Offer, Search, Space, demands_on, holds_together, node_of
 from tidecell.engine.rooms import Demand, Room
 from tidecell.engine.shapes import Role
 from tidecell.engine.sieve import Sieve
@@ -70,7 +70,10 @@ class Outlook:
             if short > 0:
                 return role, short
         # Roles compete for the same room, and cells for the same node.
-        if len(self._short) > 1 or self._shape.strategy == "strict_spread":
+        is_limited = (
+            self._shape.strategy == "strict_spread" or self.sieve.workload.roles_with_quotas
+        )
+        if len(self._short) > 1 or is_limited:
             return self.search().stuck
         return None
 
@@ -84,7 +87,8 @@ class Outlook:
             tier = self.sieve.tier_of(space)
             if tier is not None and self.sieve.passes(space, self.gone):
                 index, barred = self.sieve.indexes[tier], self.sieve.roles_barred_from(space)
-                offers.append(Offer(room, [space.ordinal], index, tier, barred=barred))
+                quota = self.sieve.workload.quota_on(node_of(space))
+                offers.append(Offer(room, [space.ordinal], index, tier, barred=barred, quota=quota))
         search = self.sieve.new_search(offers, 0)
         search.run(self._wanted)
         return search

@@ -29,6 +29,7 @@ class Offer:
     tier: int  # The index's place in the order of preference.
     distance: int = 0  # From the workload's data.
     barred: int = 0  # The roles that fences keep out, as a mask of their positions.
+    quota: int = MAX_REPLICAS  # Of each space's node, for the roles whose fences have quotas.
 
     def bars(self, role: Role) -> bool:
         return bool(self.barred >> role.position & 1)
@@ -89,6 +90,7 @@ class Search:
     """One try at placing some replicas of a workload.
 
     `beside` are the spaces, and `hosts` the nodes, where it has replicas already.
+    `limited` are the roles that count towards the offers' quotas, as a mask of their positions.
     """
 
     def __init__(
@@ -97,6 +99,7 @@ class Search:
         offers: list[Offer],
         beside: dict[Space, Offer] | None = None,
         hosts: Iterable[Node] = (),
+        limited: int = 0,
     ) -> None:
         self.spots: list[Spot] = []
         self.stuck: tuple[Role, int] | None = None  # The role that did not fit, and how many.
@@ -105,6 +108,8 @@ class Search:
         self._used = dict(beside or {})
         self._rooms = {space: offer.room for space, offer in self._used.items()}
         self._crowd = Counter[Space](hosts)
+        self._limited = limited
+        self._counted = Counter[Space]()  # Towards each node's quota.
         self._spreads = shape.strategy in ("spread", "strict_spread")
 
     def run(self, wanted: Wanted) -> list[Spot] | None:
@@ -131,6 +136,8 @@ class Search:
             if room.gpu < gpu or not (rank := offer.index.mix.rank(room, wanted[0][0].request)):
                 continue
             if offer.barred and any(offer.bars(role) for role, _ in wanted):
+                continue
+            if self._limited and self._count_of(wanted) > offer.quota:
                 continue
             if model not in by_model:
                 by_model[model] = demands_on(model, wanted)
@@ -192,6 +199,10 @@ class Search:
         demand = room.kind.model.demand(role.request)
         if not rank or not demand or (offer.barred and offer.bars(role)):
             return None
+        if self._limited >> role.position & 1:
+            left = min(left, offer.quota - self._counted[node_of(space) or space])
+            if left <= 0:
+                return None
         if self._spreads:
             first, taken = self._crowd[node_of(space) or space], 1
             if first and self._shape.strategy == "strict_spread":
@@ -215,6 +226,11 @@ class Search:
             self.spots.append(Spot(role, index, space, demand, cards))
         self._rooms[space], self._used[space] = room, offer
         self._crowd[node_of(space) or space] += len(wanted)
+        if self._limited:
+            self._counted[node_of(space) or space] += self._count_of(wanted)
+
+    def _count_of(self, wanted: Wanted) -> int:
+        return sum(self._limited >> role.position & 1 for role, _ in wanted)
 
 
 def lay_out(room: Room, demands: tuple[Demand, ...], index: Index) -> list[Cards]:

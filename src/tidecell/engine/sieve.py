@@ -18,7 +18,8 @@ from tidecell.engine.workloads import Replica, Wanted, Workload
 
 _CROWDED = 2**80  # Farther than any data can be.
 
-_Site = tuple[int, int, Room]  # Its distance, the roles barred from it, and what it would offer.
+# Its distance, the roles barred from it, what it would offer, and its node's quota.
+_Site = tuple[int, int, Room, int]
 
 
 class Sieve:
@@ -174,7 +175,8 @@ class Sieve:
                         room = self.trim(space)
                         barred = self.roles_barred_from(space)
                         beside[space] = Offer(room, (), self.indexes[tier], tier, barred=barred)
-        return Search(self.workload.shape, offers, beside, self._hosts)
+        limited = self.workload.roles_with_quotas
+        return Search(self.workload.shape, offers, beside, self._hosts, limited)
 
     def tier_of(self, space: Space) -> int | None:
         """Which of the indexes lists the space, if any."""
@@ -253,20 +255,23 @@ class Sieve:
             if not self.passes(space):
                 continue
             if node := node_of(space):
-                site = self.distance(node), self.roles_barred_from(node), self.trim(space)
-                groups.setdefault(site, []).append(ordinal)
+                groups.setdefault(self._site(node, self.trim(space)), []).append(ordinal)
             elif self.zone == ANYWHERE:
                 if kind not in sites:
                     sites[kind] = self._sites(kind)
-                for distance, barred, most in islice(sites[kind], 1):
+                for distance, barred, most, quota in islice(sites[kind], 1):
                     room = offer.room
                     if most is not kind.empty:
                         room = room.at_most(most.free).blocking(most.blocked)
-                    groups.setdefault((distance, barred, room), []).append(ordinal)
+                    groups.setdefault((distance, barred, room, quota), []).append(ordinal)
         return [
-            Offer(room, members, offer.index, offer.tier, distance, barred)
-            for (distance, barred, room), members in groups.items()
+            Offer(room, members, offer.index, offer.tier, distance, barred, quota)
+            for (distance, barred, room, quota), members in groups.items()
         ]
+
+    def _site(self, node: Node, room: Room) -> _Site:
+        quota = self.workload.quota_on(node)
+        return self.distance(node), self.roles_barred_from(node), room, quota
 
     def _sites(self, kind: CellKind) -> Iterator[_Site]:
         """Nearest first. Where roles have different fences, each gets its part of the first."""
@@ -274,12 +279,11 @@ class Sieve:
         demands = [demand for role in roles if (demand := kind.model.demand(role.request))]
 
         def site_on(node: Node, offset: int) -> _Site:
-            room = left_for_seats(kind.empty, node, offset)
-            return self.distance(node), self.roles_barred_from(node), room
+            return self._site(node, left_for_seats(kind.empty, node, offset))
 
         @cache
         def order(site: _Site) -> tuple[int, ...]:
-            counts = [site[2].count(demand) for demand in demands]
+            counts = [min(site[2].count(demand), site[3]) for demand in demands]
             return counts.count(0), site[0], site[1], -sum(counts)
 
         free = free_sites(self.workload.queue.pool, kind)

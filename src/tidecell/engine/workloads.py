@@ -11,6 +11,7 @@ from tidecell.engine.shapes import P0, P1, P2, P3, PRIORITIES, Role, Shape
 from tidecell.messages.mentions import OTHERS_WORK, mention
 from tidecell.messages.records import WorkloadRecord
 from tidecell.messages.states import Outcome, Phase
+from tidecell.specs.jobs import MAX_REPLICAS
 
 if TYPE_CHECKING:
     from tidecell.engine.commons import Cell, Hold
@@ -195,7 +196,7 @@ class Workload:
 
     @property
     def is_fenced(self) -> bool:
-        return bool(self.fences) and any(fence.barred for fence in self.fences)
+        return bool(self.fences) and any(fence.barred or fence.quotas for fence in self.fences)
 
     @property
     def is_tied(self) -> bool:
@@ -204,6 +205,16 @@ class Workload:
     def roles_barred_from(self, node: Node) -> int:
         """As a mask of their positions."""
         return sum(1 << i for i, fence in enumerate(self.fences) if node.name in fence.barred)
+
+    @property
+    def roles_with_quotas(self) -> int:
+        """As a mask of their positions."""
+        return sum(1 << i for i, fence in enumerate(self.fences) if fence.quotas)
+
+    def quota_on(self, node: Node | None) -> int:
+        """How many replicas of those roles the node can take."""
+        found = (fence.quotas.get(node.name, MAX_REPLICAS) for fence in self.fences if node)
+        return min(found, default=MAX_REPLICAS)
 
     @property
     def is_being_replaced(self) -> bool:

@@ -231,6 +231,8 @@ class Fence:
     barred: frozenset[str] = frozenset()
     why: str = ""
     tied: bool = False  # Placing such a replica may change some fence.
+    # For some nodes, how many replicas they can take, of all the roles that have such a quota.
+    quotas: dict[str, int] = field(default_factory=dict)
 
 
 @dataclass(slots=True)
