@@ -1,29 +1,24 @@
-"""Requests to the API server. lightkube reads the credentials, and aiohttp sends faster than it."""
+"""Requests to the API server."""
 
 import asyncio
-import ssl
+import re
 import time
 from collections.abc import AsyncIterator, Mapping
-from contextlib import asynccontextmanager, suppress
+from contextlib import asynccontextmanager
 from pathlib import Path
-from typing import Any
 
 import aiohttp
-import httpx
 import msgspec
-from lightkube import ConfigError, KubeConfig
-from lightkube.config.client_adapter import user_auth, verify_cluster
-from lightkube.config.kubeconfig import SingleConfig
-from lightkube.config.models import User
 
+from tidecell.backends.kubernetes.credentials import CredentialError, Credentials
 from tidecell.backends.mandate import Mandate
-from tidecell.specs import InputError
 
 MERGE_PATCH = "application/strategic-merge-patch+json"
 PATIENCE = 60.0  # For one answer, and for a server that keeps failing.
 
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.1, 2.0
 _WARMING_UP = 10.0  # A server that has just started forbids all, until it has read its roles.
+_RESOURCE = re.compile(r"(?:/apis?(?:/[^/]+)?/v[0-9][^/]*)?(?:/namespaces/[^/]+(?=/))?/([^/]*)")
 
 Query = Mapping[str, str | int]
 
@@ -45,23 +40,15 @@ class UnreachableError(Exception):
     """There was no answer, so the request may or may not have been carried out."""
 
 
+class _Details(msgspec.Struct, frozen=True, rename="camel"):
+    retry_after_seconds: int = 0
+    causes: tuple[object, ...] = ()
+
+
 class Status(msgspec.Struct):
     code: int
     message: str = ""
-
-
-def read_credentials(kubeconfig: Path | None) -> tuple[SingleConfig, ssl.SSLContext]:
-    try:
-        found = (
-            KubeConfig.from_file(kubeconfig) if kubeconfig else KubeConfig.from_service_account()
-        ).get()
-        assert found
-        return found, verify_cluster(found.cluster, found.user or User(), found.abs_file)
-    except Exception as error:  # A malformed file raises whatever it happens to trip.
-        if not kubeconfig:
-            raise InputError("this is no pod with a service account; give --kubeconfig") from None
-        cause = error if isinstance(error, ConfigError | OSError) else "it is not a kubeconfig"
-        raise InputError(f"cannot use {kubeconfig}: {cause}") from None
+    details: _Details = _Details()
 
 
 class Api:
@@ -69,11 +56,10 @@ class Api:
 
     def __init__(self, kubeconfig: Path | None, mandate: Mandate | None = None) -> None:
         self.mandate = mandate or Mandate()
-        self._config, self._tls = read_credentials(kubeconfig)
-        self.url = self._config.cluster.server.rstrip("/")
+        self._credentials = Credentials(kubeconfig)
+        self.url = self._credentials.cluster.server.rstrip("/")
         self._session: aiohttp.ClientSession | None = None
-        self._headers: dict[str, str] | None = None
-        self._signing_in = asyncio.Lock()
+        self._retry_at: dict[str, float] = {}  # For each resource, by the server's Retry-After.
         self._warm_at = 0.0
 
     async def close(self) -> None:
@@ -118,13 +104,19 @@ class Api:
         kind: str = "application/json",
     ) -> AsyncIterator[aiohttp.StreamReader]:
         """`silence` is how long the server may say nothing."""
+        cluster = self._credentials.cluster
         self._session = self._session or aiohttp.ClientSession(
-            connector=aiohttp.TCPConnector(ssl=self._tls, limit=0),
+            connector=aiohttp.TCPConnector(limit=0),
+            headers={"User-Agent": "tidecell"},
+            proxy=cluster.proxy_url or None,
             cookie_jar=aiohttp.DummyCookieJar(),
             read_bufsize=2**20,
         )
+        resource = found[1] if (found := _RESOURCE.match(path)) else path
+        while (pause := self._retry_at.get(resource, 0.0) - time.monotonic()) > 0:
+            await asyncio.sleep(pause)
         try:
-            headers = {"Content-Type": kind} | (self._headers or await self._sign_in())
+            credential = await self._credentials.get()
             if method != "GET":
                 await self.mandate.holds()
             async with self._session.request(
@@ -132,38 +124,32 @@ class Api:
                 self.url + path,
                 params=query,
                 data=None if body is None else msgspec.json.encode(body),
-                headers=headers,
+                headers={"Content-Type": kind} | credential.headers,
+                ssl=credential.tls,
+                server_hostname=cluster.tls_server_name or None,
                 timeout=aiohttp.ClientTimeout(sock_connect=10, sock_read=silence),
                 allow_redirects=False,
             ) as answer:
                 if answer.status == 401:
-                    self._headers = None  # Tokens expire.
+                    self._credentials.refused(credential)
                 if answer.status >= 300:
                     refusal = _error_of(answer.status, await answer.read())
                     refusal.may_pass |= answer.status == 403 and time.monotonic() < self._warm_at
+                    after = answer.headers.get("Retry-After", "")
+                    if refusal.may_pass and after.isdecimal():
+                        self._retry_at[resource] = time.monotonic() + min(float(after), PATIENCE)
                     raise refusal
                 yield answer.content
-        except (aiohttp.ClientError, ConfigError, TimeoutError) as error:
+        except (aiohttp.ClientError, CredentialError, TimeoutError) as error:
             self._warm_at = time.monotonic() + _WARMING_UP
             raise UnreachableError(str(error) or "it did not answer in time") from None
 
-    async def _sign_in(self) -> dict[str, str]:
-        async with self._signing_in:
-            if self._headers is None:
-                headers = {"User-Agent": "tidecell"}
-                if auth := user_auth(self._config.user):
-                    blank: Any = httpx.Request("GET", self.url)
-                    try:
-                        signed = await anext(auth.async_auth_flow(blank))
-                    except OSError as error:
-                        raise ConfigError(f"cannot get a token: {error}") from None
-                    headers["Authorization"] = signed.headers["Authorization"]
-                self._headers = headers
-            return self._headers
-
 
 def _error_of(code: int, body: bytes) -> ApiError:
-    with suppress(msgspec.DecodeError):
-        return ApiError(code, msgspec.json.decode(body, type=Status).message)
-    # Flow control answers in plain text, unlike a disruption budget.
-    return ApiError(code, body[:200].decode(errors="replace").strip(), is_busy=code == 429)
+    try:
+        status = msgspec.json.decode(body, type=Status)
+    except msgspec.DecodeError:  # Flow control and proxies answer in plain text.
+        return ApiError(code, body[:200].decode(errors="replace").strip(), is_busy=code == 429)
+    # Of the answers with 429, only that of a server which is busy has a delay and no cause.
+    is_busy = code == 429 and bool(status.details.retry_after_seconds) and not status.details.causes
+    return ApiError(code, status.message, is_busy)
