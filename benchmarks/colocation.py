@@ -128,6 +128,10 @@ def detection():
 
 def main():
     for measure in (beside_hogs, overhead):
-        with tempfile.TemporaryDirectory() as folder, ExitStack() as stack:
+        # Supervisors still record their exits as the folder is removed.
+        with (
+            tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder,
+            ExitStack() as stack,
+        ):
             measure(stack.enter_context(closing(Live(Path(folder)))).up(gpus=0), stack)
     detection()
