@@ -59,6 +59,8 @@ THEIR_JOB = JOB | {"tenant": "theirs/secret"}
 TABLE = {
     "show_sign_in": ("nobody", "GET /sign-in"),
     "sign_in": ("nobody", "POST /sign-in", {}),
+    "begin_oidc": ("nobody", "GET /sign-in/oidc"),
+    "finish_oidc": ("nobody", "GET /sign-in/oidc/callback"),
     "get_asset": ("nobody", "GET /static/console.css"),
     "get_status": ("viewer", "GET /v1/status"),
     "get_self": ("viewer", "GET /v1/self"),

@@ -147,6 +147,11 @@ COLUMNS: dict[str, dict[str, Column]] = {
         "WAITED": lambda job: format_seconds(max(0.0, time.time() - job["since"])),
     },
     "profiles": {"NAME": "name", "ABOUT": "about", "DEFAULTS": "defaults"},
+    "identityproviders": {
+        "ISSUER": "issuer",
+        "CLIENT": "client_id",
+        "GROUPS": lambda provider: [each["group"] for each in provider["groups"]],
+    },
     "prices": {
         name.upper(): name for name in ("name", "since", "currency", "gpu", "cpu", "memory")
     },

@@ -3,6 +3,7 @@
 import json
 import socket
 import sys
+from contextlib import closing
 from getpass import getpass
 from pathlib import Path
 from typing import Annotated
@@ -82,6 +83,8 @@ def login(
     from tidecell.client.state import StateFolder
 
     if server and "://" in server:
+        if sys.stdin.isatty():
+            _offer_single_sign_on(server, ca)
         token = getpass("Token: ") if sys.stdin.isatty() else sys.stdin.readline()
         kept = {"url": server.rstrip("/"), "token": token.strip()}
         kept |= {"ca": str(ca.absolute())} if ca else {}
@@ -116,6 +119,14 @@ def logout(state: StateOption = None) -> None:
         note(f"its token was not revoked: {error}")
     own.keep_login(None)
     say("Logged out.")
+
+
+def _offer_single_sign_on(url: str, ca: Path | None) -> None:
+    from tidecell.client.connection import Connection
+
+    with closing(Connection(url, "none", None, str(ca) if ca else None)) as connection:
+        if page := connection.single_sign_on_url():
+            say(f"Sign in at {page} and paste the token that it shows.")
 
 
 def _ask_at(path: Path) -> str:

@@ -69,6 +69,13 @@ class Connection:
     def token(self) -> str:
         return self._address()[1]
 
+    def single_sign_on_url(self) -> str | None:
+        """The page at which a browser gets a token, if the server has an identity provider."""
+        answer = self._send("GET", "/sign-in/oidc", None, {}, prefix="")
+        if answer.status_code == 400:  # It has one, which does not work.
+            log.warning("%s", _decode(answer)["message"])
+        return str(answer.url) if answer.status_code == 303 else None
+
     def page(self, path: str, **parameters: Any) -> str:
         response = self._send("GET", path, None, parameters)
         if not response.is_success:
@@ -128,6 +135,7 @@ class Connection:
         parameters: dict[str, Any],
         stream: bool = False,
         key: str | None = None,
+        prefix: str = "/v1",
     ) -> httpx.Response:
         url, token = self._address()
         headers = {"Authorization": f"Bearer {token}", "Content-Type": "application/json"}
@@ -135,7 +143,7 @@ class Connection:
             client = self._client_for(url)
             request = client.build_request(
                 method,
-                f"{'http://localhost' if url.startswith(_UNIX) else url.rstrip('/')}/v1{path}",
+                f"{'http://localhost' if url.startswith(_UNIX) else url.rstrip('/')}{prefix}{path}",
                 content=body,
                 params={name: value for name, value in parameters.items() if value is not None},
                 headers=headers | ({"Idempotency-Key": key} if key else {}),

@@ -16,6 +16,24 @@ class UserRole(StrEnum):
     ADMIN = "admin"
 
 
+def usual_priority(role: UserRole) -> Priority:
+    """The highest that such a user has, unless told otherwise."""
+    return "P2" if role is UserRole.MEMBER else "P0"
+
+
+@dataclass(slots=True, frozen=True)
+class Identity:
+    """Who a user is at the identity provider, as of their last sign-in."""
+
+    issuer: str
+    subject: str
+    groups: tuple[str, ...]  # Only those that are mapped.
+    expires_at: float = 0.0  # No token of theirs outlasts this.
+
+    def is_of(self, other: "Identity") -> bool:
+        return (self.issuer, self.subject) == (other.issuer, other.subject)
+
+
 @dataclass(slots=True, frozen=True)
 class User:
     name: str
@@ -23,6 +41,7 @@ class User:
     tenant: str = ""  # The top of its subtree; empty for the whole cluster.
     account: str | None = None  # The Unix account that its processes run as.
     max_priority: Priority = "P0"
+    identity: Identity | None = None
 
     def covers(self, tenant: str) -> bool:
         return is_within(tenant, self.tenant)

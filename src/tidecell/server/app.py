@@ -19,7 +19,15 @@ from tidecell.server import (
     service_routes,
     user_routes,
 )
-from tidecell.server.console import calendar, cluster, costs, services, signing_in, workloads
+from tidecell.server.console import (
+    calendar,
+    cluster,
+    costs,
+    services,
+    signing_in,
+    single_sign_on,
+    workloads,
+)
 from tidecell.server.console.glances import Glances
 from tidecell.server.followers import Followers
 from tidecell.server.gate import Gate, Keys
@@ -33,7 +41,7 @@ from tidecell.server.writer import Writer
 
 _OF_WORK = job_routes, file_routes, service_routes, log_routes, calendar_routes, archive_routes
 _OF_THE_CLUSTER = cluster_routes, user_routes, quota_routes, ledger_routes
-_PAGES = signing_in, cluster, workloads, services, calendar, costs
+_PAGES = signing_in, single_sign_on, cluster, workloads, services, calendar, costs
 ROUTERS = [
     *((each.router, "/v1") for each in (*_OF_WORK, *_OF_THE_CLUSTER)),
     *((each.router, "") for each in (metrics, *_PAGES)),

@@ -150,6 +150,7 @@ def declared(configuration: Configuration, kind: str) -> dict[str, Declaration]:
         *configuration.prices.values(),
         *(SHIPPED | configuration.profiles).values(),
         configuration.settings,
+        *filter(None, [configuration.identity_provider]),
     ]
     return {each.name: each for each in documents if each.kind == kind}
 

@@ -27,7 +27,16 @@ router = APIRouter(tags=["cluster"])
 _VERSION = version("tidecell")
 
 Kind = Literal[
-    "NodeType", "Nodes", "Pool", "Dataset", "Tenant", "Window", "Prices", "Profile", "Settings"
+    "NodeType",
+    "Nodes",
+    "Pool",
+    "Dataset",
+    "Tenant",
+    "Window",
+    "Prices",
+    "Profile",
+    "Settings",
+    "IdentityProvider",
 ]
 AnyDeclaration = Annotated[Declaration, Field(discriminator="kind")]
 

@@ -23,7 +23,7 @@ from tidecell.specs.quantities import format_size
 
 MAX_REQUEST_BYTES = 32 * 2**20
 _MAX_STRANGERS_BYTES = 4096
-_OPEN = re.compile(r"/sign-in|/static/[a-z.]+")
+_OPEN = re.compile(r"/sign-in(/oidc(/callback)?)?|/static/[a-z.]+")
 _HOST = re.compile(r"\[?(.*?)\]?\.?(?::[0-9]*)?$", re.DOTALL)
 
 

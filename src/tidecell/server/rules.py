@@ -15,7 +15,7 @@ class Rule(NamedTuple):
 
 
 _ROUTES = {
-    Rule(None): "show_sign_in sign_in get_asset",
+    Rule(None): "show_sign_in sign_in begin_oidc finish_oidc get_asset",
     Rule(UserRole.VIEWER): """
         get_status get_self revoke_token list_tokens list_documents list_tenants list_decisions
         list_nodes get_node_signals list_node_checks list_queue

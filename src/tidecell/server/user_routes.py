@@ -4,19 +4,20 @@ import pwd
 import time
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from typing import Annotated, TypeVar
 
 from fastapi import APIRouter, Request
 from pydantic import BaseModel, Field
 
-from tidecell.messages.access import OWNER, Token, User, UserRole
+from tidecell.messages.access import OWNER, Token, User, UserRole, usual_priority
 from tidecell.messages.reasons import ForbiddenError
 from tidecell.server import users
 from tidecell.server.batch import Batch
 from tidecell.server.models import Page, RequestBody
 from tidecell.server.parameters import Paging, TheWriter
 from tidecell.server.rules import TheUser
+from tidecell.specs import InputError
 from tidecell.specs.base import Name, Priority, TenantName
 from tidecell.specs.fields import Seconds
 
@@ -111,13 +112,20 @@ async def put_user(user: TheUser, name: Name, asked: UserRequest, request: Reque
         with suppress(KeyError):
             account = pwd.getpwnam(name).pw_name
     own = "/".join(filter(None, (user.tenant, name))) if is_member else user.tenant
-    most = asked.max_priority or max("P2" if is_member else "P0", user.max_priority)
+    most = asked.max_priority or max(usual_priority(asked.role), user.max_priority)
     new = User(name, asked.role, asked.tenant or own, account or None, most)
 
     def step(batch: Batch) -> ChangedUser:
-        if is_member and not asked.tenant:
+        old, put = batch.access.users.get(name), new
+        if old and old.identity and users.manages(user, old):
+            if asked.model_dump(exclude_unset=True, exclude_none=True).keys() - {"account"}:
+                raise InputError(
+                    f"{name} has the rights of their groups; only an account can be set"
+                )
+            put = replace(old, account=new.account)
+        elif is_member and not asked.tenant:
             users.check_personal(batch, new)
-        return ChangedUser(**asdict(new), revoked=users.put_user(batch, new, user))
+        return ChangedUser(**asdict(put), revoked=users.put_user(batch, put, user))
 
     return await _change_access(request, step)
 

@@ -4,6 +4,7 @@ import pwd
 import secrets
 from dataclasses import replace
 from hashlib import sha256
+from math import inf
 
 from tidecell.messages.access import OWNER, Access, Token, User, UserRole
 from tidecell.messages.inputs import Apply
@@ -97,6 +98,11 @@ def issue_token(
     secret = f"tc_{secrets.token_urlsafe(32)}"
     issuers = tuple(sorted({parent.user, *parent.issuers} - {user.name})) if parent else ()
     expires_at = lifetime and batch.now + lifetime
+    if user.identity:
+        # Tidecell learns that someone has left a group only when they sign in.
+        if user.identity.expires_at <= batch.now:
+            raise InputError(f"{user.name} must first sign in through the identity provider")
+        expires_at = min(expires_at or inf, user.identity.expires_at)
     token = Token(secrets.token_hex(4), user.name, batch.now, expires_at, issuers)
     batch.access = replace(batch.access, tokens=tokens | {digest_of(secret): token})
     return secret, token

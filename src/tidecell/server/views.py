@@ -21,6 +21,7 @@ from tidecell.server.models import (
     Why,
 )
 from tidecell.specs import Dataset, Declaration, Job, Runnable, Settings, Tenant, Window
+from tidecell.specs.identity import IdentityProvider
 from tidecell.specs.jobs import Role
 from tidecell.specs.profiles import Profile
 from tidecell.specs.quantities import plural
@@ -230,6 +231,8 @@ def document_for(user: User, document: Declaration) -> Declaration | None:
         return document
     if isinstance(document, Tenant):
         return document.model_copy(update={"report": None}) if user.covers(document.name) else None
+    if isinstance(document, IdentityProvider):
+        return None
     if isinstance(document, Dataset) and document.fetch:
         return document.model_copy(update={"fetch": _HIDDEN})
     if isinstance(document, Profile):

@@ -22,6 +22,7 @@ from tidecell.server.audit import ACTOR, Actor, deed_of
 from tidecell.server.batch import Batch
 from tidecell.server.clock import Clock
 from tidecell.server.idempotency import KEY, Key
+from tidecell.server.identities import follow_provider
 from tidecell.specs import InputError
 from tidecell.specs.quantities import format_seconds
 from tidecell.store import Commit, DamagedError, DeposedError, Store, StoreError
@@ -150,6 +151,7 @@ class Writer:
                 with _no_collections():
                     self._restore()
             batch = Batch(core, now, self._last_id, self.access, self.governance)
+            provider = batch.configuration.identity_provider
             results = [self._result_of(request, batch) for request in requests if request.leads]
             has_reconciled = self._reconcile_if_due()
             news, self._news = self._news, []
@@ -162,6 +164,8 @@ class Writer:
             results += [self._result_of(each, batch) for each in requests if not each.leads]
             if self.backend.steward:
                 self.backend.steward.sync(batch)
+            if batch.configuration.identity_provider != provider:
+                follow_provider(batch)
             actions = self._decide_and_store(batch)
             if has_reconciled and self._should_repeat:
                 self._should_repeat, actions = False, actions + core.pending_actions()

@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from tidecell.specs.containers import FromSecret
     from tidecell.specs.errors import InputError
     from tidecell.specs.hardware import Dataset, Node, Nodes, NodeType, Pool
+    from tidecell.specs.identity import IdentityProvider
     from tidecell.specs.jobs import FromFile, Job, Resources, Role
     from tidecell.specs.money import Prices
     from tidecell.specs.profiles import Profile
@@ -33,6 +34,7 @@ __all__ = [
     "FromSecret",
     "Function",
     "Guarantee",
+    "IdentityProvider",
     "InputError",
     "Job",
     "Limit",
@@ -58,6 +60,7 @@ _NAMES_IN = {
     "containers": "FromSecret",
     "errors": "InputError",
     "hardware": "Dataset Node Nodes NodeType Pool",
+    "identity": "IdentityProvider",
     "jobs": "FromFile Job Resources Role",
     "money": "Prices",
     "profiles": "Profile",

@@ -11,6 +11,7 @@ from tidecell.specs.calendar import Event, Window
 from tidecell.specs.errors import InputError, suggest
 from tidecell.specs.hardware import Dataset, Node, Nodes, NodeType, Pool
 from tidecell.specs.hostlists import MAX_HOSTS, expand_hosts
+from tidecell.specs.identity import IdentityProvider
 from tidecell.specs.jobs import Job
 from tidecell.specs.money import Prices
 from tidecell.specs.profiles import Profile
@@ -18,7 +19,18 @@ from tidecell.specs.services import Function, Service
 from tidecell.specs.settings import Settings
 from tidecell.specs.tenants import QuotaRequest, Tenant, lineage_of
 
-Declaration = NodeType | Nodes | Pool | Dataset | Tenant | Window | Prices | Profile | Settings
+Declaration = (
+    NodeType
+    | Nodes
+    | Pool
+    | Dataset
+    | Tenant
+    | Window
+    | Prices
+    | Profile
+    | Settings
+    | IdentityProvider
+)
 Runnable = Job | Service | Function
 AnyDocument = Declaration | Runnable | Event | QuotaRequest
 Document = Annotated[AnyDocument, Field(discriminator="kind")]
@@ -45,6 +57,7 @@ class Configuration(Spec):
     settings: Settings = Settings()
     prices: dict[str, Prices] = {}
     profiles: dict[str, Profile] = {}
+    identity_provider: IdentityProvider | None = None
     grants: tuple[QuotaRequest, ...] = ()  # Those that are in force.
 
     def tenant_names(self) -> set[str]:
@@ -78,6 +91,9 @@ class Configuration(Spec):
             windows=self.windows | {d.name: d for d in given if isinstance(d, Window)},
             prices=_agreeing(self.prices | {d.name: d for d in given if isinstance(d, Prices)}),
             profiles=self.profiles | {d.name: d for d in given if isinstance(d, Profile)},
+            identity_provider=next(
+                (d for d in given if isinstance(d, IdentityProvider)), self.identity_provider
+            ),
             grants=self.grants,
             tenants=tuple(tenants.values()),
             settings=next((d for d in given if isinstance(d, Settings)), self.settings),
@@ -87,6 +103,10 @@ class Configuration(Spec):
         """A copy less one document. For `Nodes`, the name is a host list."""
         if kind == "Settings":
             return self.model_copy(update={"settings": Settings()})
+        if kind == "IdentityProvider":
+            if not (self.identity_provider and name == self.identity_provider.name):
+                raise InputError(f"there is no IdentityProvider {name!r}")
+            return self.model_copy(update={"identity_provider": None})
         if kind == "Tenant":
             known = [tenant.name for tenant in self.tenants]
             if name not in known:

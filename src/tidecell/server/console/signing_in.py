@@ -10,6 +10,7 @@ from fastapi.responses import JSONResponse
 from tidecell.messages.reasons import ForbiddenError
 from tidecell.server.console.rendering import assets, render
 from tidecell.server.models import RequestBody
+from tidecell.server.parameters import TheWriter
 from tidecell.server.sessions import KEY_HEADER, LASTS, Sessions
 from tidecell.server.users import digest_of
 
@@ -34,8 +35,10 @@ async def get_asset(name: str, if_none_match: Annotated[str, Header()] = "") -> 
 
 
 @router.get("/sign-in")
-async def show_sign_in(request: Request) -> Response:
-    return render(request, "sign_in")
+async def show_sign_in(request: Request, writer: TheWriter) -> Response:
+    has_provider = writer.core.configuration.identity_provider is not None
+    target = request.query_params.get("next") or "/"
+    return render(request, "sign_in", has_provider=has_provider, target=target)
 
 
 @router.post("/sign-in")
