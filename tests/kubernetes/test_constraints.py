@@ -132,7 +132,7 @@ def test_a_constraint_that_is_not_supported_leaves_a_pod_pending_and_says_so(clu
     spread = {"maxSkew": 1, "topologyKey": ZONE, "whenUnsatisfiable": "DoNotSchedule"}
     cluster.apply(
         pod("dra", resourceClaims=[{"name": "gpu", "resourceClaimName": "gpu"}]),
-        pod("spread", topologySpreadConstraints=[spread]),
+        pod("spread", topologySpreadConstraints=[spread | {"topologyKey": RACK}]),
         pod("wishes", topologySpreadConstraints=[spread | {"whenUnsatisfiable": "ScheduleAnyway"}]),
         claim("later"),
         pod("unbound", **using("later")),

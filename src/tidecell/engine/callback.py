@@ -106,6 +106,8 @@ class CallBack:
 
     def _choose_site(self, cell: Cell, spots: list[Spot]) -> Site | None:
         pool, kind, sieve = cell.commons.pool, cell.kind, self._sieve
+        if site := spots[0].site:
+            return site if site[0].stock.can_bind(*site, kind) else None
         choosy = sieve.is_choosy
         # Where the claim fills the cell, the stock's order is already the order of harm.
         fills = sum(spot.demand.gpu for spot in spots) == kind.size * WHOLE

@@ -5,6 +5,7 @@ A claim that succeeds leaves its changes in the books, for the caller to commit 
 
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
+from functools import partial
 from math import inf
 
 from tidecell.engine.bookings import Booking, guard_for
@@ -21,12 +22,15 @@ from tidecell.engine.reclaim import Capped, reclaim
 from tidecell.engine.rights import LoanRights, Rights, SeatRights
 from tidecell.engine.rooms import Room
 from tidecell.engine.sieve import Sieve
+from tidecell.engine.spreading import SpreadSearch, goes_one_by_one, must_wait_on, nodes_to_shun
 from tidecell.engine.tenants import Totals
 from tidecell.engine.workloads import Replica, Wanted, Workload, least_usage, usage_of
 
 _MAX_CELLS_REFUSED = 8
 _MAX_RACKS_TRIED = 4
 _MAX_PLANS_COMPARED = 8
+
+_Search = Callable[[], list[Spot] | None]
 
 
 class Claim:
@@ -158,12 +162,62 @@ class Claim:
         return False
 
     def _place(self) -> bool:
+        workload = self.workload
+        if not workload.fences:
+            return self._place_by(self._search)
+        if workload.has_preferences and self._place_as_preferred():
+            return True
+        return self._place_by(self._spread if workload.must_spread else self._search)
+
+    def _place_as_preferred(self) -> bool:
+        sieve = self._sieve
+        if goes_one_by_one(self.workload):
+            return self._place_harmlessly(partial(self._spread, prefers=True))
+        if not (usual := sieve.search(self.wanted)):
+            return False
+        tier = self._tier_of(usual)
+
+        def search() -> list[Spot] | None:
+            spots = self._search()
+            return spots if spots and self._tier_of(spots) <= tier else None
+
+        try:
+            for sieve.shunned in nodes_to_shun(self.workload):
+                if self._place_harmlessly(search):
+                    return True
+        finally:
+            sieve.shunned = ()
+        return False
+
+    def _place_harmlessly(self, search: _Search) -> bool:
+        """A preference is worth no eviction and no wait, so it is dropped where it costs one."""
+        plan, sieve = self.plan, self._sieve
+        mark, victims, excluded = plan.mark(), set(plan.victims), set(sieve.excluded)
+        before = self.capped, self.hindered
+        if self._place_by(search) and victims.issuperset(plan.victims):
+            nodes = {replica.node for replica in plan.placed if replica.workload is self.workload}
+            if not any(must_wait_on(node, self.workload) for node in nodes):
+                return True
+        plan.roll_back(mark)
+        sieve.excluded, (self.capped, self.hindered) = excluded, before
+        return False
+
+    def _tier_of(self, spots: list[Spot]) -> int:
+        return max(self._sieve.tier_of(spot.space) or 0 for spot in spots)
+
+    def _search(self) -> list[Spot] | None:
+        spots = self._sieve.search(self.wanted)
+        return self._in_one_rack(spots) if spots and len(spots) > 1 else spots
+
+    def _spread(self, prefers: bool = False) -> list[Spot] | None:
+        return SpreadSearch(self._sieve, prefers).run(self.wanted)
+
+    def _place_by(self, search: _Search) -> bool:
         plan, sieve = self.plan, self._sieve
         for _ in range(_MAX_CELLS_REFUSED):
-            spots = sieve.search(self.wanted)
-            if not spots:
+            if not (spots := search()):
                 return False
-            self.spots = spots = self._in_one_rack(spots) if len(spots) > 1 else spots
+            self.spots = spots
             mark = plan.mark()
             if self.workload.caps and not self._get_under_caps(spots):
                 plan.roll_back(mark)
@@ -182,7 +236,9 @@ class Claim:
                 return True
             plan.roll_back(mark)
             self.hindered = True
-            sieve.excluded.add(refused)
+            # Any other unbound cell would be given the same site.
+            site = next(spot.site for spot in spots if spot.space is refused)
+            sieve.excluded.add(site[0] if site else refused)
         return False
 
     def _seat(self, spots: list[Spot]) -> Cell | None:
@@ -197,7 +253,7 @@ class Claim:
             return spots
         if len({node.rack for spot in spots if (node := node_of(spot.space))}) == 1:
             return spots
-        tier = max(sieve.tier_of(spot.space) or 0 for spot in spots) if sieve.seats else 1
+        tier = self._tier_of(spots) if sieve.seats else 1
         try:
             for rack in sieve.roomy_racks(fixed_only=True)[:_MAX_RACKS_TRIED]:
                 sieve.rack = rack

@@ -113,7 +113,12 @@ class Diagnosis:
         where = f"the cells open to {queue.tenant}" if shared else f"pool {queue.pool.name}"
         small = any(kind is not kind.model.whole for c in queue.chain for kind in c.kinds)
         noun = "cell" if self._seats and small else "node"
-        if not Outlook(sieve, shape.minimum).lacking():
+        outlook = Outlook(sieve, shape.minimum)
+        lacking = outlook.lacking()
+        if outlook.is_skewed:
+            message = f"there is room in {where}, but not where its topology spread allows"
+            reason = Reason("no_hardware", message)
+        elif not lacking:
             reason = Reason(
                 "no_hardware", f"there is room in {where}, but not on nodes that it may use"
             )

@@ -82,9 +82,12 @@ class _Solver:
             for space in self._spaces:
                 self._offer(space, role, short)
             self.prices = list(self._heaps[role])
-        heap = self._heaps[role]
+        heap, passed_over = self._heaps[role], []
         while heap:
-            price, _, space = heappop(heap)
+            price, _, space = entry = heappop(heap)
+            if not self._outlook.could_use(space):
+                passed_over.append(entry)
+                continue
             found = self._clear(space, role, short)
             if found and found[0] > price:
                 heappush(heap, (found[0], next(self._ticket), space))
@@ -98,6 +101,8 @@ class _Solver:
                 for each in touched:
                     for other in self._heaps:
                         self._offer(each, other, short)
+                for entry in passed_over:
+                    heappush(heap, entry)
                 return True
         return False
 

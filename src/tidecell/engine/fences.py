@@ -5,8 +5,11 @@ Only the back end can work these out. They are not stored, since it tells them t
 
 from __future__ import annotations
 
+from copy import copy
+from functools import cache
 from typing import TYPE_CHECKING
 
+from tidecell.engine.tallies import Tallies
 from tidecell.messages import inputs
 from tidecell.messages.reasons import Reason, RefusedError
 from tidecell.messages.states import Phase
@@ -20,11 +23,14 @@ if TYPE_CHECKING:
 class Fence:
     """Workloads share one, so that a change to it reaches them all and keeps their line whole."""
 
-    __slots__ = ("barred", "quotas", "tied", "why")
+    __slots__ = ("barred", "quotas", "spreading", "tallies", "tied", "why")
+
+    def __init__(self, tallies: Tallies) -> None:
+        self.tallies = tallies
 
     def set(self, told: inputs.Fence) -> None:
         self.barred, self.why, self.tied = told.barred, told.why, told.tied
-        self.quotas = told.quotas
+        self.quotas, self.spreading = told.quotas, told.spreading
 
 
 class Fences:
@@ -33,6 +39,7 @@ class Fences:
         self.unknown: dict[Workload, None] = {}  # Those that have yet to be given their terms.
         self._shifted: set[Workload] = set()  # Tied, and placed since terms were last told.
         self._numbered: dict[int, Fence] = {}
+        self._tallies = Tallies()
 
     @property
     def are_stale(self) -> bool:
@@ -46,14 +53,23 @@ class Fences:
     def copy_from(self, old: Cluster, engine: Engine) -> None:
         """Give new books the terms of those that they were made from."""
         workloads = engine.cluster.workloads
-        self._numbered = dict(old.fences._numbered)
+        self._tallies = old.fences._tallies.copy()
+
+        @cache
+        def own(fence: Fence) -> Fence:
+            """What the new books place must not count in the old ones."""
+            fence = copy(fence)
+            fence.tallies = self._tallies
+            return fence
+
+        self._numbered = {number: own(fence) for number, fence in old.fences._numbered.items()}
         if self.in_force:
             self._shifted = {workloads[w.id] for w in old.fences._shifted if w.id in workloads}
         for id_, was in old.workloads.items():
             if was.fences or was.budget or was.held_by:
                 workloads[id_].held_by = was.held_by
                 self.protect(workloads[id_], was.budget)
-                _assign(engine, workloads[id_], was.fences)
+                _assign(engine, workloads[id_], tuple(map(own, was.fences)))
 
     def note_tied(self, workload: Workload) -> None:
         if self.in_force:
@@ -73,7 +89,12 @@ class Fences:
                 self._numbered.pop(number, None)
             else:
                 changed |= number in self._numbered
-                self._numbered.setdefault(number, Fence()).set(fence)
+                self._numbered.setdefault(number, Fence(self._tallies)).set(fence)
+        if recounted := self._tallies.take(told.tallies):
+            constraints = (
+                c for each in self._numbered.values() for c in each.spreading.constraints
+            )
+            changed |= any(each.tally in recounted for each in constraints)
         for id_, terms in told.workloads.items():
             if workload := engine.cluster.workloads.get(id_):
                 self.unknown.pop(workload, None)

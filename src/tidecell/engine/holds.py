@@ -12,6 +12,7 @@ from tidecell.engine.placement import Offer, Search, Spot, demands_on, holds_tog
 from tidecell.engine.rooms import ANYWHERE, CLOSED, Cards, Demand, Room, cards_in, shared_demand
 from tidecell.engine.shapes import WHOLE, Role
 from tidecell.engine.sieve import Sieve
+from tidecell.engine.spreading import SpreadSearch
 from tidecell.engine.workloads import Workload
 
 Hardware = tuple[Commons, Model]
@@ -77,6 +78,9 @@ def hold_for(sieve: Sieve, spoken_for: Container[Hardware]) -> None:
         hold_spots(workload, foreseen[1], spoken_for, foreseen[0])
         return
     sieve.rack = racks[0] if racks else None
+    if workload.must_spread:
+        _hold_spread(sieve, spoken_for)
+        return
     if workload.shape.together:
         _hold_one_cell(sieve, spoken_for)
         return
@@ -92,6 +96,16 @@ def hold_spots(
         assert isinstance(cell, Cell)
         if (cell.commons, cell.kind.model) not in spoken_for:
             _hold(workload, cell, spot.demand, spot.cards, until)
+
+
+def _hold_spread(sieve: Sieve, spoken_for: Container[Hardware]) -> None:
+    """It holds nothing if its constraints could not be met with all the cells free."""
+    workload = sieve.workload
+    for spot in SpreadSearch(sieve).run(workload.shape.minimum, clearing=True) or ():
+        cell = spot.space
+        assert isinstance(cell, Cell)
+        if (cell.commons, cell.kind.model) not in spoken_for:
+            _hold(workload, cell, spot.demand, _likeliest(cell.room, spot.demand))
 
 
 def _hold_one_cell(sieve: Sieve, spoken_for: Container[Hardware]) -> None:

@@ -69,6 +69,16 @@ class Index:
             for ordinal in members[0] if len(members) == 1 else merge(*members):
                 yield self.spaces[ordinal]
 
+    def ranked_groups(self, request: Request) -> Iterator[tuple[Room, list[int]]]:
+        """Each room that fits and its members, best first. The index must not change meanwhile."""
+        groups, ranking = self.groups, self._ranking(request)
+        heap = ranking.heap.copy()
+        while heap:
+            found = [
+                (room, groups[room]) for room in ranking.rooms[heappop(heap)] if room in groups
+            ]
+            yield from sorted(found, key=lambda each: each[1][0])
+
     def _ranking(self, request: Request) -> _Ranking:
         groups, formed, mix = self.groups, self._formed, self.mix
         known, ranking = mix.ranks(request), self._rankings.get(request)

@@ -10,6 +10,7 @@ from tidecell.engine.placement import Offer, Search, Space, demands_on, holds_to
 from tidecell.engine.rooms import Demand, Room
 from tidecell.engine.shapes import Role
 from tidecell.engine.sieve import Sieve
+from tidecell.engine.spreading import SpreadSearch
 from tidecell.engine.workloads import Replica, Wanted
 
 
@@ -27,6 +28,7 @@ class Outlook:
         self._offers = sieve.offers()
         self._demands: dict[Model, tuple[Demand, ...] | None] = {}
         self._rooms: dict[Space, Room] = {}
+        self._stuck: SpreadSearch | None = None  # The last, if it found room in the wrong domains.
         self._counted: dict[Space, dict[Role, int]] = {}
         units = wanted[:1] if self._shape.together else wanted
         self._short = Counter(role for role, _ in units)
@@ -66,9 +68,13 @@ class Outlook:
 
     def lacking(self) -> tuple[Role, int] | None:
         """A role that does not fit, and by how many replicas."""
+        self._stuck = None
         for role, short in self._short.items():
             if short > 0:
                 return role, short
+        if self.sieve.workload.must_spread:
+            self._stuck = self._spread_search()
+            return self._stuck.stuck
         # Roles compete for the same room, and cells for the same node.
         is_limited = (
             self._shape.strategy == "strict_spread" or self.sieve.workload.roles_with_quotas
@@ -77,7 +83,18 @@ class Outlook:
             return self.search().stuck
         return None
 
-    def search(self) -> Search:
+    @property
+    def is_skewed(self) -> bool:
+        """Whether it last had room enough, but not in the domains where it needs that."""
+        return bool(self._stuck and self._stuck.stuck)
+
+    def could_use(self, space: Space) -> bool:
+        """Whether spread constraints let the role that last lacked room into the space."""
+        return not self._stuck or self._stuck.could_use(space)
+
+    def search(self) -> Search | SpreadSearch:
+        if self.sieve.workload.must_spread:
+            return self._spread_search()
         offers = []
         for offer in self._offers:
             spaces = offer.index.spaces
@@ -90,6 +107,11 @@ class Outlook:
                 quota = self.sieve.workload.quota_on(node_of(space))
                 offers.append(Offer(room, [space.ordinal], index, tier, barred=barred, quota=quota))
         search = self.sieve.new_search(offers, 0)
+        search.run(self._wanted)
+        return search
+
+    def _spread_search(self) -> SpreadSearch:
+        search = SpreadSearch(self.sieve, rooms=self._rooms, gone=self.gone)
         search.run(self._wanted)
         return search
 

@@ -42,6 +42,7 @@ class Spot:
     space: Space
     demand: Demand
     cards: Cards  # Counted from the start of the space.
+    site: tuple[Node, int] | None = None  # Where an unbound cell must be bound, if that matters.
 
 
 def offers_in(indexes: Iterable[Index]) -> list[Offer]:

@@ -42,6 +42,9 @@ class Plan:
         occupancy.occupy(replica, self.now)
         self.placed.append(replica)
         self._undo.append((self._unplace, ()))
+        if (workload := replica.workload).fences:
+            workload.count_on(replica.node, replica.role, 1)
+            self._undo.append((workload.count_on, (replica.node, replica.role, -1)))
 
     def bind(self, cell: Cell, node: Node, offset: int) -> None:
         cell.bind(node, offset)

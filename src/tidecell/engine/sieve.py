@@ -1,7 +1,7 @@
 """Which nodes a workload may use: labels, fences, racks, its own replicas, rule 9 and its data."""
 
 from collections import Counter
-from collections.abc import Callable, Container, Iterator, Sequence
+from collections.abc import Callable, Collection, Container, Iterator, Sequence
 from functools import cache
 from itertools import islice
 
@@ -27,12 +27,13 @@ class Sieve:
 
     __slots__ = (
         "_caches",
-        "_hosts",
         "barred",
         "excluded",
+        "hosts",
         "indexes",
         "rack",
         "seats",
+        "shunned",
         "workload",
         "zone",
     )
@@ -45,15 +46,16 @@ class Sieve:
         self.rack: str | None = None
         self.zone = ANYWHERE  # The cards of its node that a workload within a cell keeps to.
         self.excluded: set[Space] = set()
+        self.shunned: Collection[Node] = ()  # While it tries the nodes that it prefers.
         self._caches = caches
         self.barred: set[Space] = set()  # For the whole claim, where `excluded` is for one try.
-        self._hosts = [replica.node for replica in workload.replicas]
+        self.hosts = [replica.node for replica in workload.replicas]
         if workload.fleet and shape.strategy != "pack":
             kin = workload.fleet.peers_of(workload)
-            self._hosts = [replica.node for other in kin for replica in other.replicas]
-        if self._hosts and shape.within == "rack":
-            self.rack = self._hosts[0].rack
-        elif self._hosts and shape.together:
+            self.hosts = [replica.node for other in kin for replica in other.replicas]
+        if self.hosts and shape.within == "rack":
+            self.rack = self.hosts[0].rack
+        elif self.hosts and shape.together:
             self.zone = _zone_of(workload)
 
     @property
@@ -72,8 +74,9 @@ class Sieve:
             or self._platform_may_object
             or self.excluded
             or self.barred
+            or self.shunned
             or self.rack
-            or (self._hosts and shape.together)
+            or (self.hosts and shape.together)
         )
 
     @property
@@ -89,11 +92,11 @@ class Sieve:
             return False
         if any(name == node.name for name, _ in workload.record.kept_off):
             return False
-        if workload.fences and self._is_fenced_off(node):
+        if workload.fences and (node in self.shunned or self._is_fenced_off(node)):
             return False
-        if self._hosts and shape.together and node is not self._hosts[0]:
+        if self.hosts and shape.together and node is not self.hosts[0]:
             return False
-        if shape.strategy == "strict_spread" and node in self._hosts:
+        if shape.strategy == "strict_spread" and node in self.hosts:
             return False
         if node.pool.online:
             # Loans of the other class are no obstacle to a seat: they are called back.
@@ -135,7 +138,7 @@ class Sieve:
         return room.only(self.zone >> space.offset if isinstance(space, Cell) else self.zone)
 
     def offers(self, full_too: bool = False) -> list[Offer]:
-        offers = offers_in(self._fresh_indexes())
+        offers = offers_in(self.fresh_indexes())
         if not self.is_choosy:
             return offers
         least = 0 if full_too else min(role.request.gpu for role in self.workload.shape.roles)
@@ -149,10 +152,10 @@ class Sieve:
     def search(self, wanted: Wanted) -> list[Spot] | None:
         shape = self.workload.shape
         if len(wanted) == 1 and not (
-            self._hosts or shape.together or self._tells_nodes_apart or self.rack
+            self.hosts or shape.together or self._tells_nodes_apart or self.rack
         ):
             screen = self._screen(wanted[0][0]) if self._platform_may_object else None
-            spot = best_spot(self._fresh_indexes(), *wanted[0], screen)
+            spot = best_spot(self.fresh_indexes(), *wanted[0], screen)
             # Rule 9 seldom rejects the best spot, and sieving would scan the cluster.
             if not spot or not self.is_choosy or self._is_on_offer(spot):
                 return [spot] if spot else None
@@ -168,7 +171,7 @@ class Sieve:
     def new_search(self, offers: list[Offer], tiers: int) -> Search:
         beside: dict[Space, Offer] = {}
         if self.workload.shape.strategy == "pack" and not self.workload.shape.together:
-            for node in dict.fromkeys(self._hosts):
+            for node in dict.fromkeys(self.hosts):
                 for space in node.cells if self.seats else (node,):
                     tier = self.tier_of(space)
                     if tier is not None and tier < tiers and self.passes(space):
@@ -176,7 +179,7 @@ class Sieve:
                         barred = self.roles_barred_from(space)
                         beside[space] = Offer(room, (), self.indexes[tier], tier, barred=barred)
         limited = self.workload.roles_with_quotas
-        return Search(self.workload.shape, offers, beside, self._hosts, limited)
+        return Search(self.workload.shape, offers, beside, self.hosts, limited)
 
     def tier_of(self, space: Space) -> int | None:
         """Which of the indexes lists the space, if any."""
@@ -188,7 +191,7 @@ class Sieve:
     def roomy_racks(self, fixed_only: bool = False) -> list[str]:
         """The racks that may have room for the workload's minimum, tightest first."""
         free, floating = Counter[str | None](), set()
-        for offer in offers_in(self._fresh_indexes()):
+        for offer in offers_in(self.fresh_indexes()):
             if offer.room.gpu or not self.workload.shape.gpu:
                 for ordinal in offer.members:
                     space = offer.index.spaces[ordinal]
@@ -207,7 +210,7 @@ class Sieve:
     def roomy_racks_when_bare(self) -> list[str]:
         """The racks that could ever hold the workload's minimum, with the most free first."""
         size, free = Counter[str | None](), Counter[str | None]()
-        for offer in offers_in(self._fresh_indexes()):
+        for offer in offers_in(self.fresh_indexes()):
             for ordinal in offer.members:
                 if node := node_of(offer.index.spaces[ordinal]):
                     size[node.rack] += offer.room.bare().gpu
@@ -244,7 +247,7 @@ class Sieve:
     def _is_on_offer(self, spot: Spot) -> bool:
         return self.passes(spot.space) and self.trim(spot.space).can_take(spot.demand, spot.cards)
 
-    def _fresh_indexes(self) -> Sequence[Index]:
+    def fresh_indexes(self) -> Sequence[Index]:
         return self.indexes if self.seats else self.workload.queue.pool.indexes()
 
     def _narrow(self, offer: Offer, sites: dict[CellKind, Iterator[_Site]]) -> list[Offer]:

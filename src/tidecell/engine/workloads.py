@@ -196,7 +196,22 @@ class Workload:
 
     @property
     def is_fenced(self) -> bool:
-        return bool(self.fences) and any(fence.barred or fence.quotas for fence in self.fences)
+        return bool(self.fences) and any(
+            fence.barred or fence.quotas or fence.spreading.constraints for fence in self.fences
+        )
+
+    @property
+    def must_spread(self) -> bool:
+        return bool(self.fences) and any(fence.spreading.constraints for fence in self.fences)
+
+    @property
+    def has_preferences(self) -> bool:
+        return any(fence.spreading.has_preferences for fence in self.fences)
+
+    def count_on(self, node: Node, role: Role, step: int) -> None:
+        """Add a replica to the tallies that count it, or take one away."""
+        fence = self.fences[role.position]
+        fence.tallies.add(fence.spreading.counted_in, node.name, step)
 
     @property
     def is_tied(self) -> bool:

@@ -1,5 +1,6 @@
 """What the core can be told."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from enum import StrEnum
 
@@ -7,6 +8,7 @@ from tidecell.messages.forecasts import ForecastState
 from tidecell.messages.guests import Guest
 from tidecell.messages.reasons import Reason
 from tidecell.messages.signals import NodeSignals
+from tidecell.messages.spreading import Spreading
 from tidecell.messages.states import NodeState
 from tidecell.specs import Configuration, Event, Function, Job, Service
 
@@ -233,6 +235,7 @@ class Fence:
     tied: bool = False  # Placing such a replica may change some fence.
     # For some nodes, how many replicas they can take, of all the roles that have such a quota.
     quotas: dict[str, int] = field(default_factory=dict)
+    spreading: Spreading = field(default_factory=Spreading)
 
 
 @dataclass(slots=True)
@@ -247,6 +250,8 @@ class SetTerms:
 
     fences: dict[int, Fence | None] = field(default_factory=dict)  # None once unused.
     workloads: dict[int, Terms] = field(default_factory=dict)
+    # Each tally's pods by node, with all that the core has placed. None once unused.
+    tallies: dict[int, Mapping[str, int] | None] = field(default_factory=dict)
 
 
 @dataclass(slots=True)

@@ -30,7 +30,7 @@ class Waiting(Listed):
 
         obstacles.fence = counted
         self._keeper = TermsKeeper(view, obstacles, Budgets(view, lambda _: ()), lambda _: found)
-        self._sync([SimpleNamespace(id=1, guest=None)])
+        self._sync([SimpleNamespace(id=1, guest=None, pool="default")])
 
     def barred(self):
         self._sync([])

@@ -5,8 +5,22 @@ from dataclasses import dataclass, replace
 from itertools import product
 from typing import Literal
 
-from tidecell.backends.kubernetes.objects import Key, NodeSelector, Pod, Requirement, Toleration
-from tidecell.backends.kubernetes.selectors import Term, equal_to, term_of
+from tidecell.backends.kubernetes.objects import (
+    Key,
+    NodePreference,
+    NodeSelector,
+    Pod,
+    Requirement,
+    Toleration,
+)
+from tidecell.backends.kubernetes.selectors import (
+    Term,
+    WeightedTerm,
+    equal_to,
+    met_together,
+    term_of,
+)
+from tidecell.backends.kubernetes.spread_constraints import Spread, spread_of
 from tidecell.backends.kubernetes.vocabulary import HOSTNAME, RACK
 from tidecell.messages.reasons import Reason, RefusedError
 
@@ -33,6 +47,9 @@ class Constraints:
     near: tuple[Term, ...]
     away: tuple[Term, ...]
     mutual: tuple[Term, ...] = ()  # Those of `near` that it, or its gang, can be first to meet.
+    spreads: tuple[Spread, ...] = ()
+    prefers: tuple[WeightedTerm, ...] = ()
+    prefers_nodes: tuple[NodePreference, ...] = ()
 
 
 @dataclass(slots=True, frozen=True)
@@ -66,11 +83,19 @@ def constraints_of(pod: Pod, gpus: GpuNeed = None) -> Constraints:
         tuple((pod.metadata.namespace, name) for name in claims),
         gpus,
     )
+    prefers = (
+        WeightedTerm(term_of(each.pod_affinity_term, pod), sign * each.weight)
+        for sign, terms in ((1, affinity.pod_affinity), (-1, affinity.pod_anti_affinity))
+        for each in terms.preferred
+    )
     return Constraints(
         siting,
         tuple(ports),
-        tuple(term_of(each, pod) for each in affinity.pod_affinity.required),
+        met_together([term_of(each, pod) for each in affinity.pod_affinity.required]),
         tuple(term_of(each, pod) for each in affinity.pod_anti_affinity.required),
+        spreads=tuple(spread_of(each, pod) for each in spec.topology_spread_constraints),
+        prefers=tuple(prefers),
+        prefers_nodes=affinity.node_affinity.preferred,
     )
 
 
@@ -91,11 +116,8 @@ def clash(ports: Iterable[HostPort], others: Iterable[HostPort]) -> HostPort | N
 
 
 def check_supported(pod: Pod) -> None:
-    spreads = pod.spec.topology_spread_constraints
     if pod.spec.resource_claims:
         raise unsupported("resource claims (DRA) are not supported")
-    if any(each.when_unsatisfiable != "ScheduleAnyway" for each in spreads):
-        raise unsupported("topology spread constraints with DoNotSchedule are not supported")
 
 
 def layout_of(

@@ -1,6 +1,7 @@
 """The parts of Kubernetes objects that Tidecell reads. Decoding skips the rest."""
 
 from datetime import UTC, datetime
+from typing import Annotated
 
 import msgspec
 from msgspec import field
@@ -88,15 +89,28 @@ class PodTerm(Part, frozen=True):
     mismatch_label_keys: tuple[str, ...] = ()
 
 
+class NodePreference(Part, frozen=True):
+    weight: int
+    preference: NodeTerm
+
+
+class PodPreference(Part, frozen=True):
+    weight: int
+    pod_affinity_term: PodTerm
+
+
 _REQUIRED = "requiredDuringSchedulingIgnoredDuringExecution"
+_PREFERRED = "preferredDuringSchedulingIgnoredDuringExecution"
 
 
 class NodeAffinity(Part, frozen=True):
     required: NodeSelector | None = field(default=None, name=_REQUIRED)
+    preferred: tuple[NodePreference, ...] = field(default=(), name=_PREFERRED)
 
 
 class PodAffinity(Part, frozen=True):
     required: tuple[PodTerm, ...] = field(default=(), name=_REQUIRED)
+    preferred: tuple[PodPreference, ...] = field(default=(), name=_PREFERRED)
 
 
 class Affinity(Part, frozen=True):
@@ -146,7 +160,14 @@ class PodVolume(Part, frozen=True):
 
 
 class Spread(Part, frozen=True):
+    topology_key: str
+    max_skew: Annotated[int, msgspec.Meta(ge=1)]
     when_unsatisfiable: str = "DoNotSchedule"
+    label_selector: LabelSelector | None = None
+    match_label_keys: tuple[str, ...] = ()
+    min_domains: int | None = None
+    node_affinity_policy: str = "Honor"
+    node_taints_policy: str = "Ignore"
 
 
 class WorkloadRef(Part, frozen=True):

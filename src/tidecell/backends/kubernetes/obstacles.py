@@ -3,10 +3,12 @@
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 
+from tidecell.backends.kubernetes.census import Where
 from tidecell.backends.kubernetes.constraints import Constraints, Siting, clash
 from tidecell.backends.kubernetes.objects import Claim, Key, Node, Volume
-from tidecell.backends.kubernetes.selectors import Term, matches, selects_node, tolerates
-from tidecell.backends.kubernetes.view import Resident, View, Where
+from tidecell.backends.kubernetes.selectors import Term, matches, selects_node, untolerated
+from tidecell.backends.kubernetes.topologies import Topologies
+from tidecell.backends.kubernetes.view import Resident, View
 from tidecell.backends.kubernetes.vocabulary import DEDICATED, GPU, NVIDIA_GPU
 from tidecell.messages.inputs import Fence
 from tidecell.specs.quantities import plural
@@ -21,6 +23,7 @@ _Test = tuple[str, Callable[[Node], bool]]  # An obstacle, and whether it is on 
 class Obstacles:
     def __init__(self, view: View) -> None:
         self.changes = 0  # It rises whenever what is fixed may have changed.
+        self.topologies = Topologies(view)
         self._view = view
         self._fixed: dict[Siting, dict[str, str]] = {}
         self._pools: dict[Siting, set[str]] = {}
@@ -30,6 +33,7 @@ class Obstacles:
         view.volumes.listeners.append(self._volume_changed)
 
     def forget(self) -> None:
+        self.topologies.forget()
         self._fixed.clear()
         self._pools.clear()
         self._claims.clear()
@@ -81,7 +85,9 @@ class Obstacles:
             return "its deletion"
         repelled = (term for term in view.repellers if view.selects(term, resident.pod))
         found = (why for why, is_on in self._tests(constraints, repelled, resident) if is_on(node))
-        return self._fixed_on(node, constraints.siting) or next(found, None)
+        if obstacle := self._fixed_on(node, constraints.siting) or next(found, None):
+            return obstacle
+        return "its topology spread" if self.topologies.is_skewed_by(resident) else None
 
     def _tests(
         self, constraints: Constraints, selected_by: Iterable[Term], itself: Resident | None
@@ -107,9 +113,17 @@ class Obstacles:
                 "a host port that is in use",
                 lambda node: node.metadata.name in used and has_port(node.metadata.name),
             )
+        for key in (each.key for each in constraints.spreads if each.is_hard):
+            why = f"the lack of the label {key}, which its topology spread needs,"
+            yield why, _away_from(key, None, view)
+        keys = {term.key for term in constraints.near}
         for term in constraints.near:
             where = selected(term)
-            is_first = not where and term in constraints.mutual
+            # A pod on a node that has none of the keys is in no domain, so it sets no precedent.
+            hosts = filter(None, map(view.node, where))
+            is_first = term in constraints.mutual and all(
+                keys.isdisjoint(node.metadata.labels) for node in hosts
+            )
             yield "its pod affinity", _away_from(term.key, None if is_first else where, view)
         for term in constraints.away:
             yield "its pod anti-affinity", _beside(term.key, selected(term), view)
@@ -123,12 +137,8 @@ class Obstacles:
             return "its node selector"
         if not selects_node(siting.affinity, node):
             return "its node affinity"
-        for taint in node.spec.taints:
-            is_hard = taint.effect == "NoExecute" or (
-                taint.effect == "NoSchedule" and taint.key != DEDICATED
-            )
-            if is_hard and not any(tolerates(each, taint) for each in siting.tolerations):
-                return f"the taint {taint.key}"
+        if taints := untolerated(node, siting.tolerations):
+            return f"the taint {taints[0].key}"
         return self._storage_on(node, siting) or self._gpus_on(node.metadata.name, siting)
 
     def _storage_on(self, node: Node, siting: Siting) -> str | None:

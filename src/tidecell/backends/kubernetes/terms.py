@@ -2,13 +2,14 @@
 
 from collections import Counter
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import count
 
 from tidecell.backends.kubernetes.budgets import Budgets
 from tidecell.backends.kubernetes.constraints import Candidate, Constraints
 from tidecell.backends.kubernetes.obstacles import Obstacles
 from tidecell.backends.kubernetes.selectors import Term
+from tidecell.backends.kubernetes.spreader import Spreader, Standing
 from tidecell.backends.kubernetes.view import View
 from tidecell.backends.protocol import Books
 from tidecell.messages.inputs import Fence, SetTerms, Terms
@@ -20,10 +21,11 @@ _Rule = tuple[Constraints, frozenset[Term]]  # With the terms that select such a
 
 @dataclass(slots=True, eq=False)
 class _Shared:
-    """The fence of all the roles that have one rule."""
+    """The fence of all the roles that have one rule and one standing."""
 
     number: int
     rule: _Rule
+    standing: Standing
     rests_on: frozenset[object]  # Of what the view may say is touched.
     told: Fence | None = None
 
@@ -47,7 +49,8 @@ class TermsKeeper:
     def reset(self) -> None:
         self._open: dict[int, tuple[WorkloadRecord, list[Candidate]]] = {}  # It may yet be placed.
         self._fences_of: dict[int, list[_Shared]] = {}
-        self._shared: dict[_Rule, _Shared] = {}
+        self._shared: dict[tuple[_Rule, Standing], _Shared] = {}
+        self._spreader = Spreader(self._view, self._obstacles.topologies)
         self._users = Counter[_Shared]()
         self._terms: set[Term] = set()
         self._seen = -1
@@ -73,22 +76,33 @@ class TermsKeeper:
         records = [self._open[id_][0] for id_ in self._outdated if id_ in self._open]
         self._outdated.clear()
         due = self._budgets.changed(books.steady)
-        terms = set(self._view.repellers)
+        terms, opened = set(self._view.repellers), list[Candidate]()
         for record in (*records, *books.lacking_terms()):
             due.add(record.id)
             if not (record.guest and record.starts):
                 self._open[record.id] = record, (found := self._candidates_of(record))
+                opened += found
                 terms.update(*((*c.constraints.near, *c.constraints.away) for c in found))
         if new := terms - self._terms:
             every = (each.constraints for _, found in self._open.values() for each in found)
             self._terms = terms.union(*((*each.near, *each.away) for each in every))
-            self._view.keep_terms(self._terms)
             due.update(self._selected_by(new))
+        if is_news := self._spreader.is_news(opened):
+            watched = self._spreader.watch(c for _, found in self._open.values() for c in found)
+            for id_, (_, found) in self._open.items():
+                if any(self._view.selects(t, c.pod) for c in found for t in watched.near(c.pod)):
+                    due.add(id_)
+        if new or is_news:
+            self._view.keep_terms(self._terms | self._spreader.terms)
         workloads = {id_: Terms(self._assign(id_), self._budgets.of(id_)) for id_ in due}
-        books.accept(SetTerms(self._changed_fences(), workloads))
+        touched, self._view.touched = self._view.touched, set()
+        fences = self._changed_fences(touched)
+        books.accept(SetTerms(fences, workloads, self._spreader.changed_tallies(touched)))
 
     def _namespace_changed(self, *_: object) -> None:
-        if terms := {term for term in self._terms if term.namespace_selector}:
+        if any(term.reads_namespace_labels for term in self._spreader.terms):
+            self._outdated.update(self._open)
+        elif terms := {term for term in self._terms if term.reads_namespace_labels}:
             held = {each for each in self._users if not terms.isdisjoint(each.rule[1])}
             were = {id_ for id_, fences in self._fences_of.items() if held.intersection(fences)}
             self._outdated |= were.union(self._selected_by(terms))
@@ -103,8 +117,11 @@ class TermsKeeper:
         for each in self._open[workload][1] if workload in self._open else ():
             selected_by = frozenset(t for t in self._terms if self._view.selects(t, each.pod))
             rule = each.constraints, selected_by
-            if not (shared := self._shared.get(rule)):
-                shared = self._shared[rule] = _Shared(next(self._numbers), rule, _basis_of(*rule))
+            standing = self._spreader.standing_of(each, self._open[workload][0])
+            if not (shared := self._shared.get((rule, standing))):
+                shared = _Shared(next(self._numbers), rule, standing, _basis_of(*rule))
+                self._shared[rule, standing] = shared
+                self._spreader.use(each.constraints, standing, 1)
             fences.append(shared)
         self._users.subtract(self._fences_of.pop(workload, ()))
         if fences:
@@ -112,17 +129,20 @@ class TermsKeeper:
             self._fences_of[workload] = fences
         return tuple(each.number for each in fences)
 
-    def _changed_fences(self) -> dict[int, Fence | None]:
+    def _changed_fences(self, touched: set[object]) -> dict[int, Fence | None]:
         is_same, self._seen = self._seen == self._obstacles.changes, self._obstacles.changes
-        touched, self._view.touched = self._view.touched, set()
+        if not is_same:
+            self._spreader.nodes_changed()
         changed: dict[int, Fence | None] = {}
         for shared, users in list(self._users.items()):
             told = shared.told
             if not users:
-                del self._users[shared], self._shared[shared.rule]
+                del self._users[shared], self._shared[shared.rule, shared.standing]
+                self._spreader.use(shared.rule[0], shared.standing, -1)
                 changed[shared.number] = None
             elif not (told and is_same and shared.rests_on.isdisjoint(touched)):
-                shared.told = self._obstacles.fence(*shared.rule)
+                spreading = self._spreader.spreading_of(shared.rule[0], shared.standing)
+                shared.told = replace(self._obstacles.fence(*shared.rule), spreading=spreading)
                 if shared.told != told:
                     changed[shared.number] = shared.told
         return changed

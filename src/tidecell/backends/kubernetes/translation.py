@@ -116,6 +116,7 @@ class Translator:
             raise unsupported("the pods of its gang differ in tenant, priority or being online")
         own = {pod.uid: constraints_of(pod) for pod in pods}
         terms = {*self._view.repellers, *(t for c in own.values() for t in (*c.near, *c.away))}
+        terms.update(each.pods for c in own.values() for each in c.spreads)
         alike: dict[object, list[Pod]] = {}
         for pod in pods:
             selected_by = frozenset(term for term in terms if self._view.selects(term, pod))

@@ -8,10 +8,12 @@ from typing import Any
 from tidecell.backends.kubernetes import objects
 from tidecell.backends.kubernetes.amounts import Amounts, requests_of
 from tidecell.backends.kubernetes.api import Api
+from tidecell.backends.kubernetes.census import Census, Where, add_to
 from tidecell.backends.kubernetes.constraints import Constraints, constraints_of
 from tidecell.backends.kubernetes.mirror import Mirror
 from tidecell.backends.kubernetes.objects import Key, Node, Pod
-from tidecell.backends.kubernetes.selectors import Term
+from tidecell.backends.kubernetes.selectors import Term, WeightedTerm
+from tidecell.backends.kubernetes.spread_constraints import spreading_owner_of
 from tidecell.backends.kubernetes.tenancy import Tenancy
 from tidecell.backends.kubernetes.vocabulary import DEDICATED, POD_SECURITY
 from tidecell.specs import Configuration
@@ -22,8 +24,6 @@ NATIVE = tuple(f"scheduling.k8s.io/{each}" for each in ("v1alpha2", "v1alpha3", 
 _WORKLOADS = "/apis/scheduling.k8s.io/v1alpha1/workloads"
 _JOB_SETS = "/apis/jobset.x-k8s.io/v1alpha2/jobsets"
 _LWS = "/apis/leaderworkerset.x-k8s.io/v1/leaderworkersets"
-
-Where = Counter[str]  # How many are on each node.
 
 
 @dataclass(slots=True)
@@ -56,13 +56,15 @@ class View:
         self._tenancy = Tenancy(())
         self.on: dict[str, dict[str, Resident]] = {}  # By node, and then by uid or by place.
         self.repellers: dict[Term, Where] = {}  # Those that have each term of anti-affinity.
+        self.preferrers: dict[WeightedTerm, Where] = {}  # Those that have each preferred term.
+        self.siblings: dict[str, Where] = {}  # By the uid of a controller whose pods spread.
         self.users: dict[Key, Where] = {}  # Of each claim.
         self.ports: dict[tuple[int, str], Where] = {}  # By number and protocol.
         # The terms, claims and ports whose counts have changed. Whoever reads it clears it.
         self.touched: set[object] = set()
         self.on_move: Callable[[Resident], None] = lambda _: None
         self._residents: dict[str, Resident] = {}
-        self._selected: dict[Term, Where] = {}
+        self._census = Census(self.selects)
         self.pods.listeners.append(self._pod_changed)
         self.namespaces.listeners.append(self._namespace_changed)
 
@@ -115,23 +117,22 @@ class View:
         return term.selects(pod, namespace.metadata.labels if namespace else {})
 
     def selected_by(self, term: Term) -> Where:
-        if term not in self._selected:
-            every = self._residents.values()
-            self._selected[term] = Counter(r.node for r in every if self.selects(term, r.pod))
-        return self._selected[term]
+        return self._census.where(term)
 
     def keep_terms(self, terms: Collection[Term]) -> None:
         """Stop counting whom the others select."""
-        self._selected = {term: where for term, where in self._selected.items() if term in terms}
+        self._census.keep(terms)
 
     def put(self, name: str, new: Resident | None) -> None:
         if old := self._residents.pop(name, None):
             del self.on[old.node][name]
             if not self.on[old.node]:
                 del self.on[old.node]
+            self.touched.update(self._census.remove(name))
             self._count(old, -1)
         if new:
             self._residents[name] = self.on.setdefault(new.node, {})[name] = new
+            self.touched.update(self._census.add(name, new.node, new.pod))
             self._count(new, 1)
 
     def _pod_changed(self, old: Pod | None, new: Pod | None) -> None:
@@ -144,9 +145,9 @@ class View:
             self.put(old.uid, None)
 
     def _namespace_changed(self, *_: object) -> None:
-        for term in [term for term in self._selected if term.namespace_selector]:
-            del self._selected[term]
-            self.touched.add(term)
+        if outdated := {term for term in self._census.terms if term.reads_namespace_labels}:
+            self._census.keep(set(self._census.terms) - outdated)
+            self.touched |= outdated
 
     def _count(self, resident: Resident, change: int) -> None:
         node, own = resident.node, resident.constraints
@@ -156,25 +157,24 @@ class View:
             self._tally(self.users, claim, node, change)
         for port in own.ports:
             self._tally(self.ports, port[:2], node, change)
-        for term, where in self._selected.items():
-            if self.selects(term, resident.pod):
-                self.touched.add(term)
-                _add(where, node, change)
+        for preferred in set(own.prefers):
+            self._tally(self.preferrers, preferred, node, change)
+        if owner := spreading_owner_of(resident.pod):
+            self._tally(self.siblings, owner, node, change)
         if resident.amounts:
             self.on_move(resident)
 
     def _tally(self, table: dict[Any, Where], key: object, node: str, change: int) -> None:
         self.touched.add(key)
-        _add(table.setdefault(key, Counter()), node, change)
+        add_to(table.setdefault(key, Counter()), node, change)
         if not table[key]:
             del table[key]
 
 
 def _sits_alike(one: Pod, other: Pod) -> bool:
-    return one.spec == other.spec and one.metadata.labels == other.metadata.labels
-
-
-def _add(where: Where, node: str, change: int) -> None:
-    where[node] += change
-    if not where[node]:
-        del where[node]
+    was, now = one.metadata, other.metadata
+    return (one.spec, was.labels, was.owner_references) == (
+        other.spec,
+        now.labels,
+        now.owner_references,
+    ) and was.deletion_timestamp == now.deletion_timestamp

@@ -12,6 +12,7 @@ RACK = "tidecell.io/rack"
 TYPE = "tidecell.io/type"
 DEDICATED = "tidecell.io/dedicated"
 HOSTNAME = "kubernetes.io/hostname"
+ZONE = "topology.kubernetes.io/zone"
 NVIDIA_GPU = "nvidia.com/gpu"
 
 # On namespaces.

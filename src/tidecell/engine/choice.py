@@ -1,0 +1,194 @@
+"""The best place for the next replica of a workload that spreads, or that prefers some nodes."""
+
+from collections import Counter
+from collections.abc import Container, Iterable
+from dataclasses import dataclass, field
+
+from tidecell.engine.binding import Site, free_sites, left_for_seats
+from tidecell.engine.harm import NO_HARM, Harm, harm_of_binding
+from tidecell.engine.nodes import Node
+from tidecell.engine.occupancy import room_with
+from tidecell.engine.placement import Space, demands_on, holds_together, node_of
+from tidecell.engine.rooms import ANYWHERE, Demand, Room
+from tidecell.engine.scoring import Costs, SkewCheck
+from tidecell.engine.shapes import Role
+from tidecell.engine.sieve import Sieve
+from tidecell.engine.workloads import Replica, Wanted
+
+# Until its siblings are on so many nodes, a replica spreads by default whatever that strands.
+_NODES_FOR_AVAILABILITY = 3
+_HARMLESS = (False, NO_HARM)
+
+# The least goes first: what it disturbs, what it asked for, its own strategy, the levels that it
+# spans, its distance from its data, whether it strands GPUs, and what default spreading costs.
+_Key = tuple[tuple[bool, Harm], int, int, int, int, bool, int]
+
+
+@dataclass(slots=True)
+class Place:
+    space: Space
+    site: Site
+    room: Room  # Before any of its `replicas`.
+    tier: int
+    replicas: list[tuple[Role, int]] = field(default_factory=list)
+
+
+@dataclass(slots=True)
+class Draft:
+    """What one search has placed so far."""
+
+    rooms: dict[Space, Room]  # These overrule the books.
+    gone: Container[Replica]  # They count as having left.
+    places: dict[Space, Place] = field(default_factory=dict)
+    on: dict[Node, list[Role]] = field(default_factory=dict)
+
+
+class Choice:
+    """The best place for one replica, or for all of those that must share a node."""
+
+    def __init__(self, sieve: Sieve, draft: Draft, unit: Wanted, prefers: bool) -> None:
+        workload, roles = sieve.workload, [role for role, _ in unit]
+        fence = workload.fences[roles[0].position]
+        spreading, tallies = fence.spreading, fence.tallies
+        self._sieve, self._draft, self._unit = sieve, draft, unit
+        self._hosts = Counter(sieve.hosts)
+        self._role = roles[0]
+        self._skew = SkewCheck(workload, roles)
+        self._asked = self._default = Costs(tallies, (), {})
+        self._is_thrifty = False
+        if prefers:
+            self._asked = Costs(tallies, spreading.preferences, spreading.costs)
+            self._default = Costs(tallies, spreading.defaults, {})
+            hosts = (len(tallies.by_node(each.tally)) for each in spreading.defaults)
+            self._is_thrifty = max(hosts, default=0) >= _NODES_FOR_AVAILABILITY
+        self._best: tuple[_Key, Place] | None = None
+
+    def best(self) -> Place | None:
+        """Its own cells come before its ancestors', and safer loans before others."""
+        sieve, rooms = self._sieve, self._draft.rooms
+        for tier, index in enumerate(sieve.fresh_indexes()):
+            for space, room in rooms.items():
+                for site in self._sites_of(space) if sieve.tier_of(space) == tier else ():
+                    if self._skew.allows(site[0].name):
+                        self._consider(space, site, tier, room)
+            for room, members in index.ranked_groups(self._role.request):
+                self._look_through(room, (index.spaces[each] for each in members), tier)
+            if self._best:
+                return self._best[1]
+        return None
+
+    def emptiest(self) -> Place | None:
+        """The cell nearest to being free, of those that would do with none of their work."""
+        sieve, places = self._sieve, self._draft.places
+        for tier, index in enumerate(sieve.indexes):
+            for room in sorted(index.groups, key=lambda room: (-room.gpu, -room.free[0])):
+                for ordinal in index.groups[room]:
+                    space: Space = index.spaces[ordinal]
+                    bare = sieve.trim(space).bare()
+                    taken = places[space].replicas if space in places else []
+                    demands = demands_on(room.kind.model, (*taken, *self._unit))
+                    if not (demands and bare.holds(demands)):
+                        continue
+                    left = bare
+                    for demand in demands[: len(taken)]:
+                        left = left.take(demand, left.choices(demand)[0])
+                    for site in self._sites_of(space):
+                        if self._skew.allows(site[0].name):
+                            self._consider(space, site, tier, left)
+                        if self._best:
+                            if taken:
+                                places[space].room = bare
+                            return self._best[1]
+        return None
+
+    def _look_through(self, room: Room, spaces: Iterable[Space], tier: int) -> None:
+        """They have equal rooms, so it stops at the first that none of them could beat."""
+        span, strands = self._merits_of(room, tier)
+        ideal: _Key = (_HARMLESS, self._asked.least, 0, span, 0, strands, self._default.least)
+        if self._best and self._best[0] <= ideal:
+            return
+        rooms, has_tried_unbound = self._draft.rooms, False
+        allows, asked, default = self._skew.allows, self._asked.of, self._default.of
+        for space in spaces:
+            if space in rooms or space in self._sieve.barred or space in self._sieve.excluded:
+                continue
+            if not node_of(space):
+                # Unbound cells are all alike, and differ only in the site that they are given.
+                if has_tried_unbound:
+                    continue
+                has_tried_unbound = True
+            for site in self._sites_of(space):
+                name = site[0].name
+                if not allows(name):
+                    continue
+                hope = (_HARMLESS, asked(name), 0, span, 0, strands, default(name))
+                if not self._best or hope < self._best[0]:
+                    self._consider(space, site, tier)
+                    if self._best and self._best[0] <= ideal:
+                        return
+
+    def _sites_of(self, space: Space) -> Iterable[Site]:
+        if isinstance(space, Node):
+            return ((space, 0),)
+        if space.node:
+            return ((space.node, space.offset),)
+        return free_sites(space.commons.pool, space.kind) if self._sieve.zone == ANYWHERE else ()
+
+    def _consider(self, space: Space, site: Site, tier: int, room: Room | None = None) -> None:
+        sieve, (node, offset) = self._sieve, site
+        shape, beside = sieve.workload.shape, self._draft.on.get(node, [])
+        crowd = self._hosts[node] + len(beside)
+        if node in sieve.excluded or space in sieve.excluded or space in sieve.barred:
+            return
+        if not sieve.admits(node, self._draft.gone) or sieve.bars(node, self._role):
+            return
+        if crowd and shape.strategy == "strict_spread":
+            return
+        if limited := sieve.workload.roles_with_quotas:
+            roles = (*beside, *(role for role, _ in self._unit))
+            if sum(limited >> role.position & 1 for role in roles) > sieve.workload.quota_on(node):
+                return
+        room = room or sieve.trim(space)
+        if not node_of(space):
+            room = left_for_seats(room, node, offset)
+        demands = demands_on(node.model, self._unit)
+        if not demands or not room.holds(demands):
+            return
+        if shape.together and not holds_together(room, shape, demands):
+            return
+        span, strands = self._merits_of(room, tier)
+        key: _Key = (
+            self._disturbance(room, demands, site),
+            self._asked.of(node.name),
+            crowd if shape.strategy == "spread" else -bool(crowd),
+            span,
+            sieve.distance(node),
+            strands,
+            self._default.of(node.name),
+        )
+        if not self._best or key < self._best[0]:
+            self._best = key, Place(space, site, room, tier)
+
+    def _merits_of(self, room: Room, tier: int) -> tuple[int, bool]:
+        """The levels that it would span there, and whether default spreading should keep off."""
+        request = self._role.request
+        rank = self._sieve.indexes[tier].mix.rank(room, request)
+        if not (rank and self._is_thrifty):
+            return rank[0] if rank else 0, False
+        return rank[0], room.idle == room.kind.mask if request.gpu else rank[1] > 0
+
+    def _disturbance(
+        self, room: Room, demands: tuple[Demand, ...], site: Site
+    ) -> tuple[bool, Harm]:
+        """Whether it would call back a loan there or wait for an exit, and the harm of that."""
+        (node, offset), workload = site, self._sieve.workload
+        loans = node.loans if self._sieve.seats else {}
+        if not (loans or node.leaving):
+            return _HARMLESS
+        free = room_with(node.room, node.leaving)
+        if free and not node.clashes(workload, loans | node.leaving):
+            free = free.only(room.kind.mask << offset)
+            fits = free.holds(demands * (1 + len(self._draft.on.get(node, ()))))
+            if fits and free.span(demands) <= room.span(demands):
+                return _HARMLESS
+        return True, harm_of_binding(node, room.kind, offset)
