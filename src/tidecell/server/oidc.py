@@ -99,7 +99,7 @@ class RelyingParty:
         except MismatchingIssuerError:
             raise InputError(f"the discovery document of {issuer} names another issuer") from None
         except (httpx2.HTTPError, AuthlibBaseError, JoseError, ValueError, TypeError) as error:
-            cause = str(error).partition("\n")[0] or "it did not answer"
+            cause = str(error).partition("\n")[0].rstrip(": ") or "it did not answer"
             raise InputError(f"cannot sign in through {issuer}: {cause}") from None
 
 
