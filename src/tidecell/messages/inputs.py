@@ -224,6 +224,7 @@ class NodeReport:
     gpus: int = 0
     amounts: dict[str, int] = field(default_factory=dict)
     which_gpus: tuple[int, ...] = ()  # If that is known.
+    removed: bool = False  # On purpose, so that to lose it while it is empty is no fault.
 
 
 @dataclass(slots=True, frozen=True)

@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 from itertools import product
 from typing import Literal
 
+from tidecell.backends.kubernetes.foreign_gpus import foreign_request
 from tidecell.backends.kubernetes.objects import (
     Key,
     NodePreference,
@@ -118,6 +119,8 @@ def clash(ports: Iterable[HostPort], others: Iterable[HostPort]) -> HostPort | N
 def check_supported(pod: Pod) -> None:
     if pod.spec.resource_claims:
         raise unsupported("resource claims (DRA) are not supported")
+    if foreign := foreign_request(pod):
+        raise unsupported(foreign)
 
 
 def layout_of(

@@ -53,6 +53,7 @@ class Object(Part, frozen=True):
 class Condition(Part, frozen=True):
     type: str
     status: str
+    reason: str = ""
     message: str = ""
 
 
@@ -219,6 +220,8 @@ class ContainerStatus(Part, frozen=True):
     name: str
     image_id: str = field(default="", name="imageID")
     state: ContainerState = ContainerState()
+    allocated_resources: Quantities | None = None
+    resources: Needs | None = None
 
 
 class PodStatus(Part, frozen=True):
@@ -226,6 +229,9 @@ class PodStatus(Part, frozen=True):
     reason: str = ""
     message: str = ""
     pod_ip: str = field(default="", name="podIP")
+    nominated_node_name: str = ""
+    allocated_resources: Quantities | None = None
+    resources: Needs | None = None
     start_time: datetime | None = None
     conditions: tuple[Condition, ...] = ()
     container_statuses: tuple[ContainerStatus, ...] = ()

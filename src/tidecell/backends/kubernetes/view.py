@@ -6,12 +6,13 @@ from dataclasses import dataclass
 from typing import Any
 
 from tidecell.backends.kubernetes import objects
-from tidecell.backends.kubernetes.amounts import Amounts, requests_of
+from tidecell.backends.kubernetes.amounts import Amounts
 from tidecell.backends.kubernetes.api import Api
 from tidecell.backends.kubernetes.census import Census, Where, add_to
 from tidecell.backends.kubernetes.constraints import Constraints, constraints_of
 from tidecell.backends.kubernetes.mirror import Mirror
 from tidecell.backends.kubernetes.objects import Key, Node, Pod
+from tidecell.backends.kubernetes.resizes import held_by, reported_of
 from tidecell.backends.kubernetes.selectors import Term, WeightedTerm
 from tidecell.backends.kubernetes.spread_constraints import spreading_owner_of
 from tidecell.backends.kubernetes.tenancy import Tenancy
@@ -138,8 +139,8 @@ class View:
     def _pod_changed(self, old: Pod | None, new: Pod | None) -> None:
         if new and new.holds_a_node:
             was = self._residents.get(new.uid)
-            if not (was and was.amounts and _sits_alike(was.pod, new)):
-                amounts = requests_of(new.spec)
+            if not (was and was.amounts and _sits_alike(was.pod, new) and _keeps_size(was, new)):
+                amounts = held_by(new)
                 self.put(new.uid, Resident(new.spec.node_name, new, constraints_of(new), amounts))
         elif old and old.holds_a_node:
             self.put(old.uid, None)
@@ -169,6 +170,10 @@ class View:
         add_to(table.setdefault(key, Counter()), node, change)
         if not table[key]:
             del table[key]
+
+
+def _keeps_size(was: Resident, pod: Pod) -> bool:
+    return reported_of(was.pod) == reported_of(pod) or was.amounts == held_by(pod)
 
 
 def _sits_alike(one: Pod, other: Pod) -> bool:
