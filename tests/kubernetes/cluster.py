@@ -54,6 +54,10 @@ class Cluster:
                     path = f"/{group}/namespaces/{namespace}/{kind}"
                     if (namespace, kind) != ("tidecell-jobs", "persistentvolumeclaims"):
                         self.plane.api.delete(path, params={"propagationPolicy": "Background"})
+        # A killed server leaves its Lease, which the next test's would have to wait out.
+        self.plane.api.delete("/apis/coordination.k8s.io/v1/namespaces/tidecell/leases")
+        configuration = {"labelSelector": "tidecell.io/configuration"}
+        self.plane.api.delete("/api/v1/namespaces/tidecell/configmaps", params=configuration)
         eventually(self._clear_pods)
         while self._undo:
             self._undo.pop()()

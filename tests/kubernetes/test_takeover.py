@@ -1,5 +1,7 @@
 import signal
+import socket
 
+import httpx
 import pytest
 
 from tests.kubernetes.objects import nodes, pod
@@ -22,8 +24,15 @@ def test_a_standby_takes_over_from_a_leader_that_is_cut_off(cluster, standby, po
     line = Line(postgresql, url)
     leader.env["TIDECELL_DATABASE"], standby.env["TIDECELL_DATABASE"] = line.url, url
     cluster.up(nodes(4))
-    stand_by(standby, *standby.arguments)
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        port = free.getsockname()[1]
+
+    def probe(path):
+        return httpx.get(f"http://127.0.0.1:{port}{path}", trust_env=False, verify=False).text
+
+    stand_by(standby, *standby.arguments, "--health-port", port)
     assert "stands by" in standby.cli("get", "jobs", code=1).stderr
+    assert (probe("/healthz"), probe("/readyz")) == ("ok\n", "standing by\n")
 
     def submit(server, name):
         server.submit(name, image="trainer", gpu=8, pod={"metadata": {"labels": {"app": name}}})
@@ -36,6 +45,7 @@ def test_a_standby_takes_over_from_a_leader_that_is_cut_off(cluster, standby, po
     cluster.apply(pod("guest", gpu=8))
     eventually(lambda: leads(standby))
     cluster.runs("guest")
+    assert probe("/readyz") == "ok\n"
 
     # To the old leader this pod would be an orphan, as the one that arrives late is to the new.
     submit(standby, "new")
@@ -58,4 +68,5 @@ def test_a_standby_takes_over_from_a_leader_that_is_cut_off(cluster, standby, po
     assert leader.gpus_in_use() == 24
     stand_by(standby, *standby.arguments)
     eventually(lambda: is_gone(gateway.pid))
+    assert "waiting for the Lease" not in leader.printed() + standby.printed()
     line.close()

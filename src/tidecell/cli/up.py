@@ -60,6 +60,10 @@ def up(
     allow_host: Annotated[
         list[str] | None, typer.Option(metavar="NAME", help="A name by which others reach it.")
     ] = None,
+    health_port: Annotated[
+        int | None,
+        typer.Option(min=0, max=65535, help="Also serve /healthz and /readyz here, in plain HTTP."),
+    ] = None,
     link: Annotated[bool, typer.Option(help="Print a link that signs in to the console.")] = True,
     backend: Annotated[Backend, typer.Option(help="What hosts the replicas.")] = Backend.LOCAL,
     kubeconfig: Annotated[
@@ -122,6 +126,9 @@ def up(
         folder.claimed(),
         _bind(host, port) if is_public else nullcontext() as public,
         _bind(_HOST, 0 if is_public else port) as listener,
+        nullcontext()
+        if health_port is None
+        else _bind(host, health_port, "--health-port") as probes,
         _printing(),
     ):
         # After the claim, so that a client started just after us waits out these slow imports.
@@ -176,6 +183,7 @@ def up(
                 allow_host or (),
                 link,
                 database,
+                probes,
             )
             code = serve(options, ready, stand_by)
         except (StoreError, UnavailableError) as error:
@@ -205,7 +213,7 @@ def _checked_tls(certificate: Path | None, key: Path | None) -> tuple[Path, Path
     return certificate, key
 
 
-def _bind(host: str, port: int) -> socket.socket:
+def _bind(host: str, port: int, flag: str = "--port") -> socket.socket:
     listener = socket.socket(socket.AF_INET6 if ":" in host else socket.AF_INET)
     listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
     try:
@@ -215,7 +223,7 @@ def _bind(host: str, port: int) -> socket.socket:
     except OSError as error:
         listener.close()
         cause = os.strerror(error.errno or 0)
-        raise InputError(f"cannot listen on port {port}: {cause}; --port 0 picks one") from None
+        raise InputError(f"cannot listen on port {port}: {cause}; {flag} 0 picks one") from None
     listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
     return listener
 

@@ -1,4 +1,7 @@
-"""What the store keeps of quota requests, budgets and reports. A new field needs a default."""
+"""What the store keeps of quota requests, budgets, reports and managed documents.
+
+A new field needs a default.
+"""
 
 from dataclasses import dataclass, field
 from typing import Literal
@@ -25,7 +28,19 @@ class RequestRecord:
 
 
 @dataclass(slots=True, frozen=True)
+class Managed:
+    """A document that comes from a source on the platform, and is changed only there."""
+
+    kind: str
+    name: str
+    source: str
+    uid: str  # The source's.
+
+
+@dataclass(slots=True, frozen=True)
 class Governance:
     requests: dict[str, RequestRecord] = field(default_factory=dict)  # By TENANT/NAME.
     warned: dict[str, str] = field(default_factory=dict)  # By tenant: a month, and how far it was.
     reported: dict[str, float] = field(default_factory=dict)  # When its last report was due.
+    managed: list[Managed] | None = None  # None until the sources have once been accepted.
+    refusal: str = ""  # Why the sources, as they are now, are not in force.

@@ -1,6 +1,7 @@
 """The writer's steps for submitting, applying and deleting documents, for real or as a dry run."""
 
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from typing import Literal
 
@@ -87,6 +88,7 @@ def applying(
         for each in declarations:
             rights.check_declaration(each.kind, each.name, each, user, before)
         after = writer.backend.hardware.applying(before, declarations)
+        _check_unmanaged(batch, after)
         quotas.check_expiries(batch, after)
         admitted = [_admitted(writer, each, user, after) for each in documents]
         _check_distinct(admitted)
@@ -122,10 +124,41 @@ async def delete(writer: Writer, kind: str, name: str, dry_run: bool, user: User
             message = f"there is no Tenant {name!r}{suggest_tenant(name, known)}"
             raise RefusedError(Reason("bad_input", message))
         configuration = writer.backend.hardware.without(batch.core.configuration, kind, name)
+        _check_unmanaged(batch, configuration)
         receipts = [Receipt(kind=kind, name=name, result="deleted")]
         return _change(writer.store, batch, _Wishes(user, receipts, configuration), dry_run)
 
     return await writer.perform(step, leads=True)
+
+
+def replace_declarations(
+    writer: Writer, batch: Batch, declarations: list[Declaration], removed: list[tuple[str, str]]
+) -> Change:
+    """Apply some and delete others, by kind and name, as one change. It must lead its batch."""
+    hardware, before = writer.backend.hardware, batch.configuration
+    after, deleted = before, []
+    for kind, name in removed:
+        with suppress(InputError):  # A NodeType may have gone with its last node.
+            after = hardware.without(after, kind, name)
+            deleted.append(Receipt(kind=kind, name=name, result="deleted"))
+    after = hardware.applying(after, declarations)
+    quotas.check_expiries(batch, after)
+    for each in declarations:
+        writer.backend.admit(each, after)
+    receipts = _receipts(declarations, before, after) + deleted
+    wishes = _Wishes(OWNER, receipts, None if after == before else after)
+    return _change(writer.store, batch, wishes, dry_run=False)
+
+
+def _check_unmanaged(batch: Batch, after: Configuration) -> None:
+    """Its source would silently undo such a change."""
+    managed = batch.governance.managed or []
+    kinds = {each.kind for each in managed}
+    old, new = ({k: declared(each, k) for k in kinds} for each in (batch.configuration, after))
+    for each in managed:
+        if old[each.kind].get(each.name) != new[each.kind].get(each.name):
+            message = f"{each.kind} {each.name} comes from the {each.source}; change it there"
+            raise RefusedError(Reason("managed", message), (each.kind, each.name))
 
 
 def _admitted(

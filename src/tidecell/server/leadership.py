@@ -104,7 +104,7 @@ class Leadership:
     def _take(self, holding: Holding) -> bool:
         asked_at = uptime()
         if is_taken := self._lease.take(holding, socket.gethostname(), self._seat):
-            self._mandate.term = self._lease.term
+            self._mandate.term, self._mandate.previous_term = self._lease.term, holding.term
             self._extend(asked_at)
         return is_taken
 

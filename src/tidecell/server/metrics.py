@@ -37,6 +37,8 @@ async def get_metrics(writer: TheWriter) -> Response:
     now = time.time()
     sla = await asyncio.to_thread(sla_for, writer.store, now - _WINDOW, now)
     metrics = [*_queues(writer, now), *_allocation(writer), *_last_hour(sla)]
+    is_refused = {(): float(bool(writer.governance.refusal))}
+    metrics.append(_gauge("configuration_refused", "1 if that in ConfigMaps is.", "", is_refused))
     return Response(generate_latest(_Page(metrics)), media_type=_TEXT)
 
 

@@ -10,6 +10,7 @@ from pathlib import Path
 from tidecell.backends import Backend, Tell
 from tidecell.backends.local import LocalBackend
 from tidecell.backends.mandate import Mandate
+from tidecell.backends.sources import Sources
 from tidecell.node.gpus import Gpus, find_gpus, numbered_as, pretend_gpus
 from tidecell.server.batch import Batch
 from tidecell.server.discovery import adopt_hardware
@@ -32,6 +33,8 @@ class Choice:
 
 
 class Platform(ABC):
+    sources: Sources | None = None  # Of configuration. It can be read once the platform is open.
+
     @abstractmethod
     def connect(self, tell: Tell) -> Backend: ...
 
@@ -98,15 +101,19 @@ class _Kubernetes(Platform):
     ) -> None:
         with _extra("kubernetes"):
             from tidecell.backends.kubernetes.api import Api
+            from tidecell.backends.kubernetes.lease import ClusterLease
         self._folder, self._api, self._identity = folder, Api(kubeconfig, mandate), store.identity()
+        self._lease = ClusterLease(Api(kubeconfig), mandate, folder, self._identity)
 
     def connect(self, tell: Tell) -> Backend:
         from tidecell.backends.kubernetes.backend import KubernetesBackend
 
         self._backend = KubernetesBackend(self._folder, self._api, self._identity, tell)
+        self.sources = self._backend.config_maps
         return self._backend
 
     async def open(self, writer: Writer) -> None:
+        await self._lease.take()
         nodes = await self._backend.open(writer.wake)
         _log.info("the cluster at %s has %s", self._api.url, plural(nodes, "node"))
 
@@ -115,6 +122,7 @@ class _Kubernetes(Platform):
 
     async def close(self, is_torn_down: bool) -> None:
         await self._backend.close()
+        await self._lease.give_up()
 
 
 class _Ray(Platform):

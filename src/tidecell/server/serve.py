@@ -6,12 +6,12 @@ import logging
 import signal
 import socket
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AsyncExitStack, contextmanager, suppress
+from contextlib import AsyncExitStack, contextmanager, nullcontext, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 
 import uvicorn
-from fastapi import FastAPI
+from starlette.types import ASGIApp
 
 from tidecell.backends.mandate import Mandate
 from tidecell.messages.events import Decision, Event, Notice
@@ -23,12 +23,15 @@ from tidecell.server.doors import Doors
 from tidecell.server.followers import Followers
 from tidecell.server.gateway_link import dismiss_gateway
 from tidecell.server.governor import Governor
+from tidecell.server.health import Health
 from tidecell.server.leadership import Leadership
+from tidecell.server.managed import ManagedConfiguration
 from tidecell.server.platforms import Choice, Platform, platform_for
 from tidecell.server.serving import Serving
 from tidecell.server.sessions import Sessions
 from tidecell.server.startup import StartupFiles
 from tidecell.server.supervision import Supervision
+from tidecell.server.tls import follow_renewals
 from tidecell.server.users import digest_of
 from tidecell.server.views import sentence
 from tidecell.server.writer import Writer
@@ -57,12 +60,14 @@ class Options:
     host_names: Sequence[str] = ()
     prints_link: bool = True
     database: str | None = field(default=None, repr=False)
+    probes: socket.socket | None = None  # Only bound.
 
 
 class Server:
     """Build it inside the event loop."""
 
-    def __init__(self, options: Options, store: Store, platform: Platform) -> None:
+    def __init__(self, options: Options, store: Store, platform: Platform, health: Health) -> None:
+        self._health = health
         self._options = options
         self._store = store
         self._failed = self._cut_short = 0
@@ -71,6 +76,7 @@ class Server:
         self._writer = Writer(store, self._platform.connect, self._publish)
         self._serving = Serving(options.folder, options.gateway_host, self._writer)
         self._files = StartupFiles(options.documents, options.folder, self._writer)
+        self._managed = platform.sources and ManagedConfiguration(platform.sources, self._writer)
         self._followers = Followers(options.folder)
         self._leaving, self._stored = asyncio.Event(), asyncio.Event()
 
@@ -82,7 +88,8 @@ class Server:
         token, names = self._options.token, self._options.host_names
         local_url = "http://{}:{}".format(*self._options.listener.getsockname())
         sessions = Sessions(self._writer, local_url)
-        app = create_app(self._writer, self._serving, self._followers, token, sessions, names)
+        api = create_app(self._writer, self._serving, self._followers, token, sessions, names)
+        app = self._health.in_front_of(api)
         http = _Http(app)
         public = _Http(app, self._options.tls) if self._options.public else None
         _on_signals(lambda: self._interrupt(http))
@@ -95,14 +102,19 @@ class Server:
             await self._start()
             self._listen()
             ready()
+            self._health.ready()
             if self._options.prints_link:
                 _log.info("the console is at %s", local_url + sessions.link_for(digest_of(token)))
             tasks.start(self._serving.run())
             tasks.start(self._leave(http))
             tasks.start(Governor(self._options.folder, self._writer, self._followers).run())
             tasks.start(self._open_doors(app))
+            if self._managed:
+                tasks.start(self._managed.run())
             if public and self._options.public:
                 tasks.start(public.serve([self._options.public]))
+            if public and self._options.tls:
+                tasks.start(public.follow_renewals(*self._options.tls))
             if self._options.until_done:
                 self._failed += self._files.count_failed()
                 tasks.start(self._leave_when_done())
@@ -120,7 +132,7 @@ class Server:
                 port = each.getsockname()[1]
                 raise InputError(f"cannot listen on port {port}: {error.strerror}") from None
 
-    async def _open_doors(self, app: FastAPI) -> None:
+    async def _open_doors(self, app: ASGIApp) -> None:
         """Not before they are of use, since they need a folder beside the state."""
         folder, writer = self._options.folder, self._writer
         while folder != SYSTEM_STATE and not any(u.account for u in writer.access.users.values()):
@@ -134,6 +146,7 @@ class Server:
         await asyncio.gather(doors.run(), _Http(app).serve([doors.api]))
 
     async def _close(self) -> None:
+        self._health.unready("stopping")
         is_torn_down = False
         with suppress(StoreError):
             is_torn_down = self._options.tear_down and not any(self._left())
@@ -146,10 +159,12 @@ class Server:
         await self._writer.perform(self._platform.adopt)
         # So that no new job is put on a GPU that has failed, or that someone else is using.
         await self._serving.measure()
+        await self._sync_managed()  # The files may need its tenants.
         try:
             await self._files.apply(self._options.tear_down)
         except InputError as error:
             raise InputError(f"{documents.locate(error)}{self._platform.hint(error)}") from None
+        await self._sync_managed()  # It may have needed theirs.
         self._platform.begin()
         if self._writer.core.paused:
             _log.info("evictions are paused until `tidecell resume`")
@@ -161,6 +176,10 @@ class Server:
                 _log.info(
                     "%s is served at %s", record.document.key, self._serving.url_of(record.port)
                 )
+
+    async def _sync_managed(self) -> None:
+        if self._managed:
+            await self._managed.sync()
 
     def _publish(self, events: list[Event]) -> None:
         self._stored.set()
@@ -209,6 +228,7 @@ class Server:
         return len(jobs)
 
     def _stop(self, http: "_Http") -> None:
+        self._health.unready("stopping")
         self._serving.routing.close()
         self._followers.close()
         http.done.set()
@@ -240,7 +260,7 @@ class Server:
 
 
 class _Http(uvicorn.Server):
-    def __init__(self, app: FastAPI, tls: tuple[Path, Path] | None = None) -> None:
+    def __init__(self, app: ASGIApp, tls: tuple[Path, Path] | None = None) -> None:
         certificate, key = tls or (None, None)
         config = uvicorn.Config(
             app,
@@ -254,6 +274,12 @@ class _Http(uvicorn.Server):
         )
         super().__init__(config)
         self.done = asyncio.Event()
+
+    async def follow_renewals(self, certificate: Path, key: Path) -> None:
+        if not self.config.loaded:
+            self.config.load()
+        assert self.config.ssl
+        await follow_renewals(self.config.ssl, certificate, key)
 
     async def main_loop(self) -> None:
         """Uvicorn's own wakes ten times a second, which is most of an idle server's CPU."""
@@ -269,28 +295,46 @@ def serve(options: Options, ready: Callable[[], None], stand_by: Callable[[], No
     """The exit code. `stand_by` is called if another server leads, and `ready` once this does."""
     # A full collection would otherwise walk every module, and stall scheduling while it did.
     gc.freeze()
-    store = Store(checked_engine_for(options.folder, options.database))
-    try:
-        pair(options.folder, store, options.choice.backend)
-        return asyncio.run(_lead(options, store, ready, stand_by))
-    finally:
-        store.close()
+    health = Health()
+    with health.served_at(options.probes) if options.probes else nullcontext():
+        store = Store(checked_engine_for(options.folder, options.database))
+        try:
+            pair(options.folder, store, options.choice.backend)
+            return asyncio.run(_lead(options, store, health, ready, stand_by))
+        finally:
+            store.close()
 
 
 async def _lead(
-    options: Options, store: Store, ready: Callable[[], None], stand_by: Callable[[], None]
+    options: Options,
+    store: Store,
+    health: Health,
+    ready: Callable[[], None],
+    stand_by: Callable[[], None],
 ) -> int:
     mandate = Mandate()
     platform = platform_for(options.choice, options.folder, store, mandate)
-    if not store.lease:
+
+    async def run() -> int:
         begin_in(options.folder, store)
-        return await Server(options, store, platform).run(ready)
+        server, running = Server(options, store, platform, health), asyncio.current_task()
+        assert running
+        mandate.on_deposed = running.cancel
+        try:
+            return await server.run(ready)
+        except asyncio.CancelledError:
+            server.dismiss_gateway()
+            raise DeposedError(mandate.lost) from None
+
+    if not store.lease:
+        return await run()
     leadership = Leadership(store.lease, options.folder, mandate)
     may_wait = options.choice.backend != "local"
 
     def give_way() -> None:
         # A gateway from when this server led would never hear of a token's revocation.
         dismiss_gateway(options.folder)
+        health.unready("standing by")
         stand_by()
 
     winning = asyncio.create_task(leadership.win(give_way if may_wait else None))
@@ -299,17 +343,10 @@ async def _lead(
         await winning
     except asyncio.CancelledError:
         return 0
-    running = asyncio.current_task()
-    assert running
-    leadership.keep(deposed=running.cancel)
+    leadership.keep(deposed=lambda: mandate.depose("the database"))
     try:
         store.migrate()  # A newer server may have led meanwhile.
-        begin_in(options.folder, store)
-        server = Server(options, store, platform)
-        return await server.run(ready)
-    except asyncio.CancelledError:
-        server.dismiss_gateway()
-        raise DeposedError from None
+        return await run()
     finally:
         leadership.give_up()
 

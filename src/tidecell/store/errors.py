@@ -10,8 +10,8 @@ class StoreError(Exception):
 
 
 class DeposedError(StoreError):
-    def __init__(self) -> None:
-        super().__init__("another server has taken over the database")
+    def __init__(self, what: str = "the database") -> None:
+        super().__init__(f"another server has taken over {what}")
 
 
 class DamagedError(StoreError):

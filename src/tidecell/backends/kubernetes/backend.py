@@ -3,7 +3,7 @@
 import asyncio
 import shutil
 import time
-from collections.abc import AsyncGenerator, Callable
+from collections.abc import AsyncGenerator, Callable, Collection
 from contextlib import aclosing
 from math import inf
 from pathlib import Path
@@ -16,6 +16,7 @@ from tidecell.backends.kubernetes.api import Api, ApiError, UnreachableError
 from tidecell.backends.kubernetes.budgets import Budgets
 from tidecell.backends.kubernetes.checkpoints import Checkpoints
 from tidecell.backends.kubernetes.claim_pods import ClaimPods
+from tidecell.backends.kubernetes.config_maps import ConfigMaps
 from tidecell.backends.kubernetes.constraints import Candidate
 from tidecell.backends.kubernetes.deployments import Deployments
 from tidecell.backends.kubernetes.evictor import Evictor
@@ -79,6 +80,7 @@ class KubernetesBackend:
         self._terms: TermsKeeper = TermsKeeper(view, obstacles, budgets, self._candidates)
         self._deployments = Deployments(api, view, chores, self._stir)
         self._fetches = Fetches(api, view, identity, evictor, chores, tell)
+        self.config_maps = ConfigMaps(api, self._hold_back)
         self.hardware = self._inventory.hardware
         stays.on_end = register.on_change = self._node_changed
         view.claims.listeners.append(self._claim_changed)
@@ -87,15 +89,17 @@ class KubernetesBackend:
 
     async def open(self, wake: Callable[[], None]) -> int:
         """`wake` asks for a batch. Returns the number of nodes."""
-        loads = (mirror.load() for mirror in self._view.mirrors())
+        mirrors = [*self._view.mirrors(), self.config_maps.mirror]
+        loads = (mirror.load() for mirror in mirrors)
         for error in await asyncio.gather(*loads, return_exceptions=True):
             if isinstance(error, ApiError | UnreachableError):
                 raise InputError(f"cannot read the cluster at {self._api.url}: {error}")
             if error:
                 raise error
         self._wake = wake
-        for mirror in self._view.mirrors():
+        for mirror in mirrors:
             self._chores.start(mirror.follow())
+        self._chores.start(self.config_maps.keep_status())
         self._chores.start(self._reporter.run())
         self._chores.start(self._agents.get_token())
         self._chores.start(self._checkpoints.keep_removing())
@@ -231,6 +235,10 @@ class KubernetesBackend:
             self._obstacles.forget()
             self._inventory.reconfigured()
             self._guests.reconfigured()
+
+    def _hold_back(self, namespaces: Collection[str] | None) -> None:
+        self._guests.hold_back(namespaces)
+        self._stir()
 
     def _is_lost(self, node: str) -> bool:
         return self._inventory.is_lost(node) or not self._view.node(node)

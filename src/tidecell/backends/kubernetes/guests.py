@@ -1,6 +1,6 @@
 """Keeping the core's guests true to the pods that name Tidecell as their scheduler."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
@@ -57,6 +57,7 @@ class Guests:
         self._outdated: set[int] = set()  # Guests that wait, and whose pods have changed.
         self._refused: set[GangKey] = set()
         self._recheck_at = 0.0
+        self._held_back: Collection[str] | None = ()
         view.pods.listeners.append(self._pod_changed)
         view.jobs.listeners.append(partial(self._sized, None))
         for group, mirror in view.groups.items():
@@ -78,6 +79,11 @@ class Guests:
     def reconfigured(self) -> None:
         self._dirty |= dict.fromkeys(self._refused)
         self._recheck_at = 0.0
+
+    def hold_back(self, namespaces: Collection[str] | None) -> None:
+        """Their pods wait while no tenant lists them. None means every namespace."""
+        self._held_back = namespaces
+        self.reconfigured()
 
     def stored(self, record: WorkloadRecord, now: float) -> None:
         if not record.guest:
@@ -187,6 +193,7 @@ class Guests:
 
     def _arrival(self, key: GangKey, name: str, pods: list[Pod], books: Books) -> Iterator[Welcome]:
         try:
+            self._check_tenant_known(pods[0].metadata.namespace)
             message = self._translator.welcome(name, pods, self._adopter(pods[0]))
         except RefusedError as error:
             self._refuse(key, pods, error.reason, books)
@@ -195,6 +202,15 @@ class Guests:
         if message.node:
             message.gpus = gpus_of(pods[0])
         yield message
+
+    def _check_tenant_known(self, namespace: str) -> None:
+        is_held = self._held_back is None or namespace in self._held_back
+        if is_held and not self._view.tenancy.is_listed(namespace):
+            message = (
+                "its tenant is not known, since Tidecell has refused its first configuration. "
+                "An admin sees why on the ConfigMaps of the namespace tidecell"
+            )
+            raise RefusedError(Reason("configuration_refused", message))
 
     def _time_out(
         self, key: GangKey, gang: _Gang, stranded: list[Pod], size: int, books: Books
