@@ -1,3 +1,4 @@
+# Generated from deploy/chart/files/alerts.yaml. Edit that file, and run `make manifests`.
 # Prometheus rules for Tidecell's /metrics. See docs/billing.md.
 groups:
   - name: tidecell
@@ -67,3 +68,9 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: "Batch work has disturbed services over five times in an hour."
+      - alert: TidecellConfigurationRefused
+        expr: tidecell_configuration_refused > 0
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: "The configuration in ConfigMaps was refused. `kubectl describe` says why."

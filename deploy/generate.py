@@ -9,14 +9,23 @@ CHART = DEPLOY / "chart"
 
 # Each plain manifest, with the chart's template of the same name and the values that it is given.
 _MANIFESTS = {
+    "namespaces.yaml": "",
+    "data.yaml": "",
     "priorities.yaml": "",
+    "quota.yaml": "",
     "rbac.yaml": "",
+    "server.yaml": "",
+    "node.yaml": "",
+    "network.yaml": "",
+    "standby/data.yaml": "standby.enabled=true",
+    "standby/server.yaml": "standby.enabled=true",
 }
 _HEADER = "# Generated from deploy/chart/{}. Edit that file, and run `make manifests`.\n"
 
 
 def generated(helm: str = "helm") -> dict[Path, str]:
-    texts = {}
+    alerts = "files/alerts.yaml"
+    texts = {DEPLOY / "alerts.yaml": _HEADER.format(alerts) + (CHART / alerts).read_text()}
     for name, values in _MANIFESTS.items():
         source = f"templates/{Path(name).name}"
         command = [helm, "template", "tidecell", str(CHART), "--namespace=default"]

@@ -1,3 +1,4 @@
+# Generated from deploy/chart/templates/namespaces.yaml. Edit that file, and run `make manifests`.
 apiVersion: v1
 kind: Namespace
 metadata:
@@ -5,6 +6,10 @@ metadata:
   labels:
     # The node agent needs the host's processes and cgroups.
     pod-security.kubernetes.io/enforce: privileged
+  annotations:
+    helm.sh/resource-policy: keep
+    argocd.argoproj.io/sync-options: Prune=false,Delete=false
+    kustomize.toolkit.fluxcd.io/prune: disabled
 ---
 # For the work of tenants that list no namespace. It keeps that work from the server's secrets.
 apiVersion: v1
@@ -14,12 +19,20 @@ metadata:
   labels:
     # No pod here may be privileged, or use the host's files, network or processes.
     pod-security.kubernetes.io/enforce: baseline
+  annotations:
+    helm.sh/resource-policy: keep
+    argocd.argoproj.io/sync-options: Prune=false,Delete=false
+    kustomize.toolkit.fluxcd.io/prune: disabled
 ---
-# Each node's cache of datasets. Pod Security lets pods mount this claim, but not the host path.
+# Each node's cache of datasets. Pod Security lets pods mount a claim, but not the host path.
 apiVersion: v1
 kind: PersistentVolume
 metadata:
   name: tidecell-datasets.tidecell-jobs
+  annotations:
+    helm.sh/resource-policy: keep
+    argocd.argoproj.io/sync-options: Prune=false,Delete=false
+    kustomize.toolkit.fluxcd.io/prune: disabled
 spec:
   accessModes: [ReadWriteMany]
   storageClassName: ""
@@ -32,6 +45,10 @@ kind: PersistentVolumeClaim
 metadata:
   name: tidecell-datasets
   namespace: tidecell-jobs
+  annotations:
+    helm.sh/resource-policy: keep
+    argocd.argoproj.io/sync-options: Prune=false,Delete=false
+    kustomize.toolkit.fluxcd.io/prune: disabled
 spec:
   accessModes: [ReadWriteMany]
   storageClassName: ""

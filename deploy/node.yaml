@@ -1,11 +1,15 @@
+# Generated from deploy/chart/templates/node.yaml. Edit that file, and run `make manifests`.
 apiVersion: apps/v1
 kind: DaemonSet
 metadata:
   name: tidecell-node
   namespace: tidecell
+  labels: {app.kubernetes.io/name: tidecell-node}
 spec:
   selector:
     matchLabels: {app.kubernetes.io/name: tidecell-node}
+  updateStrategy:
+    rollingUpdate: {maxUnavailable: 10%}
   template:
     metadata:
       labels: {app.kubernetes.io/name: tidecell-node}
@@ -13,19 +17,19 @@ spec:
       automountServiceAccountToken: false  # It never calls the API server.
       enableServiceLinks: false
       hostPID: true  # To tell which pod a process on a GPU belongs to.
-      priorityClassName: tidecell-p0
-      nodeSelector: {kubernetes.io/os: linux}
-      # Where NVIDIA's is not the default runtime, add `runtimeClassName: nvidia`.
+      priorityClassName: system-node-critical  # So that it starts on a node that is full.
+      nodeSelector: {"kubernetes.io/os":"linux"}
       tolerations:
         - {operator: Exists}  # Work may tolerate any taint, and needs an agent where it runs.
       containers:
         - name: main
-          image: tidecell
+          image: "tidecell:0.2.0.dev0"
+          imagePullPolicy: IfNotPresent
           command:
             - tidecell
             - node
             - --name=$(NODE_NAME)
-            - --host=0.0.0.0
+            - "--host=0.0.0.0"
             - --port=9471
             - --token-file=/etc/tidecell/token
             - --cgroup-root=/host/cgroup
@@ -38,8 +42,10 @@ spec:
             - {name: NVIDIA_DRIVER_CAPABILITIES, value: utility}
           ports:
             - {name: agent, containerPort: 9471}
-          resources:
-            requests: {cpu: 50m, memory: 128Mi}
+          # It stops a rollout of agents that cannot start.
+          readinessProbe:
+            tcpSocket: {port: agent}
+          resources: {"limits":{"cpu":"1","memory":"512Mi"},"requests":{"cpu":"50m","memory":"128Mi"}}
           securityContext:
             # It writes other pods' cgroup files, and reads their processes' counters.
             privileged: true
@@ -57,45 +63,3 @@ spec:
           hostPath: {path: /sys/fs/cgroup, type: Directory}
         - name: checkpoints
           hostPath: {path: /var/lib/tidecell/checkpoints, type: DirectoryOrCreate}
----
-# Jobs' checkpoints, in a folder on each node. The agents carry them to a job's next nodes.
-apiVersion: v1
-kind: PersistentVolume
-metadata:
-  name: tidecell-node-checkpoints.tidecell-jobs
-spec:
-  accessModes: [ReadWriteMany]
-  storageClassName: ""
-  capacity: {storage: 1Ti}  # Kubernetes needs a size, but enforces none for a host path.
-  claimRef: {name: tidecell-node-checkpoints, namespace: tidecell-jobs}
-  hostPath: {path: /var/lib/tidecell/checkpoints/tidecell-jobs, type: DirectoryOrCreate}
----
-apiVersion: v1
-kind: PersistentVolumeClaim
-metadata:
-  name: tidecell-node-checkpoints
-  namespace: tidecell-jobs
-spec:
-  accessModes: [ReadWriteMany]
-  storageClassName: ""
-  resources:
-    requests: {storage: 1Ti}
-  volumeName: tidecell-node-checkpoints.tidecell-jobs
----
-# The token travels in plain HTTP, so only the server may reach an agent.
-apiVersion: networking.k8s.io/v1
-kind: NetworkPolicy
-metadata:
-  name: tidecell-node
-  namespace: tidecell
-spec:
-  podSelector:
-    matchLabels: {app.kubernetes.io/name: tidecell-node}
-  policyTypes: [Ingress]
-  ingress:
-    # For a server outside the cluster, add its address as an ipBlock.
-    - from:
-        - podSelector:
-            matchLabels: {app.kubernetes.io/name: tidecell}
-      ports:
-        - {port: 9471}

@@ -1,21 +1,12 @@
-apiVersion: v1
-kind: PersistentVolumeClaim
-metadata:
-  name: tidecell-state
-  namespace: tidecell
-spec:
-  accessModes: [ReadWriteOnce]
-  resources:
-    requests: {storage: 20Gi}  # Most of it is for the logs of jobs.
----
+# Generated from deploy/chart/templates/server.yaml. Edit that file, and run `make manifests`.
 apiVersion: apps/v1
 kind: Deployment
 metadata:
   name: tidecell
   namespace: tidecell
+  labels: {app.kubernetes.io/name: tidecell}
 spec:
-  # With SQLite there can be only one. The component in standby/ adds another.
-  replicas: 1
+  replicas: 1  # With SQLite there can be only one.
   strategy: {type: Recreate}
   selector:
     matchLabels: {app.kubernetes.io/name: tidecell}
@@ -24,9 +15,23 @@ spec:
       labels: {app.kubernetes.io/name: tidecell}
     spec:
       serviceAccountName: tidecell
-      priorityClassName: tidecell-p0
-      enableServiceLinks: false  # A Service called tidecell would set TIDECELL_ variables.
-      nodeSelector: {kubernetes.io/os: linux}
+      # Nothing makes room while the server is down, so kube-scheduler must preempt for it.
+      priorityClassName: system-cluster-critical
+      enableServiceLinks: false  # The Service called tidecell would set TIDECELL_ variables.
+      nodeSelector: {"kubernetes.io/os":"linux"}
+      # Not every taint, or the pod would return to a node that is being drained.
+      tolerations:
+        - {key: tidecell.io/dedicated, operator: Exists}
+        - {key: nvidia.com/gpu, operator: Exists}
+        - {key: node-role.kubernetes.io/control-plane, operator: Exists}
+        - {key: CriticalAddonsOnly, operator: Exists}
+      affinity:
+        nodeAffinity:
+          # On a GPU node it would break a cell that a guarantee may need whole.
+          preferredDuringSchedulingIgnoredDuringExecution:
+            - weight: 100
+              preference:
+                matchExpressions: [{key: nvidia.com/gpu.count, operator: DoesNotExist}]
       securityContext:
         runAsNonRoot: true
         runAsUser: 10001
@@ -34,15 +39,72 @@ spec:
         fsGroup: 10001
         fsGroupChangePolicy: OnRootMismatch  # Or each start would open the token to the group.
         seccompProfile: {type: RuntimeDefault}
+      initContainers:
+        # The certificate is kept with the state, so that clients go on trusting it. Of two pods
+        # that make one at once, only the first can rename its folder.
+        - name: certificate
+          image: "tidecell:0.2.0.dev0"
+          imagePullPolicy: IfNotPresent
+          command:
+            - sh
+            - -ec
+            - |
+              [ ! -d "$TLS" ] || exit 0
+              new=`mktemp -d "$TLS.XXXXXX"`
+              openssl req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -days 3650 \
+                  -subj /CN=tidecell -addext basicConstraints=critical,CA:FALSE \
+                  -addext subjectAltName=DNS:tidecell,DNS:tidecell.tidecell,DNS:tidecell.tidecell.svc,DNS:tidecell.tidecell.svc.cluster.local,DNS:localhost,IP:127.0.0.1 \
+                  -out "$new/tls.crt" -keyout "$new/tls.key"
+              mv -T "$new" "$TLS" || rm -r "$new"
+          env:
+            - {name: TLS, value: /var/lib/tidecell/tls}
+          resources: {"requests":{"cpu":"500m","memory":"1Gi"}}
+          securityContext:
+            allowPrivilegeEscalation: false
+            readOnlyRootFilesystem: true
+            capabilities: {drop: [ALL]}
+          volumeMounts:
+            - {name: state, mountPath: /var/lib/tidecell}
       containers:
         - name: main
-          image: tidecell
-          command: [tidecell, up, --backend, kubernetes, --gateway-host, 0.0.0.0, --no-link]
+          image: "tidecell:0.2.0.dev0"
+          imagePullPolicy: IfNotPresent
+          command:
+            - tidecell
+            - up
+            - --backend=kubernetes
+            - --no-link
+            - "--gateway-host=0.0.0.0"
+            - "--host=0.0.0.0"
+            - --port=9470
+            - --health-port=9472
+            - --tls-cert=/var/lib/tidecell/tls/tls.crt
+            - --tls-key=/var/lib/tidecell/tls/tls.key
+            - --allow-host=tidecell
+            - --allow-host=tidecell.tidecell
+            - --allow-host=tidecell.tidecell.svc
+            - --allow-host=tidecell.tidecell.svc.cluster.local
           env:
             # Inside the volume, because the server must own its state folder.
             - {name: TIDECELL_STATE, value: /var/lib/tidecell/state}
-          resources:
-            requests: {cpu: 500m, memory: 1Gi}
+          ports:
+            - {name: api, containerPort: 9470}
+            - {name: health, containerPort: 9472}
+          startupProbe:
+            httpGet: {path: /healthz, port: health}
+            periodSeconds: 2
+            timeoutSeconds: 5
+            failureThreshold: 150
+          livenessProbe:
+            httpGet: {path: /healthz, port: health}
+            timeoutSeconds: 10
+            failureThreshold: 6
+          # Only the leader is ready, so `kubectl exec` and the Services reach that one.
+          readinessProbe:
+            httpGet: {path: /readyz, port: health}
+            periodSeconds: 2
+            timeoutSeconds: 10
+          resources: {"requests":{"cpu":"500m","memory":"1Gi"}}
           securityContext:
             allowPrivilegeEscalation: false
             readOnlyRootFilesystem: true

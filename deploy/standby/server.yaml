@@ -1,29 +1,55 @@
-apiVersion: v1
-kind: PersistentVolumeClaim
-metadata:
-  name: tidecell-state
-  namespace: tidecell
-spec:
-  accessModes: [ReadWriteMany]  # It holds only the logs of jobs, which both must reach.
----
+# Generated from deploy/chart/templates/server.yaml. Edit that file, and run `make manifests`.
 apiVersion: apps/v1
 kind: Deployment
 metadata:
   name: tidecell
   namespace: tidecell
+  labels: {app.kubernetes.io/name: tidecell}
 spec:
   replicas: 2
+  # The standby is never ready, which must not count as a failed rollout. This value means never.
+  progressDeadlineSeconds: 2147483647
+  strategy: {type: Recreate}
+  selector:
+    matchLabels: {app.kubernetes.io/name: tidecell}
   template:
+    metadata:
+      labels: {app.kubernetes.io/name: tidecell}
     spec:
+      serviceAccountName: tidecell
+      # Nothing makes room while the server is down, so kube-scheduler must preempt for it.
+      priorityClassName: system-cluster-critical
+      enableServiceLinks: false  # The Service called tidecell would set TIDECELL_ variables.
+      nodeSelector: {"kubernetes.io/os":"linux"}
+      # Not every taint, or the pod would return to a node that is being drained.
+      tolerations:
+        - {key: tidecell.io/dedicated, operator: Exists}
+        - {key: nvidia.com/gpu, operator: Exists}
+        - {key: node-role.kubernetes.io/control-plane, operator: Exists}
+        - {key: CriticalAddonsOnly, operator: Exists}
       affinity:
+        nodeAffinity:
+          # On a GPU node it would break a cell that a guarantee may need whole.
+          preferredDuringSchedulingIgnoredDuringExecution:
+            - weight: 100
+              preference:
+                matchExpressions: [{key: nvidia.com/gpu.count, operator: DoesNotExist}]
         podAntiAffinity:
           requiredDuringSchedulingIgnoredDuringExecution:
             - topologyKey: kubernetes.io/hostname
               labelSelector:
                 matchLabels: {app.kubernetes.io/name: tidecell}
+      securityContext:
+        runAsNonRoot: true
+        runAsUser: 10001
+        runAsGroup: 10001
+        fsGroup: 10001
+        fsGroupChangePolicy: OnRootMismatch  # Or each start would open the token to the group.
+        seccompProfile: {type: RuntimeDefault}
       initContainers:
         - name: state
-          image: tidecell
+          image: "tidecell:0.2.0.dev0"
+          imagePullPolicy: IfNotPresent
           command:
             - sh
             - -ec
@@ -36,7 +62,8 @@ spec:
             - {name: TIDECELL_STATE, value: /var/lib/own/state}
             - {name: SHARED, value: /var/lib/tidecell}
             - name: TOKEN
-              valueFrom: {secretKeyRef: {name: tidecell-server, key: token}}
+              valueFrom: {secretKeyRef: {name: "tidecell-server", key: token}}
+          resources: {"requests":{"cpu":"500m","memory":"1Gi"}}
           securityContext:
             allowPrivilegeEscalation: false
             readOnlyRootFilesystem: true
@@ -44,20 +71,84 @@ spec:
           volumeMounts:
             - {name: own, mountPath: /var/lib/own}
             - {name: state, mountPath: /var/lib/tidecell}
+        # The certificate is kept with the state, so that clients go on trusting it. Of two pods
+        # that make one at once, only the first can rename its folder.
+        - name: certificate
+          image: "tidecell:0.2.0.dev0"
+          imagePullPolicy: IfNotPresent
+          command:
+            - sh
+            - -ec
+            - |
+              [ ! -d "$TLS" ] || exit 0
+              new=`mktemp -d "$TLS.XXXXXX"`
+              openssl req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -days 3650 \
+                  -subj /CN=tidecell -addext basicConstraints=critical,CA:FALSE \
+                  -addext subjectAltName=DNS:tidecell,DNS:tidecell.tidecell,DNS:tidecell.tidecell.svc,DNS:tidecell.tidecell.svc.cluster.local,DNS:localhost,IP:127.0.0.1 \
+                  -out "$new/tls.crt" -keyout "$new/tls.key"
+              mv -T "$new" "$TLS" || rm -r "$new"
+          env:
+            - {name: TLS, value: /var/lib/tidecell/tls}
+          resources: {"requests":{"cpu":"500m","memory":"1Gi"}}
+          securityContext:
+            allowPrivilegeEscalation: false
+            readOnlyRootFilesystem: true
+            capabilities: {drop: [ALL]}
+          volumeMounts:
+            - {name: state, mountPath: /var/lib/tidecell}
       containers:
         - name: main
+          image: "tidecell:0.2.0.dev0"
+          imagePullPolicy: IfNotPresent
+          command:
+            - tidecell
+            - up
+            - --backend=kubernetes
+            - --no-link
+            - "--gateway-host=0.0.0.0"
+            - "--host=0.0.0.0"
+            - --port=9470
+            - --health-port=9472
+            - --tls-cert=/var/lib/tidecell/tls/tls.crt
+            - --tls-key=/var/lib/tidecell/tls/tls.key
+            - --allow-host=tidecell
+            - --allow-host=tidecell.tidecell
+            - --allow-host=tidecell.tidecell.svc
+            - --allow-host=tidecell.tidecell.svc.cluster.local
           env:
             - {name: TIDECELL_STATE, value: /var/lib/own/state}
             - name: TIDECELL_DATABASE
-              valueFrom: {secretKeyRef: {name: tidecell-server, key: database}}
-          # Only the leader is ready, so `kubectl exec` and any Service reach that one.
-          readinessProbe:
-            exec: {command: [tidecell, get, settings]}
-            periodSeconds: 5
+              valueFrom: {secretKeyRef: {name: "tidecell-server", key: database}}
+          ports:
+            - {name: api, containerPort: 9470}
+            - {name: health, containerPort: 9472}
+          startupProbe:
+            httpGet: {path: /healthz, port: health}
+            periodSeconds: 2
             timeoutSeconds: 5
-            failureThreshold: 2
+            failureThreshold: 150
+          livenessProbe:
+            httpGet: {path: /healthz, port: health}
+            timeoutSeconds: 10
+            failureThreshold: 6
+          # Only the leader is ready, so `kubectl exec` and the Services reach that one.
+          readinessProbe:
+            httpGet: {path: /readyz, port: health}
+            periodSeconds: 2
+            timeoutSeconds: 10
+          resources: {"requests":{"cpu":"500m","memory":"1Gi"}}
+          securityContext:
+            allowPrivilegeEscalation: false
+            readOnlyRootFilesystem: true
+            capabilities: {drop: [ALL]}
           volumeMounts:
+            - {name: state, mountPath: /var/lib/tidecell}
+            - {name: tmp, mountPath: /tmp}
             - {name: own, mountPath: /var/lib/own}
       volumes:
+        - name: state
+          persistentVolumeClaim: {claimName: tidecell-state}
+        - name: tmp
+          emptyDir: {}
         - name: own
           emptyDir: {}

@@ -72,10 +72,17 @@ class ControlPlane:
         (self.folder / "tokens.csv").write_text(f"{self.token},admin,admin,system:masters\n")
         (self.folder / "audit.json").write_text(json.dumps(_AUDIT_POLICY))
         self.start_api_server()
-        self.kubectl("apply", "-k", DEPLOY)
+        self.install()
+        self.sign_in()
+        return self
+
+    def sign_in(self):
         token = self.kubectl("-n", "tidecell", "create", "token", "tidecell").strip()
         self.account = self._kubeconfig("tidecell", token, "tidecell")
-        return self
+
+    def install(self):
+        self.kubectl("apply", "-f", DEPLOY / "namespaces.yaml", "-f", DEPLOY / "data.yaml")
+        self.kubectl("apply", "-k", DEPLOY)
 
     def start_api_server(self):
         audit = ["--audit-policy-file=audit.json", f"--audit-log-path={self._requests}"]
@@ -100,11 +107,11 @@ class ControlPlane:
         )
         eventually(self._is_ready)
 
-    def start_controllers(self):
+    def start_controllers(self, *more):
         self.run(
             "kube-controller-manager",
             f"--kubeconfig={self.admin}",
-            f"--controllers={_CONTROLLERS}",
+            f"--controllers={','.join((_CONTROLLERS, *more))}",
             "--secure-port=0",
             "--leader-elect=false",
             "--pvclaimbinder-sync-period=1s",

@@ -41,6 +41,8 @@ def test_the_servers_command_is_understood_and_never_uses_the_users_kubeconfig(c
     (tmp_path / ".kube/config").write_text(cluster.plane.account.read_text())
     [main] = template_of(cluster, "deployments/tidecell")["spec"]["containers"]
     arguments = [each.replace("0.0.0.0", "127.0.0.1") for each in main["command"][1:]]
+    arguments = [each for each in arguments if not each.startswith("--tls-")]
+    arguments += ["--port=0", "--health-port=0"]
     env = {"HOME": str(tmp_path), "TIDECELL_STATE": str(tmp_path / "state")}
     assert "--kubeconfig" in cluster.tidecell.cli(*arguments, code=2, env=env).stderr
 
@@ -98,13 +100,13 @@ def test_the_standby_component_is_accepted_and_prepares_a_state_folder(cluster, 
     rendered = cluster.kubectl("kustomize", str(deploy)).split("\n---\n")
     [server] = [each for each in rendered if "\nkind: Deployment\n" in each]
     spec = json.loads(cluster.kubectl("apply", "-f", "-", *only, stdin=server))["spec"]
-    [first], [main] = (spec["template"]["spec"][key] for key in ("initContainers", "containers"))
+    first, main = (spec["template"]["spec"][key][0] for key in ("initContainers", "containers"))
     assert spec["replicas"] == 2
     assert {each["name"] for each in main["env"]} == {"TIDECELL_STATE", "TIDECELL_DATABASE"}
 
     tidecell = cluster.tidecell
     env = tidecell.env | {"SHARED": str(tmp_path / "claim"), "TOKEN": "from-the-secret"}
     subprocess.run(first["command"], env=env, check=True)
-    cluster.up(nodes(1)).cli(*main["readinessProbe"]["exec"]["command"][1:])
+    assert cluster.up(nodes(1)).http("GET", main["readinessProbe"]["httpGet"]["path"]).is_success
     assert (tidecell.state / "token").read_text() == "from-the-secret\n"
     assert (tidecell.state / "jobs").resolve() == tmp_path / "claim/jobs"

@@ -1,0 +1,15 @@
+{{- /* With no documents there is no ConfigMap, so an upgrade that forgets its values deletes no tenant. */ -}}
+{{- with .Values.configuration }}
+apiVersion: v1
+kind: ConfigMap
+metadata:
+  name: tidecell-configuration
+  namespace: tidecell
+  labels: {tidecell.io/configuration: "true"}
+data:
+  configuration.yaml: |
+    {{- range . }}
+    ---
+    {{- toYaml . | nindent 4 }}
+    {{- end }}
+{{- end }}
