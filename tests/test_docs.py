@@ -1,6 +1,7 @@
 """The docs are checked against the code, and their examples are run."""
 
 import inspect
+import json
 import re
 import shlex
 import subprocess
@@ -10,6 +11,7 @@ from typing import get_args
 
 import pytest
 from pydantic import BaseModel
+from ruamel.yaml import YAML
 from typer.main import get_command
 
 import tidecell
@@ -65,6 +67,9 @@ def test_links_lead_somewhere(page):
 @each_page
 def test_documents_and_command_lines_are_valid(page):
     for text in blocks_of(page, "yaml"):
+        if text.startswith("# values.yaml"):  # The Helm chart's, which has documents in a list.
+            text = "\n---\n".join(map(json.dumps, YAML(typ="safe").load(text)["configuration"]))
+            assert parse_documents(text).items
         assert "kind:" not in text or parse_documents(text).items
     script = "".join(blocks_of(page, "sh")).replace("\\\n", "")
     for line in re.findall(r"(?m)^tidecell ([^|<>\n]*)", script):

@@ -75,7 +75,8 @@ def test_config_maps_are_applied_whole_and_own_their_documents(cluster):
     cluster.apply(config_map("teams", lab=LAB % 1, job="{kind: Job, name: j, image: i}"))
     says(cluster, "teams", "Refused", "a Job is no configuration")
 
-    cluster.apply(config_map("teams", lab=LAB % 1, ops="# Gone.\n"))
+    unlabelled = an("v1", "ConfigMap", "unlabelled", "tidecell", data={"a": "no: document"})
+    cluster.apply(unlabelled, config_map("teams", lab=LAB % 1, ops="# Gone.\n"))
     says(cluster, "teams", "Applied", "1 document")
     assert tenants_in(tidecell) == {"lab", "own"}
     audit = tidecell.http("GET", "/v1/audit").json()["items"]

@@ -114,7 +114,7 @@ class ClusterLease:
                         if (holder := _holder_of(self._held)) not in ("", self._holder):
                             self._mandate.depose(f"the cluster: {holder} holds {_TITLE}")
                             return
-            except (ApiError, UnreachableError, TimeoutError) as error:
+            except Exception as error:  # Whatever went wrong, only another try can mend it.
                 if not has_failed:
                     told = "alert: cannot renew %s, and nothing is changed without it: %s"
                     _log.error(told, _TITLE, str(error) or "no answer came in time")
