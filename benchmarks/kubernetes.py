@@ -18,8 +18,10 @@ from tests.kubernetes.watching import PodWatch
 from tests.live import PATIENCE, eventually
 
 NODES, PODS, GPUS_IN_NODE = 1000, 5000, 8
+ZONES, REPLICAS = 3, 10
 AT_ONCE, RATE_LIMIT = 32, 5000
 _PODS = "/api/v1/namespaces/default/pods"
+_REPLICA_SETS = "/apis/apps/v1/namespaces/default/replicasets"
 
 
 async def post_all(plane, requests):
@@ -67,7 +69,29 @@ def by_bindings_alone(plane, nodes, pods, stack):
 ARMS = {"kube-scheduler": by_kube_scheduler, "tidecell": by_tidecell, "bindings": by_bindings_alone}
 
 
-def rates(arm, nodes, pods):
+def bare_pods(plane, count):
+    return objects.pods("work", count, gpu=1)
+
+
+def pods_of_deployments(plane, count):
+    """As their ReplicaSets would make them. Every other Deployment asks for GPUs."""
+    made = []
+    for number, first in enumerate(range(0, count, REPLICAS)):
+        name, size = f"app{number}-5d4f", min(REPLICAS, count - first)
+        fields = {"gpu": number % 2, "labels": {"pod-template-hash": "5d4f"}}
+        stated = objects.deployment(name, size, **fields) | {"kind": "ReplicaSet"}
+        uid = plane.api.post(_REPLICA_SETS, json=stated).json()["metadata"]["uid"]
+        owner = {"apiVersion": "apps/v1", "kind": "ReplicaSet", "name": name, "uid": uid}
+        for each in objects.pods(name, size, **fields):
+            each["metadata"]["ownerReferences"] = [owner | {"controller": True}]
+            made.append(each)
+    return made
+
+
+RUNS = {"bare": bare_pods, "deployments": pods_of_deployments}
+
+
+def rates(arm, nodes, make_pods, count):
     """Pods a second, from the arm's start and from its first binding."""
     times = []
 
@@ -79,6 +103,7 @@ def rates(arm, nodes, pods):
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
         plane = stack.enter_context(closing(ControlPlane(folder, log_requests=False))).start()
         asyncio.run(post_all(plane, (("/api/v1/nodes", each) for each in nodes)))
+        pods = make_pods(plane, count)
         asyncio.run(post_all(plane, ((_PODS, each) for each in pods)))
         watch = stack.enter_context(closing(PodWatch(plane, note)))
         eventually(lambda: len(watch.pods()) == len(pods))
@@ -99,17 +124,23 @@ def rates(arm, nodes, pods):
     return len(pods) / (times[-1] - start), len(pods) / (times[-1] - times[0])
 
 
-def main(nodes=NODES, pods=PODS, only=None):
+def main(nodes=NODES, pods=PODS, only=None, run=None):
     if missing := ", ".join(each for each in (*PROGRAMS, "kube-scheduler") if not find(each)):
         print(f"Kubernetes is skipped, for want of {missing}")
         return
-    cluster = objects.nodes(nodes, gpu=GPUS_IN_NODE), objects.pods("work", pods, gpu=1)
+    for each in [run] if run else RUNS:
+        compare(each, nodes, pods, only)
+
+
+def compare(run, nodes, pods, only):
+    zones = ({objects.ZONE: f"zone{number % ZONES}"} for number in range(nodes))
+    hardware = [objects.node(f"n{i}", GPUS_IN_NODE, zone) for i, zone in enumerate(zones, 1)]
     found = {}
     for name in [only] if only else ARMS:
-        whole, binding = found[name] = rates(ARMS[name], *cluster)
+        whole, binding = found[name] = rates(ARMS[name], hardware, RUNS[run], pods)
         print(
-            f"{name}, {pods:,} pods on {nodes:,} nodes: {whole:.0f} a second from its start, "
-            f"{binding:.0f} from its first binding"
+            f"{name}, {pods:,} pods ({run}) on {nodes:,} nodes: "
+            f"{whole:.0f} a second from its start, {binding:.0f} from its first binding"
         )
     for name, target in () if only else (("tidecell", 2), ("bindings", 4)):
         whole, binding = (a / b for a, b in zip(found[name], found["kube-scheduler"], strict=True))
@@ -121,6 +152,7 @@ if __name__ == "__main__":
     parser.add_argument("--nodes", type=int, default=NODES)
     parser.add_argument("--pods", type=int, default=PODS)
     parser.add_argument("--only", choices=ARMS, help="one arm")
+    parser.add_argument("--run", choices=RUNS, help="one kind of pods")
     arguments = parser.parse_args()
     if not 2 <= arguments.pods <= arguments.nodes * GPUS_IN_NODE:
         parser.error(f"there must be two pods or more, and at most {GPUS_IN_NODE} for each node")
