@@ -210,3 +210,35 @@ def test_no_placement_breaks_a_constraint(seed):
             counts = Counter(each.domain_of[node] for node in world.apps())
             every = [counts[domain] for domain in each.domain_of.values()]
             assert max(every) - min(every) <= skew
+
+
+def test_replicas_that_share_a_node_may_fill_the_zone_that_is_far_behind():
+    world = Zoned(zones="xy")
+    world.others["y1"] = 2
+    world.must_spread()
+    world.submit("app", gpu=1, replicas=3, within="node")
+    world.submit("app-too", gpu=1, replicas=3, within="node")
+    assert world.apps() == ["x1"] * 3
+
+
+def test_default_spreading_closes_only_three_nodes_to_offline_work():
+    world = Zoned()
+    world.spreads_by_default()
+    burst(world, 6, cpu=1, online=True)
+    world.submit("training", gpu=4, cpu=1, replicas=3)
+    assert (world.by_zone(), world.state("training")) == ({"x": 2, "y": 2, "z": 2}, "running")
+
+
+def test_a_job_with_a_spread_constraint_is_not_moved_to_defragment():
+    def moved(name):
+        world = Zoned(Settings(lending=False), zones="x", gpu=2)
+        world.must_spread()
+        for node, other in (("x1", "x2"), ("x2", "x1")):
+            world.fence(f"{name}-{node}", other)
+            world.submit(f"{name}-{node}", gpu=1)
+            world.fence(f"{name}-{node}")
+        world.submit("large", gpu=2)
+        world.advance(3600)
+        return len(world.stop_order)
+
+    assert (moved("plain"), moved("app")) == (1, 0)

@@ -1,8 +1,9 @@
 """The best place for the next replica of a workload that spreads, or that prefers some nodes."""
 
 from collections import Counter
-from collections.abc import Container, Iterable
+from collections.abc import Container, Iterable, Iterator
 from dataclasses import dataclass, field
+from itertools import repeat
 
 from tidecell.engine.binding import Site, free_sites, left_for_seats
 from tidecell.engine.harm import NO_HARM, Harm, harm_of_binding
@@ -52,7 +53,7 @@ class Choice:
         spreading, tallies = fence.spreading, fence.tallies
         self._sieve, self._draft, self._unit = sieve, draft, unit
         self._hosts = Counter(sieve.hosts)
-        self._role = roles[0]
+        self._role, self._barred = roles[0], fence.barred
         self._skew = SkewCheck(workload, roles)
         self._asked = self._default = Costs(tallies, (), {})
         self._is_thrifty = False
@@ -80,11 +81,19 @@ class Choice:
     def emptiest(self) -> Place | None:
         """The cell nearest to being free, of those that would do with none of their work."""
         sieve, places = self._sieve, self._draft.places
+        tried: set[Room] = set()  # Of unbound cells, which are all alike.
         for tier, index in enumerate(sieve.indexes):
             for room in sorted(index.groups, key=lambda room: (-room.gpu, -room.free[0])):
                 for ordinal in index.groups[room]:
                     space: Space = index.spaces[ordinal]
-                    bare = sieve.trim(space).bare()
+                    if node := node_of(space):
+                        if not self._skew.allows(node.name):
+                            continue
+                    elif room in tried:
+                        continue
+                    else:
+                        tried.add(room)
+                    bare = room.bare()
                     taken = places[space].replicas if space in places else []
                     demands = demands_on(room.kind.model, (*taken, *self._unit))
                     if not (demands and bare.holds(demands)):
@@ -107,25 +116,31 @@ class Choice:
         ideal: _Key = (_HARMLESS, self._asked.least, 0, span, 0, strands, self._default.least)
         if self._best and self._best[0] <= ideal:
             return
-        rooms, has_tried_unbound = self._draft.rooms, False
         allows, asked, default = self._skew.allows, self._asked.of, self._default.of
-        for space in spaces:
-            if space in rooms or space in self._sieve.barred or space in self._sieve.excluded:
+        for space, site in self._sites_among(spaces):
+            name = site[0].name
+            if name in self._barred or not allows(name):
                 continue
-            if not node_of(space):
-                # Unbound cells are all alike, and differ only in the site that they are given.
-                if has_tried_unbound:
-                    continue
+            wastes = strands or self._would_close(site[0])
+            hope = (_HARMLESS, asked(name), 0, span, 0, wastes, default(name))
+            if not self._best or hope < self._best[0]:
+                self._consider(space, site, tier)
+                if self._best and self._best[0] <= ideal:
+                    return
+
+    def _sites_among(self, spaces: Iterable[Space]) -> Iterator[tuple[Space, Site]]:
+        """Unbound cells with equal rooms differ only in their sites, so one stands for all."""
+        sieve, rooms, has_tried_unbound = self._sieve, self._draft.rooms, False
+        for space in spaces:
+            if space in rooms:
+                continue
+            if isinstance(space, Node):
+                yield space, (space, 0)
+            elif space.node:
+                yield space, (space.node, space.offset)
+            elif not (has_tried_unbound or space in sieve.barred or space in sieve.excluded):
                 has_tried_unbound = True
-            for site in self._sites_of(space):
-                name = site[0].name
-                if not allows(name):
-                    continue
-                hope = (_HARMLESS, asked(name), 0, span, 0, strands, default(name))
-                if not self._best or hope < self._best[0]:
-                    self._consider(space, site, tier)
-                    if self._best and self._best[0] <= ideal:
-                        return
+                yield from zip(repeat(space), self._sites_of(space))
 
     def _sites_of(self, space: Space) -> Iterable[Site]:
         if isinstance(space, Node):
@@ -163,7 +178,7 @@ class Choice:
             crowd if shape.strategy == "spread" else -bool(crowd),
             span,
             sieve.distance(node),
-            strands,
+            strands or self._would_close(node),
             self._default.of(node.name),
         )
         if not self._best or key < self._best[0]:
@@ -176,6 +191,12 @@ class Choice:
         if not (rank and self._is_thrifty):
             return rank[0] if rank else 0, False
         return rank[0], room.idle == room.kind.mask if request.gpu else rank[1] > 0
+
+    def _would_close(self, node: Node) -> bool:
+        """Whether it would close an unused node's GPUs to the other class of work (rule 9)."""
+        if not (self._is_thrifty and node.pool.online and node.model.gpus):
+            return False
+        return not (node.seats or node.loans or node.allows_colocation)
 
     def _disturbance(
         self, room: Room, demands: tuple[Demand, ...], site: Site

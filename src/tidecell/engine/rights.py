@@ -203,7 +203,7 @@ class MoveRights(Rights):
             self.reaches(*workload.group)
             and workload not in self.immovable
             and workload.online == bool(workload.fleet)
-            and not (workload.record.guest or workload.is_tied)
+            and not (workload.record.guest or workload.is_tied or workload.must_spread)
             and not workload.is_being_replaced
             and not workload.loans
             and workload.shape.gpu <= self.claimant.shape.gpu

@@ -23,9 +23,13 @@ class SkewCheck:
                 least = fence.tallies.least(tally, topology) if has_enough else 0
                 added = sum(tally in other.spreading.counted_in for other in fences)
                 counts = dict(fence.tallies.by_domain(tally, topology))
-                # With a single domain, the emptiest grows with each replica.
-                is_alone = has_enough and topology.domains == 1
-                most = least + (0 if is_alone else each.max_skew - added)
+                most = least + each.max_skew - added
+                if most < least and has_enough:
+                    # The emptiest domain grows with them, so it is measured against the next.
+                    empty = [0] * min(2, topology.domains - len(counts))
+                    others = sorted([*empty, *counts.values()])[1:]
+                    if not others or least + added - others[0] <= each.max_skew:
+                        most = least
                 self._limits.append((topology.domain_of, counts, most))
 
     def allows(self, node: str) -> bool:

@@ -110,8 +110,10 @@ class Spreader:
             )
         counted: set[Group] = {g for g in standing.selected_by if isinstance(g, Term)}
         counted.update(own.prefers, filter(None, [standing.owner]))
+        # A domain that it can never use would only make the core look further for a better node.
+        usable = scope_of(own.siting, pool, honours_taints=True)
         defaults = (
-            _evenly(numbers[standing.owner], topologies.over(key, scope_of(own.siting, pool)))
+            _evenly(numbers[standing.owner], topologies.over(key, usable))
             for key in ((HOSTNAME, ZONE) if standing.owner else ())
         )
         return Spreading(
