@@ -76,11 +76,15 @@ def test_a_server_that_cannot_renew_writes_nothing_until_it_has(cluster, tmp_pat
         url, own.url = own.url, f"{own.url}/apis/away"
         cluster.may_be_forbidden = "/apis/away"
         await soon(lambda: not mandate.is_valid())
+        api, event = Api(cluster.plane.account, mandate), {"metadata": {"name": "late"}}
+        writing = asyncio.create_task(api.ask("POST", "/api/v1/namespaces/default/events", event))
+        assert not (await asyncio.wait([writing], timeout=0.3))[0]
 
         # Someone deleted it meanwhile, which is no reason to give up the cluster.
         cluster.plane.api.delete(LEASE).raise_for_status()
         own.url = url
-        await soon(mandate.is_valid)
+        await writing
+        await api.close()
         assert holder_in(cluster)
         await held.give_up()
         assert not mandate.is_valid()
