@@ -164,6 +164,8 @@ class Arrivals:
             replica.phase, replica.launched_at = Phase.LAUNCHED, now
             self._cluster.attempts[replica.attempt] = replica
             launch, demand = self.launch_of(replica, peers), replica.demand
+            model = replica.node.model
+            gpu = model.gpu_in(demand)
             journal.actions.append(launch)
             journal.events.append(
                 StayBegan(
@@ -174,15 +176,15 @@ class Arrivals:
                     launch.replica,
                     launch.node,
                     launch.gpus,
-                    demand.gpu,
-                    demand.cards * demand.card_memory,
+                    gpu,
+                    model.gpu_memory_in(demand),
                     launch.cpu,
                     launch.memory,
                     replica.cell is None,
                     job.tenant,
                     job.name,
                     job.priority,
-                    replica.node.model.gpu_model if demand.gpu else "",
+                    model.gpu_model if gpu else "",
                     job.has_image or bool(record.guest),
                     datasets,
                     loses,
@@ -280,7 +282,7 @@ def _has_room_now(node: Node, workload: Workload) -> bool:
 
 def _reason(cause: str, claimant: Workload, plan: Plan) -> Reason:
     demands = [replica.demand for replica in plan.placed if replica.workload is claimant]
-    gpu, cpu = sum(d.gpu for d in demands), sum(d.amounts[0] for d in demands)
+    gpu, cpu = sum(d.counted for d in demands), sum(d.amounts[0] for d in demands)
     needs = format_resource("gpu", gpu) if gpu else format_resource("cpu", cpu)
     facts: Facts = {
         "claimant": claimant.public_id,

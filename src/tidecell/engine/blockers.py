@@ -20,14 +20,14 @@ def names_of(workloads: list[Workload]) -> str:
 
 def blockers_of(workloads: Iterable[Workload]) -> list[Blocker]:
     """Each with the GPUs that it has, or else with those that it waits for."""
-    return _listed({w: sum(r.demand.gpu for r in w.replicas) or w.shape.gpu for w in workloads})
+    return _listed({w: sum(r.demand.counted for r in w.replicas) or w.shape.gpu for w in workloads})
 
 
 def blockers_among(replicas: Iterable[Replica]) -> list[Blocker]:
     """Their workloads, each with the GPUs of these replicas alone."""
     gpus = Counter[Workload]()
     for replica in dict.fromkeys(replicas):
-        gpus[replica.workload] += replica.demand.gpu
+        gpus[replica.workload] += replica.demand.counted
     return _listed(gpus)
 
 

@@ -14,7 +14,6 @@ from tidecell.engine.models import Model
 from tidecell.engine.nodes import Node, Pool
 from tidecell.engine.queues import Queue
 from tidecell.engine.rooms import CellKind
-from tidecell.engine.shapes import WHOLE
 from tidecell.engine.tenants import Tenant
 from tidecell.engine.traffic import Traffic
 from tidecell.engine.workloads import Replica, Workload
@@ -126,7 +125,9 @@ class Cluster:
             for _ in range(count):
                 commons.add_cell(kind)
         for pool, commons in owner.commons.items():
-            owned = _resources_of(Counter(cell.kind for cell in commons.cells))
+            kinds = Counter(cell.kind for cell in commons.cells)
+            owned = _resources_of(kinds)
+            owned["gpu"] += sum(n * k.model.gpu_in_slices(k.assured) for k, n in kinds.items())
             for tenant in owner.lineage:
                 gpu, cpu, memory = tenant.owned.get(pool, (0, 0, 0))
                 tenant.owned[pool] = (
@@ -202,8 +203,8 @@ def _bad_window(window: specs.Window, message: str) -> RefusedError:
 def _resources_of(kinds: Counter[CellKind]) -> Counter[str]:
     total = Counter[str]()
     for kind, count in kinds.items():
-        total["gpu"] += count * kind.size * WHOLE
+        total["gpu"] += count * kind.size * kind.model.card_size
         total["gpu_memory"] += count * kind.size * kind.model.card_memory
-        for name, amount in zip(kind.model.capacity, kind.capacity, strict=True):
+        for name, amount in zip(kind.model.capacity, kind.assured, strict=True):
             total[name] += count * amount
     return total

@@ -105,9 +105,20 @@ class Node:
 
     def clashes(self, workload: Workload, replicas: dict[Replica, None]) -> list[Replica]:
         """Those of the replicas that rule 9 keeps from sharing this node with the workload."""
+        if self.model.time_sliced and self._gives_time_slices(workload):
+            return [each for each in replicas if self._keeps_apart(workload, each.workload)]
         if self.allows_colocation:
             return []
         return [replica for replica in replicas if replica.workload.online != workload.online]
+
+    def _keeps_apart(self, workload: Workload, other: Workload) -> bool:
+        """The platform picks a time-slice's card, so any two on a node may share one."""
+        if self._gives_time_slices(other):
+            return (other.priority, other.online) != (workload.priority, workload.online)
+        return other.online != workload.online and not self.allows_colocation
+
+    def _gives_time_slices(self, workload: Workload) -> bool:
+        return any(self.model.gives_time_slices(role.request) for role in workload.shape.roles)
 
 
 class Pool:
@@ -121,7 +132,8 @@ class Pool:
         self.mix = Mix()
         self.loans = Occupants()
         self.ceiling: Cap | None = None
-        self.online = 0  # Unfinished online workloads; with none, rule 9 costs nothing.
+        # Unfinished online workloads, and time-sliced types. With none, rule 9 costs nothing.
+        self.online = 0
         self.queues: dict[Queue, None] = {}  # Those that want something.
         self.ends: list[tuple[float, int, Workload]] = []  # Time limits, soonest first.
         self.minimums: dict[Shape, Counter[str]] = {}  # See `least_usage`.
@@ -139,6 +151,7 @@ class Pool:
         stock = self.stocks.get(model)
         if stock is None:
             stock = self.stocks[model] = Stock(model, self.nodes)
+            self.online += bool(model.time_sliced)
         node = Node(name, spec, self, stock)
         self.nodes.append(node)
         self.stale[node] = None

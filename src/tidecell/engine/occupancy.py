@@ -97,7 +97,7 @@ def _enter(replica: Replica, now: float) -> None:
         node.loans[replica] = node.stock.stale[node] = None
         node.pool.loans.add(replica)
     for account in accounts:
-        account.charge(now, demand.gpu, demand.amounts[0], demand.amounts[1])
+        account.charge(now, demand.counted, demand.amounts[0], demand.amounts[1])
 
 
 def _leave(replica: Replica, now: float) -> None:
@@ -114,4 +114,4 @@ def _leave(replica: Replica, now: float) -> None:
         node.stock.stale[node] = None
         node.pool.loans.remove(replica)
     for account in accounts:
-        account.charge(now, -demand.gpu, -demand.amounts[0], -demand.amounts[1])
+        account.charge(now, -demand.counted, -demand.amounts[0], -demand.amounts[1])

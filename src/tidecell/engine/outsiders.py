@@ -59,7 +59,7 @@ def squeezed(stock: Stock) -> set[Tenant]:
     for node in (node for node in nodes if node.outside):
         owned = (cell for cell in node.cells if cell.commons.owner.parent)
         cells = [cell for cell in owned if ~cell.room.blocked & cell.kind.mask]
-        owed = map(sum, zip(node.outside, *(cell.kind.capacity for cell in cells), strict=True))
+        owed = map(sum, zip(node.outside, *(cell.kind.assured for cell in cells), strict=True))
         if any(need > has for need, has in zip(owed, node.model.whole.capacity, strict=True)):
             found.update(cell.commons.owner for cell in cells)
     clear = Counter(map(_clear_cards, nodes))
@@ -97,9 +97,10 @@ def _idle_cards(node: Node) -> set[int]:
 
 def _clear_cards(node: Node) -> int:
     """Its unbound cards, less those whose share of the rest outsiders have taken."""
-    width, capacity = node.model.whole.width, node.model.whole.capacity
+    whole = node.model.whole
+    width, beyond = whole.width, map(sub, node.outside, map(sub, whole.capacity, whole.assured))
     lost = (
-        -(-used * width // has) for used, has in zip(node.outside, capacity, strict=False) if has
+        -(-used * width // has) for used, has in zip(beyond, whole.assured, strict=False) if has
     )
     # Each of their GPUs is charged to a cell already, with its share.
     cards = max(lost, default=0) - len(node.condition.outside_gpus)

@@ -218,7 +218,7 @@ class MoveRights(Rights):
 def _totals_of(replicas: Iterable[Replica]) -> Totals:
     gpu = cpu = memory = 0
     for demand, count in Counter(replica.demand for replica in replicas).items():
-        gpu += count * demand.gpu
+        gpu += count * demand.counted
         cpu += count * demand.amounts[0]
         memory += count * demand.amounts[1]
     return gpu, cpu, memory

@@ -37,6 +37,7 @@ class Demand:
     card_memory: int
     sharer: int
     amounts: tuple[int, ...]  # In the order of `Model.capacity`: CPU, memory, then the rest.
+    counted: int = 0  # The GPUs that limits and shares count for it, in thousandths.
     gpu: int = field(init=False)
 
     def __post_init__(self) -> None:
@@ -66,6 +67,10 @@ class CellKind:
         self.mask = (1 << self.width) - 1
         self.capacity = tuple(
             amount * self.width // (model.gpus or 1) for amount in model.capacity.values()
+        )
+        # What it has on even the smallest node of its type.
+        self.assured = tuple(
+            amount * self.width // (model.gpus or 1) for amount in model.least.values()
         )
         self.empty = Room(self, (UNUSED,) * size, self.capacity, 0)
         self._rooms = {(self.empty.cards, self.capacity, 0): self.empty}

@@ -8,7 +8,7 @@ from tidecell.engine.cluster import Cluster
 from tidecell.engine.commons import Cell, Hold
 from tidecell.engine.nodes import Node
 from tidecell.engine.queues import Line, Order
-from tidecell.engine.rooms import Demand
+from tidecell.engine.rooms import CellKind, Demand, cards_in
 from tidecell.engine.shapes import WHOLE
 from tidecell.engine.stock import Stock
 from tidecell.engine.tenants import Tenant
@@ -30,13 +30,13 @@ def layout(cluster: Cluster) -> Iterator[tuple[NodeStatus, list[Occupant]]]:
     for node in cluster.nodes.values():
         held = [hold for hold in holds.get(node, ()) if hold.cell.node is node]
         found = [
-            _occupant(r.workload, kind, r.gpus(), r.demand)
+            _occupant(r.workload, kind, node, r.gpus(), r.demand)
             for kind, replicas in zip(_KINDS, (node.seats, node.loans, node.leaving), strict=True)
             for r in replicas
         ]
         for hold in held:
             gpus = tuple(node.model.gpu_at[hold.cell.offset + card] for card in hold.cards)
-            found.append(_occupant(hold.workload, "held", gpus, hold.demand))
+            found.append(_occupant(hold.workload, "held", node, gpus, hold.demand))
         yield _node_status(cluster, node, held), found
 
 
@@ -47,14 +47,13 @@ def tenant_statuses(cluster: Cluster) -> list[TenantStatus]:
     for pool in cluster.pools.values():
         idle, loans = Counter[Tenant](), 0
         for commons in (each for each in cluster.all_commons() if each.pool is pool):
-            size = sum(kind.size * len(cells) for kind, cells in commons.kinds.items())
-            idle[commons.owner] = size * WHOLE
+            idle[commons.owner] = sum(_size(k) * len(cells) for k, cells in commons.kinds.items())
             for (_, _, queue), replicas in commons.seats.groups.items():
-                gpu = sum([replica.demand.gpu for replica in replicas])
+                gpu = sum([replica.demand.counted for replica in replicas])
                 idle[commons.owner] -= gpu
                 seated.update(dict.fromkeys(queue.tenant.lineage, gpu))
         for (_, _, queue), replicas in pool.loans.groups.items():
-            gpu = sum([replica.demand.gpu for replica in replicas])
+            gpu = sum([replica.demand.counted for replica in replicas])
             loans += gpu
             borrowed.update(dict.fromkeys(queue.tenant.lineage, gpu))
         for owner, gpu in idle.items():
@@ -72,7 +71,7 @@ def tenant_statuses(cluster: Cluster) -> list[TenantStatus]:
             name=name,
             declared=tenant.spec is not None,
             weight=tenant.spec.weight if tenant.spec else 1.0,
-            gpu_guaranteed=sum(totals[0] for totals in tenant.owned.values()) // WHOLE,
+            gpu_guaranteed=round(sum(totals[0] for totals in tenant.owned.values()) / WHOLE),
             gpu_shortfall=short[tenant],
             gpu_limit=tenant.spec.limit.gpu if tenant.spec else None,
             gpu_seated=seated[tenant] / WHOLE,
@@ -107,7 +106,13 @@ def state_of(node: Node) -> str:
 
 
 def _unusable(cell: Cell) -> int:
-    return (cell.room.blocked & ((1 << cell.kind.size) - 1)).bit_count()
+    cards = cards_in(cell.room.blocked & ((1 << cell.kind.size) - 1))
+    return len(cell.kind.model.physical(cards))
+
+
+def _size(kind: CellKind) -> int:
+    """Its physical cards, in thousandths."""
+    return kind.size * kind.model.card_size + kind.model.gpu_in_slices(kind.capacity)
 
 
 def _holds(cluster: Cluster) -> dict[Node | None, list[Hold]]:
@@ -119,15 +124,21 @@ def _holds(cluster: Cluster) -> dict[Node | None, list[Hold]]:
     return found
 
 
-def _occupant(workload: Workload, kind: Place, gpus: tuple[int, ...], demand: Demand) -> Occupant:
+def _occupant(
+    workload: Workload, kind: Place, node: Node, gpus: tuple[int, ...], demand: Demand
+) -> Occupant:
     job = workload.record.job
     name = workload.fleet.service.name if workload.fleet else job.name
     who = workload.public_id, name, job.tenant, job.priority, workload.online
-    return Occupant(*who, kind, gpus, demand.share / WHOLE)
+    cards = node.model.physical(gpus)
+    share = demand.gpu * node.model.card_size // len(cards) // WHOLE if cards else demand.share
+    return Occupant(*who, kind, cards, share / WHOLE)
 
 
 def _node_status(cluster: Cluster, node: Node, holds: list[Hold]) -> NodeStatus:
-    condition, capacity = node.condition, node.model.capacity
+    condition, model = node.condition, node.model
+    capacity, quarantined = model.capacity, (g for r in node.quarantined for g in r.gpus())
+    slices = model.gpu_in_slices(model.whole.capacity)
     return NodeStatus(
         name=node.name,
         type=node.model.name,
@@ -135,13 +146,13 @@ def _node_status(cluster: Cluster, node: Node, holds: list[Hold]) -> NodeStatus:
         rack=node.rack,
         labels=dict(node.labels),
         state=state_of(node),
-        gpu=node.model.gpus,
-        gpu_seated=sum(replica.demand.gpu for replica in node.seats) / WHOLE,
-        gpu_lent=sum(replica.demand.gpu for replica in node.loans) / WHOLE,
-        gpu_held=sum(hold.demand.gpu for hold in holds) / WHOLE,
-        broken_gpus=list(condition.broken_gpus),
-        quarantined_gpus=sorted({gpu for replica in node.quarantined for gpu in replica.gpus()}),
-        outside_gpus=list(condition.outside_gpus),
+        gpu=len(model.physical(range(model.gpus))) + round(slices / WHOLE),
+        gpu_seated=sum(model.gpu_in(replica.demand) for replica in node.seats) / WHOLE,
+        gpu_lent=sum(model.gpu_in(replica.demand) for replica in node.loans) / WHOLE,
+        gpu_held=sum(model.gpu_in(hold.demand) for hold in holds) / WHOLE,
+        broken_gpus=list(model.physical(condition.broken_gpus)),
+        quarantined_gpus=sorted(model.physical(quarantined)),
+        outside_gpus=list(model.physical(condition.outside_gpus)),
         cpu=capacity["cpu"] / WHOLE,
         cpu_used=(capacity["cpu"] + condition.harvest[0] - node.room.free[0]) / WHOLE,
         memory=capacity["memory"],

@@ -205,7 +205,9 @@ def _check_totals(cluster: Cluster, replicas: list[Replica]) -> None:
     charged = Counter[Account]()
     for replica in replicas:
         depth = replica.cell.commons.owner.depth if replica.cell else 0
-        charged.update(dict.fromkeys(replica.workload.queue.accounts[depth:], replica.demand.gpu))
+        charged.update(
+            dict.fromkeys(replica.workload.queue.accounts[depth:], replica.demand.counted)
+        )
     caps = [tenant.cap for tenant in cluster.tenants.values()]
     for cap in filter(None, caps + [pool.ceiling for pool in cluster.pools.values()]):
         usage = usage_of(replica for replica in replicas if cap in replica.workload.caps)

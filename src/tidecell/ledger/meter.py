@@ -78,7 +78,8 @@ class Meter:
         for each in (each for each in signals.replicas if each.attempt in held):
             asked, own = held[each.attempt].amounts, cards[each.attempt]
             parts = [(gpus[g], shares[each.attempt] / booked[g]) for g in own if g in gpus]
-            is_known = len(parts) == len(own)
+            # A MIG instance that is a custom resource is on none of the cards that are measured.
+            is_known = len(parts) == len(own) and bool(own or not asked.gpu)
             # What cannot be measured counts as used in full, and so is neither waste nor excess.
             used = Amounts(
                 sum(1000 * (g.busy or 0) * part for g, part in parts) if is_known else asked.gpu,

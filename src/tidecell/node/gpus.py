@@ -68,10 +68,11 @@ def _handles() -> list[Any]:
 def _describe() -> Gpus:
     handles = _handles()
     uuids = [pynvml.nvmlDeviceGetUUID(handle) for handle in handles]
-    found, whole = Gpus(), []
+    found, whole, split = Gpus(), [], []
     for device in _visible(uuids):
         instances = _instances(handles[device])
         whole += [device] if instances is None else []
+        split += [handles[device]] if instances else []
         for name, uuid in instances or ():
             found.mig.setdefault(name, []).append(uuid)
     if cards := [handles[device] for device in whole]:
@@ -79,6 +80,10 @@ def _describe() -> Gpus:
         found.devices, found.uuids = tuple(whole), tuple(uuids[device] for device in whole)
         found.model = models.pop() if len(models) == 1 else "mixed"
         found.memory, found.levels = min(map(_memory, cards)), _levels(cards)
+    elif split:
+        # An instance is billed at its card's price, and counted by that card's memory.
+        found.model = short_model(pynvml.nvmlDeviceGetName(split[0]))
+        found.memory = _memory(split[0])
     return found
 
 

@@ -33,6 +33,6 @@ def adopt_hardware(
         if missing := tuple(range(found.gpu, known.gpu)):
             batch.accept(SetHealth(NODE, True, missing))
         batch.commit.discovery = Discovery(stored.node_type, missing, uuids)
-    cards = range(core.nodes()[0].gpu)
+    cards = range(core.configuration.node_types[core.configuration.nodes[NODE].type].gpu)
     if still := tuple(gpu for gpu, uuid in zip(cards, uuids, strict=False) if uuid in marked):
         batch.accept(SetHealth(NODE, True, still))

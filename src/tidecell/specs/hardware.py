@@ -1,5 +1,6 @@
 """Documents that describe machines and the data on them."""
 
+import fractions
 from itertools import pairwise
 from typing import Annotated, Literal, Self
 
@@ -9,8 +10,10 @@ from tidecell.specs.base import DEFAULT_POOL, Command, HostList, Labels, Name, S
 from tidecell.specs.colocation import Interference
 from tidecell.specs.containers import Image
 from tidecell.specs.fields import Amount, Count, Fraction, Rate, Size
+from tidecell.specs.mig import PROFILE, instance_of
 
 MAX_GPUS_IN_NODE = 64
+MAX_SLICES_IN_NODE = 4096
 BUILT_IN_LEVELS = ("gpu", "node", "rack")
 BUILT_IN_RESOURCES = ("gpu", "gpu_memory", "cpu", "memory", "disk", "bandwidth")
 CO_LOCATE_LABEL = "allow-co-locate"
@@ -27,6 +30,15 @@ def _not_built_in(custom: dict[str, int]) -> dict[str, int]:
 Custom = Annotated[dict[Name, Count], AfterValidator(_not_built_in)]
 
 
+class Least(Spec):
+    """What every node of a type has, where some have less than the type."""
+
+    cpu: Amount | None = None
+    memory: Size | None = None
+    disk: Size | None = None
+    custom: Custom = {}
+
+
 class NodeType(Spec):
     """A model of machine."""
 
@@ -41,6 +53,10 @@ class NodeType(Spec):
     gpu_memory: Size = 0
     levels: dict[Name, Count | tuple[tuple[Count, ...], ...]] = {}
     custom: Custom = {}
+    mig: str = ""  # The profile of its GPUs, if they are MIG instances.
+    # How many time-slices or MPS replicas each GPU, or each device of a custom resource, has.
+    replicas: dict[Name, Annotated[Count, Field(ge=1)]] = {}
+    least: Least = Least()
     speed: Annotated[float, Field(gt=0, le=1e6)] = 1.0
     interference: Interference = Interference()
 
@@ -54,6 +70,26 @@ class NodeType(Spec):
                 cells = tuple(tuple(range(i, i + cells)) for i in range(0, self.gpu, cells))
             found[name] = sorted(cells)
         return dict(sorted(found.items(), key=lambda level: -len(level[1])))
+
+    def slice_of(self, resource: str) -> tuple[fractions.Fraction, int] | None:
+        """The part of a card that one of `gpu` or of a custom resource is, and its memory."""
+        profile = self.mig if resource == "gpu" else resource.partition("mig-")[2]
+        device = instance_of(profile, self.gpu_memory)
+        if not (device or resource == "gpu" or resource in self.replicas):
+            return None
+        part, memory = device or (fractions.Fraction(1), self.gpu_memory)
+        replicas = self.replicas.get(resource, 1)
+        return part / replicas, memory // replicas
+
+    @model_validator(mode="after")
+    def _check_slices(self) -> Self:
+        if self.mig and not PROFILE.match(self.mig):
+            raise ValueError(f"mig is {self.mig!r}, and not a profile such as 1g.10gb")
+        if unknown := self.replicas.keys() - {"gpu", *self.custom}:
+            raise ValueError(f"replicas names {min(unknown)!r}, which is not gpu or under custom")
+        if self.gpu * self.replicas.get("gpu", 1) > MAX_SLICES_IN_NODE:
+            raise ValueError(f"a node has at most {MAX_SLICES_IN_NODE:,} replicas of its GPUs")
+        return self
 
     @model_validator(mode="after")
     def _check_levels(self) -> Self:
