@@ -4,9 +4,9 @@ import pytest
 
 from tidecell.backends.discovered import DiscoveredHardware, Machine
 from tidecell.control import Core
-from tidecell.messages.inputs import Apply
+from tidecell.messages.inputs import Apply, Submission
 from tidecell.server.batch import Batch
-from tidecell.specs import InputError, Nodes, NodeType, Tenant
+from tidecell.specs import InputError, Job, Nodes, NodeType, Tenant
 
 GI = 2**30
 HALVES = {"numa": [[0, 1, 2, 3], [4, 5, 6, 7]]}
@@ -81,9 +81,39 @@ def test_a_node_that_a_guarantee_needs_is_kept_with_one_alert_until_another_come
     assert sorted(platform.types()) == ["a", "c", "cpu"]
 
 
-def test_a_new_type_that_a_guarantee_could_mean_keeps_no_other_node_out():
-    platform = Platform(a=machine())
-    platform.apply(Tenant(name="lab", guarantee={"cell": "node"}))
-    assert not platform.adopt(b=machine(), cpu=machine(gpu=0))
-    assert sorted(platform.types()) == ["a", "b"]
-    assert "say which" in platform.books.commit.events[0].reason.message
+def test_of_the_nodes_that_have_gone_only_those_that_a_guarantee_needs_are_kept():
+    platform = Platform(**{name: machine() for name in "abcdefg"}, cpu=machine(gpu=0))
+    platform.apply(Tenant(name="lab", guarantee={"type": "8xa100", "cell": "node", "count": 3}))
+    assert not platform.adopt(**dict.fromkeys([*"bcdefg", "cpu"]))
+    assert sorted(platform.types()) == ["a", "b", "c"]
+
+
+def test_a_guarantee_keeps_its_type_as_others_join_and_follows_it_to_a_new_name():
+    platform, lab = Platform(a=machine()), Tenant(name="lab", guarantee={"cell": "node"})
+    platform.apply(lab)
+
+    def guaranteed():
+        return next(t.gpu_guaranteed for t in platform.books.core.tenants() if t.name == "lab")
+
+    assert platform.adopt(cpu=machine(gpu=0), b=machine(gpu=4), c=machine(pool="spot"))
+    platform.apply(lab)
+    assert (len(platform.types()), guaranteed(), platform.books.commit.events) == (4, 8, [])
+    with pytest.raises(InputError, match="say which"):
+        platform.apply(Tenant(name="new", guarantee={"cell": "node"}))
+
+    assert platform.adopt(a=machine(type="fast"))
+    assert not platform.adopt(a=None, b=None, c=None)
+    assert (platform.types(), guaranteed()) == ({"a": "fast", "cpu": "cpu-64c-512g"}, 8)
+
+
+def test_a_type_keeps_its_name_when_the_node_that_gave_it_has_gone():
+    platform = Platform(a=machine(memory=510, gpu=0), b=machine(gpu=0))
+    assert platform.adopt(a=None)
+    assert platform.types() == {"b": "cpu-64c-510g"}
+
+
+def test_a_pool_in_which_a_job_waits_is_scaled_to_zero_with_no_alert():
+    platform = Platform(a=machine(gpu=0), b=machine(pool="spot"))
+    platform.books.accept(Apply((Submission(1, Job(name="job", pool="spot")),)))
+    assert platform.adopt(b=None)
+    assert (list(platform.types()), platform.books.commit.events) == (["a"], [])

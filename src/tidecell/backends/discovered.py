@@ -1,5 +1,6 @@
 """The nodes of a platform as a configuration: machines that are alike make one type."""
 
+import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from itertools import chain, count
@@ -8,18 +9,21 @@ from typing import Any
 
 from pydantic import ValidationError
 
+from tidecell.backends.implied import with_implied
 from tidecell.backends.protocol import Books
 from tidecell.messages.inputs import Apply
 from tidecell.messages.reasons import Reason, RefusedError
-from tidecell.specs import Configuration, Declaration, InputError, Node, Nodes, NodeType
+from tidecell.specs import Configuration, Declaration, InputError, Node, Nodes, NodeType, Pool
 from tidecell.specs.base import is_name
 from tidecell.specs.faults import first_fault
 from tidecell.specs.hardware import BUILT_IN_RESOURCES
+from tidecell.specs.hostlists import expand_hosts
 from tidecell.specs.quantities import MAX_AMOUNT, MAX_BYTES
 
 _DECLARED = ("levels", "speed", "bandwidth", "interference")
 _ALIKE = 0.03  # Machines of one model differ a little in what their kernels keep.
 _GI = 2**30
+_SIZED = re.compile(r"(.+)-([0-9]+)c-([0-9]+)g(?:-[0-9]+)?")
 
 
 @dataclass(slots=True)
@@ -34,8 +38,15 @@ class Machine:
     size: tuple[int, int]  # Thousandths of a CPU, and bytes of memory.
     room: dict[str, int]  # What work may use of each resource but GPUs, in the core's units.
     levels: dict[str, list[list[int]]] = field(default_factory=dict)
+    mig: str = ""
+    replicas: dict[str, int] = field(default_factory=dict)
+    # Whether its back end reports what it lacks of its type as others' use. Only then can a type
+    # have more than its smallest node.
+    reports_lack: bool = False
 
     def is_like(self, other: "Machine") -> bool:
+        if (self.mig, self.replicas) != (other.mig, other.replicas):
+            return False
         if (self.type, self.gpu, self.gpu_model) != (other.type, other.gpu, other.gpu_model):
             return False
         sizes = zip(self.size, other.size, strict=True)
@@ -48,8 +59,26 @@ class Machine:
     def names(self) -> tuple[str, str]:
         """For its type: the usual one, and one that tells it from a type that has that."""
         size = f"{round(self.size[0] / 1000)}c-{round(self.size[1] / _GI)}g"
-        name = self.type or (f"{self.gpu}x{self.gpu_model.lower() or 'gpu'}" if self.gpu else None)
+        name = self.type or self._gpus()
         return (name, f"{name}-{size}") if name else (f"cpu-{size}", f"cpu-{size}")
+
+    def may_keep(self, name: str) -> bool:
+        """Whether a name suits it, though the machine that gave it was a little different."""
+        usual, longer = self.names()
+        own, other = _SIZED.fullmatch(longer), _SIZED.fullmatch(name)
+        if not (own and other and own[1] == other[1]):
+            return name == usual
+        sizes = ((int(own[i]), int(other[i])) for i in (2, 3))
+        return all(isclose(*pair, rel_tol=2 * _ALIKE) for pair in sizes)
+
+    def _gpus(self) -> str:
+        """Such as `8xa100`, `8xa100-shared10`, `56xa100-1g.10gb` or `a100-mig`."""
+        model, shared = self.gpu_model.lower() or "gpu", max(self.replicas.values(), default=1)
+        is_split = not self.gpu and any(key.startswith("mig-") for key in self.room)
+        if not (self.gpu or is_split or self.replicas):
+            return ""
+        parts = [f"{self.gpu}x{model}" if self.gpu else model, self.mig or "mig" * is_split]
+        return "-".join(filter(None, [*parts, f"shared{shared}" if shared > 1 else ""]))
 
 
 class DiscoveredHardware:
@@ -75,14 +104,14 @@ class DiscoveredHardware:
 
     def adopt(self, books: Books) -> bool:
         """Change all that work and guarantees allow. Returns whether that was everything."""
-        known, fault = books.configuration, ""
-        for wanted in _choices(known, self._machines()):
-            try:
-                if wanted != known:
-                    books.accept(Apply(configuration=wanted))
-                break
-            except RefusedError as error:
-                fault = fault or str(error)
+        known, machines = books.configuration, self._machines()
+        found = _configured(known, machines)
+        # Work may wait in a pool that is scaled to zero, which is no fault.
+        if fault := _refusal_of(found, books) and _refusal_of(_with_pools(found, known), books):
+            for wanted in _fallbacks(known, found):
+                if not _refusal_of(wanted, books):
+                    break
+            _drop_spare_nodes(books, machines)
         if fault and fault != self._fault:
             message = f"the nodes have changed, but some are kept as they were: {fault}"
             books.alert(Reason("hardware_changed", message))
@@ -108,18 +137,44 @@ class DiscoveredHardware:
             raise InputError(first_fault(error, both)[1], subject) from None
 
 
-def _choices(known: Configuration, machines: dict[str, Machine]) -> Iterator[Configuration]:
-    """All that was found, and then less and less of it."""
-    found = _configured(known, machines)
-    yield from _fallbacks(known, found)
-    # A new type or pool is refused while some guarantee does not say which it means.
-    kinds = {(node.pool, node.type) for node in known.nodes.values()}
-    usual = {name: node for name, node in found.nodes.items() if (node.pool, node.type) in kinds}
-    yield from _fallbacks(known, _with(known, found.node_types, usual))
+def _refusal_of(wanted: Configuration, books: Books) -> str:
+    """Apply it, or say why that is refused."""
+    try:
+        if wanted != books.configuration:
+            books.accept(Apply(configuration=wanted))
+    except RefusedError as error:
+        return str(error)
+    return ""
+
+
+def _with_pools(found: Configuration, known: Configuration) -> Configuration:
+    before, now = ({node.pool for node in each.nodes.values()} for each in (known, found))
+    emptied = {name: Pool(name=name) for name in sorted(before - now)}
+    return found.model_copy(update={"pools": emptied | found.pools})
+
+
+def _drop_spare_nodes(books: Books, machines: dict[str, Machine]) -> None:
+    """Of the nodes that have gone, keep only as many as the guarantees need."""
+    tenants = books.configuration.tenants
+    pinned = {name for each in tenants if each.pinned for name in expand_hosts(each.pinned)}
+    gone: dict[tuple[str, str], list[str]] = {}
+    for name, node in books.configuration.nodes.items():
+        if name not in machines and name not in pinned:
+            gone.setdefault((node.pool, node.type), []).append(name)
+    for names in gone.values():
+        step = len(names)
+        while step:
+            known, leaving = books.configuration, set(names[-step:])
+            nodes = {name: node for name, node in known.nodes.items() if name not in leaving}
+            if _refusal_of(known.model_copy(update={"nodes": nodes}), books):
+                step //= 2
+            else:
+                del names[-step:]
+                step = min(step, len(names))
 
 
 def _fallbacks(known: Configuration, found: Configuration) -> Iterator[Configuration]:
-    yield found
+    """Less and less of what was found."""
     if known.nodes.keys() - found.nodes.keys():
         yield _with(known, known.node_types | found.node_types, known.nodes | found.nodes)
     yield _with(known, found.node_types | known.node_types, found.nodes | known.nodes)
@@ -144,7 +199,7 @@ def _configured(known: Configuration, machines: dict[str, Machine]) -> Configura
 
 def _type_for(machine: Machine, old: str | None, groups: dict[str, list[Machine]]) -> str:
     usual, longer = machine.names()
-    had = [old] if old and (old == usual or old.startswith(longer)) else []
+    had = [old] if old and machine.may_keep(old) else []
     names = chain(
         had, [name for name in groups if machine.is_like(groups[name][0])], [usual, longer]
     )
@@ -155,17 +210,21 @@ def _type_for(machine: Machine, old: str | None, groups: dict[str, list[Machine]
 def _node_type(name: str, group: list[Machine], known: NodeType | None) -> NodeType:
     """What is beyond a type's bounds is left out, so that one odd node stops no other."""
     first = group[0]
-    least = {key: min(each.room.get(key, 0) for each in group) for key in first.room}
-    custom = (key for key in least if key not in BUILT_IN_RESOURCES and is_name(key))
-    found = {
+    keys = dict.fromkeys(key for each in group for key in each.room)
+    amounts = {key: [each.room.get(key, 0) for each in group] for key in keys}
+    least = _resources({key: min(each) for key, each in amounts.items()})
+    most = _resources({key: max(each) for key, each in amounts.items()})
+    most = most if first.reports_lack else least
+    found = most | {
         "name": name,
-        "cpu": min(MAX_AMOUNT, least.get("cpu", 0) / 1000),
-        "memory": f"{min(MAX_BYTES, least.get('memory', 0))}B",
-        "disk": f"{min(MAX_BYTES, least.get('disk', 0))}B",
+        "least": {key: amount for key, amount in least.items() if amount != most[key]},
         "gpu": first.gpu,
         "gpu_model": first.gpu_model,
         "gpu_memory": f"{min(each.gpu_memory for each in group)}B",
-        "custom": {key: min(MAX_AMOUNT, least[key]) for key in custom},
+        "mig": first.mig,
+        "replicas": {
+            key: n for key, n in first.replicas.items() if key in ("gpu", *most["custom"])
+        },
     }
     declared = _declared_in(known) if known else {}
     for levels in filter(None, (declared.get("levels"), _measured_in(group))):
@@ -174,6 +233,16 @@ def _node_type(name: str, group: list[Machine], known: NodeType | None) -> NodeT
         except ValidationError:
             continue  # They are for another number of GPUs.
     return NodeType.model_validate(found | declared | {"levels": {}})
+
+
+def _resources(room: dict[str, int]) -> dict[str, Any]:
+    custom = (key for key in room if key not in BUILT_IN_RESOURCES and is_name(key))
+    return {
+        "cpu": min(MAX_AMOUNT, room.get("cpu", 0) / 1000),
+        "memory": f"{min(MAX_BYTES, room.get('memory', 0))}B",
+        "disk": f"{min(MAX_BYTES, room.get('disk', 0))}B",
+        "custom": {key: min(MAX_AMOUNT, room[key]) for key in custom},
+    }
 
 
 def _measured_in(machines: Iterable[Machine]) -> dict[str, list[list[int]]]:
@@ -192,4 +261,4 @@ def _with(
     known: Configuration, types: dict[str, NodeType], nodes: dict[str, Node]
 ) -> Configuration:
     ordered = dict.fromkeys(name for name in known.nodes if name in nodes) | nodes
-    return known.model_copy(update={"node_types": types, "nodes": ordered})
+    return with_implied(known.model_copy(update={"node_types": types, "nodes": ordered}), known)

@@ -11,7 +11,7 @@ from tidecell.messages.records import Snapshot, WorkloadRecord
 from tidecell.messages.services import ServiceRecord
 from tidecell.messages.signals import Check, NodeSignals
 from tidecell.node.logs import Excerpt
-from tidecell.specs import AnyDocument, Configuration, Declaration
+from tidecell.specs import AnyDocument, Configuration, Declaration, Job
 from tidecell.transfer.selection import Selection
 
 Tell = Callable[[Input], None]
@@ -45,6 +45,10 @@ class Books(Protocol):
     def services(self) -> list[ServiceRecord]: ...
 
     def lacking_terms(self) -> list[WorkloadRecord]: ...
+
+    def left_under_limits(self) -> dict[str, dict[str, int]]: ...
+
+    def usage_of(self, job: Job) -> dict[str, int]: ...
 
     def reason(self, workload: int) -> Reason: ...
 

@@ -14,7 +14,7 @@ from tidecell.control.rebuilding import rebuild
 from tidecell.control.rehearsals import foresee_start, play
 from tidecell.control.starvation import add_shortage
 from tidecell.control.steering import Steering
-from tidecell.engine import budgets, guests, records, status
+from tidecell.engine import allowances, budgets, guests, records, status
 from tidecell.engine.cautions import cautions_of
 from tidecell.engine.engine import Engine
 from tidecell.engine.explain import explain, explain_service
@@ -35,7 +35,7 @@ from tidecell.messages.status import (
     TenantStatus,
     Waiter,
 )
-from tidecell.specs import Configuration
+from tidecell.specs import Configuration, Job
 
 # Playing the future through on a copy delays scheduling, so a large cluster gets no estimate.
 _MAX_WORKLOADS_FORESEEN = 2_000
@@ -227,6 +227,14 @@ class Core:
         """The part of `explain` that is quick to work out."""
         engine = self._at(now)
         return explain(engine, engine.workload(workload), remedy=False).reason
+
+    def left_under_limits(self) -> dict[str, dict[str, int]]:
+        """By tenant and resource, in the core's units."""
+        return allowances.left_under_limits(self._engine.cluster)
+
+    def usage_of(self, job: Job) -> dict[str, int]:
+        """The least that it would count against a limit, even if no node can hold it."""
+        return allowances.usage_of_minimum(self._engine.cluster, job)
 
     def lacking_terms(self) -> list[WorkloadRecord]:
         """The workloads that `SetTerms` has yet to name. Read the records, and keep none."""

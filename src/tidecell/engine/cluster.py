@@ -47,7 +47,9 @@ class Cluster:
         self._add_nodes()
         for name in self._declared:
             self.tenant(name)
-        division = Division(self.root, self.pools, self.nodes, conditions.racks)
+        division = Division(
+            self.root, self.pools, self.nodes, conditions.racks, configuration.implied
+        )
         self.racks = division.racks
         newest_first = [self.tenants[name] for name in reversed(self._declared)]
         for owner in (self.root, *newest_first):

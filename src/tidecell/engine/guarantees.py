@@ -33,7 +33,9 @@ class Division:
         pools: dict[str, Pool],
         nodes: dict[str, Node],
         bound_racks: dict[str, list[RackKey]],
+        implied: dict[str, tuple[tuple[str, str], ...]],
     ) -> None:
+        self._implied = implied
         self.kept: dict[Tenant, Holding] = {}
         self.racks: dict[str, list[RackKey]] = {}
         self._pools = pools
@@ -89,11 +91,9 @@ class Division:
 
     def _stock_for(self, tenant: Tenant, wish: specs.Guarantee) -> tuple[Pool, Stock]:
         every = [(pool, stock) for pool in self._pools.values() for stock in pool.stocks.values()]
-        found = [
-            (pool, stock)
-            for pool, stock in every
-            if wish.pool in (None, pool.name) and wish.type in (None, stock.model.name)
-        ]
+        if had := next((k for k in self._implied.get(tenant.name, ()) if wish.allows(*k)), None):
+            wish = wish.model_copy(update={"pool": had[0], "type": had[1]})
+        found = [(pool, stock) for pool, stock in every if wish.allows(pool.name, stock.model.name)]
         if len(found) == 1:
             return found[0]
         choices = ", ".join(f"type {s.model.name} in pool {p.name}" for p, s in found or every)

@@ -74,9 +74,10 @@ class Health:
         if report.state != condition.reported:
             condition.reported, lost = report.state, report.state == "lost"
             reason = Reason(report.state, f"{name} is {report.state}", {"node": name})
+            is_planned = report.removed and not (node.seats or node.loans)
             if lost:
                 self._lose_work(node, reason)
-            self._changed(node, reason, alert=lost, later=True)
+            self._changed(node, reason, alert=lost and not is_planned, later=True)
         if report.which_gpus:
             self.leave_to_outsiders(node, report.which_gpus, later=True)
         if used != condition.outside:

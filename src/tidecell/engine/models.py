@@ -34,9 +34,7 @@ class Model:
             "bandwidth": spec.bandwidth,
             **spec.custom,
         }
-        least = spec.least.model_dump(exclude_none=True, exclude={"custom"}) | spec.least.custom
-        if spec.least.cpu is not None:
-            least["cpu"] = thousandths(spec.least.cpu)
+        least = spec.least.amounts()
         self.least = {name: min(n, least.get(name, n)) for name, n in self.capacity.items()}
         self._part, self.card_memory = spec.slice_of("gpu") or (Fraction(1), 0)
         self.card_size = max(1, int(self._part * WHOLE))  # In thousandths of a physical card.

@@ -11,7 +11,7 @@ from tidecell.messages.inputs import Input, Welcome
 from tidecell.messages.reasons import Reason
 from tidecell.messages.records import WorkloadRecord
 from tidecell.messages.services import ServiceRecord
-from tidecell.specs import Configuration
+from tidecell.specs import Configuration, Job
 from tidecell.store import Commit, Submitted
 
 
@@ -51,6 +51,12 @@ class Batch:
 
     def lacking_terms(self) -> list[WorkloadRecord]:
         return self.core.lacking_terms()
+
+    def left_under_limits(self) -> dict[str, dict[str, int]]:
+        return self.core.left_under_limits()
+
+    def usage_of(self, job: Job) -> dict[str, int]:
+        return self.core.usage_of(job)
 
     def reason(self, workload: int) -> Reason:
         return self.core.reason(workload, self.now)

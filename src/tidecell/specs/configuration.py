@@ -59,6 +59,8 @@ class Configuration(Spec):
     profiles: dict[str, Profile] = {}
     identity_provider: IdentityProvider | None = None
     grants: tuple[QuotaRequest, ...] = ()  # Those that are in force.
+    # The pools and types that each tenant's guarantees had where they name none, oldest first.
+    implied: dict[str, tuple[tuple[str, str], ...]] = {}
 
     def tenant_names(self) -> set[str]:
         """Those that work may belong to, once any is declared."""
@@ -95,6 +97,7 @@ class Configuration(Spec):
                 (d for d in given if isinstance(d, IdentityProvider)), self.identity_provider
             ),
             grants=self.grants,
+            implied=self.implied,
             tenants=tuple(tenants.values()),
             settings=next((d for d in given if isinstance(d, Settings)), self.settings),
         )
@@ -112,7 +115,8 @@ class Configuration(Spec):
             if name not in known:
                 raise InputError(f"there is no Tenant {name!r}{suggest(name, known)}")
             rest = tuple(tenant for tenant in self.tenants if tenant.name != name)
-            return self.model_copy(update={"tenants": rest})
+            implied = {tenant: own for tenant, own in self.implied.items() if tenant != name}
+            return self.model_copy(update={"tenants": rest, "implied": implied})
         kept = dict(getattr(self, _FIELDS[kind]))
         try:
             names = expand_hosts(name) if kind == "Nodes" else [name]

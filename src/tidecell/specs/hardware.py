@@ -11,6 +11,7 @@ from tidecell.specs.colocation import Interference
 from tidecell.specs.containers import Image
 from tidecell.specs.fields import Amount, Count, Fraction, Rate, Size
 from tidecell.specs.mig import PROFILE, instance_of
+from tidecell.specs.quantities import thousandths
 
 MAX_GPUS_IN_NODE = 64
 MAX_SLICES_IN_NODE = 4096
@@ -37,6 +38,12 @@ class Least(Spec):
     memory: Size | None = None
     disk: Size | None = None
     custom: Custom = {}
+
+    def amounts(self) -> dict[str, int]:
+        """Those that are stated, in the core's units."""
+        cpu = None if self.cpu is None else thousandths(self.cpu)
+        every = {"cpu": cpu, "memory": self.memory, "disk": self.disk, **self.custom}
+        return {name: amount for name, amount in every.items() if amount is not None}
 
 
 class NodeType(Spec):

@@ -33,6 +33,9 @@ class Guarantee(Spec):
     cell: Name
     count: Count = 1
 
+    def allows(self, pool: str, node_type: str) -> bool:
+        return self.pool in (None, pool) and self.type in (None, node_type)
+
 
 class Limit(Spec):
     """A cap on all that a tenant and its descendants use, loans included."""

@@ -29,6 +29,7 @@ from tidecell.backends.kubernetes.meetings import Meetings
 from tidecell.backends.kubernetes.objects import Claim, Pod
 from tidecell.backends.kubernetes.obstacles import Obstacles
 from tidecell.backends.kubernetes.reasons import Reporter
+from tidecell.backends.kubernetes.rebooking import Rebooker
 from tidecell.backends.kubernetes.register import Register
 from tidecell.backends.kubernetes.render import CHECKPOINT_DIR, Renderer
 from tidecell.backends.kubernetes.stays import Stays
@@ -77,6 +78,8 @@ class KubernetesBackend:
         self._translator = translator = Translator(view, obstacles, reporter)
         self._guests = Guests(view, register, translator, evictor.evict)
         self._inventory = Inventory(view, self._booked)
+        self._rebooker = Rebooker(view, register, self._guests.disown)
+        self._inventory.on_emptied = self._rebooker.leave
         self._terms: TermsKeeper = TermsKeeper(view, obstacles, budgets, self._candidates)
         self._deployments = Deployments(api, view, chores, self._stir)
         self._fetches = Fetches(api, view, identity, evictor, chores, tell)
@@ -120,6 +123,7 @@ class KubernetesBackend:
         self._follow(snapshot.configuration)
         self._inventory.restored(snapshot.conditions)
         self._terms.reset()
+        self._rebooker.restored()
         self._guests.restored(snapshot.workloads)
         for record in snapshot.workloads:
             self._take(record)
@@ -129,6 +133,8 @@ class KubernetesBackend:
         self._inventory.adopt(books)
         self._follow(books.configuration)
         self._deployments.follow(books)
+        if self._has_begun:
+            self._rebooker.free_what_shrank(books)
         arrivals = self._guests.review(books) if self._has_begun else []
         # A pod that runs already must stop being an outsider before it can be a guest.
         self._inventory.report(books)
@@ -142,7 +148,7 @@ class KubernetesBackend:
             self._take(record)
             self._terms.stored(record)
         self._deployments.lead(books)
-        self._reporter.explain(self._register.waits, books, self._terms.fences_of)
+        self._reporter.explain(self._register, books, self._terms.fences_of, self._suits_a_node)
         parts = (self._inventory, self._budgets, self._reporter)
         self._wake_at(min(self._guests.due if self._has_begun else inf, *(p.due for p in parts)))
 
@@ -250,6 +256,10 @@ class KubernetesBackend:
         if record.guest:
             return self._translator.candidates(self._register.firsts_of(record))
         return self._renderer.candidates(record.job, record.whole)
+
+    def _suits_a_node(self, pod: Pod) -> bool:
+        [candidate] = self._translator.candidates([pod])
+        return bool(self._obstacles.pools(candidate.constraints.siting))
 
     def _claim_changed(self, *claims: Claim | None) -> None:
         if any(each and each.metadata.name in CLAIMS for each in claims):

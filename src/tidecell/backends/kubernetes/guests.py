@@ -104,7 +104,7 @@ class Guests:
         while self._outdated:
             record = self._register.records.get(self._outdated.pop())
             if record and not record.starts:
-                self._disown(record, books, "its pods changed or went before it started")
+                self.disown(record, books, "its pods changed or went before it started")
         self._dirty |= {key: None for key, time in self._timers.items() if time <= books.steady}
         found: list[tuple[GangKey, Welcome]] = []
         while self._dirty:
@@ -162,7 +162,7 @@ class Guests:
         for pod in gang.pods.values():
             record, adopter = self._register.record_of(pod), self._adopter(pod)
             if record and self._changes_hands(record, adopter):
-                self._disown(record, books, "its pods are now part of a service, or no longer")
+                self.disown(record, books, "its pods are now part of a service, or no longer")
             if pod not in self._register:
                 free.append(pod)
             elif not (adopter or (record and record.outcome)):
@@ -232,7 +232,7 @@ class Guests:
     def _requeue(self, queued: list[Pod], books: Books) -> list[Pod]:
         for pod in queued:
             if record := self._register.record_of(pod):
-                self._disown(record, books, "its gang changed before it started")
+                self.disown(record, books, "its gang changed before it started")
         return [pod for pod in queued if pod not in self._register]
 
     def _changes_hands(self, record: WorkloadRecord, adopter: ServiceRecord | None) -> bool:
@@ -242,7 +242,7 @@ class Guests:
         pods = self._register.pods_of(record.guest)
         return not (record.starts and any(pod and pod.is_pending for pod in pods))
 
-    def _disown(self, record: WorkloadRecord, books: Books, why: str) -> None:
+    def disown(self, record: WorkloadRecord, books: Books, why: str) -> None:
         with suppress(RefusedError):  # It has finished in this very batch.
             books.accept(Disown(record.id, Reason("disowned", why)))
             self._let_go(record)

@@ -8,6 +8,8 @@ from math import inf
 from tidecell.backends.discovered import DiscoveredHardware, Machine
 from tidecell.backends.kubernetes import vocabulary
 from tidecell.backends.kubernetes.amounts import Amounts, offered, resource_name
+from tidecell.backends.kubernetes.autoscalers import is_being_removed
+from tidecell.backends.kubernetes.devices import devices_of
 from tidecell.backends.kubernetes.objects import Node, Pod
 from tidecell.backends.kubernetes.view import Resident, View
 from tidecell.backends.protocol import Books
@@ -16,9 +18,7 @@ from tidecell.messages.records import Conditions
 from tidecell.messages.states import NodeState
 from tidecell.specs import NodeType
 from tidecell.specs.base import DEFAULT_POOL
-from tidecell.specs.hardware import MAX_GPUS_IN_NODE
 from tidecell.specs.quantities import thousandths
-from tidecell.specs.topology import short_model
 
 _ADVICE = "on Kubernetes nodes are discovered: label them with tidecell.io/pool, /rack and /type"
 # Changing the hardware rebuilds the books, so the next change waits, and longer if that was slow.
@@ -31,12 +31,14 @@ class Inventory:
     def __init__(self, view: View, booked: Booked) -> None:
         self.hardware = DiscoveredHardware(self._machines, _ADVICE)
         self.dirty: set[str] = set()
+        self.on_emptied: Callable[[set[str], Books], None] = lambda *_: None  # Given the pools.
         self._view = view
         self._booked = booked
         self._levels: dict[str, dict[str, list[list[int]]]] = {}
         self._told: dict[str, NodeReport] = {}
         self._unready: dict[str, float] = {}  # Since when, for those that are not yet lost.
         self._lost: set[str] = set()
+        self._exact: set[str] = set()  # The pools with exact GPUs.
         self._adopt_at = self._settled_at = 0.0
         view.nodes.listeners.append(self._node_changed)
         view.on_move = self._moved
@@ -57,6 +59,10 @@ class Inventory:
     def reconfigured(self) -> None:
         self._told.clear()
         self.dirty.update(self._view.configuration.nodes)
+        pools = self._view.configuration.pools.values()
+        if (exact := {pool.name for pool in pools if pool.gpus == "exact"}) != self._exact:
+            self._exact = exact
+            self._outdate()
 
     def measured(self, node: str, levels: dict[str, list[list[int]]]) -> None:
         if levels != self._levels.get(node, {}):
@@ -70,7 +76,9 @@ class Inventory:
         for name in books.configuration.nodes:
             if not self._view.node(name):
                 self._lost.add(name)
-                books.accept(NodeReport(name, "lost"))
+                books.accept(NodeReport(name, "lost", removed=True))
+        pools = {node.pool for node in books.configuration.nodes.values()}
+        self.on_emptied(pools - set(map(_pool_of, self._view.nodes.items.values())), books)
         began = time.thread_time()
         is_whole = self.hardware.adopt(books)
         self._settled_at = books.steady + max(
@@ -92,6 +100,7 @@ class Inventory:
                 continue
             node = self._view.node(name)
             report = NodeReport(name, self._state_of(name, node, books.steady, overdue))
+            report.removed = not node or is_being_removed(node)
             if node:
                 self._count_outsiders(node, configuration.node_types[known.type], report)
             # The core sets aside only what is free, so it must hear again as its own work goes.
@@ -112,7 +121,8 @@ class Inventory:
 
     def _count_outsiders(self, node: Node, node_type: NodeType, report: NodeReport) -> None:
         left, exact = offered(node.status.allocatable), self._view.is_exact(report.node)
-        left["gpu"] = node_type.gpu if exact else left["gpu"]
+        gpus = node_type.gpu * node_type.replicas.get("gpu", 1)
+        left["gpu"] = gpus if exact else left["gpu"]
         for each in self._view.on.get(report.node, {}).values():
             if not each.amounts:
                 continue
@@ -128,7 +138,7 @@ class Inventory:
         report.amounts = {
             name: most - left[name] for name, most in has.items() if left[name] < most
         }
-        report.gpus = node_type.gpu - max(0, min(node_type.gpu, left["gpu"]))
+        report.gpus = gpus - max(0, min(gpus, left["gpu"]))
 
     def _machines(self) -> dict[str, Machine]:
         return {node.metadata.name: self._machine(node) for node in self._view.nodes.items.values()}
@@ -140,22 +150,25 @@ class Inventory:
         # A device that is unhealthy for now makes no other type. It is reported as in use.
         for resource in (resource_name(key) for key in node.status.capacity if "/" in key):
             room[resource] = capacity[resource]
-        gpu = min(MAX_GPUS_IN_NODE, room.pop("gpu", 0) or _number(labels, "count"))
+        del room["gpu"]
+        devices = devices_of(node, exact=_pool_of(node) in self._exact)
         names = [key for key, amount in room.items() if amount]
         daemons = (r.amounts for r in self._view.on.get(name, {}).values() if _is_daemon(r))
         room -= sum(filter(None, daemons), Amounts())
-        product = labels.get(f"{vocabulary.NVIDIA_GPU}.product", "")
         return Machine(
-            pool=labels.get(vocabulary.POOL) or DEFAULT_POOL,
+            pool=_pool_of(node),
             rack=labels.get(vocabulary.RACK) or None,
             labels=labels,
             type=labels.get(vocabulary.TYPE) or None,
-            gpu=gpu,
-            gpu_model=short_model(product) if gpu else "",
-            gpu_memory=_number(labels, "memory") * 2**20 if gpu else 0,
+            gpu=devices.gpu,
+            gpu_model=devices.model,
+            gpu_memory=devices.memory,
             size=size,
             room={key: room[key] for key in sorted(names)},
             levels=self._levels.get(name, {}),
+            mig=devices.mig,
+            replicas=devices.replicas,
+            reports_lack=True,
         )
 
     def _outdate(self) -> None:
@@ -191,6 +204,5 @@ def _is_daemon(resident: Resident) -> bool:
     return owner is not None and owner.kind in ("DaemonSet", "Node") and not is_guest
 
 
-def _number(labels: dict[str, str], feature: str) -> int:
-    text = labels.get(f"{vocabulary.NVIDIA_GPU}.{feature}", "")
-    return int(text) if text.isdecimal() and len(text) < 10 else 0
+def _pool_of(node: Node) -> str:
+    return node.metadata.labels.get(vocabulary.POOL) or DEFAULT_POOL

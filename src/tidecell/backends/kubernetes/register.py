@@ -22,9 +22,12 @@ class Register:
     def __init__(self, view: View) -> None:
         self.records: dict[int, WorkloadRecord] = {}
         self.waits: dict[str, tuple[Key, Reason | int]] = {}  # By uid: why, or its workload.
+        self.jobs: dict[str, Job] = {}  # By uid: what each pod was last part of, even if refused.
+        self.nominees: dict[str, str] = {}  # By uid: the node on which it has a place to wait for.
         self.on_change: Callable[[str], None] = lambda _: None  # Given a bound pod's node.
         self._view = view
         self._entries: dict[str, _Entry] = {}
+        view.pods.listeners.append(self._pod_changed)
 
     def __contains__(self, pod: Pod) -> bool:
         return pod.uid in self._entries
@@ -52,7 +55,7 @@ class Register:
         return [pod for pod in found if pod] if all(found) else []
 
     def clear(self) -> None:
-        for table in (self._entries, self.records, self.waits):
+        for table in (self._entries, self.records, self.waits, self.jobs, self.nominees):
             table.clear()
 
     def enter(self, job: Job, guest: Guest, record: WorkloadRecord | None = None) -> None:
@@ -62,6 +65,8 @@ class Register:
             for name in names:
                 is_new = name.uid not in self._entries
                 self._entries[name.uid] = entry
+                if (pod := self._pod(name)) and pod.is_pending:
+                    self.jobs[name.uid] = job
                 if is_new:
                     self._changed(name)
 
@@ -70,10 +75,13 @@ class Register:
         self.records[record.id] = record
         self.enter(record.job, record.guest, record)
         for name in _names_in(record.guest):
+            self.nominees.pop(name.uid, None)
             if record.starts:
                 self.waits.pop(name.uid, None)
             elif (pod := self._pod(name)) and pod.is_pending:
                 self.waits[name.uid] = pod.key, record.id
+        for replica in () if record.starts else record.replicas:
+            self.nominees[record.guest[replica.role][replica.index].uid] = replica.node
 
     def strike(self, guest: Guest | None, workload: int | None = None) -> list[Pod]:
         """Returns those of its pods that are still there, and in no other stored guest."""
@@ -86,6 +94,7 @@ class Register:
             if entry and (not entry.record or entry.record.id == workload):
                 del self._entries[name.uid]
                 self.waits.pop(name.uid, None)
+                self.nominees.pop(name.uid, None)
                 self._changed(name)
                 left += [pod] if (pod := self._pod(name)) else []
         return left
@@ -93,6 +102,10 @@ class Register:
     def hold(self, pods: list[Pod], reason: Reason) -> None:
         """Note why these are in no guest."""
         self.waits |= {pod.uid: (pod.key, reason) for pod in pods if pod.is_pending}
+
+    def _pod_changed(self, old: Pod | None, new: Pod | None) -> None:
+        if old and not (new and new.is_pending):
+            self.jobs.pop(old.uid, None)
 
     def _changed(self, name: PodName) -> None:
         if (pod := self._pod(name)) and pod.spec.node_name:

@@ -113,7 +113,7 @@ class Renderer:
         role = job.all_roles()[role_name]
         volumes, mounts = self._volumes(job, workload, is_online)
         labels = words.MANAGED | {words.WORKLOAD: str(workload), words.ROLE: _slug(role_name)}
-        uses_gpus = role.resources.gpu or any("mig-" in name for name in role.resources.custom)
+        uses_gpus = role.resources.gpu or any(map(_is_slice, role.resources.custom))
         tolerated = (words.DEDICATED, words.NVIDIA_GPU) if uses_gpus else (words.DEDICATED,)
         spec = {
             "containers": [{"name": words.MAIN_CONTAINER, "volumeMounts": mounts}],
@@ -176,7 +176,7 @@ class Renderer:
         return [OWN_ADDRESS, *(_variable(name, value) for name, value in variables.items())]
 
     def _gpu_variables(self, launch: Launch) -> dict[str, str]:
-        if any("mig-" in name for name in launch.job.all_roles()[launch.role].resources.custom):
+        if any(map(_is_slice, launch.job.all_roles()[launch.role].resources.custom)):
             return {}
         variables = {"CUDA_VISIBLE_DEVICES": ",".join(map(str, range(len(launch.gpus))))}
         # CUDA's images ask for every GPU unless they are told otherwise.
@@ -270,6 +270,11 @@ def _hostname(launch: Launch, role: str, index: int) -> str:
     """With the start in it, since a pod on a lost node keeps its name in DNS."""
     position = list(launch.job.all_roles()).index(role)
     return f"{_slug(role)[:16]}-{index}-j{launch.workload}-{launch.restarts}-{position}"
+
+
+def _is_slice(resource: str) -> bool:
+    """Whether the device plugin gives a part of a GPU for that custom resource."""
+    return "mig-" in resource or resource == resource_name(f"{words.NVIDIA_GPU}.shared")
 
 
 def _slug(name: str) -> str:

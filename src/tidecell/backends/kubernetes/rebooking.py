@@ -1,0 +1,56 @@
+"""Letting go of guests whose booking is out of date, so that they are taken in anew."""
+
+from collections.abc import Callable
+
+from tidecell.backends.kubernetes.amounts import requests_of
+from tidecell.backends.kubernetes.objects import Key, Pod
+from tidecell.backends.kubernetes.register import Register
+from tidecell.backends.kubernetes.resizes import held_by, reported_of
+from tidecell.backends.kubernetes.view import View
+from tidecell.backends.protocol import Books
+from tidecell.messages.records import WorkloadRecord
+
+
+class Rebooker:
+    def __init__(
+        self, view: View, register: Register, disown: Callable[[WorkloadRecord, Books, str], None]
+    ) -> None:
+        self._view = view
+        self._register = register
+        self._disown = disown
+        self._resized: set[Key] = set()
+        view.pods.listeners.append(self._pod_changed)
+
+    def restored(self) -> None:
+        """Any pod may have been resized meanwhile."""
+        self._resized = set(self._view.pods.items)
+
+    def free_what_shrank(self, books: Books) -> None:
+        """A gang's pod keeps its booking, since a gang is taken in only before it starts."""
+        while self._resized:
+            pod = self._view.pods.items.get(self._resized.pop())
+            record = self._register.record_of(pod) if pod else None
+            is_alone = pod and record and not record.outcome and self._register.size_of(pod) == 1
+            if pod and record and is_alone and self._has_shrunk(pod):
+                self._disown(record, books, "its pod was resized, and goes on as a new job")
+
+    def leave(self, pools: set[str], books: Books) -> None:
+        """Those that wait in a pool that has lost its last node may find another."""
+        for record in list(self._register.records.values()) if pools else ():
+            if record.pool in pools and not (record.starts or record.member):
+                self._disown(record, books, "its pool has no nodes left")
+
+    def _has_shrunk(self, pod: Pod) -> bool:
+        booked = self._register.booked(pod)
+        if not (booked and pod.is_live and pod.spec.node_name):
+            return False
+        held = held_by(pod)
+        cpu, memory = held["cpu"], held["memory"]
+        is_less = (cpu, memory) != booked and cpu <= booked[0] and memory <= booked[1]
+        return is_less and held == requests_of(pod.spec)
+
+    def _pod_changed(self, old: Pod | None, new: Pod | None) -> None:
+        if not (old and new and old.spec.node_name and new in self._register):
+            return
+        if old.spec != new.spec or reported_of(old) != reported_of(new):
+            self._resized.add(new.key)
