@@ -41,7 +41,9 @@ def test_nodes_that_have_a_little_less_hold_whole_jobs_and_break_no_guarantee():
     inventory, books = discovered(*nodes(2), smaller, daemon("large", 16, "n1"))
     world = World()
     world.tell(Apply(configuration=books.configuration.applying([owns("a", 3)])))
-    inventory.report(SimpleNamespace(configuration=books.configuration, steady=0, accept=world.tell))
+    inventory.report(
+        SimpleNamespace(configuration=books.configuration, steady=0, accept=world.tell)
+    )
     world.submit_many("job", 3, tenant="a", gpu=8)
     assert (len(world.running()), world.alerts()) == (3, [])
 
