@@ -61,11 +61,11 @@ def test_shares_count_mig_instances():
 @pytest.mark.parametrize(
     ("hardware", "asked", "in_a_card", "billed"),
     [
-        ({"gpu": 8, "replicas": {"gpu": 10}}, {"gpu": 1}, 10, (100, 8)),
+        ({"gpu": 8, "time_slices": {"gpu": 10}}, {"gpu": 1}, 10, (100, 8)),
         ({"gpu": 16, "mig": "3g.40gb"}, {"gpu": 1}, 2, (500, 40)),
-        ({"gpu": 16, "mig": "3g.40gb", "replicas": {"gpu": 2}}, {"gpu": 1}, 4, (250, 20)),
+        ({"gpu": 16, "mig": "3g.40gb", "time_slices": {"gpu": 2}}, {"gpu": 1}, 4, (250, 20)),
         (
-            {"gpu": 0, "custom": {"shared": 32}, "replicas": {"shared": 4}},
+            {"gpu": 0, "custom": {"shared": 32}, "time_slices": {"shared": 4}},
             {"custom": {"shared": 1}},
             4,
             (250, 20),
@@ -82,7 +82,7 @@ def test_slices_that_are_asked_for_as_gpus_count_as_parts(hardware, asked, in_a_
 
 
 def test_all_time_slices_are_used_and_a_guarantee_is_of_whole_cards():
-    world = World(nodes(1, gpu=8, replicas={"gpu": 10}, levels={"numa": 4}), owns("a", 2, "gpu"))
+    world = World(nodes(1, gpu=8, time_slices={"gpu": 10}, levels={"numa": 4}), owns("a", 2, "gpu"))
     assert world.tenant("a").gpu_guaranteed == 2
     world.submit_many("other", 80, gpu=1)
     assert len(world.running()) == 80
@@ -91,7 +91,7 @@ def test_all_time_slices_are_used_and_a_guarantee_is_of_whole_cards():
 
 
 def test_time_slices_of_a_node_are_shared_within_one_priority_and_never_with_services():
-    world = World(nodes(2, gpu=1, replicas={"gpu": 4}, labels=SHARED))
+    world = World(nodes(2, gpu=1, time_slices={"gpu": 4}, labels=SHARED))
     world.submit("first", gpu=1, priority="P1")
     world.submit("lower", gpu=1)
     world.submit("equal", gpu=1, priority="P1")

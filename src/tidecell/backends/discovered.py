@@ -222,7 +222,7 @@ def _node_type(name: str, group: list[Machine], known: NodeType | None) -> NodeT
         "gpu_model": first.gpu_model,
         "gpu_memory": f"{min(each.gpu_memory for each in group)}B",
         "mig": first.mig,
-        "replicas": {
+        "time_slices": {
             key: n for key, n in first.replicas.items() if key in ("gpu", *most["custom"])
         },
     }

@@ -23,7 +23,7 @@ _Groups = dict[str, list[tuple[int, ...]]]
 class Model:
     def __init__(self, spec: NodeType) -> None:
         self.name = spec.name
-        replicas = spec.replicas.get("gpu", 1)
+        replicas = spec.time_slices.get("gpu", 1)
         self.gpus = spec.gpu * replicas
         self.speed = spec.speed
         self.gpu_model = spec.gpu_model.lower()
@@ -44,7 +44,7 @@ class Model:
             for position, name in enumerate(self.capacity)
             if name in spec.custom and (found := spec.slice_of(name))
         ]
-        self.time_sliced = {name for name, count in spec.replicas.items() if count > 1}
+        self.time_sliced = {name for name, count in spec.time_slices.items() if count > 1}
         groups = _in_slices(spec.groups(), spec.gpu, replicas)
         self.gpu_at = _card_order(self.gpus, list(groups.values()))
         self.card_of = {gpu: card for card, gpu in enumerate(self.gpu_at)}

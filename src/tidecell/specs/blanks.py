@@ -10,6 +10,7 @@ from tidecell.specs.yaml_data import Written
 # The mappings whose keys are the user's own, so that none has a default.
 FREE_FORM = {
     *("env", "selector", "labels", "custom", "roles", "volumes", "levels", "limits"),
+    "time_slices",
     *("gpu", "priority"),  # Prices.
     *("annotations", "nodeSelector", "matchLabels", "requests", "volumeAttributes"),  # A pod's.
     "env_vars",  # Ray's.

@@ -62,7 +62,7 @@ class NodeType(Spec):
     custom: Custom = {}
     mig: str = ""  # The profile of its GPUs, if they are MIG instances.
     # How many time-slices or MPS replicas each GPU, or each device of a custom resource, has.
-    replicas: dict[Name, Annotated[Count, Field(ge=1)]] = {}
+    time_slices: dict[Name, Annotated[Count, Field(ge=1)]] = {}
     least: Least = Least()
     speed: Annotated[float, Field(gt=0, le=1e6)] = 1.0
     interference: Interference = Interference()
@@ -82,20 +82,20 @@ class NodeType(Spec):
         """The part of a card that one of `gpu` or of a custom resource is, and its memory."""
         profile = self.mig if resource == "gpu" else resource.partition("mig-")[2]
         device = instance_of(profile, self.gpu_memory)
-        if not (device or resource == "gpu" or resource in self.replicas):
+        if not (device or resource == "gpu" or resource in self.time_slices):
             return None
         part, memory = device or (fractions.Fraction(1), self.gpu_memory)
-        replicas = self.replicas.get(resource, 1)
+        replicas = self.time_slices.get(resource, 1)
         return part / replicas, memory // replicas
 
     @model_validator(mode="after")
     def _check_slices(self) -> Self:
         if self.mig and not PROFILE.match(self.mig):
             raise ValueError(f"mig is {self.mig!r}, and not a profile such as 1g.10gb")
-        if unknown := self.replicas.keys() - {"gpu", *self.custom}:
-            raise ValueError(f"replicas names {min(unknown)!r}, which is not gpu or under custom")
-        if self.gpu * self.replicas.get("gpu", 1) > MAX_SLICES_IN_NODE:
-            raise ValueError(f"a node has at most {MAX_SLICES_IN_NODE:,} replicas of its GPUs")
+        if unknown := self.time_slices.keys() - {"gpu", *self.custom}:
+            raise ValueError(f"time_slices has {min(unknown)!r}, which is not gpu or under custom")
+        if self.gpu * self.time_slices.get("gpu", 1) > MAX_SLICES_IN_NODE:
+            raise ValueError(f"a node has at most {MAX_SLICES_IN_NODE:,} time-slices of its GPUs")
         return self
 
     @model_validator(mode="after")

@@ -70,4 +70,4 @@ def test_eight_cards_are_eight_however_they_are_divided(way, name, resource, par
 def test_an_exact_pool_gives_out_the_cards_behind_the_time_slices():
     _, books = discovered(sliced("n1", "time-slicing"), pools=[Pool(name="default", gpus="exact")])
     [found] = books.configuration.node_types.values()
-    assert (found.gpu, found.replicas) == (8, {})
+    assert (found.gpu, found.time_slices) == (8, {})

@@ -121,7 +121,7 @@ class Inventory:
 
     def _count_outsiders(self, node: Node, node_type: NodeType, report: NodeReport) -> None:
         left, exact = offered(node.status.allocatable), self._view.is_exact(report.node)
-        gpus = node_type.gpu * node_type.replicas.get("gpu", 1)
+        gpus = node_type.gpu * node_type.time_slices.get("gpu", 1)
         left["gpu"] = gpus if exact else left["gpu"]
         for each in self._view.on.get(report.node, {}).values():
             if not each.amounts:
