@@ -12,6 +12,8 @@ from tidecell.backends.kubernetes.view import View
 
 _MIRRORS = {"Node": "nodes", "Pod": "pods", "Namespace": "namespaces"}
 _MIRRORS |= {"PersistentVolumeClaim": "claims", "PersistentVolume": "volumes"}
+_MIRRORS |= {"StorageClass": "storage_classes", "CSIStorageCapacity": "capacities"}
+_MIRRORS |= {"CSIDriver": "csi_drivers", "CSINode": "csi_nodes", "VolumeAttachment": "attachments"}
 
 
 def decoded(name="pod", **fields):

@@ -26,7 +26,7 @@ from tidecell.backends.kubernetes.guests import Guests
 from tidecell.backends.kubernetes.inventory import Inventory
 from tidecell.backends.kubernetes.launcher import Launcher
 from tidecell.backends.kubernetes.meetings import Meetings
-from tidecell.backends.kubernetes.objects import Claim, Pod
+from tidecell.backends.kubernetes.objects import Pod
 from tidecell.backends.kubernetes.obstacles import Obstacles
 from tidecell.backends.kubernetes.reasons import Reporter
 from tidecell.backends.kubernetes.rebooking import Rebooker
@@ -37,6 +37,8 @@ from tidecell.backends.kubernetes.terms import TermsKeeper
 from tidecell.backends.kubernetes.translation import Translator
 from tidecell.backends.kubernetes.view import View
 from tidecell.backends.kubernetes.vocabulary import CLAIMS
+from tidecell.backends.kubernetes.volumes.binding import VolumeBinder
+from tidecell.backends.kubernetes.volumes.objects import Claim
 from tidecell.backends.protocol import AnyKind, Books, Tell
 from tidecell.messages.actions import CancelFetch, Fetch, Launch, Stop, Throttle
 from tidecell.messages.records import Snapshot, WorkloadRecord
@@ -71,8 +73,19 @@ class KubernetesBackend:
         self._agents = Agents(api, view, stays, self._booked)
         claim_pods = ClaimPods(api, view, identity, evictor.delete)
         self._checkpoints = kept = Checkpoints(folder, identity, view, self._agents, claim_pods)
+        binder = VolumeBinder(api, view, obstacles.volumes.matcher, chores, self._stir)
         self._launcher = Launcher(
-            api, view, stays, expected, obstacles, renderer, reporter, meetings, kept, chores
+            api,
+            view,
+            stays,
+            expected,
+            obstacles,
+            renderer,
+            reporter,
+            meetings,
+            kept,
+            binder,
+            chores,
         )
         self._register = register = Register(view)
         self._translator = translator = Translator(view, obstacles, reporter)
@@ -87,6 +100,7 @@ class KubernetesBackend:
         self.hardware = self._inventory.hardware
         stays.on_end = register.on_change = self._node_changed
         view.claims.listeners.append(self._claim_changed)
+        view.storage_classes.listeners.append(lambda *_: self._terms.outdate_own())
         for mirror in view.mirrors():
             mirror.listeners.append(self._stir)
 
@@ -135,6 +149,7 @@ class KubernetesBackend:
         self._deployments.follow(books)
         if self._has_begun:
             self._rebooker.free_what_shrank(books)
+        self._guests.reconsider(self._obstacles.volumes.changed_pods())
         arrivals = self._guests.review(books) if self._has_begun else []
         # A pod that runs already must stop being an outsider before it can be a guest.
         self._inventory.report(books)

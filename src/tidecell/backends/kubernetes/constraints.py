@@ -23,6 +23,7 @@ from tidecell.backends.kubernetes.selectors import (
 )
 from tidecell.backends.kubernetes.spread_constraints import Spread, spread_of
 from tidecell.backends.kubernetes.vocabulary import HOSTNAME, RACK
+from tidecell.backends.kubernetes.volumes.mounts import Mounts, mounts_of
 from tidecell.messages.reasons import Reason, RefusedError
 
 HostPort = tuple[int, str, str]  # With its protocol, and its address unless that is every one.
@@ -37,7 +38,7 @@ class Siting:
     selector: tuple[Requirement, ...]
     affinity: NodeSelector | None
     tolerations: tuple[Toleration, ...]
-    claims: tuple[Key, ...]
+    mounts: Mounts
     gpus: GpuNeed
 
 
@@ -63,13 +64,6 @@ class Candidate:
 
 def constraints_of(pod: Pod, gpus: GpuNeed = None) -> Constraints:
     spec, affinity = pod.spec, pod.spec.affinity
-    claims = (
-        each.persistent_volume_claim.claim_name
-        if each.persistent_volume_claim
-        else f"{pod.metadata.name}-{each.name}"
-        for each in spec.volumes
-        if each.persistent_volume_claim or each.ephemeral is not None
-    )
     sidecars = (each for each in spec.init_containers if each.restart_policy == "Always")
     ports = (
         (number, port.protocol, "" if port.host_ip in ("0.0.0.0", "::") else port.host_ip)
@@ -81,7 +75,7 @@ def constraints_of(pod: Pod, gpus: GpuNeed = None) -> Constraints:
         equal_to(spec.node_selector),
         affinity.node_affinity.required,
         spec.tolerations,
-        tuple((pod.metadata.namespace, name) for name in claims),
+        mounts_of(pod),
         gpus,
     )
     prefers = (
@@ -98,6 +92,12 @@ def constraints_of(pod: Pod, gpus: GpuNeed = None) -> Constraints:
         prefers=tuple(prefers),
         prefers_nodes=affinity.node_affinity.preferred,
     )
+
+
+def with_mounts(constraints: Constraints, mounts: Mounts) -> Constraints:
+    if mounts == constraints.siting.mounts:
+        return constraints
+    return replace(constraints, siting=replace(constraints.siting, mounts=mounts))
 
 
 def candidates_of(roles: Sequence[tuple[Pod, GpuNeed]], selects: Selects) -> list[Candidate]:
@@ -132,7 +132,7 @@ def layout_of(
         if one is other and count == 1:
             continue
         own, theirs = one.constraints, other.constraints
-        if any(is_sole(claim) for claim in own.siting.claims if claim in theirs.siting.claims):
+        if any(map(is_sole, {*own.siting.mounts.claims} & {*theirs.siting.mounts.claims})):
             raise unsupported("the pods of a gang cannot share a ReadWriteOncePod claim")
         apart = {term.key for term in own.away if selects(term, other.pod)}
         together = {term.key for term in own.near if selects(term, other.pod)}

@@ -3,9 +3,10 @@
 from collections.abc import Callable
 from dataclasses import replace
 
-from tidecell.backends.kubernetes.constraints import Candidate, constraints_of
+from tidecell.backends.kubernetes.constraints import Candidate, constraints_of, with_mounts
 from tidecell.backends.kubernetes.objects import Pod
 from tidecell.backends.kubernetes.view import Resident, View
+from tidecell.backends.kubernetes.volumes.mounts import mounts_of
 from tidecell.messages.records import ReplicaRecord, WorkloadRecord
 
 
@@ -27,9 +28,9 @@ class Expected:
             name = record.guest[replica.role][replica.index] if record.guest else None
             pod = name and self._view.pod((name.namespace, name.name), name.uid)
             if not self._view.resident(_place_of(record, replica)):
-                self._put(
-                    record, replica, Resident(replica.node, pod or like.pod, like.constraints)
-                )
+                # The pods of a role may each have claims of their own.
+                own = with_mounts(like.constraints, mounts_of(pod)) if pod else like.constraints
+                self._put(record, replica, Resident(replica.node, pod or like.pod, own))
 
     def exactly(self, record: WorkloadRecord, replica: ReplicaRecord, pod: Pod) -> Resident:
         """Count the very pod that is about to be sent, in place of one like it."""
@@ -41,6 +42,9 @@ class Expected:
         resident = Resident(replica.node, pod, replace(own, mutual=mutual))
         self._put(record, replica, resident)
         return resident
+
+    def resident(self, record: WorkloadRecord, replica: ReplicaRecord) -> Resident | None:
+        return self._view.resident(_place_of(record, replica))
 
     def arrived(self, record: WorkloadRecord, replica: ReplicaRecord) -> None:
         self._drop(_place_of(record, replica))

@@ -1,6 +1,6 @@
 """Keeping the core's guests true to the pods that name Tidecell as their scheduler."""
 
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
@@ -84,6 +84,16 @@ class Guests:
         """Their pods wait while no tenant lists them. None means every namespace."""
         self._held_back = namespaces
         self.reconfigured()
+
+    def reconsider(self, pods: Iterable[Pod]) -> None:
+        """Their claims have changed, which may change their gang's roles or their pool."""
+        records = {}
+        for pod in pods:
+            if record := self._register.record_of(pod):
+                records[record.id] = record
+            elif (key := gangs.gang_of(pod)) in self._refused:
+                self._dirty[key] = None
+        self._check_again(records.values())
 
     def stored(self, record: WorkloadRecord, now: float) -> None:
         if not record.guest:
@@ -269,8 +279,14 @@ class Guests:
         if now < self._recheck_at:
             return
         self._recheck_at = now + _TRY_AGAIN
-        has_pools = len({node.pool for node in self._view.configuration.nodes.values()}) > 1
-        for record in self._register.records.values():
+        self._check_again(self._register.records.values())
+
+    def _check_again(self, records: Collection[WorkloadRecord]) -> None:
+        nodes = self._view.configuration.nodes.values() if records else ()
+        has_pools = len({node.pool for node in nodes}) > 1
+        for record in records:
+            if not (record.starts or self._translator.roles_hold(self._register.roles_of(record))):
+                self._outdated.add(record.id)
             if record.starts or record.member or not (pods := self._register.firsts_of(record)):
                 continue
             if not self._translator.still_holds(record, pods, has_pools):

@@ -5,6 +5,7 @@ import logging
 import time
 from contextlib import suppress
 from dataclasses import dataclass
+from itertools import chain
 
 import msgspec
 
@@ -15,7 +16,7 @@ from tidecell.backends.kubernetes.api import Api, ApiError
 from tidecell.backends.kubernetes.checkpoints import Checkpoints, Place
 from tidecell.backends.kubernetes.expected import Expected
 from tidecell.backends.kubernetes.meetings import MeetingError, Meetings
-from tidecell.backends.kubernetes.objects import Pod, path_of, pods_in
+from tidecell.backends.kubernetes.objects import Key, Pod, path_of, pods_in
 from tidecell.backends.kubernetes.obstacles import Obstacles
 from tidecell.backends.kubernetes.reasons import Reporter
 from tidecell.backends.kubernetes.render import (
@@ -27,6 +28,8 @@ from tidecell.backends.kubernetes.stays import Stay, Stays
 from tidecell.backends.kubernetes.storage import Manifest
 from tidecell.backends.kubernetes.view import View
 from tidecell.backends.kubernetes.vocabulary import GPUS, NODE_CHECKPOINTS
+from tidecell.backends.kubernetes.volumes.binding import BindingError, VolumeBinder
+from tidecell.backends.kubernetes.volumes.mounts import mounts_of
 from tidecell.messages.actions import Launch
 from tidecell.messages.inputs import CANNOT_START, Cause
 from tidecell.specs.quantities import format_resource
@@ -60,6 +63,7 @@ class Launcher:
         reporter: Reporter,
         meetings: Meetings,
         checkpoints: Checkpoints,
+        binder: VolumeBinder,
         chores: Chores,
     ) -> None:
         self._api = api
@@ -71,6 +75,7 @@ class Launcher:
         self._reporter = reporter
         self._meetings = meetings
         self._checkpoints = checkpoints
+        self._binder = binder
         self._chores = chores
         self._gathering: dict[int, list[_Parcel]] = {}
         # A gang is checked only when its turn has come, so that the check is fresh.
@@ -92,9 +97,13 @@ class Launcher:
         gang = self._gathering.pop(workload)
         try:
             await self._back_off(gang)
+            await self._bind_volumes(gang)
             await self._bring_checkpoints(gang)
             await self._find_rendezvous(gang)
             await self._check_and_send(gang)
+        except BindingError as error:
+            for stay in filter(self._is_wanted, (each.stay for each in gang)):
+                self._refuse(stay, str(error))
         except MeetingError as error:
             for each in gang:
                 self._fail(each.stay, f"its rendezvous cannot start: {error}")
@@ -110,6 +119,53 @@ class Launcher:
         setback = self._stays.setbacks.get(gang[0].stay.record.whole)
         while setback and time.monotonic() < setback.until and self._is_wanted(gang[0].stay):
             await asyncio.sleep(_BETWEEN_CHECKS)
+
+    async def _bind_volumes(self, gang: list[_Parcel]) -> None:
+        """No pod of a gang is sent until the claims of all of them are bound."""
+        for _ in range(_CHECKS):
+            if not self._unbound_in(gang):
+                return
+            gang = [each for each in gang if self._is_wanted(each.stay)]
+            fault = self._fault_in(gang, list(map(self._pod_for, gang)))
+            claims = self._unbound_in(gang)
+            if not fault:
+                await self._await_volumes(gang, self._binder.bind(claims))
+                return
+            await asyncio.sleep(_BETWEEN_CHECKS)
+        if gang[1:] and self._binder.lacks_some(claims):
+            # Several of its nodes counted on the same free volumes. Once those are bound, the next
+            # plan shows which pods must go elsewhere.
+            await self._await_volumes(gang, self._binder.bind(claims, existing_only=True))
+        raise BindingError(fault)
+
+    async def _await_volumes(self, gang: list[_Parcel], binding: asyncio.Future[str]) -> None:
+        is_told = False
+        try:
+            while not (await asyncio.wait([binding], timeout=_BETWEEN_CHECKS))[0]:
+                if not all(self._is_wanted(each.stay) for each in gang):
+                    raise BindingError("it lost its place while its volumes were being bound")
+                if not is_told and (unbound := self._unbound_in(gang)):
+                    is_told = True
+                    for each in gang:
+                        self._tell_of_wait(each.stay, unbound)
+        finally:
+            binding.cancel()
+        if fault := binding.result():
+            raise BindingError(fault)
+
+    def _tell_of_wait(self, stay: Stay, unbound: dict[Key, None]) -> None:
+        pod = self._stays.pod_of(stay)
+        own = (key for key in mounts_of(pod).claims if key in unbound) if pod else ()
+        message = f"it waits while {self._binder.progress_of(next(chain(own, unbound)))}"
+        if stay.record.guest:
+            self._reporter.tell(stay.key, stay.uid, "WaitingForVolumes", message)
+        else:
+            self._stays.transcript(stay).note(message)
+
+    def _unbound_in(self, gang: list[_Parcel]) -> dict[Key, None]:
+        places = (self._expected.resident(each.stay.record, each.stay.replica) for each in gang)
+        mounts = (each.constraints.siting.mounts for each in places if each)
+        return {claim.key: None for own in mounts for claim in self._obstacles.volumes.unbound(own)}
 
     async def _bring_checkpoints(self, gang: list[_Parcel]) -> None:
         stay, launch = gang[0].stay, gang[0].launch
@@ -156,7 +212,10 @@ class Launcher:
                     for each in gang:
                         self._fail(each.stay, excess)
                     return
-                if not (fault := self._fault_in(gang, pods)):
+                fault = self._fault_in(gang, pods)
+                if not fault and (unbound := self._unbound_in(gang)):
+                    fault = f"its volume claim {next(iter(unbound))[1]} is no longer bound"
+                if not fault:
                     await self._send_all(gang)
                     return
             await asyncio.sleep(_BETWEEN_CHECKS)
@@ -179,8 +238,9 @@ class Launcher:
             for each, pod in zip(gang, pods, strict=True)
         ]
         needs: dict[str, Amounts] = {}
-        for each in arriving:
-            if obstacle := self._obstacles.before(each):
+        # Every pod is checked, since that also renews the choice of its volumes.
+        for each, obstacle in zip(arriving, [*map(self._obstacles.before, arriving)], strict=True):
+            if obstacle:
                 return f"{obstacle} rules out {each.node}"
             needs.setdefault(each.node, Amounts()).update(requests_of(each.pod.spec))
         for name, needed in needs.items():

@@ -154,10 +154,26 @@ class ClaimSource(Part, frozen=True):
     claim_name: str
 
 
+class DiskSource(Part, frozen=True):
+    """A disk that a pod names itself. Each kind has only some of these fields."""
+
+    read_only: bool = False
+    volume_id: str = field(default="", name="volumeID")
+    pd_name: str = ""
+    iqn: str = ""
+    monitors: tuple[str, ...] = ()
+    pool: str = "rbd"
+    image: str = ""
+
+
 class PodVolume(Part, frozen=True):
     name: str = ""
     persistent_volume_claim: ClaimSource | None = None
     ephemeral: Part | None = None
+    aws_elastic_block_store: DiskSource | None = None
+    gce_persistent_disk: DiskSource | None = None
+    iscsi: DiskSource | None = None
+    rbd: DiskSource | None = None
 
 
 class Spread(Part, frozen=True):
@@ -314,36 +330,6 @@ class Node(Object, frozen=True):
     @property
     def is_ready(self) -> bool:
         return holds(self.status.conditions, "Ready")
-
-
-class ClaimSpec(Part, frozen=True):
-    volume_name: str = ""
-    access_modes: tuple[str, ...] = ()
-
-
-class ClaimStatus(Part, frozen=True):
-    phase: str = ""
-
-
-class Claim(Object, frozen=True):
-    spec: ClaimSpec = ClaimSpec()
-    status: ClaimStatus = ClaimStatus()
-
-    @property
-    def is_bound(self) -> bool:
-        return self.status.phase == "Bound" and not self.metadata.deletion_timestamp
-
-
-class VolumeAffinity(Part, frozen=True):
-    required: NodeSelector | None = None
-
-
-class VolumeSpec(Part, frozen=True):
-    node_affinity: VolumeAffinity = VolumeAffinity()
-
-
-class Volume(Object, frozen=True):
-    spec: VolumeSpec = VolumeSpec()
 
 
 class BatchSpec(Part, frozen=True):

@@ -2,20 +2,23 @@
 
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
+from dataclasses import replace
 
+from tidecell.backends.kubernetes.amounts import offered, requests_of
 from tidecell.backends.kubernetes.census import Where
-from tidecell.backends.kubernetes.constraints import Constraints, Siting, clash
-from tidecell.backends.kubernetes.objects import Claim, Key, Node, Volume
+from tidecell.backends.kubernetes.constraints import Constraints, Siting, clash, constraints_of
+from tidecell.backends.kubernetes.objects import Node
 from tidecell.backends.kubernetes.selectors import Term, matches, selects_node, untolerated
 from tidecell.backends.kubernetes.topologies import Topologies
 from tidecell.backends.kubernetes.view import Resident, View
 from tidecell.backends.kubernetes.vocabulary import DEDICATED, GPU, NVIDIA_GPU
+from tidecell.backends.kubernetes.volumes.mounts import NO_MOUNTS, Mounts
+from tidecell.backends.kubernetes.volumes.rules import VolumeRules
 from tidecell.messages.inputs import Fence
 from tidecell.specs.quantities import plural
 
 _MOST_NAMED = 4
 _MOST_REMEMBERED = 1024
-_ZONE_LABELS = ("topology.kubernetes.io/zone", "topology.kubernetes.io/region")
 
 _Test = tuple[str, Callable[[Node], bool]]  # An obstacle, and whether it is on a node.
 
@@ -24,59 +27,59 @@ class Obstacles:
     def __init__(self, view: View) -> None:
         self.changes = 0  # It rises whenever what is fixed may have changed.
         self.topologies = Topologies(view)
+        self.volumes = VolumeRules(view)
         self._view = view
         self._fixed: dict[Siting, dict[str, str]] = {}
         self._pools: dict[Siting, set[str]] = {}
-        self._claims: set[Key] = set()  # Those that any answer since `forget` has rested on.
         view.nodes.listeners.append(self._node_changed)
-        view.claims.listeners.append(self._claim_changed)
-        view.volumes.listeners.append(self._volume_changed)
 
     def forget(self) -> None:
         self.topologies.forget()
         self._fixed.clear()
         self._pools.clear()
-        self._claims.clear()
         self.changes += 1
 
     def pools(self, siting: Siting) -> set[str]:
         """Those with a node that suits it."""
+        if siting.mounts:
+            return self._pools_beyond(
+                self.volumes.barred(siting.mounts) | self.fixed(siting), siting
+            )
         if siting not in self._pools:
-            barred, known = self.fixed(siting), self._view.configuration
-            self._pools[siting] = {
-                node.pool
-                for name, node in known.nodes.items()
-                if name not in barred and (known.node_types[node.type].gpu or not siting.gpus)
-            }
+            self._pools[siting] = self._pools_beyond(self.fixed(siting), siting)
         return self._pools[siting]
 
     def fixed(self, siting: Siting) -> dict[str, str]:
-        """For each node that does not suit it whatever runs there, why not."""
+        """For each node that does not suit it whatever runs or is stored there, why not."""
+        siting = replace(siting, mounts=NO_MOUNTS) if siting.mounts else siting
         if siting not in self._fixed:
             if len(self._fixed) >= _MOST_REMEMBERED:
                 self._fixed.clear()
                 self._pools.clear()
-            self._claims.update(siting.claims)
             nodes = self._view.nodes.items.values()
             found = ((node.metadata.name, self._fixed_on(node, siting)) for node in nodes)
             self._fixed[siting] = {name: why for name, why in found if why}
         return self._fixed[siting]
 
     def fence(self, constraints: Constraints, selected_by: frozenset[Term]) -> Fence:
-        barred = dict(self.fixed(constraints.siting))
+        barred, quotas = dict(self.fixed(constraints.siting)), dict[str, int]()
+        if mounts := constraints.siting.mounts:
+            barred, quotas = self.volumes.barred(mounts) | barred, self.volumes.quotas(mounts)
         for why, is_on in self._tests(constraints, selected_by, None):
             for node in self._view.nodes.items.values():
                 if node.metadata.name not in barred and is_on(node):
                     barred[node.metadata.name] = why
+        if mounts:
+            self._bar_for_sharers(mounts, barred)
         counts = Counter(barred.values()).most_common(_MOST_NAMED)
         why = "; ".join(f"{why} rules out {plural(count, 'node')}" for why, count in counts)
-        return Fence(frozenset(barred), why, self.is_tied(constraints, selected_by))
+        return Fence(frozenset(barred), why, self.is_tied(constraints, selected_by), quotas)
 
     def is_tied(self, constraints: Constraints, selected_by: frozenset[Term]) -> bool:
-        sole = any(map(self._view.is_sole, constraints.siting.claims))
-        return bool(
-            sole or selected_by or constraints.ports or constraints.near or constraints.away
-        )
+        mounts = constraints.siting.mounts
+        if selected_by or constraints.ports or constraints.near or constraints.away:
+            return True
+        return bool(mounts) and self.volumes.is_tied(mounts)
 
     def before(self, resident: Resident) -> str | None:
         """What keeps a pod that is on its way from its node."""
@@ -87,7 +90,32 @@ class Obstacles:
         found = (why for why, is_on in self._tests(constraints, repelled, resident) if is_on(node))
         if obstacle := self._fixed_on(node, constraints.siting) or next(found, None):
             return obstacle
-        return "its topology spread" if self.topologies.is_skewed_by(resident) else None
+        if self.topologies.is_skewed_by(resident):
+            return "its topology spread"
+        return self.volumes.before(resident) if constraints.siting.mounts else None
+
+    def _pools_beyond(self, barred: dict[str, str], siting: Siting) -> set[str]:
+        known = self._view.configuration
+        return {
+            node.pool
+            for name, node in known.nodes.items()
+            if name not in barred and (known.node_types[node.type].gpu or not siting.gpus)
+        }
+
+    def _bar_for_sharers(self, mounts: Mounts, barred: dict[str, str]) -> None:
+        """A claim's first pod settles where the rest can run, so it goes where they can too."""
+        sharers = self.volumes.sharers(mounts)
+        kinds = {(constraints_of(p).siting, tuple(requests_of(p.spec).items())): p for p in sharers}
+        for (siting, _), pod in kinds.items():
+            unfit, needs = self.fixed(siting), requests_of(pod.spec)
+            left = [n for n in self._view.nodes.items.values() if n.metadata.name not in barred]
+            useless = [
+                node.metadata.name
+                for node in left
+                if node.metadata.name in unfit or needs - offered(node.status.allocatable)
+            ]
+            if len(useless) < len(left):
+                barred |= dict.fromkeys(useless, "what another pod of its volume claim needs")
 
     def _tests(
         self, constraints: Constraints, selected_by: Iterable[Term], itself: Resident | None
@@ -104,7 +132,7 @@ class Obstacles:
             beside = (r for r in view.on[node].values() if r is not itself)
             return any(clash(constraints.ports, each.constraints.ports) for each in beside)
 
-        for claim in filter(view.is_sole, constraints.siting.claims):
+        for claim in filter(view.is_sole, constraints.siting.mounts.claims):
             if others(view.users.get(claim, Counter()), lambda _: True):
                 yield f"another pod's use of the ReadWriteOncePod claim {claim[1]}", lambda _: True
         if constraints.ports:
@@ -139,21 +167,7 @@ class Obstacles:
             return "its node affinity"
         if taints := untolerated(node, siting.tolerations):
             return f"the taint {taints[0].key}"
-        return self._storage_on(node, siting) or self._gpus_on(node.metadata.name, siting)
-
-    def _storage_on(self, node: Node, siting: Siting) -> str | None:
-        for key in siting.claims:
-            claim = self._view.claims.items.get(key)
-            volume = claim and self._view.volumes.items.get(("", claim.spec.volume_name))
-            if not (claim and claim.is_bound and volume):
-                return f"its volume claim {key[1]}, which is not bound,"
-            here = node.metadata.labels
-            # Older volumes give their zones only as labels.
-            zones = ((here.get(k), volume.metadata.labels.get(k)) for k in _ZONE_LABELS)
-            elsewhere = any(own and its and own not in its.split("__") for own, its in zones)
-            if elsewhere or not selects_node(volume.spec.node_affinity.required, node):
-                return f"the node affinity of its volume {key[1]}"
-        return None
+        return self._gpus_on(node.metadata.name, siting)
 
     def _gpus_on(self, node: str, siting: Siting) -> str | None:
         if not siting.gpus:
@@ -169,22 +183,6 @@ class Obstacles:
     def _node_changed(self, old: Node | None, new: Node | None) -> None:
         if not (old and new and (old.metadata.labels, old.spec) == (new.metadata.labels, new.spec)):
             self.forget()
-
-    def _claim_changed(self, *claims: Claim | None) -> None:
-        self._outdate({each.key for each in claims if each})
-
-    def _volume_changed(self, *volumes: Volume | None) -> None:
-        names = {each.metadata.name for each in volumes if each}
-        claims = filter(None, map(self._view.claims.items.get, self._claims))
-        self._outdate({each.key for each in claims if each.spec.volume_name in names})
-
-    def _outdate(self, claims: set[Key]) -> None:
-        if claims := claims & self._claims:
-            self._claims -= claims
-            for siting in [each for each in self._fixed if not claims.isdisjoint(each.claims)]:
-                del self._fixed[siting]
-                self._pools.pop(siting, None)
-            self.changes += 1
 
 
 def _holding(term: Term) -> Callable[[Resident], bool]:

@@ -54,6 +54,10 @@ class Register:
         found = [self._pod(record.guest[role][0]) for role in record.job.all_roles()]
         return [pod for pod in found if pod] if all(found) else []
 
+    def roles_of(self, record: WorkloadRecord) -> list[list[Pod]]:
+        """The pods of each role that are still there."""
+        return [[*filter(None, map(self._pod, names))] for names in (record.guest or {}).values()]
+
     def clear(self) -> None:
         for table in (self._entries, self.records, self.waits, self.jobs, self.nominees):
             table.clear()

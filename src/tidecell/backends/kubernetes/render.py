@@ -55,7 +55,7 @@ class Renderer:
         """A service's replicas come and go on every node, so no node keeps files for them."""
         namespace = self._view.tenancy.namespace_of(job.tenant)
         claims = [words.SHARED_CHECKPOINTS, *[words.NODE_CHECKPOINTS] * (not is_online)]
-        return next((each for each in claims if self._view.has_claim(namespace, each)), None)
+        return next((each for each in claims if self._view.can_mount(namespace, each)), None)
 
     def candidates(self, job: Job, workload: int) -> list[Candidate]:
         """Raises msgspec.ValidationError if a template is malformed."""

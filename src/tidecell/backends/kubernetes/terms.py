@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from itertools import count
 
 from tidecell.backends.kubernetes.budgets import Budgets
-from tidecell.backends.kubernetes.constraints import Candidate, Constraints
+from tidecell.backends.kubernetes.constraints import Candidate, Constraints, with_mounts
 from tidecell.backends.kubernetes.obstacles import Obstacles
 from tidecell.backends.kubernetes.selectors import Term
 from tidecell.backends.kubernetes.spreader import Spreader, Standing
@@ -26,7 +26,7 @@ class _Shared:
     number: int
     rule: _Rule
     standing: Standing
-    rests_on: frozenset[object]  # Of what the view may say is touched.
+    rests_on: frozenset[object] = frozenset()  # Of what the view may say is touched.
     told: Fence | None = None
 
 
@@ -116,10 +116,10 @@ class TermsKeeper:
         fences = []
         for each in self._open[workload][1] if workload in self._open else ():
             selected_by = frozenset(t for t in self._terms if self._view.selects(t, each.pod))
-            rule = each.constraints, selected_by
+            rule = _in_gang(each.constraints, self._open[workload][0]), selected_by
             standing = self._spreader.standing_of(each, self._open[workload][0])
             if not (shared := self._shared.get((rule, standing))):
-                shared = _Shared(next(self._numbers), rule, standing, _basis_of(*rule))
+                shared = _Shared(next(self._numbers), rule, standing)
                 self._shared[rule, standing] = shared
                 self._spreader.use(each.constraints, standing, 1)
             fences.append(shared)
@@ -143,11 +143,20 @@ class TermsKeeper:
             elif not (told and is_same and shared.rests_on.isdisjoint(touched)):
                 spreading = self._spreader.spreading_of(shared.rule[0], shared.standing)
                 shared.told = replace(self._obstacles.fence(*shared.rule), spreading=spreading)
+                shared.rests_on = self._basis_of(*shared.rule)
                 if shared.told != told:
                     changed[shared.number] = shared.told
         return changed
 
+    def _basis_of(self, own: Constraints, selected_by: frozenset[Term]) -> frozenset[object]:
+        ports = (port[:2] for port in own.ports)
+        volumes = self._obstacles.volumes.basis_of(own.siting.mounts)
+        return frozenset((*own.near, *own.away, *selected_by, *volumes, *ports))
 
-def _basis_of(own: Constraints, selected_by: frozenset[Term]) -> frozenset[object]:
-    ports = (port[:2] for port in own.ports)
-    return frozenset((*own.near, *own.away, *selected_by, *own.siting.claims, *ports))
+
+def _in_gang(own: Constraints, record: WorkloadRecord) -> Constraints:
+    """Tidecell's own pods share all their claims, so they need no more for being many."""
+    mounts = own.siting.mounts
+    if mounts.disks or (mounts.claims and record.guest):
+        return with_mounts(own, mounts._replace(gang_size=record.job.most_replicas))
+    return own

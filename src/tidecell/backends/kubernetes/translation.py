@@ -2,7 +2,7 @@
 
 import re
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from functools import lru_cache
 from typing import Any, cast, get_args
 
@@ -73,7 +73,7 @@ class Translator:
             self._tell_of_ceiling(pods, tenant)
             gang = list(zip(candidates, map(len, roles.values()), strict=True))
             stated = {key: first.says(word) for key, word in _LAYOUT.items() if first.says(word)}
-            layout = layout_of(gang, self._view.selects, self._view.is_sole)
+            layout = layout_of(gang, self._view.selects, self._obstacles.volumes.is_contested)
             fields: dict[str, Any] = {"tenant": tenant, "priority": priority}
             fields["pool"] = self._pool_for(candidates)
             if first.says(words.BORROW):
@@ -98,6 +98,10 @@ class Translator:
             return False
         return not has_pools or self._pool_for(self.candidates(roles)) in (None, record.pool)
 
+    def roles_hold(self, roles: Iterable[Iterable[Pod]]) -> bool:
+        """Whether the pods of each role can still take each other's place."""
+        return all(map(self._obstacles.volumes.are_alike, roles))
+
     def candidates(self, roles: Sequence[Pod]) -> list[Candidate]:
         return candidates_of([(pod, _gpu_need(pod)) for pod in roles], self._view.selects)
 
@@ -120,7 +124,8 @@ class Translator:
         alike: dict[object, list[Pod]] = {}
         for pod in pods:
             selected_by = frozenset(term for term in terms if self._view.selects(term, pod))
-            alike.setdefault((_needs_of(pod), own[pod.uid], selected_by), []).append(pod)
+            likeness = self._obstacles.volumes.likeness(pod, own[pod.uid])
+            alike.setdefault((_needs_of(pod), likeness, selected_by), []).append(pod)
         if len(alike) > MAX_ROLES:
             raise unsupported(f"a gang has at most {MAX_ROLES} kinds of pod, not {len(alike):,}")
         names = [MAIN_ROLE] if len(alike) == 1 else [f"role{i}" for i in range(1, len(alike) + 1)]

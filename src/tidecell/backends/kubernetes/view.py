@@ -17,12 +17,14 @@ from tidecell.backends.kubernetes.selectors import Term, WeightedTerm
 from tidecell.backends.kubernetes.spread_constraints import spreading_owner_of
 from tidecell.backends.kubernetes.tenancy import Tenancy
 from tidecell.backends.kubernetes.vocabulary import DEDICATED, POD_SECURITY
+from tidecell.backends.kubernetes.volumes import objects as storage
 from tidecell.specs import Configuration
 
 COSCHEDULING, VOLCANO = "scheduling.x-k8s.io/v1alpha1", "scheduling.volcano.sh/v1beta1"
 # Kubernetes has its own PodGroups from 1.36, under a version that changes as they mature.
 NATIVE = tuple(f"scheduling.k8s.io/{each}" for each in ("v1alpha2", "v1alpha3", "v1beta1"))
 _WORKLOADS = "/apis/scheduling.k8s.io/v1alpha1/workloads"
+_STORAGE = "/apis/storage.k8s.io/v1"
 _JOB_SETS = "/apis/jobset.x-k8s.io/v1alpha2/jobsets"
 _LWS = "/apis/leaderworkerset.x-k8s.io/v1/leaderworkersets"
 
@@ -40,8 +42,13 @@ class View:
         self.nodes = Mirror(api, "/api/v1/nodes", Node)
         self.pods = Mirror(api, "/api/v1/pods", Pod)
         self.namespaces = Mirror(api, "/api/v1/namespaces", objects.Object)
-        self.claims = Mirror(api, "/api/v1/persistentvolumeclaims", objects.Claim)
-        self.volumes = Mirror(api, "/api/v1/persistentvolumes", objects.Volume)
+        self.claims = Mirror(api, "/api/v1/persistentvolumeclaims", storage.Claim)
+        self.volumes = Mirror(api, "/api/v1/persistentvolumes", storage.Volume)
+        self.storage_classes = Mirror(api, f"{_STORAGE}/storageclasses", storage.StorageClass)
+        self.csi_drivers = Mirror(api, f"{_STORAGE}/csidrivers", storage.CsiDriver)
+        self.csi_nodes = Mirror(api, f"{_STORAGE}/csinodes", storage.CsiNode)
+        self.capacities = Mirror(api, f"{_STORAGE}/csistoragecapacities", storage.StorageCapacity)
+        self.attachments = Mirror(api, f"{_STORAGE}/volumeattachments", storage.Attachment)
         self.jobs = Mirror(api, "/apis/batch/v1/jobs", objects.BatchJob)
         self.deployments = Mirror(api, "/apis/apps/v1/deployments", objects.Deployment)
         self.budgets = Mirror(api, "/apis/policy/v1/poddisruptionbudgets", objects.Budget)
@@ -64,6 +71,8 @@ class View:
         # The terms, claims and ports whose counts have changed. Whoever reads it clears it.
         self.touched: set[object] = set()
         self.on_move: Callable[[Resident], None] = lambda _: None
+        # A resident with claims or disks has come (1) or gone (-1).
+        self.on_mount: Callable[[Resident, int], None] = lambda *_: None
         self._residents: dict[str, Resident] = {}
         self._census = Census(self.selects)
         self.pods.listeners.append(self._pod_changed)
@@ -108,6 +117,17 @@ class View:
     def has_claim(self, namespace: str, name: str) -> bool:
         claim = self.claims.items.get((namespace, name))
         return claim is not None and claim.is_bound
+
+    def can_mount(self, namespace: str, name: str) -> bool:
+        """Whether a claim is bound, or will be once a pod that uses it has a node."""
+        claim = self.claims.items.get((namespace, name))
+        return claim is not None and (claim.is_bound or self.awaits_consumer(claim))
+
+    def awaits_consumer(self, claim: storage.Claim) -> bool:
+        """Whether it is for a scheduler to say where its volume will be."""
+        its_class = self.storage_classes.items.get(("", claim.class_name))
+        is_open = not (claim.spec.volume_name or claim.metadata.deletion_timestamp)
+        return is_open and its_class is not None and its_class.waits_for_consumer
 
     def is_sole(self, claim: Key) -> bool:
         found = self.claims.items.get(claim)
@@ -154,7 +174,7 @@ class View:
         node, own = resident.node, resident.constraints
         for term in own.away:
             self._tally(self.repellers, term, node, change)
-        for claim in own.siting.claims:
+        for claim in own.siting.mounts.claims:
             self._tally(self.users, claim, node, change)
         for port in own.ports:
             self._tally(self.ports, port[:2], node, change)
@@ -162,6 +182,8 @@ class View:
             self._tally(self.preferrers, preferred, node, change)
         if owner := spreading_owner_of(resident.pod):
             self._tally(self.siblings, owner, node, change)
+        if own.siting.mounts:
+            self.on_mount(resident, change)
         if resident.amounts:
             self.on_move(resident)
 
