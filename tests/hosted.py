@@ -1,6 +1,7 @@
 """A core driven as the Kubernetes back end drives it, with every action audited."""
 
 from collections import Counter
+from dataclasses import replace
 from itertools import count
 
 from tests.harness import World, job
@@ -19,6 +20,7 @@ class Hosted(World):
         self.fences = {}  # By name and role; a role of None is every other.
         self.quotas = {}  # By name and role, and then by node.
         self.budgets = {}
+        self.undisturbed = set()  # They ask not to be disrupted.
         self.apart = set()  # Their replicas keep off each other's nodes.
         self.reports = {}
         self.found = set()  # Pods that were welcomed where they ran.
@@ -39,6 +41,9 @@ class Hosted(World):
         self.tell(self.reports[node])
 
     def welcome(self, name, online=False, service=None, node=None, gpus=(), since=None, **fields):
+        stated = {
+            key: fields.pop(key) for key in ("priority_class", "unrecallable") if key in fields
+        }
         spec, id_ = job(name, **fields), next(self._next_id)
         guest = {
             key: tuple(self._pod(f"{name}-{key}-{i}") for i in range(role.replicas.low))
@@ -47,7 +52,7 @@ class Hosted(World):
         since = self.now if since is None else since
         owner = self.service_ids[service] if service else None
         welcome = inputs.Welcome(spec, guest, online or bool(owner), since, owner, node, gpus, id_)
-        self.core.accept(welcome, self.now)
+        self.core.accept(replace(welcome, **stated), self.now)
         self.ids[name] = next(r.id for r in self.core.lacking_terms() if r.guest is guest)
         if node:
             self.found.update(*guest.values())
@@ -101,6 +106,7 @@ class Hosted(World):
                 if self._told.get(number) != (fence := self._fence_of(*key)):
                     self._told[number] = told.fences[number] = fence
             terms = inputs.Terms(numbers, self.budgets.get(record.job.name, ""))
+            terms.do_not_disrupt = record.job.name in self.undisturbed
             if id_ in lacking or self._terms.get(id_) != terms:
                 self._terms[id_] = told.workloads[id_] = terms
         self.core.accept(told, self.now)
@@ -118,7 +124,18 @@ class Hosted(World):
             elif replica and isinstance(action, Stop) and action.attempt in protected:
                 evicted = replica.outcome in (Outcome.PREEMPTED, Outcome.SHRUNK)
                 assert not (evicted and self.budgets.get(replica.workload.record.job.name))
+                if evicted and replica.workload.class_order and replica.workload.record.outcome:
+                    self._audit_classes(replica.workload, cluster.workloads)
         return actions, events
+
+    def _audit_classes(self, victim, workloads):
+        """Among one tenant's guests, no order of classes is inverted and `Never` holds."""
+        reason = victim.record.reason
+        claimant = workloads.get(reason.facts.get("claimant"))
+        if claimant and claimant.class_order and claimant.queue is victim.queue:
+            assert claimant.preempts, reason
+            assert victim.class_order >= claimant.class_order, reason
+            assert victim.class_order > claimant.class_order or reason.code != "priority", reason
 
     def _audit_launch(self, launch, replica):
         name, node = launch.job.name, replica.node

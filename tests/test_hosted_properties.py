@@ -14,6 +14,7 @@ from tests import test_properties as plain
 from tests.hosted import Hosted
 from tests.test_properties import picks, resources, sometimes, stated
 from tidecell.messages import inputs
+from tidecell.messages.guests import PriorityClass
 from tidecell.messages.reasons import RefusedError
 
 NODES = ["big0", "big1", "big2", "big3", "small0", "small1", "plain0"]
@@ -32,6 +33,9 @@ options = plain.options.map(
         key: all_[key]
         for key in all_.keys() & {"tenant", "priority", "online", "within", "strategy"}
     }
+)
+classes = st.builds(
+    PriorityClass, st.sampled_from(["P0", "P2", "P2", "P3"]), st.integers(0, 1), st.booleans()
 )
 amounts = stated(
     gpus=sometimes(st.sampled_from([1, 2, 8])),
@@ -59,6 +63,21 @@ class HostedHistories(plain.Histories):
             self.world.apart.add(name)
         with suppress(RefusedError):
             self.world.welcome(name, **fields, **size)
+
+    @rule(
+        tenant=st.sampled_from(plain.TENANTS),
+        pods=st.lists(st.tuples(classes, guests, sometimes(st.just(True))), min_size=2, max_size=6),
+    )
+    def welcome_pods_of_some_classes(self, tenant, pods):
+        for own, size, undisturbed in pods:
+            name = f"g{len(self.world.ids)}"
+            fields = {"tenant": tenant, "priority": own.priority, "priority_class": own}
+            if undisturbed:
+                self.world.undisturbed.add(name)
+            with suppress(RefusedError):
+                self.world.welcome(
+                    name, unrecallable="it says so" * bool(undisturbed), **fields, **size
+                )
 
     @rule(
         fields=options,

@@ -357,6 +357,7 @@ class Histories(RuleBasedStateMachine):
                 protected = record.job.priority == "P0" or (
                     record.job.priority == "P1" and event.outcome == "preempted"
                 )
+                protected &= not record.priority_class  # `Hosted` audits those by their class.
                 on_loan = record.online or was_unseated(world, event.workload)
                 assert not protected or on_loan or self.has_excuse()
         assert "unsettled" not in world.alerts()

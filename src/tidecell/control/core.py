@@ -122,6 +122,8 @@ class Core:
                 self._calendar.remove(message.event)
             case inputs.Welcome():
                 guests.welcome(engine, message)
+            case inputs.Substitute():
+                guests.substitute(engine, message)
             case inputs.Disown():
                 guests.disown(engine, engine.workload(message.workload), message.reason)
             case inputs.NodeReport():

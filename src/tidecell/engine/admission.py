@@ -9,7 +9,7 @@ from tidecell.engine.misfits import misfit
 from tidecell.engine.nodes import Node
 from tidecell.engine.placement import Offer, Search
 from tidecell.engine.rooms import CLOSED
-from tidecell.engine.shapes import P2, PRIORITIES, shape_of
+from tidecell.engine.shapes import PRIORITIES, shape_of
 from tidecell.engine.tenants import Tenant
 from tidecell.engine.workloads import Workload, least_usage
 from tidecell.messages.inputs import Submission
@@ -47,6 +47,7 @@ def admit(cluster: Cluster, submissions: Iterable[Submission], now: float) -> li
             each.id, job, pool, now, each.after, each.array, each.array_index, each.online
         )
         record.waiting_since, record.guest = now, each.guest
+        record.priority_class, record.unrecallable = each.priority_class, each.unrecallable
         workload = Workload(record, shape_of(job, each.online), cluster.queue(job.tenant, pool))
         key = (workload.shape, workload.priority, workload.may_borrow, workload.online)
         if key not in workload.queue.admitted:
@@ -89,8 +90,8 @@ def never_fits(cluster: Cluster, workload: Workload) -> Reason | None:
             why = "lending is off"
         elif job.borrow is False:
             why = "it has borrow: false"
-        elif not workload.takes_loans and (workload.online or workload.priority >= P2):
-            why = f"it takes no loan, as {long_grace(workload)}"
+        elif not workload.takes_loans and not workload.waits_for_seats:
+            why = f"it takes no loan, as {why_no_loan(workload)}"
         else:
             why = f"a {job.priority} job never starts on loan"
         reason.reword(f"{reason}, and {why}")
@@ -105,8 +106,10 @@ def never_fits(cluster: Cluster, workload: Workload) -> Reason | None:
     return None
 
 
-def long_grace(workload: Workload) -> str:
+def why_no_loan(workload: Workload) -> str:
     """Why work that states no `borrow` gets no loan."""
+    if why := workload.record.unrecallable:
+        return f"{why}; borrow: true accepts being called back"
     grace, cap = map(
         format_seconds, (workload.record.job.grace, workload.queue.pool.max_loan_grace)
     )

@@ -239,7 +239,8 @@ class Arrivals:
             cause = unseated.get(workload) or plan.causes[victims[0]]
             replicas = [replica for victim in victims for replica in victim.replicas]
             stops = victims[0].stops
-            grace = 0.0 if workload.priority == P3 else workload.record.job.grace
+            is_killed = workload.priority == P3 and not workload.record.guest
+            grace = 0.0 if is_killed else workload.record.job.grace
             if seats.isdisjoint(replicas) and workload.loan_grace is not None:
                 grace = workload.loan_grace
             for replica in replicas:

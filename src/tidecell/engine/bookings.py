@@ -118,7 +118,7 @@ def guard_for(cluster: Cluster, claimant: Workload, now: float) -> Guard | None:
 def _firm_seats(every: Iterable[Commons], time: float, now: float) -> Iterator[Replica]:
     minimums = Counter[object]()
     for commons in every:
-        for (priority, online, _), replicas in commons.seats.groups.items():
+        for (priority, online, *_), replicas in commons.seats.groups.items():
             if not online and priority > P1:
                 continue
             for replica in replicas:

@@ -29,10 +29,12 @@ def holding_up(cluster: Cluster, workload: Workload, now: float) -> Reason | Non
     finally:
         workload.queue.pool.heeds_budgets = True
         claim.plan.roll_back()
-    if not (kept := next((victim for victim in victims if victim.budget), None)):
+    if not (kept := next((each for each in victims if each.budget or each.do_not_disrupt), None)):
         return None
-    message = f"{_budget(kept.budget, kept)} does not let {kept} be evicted for it"
-    return Reason("held_by_budget", message, {"budget": kept.budget, "victim": kept.public_id})
+    name = kept.budget or "do-not-disrupt"
+    guard = _budget(name, kept) if kept.budget else f"the annotation {name}"
+    message = f"{guard} does not let {kept} be evicted for it"
+    return Reason("held_by_budget", message, {"budget": name, "victim": kept.public_id})
 
 
 def reprieve(engine: Engine, spared: Spared) -> None:

@@ -196,12 +196,21 @@ class CallBack:
         if self._paused:
             return []
 
+        claimant = self._workload
+
         def may_shrink(borrower: Workload) -> bool:
-            return borrower is not self._workload
+            shares = cell.commons in borrower.queue.chain
+            return borrower is not claimant and (claimant.preempts or not shares)
 
         def may_stop(borrower: Workload) -> bool:
+            if cell.commons not in borrower.queue.chain:
+                return True  # Between tenants the guarantee decides (rule 4).
             # An elastic replica comes after the minimums of all who share the commons (rule 7).
-            return not (self._was_running and cell.commons in borrower.queue.chain)
+            if self._was_running or not claimant.preempts:
+                return False
+            if borrower.resists_disruption and not borrower.record.job.borrow:
+                return claimant.is_booked
+            return claimant.lead(0, borrower.class_order) >= 0
 
         return victims_among(loans, seats=False, may_shrink=may_shrink, may_stop=may_stop)
 

@@ -104,7 +104,7 @@ class Claim:
         self.hindered |= sieve.is_choosy
         if workload.caps and not self.capped and self._place_after_reclaiming(by_rack):
             return True
-        if not evicting or self.capped or not self._may_evict():
+        if not (evicting and workload.preempts) or self.capped or not self._may_evict():
             return False
         sieve.excluded.clear()
         racks = list(workload.queue.pool.racks)

@@ -61,7 +61,8 @@ class Defragmenter:
     def start(self, workload: Workload) -> bool:
         """Whether it has seats now. If service replicas are in the way, it gets them later."""
         cluster, record = self._cluster, workload.record
-        if workload.priority > P2 or cluster.paused or not _is_scattered(workload):
+        may_move = workload.priority <= P2 and workload.preempts and not cluster.paused
+        if not (may_move and _is_scattered(workload)):
             return False
         rights = MoveRights(workload, cluster.settings, self._journal.now)
         has_waited = rights.has_passed(record.waiting_since + cluster.settings.min_run_time)

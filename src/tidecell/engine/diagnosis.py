@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from tidecell.engine.admission import never_fits
+from tidecell.engine.admission import never_fits, why_no_loan
 from tidecell.engine.blockers import MAX_NAMED, blockers_among, blockers_of, names_of
 from tidecell.engine.budgets import holding_up
 from tidecell.engine.claims import try_minimum
@@ -131,10 +131,14 @@ class Diagnosis:
             replica for victim in victims or () for replica in victim.replicas
         )
         notes = [_constraints(workload), _damage(sieve)]
-        if victims and self._seats and workload.priority < P3:
+        if victims and not workload.preempts:
+            notes.append("Its priority class never preempts")
+        elif victims and self._seats and workload.priority < P3:
             notes.append(f"No {noun} can be cleared of work that it may evict")
         if shared and self._borrows:
             notes.append("Nothing idle is large enough to borrow")
+        elif shared and workload.record.unrecallable and not workload.takes_loans:
+            notes.append(f"It takes no loan, as {why_no_loan(workload)}")
         if ahead:
             notes.append(f"{plural(ahead, 'job')} {'is' if ahead == 1 else 'are'} ahead of it")
         reason.reword(". ".join([f"{reason}", *filter(None, notes)]))

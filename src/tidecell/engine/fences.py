@@ -66,8 +66,9 @@ class Fences:
         if self.in_force:
             self._shifted = {workloads[w.id] for w in old.fences._shifted if w.id in workloads}
         for id_, was in old.workloads.items():
-            if was.fences or was.budget or was.held_by:
+            if was.fences or was.budget or was.held_by or was.do_not_disrupt:
                 workloads[id_].held_by = was.held_by
+                workloads[id_].do_not_disrupt = was.do_not_disrupt
                 self.protect(workloads[id_], was.budget)
                 _assign(engine, workloads[id_], tuple(map(own, was.fences)))
 
@@ -99,6 +100,8 @@ class Fences:
             if workload := engine.cluster.workloads.get(id_):
                 self.unknown.pop(workload, None)
                 changed |= bool(workload.budget) and not terms.budget
+                changed |= workload.do_not_disrupt and not terms.do_not_disrupt
+                workload.do_not_disrupt = terms.do_not_disrupt
                 self.protect(workload, terms.budget)
                 _assign(engine, workload, tuple([self._numbered[n] for n in terms.fences]))
         for replica in placed:
@@ -111,12 +114,12 @@ class Fences:
                 engine.agenda.wake_pool(pool)
 
     def protect(self, workload: Workload, budget: str) -> None:
+        if budget or workload.do_not_disrupt:
+            workload.queue.pool.budgeted.add(workload)
+        else:
+            workload.queue.pool.budgeted.discard(workload)
         if budget != workload.budget:
             workload.budget = budget
-            if budget:
-                workload.queue.pool.budgeted.add(workload)
-            else:
-                workload.queue.pool.budgeted.discard(workload)
             for replica in workload.replicas:
                 replica.node.stock.stale[replica.node] = None
 

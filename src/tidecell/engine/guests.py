@@ -7,13 +7,14 @@ from typing import TYPE_CHECKING
 
 from tidecell.engine import harvest, occupancy
 from tidecell.engine.admission import admit
+from tidecell.engine.arrivals import peers_of
 from tidecell.engine.nodes import Node
 from tidecell.engine.rooms import Room
 from tidecell.engine.shapes import shape_of
 from tidecell.engine.waiting import age_of
 from tidecell.engine.workloads import Replica, Workload
 from tidecell.messages.events import StayEnded
-from tidecell.messages.inputs import Submission, Welcome
+from tidecell.messages.inputs import Submission, Substitute, Welcome
 from tidecell.messages.reasons import Reason, RefusedError
 from tidecell.messages.states import Outcome, Phase
 
@@ -29,6 +30,8 @@ def welcome(engine: Engine, message: Welcome) -> None:
         message = replace(message, job=message.job.model_copy(update={"within": None}))
     if message.service is None:
         submission = Submission(message.id, message.job, online=message.online, guest=message.guest)
+        submission.priority_class = message.priority_class
+        submission.unrecallable = message.unrecallable
         (workload,) = admit(cluster, [submission], engine.journal.now)
     else:
         workload = _member(engine, message, message.service)
@@ -49,6 +52,19 @@ def welcome(engine: Engine, message: Welcome) -> None:
         engine.arrivals.found_running(workload)
     else:
         engine.waiting.enqueue(workload)
+
+
+def substitute(engine: Engine, message: Substitute) -> None:
+    """The replica is launched again, now with a pod to bind."""
+    replica = engine.cluster.attempts.get(message.attempt)
+    guest = replica.workload.record.guest if replica else None
+    if not (replica and guest and replica.phase is Phase.LAUNCHED):
+        raise RefusedError(Reason("not_held", f"no place is held as {message.attempt}"))
+    workload, pods = replica.workload, list(guest[replica.role.name])
+    pods[replica.index] = message.pod
+    workload.record.guest = guest | {replica.role.name: tuple(pods)}
+    engine.journal.changed[workload] = None
+    engine.journal.actions.append(engine.arrivals.launch_of(replica, peers_of(workload)))
 
 
 def disown(engine: Engine, workload: Workload, reason: Reason) -> None:
@@ -79,6 +95,7 @@ def _member(engine: Engine, message: Welcome, service: int) -> Workload:
         raise RefusedError(Reason("not_found", f"no service {service} adopts a Deployment"))
     record = engine.staffing.new_member(fleet).record
     record.job, record.guest = message.job, message.guest
+    record.priority_class = message.priority_class
     return Workload(record, shape_of(message.job, online=True), fleet.queue, fleet)
 
 

@@ -16,7 +16,7 @@ if TYPE_CHECKING:
     from tidecell.engine.workloads import Replica, Workload
 
 # The gravest step, the cost in GPUs, the gangs broken, and how long ago that work began.
-Harm = tuple[int, int, int, float]
+Harm = tuple[float, int, int, float]
 
 NO_HARM: Harm = (0, 0, 0, 0.0)
 _WAIT_FOR_EXITS: Harm = (1, 0, 0, 0.0)
@@ -25,6 +25,7 @@ PROTECTED: Harm = (10, 0, 0, 0.0)
 _SHRINK = {P3: 2, P2: 4, P1: 5, P0: 7}
 # P0 and P1 are stopped only on loan, after their guarantee shrank or as a service's overflow.
 _STOP = {P3: 3, P2: 6, P1: 8, P0: 9}
+_RANKS_IN_A_STEP = 2**33  # So the rank of a priority class orders victims only within one step.
 _CPUS_WORTH_A_GPU = 100
 # Every stop delays someone's job, however small, so one larger victim can beat many small ones.
 _COST_OF_A_STOP = 4 * WHOLE
@@ -48,12 +49,13 @@ class Victim:
         if size and self.stops:
             size += _COST_OF_A_STOP
         steps = _STOP if self.stops and not self.workload.is_spare else _SHRINK
-        self.harm = (steps[self.workload.priority], size, self.stops, -began)
+        priority, order = self.workload.class_order or (self.workload.priority, 0)
+        self.harm = (steps[priority] - order / _RANKS_IN_A_STEP, size, self.stops, -began)
 
 
 def harm_of(victims: Iterable[Victim]) -> Harm:
-    step = size = gangs = 0
-    age = -inf
+    size = gangs = 0
+    step, age = 0.0, -inf
     for victim in victims:
         harm = victim.harm
         step, age = max(step, harm[0]), max(age, harm[3])

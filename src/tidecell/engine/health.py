@@ -222,7 +222,9 @@ class Health:
             return
         # A guest's Deployment makes the next, so one at a time keeps the service up.
         is_whole = not member.fleet.leaving and all(m.ready for m in member.fleet.members.values())
-        if not member.budget and (is_whole or not member.record.member.ready):
+        if not (member.budget or member.do_not_disrupt) and (
+            is_whole or not member.record.member.ready
+        ):
             self._departures.stop(member, Outcome.PREEMPTED, reason)
 
     def apply(self, node: Node) -> None:
@@ -278,4 +280,4 @@ class Health:
 
 
 def _may_move(workload: Workload) -> bool:
-    return workload.priority >= P2 or not workload.has_seats
+    return not workload.do_not_disrupt and (workload.priority >= P2 or not workload.has_seats)

@@ -16,7 +16,7 @@ if TYPE_CHECKING:
     from tidecell.engine.commons import Cell
     from tidecell.engine.nodes import Node
     from tidecell.engine.queues import Queue
-    from tidecell.engine.workloads import Replica, Workload
+    from tidecell.engine.workloads import ClassOrder, Replica, Workload
 
 _MAX_FORMED = 20_000
 
@@ -114,7 +114,7 @@ class Occupants:
     __slots__ = ("elastic", "groups")
 
     def __init__(self) -> None:
-        self.groups: dict[tuple[int, bool, Queue], dict[Replica, None]] = {}
+        self.groups: dict[tuple[int, bool, Queue, ClassOrder | None], dict[Replica, None]] = {}
         self.elastic: dict[tuple[Workload, Role], dict[Replica, None]] = {}
 
     def add(self, replica: Replica) -> None:

@@ -43,7 +43,7 @@ class Neighbours:
 
     def move(self, workload: Workload, node: Node, reason: Reason) -> None:
         """Take it off the node, by shrinking if that is enough, and keep it off for a while."""
-        if workload.budget:
+        if workload.budget or workload.do_not_disrupt:
             return
         until = self._journal.now + self._cluster.settings.keep_off
         workload.record.kept_off += ((node.name, until),)

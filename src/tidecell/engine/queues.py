@@ -15,9 +15,9 @@ if TYPE_CHECKING:
     from tidecell.engine.models import Model
     from tidecell.engine.nodes import Pool
     from tidecell.engine.shapes import Shape
-    from tidecell.engine.workloads import Workload
+    from tidecell.engine.workloads import Band, Workload
 
-Order = tuple[int, tuple[float, ...], float, int]  # Priority, fair share, age and id.
+Order = tuple["Band", tuple[float, ...], float, int]  # Priority, fair share, age and id.
 
 AFTER_MINIMUMS = 10  # Added to a band, for elastic replicas.
 
@@ -28,7 +28,7 @@ class Line:
     __slots__ = ("band", "cells", "entries", "key", "lines", "queue")
 
     def __init__(
-        self, queue: Queue, lines: dict[Hashable, Line], key: Hashable, band: int, cells: int
+        self, queue: Queue, lines: dict[Hashable, Line], key: Hashable, band: Band, cells: int
     ) -> None:
         self.queue = queue
         self.lines = lines
@@ -87,10 +87,12 @@ class Queue:
         key = (workload.group, record.promoted, workload.shape, workload.may_borrow, workload.fleet)
         timed = record.job.time_limit is not None
         where = (workload.heavy, record.kept_off, workload.fences, not record.guest)
-        self._join(self.waiting, (key, timed, where), workload, workload.band, 0)
+        own = record.priority_class
+        self._join(self.waiting, (key, timed, where, own), workload, workload.band, 0)
 
     def add_borrower(self, workload: Workload, cells: int = 0) -> None:
-        band = workload.priority + AFTER_MINIMUMS * workload.has_seats
+        priority, rank = workload.class_order or (workload.priority, 0)
+        band = priority + AFTER_MINIMUMS * workload.has_seats, rank, True
         model = next(iter(workload.replicas)).node.model
         self._join(
             self.borrowers,
@@ -122,7 +124,7 @@ class Queue:
                 del commons.queues[self]
 
     def _join(
-        self, lines: dict[Hashable, Line], key: Hashable, workload: Workload, band: int, cells: int
+        self, lines: dict[Hashable, Line], key: Hashable, workload: Workload, band: Band, cells: int
     ) -> None:
         if workload.line:
             self.remove(workload)
@@ -179,6 +181,6 @@ class Turns:
 
     def _turn(
         self, line: Line, position: int
-    ) -> tuple[int, tuple[float, ...], float, int, int, Line, Workload]:
+    ) -> tuple[Band, tuple[float, ...], float, int, int, Line, Workload]:
         age, id_, workload = line.entries[position]
         return line.band, self._standing(line.queue), age, id_, next(self._ticket), line, workload

@@ -79,7 +79,7 @@ class _Reach:
     def _is_for_fairness(self, victim: Victim) -> bool:
         if self._guaranteed or self._rights.cause(victim) != "fair_share":
             return False
-        return bool(self._claimant.replicas) or victim.workload.priority == self._claimant.priority
+        return bool(self._claimant.replicas) or not self._claimant.lead_over(victim.workload)
 
     def _is_rival(self, workload: Workload) -> bool:
         """Whether the two have the same right to the cap, so that rule 6 decides."""
@@ -87,32 +87,41 @@ class _Reach:
 
     def _covers(self, replica: Replica) -> bool:
         claimant, workload, cell = self._claimant, replica.workload, replica.cell
-        if cell and workload.priority == P0:
+        if cell and workload.priority == P0 and workload.is_firm_against(claimant):
             return False
         if self._guaranteed and self._is_beyond_guarantees(replica):
-            return True
+            return claimant.preempts or not self._is_open_to(workload)
+        if not claimant.preempts:
+            return False
         # A borrower takes no seat, since the seat's owner could call it straight back.
         if cell and not (self._owners and cell.commons in claimant.queue.chain):
             return False
         if claimant.replicas:
             equals = workload.shape.elastic and workload.priority == claimant.priority
             return equals and self._rights.may_shrink(workload) and self._is_rival(workload)
-        return workload.shape.elastic or workload.priority >= claimant.priority
+        return workload.shape.elastic or claimant.lead_over(workload) >= 0
+
+    def _is_open_to(self, workload: Workload) -> bool:
+        """Whether it could have had the seats that are claimed."""
+        return any(owner in workload.queue.tenant.lineage for owner in self._owners)
 
     def _may_stop(self, workload: Workload) -> bool:
         claimant = self._claimant
-        if claimant.replicas or (workload.has_seats and workload.is_firm):
+        if claimant.replicas or (workload.has_seats and workload.is_firm_against(claimant)):
             return False
+        lead = claimant.lead_over(workload)
         if self._guaranteed and all(map(self._is_beyond_guarantees, workload.replicas)):
             # Inside one commons priority decides, or the two would take turns for ever.
-            open_to_it = any(owner in workload.queue.tenant.lineage for owner in self._owners)
-            return not (open_to_it and workload.priority < claimant.priority)
+            stays = lead < 0 or workload.resists_disruption
+            return not (stays and self._is_open_to(workload))
+        if workload.resists_disruption:
+            return False
         reach = claimant.queue.chain if self._owners else ()
         if any(r.cell and r.cell.commons not in reach for r in workload.replicas):
             return False
-        if workload.priority == claimant.priority:
+        if not lead:
             return self._rights.may_stop(workload) and self._is_rival(workload)
-        return workload.priority > claimant.priority and self._rights.is_exposed(workload)
+        return lead > 0 and self._rights.is_exposed(workload)
 
 
 def fewest_to_free(cap: Cap, excess: dict[str, int], options: list[Victim]) -> list[Victim] | None:

@@ -73,6 +73,8 @@ def _changes(workload: Workload, starts: Callable[[Job], bool]) -> Iterator[_Cha
         share := largest_below(thousandths(resources.gpu), lambda n: starts(using(gpu=n / WHOLE)))
     ):
         yield "gpu", share / WHOLE, using(gpu=share / WHOLE)
+    if workload.priority_class:
+        return  # A pod's priority is not a field that can be changed.
     names = list(PRIORITIES)
     for priority in reversed(names[workload.queue.tenant.max_priority : workload.priority]):
         yield "priority", priority, having(priority=priority)

@@ -9,7 +9,7 @@ from tidecell.engine.index import Occupants
 from tidecell.engine.queues import Queue
 from tidecell.engine.shapes import P0, P1, P2, P3
 from tidecell.engine.tenants import Account, Totals
-from tidecell.engine.workloads import Replica, Workload
+from tidecell.engine.workloads import ClassOrder, Replica, Workload
 from tidecell.specs import Settings
 
 
@@ -27,7 +27,7 @@ class Rights:
         self.retry_at = inf  # When time alone will give it a right that it lacks now.
         self.compared_shares = False  # So it may gain a right when another tenant gets more.
 
-    def reaches(self, priority: int, online: bool, queue: Queue) -> bool:
+    def reaches(self, priority: int, online: bool, queue: Queue, order: ClassOrder | None) -> bool:
         """Whether any gang of this group could be stopped, so that most are never looked at."""
         return True
 
@@ -138,15 +138,19 @@ class _FairRights(Rights):
 
 class SeatRights(_FairRights):
     def lead_over(self, workload: Workload) -> int:
-        return workload.priority - self.priority
+        return self.claimant.lead(workload.priority - self.priority, workload.class_order)
 
-    def reaches(self, priority: int, online: bool, queue: Queue) -> bool:
+    def reaches(self, priority: int, online: bool, queue: Queue, order: ClassOrder | None) -> bool:
         claimant = self.claimant
-        # A silver service loses only replicas beyond its minimum, and only to a higher priority.
-        if self.growing or priority < max(P1 if online else P2, self.priority):
+        lead = claimant.lead(priority - self.priority, order)
+        if self.growing or lead < 0:
             return False
-        if priority > self.priority or priority == P1:
-            return priority > self.priority
+        # A silver service loses only replicas beyond its minimum, and only to a higher priority.
+        if priority < (P1 if online else P2):
+            return lead > 0 and bool(order and claimant.class_order)
+        # Nothing says that a guest could resume, so it is never stopped for fairness (rule 6).
+        if lead or priority == P1 or order:
+            return lead > 0
         # While seats come to it as others finish, nobody is stopped for its sake.
         unserved = max(claimant.record.waiting_since, claimant.queue.served_at)
         return (
@@ -161,7 +165,8 @@ class SeatRights(_FairRights):
     def may_stop(self, workload: Workload) -> bool:
         return (
             self.reaches(*workload.group)
-            and not workload.is_firm
+            and not workload.is_firm_against(self.claimant)
+            and (self.claimant.is_booked or not workload.resists_disruption)
             and not (workload.fleet and workload.fleet is self.claimant.fleet)
             and self.is_exposed(workload)
             and (self.lead_over(workload) > 0 or self.has_run_enough(workload))
@@ -170,17 +175,22 @@ class SeatRights(_FairRights):
 
 class LoanRights(_FairRights):
     def lead_over(self, workload: Workload) -> int:
-        return workload.loan_rank - self.claimant.loan_rank
+        claimant = self.claimant
+        return claimant.lead(workload.loan_rank - claimant.loan_rank, workload.class_order)
 
-    def reaches(self, priority: int, online: bool, queue: Queue) -> bool:
+    def reaches(self, priority: int, online: bool, queue: Queue, order: ClassOrder | None) -> bool:
         rank = 0 if online else 2 if priority == P3 else 1  # As `Workload.loan_rank`.
-        return not self.growing and rank > self.claimant.loan_rank
+        return not self.growing and self.claimant.lead(rank - self.claimant.loan_rank, order) > 0
 
     def may_shrink(self, workload: Workload) -> bool:
         return self.lead_over(workload) >= 0 and super().may_shrink(workload)
 
     def may_stop(self, workload: Workload) -> bool:
-        return self.reaches(*workload.group) and self.is_exposed(workload)
+        return (
+            self.reaches(*workload.group)
+            and not workload.resists_disruption
+            and self.is_exposed(workload)
+        )
 
 
 class MoveRights(Rights):
@@ -192,7 +202,7 @@ class MoveRights(Rights):
         super().__init__(claimant, settings, now)
         self.immovable: set[Workload] = set()
 
-    def reaches(self, priority: int, online: bool, queue: Queue) -> bool:
+    def reaches(self, priority: int, online: bool, queue: Queue, order: ClassOrder | None) -> bool:
         return priority == P2 or (online and priority == P1)
 
     def may_shrink(self, workload: Workload) -> bool:

@@ -48,11 +48,11 @@ def tenant_statuses(cluster: Cluster) -> list[TenantStatus]:
         idle, loans = Counter[Tenant](), 0
         for commons in (each for each in cluster.all_commons() if each.pool is pool):
             idle[commons.owner] = sum(_size(k) * len(cells) for k, cells in commons.kinds.items())
-            for (_, _, queue), replicas in commons.seats.groups.items():
+            for (_, _, queue, _), replicas in commons.seats.groups.items():
                 gpu = sum([replica.demand.counted for replica in replicas])
                 idle[commons.owner] -= gpu
                 seated.update(dict.fromkeys(queue.tenant.lineage, gpu))
-        for (_, _, queue), replicas in pool.loans.groups.items():
+        for (_, _, queue, _), replicas in pool.loans.groups.items():
             gpu = sum([replica.demand.counted for replica in replicas])
             loans += gpu
             borrowed.update(dict.fromkeys(queue.tenant.lineage, gpu))

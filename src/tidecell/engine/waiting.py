@@ -59,7 +59,7 @@ class Waiting:
         if self._cluster.holding_back(workload):
             self.dequeue(workload)
             return
-        if workload.priority == P0 and not workload.fleet:
+        if workload.priority == P0 and not (workload.fleet or workload.goes_by_class):
             self._urgent[workload] = None
         workload.queue.remove(workload)
         workload.age = age_of(workload, self._cluster.settings)

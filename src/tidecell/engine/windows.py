@@ -17,7 +17,7 @@ def trim(cap: Cap, departures: Departures) -> None:
         return
     loans = [replica for replica in cap.members if not replica.cell]
     seats = [r for r in cap.members if r.cell and r.workload.priority != P0]
-    options = victims_among(loans, seats=False)
+    options = victims_among(loans, seats=False, may_stop=lambda each: not each.do_not_disrupt)
     options += victims_among(seats, seats=True, may_stop=_may_stop)
     options.sort(key=lambda victim: victim.harm)
     name = next(iter(excess))
@@ -28,4 +28,4 @@ def trim(cap: Cap, departures: Departures) -> None:
 
 
 def _may_stop(workload: Workload) -> bool:
-    return not workload.is_firm
+    return not (workload.is_firm or workload.do_not_disrupt)

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 
 from tidecell.engine.rooms import Cards, Demand
 from tidecell.engine.shapes import P0, P1, P2, P3, PRIORITIES, Role, Shape
+from tidecell.messages.guests import PriorityClass
 from tidecell.messages.mentions import OTHERS_WORK, mention
 from tidecell.messages.records import WorkloadRecord
 from tidecell.messages.states import Outcome, Phase
@@ -23,6 +24,8 @@ if TYPE_CHECKING:
 MAX_BOUNCES = 50
 
 Wanted = tuple[tuple[Role, int], ...]  # Replicas to place, by role and index.
+ClassOrder = tuple[int, int]  # Of a guest's priority class. The lower comes first.
+Band = tuple[int, int, bool]  # A place in the queue that neither fair share nor age can change.
 
 
 class Replica:
@@ -89,6 +92,8 @@ class Workload:
         "bounces",
         "budget",
         "caps",
+        "class_order",
+        "do_not_disrupt",
         "ends_at",
         "exited_at",
         "fences",
@@ -105,6 +110,7 @@ class Workload:
         "online",
         "placed",
         "priority",
+        "priority_class",
         "queue",
         "rank",
         "record",
@@ -127,7 +133,12 @@ class Workload:
         self.rank = len(fleet.members) if fleet else 0  # Among those, oldest first.
         self.online = record.online
         self.priority = PRIORITIES[record.job.priority]
-        self.group = (self.priority, self.online, queue)
+        self.priority_class: PriorityClass | None = None  # A service's pods go by its tier.
+        self.class_order: ClassOrder | None = None
+        if record.guest and not fleet:
+            own = record.priority_class or PriorityClass(record.job.priority, is_plain=True)
+            self.priority_class, self.class_order = own, (PRIORITIES[own.priority], -own.rank)
+        self.group = (self.priority, self.online, queue, self.class_order)
         ceiling = queue.pool.ceiling
         self.caps = (*queue.caps, ceiling) if ceiling and not self.online else queue.caps
         self.replicas: dict[Replica, None] = {}
@@ -139,7 +150,7 @@ class Workload:
         self.heavy = 0  # See `traffic`.
         self.holds: list[Hold] = []
         self.ends_at: float | None = None
-        self.takes_loans = record.job.takes_loans(queue.pool.max_loan_grace)
+        self.takes_loans = record.lent_job.takes_loans(queue.pool.max_loan_grace)
         # News of an exit comes late when the server was down, so these are the real times.
         self.exited_at: float | None = None  # Of the exit that is being handled just now.
         self.last_exit = 0.0
@@ -151,6 +162,7 @@ class Workload:
         self.bounces = 0  # How often it did then.
         self.fences: tuple[Fence, ...] = ()  # One for each role, or none.
         self.budget = ""  # The disruption budget that forbids evicting it.
+        self.do_not_disrupt = False
         self.held_by: str | None = None  # The budget that it was last reported to wait for.
 
     def __str__(self) -> str:
@@ -195,6 +207,37 @@ class Workload:
         return bool(self.budget) and self.queue.pool.heeds_budgets
 
     @property
+    def resists_disruption(self) -> bool:
+        return self.do_not_disrupt and self.queue.pool.heeds_budgets
+
+    @property
+    def preempts(self) -> bool:
+        """One that does not still calls back what other tenants have borrowed of its guarantee."""
+        return self.record.priority_class is None or self.record.priority_class.preempts
+
+    @property
+    def goes_by_class(self) -> bool:
+        """Whether its priority only follows from a class, and so comes with no promise."""
+        return self.priority_class is not None and not self.priority_class.is_plain
+
+    def lead(self, by_priority: int, other: ClassOrder | None) -> int:
+        """Positive if it ranks above other work, zero between equals, and else negative."""
+        own = self.class_order
+        if own is None or other is None:
+            return by_priority
+        if own >= other:
+            return -1 if own > other else 0
+        return by_priority or int(self.goes_by_class)
+
+    def lead_over(self, other: Workload) -> int:
+        return self.lead(other.priority - self.priority, other.class_order)
+
+    def is_firm_against(self, claimant: Workload) -> bool:
+        """A pod gives way to one of a higher class, unless its own class promises more."""
+        yields = self.goes_by_class and claimant.class_order and claimant.lead_over(self) > 0
+        return self.is_firm and not yields
+
+    @property
     def is_fenced(self) -> bool:
         return bool(self.fences) and any(
             fence.barred or fence.quotas or fence.spreading.constraints for fence in self.fences
@@ -237,14 +280,22 @@ class Workload:
         return self in members and any(other.replaces == self.id for other in members.values())
 
     @property
-    def band(self) -> int:
-        """Its priority as queues order it."""
-        return max(P1, self.priority - 1) if self.record.promoted else self.priority
+    def band(self) -> Band:
+        """Its priority as queues order it. Promotion takes a guest only past its equals."""
+        promoted = self.record.promoted
+        if self.class_order:
+            return *self.class_order, not promoted
+        return max(P1, self.priority - 1) if promoted else self.priority, 0, True
+
+    @property
+    def waits_for_seats(self) -> bool:
+        """Whether its priority keeps its minimum off loans. A pod's high class alone does not."""
+        return not (self.online or self.priority >= P2 or self.goes_by_class)
 
     @property
     def may_borrow(self) -> bool:
         """Whether its minimum may run on loan."""
-        return self.takes_loans and (self.online or self.priority >= P2)
+        return self.takes_loans and not self.waits_for_seats
 
     @property
     def is_batch(self) -> bool:
@@ -262,7 +313,7 @@ class Workload:
     @property
     def loan_grace(self) -> float | None:
         """Its grace when a loan is called back, if that is shorter than its own."""
-        return self.record.job.loan_grace(self.queue.pool.max_loan_grace)
+        return self.record.lent_job.loan_grace(self.queue.pool.max_loan_grace)
 
     @property
     def not_before(self) -> float:

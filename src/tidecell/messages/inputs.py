@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from enum import StrEnum
 
 from tidecell.messages.forecasts import ForecastState
-from tidecell.messages.guests import Guest
+from tidecell.messages.guests import Guest, PodName, PriorityClass
 from tidecell.messages.reasons import Reason
 from tidecell.messages.signals import NodeSignals
 from tidecell.messages.spreading import Spreading
@@ -24,6 +24,8 @@ class Submission:
     array_index: int | None = None
     online: bool = False
     guest: Guest | None = None
+    priority_class: PriorityClass | None = None
+    unrecallable: str = ""
 
 
 @dataclass(slots=True)
@@ -205,6 +207,16 @@ class Welcome:
     node: str | None = None  # Where its one pod runs already.
     gpus: tuple[int, ...] = ()  # Those that it has there, if that is known.
     id: int = 0  # Chosen by the caller, unless it has a service.
+    priority_class: PriorityClass | None = None
+    unrecallable: str = ""  # Why a loan to it could not be called back, if that is so.
+
+
+@dataclass(slots=True)
+class Substitute:
+    """A guest's replica was launched to hold a place for a pod, and that pod has now been made."""
+
+    attempt: str
+    pod: PodName
 
 
 @dataclass(slots=True)
@@ -243,6 +255,7 @@ class Fence:
 class Terms:
     fences: tuple[int, ...] = ()  # For each role, by number.
     budget: str = ""  # The disruption budget that forbids evicting it just now.
+    do_not_disrupt: bool = False  # It then gives way only to a guarantee or a booking.
 
 
 @dataclass(slots=True)
@@ -284,6 +297,7 @@ Input = (
     | Approve
     | DeleteEvent
     | Welcome
+    | Substitute
     | Disown
     | NodeReport
     | SetTerms

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 
 from tidecell.messages.forecasts import ForecastState
-from tidecell.messages.guests import Guest
+from tidecell.messages.guests import Guest, PriorityClass
 from tidecell.messages.reasons import Reason
 from tidecell.messages.services import EventRecord, Member, ServiceRecord
 from tidecell.messages.signals import Baseline
@@ -74,6 +74,18 @@ class WorkloadRecord:
     cut_short: bool = False  # This run lost a replica whose work no other will take over.
     losses: int = 0  # Runs in a row that were lost soon after their start.
     not_before: float = 0.0  # When its back-off after the last of those ends.
+    priority_class: PriorityClass | None = None  # A guest's.
+    unrecallable: str = ""  # Why a loan to it could not be called back, if that is so.
+
+    @property
+    def lent_job(self) -> Job:
+        """Its job as lending reads it. A pod keeps its grace at every priority."""
+        job = self.job
+        if self.unrecallable and job.borrow is None:
+            return job.model_copy(update={"borrow": False})
+        if self.guest and job.priority == "P3":
+            return job.model_copy(update={"priority": "P2"})
+        return job
 
     @property
     def whole(self) -> int:

@@ -110,7 +110,7 @@ def job_detail(record: WorkloadRecord, checkpoint_dir: str, settings: Settings) 
         **dict(job_view(record)),
         spec=record.job.model_copy(update=hidden(record.job)),
         checkpoint_dir=checkpoint_dir,
-        loan_grace=record.job.loan_grace(settings.max_loan_grace),
+        loan_grace=record.lent_job.loan_grace(settings.max_loan_grace),
     )
 
 
