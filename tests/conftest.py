@@ -1,6 +1,8 @@
 import os
 import re
+import shutil
 import signal
+import subprocess
 import sys
 from contextlib import closing
 from pathlib import Path
@@ -13,6 +15,14 @@ from tests.warm import Warm
 from tests.workers import group_of_its_own, worker_count
 from tidecell.cli import collect_garbage_seldom
 from tidecell.store import postgresql_at, sqlite_at
+
+LAST_RELEASE = "4b2e99b"
+AS_RELEASED = """#!{python}
+import sys
+sys.path.insert(0, "{source}")
+from tidecell.cli import main
+main()
+"""
 
 collect_ignore = ["vm"]  # `make test-vm` runs those.
 collect_garbage_seldom()
@@ -50,6 +60,19 @@ def live(tmp_path):
     live = Live(tmp_path)
     yield live
     live.close()
+
+
+@pytest.fixture
+def released(tmp_path, pytestconfig):
+    """The last release's own program, from the repository's history."""
+    command = ["git", "-C", pytestconfig.rootpath, "archive", LAST_RELEASE, "src"]
+    if not shutil.which("git") or (got := subprocess.run(command, capture_output=True)).returncode:
+        pytest.skip("this copy of the repository does not have the last release")
+    subprocess.run(["tar", "-x", "-C", tmp_path], input=got.stdout, check=True)
+    program = tmp_path / "released"
+    program.write_text(AS_RELEASED.format(python=sys.executable, source=tmp_path / "src"))
+    program.chmod(0o700)
+    return program
 
 
 @pytest.fixture(scope="module")

@@ -136,7 +136,9 @@ def test_a_constraint_that_is_not_supported_leaves_a_pod_pending_and_says_so(clu
         pod("wishes", topologySpreadConstraints=[spread | {"whenUnsatisfiable": "ScheduleAnyway"}]),
         claim("later"),
         pod("unbound", **using("later")),
-        job("zonal", 2, affinity=away_from("zonal", ZONE)),
+        job(
+            "zonal", 2, affinity=away_from("zonal", ZONE), labels={"tidecell.io/min-available": "2"}
+        ),
     )
     causes = {"dra": "DRA", "spread": "spread", "unbound": "not bound", "zonal": "anti-affinity"}
     for app, cause in causes.items():

@@ -30,7 +30,8 @@ def test_an_evicted_pod_is_not_told_whose_pod_took_its_place(cluster):
 
 def test_a_waiting_pod_is_told_of_no_other_tenant_or_budget(cluster):
     tidecell = cluster.up(nodes(2), TENANTS)
-    cluster.apply(deployment("zebra", 2, "b", gpu=8), budget("zebra", 2, "b"))
+    willing = {"tidecell.io/borrow": "true"}
+    cluster.apply(deployment("zebra", 2, "b", gpu=8, labels=willing), budget("zebra", 2, "b"))
     cluster.runs("zebra", 2)
     stray = pod("stray", "a", annotations={"tidecell.io/tenant": "ours/zebr"})
     cluster.apply(pod("owner", "a", gpu=8), stray)

@@ -37,8 +37,8 @@ def test_the_namespace_decides_the_tenant_and_the_tenant_caps_the_priority(clust
         pod("by-label", labels={PRIORITY: "P0"}),
         pod("by-note", annotations={PRIORITY: "P1"}),
         pod("by-class", priorityClassName="tidecell-p0"),
-        pod("urgent", "b", annotations={PRIORITY: "P0"}),
-        pod("capped", "a", labels={PRIORITY: "P0"}),
+        pod("urgent", "b", priorityClassName="tidecell-p0"),
+        pod("capped", "a", priorityClassName="tidecell-p0"),
         pod("child", "a", annotations={TENANT: "lab/vision"}),
         pod("online", "a", labels={"tidecell.io/online": "true"}),
         pod("intruder", "b", labels={TENANT: "lab"}),
@@ -59,7 +59,7 @@ def test_the_namespace_decides_the_tenant_and_the_tenant_caps_the_priority(clust
         "b.urgent": ("studio", "P0"),
         "a.capped": ("lab", "P1"),
         "a.child": ("lab/vision", "P2"),
-        "a.online": ("lab", "P1"),
+        "a.online": ("lab", "P2"),
     }
     eventually(lambda: len(cluster.events("PriorityLowered")) == 4)
     told = cluster.events("PriorityLowered")
@@ -69,18 +69,12 @@ def test_the_namespace_decides_the_tenant_and_the_tenant_caps_the_priority(clust
     assert told["capped"] == "it asks for P0 and has P1, since that is the most for lab"
 
 
-def test_pods_of_deployments_stateful_sets_and_game_servers_are_online(cluster):
-    tidecell = cluster.up(nodes(2), "{kind: Tenant, name: games, namespaces: [default]}")
+def test_a_pod_that_says_it_is_online_keeps_off_the_nodes_of_others(cluster):
+    cluster.up(nodes(2))
     cluster.apply(pod("batch", gpu=1))
     batch = cluster.runs("batch")
-    game = pod("agones", gpu=1, labels={"agones.dev/role": "gameserver"})
-    owner = {"apiVersion": "agones.dev/v1", "kind": "GameServer", "name": "agones", "uid": "1"}
-    game["metadata"]["ownerReferences"] = [owner | {"controller": True}]
-    cluster.apply(game, deployment("web", 1), deployment("shard", 1) | {"kind": "StatefulSet"})
-
-    for app in ("agones", "web", "shard"):
-        assert cluster.runs(app) != batch
-    assert sorted(each["priority"] for each in tidecell.client.jobs()) == ["P1", "P1", "P1", "P2"]
+    cluster.apply(deployment("web", 2, labels={"tidecell.io/online": "true"}))
+    assert set(cluster.runs("web", 2)).isdisjoint(batch)
 
 
 def test_each_convention_makes_a_gang(cluster):

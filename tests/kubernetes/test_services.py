@@ -89,7 +89,7 @@ def test_an_adopted_deployment_keeps_its_pods_and_its_own_size(cluster):
 
 def test_an_event_scales_an_adopted_deployment_and_training_gives_way(cluster):
     tidecell = cluster.up(nodes(2))
-    cluster.apply(deployment("lobby", 2, gpu=4))
+    cluster.apply(deployment("lobby", 2, gpu=4, labels={"tidecell.io/strategy": "pack"}))
     cluster.runs("lobby", 2)
     cluster.apply(job("train", 1, gpu=8))
     cluster.runs("train")

@@ -8,6 +8,7 @@ from tests.live import eventually
 OWNER = "{kind: Tenant, name: a, namespaces: [a], guarantee: {cell: node}}"
 TWO_OWNERS = OWNER + "\n---\n{kind: Tenant, name: b, guarantee: {cell: node}}"
 NO_GANG = {"tidecell.io/min-available": "1"}
+BORROW, PACK = {"tidecell.io/borrow": "true"}, {"tidecell.io/strategy": "pack"}
 
 
 def spare(cluster, app):
@@ -56,16 +57,14 @@ def test_an_owner_reclaims_a_whole_node_from_scattered_borrowers(cluster):
 def test_a_pod_with_a_long_grace_borrows_only_if_it_says_so(cluster):
     cluster.up(nodes(1), OWNER)
     slow = {"gpu": 1, "terminationGracePeriodSeconds": 600}
-    cluster.apply(
-        pod("slow", **slow), pod("willing", labels={"tidecell.io/borrow": "true"}, **slow)
-    )
+    cluster.apply(pod("slow", **slow), pod("willing", labels=BORROW, **slow))
     cluster.runs("willing")
     cluster.waits("slow")
 
 
-def test_a_growing_deployment_displaces_training(cluster):
+def test_a_growing_deployment_of_a_higher_class_displaces_training(cluster):
     tidecell = cluster.up(nodes(3), "{kind: Tenant, name: games, namespaces: [default]}")
-    cluster.apply(deployment("game", 2, gpu=4))
+    cluster.apply(deployment("game", 2, gpu=4, labels=PACK, priorityClassName="tidecell-p1"))
     cluster.runs("game", 2)
     cluster.apply(job("train", 2, gpu=8))
     cluster.runs("train", 2)
@@ -82,7 +81,8 @@ def test_a_pod_whose_budget_has_nothing_to_spare_is_not_chosen(cluster):
     cluster.up(nodes(2), TWO_OWNERS)
     cluster.apply(*pods("plain", 2, gpu=4))
     nodes_of_plain = cluster.runs("plain", 2)
-    cluster.apply(pod("guarded", gpu=1), budget("guarded", 1))  # Otherwise the cheaper victim.
+    # It would otherwise be the cheaper victim.
+    cluster.apply(pod("guarded", gpu=1, labels=BORROW), budget("guarded", 1))
     eventually(lambda: spare(cluster, "guarded") == (1, 0))
 
     cluster.apply(job("owner", 1, "a", gpu=8))
@@ -93,7 +93,7 @@ def test_a_pod_whose_budget_has_nothing_to_spare_is_not_chosen(cluster):
 
 def test_a_budget_holds_up_a_guarantee_with_an_alert_until_it_allows(cluster):
     tidecell = cluster.up(nodes(1), OWNER)
-    cluster.apply(*pods("guarded", 2, gpu=4), budget("guarded", 2))
+    cluster.apply(*pods("guarded", 2, gpu=4, labels=BORROW), budget("guarded", 2))
     eventually(lambda: spare(cluster, "guarded") == (2, 0))
 
     cluster.apply(job("owner", 1, "a", gpu=8))

@@ -4,8 +4,6 @@ import json
 import shutil
 import signal
 import sqlite3
-import subprocess
-import sys
 from contextlib import closing
 
 import pytest
@@ -13,13 +11,6 @@ import pytest
 from tests.live import eventually, is_gone, pid_in, until_exists
 from tests.store.make_state import STATES, answers_of
 
-LAST_RELEASE = "4b2e99b"
-AS_RELEASED = """#!{python}
-import sys
-sys.path.insert(0, "{source}")
-from tidecell.cli import main
-main()
-"""
 AT_START = f"""
 {{kind: Job, name: done, command: echo done >> ran, array: 2}}
 ---
@@ -78,19 +69,6 @@ def test_an_old_backup_is_restored_whole(live, kept, database):
     live.env |= {"TIDECELL_DATABASE": database} if database else {}
     live.cli("restore", kept / "backup.zip")
     assert_whole(live.up(gpus=4), expected)
-
-
-@pytest.fixture
-def released(tmp_path, pytestconfig):
-    """The last release's own program, from the repository's history."""
-    command = ["git", "-C", pytestconfig.rootpath, "archive", LAST_RELEASE, "src"]
-    if not shutil.which("git") or (got := subprocess.run(command, capture_output=True)).returncode:
-        pytest.skip("this copy of the repository does not have the last release")
-    subprocess.run(["tar", "-x", "-C", tmp_path], input=got.stdout, check=True)
-    program = tmp_path / "released"
-    program.write_text(AS_RELEASED.format(python=sys.executable, source=tmp_path / "src"))
-    program.chmod(0o700)
-    return program
 
 
 def test_an_upgrade_adopts_what_the_last_release_runs_and_repeats_nothing(live, released):

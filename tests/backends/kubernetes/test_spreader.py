@@ -15,7 +15,9 @@ from tests.kubernetes.preferences import (
 )
 from tidecell.backends.kubernetes.budgets import Budgets
 from tidecell.backends.kubernetes.constraints import candidates_of
+from tidecell.backends.kubernetes.disruption import DoNotDisrupt
 from tidecell.backends.kubernetes.obstacles import Obstacles
+from tidecell.backends.kubernetes.register import Register
 from tidecell.backends.kubernetes.terms import TermsKeeper
 from tidecell.backends.kubernetes.view import Resident
 from tidecell.engine.fences import Fence
@@ -39,8 +41,8 @@ class Waiting(Listed):
         view, self._tallies = self.view, Tallies()
         [self._pod] = found = candidates_of([(decoded("web", **fields), None)], view.selects)
         self._obstacles = Obstacles(view)
-        budgets = Budgets(view, lambda _: ())
-        self._keeper = TermsKeeper(view, self._obstacles, budgets, lambda _: found)
+        budgets, undisturbed = Budgets(view, lambda _: ()), DoNotDisrupt(view, Register(view))
+        self._keeper = TermsKeeper(view, self._obstacles, budgets, undisturbed, lambda _: found)
         self._new = [SimpleNamespace(id=1, guest=None, pool="default")]
 
     def allowed(self):

@@ -6,7 +6,9 @@ from tests.backends.kubernetes.listed import Listed, decoded
 from tests.kubernetes.objects import HOST, REQUIRED, an, away_from, nodes, pod, using, volume
 from tidecell.backends.kubernetes.budgets import Budgets
 from tidecell.backends.kubernetes.constraints import candidates_of
+from tidecell.backends.kubernetes.disruption import DoNotDisrupt
 from tidecell.backends.kubernetes.obstacles import Obstacles
+from tidecell.backends.kubernetes.register import Register
 from tidecell.backends.kubernetes.terms import TermsKeeper
 
 
@@ -29,7 +31,8 @@ class Waiting(Listed):
             return fence(*rule)
 
         obstacles.fence = counted
-        self._keeper = TermsKeeper(view, obstacles, Budgets(view, lambda _: ()), lambda _: found)
+        budgets, undisturbed = Budgets(view, lambda _: ()), DoNotDisrupt(view, Register(view))
+        self._keeper = TermsKeeper(view, obstacles, budgets, undisturbed, lambda _: found)
         self._sync([SimpleNamespace(id=1, guest=None, pool="default")])
 
     def barred(self):

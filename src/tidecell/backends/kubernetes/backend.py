@@ -19,6 +19,8 @@ from tidecell.backends.kubernetes.claim_pods import ClaimPods
 from tidecell.backends.kubernetes.config_maps import ConfigMaps
 from tidecell.backends.kubernetes.constraints import Candidate
 from tidecell.backends.kubernetes.deployments import Deployments
+from tidecell.backends.kubernetes.disruption import DoNotDisrupt
+from tidecell.backends.kubernetes.domains import Domains
 from tidecell.backends.kubernetes.evictor import Evictor
 from tidecell.backends.kubernetes.expected import Expected
 from tidecell.backends.kubernetes.fetches import Fetches
@@ -88,12 +90,16 @@ class KubernetesBackend:
             chores,
         )
         self._register = register = Register(view)
-        self._translator = translator = Translator(view, obstacles, reporter)
-        self._guests = Guests(view, register, translator, evictor.evict)
+        self._undisturbed = undisturbed = DoNotDisrupt(view, register)
+        self._domains = domains = Domains(view, obstacles, register)
+        self._translator = translator = Translator(view, obstacles, reporter, budgets, domains)
+        self._guests = Guests(view, register, translator, evictor.evict, reporter.tell)
         self._inventory = Inventory(view, self._booked)
         self._rebooker = Rebooker(view, register, self._guests.disown)
         self._inventory.on_emptied = self._rebooker.leave
-        self._terms: TermsKeeper = TermsKeeper(view, obstacles, budgets, self._candidates)
+        self._terms: TermsKeeper = TermsKeeper(
+            view, obstacles, budgets, undisturbed, self._candidates
+        )
         self._deployments = Deployments(api, view, chores, self._stir)
         self._fetches = Fetches(api, view, identity, evictor, chores, tell)
         self.config_maps = ConfigMaps(api, self._hold_back)
@@ -155,6 +161,7 @@ class KubernetesBackend:
         self._inventory.report(books)
         self._guests.welcome(arrivals, books)
         self._inventory.report(books)
+        self._terms.outdate(self._domains.review(books.steady, self._roles_of))
         self._terms.sync(books)
 
     def stored(self, books: Books, records: list[WorkloadRecord]) -> None:
@@ -164,7 +171,7 @@ class KubernetesBackend:
             self._terms.stored(record)
         self._deployments.lead(books)
         self._reporter.explain(self._register, books, self._terms.fences_of, self._suits_a_node)
-        parts = (self._inventory, self._budgets, self._reporter)
+        parts = (self._inventory, self._budgets, self._undisturbed, self._domains, self._reporter)
         self._wake_at(min(self._guests.due if self._has_begun else inf, *(p.due for p in parts)))
 
     def admit(self, document: AnyKind, configuration: Configuration) -> AnyKind:
@@ -267,9 +274,12 @@ class KubernetesBackend:
     def _booked(self, pod: Pod) -> tuple[int, int] | None:
         return self._register.booked(pod) or self._stays.booked(pod)
 
+    def _roles_of(self, guest: WorkloadRecord) -> list[Candidate]:
+        return self._translator.candidates(self._register.firsts_of(guest))
+
     def _candidates(self, record: WorkloadRecord) -> list[Candidate]:
         if record.guest:
-            return self._translator.candidates(self._register.firsts_of(record))
+            return self._domains.confined(record, self._roles_of(record))
         return self._renderer.candidates(record.job, record.whole)
 
     def _suits_a_node(self, pod: Pod) -> bool:

@@ -37,13 +37,13 @@ class Budgets:
 
     def refused(self, workload: int, pod: Pod, now: float) -> str:
         """Returns the name of the budget that refused, if one can be told."""
-        name = next((each.title for each in self._covering(pod)), f"of {pod.title}")
+        name = next((each.title for each in self.covering(pod)), f"of {pod.title}")
         self._refusals[workload] = now + _REFUSAL_STANDS, name
         self._changed.add(workload)
         return name
 
     def reconsider(self, pod: Pod) -> None:
-        self._dirty.update(each.key for each in self._covering(pod))
+        self._dirty.update(each.key for each in self.covering(pod))
 
     def changed(self, now: float) -> set[int]:
         """The workloads whose budget may be another since the last call."""
@@ -73,7 +73,7 @@ class Budgets:
         )
         return {id_ for id_, pods in covered.items() if pods > budget.status.disruptions_allowed}
 
-    def _covering(self, pod: Pod) -> Iterator[Budget]:
+    def covering(self, pod: Pod) -> Iterator[Budget]:
         for budget in self._in.get(pod.metadata.namespace, {}).values():
             if matches(selector_of(budget.spec.selector), pod.metadata.labels):
                 yield budget

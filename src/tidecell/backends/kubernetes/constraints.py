@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from itertools import product
-from typing import Literal
+from typing import Literal, NamedTuple
 
 from tidecell.backends.kubernetes.foreign_gpus import foreign_request
 from tidecell.backends.kubernetes.objects import (
@@ -40,6 +40,7 @@ class Siting:
     tolerations: tuple[Toleration, ...]
     mounts: Mounts
     gpus: GpuNeed
+    domains: tuple[Requirement, ...] = ()  # Those that were chosen for its gang.
 
 
 @dataclass(slots=True, frozen=True)
@@ -60,6 +61,14 @@ class Candidate:
 
     pod: Pod
     constraints: Constraints
+
+
+class Ties(NamedTuple):
+    """What a gang's affinity among its own roles asks of one topology key."""
+
+    key: str
+    sets: list[list[int]]  # The roles of each, by position, share one domain.
+    apart: set[tuple[int, int]]  # These roles must not.
 
 
 def constraints_of(pod: Pod, gpus: GpuNeed = None) -> Constraints:
@@ -123,22 +132,44 @@ def check_supported(pod: Pod) -> None:
         raise unsupported(foreign)
 
 
+def ties_of(gang: Sequence[tuple[Candidate, int]], selects: Selects) -> list[Ties]:
+    """Those that need domains to be chosen, since no field of a job could say them."""
+    near: dict[str, set[tuple[int, int]]] = {}
+    away: dict[str, set[tuple[int, int]]] = {}
+    for (i, (one, count)), (j, (other, _)) in product(enumerate(gang), repeat=2):
+        for pairs, terms in ((near, one.constraints.near), (away, one.constraints.away)):
+            for term in terms:
+                if (i != j or count > 1) and selects(term, other.pod):
+                    pairs.setdefault(term.key, set()).update([(i, j), (j, i)])
+    found = []
+    for key in sorted(near.keys() | away.keys() - {HOSTNAME}):
+        apart = away.get(key, set())
+        set_of = {i: {i} for i, _ in near.get(key, set()) | apart}
+        for i, j in near.get(key, ()):
+            set_of |= dict.fromkeys(joined := set_of[i] | set_of[j], joined)
+        sets = sorted(map(list, {tuple(sorted(each)) for each in set_of.values()}))
+        is_a_level = key in (HOSTNAME, RACK) and len(sets[0]) == len(gang)
+        if not (is_a_level or any(j in set_of[i] for i, j in apart)):
+            found.append(Ties(key, sets, apart))
+    return found
+
+
 def layout_of(
     gang: Sequence[tuple[Candidate, int]], selects: Selects, is_sole: Callable[[Key], bool]
 ) -> dict[str, str]:
     """The fields of a job that keep so many pods of each role true to each other's constraints."""
     layout: dict[str, str] = {}
+    tied = {each.key for each in ties_of(gang, selects)}
     for (one, count), (other, _) in product(gang, gang):
         if one is other and count == 1:
             continue
         own, theirs = one.constraints, other.constraints
         if any(map(is_sole, {*own.siting.mounts.claims} & {*theirs.siting.mounts.claims})):
             raise unsupported("the pods of a gang cannot share a ReadWriteOncePod claim")
-        apart = {term.key for term in own.away if selects(term, other.pod)}
-        together = {term.key for term in own.near if selects(term, other.pod)}
-        for kind, keys in (("anti-", apart - {HOSTNAME}), ("", together - {HOSTNAME, RACK})):
-            if keys:
-                raise unsupported(f"{kind}affinity by {min(keys)} within a gang is not supported")
+        apart = {term.key for term in own.away if selects(term, other.pod)} - tied
+        together = {term.key for term in own.near if selects(term, other.pod)} - tied
+        if keys := apart - {HOSTNAME}:
+            raise unsupported(f"anti-affinity by {min(keys)} within a gang is not supported")
         if apart or clash(own.ports, theirs.ports):
             layout["strategy"] = "strict_spread"
         if together and layout.get("within") != "node":

@@ -1,5 +1,6 @@
 """Keeping the core's guests true to the pods that name Tidecell as their scheduler."""
 
+from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -10,12 +11,16 @@ from tidecell.backends.kubernetes import gangs
 from tidecell.backends.kubernetes.back_off import BackOff
 from tidecell.backends.kubernetes.deployments import adopters_in
 from tidecell.backends.kubernetes.gangs import GangKey
+from tidecell.backends.kubernetes.held_places import HeldPlaces
 from tidecell.backends.kubernetes.inventory import gpus_of
-from tidecell.backends.kubernetes.objects import Key, Object, Pod
+from tidecell.backends.kubernetes.objects import Budget, Key, Object, Pod
+from tidecell.backends.kubernetes.owners import deployment_of, job_of
 from tidecell.backends.kubernetes.register import Register
-from tidecell.backends.kubernetes.translation import Translator, by_turns, deployment_of
+from tidecell.backends.kubernetes.stand_ins import is_warming_up, stand_ins_for
+from tidecell.backends.kubernetes.standing import was_guessed
+from tidecell.backends.kubernetes.translation import Translator, by_turns, title_of
 from tidecell.backends.kubernetes.view import View
-from tidecell.backends.kubernetes.vocabulary import MIN_AVAILABLE, SCHEDULER
+from tidecell.backends.kubernetes.vocabulary import MIN_AVAILABLE, SCHEDULER, STAND_IN
 from tidecell.backends.protocol import Books
 from tidecell.messages.inputs import Disown, Welcome
 from tidecell.messages.reasons import Reason, RefusedError
@@ -25,15 +30,19 @@ from tidecell.messages.states import FINISHED, Outcome
 from tidecell.specs.quantities import format_seconds, plural
 
 _TRY_AGAIN = 30.0
+# The longest that the Job controller waits to make a pod that was turned away.
+_JOBS_BACK_OFF = 60.0
+_NEVER_WHOLE = ("never_fits", "over_limit", "unsupported")
 
 
 @dataclass(slots=True)
-class _Gang:
-    """A pod that is in no gang is one of these too."""
+class _Family:
+    """The pods that are reviewed together: of one or more gangs, or a pod that is in none."""
 
     pods: dict[str, Pod] = field(default_factory=dict)  # Those that are live, by uid.
-    succeeded: set[str] = field(default_factory=set)
-    broken_since: float | None = None
+    succeeded: dict[str, str] = field(default_factory=dict)  # The Job of each, by uid.
+    split: set[GangKey] = field(default_factory=set)  # Gangs that were guessed, and are none.
+    broken_since: dict[GangKey, float] = field(default_factory=dict)
     back_off: BackOff = field(default_factory=BackOff)
     fault: Reason | None = None  # Why it backs off.
 
@@ -45,39 +54,56 @@ class Guests:
         register: Register,
         translator: Translator,
         evict: Callable[[Pod, str], None],
+        tell: Callable[[Key, str, str, str], None],
     ) -> None:
         self._view = view
         self._register = register
         self._translator = translator
         self._evict = evict
-        self._gangs: dict[GangKey, _Gang] = {}
+        self._tell = tell
+        self._places = HeldPlaces(register, translator)
+        self._families: dict[GangKey, _Family] = {}
         self._adopters: dict[Key, ServiceRecord] = {}
         self._dirty: dict[GangKey, None] = {}
         self._timers: dict[GangKey, float] = {}
         self._outdated: set[int] = set()  # Guests that wait, and whose pods have changed.
+        self._guessed: set[int] = set()  # Guests with a standing that they never asked for.
         self._refused: set[GangKey] = set()
         self._recheck_at = 0.0
         self._held_back: Collection[str] | None = ()
         view.pods.listeners.append(self._pod_changed)
-        view.jobs.listeners.append(partial(self._sized, None))
+        view.budgets.listeners.append(self._budget_changed)
+        view.jobs.listeners.append(partial(self._sized, gangs.JOB))
+        view.job_sets.listeners.append(partial(self._sized, gangs.JOB_SET))
+        view.leader_worker_sets.listeners.append(partial(self._sized, gangs.LWS))
+        view.workloads.listeners.append(partial(self._sized, gangs.WORKLOAD))
         for group, mirror in view.groups.items():
             mirror.listeners.append(partial(self._sized, group))
 
     @property
     def due(self) -> float:
-        return 0.0 if self._dirty else min(self._timers.values(), default=inf)
+        if self._dirty or self._places.abandoned:
+            return 0.0
+        return min(self._timers.values(), default=inf)
 
     def restored(self, records: list[WorkloadRecord]) -> None:
         self._register.clear()
+        self._places.clear()
         self._adopters, self._recheck_at = {}, 0.0
-        self._dirty = dict.fromkeys(self._gangs)
+        self._dirty = dict.fromkeys(self._families)
         for record in records:
             self.stored(record, 0.0)
-            if not all(pod and pod.is_pending for pod in self._register.pods_of(record.guest)):
+            pods = list(self._register.pods_of(record.guest))
+            if not all(pod and pod.is_pending for pod in pods):
                 self._outdated.add(record.id)
+            if any(pod and was_guessed(record, pod) for pod in pods):
+                self._guessed.add(record.id)
 
     def reconfigured(self) -> None:
         self._dirty |= dict.fromkeys(self._refused)
+        for family in filter(None, map(self._families.get, self._refused)):
+            if not any(pod in self._register for pod in family.pods.values()):
+                family.split.clear()  # There may be room for it whole now.
         self._recheck_at = 0.0
 
     def hold_back(self, namespaces: Collection[str] | None) -> None:
@@ -91,20 +117,21 @@ class Guests:
         for pod in pods:
             if record := self._register.record_of(pod):
                 records[record.id] = record
-            elif (key := gangs.gang_of(pod)) in self._refused:
+            elif (key := gangs.family_of(pod)) in self._refused:
                 self._dirty[key] = None
         self._check_again(records.values())
 
     def stored(self, record: WorkloadRecord, now: float) -> None:
         if not record.guest:
             return
+        self._places.stored(record)
         if record.state in FINISHED:
             self._ended(record, now)
             return
         before = self._register.records.get(record.id)
         self._register.stored(record)
         if not before or (record.starts, record.outcome) != (before.starts, before.outcome):
-            keys = (gangs.gang_of(pod) for pod in self._register.pods_of(record.guest) if pod)
+            keys = (gangs.family_of(pod) for pod in self._register.pods_of(record.guest) if pod)
             self._dirty |= {key: None for key in keys if key.convention != gangs.ALONE}
 
     def review(self, books: Books) -> list[tuple[GangKey, Welcome]]:
@@ -115,6 +142,11 @@ class Guests:
             record = self._register.records.get(self._outdated.pop())
             if record and not record.starts:
                 self.disown(record, books, "its pods changed or went before it started")
+        while self._guessed:
+            record = self._register.records.get(self._guessed.pop())
+            if record and self._can_let_go(record):
+                self.disown(record, books, "its priority now comes from its class")
+        self._places.release_abandoned(books)
         self._dirty |= {key: None for key, time in self._timers.items() if time <= books.steady}
         found: list[tuple[GangKey, Welcome]] = []
         while self._dirty:
@@ -122,8 +154,8 @@ class Guests:
             for key in dirty:
                 self._timers.pop(key, None)
                 self._refused.discard(key)
-                if gang := self._gangs.get(key):
-                    found += ((key, each) for each in self._review(key, gang, books))
+                if family := self._families.get(key):
+                    found += ((key, each) for each in self._review(key, family, books))
         return found
 
     def welcome(self, arrivals: list[tuple[GangKey, Welcome]], books: Books) -> None:
@@ -133,43 +165,64 @@ class Guests:
                 books.welcome(message)
             except RefusedError as error:
                 pods = self._register.strike(message.guest)
+                if not message.node and self._split(key, pods, error.reason):
+                    continue
                 if len(pods) > 1 and error.reason.code == "never_fits":
                     advice = f'If it is no gang, set {MIN_AVAILABLE}: "1"'
                     error.reason.reword(f"{error.reason}. {advice}")
                 self._refuse(key, pods, error.reason, books)
 
-    def _review(self, key: GangKey, gang: _Gang, books: Books) -> Iterator[Welcome]:
-        free, queued, running = self._sort_out(gang, books)
+    def _review(self, key: GangKey, family: _Family, books: Books) -> Iterator[Welcome]:
+        members: dict[GangKey, list[Pod]] = {}
+        for pod in family.pods.values():
+            members.setdefault(gangs.gang_of(key, pod, family.split, self._view), []).append(pod)
+        family.broken_since = {k: t for k, t in family.broken_since.items() if k in members}
+        for gang, pods in members.items():
+            yield from self._review_gang(key, gang, pods, books)
+
+    def _review_gang(
+        self, key: GangKey, gang: GangKey, pods: list[Pod], books: Books
+    ) -> Iterator[Welcome]:
+        family = self._families[key]
+        free, queued, running = self._sort_out(pods, books)
+        if running and gangs.is_guessed(gang, running[0]) and self._runs_apart(gang, running):
+            family.split.add(gang)
+            self._dirty[key] = None
+            return
         apart = {pod.uid: pod for pod in free if pod.spec.node_name or self._adopter(pod)}
         free = [pod for pod in free if pod.uid not in apart]
         for pod in apart.values():
             node = self._view.node(pod.spec.node_name)
             running += [pod] if node and node.is_ready and not self._adopter(pod) else []
             yield from self._arrival(key, pod.metadata.name, [pod], books)
+        filled, held = self._places.fill(free, running, books)
+        free, running = [pod for pod in free if pod not in self._register], running + filled
         if not (sample := next(iter([*free, *queued, *running]), None)):
             return
         try:
-            size = gangs.size_of(key, sample, len(gang.succeeded), bool(running), self._view)
+            succeeded = Counter(family.succeeded.values())
+            size = gangs.size_of(gang, sample, succeeded, bool(running), self._view)
         except RefusedError as error:
             self._refuse(key, free, error.reason, books)
             return
-        needed = size - len(running)
-        self._time_out(key, gang, running if needed > 0 else [], size, books)
-        if free and books.steady < gang.back_off.until and gang.fault:
-            self._register.hold(free, gang.fault)
-            self._wake_at(key, gang.back_off.until)
+        self._time_out(key, gang, running if size > len(running) else [], size, held, books)
+        needed = size - len(running) - held
+        if free and books.steady < family.back_off.until and family.fault:
+            self._register.hold(free, family.fault)
+            self._wake_at(key, family.back_off.until)
         elif needed > 0 and size > 1:
-            yield from self._muster(key, free, queued, needed, size, books)
+            absent = list(stand_ins_for(gang, pods, size, self._view))
+            yield from self._muster(key, gang, free, queued, absent, needed, size, books)
         else:
             if any(self._register.size_of(pod) > 1 for pod in queued):
                 free += self._requeue(queued, books)
             for pod in free:
                 yield from self._arrival(key, pod.metadata.name, [pod], books)
 
-    def _sort_out(self, gang: _Gang, books: Books) -> tuple[list[Pod], list[Pod], list[Pod]]:
-        """Its pods that are in no guest, in one that waits, and in one that runs."""
+    def _sort_out(self, pods: list[Pod], books: Books) -> tuple[list[Pod], list[Pod], list[Pod]]:
+        """Those that are in no guest, in one that waits, and in one that runs."""
         free, queued, running = list[Pod](), list[Pod](), list[Pod]()
-        for pod in gang.pods.values():
+        for pod in pods:
             record, adopter = self._register.record_of(pod), self._adopter(pod)
             if record and self._changes_hands(record, adopter):
                 self.disown(record, books, "its pods are now part of a service, or no longer")
@@ -180,13 +233,42 @@ class Guests:
                 (running if is_running else queued).append(pod)
         return free, queued, running
 
+    def _runs_apart(self, gang: GangKey, running: list[Pod]) -> bool:
+        """Whether its pods started as smaller guests. So a new server learns what was split."""
+        names = {record.job.name for record in map(self._register.record_of, running) if record}
+        return bool(names) and title_of(gang.namespace, gang.title) not in names
+
+    def _split(self, key: GangKey, pods: list[Pod], reason: Reason) -> bool:
+        """Returns whether they were guessed to be a gang, which could never have run whole."""
+        if not (pods and reason.code in _NEVER_WHOLE and (family := self._families.get(key))):
+            return False
+        gang = gangs.gang_of(key, pods[0], family.split, self._view)
+        if not gangs.is_guessed(gang, pods[0]):
+            return False
+        family.split.add(gang)
+        self._dirty[key] = None
+        parts = "Jobs" if gang.convention == gangs.JOB_SET else "pods"
+        message = f"the {parts} of its {gang.convention} start one by one. As a gang, {reason}"
+        for pod in pods if len(pods) > 1 else ():
+            self._tell(pod.key, pod.uid, "NoGang", message)
+        return True
+
     def _muster(
-        self, key: GangKey, free: list[Pod], queued: list[Pod], needed: int, size: int, books: Books
+        self,
+        key: GangKey,
+        gang: GangKey,
+        free: list[Pod],
+        queued: list[Pod],
+        stand_ins: list[Pod],
+        needed: int,
+        size: int,
+        books: Books,
     ) -> Iterator[Welcome]:
         """Make one guest of the pods that a gang lacks."""
-        if not (queued and len(queued) == self._register.size_of(queued[0]) == needed):
+        present = len(queued) + len(stand_ins)
+        if not (queued and present == self._register.size_of(queued[0]) == needed):
             free += self._requeue(queued, books)
-            if len(free) < needed:
+            if not free or len(free) + len(stand_ins) < needed:
                 present = size - needed + len(free)
                 message = f"its gang has {present:,} of the {plural(size, 'pod')} that it needs"
                 self._register.hold(free, Reason("incomplete_gang", message))
@@ -196,19 +278,29 @@ class Guests:
             except RefusedError as error:
                 self._refuse(key, free, error.reason, books)
                 return
-            yield from self._arrival(key, key.name, free[:needed], books)
+            is_guessed = gangs.is_guessed(gang, free[0])
+            whole = (free + stand_ins)[:needed]
+            yield from self._arrival(key, gang.title, whole, books, is_guessed)
             free = free[needed:]
+        else:
+            # A new server has none yet.
+            self._register.stand_ins |= {pod.uid: pod for pod in stand_ins}
         message = f"the first {plural(size, 'pod')} of its gang must start before it"
         self._register.hold(free, Reason("behind_gang", message))
 
-    def _arrival(self, key: GangKey, name: str, pods: list[Pod], books: Books) -> Iterator[Welcome]:
+    def _arrival(
+        self, key: GangKey, name: str, pods: list[Pod], books: Books, is_guessed: bool = False
+    ) -> Iterator[Welcome]:
         try:
             self._check_tenant_known(pods[0].metadata.namespace)
-            message = self._translator.welcome(name, pods, self._adopter(pods[0]))
+            message = self._translator.welcome(name, pods, self._adopter(pods[0]), is_guessed)
         except RefusedError as error:
-            self._refuse(key, pods, error.reason, books)
+            real = [pod for pod in pods if self._view.pod(pod.key, pod.uid)]
+            if not (is_guessed and self._split(key, real, error.reason)):
+                self._refuse(key, real, error.reason, books)
             return
         self._register.enter(message.job, message.guest)
+        self._register.stand_ins |= {p.uid: p for p in pods if p.uid.startswith(STAND_IN)}
         if message.node:
             message.gpus = gpus_of(pods[0])
         yield message
@@ -223,15 +315,17 @@ class Guests:
             raise RefusedError(Reason("configuration_refused", message))
 
     def _time_out(
-        self, key: GangKey, gang: _Gang, stranded: list[Pod], size: int, books: Books
+        self, key: GangKey, gang: GangKey, stranded: list[Pod], size: int, held: int, books: Books
     ) -> None:
-        if not stranded:
-            gang.broken_since = None
+        broken_since = self._families[key].broken_since
+        if not stranded or is_warming_up(gang, stranded):
+            broken_since.pop(gang, None)
+            if stranded:
+                self._wake_at(key, books.steady + _TRY_AGAIN)
             return
-        timeout = books.configuration.settings.gang_timeout
-        gang.broken_since = gang.broken_since or books.steady
-        if books.steady < gang.broken_since + timeout:
-            self._wake_at(key, gang.broken_since + timeout)
+        timeout = books.configuration.settings.gang_timeout + _JOBS_BACK_OFF * bool(held)
+        if books.steady < (end := broken_since.setdefault(gang, books.steady) + timeout):
+            self._wake_at(key, end)
             self._refused.add(key)  # The timeout may be changed.
             return
         why = f"its gang has not had {plural(size, 'pod')} for {format_seconds(timeout)}"
@@ -246,11 +340,14 @@ class Guests:
         return [pod for pod in queued if pod not in self._register]
 
     def _changes_hands(self, record: WorkloadRecord, adopter: ServiceRecord | None) -> bool:
-        if (record.member and record.member.service) == (adopter and adopter.id) or record.outcome:
+        if (record.member and record.member.service) == (adopter and adopter.id):
             return False
+        return self._can_let_go(record)
+
+    def _can_let_go(self, record: WorkloadRecord) -> bool:
         # A binding that is on its way would be sent twice.
         pods = self._register.pods_of(record.guest)
-        return not (record.starts and any(pod and pod.is_pending for pod in pods))
+        return not (record.outcome or (record.starts and any(p and p.is_pending for p in pods)))
 
     def disown(self, record: WorkloadRecord, books: Books, why: str) -> None:
         with suppress(RefusedError):  # It has finished in this very batch.
@@ -259,19 +356,19 @@ class Guests:
 
     def _ended(self, record: WorkloadRecord, now: float) -> None:
         for pod in self._let_go(record):
-            gang = self._gangs.get(gangs.gang_of(pod))
-            if not (gang and record.reason and pod.is_pending):
+            family = self._families.get(gangs.family_of(pod))
+            if not (family and record.reason and pod.is_pending):
                 continue
             if record.reason.code == "cancelled":
                 self._evict(pod, "it was cancelled")
-                gang.back_off.until, gang.fault = now + _TRY_AGAIN, record.reason
+                family.back_off.until, family.fault = now + _TRY_AGAIN, record.reason
             elif record.outcome is Outcome.LOST:
-                gang.back_off.failed(now)
-                gang.fault = record.reason
+                family.back_off.failed(now)
+                family.fault = record.reason
 
     def _let_go(self, record: WorkloadRecord) -> list[Pod]:
         left = self._register.strike(record.guest, record.id)
-        self._dirty |= dict.fromkeys(map(gangs.gang_of, left))
+        self._dirty |= dict.fromkeys(map(gangs.family_of, left))
         return left
 
     def _recheck(self, now: float) -> None:
@@ -287,9 +384,10 @@ class Guests:
         for record in records:
             if not (record.starts or self._translator.roles_hold(self._register.roles_of(record))):
                 self._outdated.add(record.id)
-            if record.starts or record.member or not (pods := self._register.firsts_of(record)):
+            if record.starts or record.member or not (roles := self._register.firsts_of(record)):
                 continue
-            if not self._translator.still_holds(record, pods, has_pools):
+            pods = [pod for pod in self._register.pods_of(record.guest) if pod]
+            if not (pods and self._translator.still_holds(record, pods, roles, has_pools)):
                 self._outdated.add(record.id)
 
     def _refuse(self, key: GangKey, pods: list[Pod], reason: Reason, books: Books) -> None:
@@ -306,7 +404,7 @@ class Guests:
             {(key, each.id) for key, each in table.items()} for table in (before, self._adopters)
         ]
         if ids[0] != ids[1]:
-            self._dirty |= dict.fromkeys(self._gangs)
+            self._dirty |= dict.fromkeys(self._families)
 
     def _adopter(self, pod: Pod) -> ServiceRecord | None:
         deployment = deployment_of(pod) if self._adopters else None
@@ -323,30 +421,34 @@ class Guests:
         is_same = bool(old and new and _wishes_of(old) == _wishes_of(new))
         if record and not record.starts and not is_same:
             self._outdated.add(record.id)
-        left = gangs.gang_of(old) if old else None
-        if old and left and (gang := self._gangs.get(left)):
-            gang.pods.pop(old.uid, None)
+        left = gangs.family_of(old) if old else None
+        if old and left and (family := self._families.get(left)):
+            family.pods.pop(old.uid, None)
         if new and not new.spec.scheduling_gates:
-            gang = self._gangs.setdefault(key := gangs.gang_of(new), _Gang())
+            family = self._families.setdefault(key := gangs.family_of(new), _Family())
             if new.is_live:
-                gang.pods[new.uid] = new
+                family.pods[new.uid] = new
             elif new.status.phase == "Succeeded":
-                gang.succeeded.add(new.uid)
+                family.succeeded[new.uid] = job_of(new)
             if not is_same:
                 self._dirty[key] = None
         if left and not is_same:
             self._dirty[left] = None
         # A first listing may give the pods that have succeeded before those that are live.
-        if left in self._gangs and not self._gangs[left].pods:
-            del self._gangs[left]
+        if left in self._families and not self._families[left].pods:
+            del self._families[left]
 
-    def _sized(self, group: str | None, old: Object | None, new: Object | None) -> None:
+    def _sized(self, source: str, old: Object | None, new: Object | None) -> None:
         for each in filter(None, (old, new)):
-            namespace, name = each.key
-            keys = gangs.keys_for_group(group, namespace, name) if group else []
-            for key in keys or [GangKey(namespace, gangs.JOB, name)]:
-                if key in self._gangs:
+            for key in gangs.families_sized_by(source, each):
+                if key in self._families:
                     self._dirty[key] = None
+
+    def _budget_changed(self, old: Budget | None, new: Budget | None) -> None:
+        """Whether a pod could be called back depends on these."""
+        if len({each and (repr(each.spec), each.status.expected_pods) for each in (old, new)}) > 1:
+            self._dirty |= dict.fromkeys(self._refused)
+            self._recheck_at = 0.0
 
 
 def _wishes_of(pod: Pod) -> object:

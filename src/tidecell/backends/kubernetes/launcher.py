@@ -83,6 +83,8 @@ class Launcher:
 
     def launch(self, launch: Launch) -> None:
         stay = self._stays.by_attempt[launch.attempt]
+        if stay.is_stand_in:
+            return  # It is launched again once its pod has come.
         if stay.sending or self._stays.is_there(stay):
             stay.has_started, stay.answers = False, None
             self._stays.review(stay)

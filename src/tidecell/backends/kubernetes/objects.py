@@ -332,11 +332,19 @@ class Node(Object, frozen=True):
         return holds(self.status.conditions, "Ready")
 
 
+class TemplateSpec(Part, frozen=True):
+    scheduler_name: str = ""
+
+
+class Template(Part, frozen=True):
+    spec: TemplateSpec = TemplateSpec()
+
+
 class BatchSpec(Part, frozen=True):
+    template: Template = Template()
     parallelism: int = 1
     completions: int | None = None
     backoff_limit_per_index: int | None = None
-    suspend: bool = False
 
 
 class BatchStatus(Part, frozen=True):

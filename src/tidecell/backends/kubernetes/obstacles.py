@@ -165,6 +165,8 @@ class Obstacles:
             return "its node selector"
         if not selects_node(siting.affinity, node):
             return "its node affinity"
+        if not matches(siting.domains, node.metadata.labels):
+            return f"its gang's need of a whole {siting.domains[-1].key} with room"
         if taints := untolerated(node, siting.tolerations):
             return f"the taint {taints[0].key}"
         return self._gpus_on(node.metadata.name, siting)

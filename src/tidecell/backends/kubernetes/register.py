@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from tidecell.backends.kubernetes.objects import Key, Pod
 from tidecell.backends.kubernetes.view import View
+from tidecell.backends.kubernetes.vocabulary import STAND_IN
 from tidecell.messages.guests import Guest, PodName
 from tidecell.messages.reasons import Reason
 from tidecell.messages.records import WorkloadRecord
@@ -25,6 +26,7 @@ class Register:
         self.jobs: dict[str, Job] = {}  # By uid: what each pod was last part of, even if refused.
         self.nominees: dict[str, str] = {}  # By uid: the node on which it has a place to wait for.
         self.on_change: Callable[[str], None] = lambda _: None  # Given a bound pod's node.
+        self.stand_ins: dict[str, Pod] = {}  # By uid.
         self._view = view
         self._entries: dict[str, _Entry] = {}
         view.pods.listeners.append(self._pod_changed)
@@ -46,12 +48,14 @@ class Register:
         return sum(map(len, record.guest.values())) if record and record.guest else 0
 
     def pods_of(self, guest: Guest | None) -> Iterator[Pod | None]:
+        """Stand-ins are left out."""
         return map(self._pod, _names_in(guest))
 
     def firsts_of(self, record: WorkloadRecord) -> list[Pod]:
         """One pod of each role, or none if any has gone."""
         assert record.guest
-        found = [self._pod(record.guest[role][0]) for role in record.job.all_roles()]
+        names = (record.guest[role][0] for role in record.job.all_roles())
+        found = [self._pod(name) or self.stand_ins.get(name.uid) for name in names]
         return [pod for pod in found if pod] if all(found) else []
 
     def roles_of(self, record: WorkloadRecord) -> list[list[Pod]]:
@@ -59,14 +63,15 @@ class Register:
         return [[*filter(None, map(self._pod, names))] for names in (record.guest or {}).values()]
 
     def clear(self) -> None:
-        for table in (self._entries, self.records, self.waits, self.jobs, self.nominees):
+        tables = (self._entries, self.records, self.waits, self.jobs, self.nominees, self.stand_ins)
+        for table in tables:
             table.clear()
 
     def enter(self, job: Job, guest: Guest, record: WorkloadRecord | None = None) -> None:
         for role, names in guest.items():
             resources = job.roles[role].resources if job.roles else job.resources
             entry = _Entry((thousandths(resources.cpu or 0), resources.memory or 0), record)
-            for name in names:
+            for name in _names_in({role: names}):
                 is_new = name.uid not in self._entries
                 self._entries[name.uid] = entry
                 if (pod := self._pod(name)) and pod.is_pending:
@@ -85,12 +90,16 @@ class Register:
             elif (pod := self._pod(name)) and pod.is_pending:
                 self.waits[name.uid] = pod.key, record.id
         for replica in () if record.starts else record.replicas:
-            self.nominees[record.guest[replica.role][replica.index].uid] = replica.node
+            if (uid := record.guest[replica.role][replica.index].uid) in self._entries:
+                self.nominees[uid] = replica.node
 
     def strike(self, guest: Guest | None, workload: int | None = None) -> list[Pod]:
         """Returns those of its pods that are still there, and in no other stored guest."""
         if workload is not None:
             self.records.pop(workload, None)
+        for names in guest.values() if guest and self.stand_ins else ():
+            for name in names:
+                self.stand_ins.pop(name.uid, None)
         left = []
         for name in _names_in(guest):
             entry = self._entries.get(name.uid)
@@ -120,4 +129,5 @@ class Register:
 
 
 def _names_in(guest: Guest | None) -> Iterator[PodName]:
-    return (name for role in (guest or {}).values() for name in role)
+    names = (name for role in (guest or {}).values() for name in role)
+    return (name for name in names if not name.uid.startswith(STAND_IN))

@@ -56,6 +56,10 @@ class Stay:
         return job.all_roles()[self.replica.role].image or job.image or ""
 
     @property
+    def is_stand_in(self) -> bool:
+        return self.uid.startswith(words.STAND_IN)
+
+    @property
     def is_being_sent(self) -> bool:
         return self.sending is not None and not self.sending.done()
 
@@ -126,6 +130,9 @@ class Stays:
         new, coming = [], []
         for replica in record.replicas:
             stay = self.by_attempt.get(replica.attempt)
+            if stay and stay.is_stand_in and _uid_of(record, replica) != stay.uid:
+                self.remove(replica.attempt)
+                stay = None
             if replica.attempt and not stay:
                 new.append(stay := self._add(record, replica))
             if stay:
@@ -209,6 +216,8 @@ class Stays:
         return stay
 
     def _ending(self, stay: Stay, pod: Pod | None) -> Ending | None:
+        if stay.is_stand_in:
+            return None
         if stay.record.guest:
             if not pod or not (pod.spec.node_name or pod.is_live):
                 return Cause.REMOVED, None, ""
@@ -272,3 +281,8 @@ class Stays:
             if not stay.record.guest:
                 self._expected.arrived(stay.record, stay.replica)
             self.review(stay)
+
+
+def _uid_of(record: WorkloadRecord, replica: ReplicaRecord) -> str:
+    assert record.guest
+    return record.guest[replica.role][replica.index].uid

@@ -1,5 +1,7 @@
 """Which tenants a namespace may use, and which namespace a tenant's own pods go to."""
 
+from collections import Counter
+
 from tidecell.backends.kubernetes.vocabulary import JOBS_NAMESPACE
 from tidecell.messages.mentions import mention_tenant, suggest_tenant
 from tidecell.messages.reasons import Reason, RefusedError
@@ -16,6 +18,7 @@ class Tenancy:
         self.tenants = tenants
         self._declared = {tenant.name: tenant for tenant in tenants}
         self._known = {DEFAULT_TENANT, *(name for t in tenants for name in lineage_of(t.name))}
+        self._queues: dict[str, dict[str, str]] = {}  # By namespace.
         self._listing: dict[str, list[str]] = {}
         for name, tenant in sorted(self._declared.items()):
             for namespace in tenant.namespaces:
@@ -42,6 +45,19 @@ class Tenancy:
             raise RefusedError(Reason("unknown_tenant", message))
         return asked
 
+    def by_queue_name(self, namespace: str) -> dict[str, str]:
+        """The tenants that it may use, by each name that fits in a label and means only one."""
+        if namespace not in self._queues:
+            allowed = set(self.tenants_in(namespace))
+            usable = [name for name in self._known if not allowed.isdisjoint(lineage_of(name))]
+            found: dict[str, str] = {}
+            # A whole name comes last, to overrule the last part of another.
+            for spell in (_last_part, lambda n: n.replace("/", "-"), lambda n: n.replace("/", ".")):
+                counts = Counter(map(spell, usable))
+                found |= {spell(name): name for name in usable if counts[spell(name)] == 1}
+            self._queues[namespace] = found if len(usable) > 1 else {}
+        return self._queues[namespace]
+
     def ceiling_of(self, namespace: str, tenant: str) -> tuple[Priority, str]:
         """The highest priority that such a pod may have, and why."""
         caps = [(t.max_priority, f"that is the most for {t.name}") for t in self._above(tenant)]
@@ -60,3 +76,7 @@ class Tenancy:
 
     def _above(self, tenant: str) -> list[Tenant]:
         return [self._declared[name] for name in lineage_of(tenant) if name in self._declared]
+
+
+def _last_part(tenant: str) -> str:
+    return tenant.rpartition("/")[2]

@@ -7,6 +7,7 @@ from itertools import count
 
 from tidecell.backends.kubernetes.budgets import Budgets
 from tidecell.backends.kubernetes.constraints import Candidate, Constraints, with_mounts
+from tidecell.backends.kubernetes.disruption import DoNotDisrupt
 from tidecell.backends.kubernetes.obstacles import Obstacles
 from tidecell.backends.kubernetes.selectors import Term
 from tidecell.backends.kubernetes.spreader import Spreader, Standing
@@ -36,11 +37,13 @@ class TermsKeeper:
         view: View,
         obstacles: Obstacles,
         budgets: Budgets,
+        undisturbed: DoNotDisrupt,
         candidates: Callable[[WorkloadRecord], list[Candidate]],
     ) -> None:
         self._view = view
         self._obstacles = obstacles
         self._budgets = budgets
+        self._undisturbed = undisturbed
         self._candidates_of = candidates
         self._numbers = count(1)
         self.reset()
@@ -55,6 +58,9 @@ class TermsKeeper:
         self._terms: set[Term] = set()
         self._seen = -1
         self._outdated: set[int] = set()
+
+    def outdate(self, workloads: list[int]) -> None:
+        self._outdated.update(workloads)
 
     def outdate_own(self) -> None:
         """Tidecell's own pods would now be made differently."""
@@ -75,9 +81,10 @@ class TermsKeeper:
     def sync(self, books: Books) -> None:
         records = [self._open[id_][0] for id_ in self._outdated if id_ in self._open]
         self._outdated.clear()
-        due = self._budgets.changed(books.steady)
+        lacking = books.lacking_terms()
+        due = self._budgets.changed(books.steady) | self._undisturbed.changed(lacking)
         terms, opened = set(self._view.repellers), list[Candidate]()
-        for record in (*records, *books.lacking_terms()):
+        for record in (*records, *lacking):
             due.add(record.id)
             if not (record.guest and record.starts):
                 self._open[record.id] = record, (found := self._candidates_of(record))
@@ -95,6 +102,8 @@ class TermsKeeper:
         if new or is_news:
             self._view.keep_terms(self._terms | self._spreader.terms)
         workloads = {id_: Terms(self._assign(id_), self._budgets.of(id_)) for id_ in due}
+        for id_ in self._undisturbed.workloads.intersection(workloads):
+            workloads[id_].do_not_disrupt = True
         touched, self._view.touched = self._view.touched, set()
         fences = self._changed_fences(touched)
         books.accept(SetTerms(fences, workloads, self._spreader.changed_tallies(touched)))

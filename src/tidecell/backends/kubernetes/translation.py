@@ -4,12 +4,14 @@ import re
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from functools import lru_cache
-from typing import Any, cast, get_args
+from typing import Any
 
 from pydantic import ValidationError
 
+from tidecell.backends.kubernetes import priorities
 from tidecell.backends.kubernetes import vocabulary as words
 from tidecell.backends.kubernetes.amounts import custom_in, requests_of
+from tidecell.backends.kubernetes.budgets import Budgets
 from tidecell.backends.kubernetes.constraints import (
     Candidate,
     GpuNeed,
@@ -20,23 +22,21 @@ from tidecell.backends.kubernetes.constraints import (
     tightened,
     unsupported,
 )
-from tidecell.backends.kubernetes.objects import Key, Pod
+from tidecell.backends.kubernetes.domains import Domains
+from tidecell.backends.kubernetes.objects import Pod
 from tidecell.backends.kubernetes.obstacles import Obstacles
 from tidecell.backends.kubernetes.reasons import Reporter
+from tidecell.backends.kubernetes.standing import Standing, standing_of
 from tidecell.backends.kubernetes.view import View
-from tidecell.messages.guests import Guest, PodName
+from tidecell.messages.guests import Guest, PodName, PriorityClass
 from tidecell.messages.inputs import Welcome
 from tidecell.messages.reasons import Reason, RefusedError
 from tidecell.messages.records import WorkloadRecord
 from tidecell.messages.services import ServiceRecord
 from tidecell.specs import Job, Resources
-from tidecell.specs.base import Priority
-from tidecell.specs.errors import quote
 from tidecell.specs.faults import first_fault
 from tidecell.specs.jobs import MAIN_ROLE, MAX_ROLES
 
-_PRIORITIES = get_args(get_args(Priority)[0])
-_ONLINE_OWNERS = ("ReplicaSet", "StatefulSet", "GameServer")
 _LAYOUT = {"strategy": words.STRATEGY, "within": words.WITHIN}
 _LONGEST_GRACE = 10**9
 
@@ -44,55 +44,73 @@ _LONGEST_GRACE = 10**9
 class Translator:
     """Its methods raise RefusedError for pods that cannot be scheduled as they are."""
 
-    def __init__(self, view: View, obstacles: Obstacles, reporter: Reporter) -> None:
+    def __init__(
+        self,
+        view: View,
+        obstacles: Obstacles,
+        reporter: Reporter,
+        budgets: Budgets,
+        domains: Domains,
+    ) -> None:
+        self._budgets = budgets
+        self._domains = domains
         self._reporter = reporter
         self._view = view
         self._obstacles = obstacles
 
-    def standing_of(self, pod: Pod) -> tuple[str, Priority, bool]:
-        """Its tenant, its priority and whether it is online."""
-        tenancy, owner = self._view.tenancy, pod.controller
-        tenant = tenancy.tenant_for(pod.metadata.namespace, pod.says(words.TENANT))
-        by_default = owner is not None and owner.kind in _ONLINE_OWNERS
-        online = _one_of(pod, words.ONLINE, ("true", "false"), str(by_default)) == "true"
-        ceiling, _ = tenancy.ceiling_of(pod.metadata.namespace, tenant)
-        return tenant, max(ceiling, _priority_asked(pod) or ("P1" if online else "P2")), online
-
-    def welcome(self, name: str, pods: Sequence[Pod], service: ServiceRecord | None) -> Welcome:
-        first, roles = pods[0], self._roles_of(pods)
+    def welcome(
+        self,
+        name: str,
+        pods: Sequence[Pod],
+        service: ServiceRecord | None,
+        is_guessed: bool = False,
+    ) -> Welcome:
+        real = [pod for pod in pods if not pod.uid.startswith(words.STAND_IN)]
+        first, roles = real[0], self._roles_of(pods)
         node = first.spec.node_name or None
         for pod in () if node else pods:
             check_supported(pod)
         grace = min(_LONGEST_GRACE, max(p.spec.termination_grace_period_seconds for p in pods))
         candidates = self.candidates([own[0] for own in roles.values()])
+        rank: PriorityClass | None
         if service:
             own = {"resources": resources_of(first), "grace": float(grace), "pool": service.pool}
             job, online = service.document.as_service().replica().model_copy(update=own), True
+            rank, unrecallable = priorities.adopted_class_of(first), ""
+            self._tell(first, priorities.remarks_on_adopted(first, job.priority))
         else:
-            tenant, priority, online = self.standing_of(first)
-            self._tell_of_ceiling(pods, tenant)
+            standing = standing_of(real, self._view, self._budgets)
+            tenant, priority, online, rank, unrecallable = standing
+            ceiling = self._view.tenancy.ceiling_of(first.metadata.namespace, tenant)
+            for pod in real:
+                self._tell(pod, priorities.remarks_on(pod, *ceiling))
             gang = list(zip(candidates, map(len, roles.values()), strict=True))
             stated = {key: first.says(word) for key, word in _LAYOUT.items() if first.says(word)}
             layout = layout_of(gang, self._view.selects, self._obstacles.volumes.is_contested)
             fields: dict[str, Any] = {"tenant": tenant, "priority": priority}
             fields["pool"] = self._pool_for(candidates)
             if first.says(words.BORROW):
-                fields["borrow"] = _one_of(first, words.BORROW, ("true", "false"), "") == "true"
+                fields["borrow"] = priorities.is_true(first, words.BORROW)
             shape = tuple((role, _needs_of(own[0]), len(own)) for role, own in roles.items())
             fixed = tuple((fields | tightened(stated, layout) | {"grace": grace}).items())
-            title = re.sub(r"[^A-Za-z0-9._-]", "-", f"{first.metadata.namespace}.{name}")[:128]
+            title = title_of(first.metadata.namespace, name)
             job = _job(fixed, shape).model_copy(update={"name": title})
+            if is_guessed and self._domains.is_too_large(job, candidates):
+                raise RefusedError(Reason("never_fits", "too few nodes suit it"))
         guest: Guest = {
             role: tuple(PodName(*pod.key, pod.uid) for pod in own) for role, own in roles.items()
         }
         since = min(pod.created_at for pod in pods)
-        return Welcome(job, guest, online, since, service.id if service else None, node)
+        message = Welcome(job, guest, online, since, service.id if service else None, node)
+        message.priority_class, message.unrecallable = rank, unrecallable
+        return message
 
-    def still_holds(self, record: WorkloadRecord, roles: Sequence[Pod], has_pools: bool) -> bool:
+    def still_holds(
+        self, record: WorkloadRecord, pods: Sequence[Pod], roles: Sequence[Pod], has_pools: bool
+    ) -> bool:
         """Whether a guest that waits would have the same standing and pool if it came now."""
-        job = record.job
         try:
-            if self.standing_of(roles[0]) != (job.tenant, job.priority, record.online):
+            if standing_of(pods, self._view, self._budgets) != Standing.stored_in(record):
                 return False
         except RefusedError:
             return False
@@ -105,19 +123,24 @@ class Translator:
     def candidates(self, roles: Sequence[Pod]) -> list[Candidate]:
         return candidates_of([(pod, _gpu_need(pod)) for pod in roles], self._view.selects)
 
-    def _tell_of_ceiling(self, pods: Sequence[Pod], tenant: str) -> None:
-        ceiling, why = self._view.tenancy.ceiling_of(pods[0].metadata.namespace, tenant)
-        for pod in pods:
-            if (asked := _priority_asked(pod)) and asked < ceiling:
-                message = f"it asks for {asked} and has {ceiling}, since {why}"
-                self._reporter.tell(pod.key, pod.uid, "PriorityLowered", message)
+    def can_replace(self, pod: Pod, stand_in: str, booked: Resources, node: str) -> bool:
+        """Whether the place that was chosen for a stand-in suits the real pod too."""
+        check_supported(pod)
+        own, held = self.candidates([pod])[0].constraints, self._view.resident(stand_in)
+        if held:
+            asked = (*held.constraints.near, *held.constraints.away, *held.constraints.ports)
+            if not {*own.near, *own.away, *own.ports}.issubset(asked):
+                return False
+        return resources_of(pod) == booked and node not in self._obstacles.fixed(own.siting)
+
+    def _tell(self, pod: Pod, events: Iterable[tuple[str, str]]) -> None:
+        for kind, message in events:
+            self._reporter.tell(pod.key, pod.uid, kind, message)
 
     def _roles_of(self, pods: Sequence[Pod]) -> dict[str, list[Pod]]:
         """Pods that could take each other's place make a role."""
         if len(pods) == 1:
             return {MAIN_ROLE: list(pods)}
-        if len({self.standing_of(pod) for pod in pods}) > 1:
-            raise unsupported("the pods of its gang differ in tenant, priority or being online")
         own = {pod.uid: constraints_of(pod) for pod in pods}
         terms = {*self._view.repellers, *(t for c in own.values() for t in (*c.near, *c.away))}
         terms.update(each.pods for c in own.values() for each in c.spreads)
@@ -152,11 +175,9 @@ def by_turns(pods: Sequence[Pod]) -> list[Pod]:
     return sorted(sorted(pods, key=lambda pod: (pod.created_at, pod.key)), key=turn)
 
 
-def deployment_of(pod: Pod) -> Key | None:
-    owner, suffix = pod.controller, f"-{pod.metadata.labels.get('pod-template-hash')}"
-    if owner and owner.kind == "ReplicaSet" and owner.name.endswith(suffix):
-        return pod.metadata.namespace, owner.name.removesuffix(suffix)
-    return None
+def title_of(namespace: str, name: str) -> str:
+    """The name of its job."""
+    return re.sub(r"[^A-Za-z0-9._-]", "-", f"{namespace}.{name}")[:128]
 
 
 def resources_of(pod: Pod) -> Resources:
@@ -201,29 +222,12 @@ def _job(fields: tuple[tuple[str, Any], ...], shape: tuple[tuple[str, _Needs, in
         raise _bad(error, data) from None
 
 
-def _priority_asked(pod: Pod) -> Priority | None:
-    """By its annotation, its label or its priority class."""
-    before, _, named = pod.spec.priority_class_name.partition(words.PRIORITY_CLASS_PREFIX)
-    by_class = named.upper() if not before and named.upper() in _PRIORITIES else ""
-    if not (by_class or pod.says(words.PRIORITY)):
-        return None
-    return cast(Priority, _one_of(pod, words.PRIORITY, _PRIORITIES, by_class))
-
-
 def _gpu_need(pod: Pod) -> GpuNeed:
     if pod.says(words.GPU) not in ("", "0"):
         return "exact"
     needs = (each.resources for each in (*pod.spec.containers, *pod.spec.init_containers))
     asks = any(str(each.limits.get(words.NVIDIA_GPU, 0)) != "0" for each in needs)
     return "plugin" if asks else None
-
-
-def _one_of(pod: Pod, key: str, choices: tuple[str, ...], default: str) -> str:
-    said = pod.says(key) or default
-    for choice in choices:
-        if choice.lower() == said.lower():
-            return choice
-    raise RefusedError(Reason("bad_input", f"{key} is {quote(said)}, not {' or '.join(choices)}"))
 
 
 def _bad(error: ValidationError, data: dict[str, Any]) -> RefusedError:

@@ -5,6 +5,7 @@ HOME = "tidecell"  # The namespace of the server and the agents.
 JOBS_NAMESPACE = "tidecell-jobs"
 PREFIX = "tidecell.io/"
 PRIORITY_CLASS_PREFIX = "tidecell-"
+STAND_IN = "stand-in/"  # It begins the name and uid of a pod that has yet to be made.
 
 # On nodes.
 POOL = "tidecell.io/pool"
@@ -34,6 +35,7 @@ STRATEGY = "tidecell.io/strategy"
 WITHIN = "tidecell.io/within"
 POD_GROUP = "tidecell.io/pod-group"
 MIN_AVAILABLE = "tidecell.io/min-available"
+VOLCANO_GROUP = "scheduling.k8s.io/group-name"
 GPU = "tidecell.io/gpu"
 GPU_MEMORY = "tidecell.io/gpu-memory"
 
