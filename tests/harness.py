@@ -4,6 +4,7 @@ from datetime import datetime
 from itertools import count
 from zoneinfo import ZoneInfo
 
+from tests.twins import Twins
 from tidecell.control import Core
 from tidecell.messages import inputs
 from tidecell.messages.actions import CancelFetch, Fetch, Launch, Stop, Throttle
@@ -199,12 +200,19 @@ class World:
             self.tell()
         self.now = end
 
-    def restart(self):
-        """Rebuild the core from what was stored, as the server does."""
+    def restart(self, twin=False):
+        """Rebuild the core from what was stored, as the server does.
+
+        With `twin` the old core goes on beside it, and any difference between them fails the test.
+        """
         self.stored.workloads = [r for r in self.records.values() if r.state not in FINISHED]
         self.stored.services = [s for s in self.services.values() if s.finished_at is None]
         self.stored.learned = self.core.learned()
-        self.core = Core(self.stored, self.now)
+        original, self.core = getattr(self.core, "original", self.core), Core(self.stored, self.now)
+        if twin:
+            # A rebuild looks at every queue once, and past usage has decayed since the last look.
+            original._engine.wake_all()
+            self.core = Twins(self.core, original)
         self.tell(inputs.Reconcile(frozenset(self.alive)))
 
     def record(self, name):

@@ -80,7 +80,8 @@ class Hosted(World):
     def attempts(self, name):
         return [replica.attempt for replica in self.replicas(name)]
 
-    def restart(self):
+    def restart(self, twin=False):
+        """It keeps no twin, since terms are told only to the core that asks for them."""
         self._told.clear()
         self._terms.clear()
         super().restart()

@@ -124,6 +124,7 @@ class Histories(RuleBasedStateMachine):
     """`World` calls `validate()` after every decision, and fails if one instant never ends."""
 
     world_type = World
+    has_samples = False
 
     @initialize(
         big=st.integers(1, 4),
@@ -191,6 +192,7 @@ class Histories(RuleBasedStateMachine):
         world, name = self.world, self.pick(self.serving(), which)
         with suppress(RefusedError):
             if how == "load":
+                self.has_samples = True
                 world.load(name, 90 * size, seconds=20)
             elif how == "hand":
                 world.scale(name, size)
@@ -227,6 +229,7 @@ class Histories(RuleBasedStateMachine):
                 "disk": disk,
             }
             uses |= dict.fromkeys(SERVICES, own)
+            self.has_samples = True
             world.measure(uses, times=12, p99=0.1 if hurt else 0.001, node=self.pick(hosts, which))
 
     @precondition(lambda self: self.jobs_alive())
@@ -270,23 +273,25 @@ class Histories(RuleBasedStateMachine):
                 node.name, *([which % node.gpu] if what == "gpu" and node.gpu else [])
             )
 
+    @rule(kind=st.sampled_from(TYPES), rack=st.sampled_from(["r0", "r2", None]))
+    def join_a_node(self, kind, rack):
+        name = f"new{len(self.world.core.configuration.nodes)}"
+        with suppress(RefusedError):
+            self.world.apply(Nodes(names=name, type=kind.name, rack=rack, labels={"zone": 0}))
+
     @rule(paused=sometimes(st.just(True), False))
     def brake(self, paused):
         self.world.tell(inputs.SetPaused(paused))
 
     @rule()
     def a_restart_disturbs_nothing(self):
-        def places():
-            return {name: self.world.replicas(name) for name in self.unfinished()}
-
         self.world.advance(0)
         stored = {r.id: r for r in self.world.records.values() if r.state not in FINISHED}
         assert stored == {record.id: record for record in self.world.core.snapshot().workloads}
         rebuilt = Core(self.world.core.snapshot(), self.world.now)
         assert rebuilt.snapshot().workloads == sorted(stored.values(), key=lambda record: record.id)
-        before = places()
-        self.world.restart()
-        assert before.keys() >= places().keys()
+        # Samples are not stored, so a core that has had some knows more than a rebuilt one.
+        self.world.restart(twin=not self.has_samples)
 
     @precondition(lambda self: self.unfinished())
     @rule(which=picks)
@@ -454,6 +459,16 @@ def can_seat(world, tenant, kind):
     return made
 
 
+class RestartedHistories(Histories):
+    """The core is rebuilt after every step, beside a twin that never is."""
+
+    measure_a_node = None
+
+    @invariant()
+    def a_rebuilt_core_decides_as_its_twin(self):
+        self.a_restart_disturbs_nothing()
+
+
 TestHistories = Histories.TestCase
 TestHistories.settings = settings(
     max_examples=int(os.environ.get("TIDECELL_TEST_HISTORIES", "150")),
@@ -462,4 +477,8 @@ TestHistories.settings = settings(
     deadline=None,
     database=None,
     suppress_health_check=list(HealthCheck),
+)
+TestRestartedHistories = RestartedHistories.TestCase
+TestRestartedHistories.settings = settings(
+    TestHistories.settings, max_examples=int(os.environ.get("TIDECELL_TEST_HISTORIES", "50"))
 )

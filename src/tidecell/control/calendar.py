@@ -44,6 +44,12 @@ class Calendar:
         self.next_edge = -inf
         self.short: dict[str, int] = {}  # The seats that bookings lack, as last told.
 
+    def copy(self) -> "Calendar":
+        """One that has yet to work out its bookings and floors."""
+        copy = Calendar(self.records.values(), self.epoch)
+        copy.changed, copy.short = self.changed, self.short
+        return copy
+
     def add(self, engine: Engine, event: Event) -> None:
         now, old = engine.journal.now, self.records.get(event.name)
         services = {name: str(_fleet_named(engine, name, event)) for name in event.services}

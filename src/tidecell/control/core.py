@@ -7,10 +7,10 @@ from math import inf
 from typing import assert_never
 
 from tidecell.control import deployments
+from tidecell.control.applying import apply
 from tidecell.control.calendar import Calendar
 from tidecell.control.colocation import Colocation
 from tidecell.control.naming import members_of
-from tidecell.control.rebuilding import rebuild
 from tidecell.control.rehearsals import foresee_start, play
 from tidecell.control.starvation import add_shortage
 from tidecell.control.steering import Steering
@@ -60,7 +60,6 @@ class Core:
             {i: forecasts[i] for i in self._engine.cluster.fleets if i in forecasts}
         )
         self._colocation = Colocation(snapshot.learned.baselines, now)
-        self._reconfigured = False
         self._damaged = False  # A report has changed what is usable, since the last decision.
 
     @property
@@ -80,11 +79,8 @@ class Core:
             case inputs.Started():
                 engine.started(message.attempt, message.address)
             case inputs.Apply():
-                if message.configuration or message.deployments or message.events:
-                    self._engine, self._calendar = rebuild(engine, self._calendar, message)
-                    self._reconfigured = True
-                else:
-                    engine.submit(message.submissions)
+                with engine.cluster.queues_dropped_if_refused():
+                    self._engine, self._calendar = apply(engine, self._calendar, message)
             case inputs.Probed():
                 engine.probed(message.attempt, message.answers)
             case inputs.Sampled():
@@ -121,7 +117,8 @@ class Core:
             case inputs.DeleteEvent():
                 self._calendar.remove(message.event)
             case inputs.Welcome():
-                guests.welcome(engine, message)
+                with engine.cluster.queues_dropped_if_refused():
+                    guests.welcome(engine, message)
             case inputs.Substitute():
                 guests.substitute(engine, message)
             case inputs.Disown():
@@ -175,9 +172,9 @@ class Core:
         """What a store must write, since the last call, to keep a snapshot up to date."""
         cluster, journal = self._engine.cluster, self._engine.journal
         changes = Changes([records.record_of(workload) for workload in journal.changed])
-        if self._reconfigured:
+        if journal.configuration_changed:
             changes.configuration = cluster.configuration
-        if self._reconfigured or journal.conditions_changed:
+        if journal.configuration_changed or journal.conditions_changed:
             changes.conditions = records.conditions_of(cluster)
         changes.services = [fleet.record.copy() for fleet in journal.fleets]
         if self._calendar.changed:
@@ -190,7 +187,7 @@ class Core:
         journal = self._engine.journal
         journal.changed.clear()
         journal.fleets.clear()
-        self._reconfigured = journal.conditions_changed = self._calendar.changed = False
+        journal.configuration_changed = journal.conditions_changed = self._calendar.changed = False
 
     def pending_actions(self) -> list[Action]:
         """The actions that nothing has answered yet, to send again after a restart."""

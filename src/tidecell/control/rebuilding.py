@@ -1,43 +1,19 @@
-"""Applying documents on new books, which replace the old only if all of them are taken."""
+"""Building a new engine for another configuration, from the records of the old one."""
 
 from dataclasses import replace
 
-from tidecell.control import deployments
-from tidecell.control.calendar import Calendar
 from tidecell.engine import records
 from tidecell.engine.cautions import cautions_of
 from tidecell.engine.datasets import forget_outdated
 from tidecell.engine.engine import Engine
-from tidecell.messages.inputs import Apply
 from tidecell.messages.mentions import mention
 from tidecell.messages.reasons import Reason, RefusedError
 from tidecell.messages.records import Snapshot
-from tidecell.specs import Configuration, Service
+from tidecell.specs import Configuration
 
 
-def rebuild(old: Engine, old_calendar: Calendar, message: Apply) -> tuple[Engine, Calendar]:
-    """Raises RefusedError, and then the old engine and calendar stay in use."""
-    configuration = message.configuration or old.cluster.configuration
-    new = _reconfigured(old, configuration)
-    calendar = Calendar(old_calendar.records.values(), old_calendar.epoch)
-    calendar.changed, calendar.short = old_calendar.changed, old_calendar.short
-    for deployment in message.deployments:
-        before = old.cluster.fleets.get(deployment.id)
-        fleet = deployments.deploy(new, deployment)
-        if not before or _reserved(before.service) != _reserved(fleet.service):
-            calendar.check_reserve(new, fleet)
-    for event in message.events:
-        calendar.add(new, event)
-    # A new configuration may cost bookings their seats (rule 12), but a service's change may not.
-    altered = [each.document for each in message.deployments if each.id in old.cluster.fleets]
-    at_fault = altered[0] if altered and configuration == old.cluster.configuration else None
-    calendar.check_bookings(new, (at_fault.kind, at_fault.name) if at_fault else None)
-    new.submit(message.submissions)
-    _carry_journal_over(old, new)
-    return new, calendar
-
-
-def _reconfigured(old: Engine, configuration: Configuration) -> Engine:
+def rebuild(old: Engine, configuration: Configuration) -> Engine:
+    """Raises RefusedError if the configuration cannot hold, or takes away what is in use."""
     old.health.review()
     before = old.cluster.configuration
     snapshot = replace(records.snapshot_of(old.cluster), configuration=configuration)
@@ -50,6 +26,12 @@ def _reconfigured(old: Engine, configuration: Configuration) -> Engine:
     outdated = forget_outdated(snapshot.conditions, before, configuration)
     new = Engine(snapshot, old.journal.now)
     new.journal.actions += outdated
+    new.journal.configuration_changed = True
+    # Seats may have moved to other cells with no event.
+    for record in snapshot.workloads:
+        workload = new.cluster.workloads[record.id]
+        if record.replicas and records.replica_records(workload) != record.replicas:
+            new.journal.changed[workload] = None
     if old.cluster.fences.in_force:
         new.cluster.fences.enforce(new)
     new.cluster.fences.copy_from(old.cluster, new)
@@ -61,20 +43,12 @@ def _reconfigured(old: Engine, configuration: Configuration) -> Engine:
     return new
 
 
-def _carry_journal_over(old: Engine, new: Engine) -> None:
+def carry_journal_over(old: Engine, new: Engine) -> None:
     """Earlier inputs of the same batch have yet to be told of and stored."""
     journal, workloads = new.journal, new.cluster.workloads
     journal.actions[:0], journal.events[:0] = old.journal.actions, old.journal.events
-    # Seats may have moved to other cells with no event, so all that runs is written anew.
-    changed = [w for w in workloads.values() if w.replicas]
-    changed += [workloads.get(w.id, w) for w in old.journal.changed]
-    journal.changed |= dict.fromkeys(changed)
+    journal.changed |= {workloads.get(each.id, each): None for each in old.journal.changed}
     journal.fleets |= {f: None for f in old.journal.fleets if f.record.finished_at is not None}
-
-
-def _reserved(service: Service) -> object:
-    """All that decides whether its reserve fits."""
-    return service.reserve, service.resources, service.selector
 
 
 def _is_under(name: str, deleted: str, kept: set[str]) -> bool:

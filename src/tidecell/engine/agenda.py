@@ -1,11 +1,12 @@
 """What the next decision must look at, so that it looks at nothing else (rule 2)."""
 
+from collections.abc import Iterable
 from enum import Enum, auto
 from heapq import heappop, heappush
 from itertools import count
 from math import inf
 
-from tidecell.engine.commons import Cell, Commons
+from tidecell.engine.commons import Cell, Commons, Hold
 from tidecell.engine.fleet import Fleet
 from tidecell.engine.nodes import Node, Pool
 from tidecell.engine.queues import Queue
@@ -40,7 +41,7 @@ class Agenda:
         self.reviews: dict[Queue, None] = {}  # Who is first may have changed.
         self.fleets: dict[Fleet, None] = {}  # Their members, or the numbers wanted, have changed.
         self.launches: dict[Workload, None] = {}
-        self._timers: list[tuple[float, int, Timer, Subject]] = []
+        self._timers: list[tuple[float, tuple[int, ...], int, Timer, Subject]] = []
         self._ticket = count()
 
     def wake(self, queue: Queue) -> None:
@@ -76,6 +77,12 @@ class Agenda:
                 if earlier or cell.room.blocked:
                     self.stocks[stock] = None
 
+    def no_longer_held(self, holds: Iterable[Hold]) -> None:
+        """Whoever borrows that hardware may now take a seat on it."""
+        for hold in holds:
+            if hold.cell.node and hold.cell.node.loans:
+                self.rebound[hold.cell.node] = None
+
     def gained(self, workload: Workload) -> None:
         """A workload has more hardware or seats than it had, which can give others a right."""
         queue = workload.queue
@@ -94,7 +101,11 @@ class Agenda:
             self.set(time, Timer.RETRY, queue)
 
     def set(self, time: float, timer: Timer, subject: Subject) -> None:
-        heappush(self._timers, (time, next(self._ticket), timer, subject))
+        # Timers of one instant fire by subject, since a restart sets them again in another order.
+        order: tuple[int, ...] = ()
+        if not isinstance(subject, Queue):
+            order = subject.position if isinstance(subject, Replica) else (subject.id,)
+        heappush(self._timers, (time, order, next(self._ticket), timer, subject))
 
     def next_time(self) -> float | None:
         return self._timers[0][0] if self._timers else None
@@ -102,5 +113,5 @@ class Agenda:
     def due(self, now: float) -> list[tuple[Timer, Subject]]:
         timers, found = self._timers, []
         while timers and timers[0][0] <= now:
-            found.append(heappop(timers)[2:])
+            found.append(heappop(timers)[-2:])
         return found

@@ -12,7 +12,7 @@ from tidecell.engine.occupancy import room_with
 from tidecell.engine.plan import Plan
 from tidecell.engine.shapes import P3, WHOLE
 from tidecell.engine.waiting import Waiting
-from tidecell.engine.workloads import Replica, Workload
+from tidecell.engine.workloads import Replica, Workload, in_order
 from tidecell.messages.actions import Launch
 from tidecell.messages.events import Loss, StayBegan, StayChanged
 from tidecell.messages.reasons import Facts, Reason, capped_grace
@@ -84,7 +84,7 @@ class Arrivals:
 
     def launch_ready(self) -> None:
         launches = self._agenda.launches
-        for workload in list(launches):
+        for workload in sorted(launches, key=lambda each: (each.priority, each.id)):
             placed = [replica for replica in workload.replicas if replica.phase is Phase.PLACED]
             backs_off = workload.not_before > self._journal.now
             unsure = workload in self._cluster.fences.unknown
@@ -158,7 +158,7 @@ class Arrivals:
         loses: Loss = "all" if workload.priority == P3 else "some"
         if workload.online:
             loses = "nothing"
-        for replica in replicas:
+        for replica in in_order(replicas):
             record.attempts += 1
             replica.attempt = f"{workload.public_id}.{record.attempts}"
             replica.phase, replica.launched_at = Phase.LAUNCHED, now
@@ -248,7 +248,8 @@ class Arrivals:
                 departures.dismiss(replica, Outcome.PREEMPTED if stops else Outcome.SHRUNK, grace)
             departures.relieve_caps(workload)
             if any(cap in claimant.caps for cap in workload.caps):
-                claimant.record.awaits += tuple(r.attempt for r in replicas if r.attempt)
+                awaited = (replica.attempt for replica in replicas if replica.attempt)
+                claimant.record.awaits = tuple(sorted((*claimant.record.awaits, *awaited)))
             reason = reasons[cause] = reasons.get(cause) or _reason(cause, claimant, plan)
             if stops:
                 departures.stop(workload, Outcome.PREEMPTED, reason, replicas)

@@ -1,6 +1,9 @@
 """The books for one configuration: its nodes, tenants and commons, and the workloads in them."""
 
 from collections import Counter
+from collections.abc import Iterator
+from contextlib import contextmanager
+from itertools import islice
 
 from tidecell import specs
 from tidecell.engine.bookings import Moment
@@ -80,6 +83,46 @@ class Cluster:
             self._queues[tenant_name, pool_name] = tenant.queues[pool] = queue
         return queue
 
+    @contextmanager
+    def queues_dropped_if_refused(self) -> Iterator[None]:
+        """Checking a request makes its tenant and queue, which a refusal must not leave behind."""
+        tenants, queues = len(self.tenants), len(self._queues)
+        try:
+            yield
+        except RefusedError:
+            while len(self._queues) > queues:
+                self._queues.popitem()[1].drop()
+            while len(self.tenants) > tenants:
+                tenant = self.tenants.popitem()[1]
+                tenant.lineage[1].children.remove(tenant)
+            raise
+
+    def add_nodes(self, configuration: Configuration) -> list[Node]:
+        """Take a configuration that differs only by further nodes. They are the root's."""
+        joined = dict(islice(configuration.nodes.items(), len(self.nodes), None))
+        self.configuration = configuration
+        for name, spec in joined.items():
+            pool = self.pools[spec.pool]
+            model = next(model for model in pool.stocks if model.name == spec.type)
+            node = self.nodes[name] = pool.add_node(name, spec, model)
+            self.root.commons[pool].add_node(node)
+            _add_owned(self.root, pool, Counter([model.whole]))
+        for pool in dict.fromkeys(self.pools[spec.pool] for spec in joined.values()):
+            self._rescale(pool)
+        return [self.nodes[name] for name in joined]
+
+    def _rescale(self, pool: Pool) -> None:
+        """Bring up to date all that is measured against the size of a pool."""
+        pool.mix.forget_scores()
+        self.root.commons[pool].renumber()
+        for queue in (each for each in self._queues.values() if each.pool is pool):
+            queue.rescale()
+        if ceiling := pool.ceiling:
+            amounts = self._ceiling_of(pool)
+            ceiling.windows = dict.fromkeys(ceiling.windows, amounts)
+            if not ceiling.windows:
+                ceiling.usual = ceiling.amounts = amounts
+
     def node(self, name: str) -> Node:
         if name not in self.nodes:
             message = f"there is no node {name!r}{suggest(name, self.nodes)}"
@@ -127,16 +170,7 @@ class Cluster:
             for _ in range(count):
                 commons.add_cell(kind)
         for pool, commons in owner.commons.items():
-            kinds = Counter(cell.kind for cell in commons.cells)
-            owned = _resources_of(kinds)
-            owned["gpu"] += sum(n * k.model.gpu_in_slices(k.assured) for k, n in kinds.items())
-            for tenant in owner.lineage:
-                gpu, cpu, memory = tenant.owned.get(pool, (0, 0, 0))
-                tenant.owned[pool] = (
-                    gpu + owned["gpu"],
-                    cpu + owned["cpu"],
-                    memory + owned["memory"],
-                )
+            _add_owned(owner, pool, Counter(cell.kind for cell in commons.cells))
 
     def _add_caps(self) -> None:
         known = {name for kind in self.configuration.node_types.values() for name in kind.custom}
@@ -200,6 +234,14 @@ class Cluster:
 def _bad_window(window: specs.Window, message: str) -> RefusedError:
     reason = Reason("bad_window", f"window {window.name}: {message}")
     return RefusedError(reason, (window.kind, window.name))
+
+
+def _add_owned(owner: Tenant, pool: Pool, kinds: Counter[CellKind]) -> None:
+    owned = _resources_of(kinds)
+    owned["gpu"] += sum(n * k.model.gpu_in_slices(k.assured) for k, n in kinds.items())
+    for tenant in owner.lineage:
+        gpu, cpu, memory = tenant.owned.get(pool, (0, 0, 0))
+        tenant.owned[pool] = gpu + owned["gpu"], cpu + owned["cpu"], memory + owned["memory"]
 
 
 def _resources_of(kinds: Counter[CellKind]) -> Counter[str]:

@@ -32,6 +32,7 @@ class Cell:
         "fixed",
         "kind",
         "node",
+        "number",
         "offset",
         "ordinal",
         "room",
@@ -41,6 +42,7 @@ class Cell:
     def __init__(self, commons: Commons, kind: CellKind) -> None:
         self.commons = commons
         self.ordinal = len(commons.cells)
+        self.number = len(commons.kinds.get(kind, ()))  # Among those of its kind.
         self.kind = kind
         self.room = self.filed = kind.empty
         self._lack: tuple[int, ...] = ()
@@ -134,12 +136,45 @@ class Commons:
         self.pool.stocks[kind.model].unbound[kind.level] += 1
         return cell
 
+    def add_node(self, node: Node) -> None:
+        """Give the root a node that has joined. It stays bound if no other tenant could use it."""
+        cell, owners = self.add_cell(node.model.whole), node.stock.owners
+        if not owners:
+            cell.fixed = True
+            cell.bind(node, 0)
+        elif self not in owners:
+            owners.insert(0, self)
+
+    def renumber(self) -> None:
+        """Order the cells as a new `Cluster` would, so that a restart breaks no tie differently."""
+
+        def position(cell: Cell) -> tuple[int, str, int]:
+            if cell.fixed and cell.node:
+                return 0, "", cell.node.ordinal
+            return 1, cell.kind.model.name, cell.kind.level
+
+        self.cells.sort(key=position)
+        self.index.clear()
+        self.mix.forget_scores()
+        self.kinds = {}
+        for ordinal, cell in enumerate(self.cells):
+            cell.ordinal = ordinal
+            self.index.add(cell.filed, ordinal)
+            self.kinds.setdefault(cell.kind, []).append(ordinal)
+
     def last_spare(self, kind: CellKind) -> Cell | None:
         """The unbound cell that placement would reach last."""
         return max(self.unbound.get(kind, ()), key=lambda cell: cell.ordinal, default=None)
 
     def spare(self, kind: CellKind) -> Cell | None:
-        """An unbound cell, and one with no hold on it if there is one."""
-        cells = self.unbound.get(kind, {})
-        clean = (cell for cell in reversed(cells) if cell.room is kind.empty)
-        return next(clean, None) or next(reversed(cells), None)
+        """The last unbound cell that has no hold on it, or else the last of all."""
+        if not self.unbound.get(kind):
+            return None
+        clean = (self.cells[ordinal] for ordinal in reversed(self.index.groups.get(kind.empty, ())))
+        return next((cell for cell in clean if not cell.node), None) or self.last_spare(kind)
+
+    def numbered(self, kind: CellKind, number: int | None) -> Cell | None:
+        ordinals = self.kinds.get(kind, ())
+        return (
+            self.cells[ordinals[number]] if number is not None and number < len(ordinals) else None
+        )

@@ -21,12 +21,11 @@ class Caches:
         self.specs = specs
         self.holders: dict[str, set[Node]] = {name: set() for name in specs}
         self.fetched: dict[str, list[str]] = {}
-        self.fetching = {
-            (nodes[node], name): None
-            for node, name in conditions.fetches
-            if node in nodes and name in specs
-        }
-        self.failed: set[tuple[Node, str]] = set()  # Work runs there without the cache.
+        # Where a fetch has failed, work runs without the cache.
+        self.fetching, self.failed = (
+            {(nodes[node], name): None for node, name in each if node in nodes and name in specs}
+            for each in (conditions.fetches, conditions.failed_fetches)
+        )
         self._racks: dict[str, Counter[str | None]] = {name: Counter() for name in specs}
         for name, spec in specs.items():
             for host in expand_hosts(spec.nodes) if spec.nodes else ():
@@ -42,6 +41,9 @@ class Caches:
         if node not in self.holders[name]:
             self.fetched.setdefault(name, []).append(node.name)
             self._add(node, name)
+
+    def forget_failures(self, node: Node) -> None:
+        self.failed = {each: None for each in self.failed if each[0] is not node}
 
     def distance(self, node: Node, names: Iterable[str]) -> int:
         """Bytes to be read from elsewhere, weighted by how far away they are."""
@@ -71,5 +73,7 @@ def forget_outdated(
     outdated = {n for n, spec in old.datasets.items() if fetches.get(n) != spec.fetch}
     cancelled = [CancelFetch(*each) for each in conditions.fetches if each[1] in outdated]
     conditions.fetches = [each for each in conditions.fetches if each[1] not in outdated]
+    failed = conditions.failed_fetches
+    conditions.failed_fetches = [each for each in failed if each[1] not in outdated]
     conditions.caches = {n: nodes for n, nodes in conditions.caches.items() if n not in outdated}
     return cancelled

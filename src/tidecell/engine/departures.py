@@ -76,9 +76,10 @@ class Departures:
         if launched:
             workload.record.cut_short |= any(_is_irreplaceable(replica) for replica in launched)
             at = self._journal.now if workload.exited_at is None else workload.exited_at
-            times = workload.shrank_at = workload.shrank_at or {}
+            times = dict(workload.record.shrank_at)
             for name in {replica.role.name for replica in launched if _must_succeed(replica)}:
                 times[name] = max(at, times.get(name, at))
+            workload.record.shrank_at = tuple(sorted(times.items()))
             workload.record.resized_at, workload.record.reason = self._journal.now, reason
             self._journal.tell(workload, "shrank", reason, outcome, launched)
         if not workload.loans:
@@ -247,7 +248,9 @@ class Departures:
             self.dismiss(replica, outcome, record.job.grace if grace is None else grace)
         if workload.shape.most > 1 and record.running_since is not None:
             stopped = (r for r in workload.leaving if r.outcome is outcome and _must_succeed(r))
-            workload.unfinished = {} if record.cut_short else dict.fromkeys(stopped)
+            record.unfinished = (
+                () if record.cut_short else tuple(sorted(r.attempt for r in stopped))
+            )
         if record.running_since is not None:
             end = self._journal.now if workload.exited_at is None else workload.last_exit
             if outcome is Outcome.TIMED_OUT and workload.ends_at is not None:

@@ -9,6 +9,7 @@ from tidecell.engine.arrivals import Arrivals, peers_of
 from tidecell.engine.bookings import Booking, moments_of
 from tidecell.engine.cluster import Cluster
 from tidecell.engine.departures import Departures, stop_of
+from tidecell.engine.fleet import Fleet
 from tidecell.engine.health import Health
 from tidecell.engine.journal import Journal
 from tidecell.engine.neighbours import Neighbours
@@ -72,6 +73,13 @@ class Engine:
         if replica and replica.phase is Phase.RUNNING:
             self.readiness.probed(replica.workload, answers)
 
+    def service_changed(self, fleet: Fleet) -> None:
+        """Its members may now be owed seats, or be ready at another time."""
+        self.agenda.fleets[fleet] = None
+        for member in fleet.members:
+            self.agenda.set(self.journal.now, Timer.READINESS, member)
+            self.agenda.rebound |= {each.node: None for each in member.replicas if not each.cell}
+
     def book(self, bookings: list[Booking]) -> None:
         """Replace all bookings. Call it again whenever one begins or ends."""
         cluster, now = self.cluster, self.journal.now
@@ -79,12 +87,12 @@ class Engine:
         present = next((m.bookings for m in cluster.moments if m.time <= now), {})
         for fleet in cluster.fleets.values():
             fleet.booked = present[fleet].replicas if fleet in present else 0
-        self._wake_all()
+        self.wake_all()
 
     def open_windows(self, names: Collection[str]) -> None:
         for cap in self.cluster.timed_caps:
             cap.amounts = cap.amounts_in(names)
-        self._wake_all()
+        self.wake_all()
 
     def exited(self, news: Exited) -> None:
         """A notice that comes twice, or for an attempt given up on, changes nothing."""
@@ -101,7 +109,7 @@ class Engine:
             state = "paused" if paused else "resumed"
             self.journal.notice(Reason(state, f"evictions are {state}"))
             self.agenda.fleets |= dict.fromkeys(self.cluster.fleets.values())
-            self._wake_all()
+            self.wake_all()
 
     def hold_back(self, tenants: frozenset[str]) -> None:
         if tenants != self.cluster.over_budget:
@@ -121,7 +129,7 @@ class Engine:
                     Reason("fetched", f"{node.name} caches {result.dataset}", facts)
                 )
             else:
-                caches.failed.add((node, result.dataset))
+                caches.failed[node, result.dataset] = None
                 message = (
                     f"fetching {result.dataset} failed on {node.name}; jobs run there without it"
                 )
@@ -172,7 +180,7 @@ class Engine:
         caches = self.cluster.caches
         return actions + [Fetch(node.name, caches.specs[name]) for node, name in caches.fetching]
 
-    def _wake_all(self) -> None:
+    def wake_all(self) -> None:
         self._must_trim = True
         for pool in self.cluster.pools.values():
             self.agenda.wake_pool(pool)

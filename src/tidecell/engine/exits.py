@@ -141,7 +141,7 @@ class Exits:
         workload, role = replica.workload, replica.role
         record = workload.record
         # The news is late, and it had finished too early to take over from one that has left.
-        record.cut_short |= at < (workload.shrank_at or {}).get(role.name, at)
+        record.cut_short |= at < dict(record.shrank_at).get(role.name, at)
         running = [r for r in workload.replicas if r.launched_at is not None]
         is_last = not running or (role.leader and not any(r.role is role for r in running))
         if is_last and record.cut_short:
@@ -203,10 +203,10 @@ class Exits:
 
     def _was_last_to_finish(self, replica: Replica) -> bool:
         """Note that a stopped replica had succeeded. Returns whether its whole job has."""
-        workload = replica.workload
-        if replica in workload.unfinished:
-            del workload.unfinished[replica]
-            return not workload.unfinished
+        workload, record = replica.workload, replica.workload.record
+        if replica.attempt in record.unfinished:
+            record.unfinished = tuple(a for a in record.unfinished if a != replica.attempt)
+            return not record.unfinished
         return workload.shape.most == 1
 
 

@@ -100,8 +100,8 @@ def victims_among(
     return victims
 
 
-def _newest_first(replica: Replica) -> tuple[bool, int]:
-    return replica.launched_at is not None, -replica.index
+def _newest_first(replica: Replica) -> tuple[bool, int, int]:
+    return replica.launched_at is not None, -replica.index, -replica.role.position
 
 
 def cheapest_clearing(

@@ -18,7 +18,7 @@ from tidecell.engine.status import shortfalls
 from tidecell.engine.stock import Stock
 from tidecell.engine.tenants import Tenant
 from tidecell.engine.waiting import Waiting
-from tidecell.engine.workloads import Replica, Workload
+from tidecell.engine.workloads import Replica, Workload, in_order
 from tidecell.messages.inputs import Cause, Exited, NodeReport, SetHealth
 from tidecell.messages.reasons import Facts, Reason, RefusedError
 from tidecell.messages.states import Outcome, Phase
@@ -159,6 +159,7 @@ class Health:
         node = self._cluster.node(name)
         node.condition.cordoned = node.condition.draining = False
         node.condition.launch_failures = 0
+        self._cluster.caches.forget_failures(node)
         for replica in list(node.quarantined):
             self.exited(replica, Exited(replica.attempt, Cause.LOST, None))
         self._agenda.fleets |= {r.workload.fleet: None for r in node.replicas() if r.workload.fleet}
@@ -262,13 +263,13 @@ class Health:
                 self._journal.notice(Reason("guarantee_short", message, facts), alert=True)
 
     def _withdraw(self, placed: list[Replica], reason: Reason) -> None:
-        for replica in placed:
+        for replica in in_order(placed):
             if replica in replica.workload.replicas:
                 self._departures.lose(replica, reason)
 
     def _lose_work(self, node: Node, reason: Reason) -> None:
         cards = mask_of(node.model.card_of[gpu] for gpu in node.condition.broken_gpus)
-        for replica in list(node.replicas()):
+        for replica in in_order(node.replicas()):
             hit = node.condition.is_dead or cards & mask_of(replica.cards)
             if hit and replica in replica.workload.replicas:
                 self._departures.lose(replica, reason, kill=True)

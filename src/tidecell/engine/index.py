@@ -51,6 +51,9 @@ class Index:
         else:
             del members[bisect_left(members, ordinal)]
 
+    def clear(self) -> None:
+        self.groups, self._formed, self._rankings = {}, [], {}
+
     def best(self, request: Request) -> Cell | Node | None:
         groups, ranking = self.groups, self._ranking(request)
         heap, rooms = ranking.heap, ranking.rooms

@@ -22,7 +22,9 @@ def take_seats(plan: Plan, workload: Workload) -> int | None:
 
     Returns how many unbound cells it needs to get further, or None if no number would do.
     """
-    loans = sorted((r for r in workload.replicas if not r.cell), key=lambda r: r.index)
+    loans = sorted(
+        (r for r in workload.replicas if not r.cell), key=lambda r: (r.index, r.role.position)
+    )
     if not workload.has_seats:
         mark, lacking = plan.mark(), set[Node]()
         short = Counter(
@@ -82,7 +84,8 @@ def seat_exactly(plan: Plan, replica: Replica, commons: Commons, stored: Seat) -
             return
     inside = kind and not mask_of(replica.cards) & ~(kind.mask << offset)
     if kind and inside and node.stock.can_bind(node, offset, kind):
-        _bind_around(plan, replica, commons.spare(kind), offset)
+        same = commons.numbered(kind, stored.cell_number)
+        _bind_around(plan, replica, same if same and not same.node else commons.spare(kind), offset)
 
 
 def spare_cells(chain: tuple[Commons, ...]) -> int:

@@ -1,6 +1,7 @@
 """What the engine has to tell its driver: actions, events, and the records that changed."""
 
 from collections.abc import Iterable
+from itertools import islice
 
 from tidecell.engine.fleet import Fleet
 from tidecell.engine.workloads import Replica, Workload
@@ -16,7 +17,7 @@ class Journal:
         self.actions: list[Action] = []
         self.events: list[Event] = []
         self.changed: dict[Workload, None] = {}
-        self.conditions_changed = False
+        self.conditions_changed = self.configuration_changed = False
         self.fleets: dict[Fleet, None] = {}  # Their records have changed.
         self.stirred: dict[Fleet, None] = {}  # The same, since their policies last looked.
 
@@ -82,6 +83,16 @@ class Journal:
     def stir(self, fleet: Fleet) -> None:
         """Have its record stored, and its policies look at it again."""
         self.fleets[fleet] = self.stirred[fleet] = None
+
+    def mark(self) -> tuple[int, int, int]:
+        return len(self.events), len(self.fleets), len(self.stirred)
+
+    def roll_back(self, mark: tuple[int, int, int]) -> None:
+        """Forget what was told of services since the mark."""
+        events, fleets, stirred = mark
+        del self.events[events:]
+        self.fleets = dict.fromkeys(islice(self.fleets, fleets))
+        self.stirred = dict.fromkeys(islice(self.stirred, stirred))
 
     def notice(self, reason: Reason, alert: bool = False) -> None:
         self.events.append(Notice(self.now, reason, alert))

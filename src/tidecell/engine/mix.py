@@ -1,6 +1,7 @@
 """The requests seen so far, and the placement that they make best (rule 10)."""
 
 from collections import Counter
+from typing import NamedTuple
 
 from tidecell.engine.rooms import Cards, CellKind, Demand, Room
 from tidecell.engine.shapes import WHOLE, Request, shared_request
@@ -17,19 +18,28 @@ _RELEARN_AT_LEAST_EVERY = 2_000
 _NOTICEABLE_DRIFT = 0.03
 
 
+class Seen(NamedTuple):
+    """What a mix knows of one request."""
+
+    weight: float
+    share: float  # That its present scores assume.
+    fresh: int
+
+
 class Mix:
     def __init__(self) -> None:
         self.weights: dict[Request, float] = {}
         self.supply = Counter[CellKind]()  # The cells or nodes that it places on.
         self._total = 0.0
-        self._fresh = 0.0
+        self._fresh = Counter[Request]()  # Seen since `relearn`.
+        self._fresh_total = 0
         self._learned: dict[Request, float] = {}
         self._stranding = Stranding({}, self.supply)
         self._ranks: dict[Request, dict[Room, Rank | None]] = {}
         self._cards: dict[tuple[Room, Demand], Cards] = {}
         self._remembered = 0
 
-    def observe(self, request: Request, weight: float) -> None:
+    def observe(self, request: Request, weight: int) -> None:
         if not (request.gpu and weight):
             return
         if request.sharer or request.others:
@@ -38,13 +48,30 @@ class Mix:
             )
         self.weights[request] = self.weights.get(request, 0.0) + weight
         self._total += weight
-        self._fresh += weight
-        if self._fresh >= min(self._total * _RELEARN_AFTER, _RELEARN_AT_LEAST_EVERY):
+        self._fresh[request] += weight
+        self._fresh_total += weight
+        if self._fresh_total >= min(self._total * _RELEARN_AFTER, _RELEARN_AT_LEAST_EVERY):
+            self.relearn()
+
+    def export(self) -> dict[Request, Seen]:
+        return {
+            each: Seen(self.weights.get(each, 0.0), self._learned.get(each, 0.0), self._fresh[each])
+            for each in self.weights | self._learned
+        }
+
+    def restore(self, seen: dict[Request, Seen]) -> None:
+        """Take what `export` gave, so that scores are as they were."""
+        self.weights = {request: each.weight for request, each in seen.items() if each.weight}
+        self._learned = {request: each.share for request, each in seen.items() if each.share}
+        self._fresh = Counter({request: each.fresh for request, each in seen.items()})
+        self._total, self._fresh_total = sum(self.weights.values()), self._fresh.total()
+        self.forget_scores()
+        if not self._learned:
             self.relearn()
 
     def relearn(self) -> None:
         """Scores hold still between calls, so that each is worked out once for many decisions."""
-        self._fresh = 0.0
+        self._fresh, self._fresh_total = Counter(), 0
         if self._total > _MEMORY or len(self.weights) > _MAX_KINDS:
             fade = min(1.0, _MEMORY / self._total)
             kept = sorted(self.weights.items(), key=lambda item: -item[1])[:_MAX_KINDS]
@@ -54,7 +81,7 @@ class Mix:
         drift = sum(abs(share - self._learned.get(r, 0.0)) for r, share in shares.items())
         if drift > _NOTICEABLE_DRIFT:
             self._learned = shares
-            self._forget()
+            self.forget_scores()
 
     def ranks(self, request: Request) -> dict[Room, Rank | None]:
         """The ranks known so far, for a loop too hot to call `rank`."""
@@ -70,7 +97,7 @@ class Mix:
             return ranks[room]
         self._remembered += 1
         if self._remembered > _MAX_RANKS:
-            self._forget()
+            self.forget_scores()
         demand, rank = room.kind.model.demand(request), None
         if demand and room.gpu >= demand.gpu and room.count(demand):
             span = room.span((demand,)) if demand.cards > 1 else 0
@@ -90,7 +117,7 @@ class Mix:
             self._cards[room, demand] = cards
         return cards
 
-    def _forget(self) -> None:
+    def forget_scores(self) -> None:
         self._stranding = Stranding(self._learned, self.supply)
         self._ranks = {}
         self._cards = {}

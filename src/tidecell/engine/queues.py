@@ -67,6 +67,19 @@ class Queue:
         self.hardware: dict[Shape, list[tuple[Commons, Model]]] = {}  # See `holds`.
         self.admitted: set[tuple[Shape, int, bool, bool]] = set()  # Known to fit; see `admission`.
 
+    def drop(self) -> None:
+        """Undo the making of a queue that was never used."""
+        del self.tenant.queues[self.pool]
+        for tenant in self.tenant.lineage[:-1]:
+            if not any(self.pool in each.queues for each in tenant.subtree()):
+                del tenant.accounts[self.pool]
+
+    def rescale(self) -> None:
+        """The pool has grown, so shares are of more, and more may fit."""
+        for tenant, account in zip(reversed(self.tenant.lineage), self.accounts, strict=True):
+            account.scale = tenant.scale(self.pool)
+        self.hardware.clear()
+
     def standing(self, now: float) -> tuple[float, ...]:
         accounts = self.accounts if self.tenant.children else self.accounts[:-1]
         shares = [account.standing(now) for account in accounts]
@@ -74,6 +87,10 @@ class Queue:
         while shares and not shares[-1]:
             shares.pop()
         return tuple(shares)
+
+    def note_served(self, time: float | None) -> None:
+        if time is not None:
+            self.served_at = max(self.served_at, time)
 
     def observe(self, shape: Shape, count: int = 1) -> None:
         """Add so many workloads to the request mixes that place them."""

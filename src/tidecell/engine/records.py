@@ -27,10 +27,13 @@ def snapshot_of(cluster: Cluster) -> Snapshot:
 
 def record_of(workload: Workload) -> WorkloadRecord:
     """A copy, which later decisions leave alone."""
-    replicas = map(_replica_record, (*workload.replicas, *workload.leaving))
-    ordered = sorted(replicas, key=lambda replica: (replica.role, replica.index, replica.attempt))
-    member = workload.record.member
-    return replace(workload.record, replicas=tuple(ordered), member=member and replace(member))
+    record, replicas = workload.record, replica_records(workload)
+    return replace(record, replicas=replicas, member=record.member and replace(record.member))
+
+
+def replica_records(workload: Workload) -> tuple[ReplicaRecord, ...]:
+    found = map(_replica_record, (*workload.replicas, *workload.leaving))
+    return tuple(sorted(found, key=lambda replica: (replica.role, replica.index, replica.attempt)))
 
 
 def conditions_of(cluster: Cluster) -> Conditions:
@@ -44,17 +47,19 @@ def conditions_of(cluster: Cluster) -> Conditions:
         racks={tenant: list(racks) for tenant, racks in cluster.racks.items()},
         caches={name: list(nodes) for name, nodes in caches.fetched.items()},
         fetches=[(node.name, name) for node, name in caches.fetching],
+        failed_fetches=[(node.name, name) for node, name in caches.failed],
     )
 
 
 def learned_by(cluster: Cluster) -> Learned:
     learned = Learned(traffic=[replace(each) for each in cluster.traffic.seen.values()])
     for tenant in cluster.tenants.values():
-        accounts = [(pool, False, account) for pool, account in tenant.accounts.items()]
-        accounts += [(pool, True, queue.accounts[-1]) for pool, queue in tenant.queues.items()]
-        for pool, direct, account in accounts:
+        for pool, whole in tenant.accounts.items():
+            learned.usage.append(PastUsage(pool.name, tenant.name, False, whole.past, whole.time))
+        for pool, queue in tenant.queues.items():
+            own, served_at = queue.accounts[-1], None if queue.served_at < 0 else queue.served_at
             learned.usage.append(
-                PastUsage(pool.name, tenant.name, direct, account.past, account.time)
+                PastUsage(pool.name, tenant.name, True, own.past, own.time, served_at)
             )
     for pool in cluster.pools.values():
         learned.requests += _seen(pool.name, None, pool.mix)
@@ -65,13 +70,14 @@ def learned_by(cluster: Cluster) -> Learned:
 
 def _seen(pool: str, commons: str | None, mix: Mix) -> list[SeenRequest]:
     return [
-        SeenRequest(pool, commons, r.gpu, r.gpu_memory, r.cpu, r.memory, r.models, weight)
-        for r, weight in mix.weights.items()
+        SeenRequest(pool, commons, r.gpu, r.gpu_memory, r.cpu, r.memory, r.models, *seen)
+        for r, seen in mix.export().items()
     ]
 
 
 def _replica_record(replica: Replica) -> ReplicaRecord:
     cell = replica.cell
+    seat = Seat(cell.commons.owner.name, cell.kind.size, cell.offset, cell.number) if cell else None
     return ReplicaRecord(
         attempt=replica.attempt,
         role=replica.role.name,
@@ -79,7 +85,7 @@ def _replica_record(replica: Replica) -> ReplicaRecord:
         node=replica.node.name,
         gpus=replica.gpus(),
         phase=replica.phase,
-        seat=Seat(cell.commons.owner.name, cell.kind.size, cell.offset) if cell else None,
+        seat=seat,
         launched_at=replica.launched_at,
         kill_at=replica.kill_at,
         outcome=replica.outcome,

@@ -10,10 +10,10 @@ from tidecell.engine.agenda import Timer
 from tidecell.engine.cluster import Cluster
 from tidecell.engine.commons import Commons
 from tidecell.engine.fleet import Fleet
-from tidecell.engine.mix import Mix
+from tidecell.engine.mix import Mix, Seen
 from tidecell.engine.nodes import Node
 from tidecell.engine.plan import Plan
-from tidecell.engine.shapes import P1, shape_of, shared_request
+from tidecell.engine.shapes import P1, Request, shape_of, shared_request
 from tidecell.engine.traffic import Traffic
 from tidecell.engine.waiting import age_of
 from tidecell.engine.workloads import Replica, Workload
@@ -112,6 +112,8 @@ def _workload(cluster: Cluster, record: WorkloadRecord) -> Workload:
         if name not in cluster.caches.specs:
             raise _in_use("Dataset", name, _title(record))
     queue = cluster.queue(job.tenant, record.pool)
+    # What is learned is stored only now and then, so after a crash the records know more.
+    queue.note_served(record.served_at)
     member = record.member
     own = replace(record, replicas=(), member=member and replace(member))
     fleet = cluster.fleets[member.service] if member else None
@@ -161,7 +163,13 @@ def _resume(engine: Engine, workload: Workload, seats: dict[Replica, Seat | None
         engine.agenda.set(max(journal.now, member.not_before), Timer.READINESS, workload)
     elif workload.not_before > journal.now:
         engine.agenda.set(workload.not_before, Timer.BACK_OFF, workload)
+    if workload.record.first_since is not None:
+        engine.waiting.note_first(workload)
     if not workload.replicas:
+        first_at = dict(workload.record.first_at_limits)
+        for cap in workload.caps:
+            if (resource := first_at.get(cap.tenant.name, "")) in cap.amounts and not cap.first:
+                cap.first = workload, resource
         engine.waiting.enqueue(workload)
         return
     engine.arrivals.start_clock(workload)
@@ -197,16 +205,18 @@ def _recall(cluster: Cluster, learned: Learned) -> None:
             queue = cluster.queue(usage.tenant, usage.pool)
             account = queue.accounts[-1 if usage.direct else -2]
             account.past, account.time = usage.share, usage.time
+            queue.note_served(usage.served_at)
     mixes: dict[tuple[str, str | None], Mix] = {(n, None): p.mix for n, p in cluster.pools.items()}
     mixes |= {(c.pool.name, c.owner.name): c.mix for c in cluster.all_commons()}
-    for seen in learned.requests:
-        if mix := mixes.get((seen.pool, seen.commons)):
-            request = shared_request(
-                seen.gpu, seen.gpu_memory, seen.cpu, seen.memory, seen.models, (), 0
-            )
-            mix.observe(request, seen.weight)
-    for mix in mixes.values():
-        mix.relearn()
+    known: dict[tuple[str, str | None], dict[Request, Seen]] = {key: {} for key in mixes}
+    for each in learned.requests:
+        request = shared_request(
+            each.gpu, each.gpu_memory, each.cpu, each.memory, each.models, (), 0
+        )
+        seen = Seen(each.weight, each.share, each.fresh)
+        known.setdefault((each.pool, each.commons), {})[request] = seen
+    for key, mix in mixes.items():
+        mix.restore(known[key])
 
 
 def _title(record: WorkloadRecord) -> str:

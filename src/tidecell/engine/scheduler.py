@@ -8,7 +8,7 @@ from tidecell.engine.arrivals import Arrivals
 from tidecell.engine.bookings import guard_for
 from tidecell.engine.claims import Claim
 from tidecell.engine.cluster import Cluster
-from tidecell.engine.commons import Commons
+from tidecell.engine.commons import Commons, Hold
 from tidecell.engine.damage import recharge
 from tidecell.engine.defragment import Defragmenter
 from tidecell.engine.eviction import Shortlist
@@ -80,10 +80,12 @@ class Scheduler:
     def _give_seats(self, top: Commons, growing: dict[Queue, None]) -> None:
         now = self._journal.now
         lines: list[Line] = []
+        were_held: list[Hold] = []
         for queue in top.queues:
             lines += queue.waiting.values()
             lines += queue.borrowers.values()
             for holder in list(queue.holders):
+                were_held += holder.holds
                 occupancy.drop_holds(holder)
         turns = Turns(lines, now)
         holders: list[Workload] = []
@@ -100,8 +102,11 @@ class Scheduler:
                 turns.another(line, workload)
                 if top in self._agenda.families:
                     # Its victims, or what they leave, may change who is first.
-                    return
-        _sort_out(top.queues, growing)
+                    break
+        else:
+            _sort_out(top.queues, growing)
+        held = {(hold.cell, hold.cards, hold.demand) for each in holders for hold in each.holds}
+        self._agenda.no_longer_held(h for h in were_held if (h.cell, h.cards, h.demand) not in held)
 
     def _seat(
         self,
@@ -209,7 +214,7 @@ class Scheduler:
         if made and not fetches:
             starts = len(workload.replicas) == len(plan.placed)
             if starts and claim.seats and not plan.is_for_fairness():
-                queue.served_at = plan.now
+                queue.served_at = workload.record.served_at = plan.now
             self._arrivals.commit(plan, workload)
             if workload.is_tied:
                 self._cluster.fences.note_tied(workload)
@@ -237,14 +242,13 @@ class Scheduler:
                     capped.behind or workload.replicas or workload.record.job.max_wait == 0
                 )
                 if waits and (not first or order_of(workload, now) < order_of(first, now)):
-                    cap.first = (workload, capped.resource)
+                    self._waiting.put_first(cap, (workload, capped.resource))
             elif (
                 first is workload
                 and (claim.seats or not workload.queue.chain)
                 and not cap.excess(claim.least_usage())
             ):
-                cap.first = None
-                self._waiting.relieve(cap.stalled)
+                self._waiting.put_first(cap, None)
 
     def _seat_in_place(self, workload: Workload) -> bool:
         """Returns False if a booking keeps it on loan, as it will those behind it."""

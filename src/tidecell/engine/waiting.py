@@ -4,6 +4,7 @@ from tidecell.engine import occupancy
 from tidecell.engine.agenda import Agenda, Timer
 from tidecell.engine.cluster import Cluster
 from tidecell.engine.journal import Journal
+from tidecell.engine.limits import Cap
 from tidecell.engine.queues import Queue
 from tidecell.engine.shapes import P0, P2
 from tidecell.engine.workloads import Workload
@@ -90,13 +91,25 @@ class Waiting:
         queue.remove(workload)
         if workload.holds:
             self._agenda.wake(queue)
+            self._agenda.no_longer_held(workload.holds)
             occupancy.drop_holds(workload)
         for cap in workload.caps:
             if cap.first and cap.first[0] is workload:
-                cap.first = None
-                self.relieve(cap.stalled)
+                self.put_first(cap, None)
         if queue.first:
             self._agenda.reviews[queue] = None
+
+    def put_first(self, cap: Cap, first: tuple[Workload, str] | None) -> None:
+        """Note who is first in line at a limit, and for which resource."""
+        was, cap.first = cap.first, first
+        for workload, _ in filter(None, (was, first)):
+            own = (each for each in workload.caps if each.first and each.first[0] is workload)
+            workload.record.first_at_limits = tuple(
+                (each.tenant.name, each.first[1]) for each in own if each.first
+            )
+            self._journal.changed[workload] = None
+        if not first:
+            self.relieve(cap.stalled)
 
     def relieve(self, stalled: dict[Queue, None]) -> None:
         for queue in stalled:
@@ -127,13 +140,16 @@ class Waiting:
                 self._journal.changed[old] = None
         for priority, first in firsts.items():
             if queue.first.get(priority) is not first:
-                record = first.record
-                if record.first_since is None:
-                    record.first_since = self._journal.now
-                    self._journal.changed[first] = None
-                due = record.first_since + self._cluster.settings.promote_after
-                self._agenda.set(due, Timer.PROMOTION, first)
+                self.note_first(first)
         queue.first = firsts
+
+    def note_first(self, workload: Workload) -> None:
+        record, queue = workload.record, workload.queue
+        if record.first_since is None:
+            record.first_since, self._journal.changed[workload] = self._journal.now, None
+        queue.first[workload.priority] = workload
+        due = record.first_since + self._cluster.settings.promote_after
+        self._agenda.set(due, Timer.PROMOTION, workload)
 
     def promote_if_due(self, workload: Workload) -> None:
         record, after = workload.record, self._cluster.settings.promote_after

@@ -75,6 +75,10 @@ class Replica:
         self.outcome: Outcome | None = None
         self.unused = (0, 0)  # Of a service's CPU and memory; see `harvest`.
 
+    @property
+    def position(self) -> tuple[int, int, int]:
+        return self.workload.id, self.role.position, self.index
+
     def gpus(self) -> tuple[int, ...]:
         gpu_at = self.node.model.gpu_at
         return tuple([gpu_at[card] for card in self.cards])
@@ -117,9 +121,7 @@ class Workload:
         "replicas",
         "seated",
         "shape",
-        "shrank_at",
         "takes_loans",
-        "unfinished",
     )
 
     def __init__(
@@ -155,9 +157,6 @@ class Workload:
         self.exited_at: float | None = None  # Of the exit that is being handled just now.
         self.last_exit = 0.0
         self.halted_at = 0.0  # Up to when its last run is counted in its run time.
-        self.shrank_at: dict[str, float] | None = None  # When each role last gave up work.
-        # Of a gang that was stopped, the replicas whose success would have ended it.
-        self.unfinished: dict[Replica, None] = {}
         self.bounced_at = 0.0  # The last instant in which it lost its place.
         self.bounces = 0  # How often it did then.
         self.fences: tuple[Fence, ...] = ()  # One for each role, or none.
@@ -365,6 +364,11 @@ class Workload:
             return None
         running = 0.0 if record.running_since is None else now - record.running_since
         return record.job.time_limit - record.run_time - running
+
+
+def in_order(replicas: Iterable[Replica]) -> list[Replica]:
+    """The books list replicas in an order that depends on history. No decision may rest on that."""
+    return sorted(replicas, key=lambda replica: replica.position)
 
 
 def usage_of(replicas: Iterable[Replica]) -> dict[str, int]:

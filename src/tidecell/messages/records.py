@@ -18,6 +18,7 @@ class Seat:
     commons: str  # The owning tenant; empty for the root.
     cell_gpus: int
     cell_offset: int  # Its first GPU, counting in the order of the node's cells.
+    cell_number: int | None = None  # Among the commons' cells of that kind. Ties are broken by it.
 
 
 @dataclass(slots=True)
@@ -58,6 +59,7 @@ class WorkloadRecord:
     run_time: float = 0.0  # Before `running_since`.
     resized_at: float | None = None
     waiting_since: float = 0.0
+    served_at: float | None = None  # When it last got seats without evicting for fairness.
     first_since: float | None = None  # Since when it has been first in its tenant's queue.
     promoted: bool = False
     shielded_until: float = 0.0
@@ -72,6 +74,10 @@ class WorkloadRecord:
     guest: Guest | None = None
     alerted_for: float | None = None  # The `waiting_since` of the wait that was an alert.
     cut_short: bool = False  # This run lost a replica whose work no other will take over.
+    unfinished: tuple[str, ...] = ()  # Stopped attempts that end the job if they all succeed.
+    shrank_at: tuple[tuple[str, float], ...] = ()  # When each role last gave up work.
+    # The limits at which it is first in line, by tenant, each with the resource that it lacks.
+    first_at_limits: tuple[tuple[str, str], ...] = ()
     losses: int = 0  # Runs in a row that were lost soon after their start.
     not_before: float = 0.0  # When its back-off after the last of those ends.
     priority_class: PriorityClass | None = None  # A guest's.
@@ -120,6 +126,7 @@ class Conditions:
     racks: dict[str, list[tuple[str, str, str]]] = field(default_factory=dict)  # pool, type, rack
     caches: dict[str, list[str]] = field(default_factory=dict)  # Nodes that fetched each dataset.
     fetches: list[tuple[str, str]] = field(default_factory=list)  # In flight: node, dataset.
+    failed_fetches: list[tuple[str, str]] = field(default_factory=list)
 
 
 @dataclass(slots=True)
@@ -129,6 +136,7 @@ class PastUsage:
     direct: bool  # The tenant's own workloads, as against its whole subtree.
     share: float
     time: float
+    served_at: float | None = None  # The latest of its own workloads', finished ones included.
 
 
 @dataclass(slots=True)
@@ -141,6 +149,8 @@ class SeenRequest:
     memory: int | None
     models: tuple[str, ...]
     weight: float
+    share: float = 0.0  # Of the mix, when placement's scores were last worked out.
+    fresh: int = 0  # The part of its weight that was seen since the mix was last reviewed.
 
 
 @dataclass(slots=True)

@@ -17,7 +17,7 @@ _AN_INSTANT = 0.1
 _DOUBTED_FOR = 86400.0
 _OF_A_WORKLOAD = (
     *("submitted_at", "started_at", "running_since", "resized_at"),
-    *("waiting_since", "first_since", "shielded_until", "alerted_for", "not_before"),
+    *("waiting_since", "first_since", "served_at", "shielded_until", "alerted_for", "not_before"),
 )
 
 
@@ -94,6 +94,7 @@ def _shift(snapshot: Snapshot, jump: float) -> None:
         move(record, *_OF_A_WORKLOAD)
         move(record.member, "not_before", "silent_since")
         record.kept_off = tuple((node, until + jump) for node, until in record.kept_off)
+        record.shrank_at = tuple((role, when + jump) for role, when in record.shrank_at)
         for replica in record.replicas:
             move(replica, "launched_at", "kill_at")
     for service in snapshot.services:
@@ -102,7 +103,7 @@ def _shift(snapshot: Snapshot, jump: float) -> None:
         for revision in service.revisions:
             move(revision, "crashed_at")
     for usage in snapshot.learned.usage:
-        move(usage, "time")
+        move(usage, "time", "served_at")
 
 
 def _split(uses: list[Use], before: float, after: float) -> list[Use]:

@@ -1,0 +1,38 @@
+"""Adding nodes to a running engine. They go to the root's commons, so no guarantee changes."""
+
+from __future__ import annotations
+
+from itertools import islice
+from typing import TYPE_CHECKING
+
+from tidecell.engine.cluster import Cluster
+from tidecell.specs import Configuration
+
+if TYPE_CHECKING:
+    from tidecell.engine.engine import Engine
+
+
+def is_enough(cluster: Cluster, new: Configuration) -> bool:
+    """Whether `new` only adds nodes, each of a type that its pool has, and in no tenant's rack."""
+    old = cluster.configuration
+    if list(islice(new.nodes.items(), len(old.nodes))) != list(old.nodes.items()):
+        return False
+    if new.model_copy(update={"nodes": old.nodes}) != old:
+        return False
+    stocks = {(node.pool, node.type) for node in old.nodes.values()}
+    owned_racks = {rack for racks in cluster.racks.values() for rack in racks}
+    return all(
+        (node.pool, node.type) in stocks
+        and (node.pool, node.type, node.rack) not in owned_racks
+        and cluster.pools[node.pool] in cluster.root.commons
+        for node in islice(new.nodes.values(), len(old.nodes), None)
+    )
+
+
+def join(engine: Engine, new: Configuration) -> None:
+    for stock in dict.fromkeys(node.stock for node in engine.cluster.add_nodes(new)):
+        # The root has more cells. It is the first to be charged for damage, and may seat borrowers.
+        engine.agenda.stocks[stock] = engine.health.squeezed_stocks[stock] = None
+        engine.agenda.rebound |= {node: None for node in stock.nodes if node.loans}
+    engine.journal.configuration_changed = True
+    engine.wake_all()

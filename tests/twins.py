@@ -1,0 +1,41 @@
+"""A rebuilt core beside the one that it was rebuilt from. Both must decide alike from then on."""
+
+import pytest
+
+from tidecell.messages.reasons import RefusedError
+
+
+class Twins:
+    """It stands in for a core. Both twins take every input, and the rebuilt one answers."""
+
+    def __init__(self, rebuilt, original):
+        self.rebuilt = rebuilt
+        self.original = original
+
+    def __getattr__(self, name):
+        return getattr(self.rebuilt, name)
+
+    def accept(self, message, now):
+        try:
+            self.rebuilt.accept(message, now)
+        except RefusedError:
+            with pytest.raises(RefusedError):
+                self.original.accept(message, now)
+            raise
+        self.original.accept(message, now)
+
+    def decide(self, now):
+        actions, events = self.rebuilt.decide(now)
+        expected, _ = self.original.decide(now)
+        self.original.forget_changes()
+        assert sorted(map(repr, actions)) == sorted(map(repr, expected))
+        assert _records(self.rebuilt) == _records(self.original)
+        return actions, events
+
+    def next_timer(self):
+        timers = (core.next_timer() for core in (self.rebuilt, self.original))
+        return min((timer for timer in timers if timer is not None), default=None)
+
+
+def _records(core):
+    return {record.id: record for record in core.snapshot().workloads}
