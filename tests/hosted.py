@@ -8,7 +8,7 @@ from tests.harness import World, job
 from tidecell.messages import inputs
 from tidecell.messages.actions import Launch, Stop
 from tidecell.messages.guests import PodName
-from tidecell.messages.inputs import Fence
+from tidecell.messages.inputs import NodeConstraint
 from tidecell.messages.reasons import Reason
 from tidecell.messages.states import FINISHED, Outcome
 
@@ -17,7 +17,7 @@ class Hosted(World):
     """Fences and budgets are by name, so a service's members share theirs."""
 
     def __init__(self, *declarations, **options):
-        self.fences = {}  # By name and role; a role of None is every other.
+        self.constraints = {}  # By name and role; a role of None is every other.
         self.quotas = {}  # By name and role, and then by node.
         self.budgets = {}
         self.undisturbed = set()  # They ask not to be disrupted.
@@ -28,9 +28,9 @@ class Hosted(World):
         self._numbers, self._told, self._terms, self._uids = {}, {}, {}, count()
         super().__init__(*declarations, **options)
 
-    def fence(self, name, *barred, role=None):
+    def constraint(self, name, *barred, role=None):
         """It is told with the next decision."""
-        self.fences[name, role] = frozenset(barred)
+        self.constraints[name, role] = frozenset(barred)
 
     def protect(self, name, budget="pdb"):
         self.budgets[name] = budget
@@ -89,13 +89,13 @@ class Hosted(World):
     def _pod(self, name):
         return PodName("default", name, str(next(self._uids)))
 
-    def _fence_of(self, name, role):
-        barred = self.fences.get((name, role), self.fences.get((name, None), frozenset()))
+    def _constraint_of(self, name, role):
+        barred = self.constraints.get((name, role), self.constraints.get((name, None), frozenset()))
         if name in self.apart:
             going = (r for r in self.records.values() if r.job.name in self.apart)
             barred |= {replica.node for record in going for replica in record.replicas}
         quotas = self.quotas.get((name, role), {})
-        return Fence(barred, "they are tainted", tied=name in self.apart, quotas=quotas)
+        return NodeConstraint(barred, "they are tainted", tied=name in self.apart, quotas=quotas)
 
     def _tell_terms(self):
         told, lacking = inputs.SetTerms(), {r.id: r for r in self.core.lacking_terms()}
@@ -104,8 +104,8 @@ class Hosted(World):
             keys = [(record.job.name, role) for role in record.job.all_roles()]
             numbers = tuple(self._numbers.setdefault(key, len(self._numbers)) for key in keys)
             for key, number in zip(keys, numbers, strict=True):
-                if self._told.get(number) != (fence := self._fence_of(*key)):
-                    self._told[number] = told.fences[number] = fence
+                if self._told.get(number) != (constraint := self._constraint_of(*key)):
+                    self._told[number] = told.constraints[number] = constraint
             terms = inputs.Terms(numbers, self.budgets.get(record.job.name, ""))
             terms.do_not_disrupt = record.job.name in self.undisturbed
             if id_ in lacking or self._terms.get(id_) != terms:
@@ -117,7 +117,7 @@ class Hosted(World):
         protected = {a for a, r in cluster.attempts.items() if not r.outcome}
         self._tell_terms()
         actions, events = super()._decide()
-        self.pauses += cluster.fences.are_stale
+        self.pauses += cluster.constraints.are_stale
         for action in actions:
             replica = cluster.attempts.get(getattr(action, "attempt", None))
             if replica and isinstance(action, Launch) and action.pod not in self.found:
@@ -140,7 +140,7 @@ class Hosted(World):
 
     def _audit_launch(self, launch, replica):
         name, node = launch.job.name, replica.node
-        stated = self.fences.get((name, launch.role), self.fences.get((name, None), ()))
+        stated = self.constraints.get((name, launch.role), self.constraints.get((name, None), ()))
         assert node.name not in stated or name in self.apart, f"{name} is barred from {node.name}"
         assert bool(launch.pod) == bool(replica.workload.record.guest)
         report = self.reports.get(node.name, inputs.NodeReport(node.name))

@@ -18,7 +18,7 @@ from tidecell.messages.guests import PriorityClass
 from tidecell.messages.reasons import RefusedError
 
 NODES = ["big0", "big1", "big2", "big3", "small0", "small1", "plain0"]
-fences = st.lists(st.sampled_from(NODES), max_size=5)
+constraints = st.lists(st.sampled_from(NODES), max_size=5)
 gangs = st.fixed_dictionaries(
     {
         "learner": stated(resources=resources),
@@ -50,15 +50,15 @@ class HostedHistories(plain.Histories):
     @rule(
         fields=options,
         size=guests,
-        barred=fences,
-        actors=sometimes(fences),
+        barred=constraints,
+        actors=sometimes(constraints),
         tied=sometimes(st.just(True)),
     )
     def welcome(self, fields, size, barred, actors, tied):
         name = f"g{len(self.world.ids)}"
-        self.world.fence(name, *barred)
+        self.world.constraint(name, *barred)
         if actors is not None:
-            self.world.fence(name, *actors, role="actor")
+            self.world.constraint(name, *actors, role="actor")
         if tied:
             self.world.apart.add(name)
         with suppress(RefusedError):
@@ -110,9 +110,11 @@ class HostedHistories(plain.Histories):
         if self.world.record(name := self.pick(self.unfinished(), which)).guest:
             self.world.disown(name)
 
-    @rule(which=picks, barred=fences, role=sometimes(st.just("actor")))
-    def move_a_fence(self, which, barred, role):
-        self.world.fence(self.pick(self.unfinished() + plain.SERVICES, which), *barred, role=role)
+    @rule(which=picks, barred=constraints, role=sometimes(st.just("actor")))
+    def move_a_constraint(self, which, barred, role):
+        self.world.constraint(
+            self.pick(self.unfinished() + plain.SERVICES, which), *barred, role=role
+        )
         self.world.tell()
 
     @rule(which=picks, budget=st.sampled_from(["pdb", "pdb", ""]))

@@ -12,13 +12,13 @@ from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, pr
 
 from tests.harness import Dataset, Nodes, NodeType, Pool, Settings, Tenant, World
 from tidecell.control import Core
-from tidecell.engine.admission import admit
-from tidecell.engine.arrivals import Arrivals
-from tidecell.engine.claims import Claim
-from tidecell.engine.explain import explain
-from tidecell.engine.plan import Plan
-from tidecell.engine.shapes import P1, P3
-from tidecell.engine.workloads import usage_of
+from tidecell.engine.explain.why import explain
+from tidecell.engine.lifecycle.arrivals import Arrivals
+from tidecell.engine.placement.admission import admit
+from tidecell.engine.scheduling.allocation import Allocation
+from tidecell.engine.state.plan import Plan
+from tidecell.engine.state.requests import P1, P3
+from tidecell.engine.state.workloads import usage_of
 from tidecell.messages import inputs
 from tidecell.messages.events import Decision, StayBegan, StayEnded
 from tidecell.messages.mentions import told
@@ -453,9 +453,9 @@ def can_seat(world, tenant, kind):
         "probe", tenant=tenant, priority="P3", gpu=kind.size, gpu_model=kind.model.gpu_model
     )
     (probe,) = admit(cluster, [asked], world.now)
-    claim = Claim(cluster, probe, probe.shape.minimum, Plan(world.now), seats=True)
-    made = claim.make(evicting=False)
-    claim.plan.roll_back()
+    allocation = Allocation(cluster, probe, probe.shape.minimum, Plan(world.now), seats=True)
+    made = allocation.make(evicting=False)
+    allocation.plan.roll_back()
     return made
 
 

@@ -43,12 +43,14 @@ class Zoned(Hosted):
         return dict(Counter(name[0] for name in self.apps()))
 
     def fill(self, node, name=None, **fields):
-        self.fence(name or node, *self.hosts.domain_of.keys() - {node})
+        self.constraint(name or node, *self.hosts.domain_of.keys() - {node})
         self.submit(name or node, **{"gpu": 4} | fields)
 
-    def _fence_of(self, name, role):
-        fence = super()._fence_of(name, role)
-        return replace(fence, spreading=self.spreading) if name.startswith("app") else fence
+    def _constraint_of(self, name, role):
+        constraint = super()._constraint_of(name, role)
+        return (
+            replace(constraint, spreading=self.spreading) if name.startswith("app") else constraint
+        )
 
     def _tell_terms(self):
         counts = {1: self.others + Counter(self.apps())}
@@ -114,11 +116,11 @@ def test_a_gang_that_prefers_some_nodes_stays_compact():
 def test_a_gang_drops_a_preference_that_would_leave_a_role_no_room():
     world = Zoned(zones="xy", each=1)
     world.spreading = Spreading((1,), preferences=(Preference(1, world.hosts, 1),))
-    world.fence("app", "y1", role="small")
+    world.constraint("app", "y1", role="small")
     roles = {"large": {"resources": {"gpu": 2}, "replicas": 2}}
     world.submit("app", roles=roles | {"small": {"resources": {"gpu": 1}, "replicas": 4}})
     plain = Zoned(zones="xy", each=1)
-    plain.fence("app", "y1", role="small")
+    plain.constraint("app", "y1", role="small")
     plain.submit("app", roles=roles | {"small": {"resources": {"gpu": 1}, "replicas": 4}})
     assert world.apps() == plain.apps() == ["x1"] * 4 + ["y1"] * 2
 
@@ -234,9 +236,9 @@ def test_a_job_with_a_spread_constraint_is_not_moved_to_defragment():
         world = Zoned(Settings(lending=False), zones="x", gpu=2)
         world.must_spread()
         for node, other in (("x1", "x2"), ("x2", "x1")):
-            world.fence(f"{name}-{node}", other)
+            world.constraint(f"{name}-{node}", other)
             world.submit(f"{name}-{node}", gpu=1)
-            world.fence(f"{name}-{node}")
+            world.constraint(f"{name}-{node}")
         world.submit("large", gpu=2)
         world.advance(3600)
         return len(world.stop_order)

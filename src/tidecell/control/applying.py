@@ -5,7 +5,7 @@ from contextlib import contextmanager
 
 from tidecell.control import deployments
 from tidecell.control.calendar import Calendar
-from tidecell.control.rebuilding import carry_journal_over, rebuild
+from tidecell.control.rebuilding import carry_outbox_over, rebuild
 from tidecell.engine import joining
 from tidecell.engine.engine import Engine
 from tidecell.messages.inputs import Apply
@@ -29,7 +29,7 @@ def apply(engine: Engine, calendar: Calendar, message: Apply) -> tuple[Engine, C
         return engine, _take_documents(engine, calendar, message, is_reconfigured=True)
     rebuilt = rebuild(engine, new)
     calendar = _take_documents(rebuilt, calendar, message, is_reconfigured=True)
-    carry_journal_over(engine, rebuilt)
+    carry_outbox_over(engine, rebuilt)
     return rebuilt, calendar
 
 
@@ -56,10 +56,10 @@ def _take_documents(
 
 @contextmanager
 def _services_restored_if_refused(engine: Engine, message: Apply) -> Iterator[None]:
-    fleets, journal = engine.cluster.fleets, engine.journal
+    fleets, outbox = engine.cluster.fleets, engine.outbox
     known = [fleets[each.id] for each in message.deployments if each.id in fleets]
     before = [(fleet, fleet.record.copy(), fleet.service) for fleet in known]
-    count, mark = len(fleets), journal.mark()
+    count, mark = len(fleets), outbox.mark()
     try:
         yield
     except RefusedError:
@@ -67,7 +67,7 @@ def _services_restored_if_refused(engine: Engine, message: Apply) -> Iterator[No
             fleets.popitem()
         for fleet, record, service in before:
             fleet.record, fleet.service = record, service
-        journal.roll_back(mark)
+        outbox.roll_back(mark)
         raise
 
 

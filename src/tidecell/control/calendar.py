@@ -7,9 +7,9 @@ from itertools import islice, takewhile
 from math import inf
 
 from tidecell.control.seats import check_fit, shortfalls_of
-from tidecell.engine.bookings import Booking
 from tidecell.engine.engine import Engine
-from tidecell.engine.fleet import Fleet
+from tidecell.engine.state.bookings import Booking
+from tidecell.engine.state.services import Fleet
 from tidecell.messages.events import Gauge
 from tidecell.messages.mentions import OTHERS_WORK, mention
 from tidecell.messages.reasons import Reason, RefusedError
@@ -51,7 +51,7 @@ class Calendar:
         return copy
 
     def add(self, engine: Engine, event: Event) -> None:
-        now, old = engine.journal.now, self.records.get(event.name)
+        now, old = engine.outbox.now, self.records.get(event.name)
         services = {name: str(_fleet_named(engine, name, event)) for name in event.services}
         if len(set(services.values())) < len(services):
             raise _refusal(event, "named_twice", "it names one service twice")
@@ -72,7 +72,7 @@ class Calendar:
             self.approve(engine, event.name, replicas)
         elif old and old.approved and not replicas:
             message = f"event {event.name} asks for other replicas, so it is no longer approved"
-            engine.journal.notice(Reason("unapproved", message, {"event": event.name}), alert=True)
+            engine.outbox.notice(Reason("unapproved", message, {"event": event.name}), alert=True)
 
     def remove(self, name: str) -> None:
         del self.records[self.named(name).event.name]
@@ -104,7 +104,7 @@ class Calendar:
         check_fit(engine, old, new, (event.kind, name))
         self._store(record)
         message = f"event {name} is approved, and its seats are booked"
-        engine.journal.notice(Reason("approved", message, {"event": name}))
+        engine.outbox.notice(Reason("approved", message, {"event": name}))
 
     def check_reserve(self, engine: Engine, fleet: Fleet) -> None:
         every = self._with_reserves(engine, self.records.values())
@@ -123,12 +123,12 @@ class Calendar:
                 reason = Reason("booking_shortfall", message, {"short": short})
                 if changed:
                     raise RefusedError(reason, changed)
-                engine.journal.notice(reason, alert=True)
+                engine.outbox.notice(reason, alert=True)
 
     def propose(
         self, engine: Engine, name: str, history: Callable[[int, float, float], Sequence[Gauge]]
     ) -> list[Proposal]:
-        record, now, found = self.named(name), engine.journal.now, []
+        record, now, found = self.named(name), engine.outbox.now, []
         for fleet, steps in self._plans(engine, record, now):
             for step in islice(steps, 1):
                 stated = record.event.services[step.service].replicas
@@ -149,12 +149,12 @@ class Calendar:
     def coming(self, engine: Engine, name: str, until: float) -> list[tuple[int, Step]]:
         return [
             (fleet.record.id, step)
-            for fleet, steps in self._plans(engine, self.named(name), engine.journal.now)
+            for fleet, steps in self._plans(engine, self.named(name), engine.outbox.now)
             for step in takewhile(lambda step: step.grow_at <= until, steps)
         ]
 
     def begun(self, engine: Engine, name: str) -> list[tuple[int, Step]]:
-        now = engine.journal.now
+        now = engine.outbox.now
         return [
             (fleet.record.id, step)
             for fleet, steps in self._plans(engine, self.named(name), now - LOOK_BACK)
@@ -163,7 +163,7 @@ class Calendar:
 
     def refresh(self, engine: Engine) -> None:
         """Bring bookings, floors and windows up to now. They then hold until `next_edge`."""
-        now = engine.journal.now
+        now = engine.outbox.now
         bookings = self._with_reserves(engine, self.records.values())
         edges = [time for booking in bookings for time in (booking.start, booking.end)]
         self.floors = {}
@@ -184,10 +184,10 @@ class Calendar:
         engine.open_windows(opened)
         self.next_edge = min((edge for edge in edges if edge > now), default=inf)
         for fleet in engine.cluster.fleets.values():
-            engine.journal.stirred[fleet] = None
+            engine.outbox.stirred[fleet] = None
 
     def _follow(self, engine: Engine, fleet: Fleet, record: EventRecord, step: Step) -> None:
-        now, event = engine.journal.now, record.event
+        now, event = engine.outbox.now, record.event
         assert record.approved
         replicas = min(record.approved[step.service], fleet.service.most)
         floor = self.floors.get(fleet.record.id)
@@ -200,17 +200,15 @@ class Calendar:
         # Only once, or a later occurrence would undo whatever has been shipped since.
         if version and is_due and loaded.get(step.service) != version:
             self._store(replace(record, loaded=loaded | {step.service: version}))
-            fleet.record.loaded_version, engine.journal.fleets[fleet] = version, None
+            fleet.record.loaded_version, engine.outbox.fleets[fleet] = version, None
             service = rollouts.newest(fleet.record).service.model_copy(update={"version": version})
             if reason := rollouts.begin(fleet.record, service):
                 reason.reword(f"{reason}, for {_title(record, 'an event')}")
-                engine.journal.tell_of(fleet, "rollout", reason)
+                engine.outbox.tell_of(fleet, "rollout", reason)
 
     def _is_ahead(self, engine: Engine, record: EventRecord) -> bool:
         """Whether an occurrence is not over yet, for some service that still exists."""
-        return any(
-            next(steps, None) for _, steps in self._plans(engine, record, engine.journal.now)
-        )
+        return any(next(steps, None) for _, steps in self._plans(engine, record, engine.outbox.now))
 
     def _store(self, record: EventRecord) -> None:
         self.records[record.event.name] = record
@@ -232,7 +230,7 @@ class Calendar:
             if not (approved := record.approved):
                 continue
             title = _title(record)
-            for fleet, steps in self._plans(engine, record, engine.journal.now):
+            for fleet, steps in self._plans(engine, record, engine.outbox.now):
                 for step in islice(steps, _OCCURRENCES_BOOKED):
                     replicas = min(approved[step.service], fleet.service.most)
                     yield Booking(fleet.record.id, replicas, title, step.grow_at, step.shrink_at)

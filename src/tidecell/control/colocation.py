@@ -5,9 +5,9 @@ from copy import deepcopy
 from tidecell.control import harvesting
 from tidecell.control.watching import Measured, NodeWatch, health_of, served_by, use_of
 from tidecell.engine.engine import Engine
-from tidecell.engine.fleet import Fleet
-from tidecell.engine.nodes import Node
-from tidecell.engine.shapes import WHOLE
+from tidecell.engine.state.nodes import Node
+from tidecell.engine.state.requests import WHOLE
+from tidecell.engine.state.services import Fleet
 from tidecell.messages.actions import Throttle
 from tidecell.messages.inputs import Sampled, SetHealth
 from tidecell.messages.reasons import Facts, Reason
@@ -34,7 +34,7 @@ class Colocation:
 
     def sampled(self, engine: Engine, signals: NodeSignals, samples: dict[int, Sampled]) -> None:
         """`samples` are the services' latest."""
-        cluster, now = engine.cluster, engine.journal.now
+        cluster, now = engine.cluster, engine.outbox.now
         if not (node := cluster.nodes.get(signals.node)):
             return
         _check_gpus(engine, node, signals)
@@ -117,7 +117,7 @@ class Colocation:
             watch.detectors[id_] = Detector()
             return None
         figures = health_of(own, signals) | served_by(own, samples.get(id_))
-        capacity, booked = service.load_for_one(), first.demand.amounts[0] / WHOLE
+        capacity, booked = service.load_for_one(), first.demand.cpu / WHOLE
         if capacity and "load" in figures:
             fullness = figures["load"] / capacity / first.node.model.speed
         else:
@@ -131,16 +131,16 @@ class Colocation:
         )
         key = (id_, revision, signals.cpu_model)
         baseline = self._baselines.setdefault(key, Baseline(*key))
-        finding = watch.detectors[id_].observe(engine.journal.now, seen, baseline, limits)
+        finding = watch.detectors[id_].observe(engine.outbox.now, seen, baseline, limits)
         if finding and id_ not in watch.disturbed:
-            engine.journal.tell_of(fleet, "disturbed", _evidence("its", signals.node, finding))
+            engine.outbox.tell_of(fleet, "disturbed", _evidence("its", signals.node, finding))
         if finding or id_ in watch.disturbed:
             calm = watch.detectors[id_].is_calm
             watch.disturbed[id_] = watch.disturbed[id_] + 1 if calm else 0
             if watch.disturbed[id_] >= _CALM_TO_RECOVER:
                 del watch.disturbed[id_]
                 message = f"its signals on {signals.node} are as usual again"
-                engine.journal.tell_of(fleet, "recovered", Reason("calm", message, _facts(figures)))
+                engine.outbox.tell_of(fleet, "recovered", Reason("calm", message, _facts(figures)))
         return finding
 
     def _respond(
@@ -157,7 +157,7 @@ class Colocation:
         # It may be that this is just how the service is now.
         self._baselines = {k: b for k, b in self._baselines.items() if k[0] != fleet.record.id}
         message = f"restraining batch work does not help, so it is left alone: {reason}"
-        engine.journal.notice(Reason("interference_unexplained", message, reason.facts), alert=True)
+        engine.outbox.notice(Reason("interference_unexplained", message, reason.facts), alert=True)
 
 
 def _carry_out(engine: Engine, node: Node, step: Step, reason: Reason) -> None:
@@ -171,15 +171,13 @@ def _carry_out(engine: Engine, node: Node, step: Step, reason: Reason) -> None:
         if not workload.record.observed or workload.record.observed.code != code:
             reason = Reason(code, f"it would be {what}, as {reason}", reason.facts)
             workload.record.observed = reason
-            engine.journal.tell(workload, "observed", reason)
+            engine.outbox.tell(workload, "observed", reason)
         return
     reason.reword(f"it is {what}, as {reason}")
     if step.kind == "move":
-        engine.neighbours.move(workload, node, reason)
+        engine.colocator.move(workload, node, reason)
     else:
-        engine.journal.tell(
-            workload, "throttled" if step.kind == "throttle" else "restored", reason
-        )
+        engine.outbox.tell(workload, "throttled" if step.kind == "throttle" else "restored", reason)
 
 
 def _send_quotas(engine: Engine, node: Node, watch: NodeWatch) -> None:
@@ -192,7 +190,7 @@ def _send_quotas(engine: Engine, node: Node, watch: NodeWatch) -> None:
             quotas[attempt] = min(each, quotas.get(attempt, each))
     if quotas != watch.quotas:
         watch.quotas = quotas
-        engine.journal.actions.append(Throttle(node.name, dict(quotas)))
+        engine.outbox.actions.append(Throttle(node.name, dict(quotas)))
 
 
 def _check_gpus(engine: Engine, node: Node, signals: NodeSignals) -> None:

@@ -14,10 +14,18 @@ from tidecell.control.naming import members_of
 from tidecell.control.rehearsals import foresee_start, play
 from tidecell.control.starvation import add_shortage
 from tidecell.control.steering import Steering
-from tidecell.engine import allowances, budgets, guests, records, status
-from tidecell.engine.cautions import cautions_of
+from tidecell.engine import external_pods, platform_terms, refused_evictions
 from tidecell.engine.engine import Engine
-from tidecell.engine.explain import explain, explain_service
+from tidecell.engine.explain import allowances, status
+from tidecell.engine.explain.cautions import cautions_of
+from tidecell.engine.explain.why import explain, explain_service
+from tidecell.engine.restore import restore
+from tidecell.engine.snapshot import (
+    conditions_of,
+    learned_by,
+    record_of,
+    snapshot_of,
+)
 from tidecell.engine.validation import validate
 from tidecell.messages import inputs
 from tidecell.messages.actions import Action
@@ -53,7 +61,7 @@ class Core:
     ) -> None:
         """`epoch` is the Unix time of time 0, by which dates in the calendar are placed."""
         snapshot = snapshot or Snapshot()
-        self._engine = Engine(snapshot, now)
+        self._engine = restore(snapshot, now)
         self._calendar = Calendar(snapshot.calendar, epoch)
         forecasts = snapshot.learned.forecasts
         self._steering = Steering(
@@ -118,65 +126,65 @@ class Core:
                 self._calendar.remove(message.event)
             case inputs.Welcome():
                 with engine.cluster.queues_dropped_if_refused():
-                    guests.welcome(engine, message)
+                    external_pods.welcome(engine, message)
             case inputs.Substitute():
-                guests.substitute(engine, message)
+                external_pods.substitute(engine, message)
             case inputs.Disown():
-                guests.disown(engine, engine.workload(message.workload), message.reason)
+                external_pods.disown(engine, engine.workload(message.workload), message.reason)
             case inputs.NodeReport():
                 was = engine.cluster.node(message.node).room.blocked
                 engine.health.report(message)
                 self._damaged |= was != engine.cluster.node(message.node).room.blocked
             case inputs.SetTerms():
-                engine.cluster.fences.take(engine, message)
+                platform_terms.take(engine, message)
             case inputs.Spared():
-                budgets.reprieve(engine, message)
+                refused_evictions.undo_eviction(engine, message)
             case _:
                 assert_never(message)
 
     def decide(self, now: float) -> tuple[list[Action], list[Event]]:
         """The actions and events of every input since the last call, and of what they allow."""
         engine = self._at(now)
-        journal, calendar, steering = engine.journal, self._calendar, self._steering
+        outbox, calendar, steering = engine.outbox, self._calendar, self._steering
         if self._damaged:
             self._damaged = False
             engine.health.review()
             calendar.check_bookings(engine)
-        if calendar.next_edge <= journal.now:
+        if calendar.next_edge <= outbox.now:
             calendar.refresh(engine)
         steering.steer(engine, calendar.floors)
         engine.decide()
-        while journal.stirred:
+        while outbox.stirred:
             steering.steer(engine, calendar.floors)
-            if engine.agenda.fleets:
+            if engine.dirty.fleets:
                 engine.decide()
-        result = journal.actions, journal.events
-        journal.actions, journal.events = [], []
+        result = outbox.actions, outbox.events
+        outbox.actions, outbox.events = [], []
         return result
 
     def alerts(self) -> list[Reason]:
         """The alerts that inputs have raised since the last decision."""
-        events = self._engine.journal.events
+        events = self._engine.outbox.events
         return [event.reason for event in events if isinstance(event, Notice) and event.alert]
 
     def next_timer(self) -> float | None:
-        if self._engine.cluster.fences.are_stale:
-            return self._engine.journal.now
-        timer = self._engine.agenda.next_time()
+        if self._engine.cluster.constraints.are_stale:
+            return self._engine.outbox.now
+        timer = self._engine.dirty.next_time()
         soonest = min(
             self._steering.wake_at, self._calendar.next_edge, inf if timer is None else timer
         )
-        return None if soonest == inf else max(soonest, self._engine.journal.now)
+        return None if soonest == inf else max(soonest, self._engine.outbox.now)
 
     def take_changes(self) -> Changes:
         """What a store must write, since the last call, to keep a snapshot up to date."""
-        cluster, journal = self._engine.cluster, self._engine.journal
-        changes = Changes([records.record_of(workload) for workload in journal.changed])
-        if journal.configuration_changed:
+        cluster, outbox = self._engine.cluster, self._engine.outbox
+        changes = Changes([record_of(workload) for workload in outbox.changed])
+        if outbox.configuration_changed:
             changes.configuration = cluster.configuration
-        if journal.configuration_changed or journal.conditions_changed:
-            changes.conditions = records.conditions_of(cluster)
-        changes.services = [fleet.record.copy() for fleet in journal.fleets]
+        if outbox.configuration_changed or outbox.conditions_changed:
+            changes.conditions = conditions_of(cluster)
+        changes.services = [fleet.record.copy() for fleet in outbox.fleets]
         if self._calendar.changed:
             changes.calendar = self.calendar()
         self.forget_changes()
@@ -184,10 +192,10 @@ class Core:
 
     def forget_changes(self) -> None:
         """For a driver that stores nothing."""
-        journal = self._engine.journal
-        journal.changed.clear()
-        journal.fleets.clear()
-        journal.configuration_changed = journal.conditions_changed = self._calendar.changed = False
+        outbox = self._engine.outbox
+        outbox.changed.clear()
+        outbox.fleets.clear()
+        outbox.configuration_changed = outbox.conditions_changed = self._calendar.changed = False
 
     def pending_actions(self) -> list[Action]:
         """The actions that nothing has answered yet, to send again after a restart."""
@@ -195,11 +203,11 @@ class Core:
 
     def snapshot(self) -> Snapshot:
         """Without the services' forecasts and baselines, which only `learned` has."""
-        return replace(records.snapshot_of(self._engine.cluster), calendar=self.calendar())
+        return replace(snapshot_of(self._engine.cluster), calendar=self.calendar())
 
     def learned(self) -> Learned:
         return replace(
-            records.learned_by(self._engine.cluster),
+            learned_by(self._engine.cluster),
             forecasts=self._steering.forecasts(),
             baselines=self._colocation.baselines(self._engine),
         )
@@ -207,7 +215,7 @@ class Core:
     def record(self, workload: int) -> WorkloadRecord | None:
         """An unfinished workload's record."""
         found = self._engine.cluster.workloads.get(workload)
-        return records.record_of(found) if found else None
+        return record_of(found) if found else None
 
     def explain(self, workload: int, now: float) -> Explanation:
         engine = self._at(now)
@@ -218,7 +226,7 @@ class Core:
         if explanation.reason.code == "running":
             add_shortage(explanation.reason, found, self._colocation.watches)
         if not found.replicas and len(engine.cluster.workloads) <= _MAX_WORKLOADS_FORESEEN:
-            now = engine.journal.now
+            now = engine.outbox.now
             explanation.estimated_start = foresee_start(self._copy(now), workload, now)
         return explanation
 
@@ -237,9 +245,9 @@ class Core:
 
     def lacking_terms(self) -> list[WorkloadRecord]:
         """The workloads that `SetTerms` has yet to name. Read the records, and keep none."""
-        fences = self._engine.cluster.fences
-        fences.enforce(self._engine)
-        return [workload.record for workload in fences.unknown]
+        constraints = self._engine.cluster.constraints
+        constraints.enforce(self._engine.cluster.workloads.values())
+        return [workload.record for workload in constraints.unknown]
 
     def rehearse(self, message: inputs.Input, now: float) -> "tuple[Core, list[Event]]":
         """A copy that has taken the input, and what it did, its victims exiting at once."""
@@ -272,7 +280,7 @@ class Core:
 
     def waiters(self, scope: str = "", most: int | None = None) -> list[Waiter]:
         return list(
-            islice(status.waiters(self._engine.cluster, self._engine.journal.now, scope), most)
+            islice(status.waiters(self._engine.cluster, self._engine.outbox.now, scope), most)
         )
 
     def waiting_since(self) -> dict[str, list[float]]:
@@ -322,14 +330,14 @@ class Core:
 
     def _at(self, now: float) -> Engine:
         """The engine, with its time moved up to `now`."""
-        journal = self._engine.journal
-        if now > journal.now:
-            journal.now = now
+        outbox = self._engine.outbox
+        if now > outbox.now:
+            outbox.now = now
         return self._engine
 
     def _copy(self, now: float) -> "Core":
         """No back end tells a copy its fences, so it keeps the present ones and waits for none."""
         copy = Core(self.snapshot(), now, self._calendar.epoch)
-        copy._engine.cluster.fences.copy_from(self._engine.cluster, copy._engine)
+        platform_terms.carry_over(self._engine.cluster, copy._engine)
         copy._engine.health.recall_squeezes(self._engine.cluster)
         return copy

@@ -1,8 +1,8 @@
 """What users ask of services: to create, change, scale and delete them."""
 
-from tidecell.engine.admission import never_serves, pool_for
 from tidecell.engine.engine import Engine
-from tidecell.engine.fleet import Fleet
+from tidecell.engine.placement.admission import never_serves, pool_for
+from tidecell.engine.state.services import Fleet
 from tidecell.messages.inputs import Deployment, Scale
 from tidecell.messages.reasons import Reason, RefusedError
 from tidecell.messages.services import Revision, ServiceRecord
@@ -38,11 +38,11 @@ def deploy(engine: Engine, deployment: Deployment) -> Fleet:
     if fleet:
         _change(engine, fleet, deployment, service)
     else:
-        record = ServiceRecord(deployment.id, document, pool, engine.journal.now, deployment.port)
+        record = ServiceRecord(deployment.id, document, pool, engine.outbox.now, deployment.port)
         record.revisions, record.size = [Revision(1, service)], service.replicas.low
         fleet = cluster.fleets[record.id] = Fleet(record, cluster.queue(service.tenant, pool))
-        engine.journal.tell_of(fleet, "submitted")
-    engine.journal.stir(fleet)
+        engine.outbox.tell_of(fleet, "submitted")
+    engine.outbox.stir(fleet)
     return fleet
 
 
@@ -53,7 +53,7 @@ def scale(engine: Engine, asked: Scale) -> None:
         bounded = min(fleet.service.most, max(low, replicas))
         fleet.record.size = bounded if adopt and adopt.scale else replicas
         fleet.record.reason = Reason("found", "its Deployment has that many")
-        engine.journal.stir(fleet)
+        engine.outbox.stir(fleet)
         return
     if adopt and adopt.deployment and not adopt.scale:
         message = f"{fleet} leaves its Deployment's replicas alone; give its adopt scale: true"
@@ -65,7 +65,7 @@ def scale(engine: Engine, asked: Scale) -> None:
         most = f"from {low:,} to {high:,}" if low < high else f"at most {fleet.service.most:,}"
         raise RefusedError(Reason("out_of_range", f"{fleet} has {most} replicas, not {replicas:,}"))
     fleet.record.size, fleet.record.reason = replicas, Reason("asked", "it was scaled by hand")
-    engine.journal.stir(fleet)
+    engine.outbox.stir(fleet)
 
 
 def delete(engine: Engine, service: int) -> None:
@@ -75,7 +75,7 @@ def delete(engine: Engine, service: int) -> None:
     record.size = record.wanted = 0
     for revision in record.revisions:
         revision.wanted = 0
-    engine.agenda.fleets[fleet] = None
+    engine.dirty.fleets[fleet] = None
 
 
 def _change(engine: Engine, fleet: Fleet, deployment: Deployment, service: Service) -> None:
@@ -89,12 +89,12 @@ def _change(engine: Engine, fleet: Fleet, deployment: Deployment, service: Servi
     running = service.model_copy(update={"version": record.loaded_version or service.version})
     if not rollouts.runs_alike(before, service) or record.rolled_back:
         if reason := rollouts.begin(record, running):
-            engine.journal.tell_of(fleet, "rollout", reason)
+            engine.outbox.tell_of(fleet, "rollout", reason)
         record.rolled_back = False
     rollouts.newest(record).service = running
     if running.version != service.version:
         message = f"{fleet} keeps version {running.version}, which an event loaded"
-        engine.journal.notice(Reason("version_kept", message, {"service": record.id}), alert=True)
+        engine.outbox.notice(Reason("version_kept", message, {"service": record.id}), alert=True)
 
 
 def _check_names(engine: Engine, deployment: Deployment, service: Service) -> None:

@@ -1,11 +1,11 @@
 """Lending services' idle CPU and memory, and taking them back before anyone runs short."""
 
 from tidecell.control.watching import Measured, NodeWatch
-from tidecell.engine import harvest
 from tidecell.engine.engine import Engine
-from tidecell.engine.nodes import Node
-from tidecell.engine.shapes import WHOLE
-from tidecell.engine.workloads import Replica, Workload
+from tidecell.engine.state import harvest
+from tidecell.engine.state.nodes import Node
+from tidecell.engine.state.requests import WHOLE
+from tidecell.engine.state.workloads import Replica, Workload
 from tidecell.messages.reasons import Facts, Reason
 from tidecell.messages.signals import NodeSignals
 from tidecell.policies.restraint import cpu_quota
@@ -34,7 +34,7 @@ def lend(engine: Engine, node: Node, watch: NodeWatch, measured: Measured, allow
         for replica, spare in unused.items():
             unused[replica] = min(cpu, spare[0]), min(memory, spare[1])
             cpu, memory = cpu - unused[replica][0], memory - unused[replica][1]
-    engine.neighbours.offer(node, unused)
+    engine.colocator.offer(node, unused)
     for resource, (name, patience) in enumerate(_PATIENCE.items()):
         owed, offered = harvest.overdraft_of(node)[resource], harvest.offered_on(node)[resource]
         watch.short[resource] = watch.short[resource] + 1 if owed > offered else 0
@@ -45,7 +45,7 @@ def lend(engine: Engine, node: Node, watch: NodeWatch, measured: Measured, allow
                 f"and {format_resource(name, owed)} was lent"
             )
             facts: Facts = {"resource": name, "node": node.name}
-            engine.neighbours.call_back_harvest(node, resource, Reason("harvest", message, facts))
+            engine.colocator.call_back_harvest(node, resource, Reason("harvest", message, facts))
 
 
 def quotas_of(engine: Engine, node: Node, watch: NodeWatch) -> dict[str, float]:
@@ -56,11 +56,11 @@ def quotas_of(engine: Engine, node: Node, watch: NodeWatch) -> dict[str, float]:
         for replica in node.replicas()
         if replica.attempt in watches
     )
-    loans = [r for r in node.loans if r.attempt and r.workload.is_batch and r.demand.amounts[0]]
+    loans = [r for r in node.loans if r.attempt and r.workload.is_batch and r.demand.cpu]
     if (short := harvest.overdraft_of(node)[0] - idle) <= 0 or not loans:
         return {}
-    kept = (1 - short / sum(loan.demand.amounts[0] for loan in loans)) // _QUOTA_STEP * _QUOTA_STEP
-    return {r.attempt: cpu_quota(kept * r.demand.amounts[0] / WHOLE) for r in loans}
+    kept = (1 - short / sum(loan.demand.cpu for loan in loans)) // _QUOTA_STEP * _QUOTA_STEP
+    return {r.attempt: cpu_quota(kept * r.demand.cpu / WHOLE) for r in loans}
 
 
 def memory_hog(
@@ -77,7 +77,7 @@ def memory_hog(
     threats, leaks, bounded = dict[Workload, float](), dict[Workload, float](), 0.0
     over = dict[Workload, float]()
     for replica, each in measured.items():
-        used, booked = each.memory or 0, replica.demand.amounts[1]
+        used, booked = each.memory or 0, replica.demand.memory
         growth = max(0.0, watch.replicas[replica.attempt].memory.slope() or 0.0) * horizon
         # What a limit will stop first is no threat.
         limit = replica.role.request.memory

@@ -2,9 +2,9 @@
 
 from collections.abc import Mapping
 
-from tidecell.engine.fleet import Fleet
-from tidecell.engine.shapes import WHOLE
-from tidecell.engine.workloads import Replica, Workload
+from tidecell.engine.state.requests import WHOLE
+from tidecell.engine.state.services import Fleet
+from tidecell.engine.state.workloads import Replica, Workload
 from tidecell.messages.services import Member
 from tidecell.messages.status import MemberStatus
 from tidecell.policies import rollouts
@@ -50,5 +50,5 @@ def _status(
 
 def _strength(replica: Replica) -> float:
     """Its size, in GPUs or else in CPUs, times its node's speed."""
-    size = replica.demand.gpu or replica.demand.amounts[0] or WHOLE
+    size = replica.demand.gpu or replica.demand.cpu or WHOLE
     return size / WHOLE * replica.node.model.speed

@@ -2,10 +2,15 @@
 
 from dataclasses import replace
 
-from tidecell.engine import records
-from tidecell.engine.cautions import cautions_of
-from tidecell.engine.datasets import forget_outdated
+from tidecell.engine import platform_terms
 from tidecell.engine.engine import Engine
+from tidecell.engine.explain.cautions import cautions_of
+from tidecell.engine.restore import restore
+from tidecell.engine.snapshot import (
+    replica_records,
+    snapshot_of,
+)
+from tidecell.engine.state.datasets import forget_outdated
 from tidecell.messages.mentions import mention
 from tidecell.messages.reasons import Reason, RefusedError
 from tidecell.messages.records import Snapshot
@@ -16,7 +21,7 @@ def rebuild(old: Engine, configuration: Configuration) -> Engine:
     """Raises RefusedError if the configuration cannot hold, or takes away what is in use."""
     old.health.review()
     before = old.cluster.configuration
-    snapshot = replace(records.snapshot_of(old.cluster), configuration=configuration)
+    snapshot = replace(snapshot_of(old.cluster), configuration=configuration)
     kept = {tenant.name for tenant in configuration.tenants}
     for tenant in before.tenants:
         if tenant.name not in kept:
@@ -24,31 +29,31 @@ def rebuild(old: Engine, configuration: Configuration) -> Engine:
             usage = snapshot.learned.usage
             usage[:] = [each for each in usage if not _is_under(each.tenant, tenant.name, kept)]
     outdated = forget_outdated(snapshot.conditions, before, configuration)
-    new = Engine(snapshot, old.journal.now)
-    new.journal.actions += outdated
-    new.journal.configuration_changed = True
+    new = restore(snapshot, old.outbox.now)
+    new.outbox.actions += outdated
+    new.outbox.configuration_changed = True
     # Seats may have moved to other cells with no event.
     for record in snapshot.workloads:
         workload = new.cluster.workloads[record.id]
-        if record.replicas and records.replica_records(workload) != record.replicas:
-            new.journal.changed[workload] = None
-    if old.cluster.fences.in_force:
-        new.cluster.fences.enforce(new)
-    new.cluster.fences.copy_from(old.cluster, new)
+        if record.replicas and replica_records(workload) != record.replicas:
+            new.outbox.changed[workload] = None
+    if old.cluster.constraints.in_force:
+        new.cluster.constraints.enforce(new.cluster.workloads.values())
+    platform_terms.carry_over(old.cluster, new)
     new.health.recall_squeezes(old.cluster)
     known = cautions_of(old.cluster)
     for caution in cautions_of(new.cluster):
         if caution not in known:
-            new.journal.notice(caution, alert=True)
+            new.outbox.notice(caution, alert=True)
     return new
 
 
-def carry_journal_over(old: Engine, new: Engine) -> None:
+def carry_outbox_over(old: Engine, new: Engine) -> None:
     """Earlier inputs of the same batch have yet to be told of and stored."""
-    journal, workloads = new.journal, new.cluster.workloads
-    journal.actions[:0], journal.events[:0] = old.journal.actions, old.journal.events
-    journal.changed |= {workloads.get(each.id, each): None for each in old.journal.changed}
-    journal.fleets |= {f: None for f in old.journal.fleets if f.record.finished_at is not None}
+    outbox, workloads = new.outbox, new.cluster.workloads
+    outbox.actions[:0], outbox.events[:0] = old.outbox.actions, old.outbox.events
+    outbox.changed |= {workloads.get(each.id, each): None for each in old.outbox.changed}
+    outbox.fleets |= {f: None for f in old.outbox.fleets if f.record.finished_at is not None}
 
 
 def _is_under(name: str, deleted: str, kept: set[str]) -> bool:

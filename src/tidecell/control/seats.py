@@ -3,17 +3,17 @@
 from bisect import bisect
 from dataclasses import replace
 
-from tidecell.engine.admission import never_serves
-from tidecell.engine.bookings import Booking, fit, moments_of
 from tidecell.engine.engine import Engine
-from tidecell.engine.fleet import Fleet
+from tidecell.engine.placement.admission import never_serves
+from tidecell.engine.state.bookings import Booking, fit, moments_of
+from tidecell.engine.state.services import Fleet
 from tidecell.messages.reasons import Facts, Reason, RefusedError
 from tidecell.specs.quantities import plural
 
 
 def shortfalls_of(engine: Engine, bookings: list[Booking]) -> dict[str, int]:
     """The most seats that each booking lacks at any time, by its title."""
-    cluster, now, found = engine.cluster, engine.journal.now, dict[str, int]()
+    cluster, now, found = engine.cluster, engine.outbox.now, dict[str, int]()
     for moment in moments_of(cluster, bookings, now):
         short = fit(moment, now).short
         for fleet, booking in moment.bookings.items():
@@ -42,7 +42,7 @@ def check_fit(
     engine: Engine, old: list[Booking], new: list[Booking], subject: tuple[str, str]
 ) -> None:
     """Refuse new bookings that do not fit, or that would leave an old one shorter."""
-    cluster, now = engine.cluster, engine.journal.now
+    cluster, now = engine.cluster, engine.outbox.now
     for booking in {each.service: each for each in new}.values():
         fleet = cluster.fleets[booking.service]
         reason = never_serves(cluster, fleet.service, fleet.record.pool, booking.replicas)

@@ -3,8 +3,8 @@
 from collections.abc import Mapping
 
 from tidecell.control.watching import NodeWatch
-from tidecell.engine.shapes import WHOLE
-from tidecell.engine.workloads import Replica, Workload
+from tidecell.engine.state.requests import WHOLE
+from tidecell.engine.state.workloads import Replica, Workload
 from tidecell.messages.reasons import Facts, Reason
 from tidecell.messages.signals import NodeReading
 
@@ -30,7 +30,7 @@ def _shortage(replica: Replica, watch: NodeWatch) -> Reason | None:
     own = next((each for each in readings if each.signals.attempt == replica.attempt), None)
     if not (watch.reading and own) or (cpu := own.signals.cpu) is None:
         return None
-    booked, wait = replica.demand.amounts[0] / WHOLE, own.signals.cpu_wait or 0.0
+    booked, wait = replica.demand.cpu / WHOLE, own.signals.cpu_wait or 0.0
     who = f"replica {replica.index}" if len(replica.workload.replicas) > 1 else "it"
     gets = f"on {replica.node.name} {who} gets {cpu:.2f} CPUs of the {booked:g} booked"
     facts: Facts = {"node": replica.node.name, "cpu": round(cpu, 3), "booked_cpu": booked}

@@ -5,7 +5,7 @@ from math import inf
 
 from tidecell.control.calendar import Floor
 from tidecell.engine.engine import Engine
-from tidecell.engine.fleet import Census, Fleet
+from tidecell.engine.state.services import Census, Fleet
 from tidecell.messages.events import Gauge
 from tidecell.messages.forecasts import ForecastState
 from tidecell.messages.inputs import ReplicaSample, Sampled
@@ -59,22 +59,22 @@ class Steering:
 
     def latest(self, engine: Engine) -> dict[int, Sampled]:
         """Each service's last sample, if that is recent."""
-        since = engine.journal.now - 2 * engine.cluster.settings.sample_every
+        since = engine.outbox.now - 2 * engine.cluster.settings.sample_every
         return {
             id_: w.sample for id_, w in self.watches.items() if w.sample and w.sampled_at >= since
         }
 
     def sampled(self, engine: Engine, sample: Sampled) -> None:
-        fleet, journal = engine.cluster.fleets.get(sample.service), engine.journal
+        fleet, outbox = engine.cluster.fleets.get(sample.service), engine.outbox
         if not fleet or fleet.record.deleted:
             return
         record, watch, total = fleet.record, self.watch(sample.service), fleet.census()[0]
         watch.sample, watch.quotas = sample, {each.attempt: each.quota for each in sample.replicas}
-        watch.sampled_at = journal.now
+        watch.sampled_at = outbox.now
         if sample.load is not None:
             watch.peak = max(watch.peak or 0.0, sample.load)
         standing = Standing(record.size, total.ready, total.mean_speed, record.start_time)
-        note = watch.scaler.observe(journal.now, sample, fleet.service, standing)
+        note = watch.scaler.observe(outbox.now, sample, fleet.service, standing)
         if note and fleet.service.scales_itself:
             self._note(engine, fleet, note)
         by_revision: dict[int, list[ReplicaSample]] = {}
@@ -84,16 +84,16 @@ class Steering:
                 by_revision.setdefault(member.revision, []).append(each)
         if reason := rollouts.judge(record, by_revision):
             _tell_rollout(engine, fleet, reason)
-        journal.stirred[fleet] = None
+        outbox.stirred[fleet] = None
 
     def steer(self, engine: Engine, floors: dict[int, Floor]) -> None:
-        fleets, journal = engine.cluster.fleets, engine.journal
-        if self.wake_at <= journal.now:
-            due = (id_ for id_, watch in self.watches.items() if watch.wake_at <= journal.now)
-            journal.stirred |= {fleets[id_]: None for id_ in due if id_ in fleets}
-        if not journal.stirred:
+        fleets, outbox = engine.cluster.fleets, engine.outbox
+        if self.wake_at <= outbox.now:
+            due = (id_ for id_, watch in self.watches.items() if watch.wake_at <= outbox.now)
+            outbox.stirred |= {fleets[id_]: None for id_ in due if id_ in fleets}
+        if not outbox.stirred:
             return
-        stirred, journal.stirred = journal.stirred, {}
+        stirred, outbox.stirred = outbox.stirred, {}
         for fleet in stirred:
             if fleet.record.deleted:
                 self.watches.pop(fleet.record.id, None)
@@ -102,7 +102,7 @@ class Steering:
         self.wake_at = min((watch.wake_at for watch in self.watches.values()), default=inf)
 
     def gauge(self, engine: Engine, fleet: Fleet, total: Census) -> Gauge:
-        now, watch = engine.journal.now, self.watches.get(fleet.record.id) or Watch(Autoscaler())
+        now, watch = engine.outbox.now, self.watches.get(fleet.record.id) or Watch(Autoscaler())
         sample = None if watch.scaler.has_fallen_silent(now) else watch.sample
         declared = fleet.service.load_for_one()
         return Gauge(
@@ -119,7 +119,7 @@ class Steering:
         )
 
     def _steer(self, engine: Engine, fleet: Fleet, floor: Floor | None) -> None:
-        record, watch, now = fleet.record, self.watch(fleet.record.id), engine.journal.now
+        record, watch, now = fleet.record, self.watch(fleet.record.id), engine.outbox.now
         total, each = fleet.census()
         if total.ready and fleet.service.scales_itself:
             watch.expects_metrics_by = min(watch.expects_metrics_by, now + _FIRST_METRICS)
@@ -130,32 +130,32 @@ class Steering:
         wanted = rollouts.allot(record, each, idle=record.wanted - record.size if early else 0)
         for revision in record.revisions:
             if revision.wanted != wanted[revision.number]:
-                revision.wanted, engine.agenda.fleets[fleet] = wanted[revision.number], None
+                revision.wanted, engine.dirty.fleets[fleet] = wanted[revision.number], None
         watch.wake_at = watch.scaler.next_change(now, record.size)
         if watch.expects_metrics_by > now:
             watch.wake_at = min(watch.wake_at, watch.expects_metrics_by)
         if not engine.cluster.paused:
             watch.wake_at = min(watch.wake_at, rollouts.next_step_at(record))
         # Otherwise the engine has yet to act, and will stir it again.
-        if fleet not in engine.agenda.fleets:
+        if fleet not in engine.dirty.fleets:
             _forget_revisions(fleet, each)
             self._report(engine, fleet, total, floor)
 
     def _resize(self, engine: Engine, fleet: Fleet, floor: Floor | None) -> None:
-        record, journal, watch = fleet.record, engine.journal, self.watch(fleet.record.id)
-        proposal = watch.scaler.size(journal.now, fleet.service)
+        record, outbox, watch = fleet.record, engine.outbox, self.watch(fleet.record.id)
+        proposal = watch.scaler.size(outbox.now, fleet.service)
         if fleet.service.scales_itself and proposal:
             size, reason = proposal
             if fleet.queue.pool.spec.mode != "observe":
                 if size != record.size:
-                    record.size, record.reason, journal.fleets[fleet] = size, reason, None
+                    record.size, record.reason, outbox.fleets[fleet] = size, reason, None
             elif size != (record.size if watch.observed is None else watch.observed):
                 message = f"scaling would give it {plural(size, 'replica')}: {reason}"
-                journal.tell_of(
+                outbox.tell_of(
                     fleet, "observed", Reason("would_scale", message, {"replicas": size})
                 )
                 watch.observed = size
-        elif fleet.service.scales_itself and watch.lacks_metrics(journal.now):
+        elif fleet.service.scales_itself and watch.lacks_metrics(outbox.now):
             self._note(engine, fleet, Reason("no_metrics", "its metrics are missing"))
         wanted, why = record.size, record.reason
         if floor and floor.replicas > wanted:
@@ -163,18 +163,18 @@ class Steering:
             why = Reason("event", f"for {floor.title}", {"event": floor.event})
         if wanted > record.wanted or (wanted < record.wanted and not engine.cluster.paused):
             record.wanted = wanted
-            journal.tell_of(fleet, "scaled", why)
+            outbox.tell_of(fleet, "scaled", why)
 
     def _report(self, engine: Engine, fleet: Fleet, total: Census, floor: Floor | None) -> None:
-        record, journal, watch = fleet.record, engine.journal, self.watch(fleet.record.id)
+        record, outbox, watch = fleet.record, engine.outbox, self.watch(fleet.record.id)
         gauge, last = self.gauge(engine, fleet, total), watch.gauge
         gauge.booked = floor.replicas if floor else 0
         if last and total.ready >= record.wanted > (last.ready or 0):
-            journal.tell_of(fleet, "ready")
+            outbox.tell_of(fleet, "ready")
         waiting = total.members - total.placed
         short = bool(waiting or (total.loans and not fleet.service.loans_only))
         if short != record.short:
-            record.short, journal.fleets[fleet] = short, None
+            record.short, outbox.fleets[fleet] = short, None
             if short:
                 _tell_shortfall(engine, fleet, total)
         # A gauge holds until the next, so a peak that is told late would be put in the wrong time.
@@ -184,19 +184,19 @@ class Steering:
             not last
             or has_moved
             or _counts_of(gauge) != _counts_of(last)
-            or (watch.peak is not None and journal.now >= last.time + PERIOD - 1)
+            or (watch.peak is not None and outbox.now >= last.time + PERIOD - 1)
         ):
             watch.gauge = (
                 gauge if has_moved or watch.peak is None else replace(gauge, load=watch.peak)
             )
             watch.peak = None
-            journal.events.append(watch.gauge)
+            outbox.events.append(watch.gauge)
 
     def _note(self, engine: Engine, fleet: Fleet, reason: Reason) -> None:
-        notes, now = self.watch(fleet.record.id).notes, engine.journal.now
+        notes, now = self.watch(fleet.record.id).notes, engine.outbox.now
         if now >= notes.get(reason.code, -inf) + _REPEAT_NOTES_AFTER:
             notes[reason.code] = now
-            engine.journal.tell_of(fleet, "held", reason)
+            engine.outbox.tell_of(fleet, "held", reason)
 
 
 def _counts_of(gauge: Gauge) -> object:
@@ -212,9 +212,9 @@ def _forget_revisions(fleet: Fleet, each: dict[int, Census]) -> None:
 
 
 def _tell_rollout(engine: Engine, fleet: Fleet, reason: Reason) -> None:
-    engine.journal.tell_of(fleet, "rollout", reason)
+    engine.outbox.tell_of(fleet, "rollout", reason)
     if reason.code == "rolled_back":
-        engine.journal.notice(replace(reason, message=f"{fleet}: {reason}"), alert=True)
+        engine.outbox.notice(replace(reason, message=f"{fleet}: {reason}"), alert=True)
 
 
 def _tell_shortfall(engine: Engine, fleet: Fleet, total: Census) -> None:
@@ -223,7 +223,7 @@ def _tell_shortfall(engine: Engine, fleet: Fleet, total: Census) -> None:
     parts = [f"{count:,} {state}" for state, count in counts.items() if count]
     message = f"of {plural(total.members, 'replica')} it has {' and '.join(parts)}"
     reason = Reason("short_of_seats", message, {"loans": total.loans, "waiting": waiting})
-    engine.journal.tell_of(fleet, "short", reason)
+    engine.outbox.tell_of(fleet, "short", reason)
     if fleet.service.tier == "gold":
         text = f"gold service {fleet} is short of seats: {message}"
-        engine.journal.notice(replace(reason, message=text), alert=True)
+        engine.outbox.notice(replace(reason, message=text), alert=True)

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field, replace
 from statistics import fmean
 
-from tidecell.engine.workloads import Replica
+from tidecell.engine.state.workloads import Replica
 from tidecell.messages.inputs import Sampled
 from tidecell.messages.signals import NodeReading, NodeSignals, ReplicaReading, ReplicaSignals
 from tidecell.policies.interference import Detector, Figures

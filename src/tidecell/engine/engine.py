@@ -3,47 +3,44 @@
 from collections.abc import Collection, Iterable
 from math import inf, nextafter
 
-from tidecell.engine.admission import admit
-from tidecell.engine.agenda import Agenda, Subject, Timer
-from tidecell.engine.arrivals import Arrivals, peers_of
-from tidecell.engine.bookings import Booking, moments_of
-from tidecell.engine.cluster import Cluster
-from tidecell.engine.departures import Departures, stop_of
-from tidecell.engine.fleet import Fleet
-from tidecell.engine.health import Health
-from tidecell.engine.journal import Journal
-from tidecell.engine.neighbours import Neighbours
-from tidecell.engine.queues import Queue
-from tidecell.engine.readiness import Readiness
-from tidecell.engine.restore import restore
-from tidecell.engine.scheduler import Scheduler
-from tidecell.engine.staffing import Staffing
-from tidecell.engine.waiting import Waiting
-from tidecell.engine.windows import trim
-from tidecell.engine.workloads import Replica, Workload
+from tidecell.engine.lifecycle.arrivals import Arrivals, peers_of
+from tidecell.engine.lifecycle.colocation import Colocator
+from tidecell.engine.lifecycle.departures import Departures, stop_of
+from tidecell.engine.lifecycle.nodes import Health
+from tidecell.engine.lifecycle.readiness import Readiness
+from tidecell.engine.lifecycle.services import ServiceController
+from tidecell.engine.lifecycle.waiting import Waiting
+from tidecell.engine.lifecycle.windows import trim
+from tidecell.engine.placement.admission import admit
+from tidecell.engine.scheduling.cycle import Scheduler
+from tidecell.engine.state.bookings import Booking, moments_of
+from tidecell.engine.state.cluster import Cluster
+from tidecell.engine.state.dirty import Dirty, Subject, Timer
+from tidecell.engine.state.outbox import Outbox
+from tidecell.engine.state.queues import Queue
+from tidecell.engine.state.services import Fleet
+from tidecell.engine.state.workloads import Replica, Workload
 from tidecell.messages.actions import Action, Fetch
 from tidecell.messages.inputs import Cause, Exited, Fetched, Submission
 from tidecell.messages.reasons import Facts, Reason, RefusedError
-from tidecell.messages.records import Snapshot
 from tidecell.messages.states import Outcome, Phase
 from tidecell.specs.quantities import format_seconds
 
 
 class Engine:
-    def __init__(self, snapshot: Snapshot, now: float) -> None:
-        self.cluster = cluster = Cluster(snapshot.configuration, snapshot.conditions)
-        self.journal = journal = Journal(now)
-        self.agenda = agenda = Agenda()
-        self.waiting = waiting = Waiting(cluster, agenda, journal)
-        self.departures = departures = Departures(cluster, agenda, journal, waiting)
-        self.arrivals = Arrivals(cluster, agenda, journal, waiting, departures)
-        self.readiness = Readiness(agenda, journal, departures)
-        self.staffing = staffing = Staffing(cluster, agenda, journal, waiting, departures)
-        self.health = Health(cluster, agenda, journal, waiting, departures, staffing)
-        self.neighbours = Neighbours(cluster, agenda, journal, waiting, departures)
-        self._scheduler = Scheduler(cluster, agenda, journal, waiting, self.arrivals, staffing)
+    def __init__(self, cluster: Cluster, now: float) -> None:
+        self.cluster = cluster
+        self.outbox = outbox = Outbox(now)
+        self.dirty = dirty = Dirty()
+        self.waiting = waiting = Waiting(cluster, dirty, outbox)
+        self.departures = departures = Departures(cluster, dirty, outbox, waiting)
+        self.arrivals = Arrivals(cluster, dirty, outbox, waiting, departures)
+        self.readiness = Readiness(dirty, outbox, departures)
+        self.services = services = ServiceController(cluster, dirty, outbox, waiting, departures)
+        self.health = Health(cluster, dirty, outbox, waiting, departures, services)
+        self.colocator = Colocator(cluster, dirty, outbox, waiting, departures)
+        self._scheduler = Scheduler(cluster, dirty, outbox, waiting, self.arrivals, services)
         self._must_trim = False  # Use may be above a cap that a window no longer raises.
-        restore(self, snapshot)
 
     def workload(self, id_: int) -> Workload:
         if id_ not in self.cluster.workloads:
@@ -51,10 +48,10 @@ class Engine:
         return self.cluster.workloads[id_]
 
     def submit(self, submissions: Iterable[Submission]) -> None:
-        for workload in admit(self.cluster, submissions, self.journal.now):
+        for workload in admit(self.cluster, submissions, self.outbox.now):
             workload.queue.observe(workload.shape)
             self.waiting.register(workload)
-            self.journal.tell(workload, "submitted")
+            self.outbox.tell(workload, "submitted")
             self.waiting.enqueue(workload)
 
     def cancel(self, id_: int) -> None:
@@ -75,14 +72,14 @@ class Engine:
 
     def service_changed(self, fleet: Fleet) -> None:
         """Its members may now be owed seats, or be ready at another time."""
-        self.agenda.fleets[fleet] = None
+        self.dirty.fleets[fleet] = None
         for member in fleet.members:
-            self.agenda.set(self.journal.now, Timer.READINESS, member)
-            self.agenda.rebound |= {each.node: None for each in member.replicas if not each.cell}
+            self.dirty.set(self.outbox.now, Timer.READINESS, member)
+            self.dirty.rebound |= {each.node: None for each in member.replicas if not each.cell}
 
     def book(self, bookings: list[Booking]) -> None:
         """Replace all bookings. Call it again whenever one begins or ends."""
-        cluster, now = self.cluster, self.journal.now
+        cluster, now = self.cluster, self.outbox.now
         cluster.moments = moments_of(cluster, bookings, now)
         present = next((m.bookings for m in cluster.moments if m.time <= now), {})
         for fleet in cluster.fleets.values():
@@ -107,13 +104,13 @@ class Engine:
         if paused != self.cluster.paused:
             self.cluster.paused = paused
             state = "paused" if paused else "resumed"
-            self.journal.notice(Reason(state, f"evictions are {state}"))
-            self.agenda.fleets |= dict.fromkeys(self.cluster.fleets.values())
+            self.outbox.notice(Reason(state, f"evictions are {state}"))
+            self.dirty.fleets |= dict.fromkeys(self.cluster.fleets.values())
             self.wake_all()
 
     def hold_back(self, tenants: frozenset[str]) -> None:
         if tenants != self.cluster.over_budget:
-            self.cluster.over_budget, self.journal.conditions_changed = tenants, True
+            self.cluster.over_budget, self.outbox.conditions_changed = tenants, True
             for workload in self.cluster.workloads.values():
                 if workload.is_batch and not workload.replicas:
                     self.waiting.enqueue(workload)
@@ -125,25 +122,23 @@ class Engine:
             facts: Facts = {"node": node.name, "dataset": result.dataset}
             if result.succeeded:
                 caches.fill(node, result.dataset)
-                self.journal.notice(
-                    Reason("fetched", f"{node.name} caches {result.dataset}", facts)
-                )
+                self.outbox.notice(Reason("fetched", f"{node.name} caches {result.dataset}", facts))
             else:
                 caches.failed[node, result.dataset] = None
                 message = (
                     f"fetching {result.dataset} failed on {node.name}; jobs run there without it"
                 )
-                self.journal.notice(Reason("fetch_failed", message, facts), alert=True)
-            self.agenda.wake_pool(node.pool)
+                self.outbox.notice(Reason("fetch_failed", message, facts), alert=True)
+            self.dirty.wake_pool(node.pool)
 
     def decide(self) -> None:
-        agenda = self.agenda
-        due = agenda.due(self.journal.now)
+        dirty = self.dirty
+        due = dirty.due(self.outbox.now)
         while True:
             for timer, subject in due:
                 self._fire(timer, subject)
             self.health.review()
-            may_evict = not (self.cluster.paused or self.cluster.fences.are_stale)
+            may_evict = not (self.cluster.paused or self.cluster.constraints.are_stale)
             if self.health.draining and may_evict:
                 self.health.drain()
             if self._must_trim and may_evict:
@@ -153,14 +148,14 @@ class Engine:
             self._scheduler.run()
             # After the decision, so that a job with `max_wait: 0` gets its one chance.
             expired = [self._expire(subject) for timer, subject in due if timer is Timer.MAX_WAIT]
-            while agenda.reviews:
-                self.waiting.review(agenda.reviews.popitem()[0])
-            due = agenda.due(self.journal.now)
-            if not (due or any(expired) or agenda.shared):
+            while dirty.reviews:
+                self.waiting.review(dirty.reviews.popitem()[0])
+            due = dirty.due(self.outbox.now)
+            if not (due or any(expired) or dirty.shared):
                 break
-        if not self.cluster.fences.are_stale:
+        if not self.cluster.constraints.are_stale:
             self.waiting.alert_of_urgent()
-        if agenda.launches:
+        if dirty.launches:
             self.arrivals.launch_ready()
 
     def pending_actions(self) -> list[Action]:
@@ -171,7 +166,7 @@ class Engine:
             peers = peers_of(workload) if launched else {}
             actions += [self.arrivals.launch_of(replica, peers) for replica in launched]
             for replica in workload.leaving:
-                grace = max(0.0, (replica.kill_at or 0.0) - self.journal.now)
+                grace = max(0.0, (replica.kill_at or 0.0) - self.outbox.now)
                 # A job may never have been told, if the server died just then. If it was told,
                 # its node keeps to the earlier deadline.
                 actions.append(
@@ -183,14 +178,14 @@ class Engine:
     def wake_all(self) -> None:
         self._must_trim = True
         for pool in self.cluster.pools.values():
-            self.agenda.wake_pool(pool)
+            self.dirty.wake_pool(pool)
 
     def _fire(self, timer: Timer, subject: Subject) -> None:
-        now = self.journal.now
+        now = self.outbox.now
         if isinstance(subject, Queue):
             if subject.wake_at is not None and subject.wake_at <= now:
                 subject.wake_at = None
-                self.agenda.wake(subject)
+                self.dirty.wake(subject)
         elif isinstance(subject, Replica):
             # An eviction that was refused leaves its timer behind.
             overdue = (subject.kill_at or 0.0) + self.cluster.settings.exit_timeout <= now
@@ -199,7 +194,7 @@ class Engine:
         elif timer is Timer.READINESS:
             self.readiness.check(subject)
         elif timer is Timer.KEPT_OFF:
-            self.neighbours.let_back(subject)
+            self.colocator.let_back(subject)
         elif timer is Timer.PROMOTION:
             self.waiting.promote_if_due(subject)
         elif timer is Timer.TIME_LIMIT:
@@ -212,9 +207,9 @@ class Engine:
         record = workload.record
         if record.outcome or record.started_at is not None or workload.replicas:
             return False
-        if self.cluster.fences.are_stale:
+        if self.cluster.constraints.are_stale:
             # It has not had its chance yet.
-            self.agenda.set(nextafter(self.journal.now, inf), Timer.MAX_WAIT, workload)
+            self.dirty.set(nextafter(self.outbox.now, inf), Timer.MAX_WAIT, workload)
             return False
         most = record.job.max_wait or 0.0
         message = f"it did not start within its max_wait of {format_seconds(most)}"

@@ -1,15 +1,10 @@
 """Adding nodes to a running engine. They go to the root's commons, so no guarantee changes."""
 
-from __future__ import annotations
-
 from itertools import islice
-from typing import TYPE_CHECKING
 
-from tidecell.engine.cluster import Cluster
+from tidecell.engine.engine import Engine
+from tidecell.engine.state.cluster import Cluster
 from tidecell.specs import Configuration
-
-if TYPE_CHECKING:
-    from tidecell.engine.engine import Engine
 
 
 def is_enough(cluster: Cluster, new: Configuration) -> bool:
@@ -32,7 +27,7 @@ def is_enough(cluster: Cluster, new: Configuration) -> bool:
 def join(engine: Engine, new: Configuration) -> None:
     for stock in dict.fromkeys(node.stock for node in engine.cluster.add_nodes(new)):
         # The root has more cells. It is the first to be charged for damage, and may seat borrowers.
-        engine.agenda.stocks[stock] = engine.health.squeezed_stocks[stock] = None
-        engine.agenda.rebound |= {node: None for node in stock.nodes if node.loans}
-    engine.journal.configuration_changed = True
+        engine.dirty.stocks[stock] = engine.health.squeezed_stocks[stock] = None
+        engine.dirty.rebound |= {node: None for node in stock.nodes if node.loans}
+    engine.outbox.configuration_changed = True
     engine.wake_all()

@@ -1,22 +1,21 @@
 """Filling new books from records. A restart and a change of configuration are both this."""
 
-from __future__ import annotations
-
 from dataclasses import replace
-from typing import TYPE_CHECKING
 
-from tidecell.engine import harvest, inplace, occupancy, outsiders
-from tidecell.engine.agenda import Timer
-from tidecell.engine.cluster import Cluster
-from tidecell.engine.commons import Commons
-from tidecell.engine.fleet import Fleet
-from tidecell.engine.mix import Mix, Seen
-from tidecell.engine.nodes import Node
-from tidecell.engine.plan import Plan
-from tidecell.engine.shapes import P1, Request, shape_of, shared_request
-from tidecell.engine.traffic import Traffic
-from tidecell.engine.waiting import age_of
-from tidecell.engine.workloads import Replica, Workload
+from tidecell.engine.engine import Engine
+from tidecell.engine.lifecycle.waiting import age_of
+from tidecell.engine.placement import inplace
+from tidecell.engine.state import foreign_usage, harvest, occupancy
+from tidecell.engine.state.cells import Commons
+from tidecell.engine.state.cluster import Cluster
+from tidecell.engine.state.dirty import Timer
+from tidecell.engine.state.nodes import Node
+from tidecell.engine.state.plan import Plan
+from tidecell.engine.state.requests import P1, Request, shape_of, shared_request
+from tidecell.engine.state.scoring import Mix, Seen
+from tidecell.engine.state.services import Fleet
+from tidecell.engine.state.traffic import Traffic
+from tidecell.engine.state.workloads import Replica, Workload
 from tidecell.messages.events import StayChanged
 from tidecell.messages.mentions import mention
 from tidecell.messages.reasons import Reason, RefusedError
@@ -31,13 +30,11 @@ from tidecell.messages.records import (
 from tidecell.messages.services import ServiceRecord
 from tidecell.messages.states import Phase
 
-if TYPE_CHECKING:
-    from tidecell.engine.engine import Engine
 
-
-def restore(engine: Engine, snapshot: Snapshot) -> None:
+def restore(snapshot: Snapshot, now: float) -> Engine:
     """Raises RefusedError if the configuration takes away something that work is using."""
-    cluster, now = engine.cluster, engine.journal.now
+    cluster = Cluster(snapshot.configuration, snapshot.conditions)
+    engine = Engine(cluster, now)
     for service in snapshot.services:
         _add_fleet(engine, service)
     cluster.traffic = Traffic(snapshot.learned.traffic, cluster.settings.heavy_traffic)
@@ -45,7 +42,7 @@ def restore(engine: Engine, snapshot: Snapshot) -> None:
     for name, stored_condition in snapshot.conditions.nodes.items():
         if name in cluster.nodes and any(stored_condition.harvest):
             harvest.grant(cluster.nodes[name], stored_condition.harvest)
-            engine.agenda.harvests[cluster.nodes[name]] = None
+            engine.dirty.harvests[cluster.nodes[name]] = None
     seats: dict[Replica, Seat | None] = {}
     for record in sorted(snapshot.workloads, key=lambda record: record.id):
         _add_workload(engine, record, seats)
@@ -59,6 +56,7 @@ def restore(engine: Engine, snapshot: Snapshot) -> None:
     for workload in list(cluster.workloads.values()):
         _resume(engine, workload, seats)
     engine.health.squeezed_stocks |= {n.stock: None for n in cluster.nodes.values() if n.outside}
+    return engine
 
 
 def _add_fleet(engine: Engine, service: ServiceRecord) -> None:
@@ -70,14 +68,14 @@ def _add_fleet(engine: Engine, service: ServiceRecord) -> None:
             raise _in_use("Dataset", name, _service_title(service))
     fleet = Fleet(service.copy(), cluster.queue(service.document.tenant, service.pool))
     cluster.fleets[service.id] = fleet
-    engine.agenda.fleets[fleet] = None
+    engine.dirty.fleets[fleet] = None
 
 
 def _add_workload(
     engine: Engine, record: WorkloadRecord, seats: dict[Replica, Seat | None]
 ) -> None:
     """Its replicas are all loans for now. The seats that they had are added to `seats`."""
-    cluster, now = engine.cluster, engine.journal.now
+    cluster, now = engine.cluster, engine.outbox.now
     workload = _workload(cluster, record)
     engine.waiting.register(workload)
     for stored in record.replicas:
@@ -101,7 +99,7 @@ def _set_condition(node: Node, condition: NodeCondition) -> None:
     outside = tuple(gpu for gpu in condition.outside_gpus if gpu in node.model.card_of)
     node.condition = replace(condition, broken_gpus=present, outside_gpus=outside)
     if condition.outside:
-        outsiders.settle(node)
+        foreign_usage.settle(node)
 
 
 def _workload(cluster: Cluster, record: WorkloadRecord) -> Workload:
@@ -158,11 +156,11 @@ def _commons_of(workload: Workload, seat: Seat) -> Commons | None:
 
 
 def _resume(engine: Engine, workload: Workload, seats: dict[Replica, Seat | None]) -> None:
-    journal, member = engine.journal, workload.record.member
+    outbox, member = engine.outbox, workload.record.member
     if member:
-        engine.agenda.set(max(journal.now, member.not_before), Timer.READINESS, workload)
-    elif workload.not_before > journal.now:
-        engine.agenda.set(workload.not_before, Timer.BACK_OFF, workload)
+        engine.dirty.set(max(outbox.now, member.not_before), Timer.READINESS, workload)
+    elif workload.not_before > outbox.now:
+        engine.dirty.set(workload.not_before, Timer.BACK_OFF, workload)
     if workload.record.first_since is not None:
         engine.waiting.note_first(workload)
     if not workload.replicas:
@@ -177,24 +175,24 @@ def _resume(engine: Engine, workload: Workload, seats: dict[Replica, Seat | None
     unseated = False
     for replica in workload.replicas:
         if replica.phase is Phase.PLACED:
-            engine.agenda.launches[workload] = None
+            engine.dirty.launches[workload] = None
         if not replica.cell:
-            engine.agenda.rebound[replica.node] = None
+            engine.dirty.rebound[replica.node] = None
         if bool(seats[replica]) != bool(replica.cell):
             unseated |= not replica.cell
             if replica.attempt:
                 event = StayChanged(
-                    journal.now, workload.public_id, replica.attempt, not replica.cell
+                    outbox.now, workload.public_id, replica.attempt, not replica.cell
                 )
-                journal.events.append(event)
+                outbox.events.append(event)
     if unseated:
         message = "the guarantee that it ran in has shrunk, so it is on loan"
-        journal.tell(
+        outbox.tell(
             workload, "unseated", Reason("guarantee_shrank", message, {"loans": workload.loans})
         )
         if workload.priority <= P1 and not member:
             message = f"{workload} lost its seats when a guarantee shrank, and can be called back"
-            journal.notice(Reason("guarantee_shrank", message, {"job": workload.id}), alert=True)
+            outbox.notice(Reason("guarantee_shrank", message, {"job": workload.id}), alert=True)
 
 
 def _recall(cluster: Cluster, learned: Learned) -> None:

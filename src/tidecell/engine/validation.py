@@ -3,18 +3,18 @@
 from collections import Counter
 from collections.abc import Iterable
 
-from tidecell.engine import harvest, outsiders
-from tidecell.engine.cluster import Cluster
-from tidecell.engine.commons import Cell, Commons, Hold
-from tidecell.engine.fleet import Fleet
-from tidecell.engine.index import Index, Occupants
-from tidecell.engine.nodes import Node, Pool
-from tidecell.engine.occupancy import room_with
-from tidecell.engine.rooms import CLOSED, Cards, Demand, Room, mask_of
-from tidecell.engine.shapes import WHOLE
-from tidecell.engine.stock import Stock
-from tidecell.engine.tenants import Account
-from tidecell.engine.workloads import Replica, Workload, usage_of
+from tidecell.engine.state import foreign_usage, harvest
+from tidecell.engine.state.buddy import Stock
+from tidecell.engine.state.capacity import CLOSED, Cards, Demand, Room, mask_of
+from tidecell.engine.state.cells import Cell, Commons, Hold
+from tidecell.engine.state.cluster import Cluster
+from tidecell.engine.state.index import Index, Occupants
+from tidecell.engine.state.nodes import Node, Pool
+from tidecell.engine.state.occupancy import room_with
+from tidecell.engine.state.requests import WHOLE
+from tidecell.engine.state.services import Fleet
+from tidecell.engine.state.tenants import Account
+from tidecell.engine.state.workloads import Replica, Workload, usage_of
 from tidecell.messages.states import FINISHED, Phase, State
 
 
@@ -116,7 +116,7 @@ def _check_node(node: Node, replicas: list[Replica]) -> None:
     outside = [(Demand(0, 0, 0, 0, node.outside), ())] if node.outside else []
     _check_room(node.room, [*uses, *outside], node.name, node.condition.harvest)
     _expect(bool(node.outside) == (node in node.pool.shared), f"outsiders on {node.name}")
-    _expect(node.overdrawn != outsiders.fit(node), f"whether {node.name} is overdrawn")
+    _expect(node.overdrawn != foreign_usage.fit(node), f"whether {node.name} is overdrawn")
     owed = zip(harvest.offered_on(node), harvest.overdraft_of(node), strict=True)
     _expect(node.condition.harvest == tuple(map(max, owed)), f"the harvest of {node.name}")
     _expect(node.room.blocked == node.unusable(), f"damage on {node.name}")

@@ -240,7 +240,7 @@ class NodeReport:
 
 
 @dataclass(slots=True, frozen=True)
-class Fence:
+class NodeConstraint:
     """The nodes that a platform's own constraints keep some replicas off."""
 
     barred: frozenset[str] = frozenset()
@@ -253,7 +253,7 @@ class Fence:
 
 @dataclass(slots=True)
 class Terms:
-    fences: tuple[int, ...] = ()  # For each role, by number.
+    constraints: tuple[int, ...] = ()  # For each role, by number.
     budget: str = ""  # The disruption budget that forbids evicting it just now.
     do_not_disrupt: bool = False  # It then gives way only to a guarantee or a booking.
 
@@ -262,7 +262,7 @@ class Terms:
 class SetTerms:
     """What has changed. After the first, nothing is placed while any terms may be out of date."""
 
-    fences: dict[int, Fence | None] = field(default_factory=dict)  # None once unused.
+    constraints: dict[int, NodeConstraint | None] = field(default_factory=dict)  # None once unused.
     workloads: dict[int, Terms] = field(default_factory=dict)
     # Each tally's pods by node, with all that the core has placed. None once unused.
     tallies: dict[int, Mapping[str, int] | None] = field(default_factory=dict)

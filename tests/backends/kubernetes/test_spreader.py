@@ -20,9 +20,9 @@ from tidecell.backends.kubernetes.obstacles import Obstacles
 from tidecell.backends.kubernetes.register import Register
 from tidecell.backends.kubernetes.terms import TermsKeeper
 from tidecell.backends.kubernetes.view import Resident
-from tidecell.engine.fences import Fence
-from tidecell.engine.scoring import Costs, SkewCheck
-from tidecell.engine.tallies import Tallies
+from tidecell.engine.placement.spread_costs import Costs, SkewCheck
+from tidecell.engine.state.node_constraints import NodeConstraint
+from tidecell.engine.state.tallies import Tallies
 
 
 def zone(name, **fields):
@@ -47,9 +47,14 @@ class Waiting(Listed):
 
     def allowed(self):
         """The check before a binding must agree with the core."""
-        fence, names = self._fence(), sorted(name for _, name in self.view.nodes.items)
-        skew = SkewCheck(SimpleNamespace(fences=[fence]), [SimpleNamespace(position=0)])
-        found = [name for name in names if name not in fence.barred and skew.allows(name)]
+        node_constraint, names = (
+            self._node_constraint(),
+            sorted(name for _, name in self.view.nodes.items),
+        )
+        skew = SkewCheck(
+            SimpleNamespace(constraints=[node_constraint]), [SimpleNamespace(position=0)]
+        )
+        found = [name for name in names if name not in node_constraint.barred and skew.allows(name)]
         assert found == [name for name in names if not self.obstacle_on(name)]
         return found
 
@@ -60,17 +65,17 @@ class Waiting(Listed):
         return obstacle
 
     def preferred(self):
-        spreading = self._fence().spreading
+        spreading = self._node_constraint().spreading
         costs, names = Costs(self._tallies, spreading.preferences, spreading.costs), self.allowed()
         return [name for name in names if costs.of(name) == min(map(costs.of, names))]
 
-    def _fence(self):
+    def _node_constraint(self):
         new, self._new, told = self._new, [], []
         self._keeper.sync(SimpleNamespace(steady=0, lacking_terms=lambda: new, accept=told.append))
         self._tallies.take(told[0].tallies)
-        fence = Fence(self._tallies)
-        fence.set(*self._keeper.fences_of(1))
-        return fence
+        node_constraint = NodeConstraint(self._tallies)
+        node_constraint.set(*self._keeper.node_constraints_of(1))
+        return node_constraint
 
 
 THREE = [zone("x"), zone("y"), zone("z")]

@@ -24,20 +24,20 @@ class Waiting(Listed):
         view, self.reckoned = self.view, 0
         found = candidates_of([(decoded("waits", **fields), None)], view.selects)
         obstacles = Obstacles(view)
-        fence = obstacles.fence
+        node_constraint = obstacles.node_constraint
 
         def counted(*rule):
             self.reckoned += 1
-            return fence(*rule)
+            return node_constraint(*rule)
 
-        obstacles.fence = counted
+        obstacles.node_constraint = counted
         budgets, undisturbed = Budgets(view, lambda _: ()), DoNotDisrupt(view, Register(view))
         self._keeper = TermsKeeper(view, obstacles, budgets, undisturbed, lambda _: found)
         self._sync([SimpleNamespace(id=1, guest=None, pool="default")])
 
     def barred(self):
         self._sync([])
-        return sorted(self._keeper.fences_of(1)[0].barred)
+        return sorted(self._keeper.node_constraints_of(1)[0].barred)
 
     def _sync(self, new):
         self._keeper.sync(

@@ -51,11 +51,13 @@ class Storage(Listed):
         self.show(*machines or nodes(3), storage_class("local"), storage_class("fast", DRIVER))
         self.show(*items)
 
-    def fence(self, **fields):
-        return self.obstacles.fence(constraints_of(decoded(**fields)), frozenset())
+    def node_constraint(self, **fields):
+        return self.obstacles.node_constraint(constraints_of(decoded(**fields)), frozenset())
 
     def allowed(self, **fields):
-        return sorted({name for _, name in self.view.nodes.items} - self.fence(**fields).barred)
+        return sorted(
+            {name for _, name in self.view.nodes.items} - self.node_constraint(**fields).barred
+        )
 
     def place(self, name, node, **fields):
         made = decoded(name, **fields)
@@ -165,8 +167,8 @@ def test_only_readers_share_a_disk_on_a_node():
     ],
 )
 def test_a_claim_that_is_not_ready_rules_out_every_node(claim, fields, cause):
-    fence = Storage(claim).fence(**fields)
-    assert (len(fence.barred), cause in fence.why) == (3, True)
+    node_constraint = Storage(claim).node_constraint(**fields)
+    assert (len(node_constraint.barred), cause in node_constraint.why) == (3, True)
 
 
 def test_pods_on_many_nodes_wait_to_see_where_their_shared_volume_reaches():

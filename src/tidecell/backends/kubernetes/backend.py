@@ -170,7 +170,9 @@ class KubernetesBackend:
             self._take(record)
             self._terms.stored(record)
         self._deployments.lead(books)
-        self._reporter.explain(self._register, books, self._terms.fences_of, self._suits_a_node)
+        self._reporter.explain(
+            self._register, books, self._terms.node_constraints_of, self._suits_a_node
+        )
         parts = (self._inventory, self._budgets, self._undisturbed, self._domains, self._reporter)
         self._wake_at(min(self._guests.due if self._has_begun else inf, *(p.due for p in parts)))
 

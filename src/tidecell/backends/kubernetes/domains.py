@@ -123,7 +123,7 @@ class Domains:
     def _open_to(self, role: Candidate, pool: str) -> Iterator[Node]:
         view = self._view
         selected_by = frozenset(term for term in view.repellers if view.selects(term, role.pod))
-        barred = self._obstacles.fence(role.constraints, selected_by).barred
+        barred = self._obstacles.node_constraint(role.constraints, selected_by).barred
         for name, known in view.configuration.nodes.items():
             node = view.node(name)
             is_open = node and node.is_ready and not node.spec.unschedulable

@@ -14,7 +14,7 @@ from tidecell.backends.kubernetes.view import Resident, View
 from tidecell.backends.kubernetes.vocabulary import DEDICATED, GPU, NVIDIA_GPU
 from tidecell.backends.kubernetes.volumes.mounts import NO_MOUNTS, Mounts
 from tidecell.backends.kubernetes.volumes.rules import VolumeRules
-from tidecell.messages.inputs import Fence
+from tidecell.messages.inputs import NodeConstraint
 from tidecell.specs.quantities import plural
 
 _MOST_NAMED = 4
@@ -61,7 +61,9 @@ class Obstacles:
             self._fixed[siting] = {name: why for name, why in found if why}
         return self._fixed[siting]
 
-    def fence(self, constraints: Constraints, selected_by: frozenset[Term]) -> Fence:
+    def node_constraint(
+        self, constraints: Constraints, selected_by: frozenset[Term]
+    ) -> NodeConstraint:
         barred, quotas = dict(self.fixed(constraints.siting)), dict[str, int]()
         if mounts := constraints.siting.mounts:
             barred, quotas = self.volumes.barred(mounts) | barred, self.volumes.quotas(mounts)
@@ -73,7 +75,9 @@ class Obstacles:
             self._bar_for_sharers(mounts, barred)
         counts = Counter(barred.values()).most_common(_MOST_NAMED)
         why = "; ".join(f"{why} rules out {plural(count, 'node')}" for why, count in counts)
-        return Fence(frozenset(barred), why, self.is_tied(constraints, selected_by), quotas)
+        return NodeConstraint(
+            frozenset(barred), why, self.is_tied(constraints, selected_by), quotas
+        )
 
     def is_tied(self, constraints: Constraints, selected_by: frozenset[Term]) -> bool:
         mounts = constraints.siting.mounts

@@ -21,7 +21,7 @@ from tidecell.backends.kubernetes.register import Register
 from tidecell.backends.kubernetes.view import View
 from tidecell.backends.kubernetes.vocabulary import SCHEDULER
 from tidecell.backends.protocol import Books
-from tidecell.messages.inputs import Fence
+from tidecell.messages.inputs import NodeConstraint
 from tidecell.messages.reasons import Reason
 from tidecell.specs import Job
 
@@ -89,7 +89,7 @@ class Reporter:
         self,
         register: Register,
         books: Books,
-        fences_of: Callable[[int], list[Fence]],
+        node_constraints_of: Callable[[int], list[NodeConstraint]],
         suits: Callable[[Pod], bool],
     ) -> None:
         waits = register.waits
@@ -108,7 +108,9 @@ class Reporter:
             if isinstance(wait.subject, int) and wait.subject not in found:
                 if time.monotonic() > stop_at:
                     continue
-                found[wait.subject] = self._reason(wait.subject, books, fences_of(wait.subject))
+                found[wait.subject] = self._reason(
+                    wait.subject, books, node_constraints_of(wait.subject)
+                )
             wait.reason = found[wait.subject] if isinstance(wait.subject, int) else wait.subject
             wait.lacks_hardware = bool(pod and lacks_hardware(wait.reason, pod, wait.job, suits))
             explained.add(uid)
@@ -161,12 +163,12 @@ class Reporter:
                         await write()
                 await asyncio.sleep(_BETWEEN_WRITES)
 
-    def _reason(self, workload: int, books: Books, fences: list[Fence]) -> Reason:
+    def _reason(self, workload: int, books: Books, constraints: list[NodeConstraint]) -> Reason:
         nodes = len(books.configuration.nodes)
-        if closed := next((each for each in fences if len(each.barred) >= nodes), None):
+        if closed := next((each for each in constraints if len(each.barred) >= nodes), None):
             return Reason("no_node", f"no node suits it: {closed.why}")
         reason = books.reason(workload)
-        unsaid = {each.why for each in fences if each.why not in reason.message}
+        unsaid = {each.why for each in constraints if each.why not in reason.message}
         return Reason(reason.code, ". But ".join([f"{reason}".rstrip("."), *sorted(unsaid)]))
 
     def _say(self, key: Key, uid: str, wait: _Wait, now: float) -> None:

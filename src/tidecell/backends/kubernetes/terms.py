@@ -13,7 +13,7 @@ from tidecell.backends.kubernetes.selectors import Term
 from tidecell.backends.kubernetes.spreader import Spreader, Standing
 from tidecell.backends.kubernetes.view import View
 from tidecell.backends.protocol import Books
-from tidecell.messages.inputs import Fence, SetTerms, Terms
+from tidecell.messages.inputs import NodeConstraint, SetTerms, Terms
 from tidecell.messages.records import WorkloadRecord
 from tidecell.messages.states import FINISHED
 
@@ -28,7 +28,7 @@ class _Shared:
     rule: _Rule
     standing: Standing
     rests_on: frozenset[object] = frozenset()  # Of what the view may say is touched.
-    told: Fence | None = None
+    told: NodeConstraint | None = None
 
 
 class TermsKeeper:
@@ -51,7 +51,7 @@ class TermsKeeper:
 
     def reset(self) -> None:
         self._open: dict[int, tuple[WorkloadRecord, list[Candidate]]] = {}  # It may yet be placed.
-        self._fences_of: dict[int, list[_Shared]] = {}
+        self._shared_by: dict[int, list[_Shared]] = {}
         self._shared: dict[tuple[_Rule, Standing], _Shared] = {}
         self._spreader = Spreader(self._view, self._obstacles.topologies)
         self._users = Counter[_Shared]()
@@ -70,13 +70,13 @@ class TermsKeeper:
         known = self._open.get(record.id)
         return known[1] if known else self._candidates_of(record)
 
-    def fences_of(self, workload: int) -> list[Fence]:
-        return [each.told for each in self._fences_of.get(workload, ()) if each.told]
+    def node_constraints_of(self, workload: int) -> list[NodeConstraint]:
+        return [each.told for each in self._shared_by.get(workload, ()) if each.told]
 
     def stored(self, record: WorkloadRecord) -> None:
         if record.state in FINISHED or (record.guest and record.starts):
             self._open.pop(record.id, None)
-            self._users.subtract(self._fences_of.pop(record.id, ()))
+            self._users.subtract(self._shared_by.pop(record.id, ()))
 
     def sync(self, books: Books) -> None:
         records = [self._open[id_][0] for id_ in self._outdated if id_ in self._open]
@@ -105,15 +105,19 @@ class TermsKeeper:
         for id_ in self._undisturbed.workloads.intersection(workloads):
             workloads[id_].do_not_disrupt = True
         touched, self._view.touched = self._view.touched, set()
-        fences = self._changed_fences(touched)
-        books.accept(SetTerms(fences, workloads, self._spreader.changed_tallies(touched)))
+        constraints = self._changed_constraints(touched)
+        books.accept(SetTerms(constraints, workloads, self._spreader.changed_tallies(touched)))
 
     def _namespace_changed(self, *_: object) -> None:
         if any(term.reads_namespace_labels for term in self._spreader.terms):
             self._outdated.update(self._open)
         elif terms := {term for term in self._terms if term.reads_namespace_labels}:
             held = {each for each in self._users if not terms.isdisjoint(each.rule[1])}
-            were = {id_ for id_, fences in self._fences_of.items() if held.intersection(fences)}
+            were = {
+                id_
+                for id_, constraints in self._shared_by.items()
+                if held.intersection(constraints)
+            }
             self._outdated |= were.union(self._selected_by(terms))
 
     def _selected_by(self, terms: set[Term]) -> Iterator[int]:
@@ -122,7 +126,7 @@ class TermsKeeper:
                 yield id_
 
     def _assign(self, workload: int) -> tuple[int, ...]:
-        fences = []
+        constraints = []
         for each in self._open[workload][1] if workload in self._open else ():
             selected_by = frozenset(t for t in self._terms if self._view.selects(t, each.pod))
             rule = _in_gang(each.constraints, self._open[workload][0]), selected_by
@@ -131,18 +135,18 @@ class TermsKeeper:
                 shared = _Shared(next(self._numbers), rule, standing)
                 self._shared[rule, standing] = shared
                 self._spreader.use(each.constraints, standing, 1)
-            fences.append(shared)
-        self._users.subtract(self._fences_of.pop(workload, ()))
-        if fences:
-            self._users.update(fences)
-            self._fences_of[workload] = fences
-        return tuple(each.number for each in fences)
+            constraints.append(shared)
+        self._users.subtract(self._shared_by.pop(workload, ()))
+        if constraints:
+            self._users.update(constraints)
+            self._shared_by[workload] = constraints
+        return tuple(each.number for each in constraints)
 
-    def _changed_fences(self, touched: set[object]) -> dict[int, Fence | None]:
+    def _changed_constraints(self, touched: set[object]) -> dict[int, NodeConstraint | None]:
         is_same, self._seen = self._seen == self._obstacles.changes, self._obstacles.changes
         if not is_same:
             self._spreader.nodes_changed()
-        changed: dict[int, Fence | None] = {}
+        changed: dict[int, NodeConstraint | None] = {}
         for shared, users in list(self._users.items()):
             told = shared.told
             if not users:
@@ -151,7 +155,9 @@ class TermsKeeper:
                 changed[shared.number] = None
             elif not (told and is_same and shared.rests_on.isdisjoint(touched)):
                 spreading = self._spreader.spreading_of(shared.rule[0], shared.standing)
-                shared.told = replace(self._obstacles.fence(*shared.rule), spreading=spreading)
+                shared.told = replace(
+                    self._obstacles.node_constraint(*shared.rule), spreading=spreading
+                )
                 shared.rests_on = self._basis_of(*shared.rule)
                 if shared.told != told:
                     changed[shared.number] = shared.told

@@ -1,0 +1,1 @@
+"""Answers to questions about the state. Nothing here changes it."""

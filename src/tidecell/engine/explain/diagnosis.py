@@ -1,0 +1,245 @@
+"""Why a queued workload waits, found by the planner itself and rolled back (rule 13)."""
+
+from dataclasses import replace
+
+from tidecell.engine.engine import Engine
+from tidecell.engine.explain.blockers import MAX_NAMED, blockers_among, blockers_of, names_of
+from tidecell.engine.explain.remedies import smallest_change
+from tidecell.engine.explain.status import state_of
+from tidecell.engine.placement.admission import never_fits, why_no_loan
+from tidecell.engine.placement.filter import NodeFilter
+from tidecell.engine.placement.holds import foresee
+from tidecell.engine.placement.misfits import misfit
+from tidecell.engine.placement.search import offers_in
+from tidecell.engine.placement.what_if import WhatIf
+from tidecell.engine.preemption.limits import Capped
+from tidecell.engine.preemption.policy import PreemptionPolicy
+from tidecell.engine.preemption.victims import choose_victims
+from tidecell.engine.scheduling.allocation import try_minimum
+from tidecell.engine.scheduling.disruption_budgets import holding_up
+from tidecell.engine.state.capacity import CLOSED
+from tidecell.engine.state.nodes import Node
+from tidecell.engine.state.plan import Plan
+from tidecell.engine.state.queues import order_of
+from tidecell.engine.state.requests import P3, WHOLE
+from tidecell.engine.state.workloads import Workload, least_usage
+from tidecell.messages.reasons import Explanation, Facts, Reason
+from tidecell.specs.quantities import format_resource, format_seconds, plural
+
+
+class Diagnosis:
+    def __init__(self, engine: Engine, workload: Workload) -> None:
+        self._cluster = engine.cluster
+        self._now = engine.outbox.now
+        self._workload = workload
+        self._borrows = workload.may_borrow and self._cluster.settings.lending
+        self._seats = bool(workload.queue.chain) and not (
+            self._borrows and (workload.shuns_seats or self._needs_a_loan())
+        )
+
+    def explain(self, remedy: bool) -> Explanation:
+        plan, workload = Plan(self._now), self._workload
+        for hold in list(workload.holds):
+            plan.lift_hold(hold)
+        try:
+            explanation = self._diagnose(plan)
+            if remedy and explanation.reason.code != "fetching" and not workload.fleet:
+                explanation.remedy = smallest_change(self._cluster, workload, self._now)
+        finally:
+            plan.roll_back()
+        if held := sum(hold.demand.gpu for hold in workload.holds):
+            first = f"It is first in line, with {format_resource('gpu', held)} held"
+            explanation.reason.reword(f"{explanation.reason}. {first}")
+            explanation.reason.facts["gpu_held"] = held / WHOLE
+        return explanation
+
+    def _diagnose(self, plan: Plan) -> Explanation:
+        workload, cluster = self._workload, self._cluster
+        made, obstacle = try_minimum(cluster, workload, self._now)
+        if isinstance(obstacle, Capped):
+            return self._capped(obstacle)
+        if obstacle:
+            message = f"it could not be stopped, and its seats are booked for {obstacle.title}"
+            facts: Facts = {
+                "service": obstacle.service,
+                "replicas": obstacle.replicas,
+            }
+            return Explanation(Reason("booked", message, facts))
+        if made:
+            names = [name for _, name in cluster.caches.fetching if name in workload.shape.datasets]
+            if names:
+                return Explanation(
+                    Reason(
+                        "fetching", f"it waits for {names[0]} to be fetched", {"dataset": names[0]}
+                    )
+                )
+            return Explanation(Reason("next", "it fits, and starts at the next decision"))
+        if kept_off := workload.record.kept_off:
+            nodes, left = ", ".join(name for name, _ in kept_off), kept_off[0][1] - self._now
+            message = (
+                f"it is kept off {nodes} for {format_seconds(left)} more, and fits nowhere else"
+            )
+            return Explanation(Reason("kept_off", message, {"seconds": left}))
+        if cluster.paused and self._fits_unpaused():
+            return Explanation(Reason("paused", "it would evict others, and evictions are paused"))
+        if budget := holding_up(cluster, workload, self._now):
+            return Explanation(budget)
+        ahead = self._ahead()
+        holders = self._holders() if self._seats else []
+        held = sum(hold.demand.gpu for holder in holders for hold in holder.holds)
+        for hold in [hold for holder in holders for hold in holder.holds]:
+            plan.lift_hold(hold)
+        if holders and try_minimum(cluster, workload, self._now)[0]:
+            message = (
+                f"the cells that it could use are held for {names_of(holders)}, ahead in the queue"
+            )
+            facts = {"gpu_held": held / WHOLE, "ahead": ahead}
+            return Explanation(Reason("held", message, facts), blockers_of(holders))
+        return self._no_room(ahead)
+
+    def _holders(self) -> list[Workload]:
+        """Those for whom cells are held in a commons that is open to it."""
+        queue = self._workload.queue
+        every = (holder for other in queue.pool.queues for holder in other.holders)
+        return [w for w in every if any(hold.cell.commons in queue.chain for hold in w.holds)]
+
+    def _no_room(self, ahead: int) -> Explanation:
+        workload, cluster = self._workload, self._cluster
+        shape, queue = workload.shape, workload.queue
+        node_filter = NodeFilter(workload, cluster.caches, self._seats)
+        racks = node_filter.roomy_racks_when_bare() if shape.within == "rack" else []
+        node_filter.rack = racks[0] if racks else None
+        shared = self._seats and any(commons.owner.parent for commons in queue.chain)
+        where = f"the cells open to {queue.tenant}" if shared else f"pool {queue.pool.name}"
+        small = any(kind is not kind.model.whole for c in queue.chain for kind in c.kinds)
+        noun = "cell" if self._seats and small else "node"
+        what_if = WhatIf(node_filter, shape.minimum)
+        lacking = what_if.lacking()
+        if what_if.is_skewed:
+            message = f"there is room in {where}, but not where its topology spread allows"
+            reason = Reason("no_hardware", message)
+        elif not lacking:
+            reason = Reason(
+                "no_hardware", f"there is room in {where}, but not on nodes that it may use"
+            )
+        else:
+            reason = misfit(shape, node_filter.offers(full_too=True), where, noun, bare=False)
+        victims = choose_victims(
+            node_filter, shape.minimum, PreemptionPolicy(workload, cluster.settings, self._now)
+        )
+        blockers = blockers_among(
+            replica for victim in victims or () for replica in victim.replicas
+        )
+        notes = [_constraints(workload), _damage(node_filter)]
+        if victims and not workload.preempts:
+            notes.append("Its priority class never preempts")
+        elif victims and self._seats and workload.priority < P3:
+            notes.append(f"No {noun} can be cleared of work that it may evict")
+        if shared and self._borrows:
+            notes.append("Nothing idle is large enough to borrow")
+        elif shared and workload.record.unrecallable and not workload.takes_loans:
+            notes.append(f"It takes no loan, as {why_no_loan(workload)}")
+        if ahead:
+            notes.append(f"{plural(ahead, 'job')} {'is' if ahead == 1 else 'are'} ahead of it")
+        reason.reword(". ".join([f"{reason}", *filter(None, notes)]))
+        reason.facts["ahead"] = ahead
+        foreseen = None if ahead else foresee(node_filter)
+        return Explanation(reason, blockers, estimated_start=foreseen[0] if foreseen else None)
+
+    def _needs_a_loan(self) -> bool:
+        """Whether it could never have seats."""
+        record = self._workload.record
+        job = record.job.model_copy(update={"borrow": False})
+        seated = Workload(replace(record, job=job), self._workload.shape, self._workload.queue)
+        return never_fits(self._cluster, seated) is not None
+
+    def _fits_unpaused(self) -> bool:
+        self._cluster.paused = False
+        try:
+            return try_minimum(self._cluster, self._workload, self._now)[0]
+        finally:
+            self._cluster.paused = True
+
+    def _capped(self, capped: Capped) -> Explanation:
+        cap, name = capped.cap, capped.resource
+        needs = least_usage(self._workload, self._workload.shape.minimum)[name]
+        used, most = cap.used[name], cap.amounts[name]
+        message = (
+            f"it needs {format_resource(name, needs)}; {cap.title} is {format_resource(name, most)}"
+        )
+        message += f", with {format_resource(name, used)} in use"
+        message += f", and {capped.behind} has waited for the rest first" if capped.behind else ""
+        scale = WHOLE if name in ("gpu", "cpu") else 1
+        amounts = {"needs": needs / scale, "used": used / scale, "limit": most / scale}
+        reason = Reason("limit", message, {"resource": name, **amounts})
+        start = None if capped.behind else self._freed_at(capped, used + needs - most)
+        return Explanation(reason, blockers_among(cap.members), estimated_start=start)
+
+    def _freed_at(self, capped: Capped, amount: int) -> float | None:
+        """When time limits will have freed that much under the cap."""
+        for time, _, other in self._workload.queue.pool.ends:
+            counted = (replica for replica in other.replicas if replica in capped.cap.members)
+            amount -= sum(replica.usage().get(capped.resource, 0) for replica in counted)
+            if amount <= 0:
+                return time
+        return None
+
+    def _ahead(self) -> int:
+        """How many wait before it, among those who compete for the same cells."""
+        workload = self._workload
+        queue, mine = workload.queue, order_of(workload, self._now)
+        ahead = 0
+        for rival in queue.top.queues if self._seats else queue.pool.queues:
+            standing = rival.standing(self._now)
+            for line in rival.waiting.values():
+                if (line.band, standing) < mine[:2]:
+                    ahead += len(line.entries)
+                elif (line.band, standing) == mine[:2]:
+                    ahead += line.behind(workload) - (line is workload.line)
+        return ahead
+
+
+def _constraints(workload: Workload) -> str:
+    nodes = workload.queue.pool.nodes
+    notes = []
+    if workload.shape.selector:
+        matching = sum(node.matches(workload.shape.selector) for node in nodes)
+        notes.append(f"Its selector allows {matching} of {plural(len(nodes), 'node')}")
+    for constraint in dict.fromkeys(
+        constraint for constraint in workload.constraints if constraint.barred or constraint.quotas
+    ):
+        allowed = sum(node.name not in constraint.barred for node in nodes)
+        notes.append(f"It may use {allowed:,} of {plural(len(nodes), 'node')}: {constraint.why}")
+    if shared := len(workload.queue.pool.shared):
+        notes.append(f"Other schedulers' pods use part of {plural(shared, 'node')}")
+    if workload.queue.pool.online and (
+        mixed := sum(bool(n.clashes(workload, n.seats | n.loans)) for n in nodes)
+    ):
+        other = "offline" if workload.online else "online"
+        notes.append(f"It may not share {plural(mixed, 'node')} with the {other} work there")
+    return ". ".join(notes)
+
+
+def _damage(node_filter: NodeFilter) -> str:
+    nodes: dict[Node, None] = {}
+    for offer in offers_in(node_filter.indexes):
+        for ordinal in offer.members if offer.room.blocked else ():
+            space = offer.index.spaces[ordinal]
+            if node := space if isinstance(space, Node) else space.node:
+                nodes[node] = None
+    notes = [_damage_of(node) for node in sorted(nodes, key=lambda node: node.name)]
+    more = f", and {len(notes) - MAX_NAMED} more" if len(notes) > MAX_NAMED else ""
+    return f"Out of use: {', '.join(notes[:MAX_NAMED])}{more}" if notes else ""
+
+
+def _damage_of(node: Node) -> str:
+    if node.room.blocked == CLOSED:
+        state = state_of(node)
+        return f"{node.name} ({'others use more than is free' if state == 'ready' else state})"
+    kinds = {
+        "broken": node.condition.broken_gpus,
+        "outsiders'": node.condition.outside_gpus,
+        "quarantined": tuple(g for r in node.quarantined for g in r.gpus()),
+    }
+    parts = [f"{kind} GPU {' and '.join(map(str, gpus))}" for kind, gpus in kinds.items() if gpus]
+    return f"{' and '.join(parts)} of {node.name}"

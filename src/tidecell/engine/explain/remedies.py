@@ -1,0 +1,82 @@
+"""The smallest change to a waiting job that would start it now."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from typing import Any
+
+from tidecell.engine.placement.misfits import largest_below
+from tidecell.engine.scheduling.allocation import try_minimum
+from tidecell.engine.state.cluster import Cluster
+from tidecell.engine.state.requests import PRIORITIES, WHOLE, shape_of
+from tidecell.engine.state.workloads import Workload
+from tidecell.messages.reasons import Facts, Reason
+from tidecell.specs import Job
+from tidecell.specs.quantities import Range, format_seconds, format_size, thousandths
+
+_Change = tuple[str, object, Job]  # A field, its value as a user writes it, and the job with it.
+
+
+def smallest_change(cluster: Cluster, workload: Workload, now: float) -> Reason | None:
+    def starts(job: Job) -> bool:
+        variant = Workload(
+            replace(workload.record, job=job), shape_of(job, workload.online), workload.queue
+        )
+        variant.constraints = workload.constraints
+        return try_minimum(cluster, variant, now)[0]
+
+    for field, value, job in _changes(workload, starts):
+        if starts(job):
+            how = f"without {field}" if value is None else f"with {field}: {value}"
+            how += " it would start now"
+            if field == "borrow" and (cap := job.loan_grace(cluster.settings.max_loan_grace)):
+                how += f", on loan with a grace of only {format_seconds(cap)}"
+            facts: Facts = {"field": field, "value": str(value or "")}
+            return Reason("change", how, facts)
+    return None
+
+
+def _changes(workload: Workload, starts: Callable[[Job], bool]) -> Iterator[_Change]:
+    """First what costs the job nothing but a preference, then less of it, then more privilege."""
+    job = workload.record.job
+    resources = job.resources
+
+    def having(**fields: Any) -> Job:
+        return job.model_copy(update=fields)
+
+    def using(**fields: Any) -> Job:
+        return having(resources=resources.model_copy(update=fields))
+
+    if not workload.takes_loans:
+        yield "borrow", "true", having(borrow=True)
+    if job.strategy.startswith("strict_"):
+        relaxed = job.strategy.removeprefix("strict_")
+        yield "strategy", relaxed, having(strategy=relaxed)
+    if job.within:
+        yield "within", None, having(within=None)
+    if job.selector:
+        yield "selector", None, having(selector={})
+    if resources.gpu_model:
+        yield "gpu_model", None, using(gpu_model="")
+    low, high = job.replicas
+    if fewest := largest_below(low, lambda n: starts(having(replicas=Range(n, high)))):
+        yield "replicas", Range(fewest, high), having(replicas=Range(fewest, high))
+    if resources.cpu and (
+        cpu := largest_below(int(resources.cpu + 0.999), lambda n: starts(using(cpu=n)))
+    ):
+        yield "cpu", cpu, using(cpu=cpu)
+    gibibytes = -(-(resources.memory or 0) // 2**30)
+    if memory := largest_below(gibibytes, lambda n: starts(using(memory=n * 2**30))):
+        yield "memory", format_size(memory * 2**30), using(memory=memory * 2**30)
+    if gpus := largest_below(int(resources.gpu), lambda n: starts(using(gpu=n))):
+        yield "gpu", gpus, using(gpu=gpus)
+    if resources.gpu < 1 and (
+        share := largest_below(thousandths(resources.gpu), lambda n: starts(using(gpu=n / WHOLE)))
+    ):
+        yield "gpu", share / WHOLE, using(gpu=share / WHOLE)
+    if workload.priority_class:
+        return  # A pod's priority is not a field that can be changed.
+    names = list(PRIORITIES)
+    for priority in reversed(names[workload.queue.tenant.max_priority : workload.priority]):
+        yield "priority", priority, having(priority=priority)
+    if not workload.may_borrow and workload.takes_loans:
+        yield "priority", "P2", having(priority="P2")

@@ -1,0 +1,95 @@
+"""`tidecell why`: where a job or service stands, worked out on request (rule 13)."""
+
+from tidecell.engine.engine import Engine
+from tidecell.engine.explain.blockers import blockers_among, blockers_of, names_of
+from tidecell.engine.explain.diagnosis import Diagnosis
+from tidecell.engine.placement.admission import never_fits
+from tidecell.engine.state.services import Fleet
+from tidecell.engine.state.workloads import Workload
+from tidecell.messages.reasons import Explanation, Facts, Reason
+from tidecell.messages.states import Phase
+from tidecell.specs.quantities import format_seconds, plural
+
+
+def explain(engine: Engine, workload: Workload, remedy: bool = True) -> Explanation:
+    record = workload.record
+    explanation = _not_queued(engine, workload) or Diagnosis(engine, workload).explain(remedy)
+    if not record.outcome:
+        explanation.last_stop = record.reason
+    return explanation
+
+
+def explain_service(engine: Engine, fleet: Fleet) -> Explanation:
+    record, total = fleet.record, fleet.census()[0]
+    facts: Facts = {"wanted": record.wanted, "ready": total.ready}
+    message = f"it has {total.ready:,} of {plural(record.wanted, 'replica')} ready"
+    message += f", with {total.loans:,} on loan" if total.loans else ""
+    if fleet.service.adopt and not fleet.service.deployment and total.placed > total.ready:
+        message += f", as there is no process at its {' '.join(fleet.service.adopt.target())}"
+    explanation = Explanation(Reason("stopping" if record.deleted else "serving", message, facts))
+    if waiter := next((member for member in fleet.members if not member.replicas), None):
+        explanation = explain(engine, waiter)
+        reason = explanation.reason
+        reason.reword(f"{message}. The next has no place: {reason}")
+        reason.facts |= facts
+        if (
+            record.rollout
+            and total.placed >= record.wanted
+            and not fleet.service.rollout.unavailable
+        ):
+            hint = "with rollout: {unavailable: 1} an old replica would make room"
+            explanation.remedy = Reason(
+                "change", hint, {"field": "rollout.unavailable", "value": "1"}
+            )
+    explanation.last_stop = record.last_fault
+    return explanation
+
+
+def _not_queued(engine: Engine, workload: Workload) -> Explanation | None:
+    record, cluster = workload.record, engine.cluster
+    if workload.is_stuck:
+        node = next(r.node.name for r in workload.leaving if r.phase is Phase.QUARANTINED)
+        message = f"a replica on {node} never confirmed its exit; an admin can uncordon {node}"
+        message += " once it is gone"
+        return Explanation(Reason("quarantined", message, {"node": node}))
+    if record.outcome:
+        why = f": {record.reason}" if record.reason else ""
+        return Explanation(
+            Reason("stopping", f"it is stopping{why}", {"replicas": len(workload.leaving)})
+        )
+    if record.after:
+        others = [cluster.workloads[other] for other in record.after]
+        message = f"it runs after {names_of(others)}"
+        return Explanation(
+            Reason("dependency", message, {"jobs": len(others)}), blockers_of(others)
+        )
+    if record.running_since is not None:
+        return Explanation(_running(workload))
+    if workload.replicas and not workload.fleet and record.not_before > engine.outbox.now:
+        message = f"its last {record.losses} starts were lost, so the next is put off"
+        reason = Reason("backing_off", message, {"losses": record.losses})
+        return Explanation(reason, estimated_start=record.not_before)
+    if workload.replicas:
+        leaving = engine.arrivals.in_the_way(workload, list(workload.replicas))
+        message = f"it has its place, and waits for {plural(len(leaving), 'replica')} to exit"
+        start = max((replica.kill_at or 0.0 for replica in leaving), default=engine.outbox.now)
+        reason = Reason("victims_exiting", message, {"replicas": len(leaving)})
+        return Explanation(reason, blockers_among(leaving), estimated_start=start)
+    if spent := cluster.holding_back(workload):
+        message = f"{spent} has spent its budget for this month, which holds back new jobs"
+        return Explanation(Reason("over_budget", message, {"tenant": spent.name}))
+    if never := never_fits(cluster, workload):
+        never.reword(f"it can no longer run: {never}")
+        return Explanation(never)
+    return None
+
+
+def _running(workload: Workload) -> Reason:
+    size, loans, most = len(workload.replicas), workload.loans, workload.shape.most
+    message = f"it is running with {size} of {most} replicas" if size < most else "it is running"
+    if loans:
+        message += " on loan" if loans == size else f", {loans} on loan"
+        message += ", and may be called back"
+        if workload.loan_grace is not None:
+            message += f" with a grace of only {format_seconds(workload.loan_grace)}"
+    return Reason("running", message, {"replicas": size, "loans": loans})

@@ -1,0 +1,1 @@
+"""What happens to a workload and its replicas, from submission to exit."""

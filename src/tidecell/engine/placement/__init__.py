@@ -1,0 +1,1 @@
+"""Where some replicas could go. Nothing here evicts."""

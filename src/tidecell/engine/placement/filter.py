@@ -1,0 +1,319 @@
+"""Which nodes a workload may use: labels, fences, racks, its own replicas, rule 9 and its data."""
+
+from collections import Counter
+from collections.abc import Callable, Collection, Container, Iterator, Sequence
+from functools import cache
+from itertools import islice
+
+from tidecell.engine.placement.search import (
+    Offer,
+    Search,
+    Space,
+    Spot,
+    best_spot,
+    node_of,
+    offers_in,
+)
+from tidecell.engine.state import harvest
+from tidecell.engine.state.binding import free_sites, left_for_seats
+from tidecell.engine.state.capacity import ANYWHERE, CellKind, Room
+from tidecell.engine.state.cells import Cell
+from tidecell.engine.state.datasets import Caches
+from tidecell.engine.state.index import Index
+from tidecell.engine.state.nodes import Node
+from tidecell.engine.state.requests import WHOLE, Role
+from tidecell.engine.state.workloads import Replica, Wanted, Workload
+
+_CROWDED = 2**80  # Farther than any data can be.
+
+# Its distance, the roles barred from it, what it would offer, and its node's quota.
+_Site = tuple[int, int, Room, int]
+
+
+class NodeFilter:
+    """Cells that are not bound yet pass as far as there is hardware that would."""
+
+    __slots__ = (
+        "_caches",
+        "barred",
+        "excluded",
+        "hosts",
+        "indexes",
+        "rack",
+        "seats",
+        "shunned",
+        "workload",
+        "zone",
+    )
+
+    def __init__(self, workload: Workload, caches: Caches, seats: bool) -> None:
+        queue, shape = workload.queue, workload.shape
+        self.workload = workload
+        self.seats = seats
+        self.indexes: Sequence[Index] = queue.indexes if seats else queue.pool.indexes()
+        self.rack: str | None = None
+        self.zone = ANYWHERE  # The cards of its node that a workload within a cell keeps to.
+        self.excluded: set[Space] = set()
+        self.shunned: Collection[Node] = ()  # While it tries the nodes that it prefers.
+        self._caches = caches
+        self.barred: set[Space] = set()  # For the whole claim, where `excluded` is for one try.
+        self.hosts = [replica.node for replica in workload.replicas]
+        if workload.fleet and shape.strategy != "pack":
+            kin = workload.fleet.peers_of(workload)
+            self.hosts = [replica.node for other in kin for replica in other.replicas]
+        if self.hosts and shape.within == "rack":
+            self.rack = self.hosts[0].rack
+        elif self.hosts and shape.together:
+            self.zone = _zone_of(workload)
+
+    @property
+    def _tells_nodes_apart(self) -> bool:
+        """Whether the workload itself, whatever runs beside it, tells nodes apart."""
+        workload = self.workload
+        return bool(workload.shape.choosy or workload.heavy or workload.record.kept_off)
+
+    @property
+    def is_choosy(self) -> bool:
+        """Whether anything but room decides where the workload may go."""
+        shape = self.workload.shape
+        return bool(
+            self._tells_nodes_apart
+            or self.workload.queue.pool.online
+            or self._platform_may_object
+            or self.excluded
+            or self.barred
+            or self.shunned
+            or self.rack
+            or (self.hosts and shape.together)
+        )
+
+    @property
+    def _platform_may_object(self) -> bool:
+        """Whether a platform may keep it from room that the indexes show."""
+        pool = self.workload.queue.pool
+        return self.workload.is_constrained or (self.seats and bool(pool.shared or pool.budgeted))
+
+    def admits(self, node: Node, gone: Container[Replica] = ()) -> bool:
+        workload = self.workload
+        shape = workload.shape
+        if (self.rack and node.rack != self.rack) or not node.matches(shape.selector):
+            return False
+        if any(name == node.name for name, _ in workload.record.kept_off):
+            return False
+        if workload.constraints and (node in self.shunned or self._is_barred(node)):
+            return False
+        if self.hosts and shape.together and node is not self.hosts[0]:
+            return False
+        if shape.strategy == "strict_spread" and node in self.hosts:
+            return False
+        if node.pool.online:
+            # Loans of the other class are no obstacle to a seat: they are called back.
+            clashing = node.clashes(workload, node.seats if self.seats else node.seats | node.loans)
+            if self.seats and node.loans:
+                clashing += [
+                    r for r in node.clashes(workload, node.loans) if r.workload.is_protected
+                ]
+            return all(replica in gone for replica in clashing)
+        return True
+
+    def passes(self, space: Space, gone: Container[Replica] = ()) -> bool:
+        node = node_of(space)
+        if space in self.excluded or space in self.barred:
+            return False
+        return node is None or self.admits(node, gone)
+
+    def roles_barred_from(self, space: Space) -> int:
+        node = node_of(space) if self.workload.constraints else None
+        return self.workload.roles_barred_from(node) if node else 0
+
+    def bars(self, space: Space, role: Role) -> bool:
+        return bool(self.roles_barred_from(space) >> role.position & 1)
+
+    def distance(self, node: Node) -> int:
+        """From its data. Beside another heavy user of the network or disk is farthest of all."""
+        crowded = _CROWDED * node.is_crowded_for(self.workload)
+        return crowded + self._caches.distance(node, self.workload.shape.datasets)
+
+    def trim(self, space: Space) -> Room:
+        """The part of a space's room that is on offer."""
+        room = space.room
+        if isinstance(space, Node) and space.has_harvested:
+            room = harvest.room_for(self.workload, space, room)
+        elif isinstance(space, Cell) and space.node:
+            room = left_for_seats(space.filed, space.node, space.offset)
+        if self.zone == ANYWHERE:
+            return room
+        return room.only(self.zone >> space.offset if isinstance(space, Cell) else self.zone)
+
+    def offers(self, full_too: bool = False) -> list[Offer]:
+        offers = offers_in(self.fresh_indexes())
+        if not self.is_choosy:
+            return offers
+        least = 0 if full_too else min(role.request.gpu for role in self.workload.shape.roles)
+        sites: dict[CellKind, Iterator[_Site]] = {}
+        narrowed = []
+        for offer in sorted(offers, key=lambda offer: (offer.tier, -offer.room.gpu)):
+            if offer.room.gpu >= least:
+                narrowed += self._narrow(offer, sites)
+        return narrowed
+
+    def search(self, wanted: Wanted) -> list[Spot] | None:
+        shape = self.workload.shape
+        if len(wanted) == 1 and not (
+            self.hosts or shape.together or self._tells_nodes_apart or self.rack
+        ):
+            screen = self._screen(wanted[0][0]) if self._platform_may_object else None
+            spot = best_spot(self.fresh_indexes(), *wanted[0], screen)
+            # Rule 9 seldom rejects the best spot, and sieving would scan the cluster.
+            if not spot or not self.is_choosy or self._is_on_offer(spot):
+                return [spot] if spot else None
+        offers = self.offers()
+        if self.seats:
+            # Its own cells before its ancestors'.
+            for tier in range(1, len(self.indexes)):
+                nearer = [offer for offer in offers if offer.tier < tier]
+                if spots := self.new_search(nearer, tier).run(wanted):
+                    return spots
+        return self.new_search(offers, len(self.indexes)).run(wanted)
+
+    def new_search(self, offers: list[Offer], tiers: int) -> Search:
+        beside: dict[Space, Offer] = {}
+        if self.workload.shape.strategy == "pack" and not self.workload.shape.together:
+            for node in dict.fromkeys(self.hosts):
+                for space in node.cells if self.seats else (node,):
+                    tier = self.tier_of(space)
+                    if tier is not None and tier < tiers and self.passes(space):
+                        room = self.trim(space)
+                        barred = self.roles_barred_from(space)
+                        beside[space] = Offer(room, (), self.indexes[tier], tier, barred=barred)
+        limited = self.workload.roles_with_quotas
+        return Search(self.workload.shape, offers, beside, self.hosts, limited)
+
+    def tier_of(self, space: Space) -> int | None:
+        """Which of the indexes lists the space, if any."""
+        if isinstance(space, Cell):
+            chain = self.workload.queue.chain
+            return chain.index(space.commons) if space.commons in chain else None
+        return int(bool(space.taken))
+
+    def roomy_racks(self, fixed_only: bool = False) -> list[str]:
+        """The racks that may have room for the workload's minimum, tightest first."""
+        free, floating = Counter[str | None](), set()
+        for offer in offers_in(self.fresh_indexes()):
+            if offer.room.gpu or not self.workload.shape.gpu:
+                for ordinal in offer.members:
+                    space = offer.index.spaces[ordinal]
+                    if fixed_only and isinstance(space, Cell) and not space.fixed:
+                        continue
+                    if node := node_of(space):
+                        free[node.rack] += offer.room.gpu
+                    else:
+                        floating.add(offer.room.kind)
+        for kind in floating:
+            for node, _ in free_sites(self.workload.queue.pool, kind):
+                free[node.rack] += kind.size * WHOLE
+        racks = [rack for rack, gpu in free.items() if rack and gpu >= self.workload.shape.gpu]
+        return sorted(racks, key=lambda rack: (free[rack], rack))
+
+    def roomy_racks_when_bare(self) -> list[str]:
+        """The racks that could ever hold the workload's minimum, with the most free first."""
+        size, free = Counter[str | None](), Counter[str | None]()
+        for offer in offers_in(self.fresh_indexes()):
+            for ordinal in offer.members:
+                if node := node_of(offer.index.spaces[ordinal]):
+                    size[node.rack] += offer.room.bare().gpu
+                    free[node.rack] += offer.room.gpu
+        racks = [rack for rack, gpu in size.items() if rack and gpu >= self.workload.shape.gpu]
+        return sorted(racks, key=lambda rack: (-free[rack], rack))
+
+    def _is_barred(self, node: Node) -> bool:
+        barred = (node.name in constraint.barred for constraint in self.workload.constraints)
+        return any(barred) if self.workload.shape.together else all(barred)
+
+    def _screen(self, role: Role) -> Callable[[Space], bool]:
+        """Whether the platform lets one replica into a space that has room for it."""
+        workload = self.workload
+        barred = workload.constraints[role.position].barred if workload.constraints else frozenset()
+        bindable: dict[CellKind, bool] = {}
+
+        def suits(room: Room, node: Node, offset: int) -> bool:
+            demand = None if node.name in barred else node.model.demand(role.request)
+            return bool(demand and left_for_seats(room, node, offset).count(demand))
+
+        def lets_in(space: Space) -> bool:
+            if isinstance(space, Node):
+                return space.name not in barred
+            if space.node:
+                return suits(space.room, space.node, space.offset)
+            if (kind := space.kind) not in bindable:
+                sites = free_sites(workload.queue.pool, kind)
+                bindable[kind] = any(suits(kind.empty, *site) for site in sites)
+            return bindable[kind]
+
+        return lets_in
+
+    def _is_on_offer(self, spot: Spot) -> bool:
+        return self.passes(spot.space) and self.trim(spot.space).can_take(spot.demand, spot.cards)
+
+    def fresh_indexes(self) -> Sequence[Index]:
+        return self.indexes if self.seats else self.workload.queue.pool.indexes()
+
+    def _narrow(self, offer: Offer, sites: dict[CellKind, Iterator[_Site]]) -> list[Offer]:
+        groups: dict[_Site, list[int]] = {}
+        kind = offer.room.kind
+        for ordinal in offer.members:
+            space = offer.index.spaces[ordinal]
+            if not self.passes(space):
+                continue
+            if node := node_of(space):
+                groups.setdefault(self._site(node, self.trim(space)), []).append(ordinal)
+            elif self.zone == ANYWHERE:
+                if kind not in sites:
+                    sites[kind] = self._sites(kind)
+                for distance, barred, most, quota in islice(sites[kind], 1):
+                    room = offer.room
+                    if most is not kind.empty:
+                        room = room.at_most(most.free).blocking(most.blocked)
+                    groups.setdefault((distance, barred, room, quota), []).append(ordinal)
+        return [
+            Offer(room, members, offer.index, offer.tier, distance, barred, quota)
+            for (distance, barred, room, quota), members in groups.items()
+        ]
+
+    def _site(self, node: Node, room: Room) -> _Site:
+        quota = self.workload.quota_on(node)
+        return self.distance(node), self.roles_barred_from(node), room, quota
+
+    def _sites(self, kind: CellKind) -> Iterator[_Site]:
+        """Nearest first. Where roles have different fences, each gets its part of the first."""
+        roles, seen = self.workload.shape.roles, Counter[int]()
+        demands = [demand for role in roles if (demand := kind.model.demand(role.request))]
+
+        def site_on(node: Node, offset: int) -> _Site:
+            return self._site(node, left_for_seats(kind.empty, node, offset))
+
+        @cache
+        def order(site: _Site) -> tuple[int, ...]:
+            counts = [min(site[2].count(demand), site[3]) for demand in demands]
+            return counts.count(0), site[0], site[1], -sum(counts)
+
+        free = free_sites(self.workload.queue.pool, kind)
+        sites = sorted((site_on(*site) for site in free if self.admits(site[0])), key=order)
+        if len(set(self.workload.constraints)) < 2:
+            return iter(sites)
+
+        def turn(site: _Site) -> float:
+            seen[site[1]] += 1
+            return seen[site[1]] / sum(r.most for r in roles if not site[1] >> r.position & 1)
+
+        return iter(sorted(sites, key=turn))
+
+
+def _zone_of(workload: Workload) -> int:
+    cards = [card for replica in workload.replicas for card in replica.cards]
+    model = next(iter(workload.replicas)).node.model
+    size = model.level_sizes.get(workload.shape.within or "node", model.gpus)
+    if size == model.gpus:
+        return ANYWHERE
+    first = cards[0] if cards else 0
+    return ((1 << size) - 1) << (first - first % size)

@@ -1,0 +1,121 @@
+"""A borrower takes a seat where it runs, if the binding allows (rule 3)."""
+
+from collections import Counter
+from enum import Enum, auto
+
+from tidecell.engine.state.capacity import CellKind, Room, mask_of
+from tidecell.engine.state.cells import Cell, Commons
+from tidecell.engine.state.nodes import Node
+from tidecell.engine.state.plan import Plan
+from tidecell.engine.state.workloads import Replica, Workload
+from tidecell.messages.records import Seat
+
+
+class Chance(Enum):
+    SEATED = auto()
+    NEEDS_CELL = auto()  # It would be, if its tenant had a cell to bind there.
+    NONE = auto()  # Not until something changes on its node.
+
+
+def take_seats(plan: Plan, workload: Workload) -> int | None:
+    """Seat all of its minimum or none of it, and then any other replica.
+
+    Returns how many unbound cells it needs to get further, or None if no number would do.
+    """
+    loans = sorted(
+        (r for r in workload.replicas if not r.cell), key=lambda r: (r.index, r.role.position)
+    )
+    if not workload.has_seats:
+        mark, lacking = plan.mark(), set[Node]()
+        short = Counter(
+            {
+                role: workload.placed[role.position] - max(0, workload.spare(role, False))
+                for role in workload.shape.roles
+            }
+        )
+        hoped = short.copy()  # What it would still lack, were there cells enough.
+        for replica in loans:
+            if short[replica.role] > 0:
+                chance = seat(plan, replica)
+                short[replica.role] -= chance is Chance.SEATED
+                if chance is not Chance.NONE and hoped[replica.role] > 0:
+                    hoped[replica.role] -= 1
+                    if chance is Chance.NEEDS_CELL:
+                        lacking.add(replica.node)
+        if +short:
+            used = {replica.cell for replica in loans if replica.cell}
+            plan.roll_back(mark)
+            return None if +hoped else len(lacking) + sum(not cell.node for cell in used)
+    chances = [seat(plan, replica) for replica in loans if not replica.cell]
+    return 1 if Chance.NEEDS_CELL in chances else None
+
+
+def seat(plan: Plan, replica: Replica) -> Chance:
+    node, chance = replica.node, Chance.NONE
+    for commons in replica.workload.queue.chain:
+        for cell in node.cells:
+            if cell.commons is commons and _fits(replica, cell):
+                plan.reseat(replica, cell)
+                return Chance.SEATED
+        for kind in node.model.kinds:
+            if kind in commons.kinds and (offset := _free_offset(replica, kind)) is not None:
+                if _bind_around(plan, replica, commons.spare(kind), offset):
+                    return Chance.SEATED
+                chance = Chance.NEEDS_CELL
+    return chance
+
+
+def seat_again(plan: Plan, replica: Replica, old: Cell) -> bool:
+    """Seat a victim that was spared. Its old seat will do even on a cordoned node."""
+    if old.node is replica.node and _fits(replica, old, old.room.blocking(0)):
+        plan.reseat(replica, old)
+        return True
+    return seat(plan, replica) is Chance.SEATED
+
+
+def seat_exactly(plan: Plan, replica: Replica, commons: Commons, stored: Seat) -> None:
+    """Give a replica the very seat that it had, if there still is one."""
+    node, offset = replica.node, stored.cell_offset
+    kind = next((kind for kind in node.model.kinds if kind.size == stored.cell_gpus), None)
+    for cell in node.cells:
+        is_same = (cell.commons, cell.kind, cell.offset) == (commons, kind, offset)
+        if is_same and _fits(replica, cell):
+            plan.reseat(replica, cell)
+            return
+    inside = kind and not mask_of(replica.cards) & ~(kind.mask << offset)
+    if kind and inside and node.stock.can_bind(node, offset, kind):
+        same = commons.numbered(kind, stored.cell_number)
+        _bind_around(plan, replica, same if same and not same.node else commons.spare(kind), offset)
+
+
+def spare_cells(chain: tuple[Commons, ...]) -> int:
+    """How many cells are neither bound nor held."""
+    return sum(
+        min(len(cells), len(commons.index.groups.get(kind.empty, ())))
+        for commons in chain
+        for kind, cells in commons.unbound.items()
+    )
+
+
+def _bind_around(plan: Plan, replica: Replica, cell: Cell | None, offset: int) -> bool:
+    own = tuple(card - offset for card in replica.cards)
+    if not cell or not cell.room.can_take(replica.demand, own):
+        return False
+    plan.bind(cell, replica.node, offset)
+    plan.reseat(replica, cell)
+    return True
+
+
+def _fits(replica: Replica, cell: Cell, room: Room | None = None) -> bool:
+    inside = not mask_of(replica.cards) & ~(cell.kind.mask << cell.offset)
+    return inside and (room or cell.room).can_take(replica.demand, cell.own_cards(replica.cards))
+
+
+def _free_offset(replica: Replica, kind: CellKind) -> int | None:
+    """Where a cell of this kind could be bound around the replica."""
+    node, cards = replica.node, mask_of(replica.cards)
+    if kind.empty.count(replica.demand):
+        for offset in range(0, node.model.whole.width, kind.width):
+            if not cards & ~(kind.mask << offset) and node.stock.can_bind(node, offset, kind):
+                return offset
+    return None

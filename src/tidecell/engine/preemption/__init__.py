@@ -1,0 +1,1 @@
+"""Who may be stopped, and the fewest victims that make room."""

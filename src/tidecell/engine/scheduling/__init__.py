@@ -1,0 +1,1 @@
+"""The cycle that decides who starts next."""

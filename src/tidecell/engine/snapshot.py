@@ -1,0 +1,94 @@
+"""Writing the books down, so that `restore` can rebuild them."""
+
+from dataclasses import replace
+
+from tidecell.engine.state.cluster import Cluster
+from tidecell.engine.state.scoring import Mix
+from tidecell.engine.state.workloads import Replica, Workload
+from tidecell.messages.records import (
+    Conditions,
+    Learned,
+    NodeCondition,
+    PastUsage,
+    ReplicaRecord,
+    Seat,
+    SeenRequest,
+    Snapshot,
+    WorkloadRecord,
+)
+
+
+def snapshot_of(cluster: Cluster) -> Snapshot:
+    workloads = [record_of(workload) for workload in cluster.workloads.values()]
+    services = [fleet.record.copy() for fleet in cluster.fleets.values()]
+    conditions, learned = conditions_of(cluster), learned_by(cluster)
+    return Snapshot(cluster.configuration, conditions, learned, workloads, services)
+
+
+def record_of(workload: Workload) -> WorkloadRecord:
+    """A copy, which later decisions leave alone."""
+    record, replicas = workload.record, replica_records(workload)
+    return replace(record, replicas=replicas, member=record.member and replace(record.member))
+
+
+def replica_records(workload: Workload) -> tuple[ReplicaRecord, ...]:
+    found = map(_replica_record, (*workload.replicas, *workload.leaving))
+    return tuple(sorted(found, key=lambda replica: (replica.role, replica.index, replica.attempt)))
+
+
+def conditions_of(cluster: Cluster) -> Conditions:
+    healthy, caches = NodeCondition(), cluster.caches
+    return Conditions(
+        paused=cluster.paused,
+        over_budget=sorted(cluster.over_budget),
+        nodes={
+            n.name: replace(n.condition) for n in cluster.nodes.values() if n.condition != healthy
+        },
+        racks={tenant: list(racks) for tenant, racks in cluster.racks.items()},
+        caches={name: list(nodes) for name, nodes in caches.fetched.items()},
+        fetches=[(node.name, name) for node, name in caches.fetching],
+        failed_fetches=[(node.name, name) for node, name in caches.failed],
+    )
+
+
+def learned_by(cluster: Cluster) -> Learned:
+    learned = Learned(traffic=[replace(each) for each in cluster.traffic.seen.values()])
+    for tenant in cluster.tenants.values():
+        for pool, whole in tenant.accounts.items():
+            learned.usage.append(PastUsage(pool.name, tenant.name, False, whole.past, whole.time))
+        for pool, queue in tenant.queues.items():
+            own, served_at = queue.accounts[-1], None if queue.served_at < 0 else queue.served_at
+            learned.usage.append(
+                PastUsage(pool.name, tenant.name, True, own.past, own.time, served_at)
+            )
+    for pool in cluster.pools.values():
+        learned.requests += _seen(pool.name, None, pool.mix)
+    for commons in cluster.all_commons():
+        learned.requests += _seen(commons.pool.name, commons.owner.name, commons.mix)
+    return learned
+
+
+def _seen(pool: str, commons: str | None, mix: Mix) -> list[SeenRequest]:
+    return [
+        SeenRequest(pool, commons, r.gpu, r.gpu_memory, r.cpu, r.memory, r.models, *seen)
+        for r, seen in mix.export().items()
+    ]
+
+
+def _replica_record(replica: Replica) -> ReplicaRecord:
+    cell = replica.cell
+    seat = Seat(cell.commons.owner.name, cell.kind.size, cell.offset, cell.number) if cell else None
+    return ReplicaRecord(
+        attempt=replica.attempt,
+        role=replica.role.name,
+        index=replica.index,
+        node=replica.node.name,
+        gpus=replica.gpus(),
+        phase=replica.phase,
+        seat=seat,
+        launched_at=replica.launched_at,
+        kill_at=replica.kill_at,
+        outcome=replica.outcome,
+        address=replica.address,
+        grace=replica.grace,
+    )

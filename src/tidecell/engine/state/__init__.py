@@ -1,0 +1,1 @@
+"""What the engine knows: hardware, tenants, workloads, and the indexes over them."""

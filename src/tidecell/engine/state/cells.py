@@ -1,0 +1,180 @@
+"""The virtual layer: the cells that a tenant owns, and their binding to hardware."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from operator import sub
+from typing import TYPE_CHECKING
+
+from tidecell.engine.state.capacity import CLOSED, Cards, CellKind, Demand, Room
+from tidecell.engine.state.index import Index, Occupants
+from tidecell.engine.state.scoring import Mix
+
+if TYPE_CHECKING:
+    from tidecell.engine.state.nodes import Node, Pool
+    from tidecell.engine.state.queues import Queue
+    from tidecell.engine.state.tenants import Tenant
+    from tidecell.engine.state.workloads import Replica, Workload
+
+
+class Cell:
+    """`room` counts seats and holds, never loans.
+
+    A cell is bound while it has seats, is `fixed` (pinned, or part of a rack), or is charged
+    with damaged hardware. The index lists it as `filed`: its room, less what outsiders must have
+    taken from it.
+    """
+
+    __slots__ = (
+        "_lack",
+        "commons",
+        "filed",
+        "fixed",
+        "kind",
+        "node",
+        "number",
+        "offset",
+        "ordinal",
+        "room",
+        "seats",
+    )
+
+    def __init__(self, commons: Commons, kind: CellKind) -> None:
+        self.commons = commons
+        self.ordinal = len(commons.cells)
+        self.number = len(commons.kinds.get(kind, ()))  # Among those of its kind.
+        self.kind = kind
+        self.room = self.filed = kind.empty
+        self._lack: tuple[int, ...] = ()
+        self.seats: dict[Replica, None] = {}
+        self.node: Node | None = None
+        self.offset = 0
+        self.fixed = False
+
+    def set_room(self, room: Room) -> None:
+        index = self.commons.index
+        filed = room.at_most(map(sub, room.free, self._lack)) if self._lack else room
+        index.remove(self.filed, self.ordinal)
+        index.add(filed, self.ordinal)
+        self.room, self.filed = room, filed
+
+    def own_cards(self, cards: Cards) -> Cards:
+        """A node's cards, counted from the start of this cell."""
+        return tuple(card - self.offset for card in cards) if self.offset else cards
+
+    def bind(self, node: Node, offset: int) -> None:
+        self.node, self.offset = node, offset
+        node.cells.append(self)
+        node.stock.set_taken(node, node.taken | self.kind.mask << offset)
+        node.stock.unbound[self.kind.level] -= 1
+        del self.commons.unbound[self.kind][self]
+        if node.room.blocked:
+            self.mirror_damage()
+        if node.outside:
+            self.mirror_outsiders()
+
+    def unbind(self) -> None:
+        node = self.node
+        assert node
+        node.cells.remove(self)
+        node.stock.set_taken(node, node.taken & ~(self.kind.mask << self.offset))
+        node.stock.unbound[self.kind.level] += 1
+        self.commons.unbound[self.kind][self] = None
+        self.node, self.offset = None, 0
+        if self.room.blocked:
+            self.mirror_damage()
+        if self._lack:
+            self.mirror_outsiders()
+
+    def mirror_outsiders(self) -> None:
+        """It lacks what they use beyond all the rest of its node."""
+        rest = map(sub, self.kind.model.whole.capacity, self.kind.capacity)
+        self._lack = tuple(map(sub, self.node.outside, rest)) if self.node else ()
+        self.set_room(self.room)
+
+    def mirror_damage(self) -> None:
+        blocked = self.node.room.blocked if self.node else 0
+        if blocked != CLOSED:
+            blocked = blocked >> self.offset & self.kind.mask
+        self.set_room(self.room.blocking(blocked))
+
+
+@dataclass(slots=True, eq=False)
+class Hold:
+    """The free part of what a waiting workload needs in one cell."""
+
+    workload: Workload
+    cell: Cell
+    demand: Demand
+    cards: Cards
+    until: float | None = None  # When time limits will have cleared the rest.
+
+
+class Commons:
+    """One tenant's cells in one pool that it has not handed down."""
+
+    def __init__(self, owner: Tenant, pool: Pool) -> None:
+        self.owner = owner
+        self.pool = pool
+        self.cells: list[Cell] = []
+        self.mix = Mix()
+        self.index = Index(self.cells, self.mix)
+        self.unbound: dict[CellKind, dict[Cell, None]] = {}
+        self.seats = Occupants()
+        self.top = self  # The highest commons above it. All beneath one are scheduled together.
+        self.releases = 0  # Seats given up in it and beneath it, if it is the top.
+        self.kinds: dict[CellKind, list[int]] = {}  # Its cells' ordinals.
+        self.queues: dict[Queue, None] = {}  # Those open to it that want something.
+
+    def add_cell(self, kind: CellKind) -> Cell:
+        cell = Cell(self, kind)
+        self.cells.append(cell)
+        self.index.add(cell.room, cell.ordinal)
+        self.mix.supply[kind] += 1
+        self.kinds.setdefault(kind, []).append(cell.ordinal)
+        self.unbound.setdefault(kind, {})[cell] = None
+        self.pool.stocks[kind.model].unbound[kind.level] += 1
+        return cell
+
+    def add_node(self, node: Node) -> None:
+        """Give the root a node that has joined. It stays bound if no other tenant could use it."""
+        cell, owners = self.add_cell(node.model.whole), node.stock.owners
+        if not owners:
+            cell.fixed = True
+            cell.bind(node, 0)
+        elif self not in owners:
+            owners.insert(0, self)
+
+    def renumber(self) -> None:
+        """Order the cells as a new `Cluster` would, so that a restart breaks no tie differently."""
+
+        def position(cell: Cell) -> tuple[int, str, int]:
+            if cell.fixed and cell.node:
+                return 0, "", cell.node.ordinal
+            return 1, cell.kind.model.name, cell.kind.level
+
+        self.cells.sort(key=position)
+        self.index.clear()
+        self.mix.forget_scores()
+        self.kinds = {}
+        for ordinal, cell in enumerate(self.cells):
+            cell.ordinal = ordinal
+            self.index.add(cell.filed, ordinal)
+            self.kinds.setdefault(cell.kind, []).append(ordinal)
+
+    def last_spare(self, kind: CellKind) -> Cell | None:
+        """The unbound cell that placement would reach last."""
+        return max(self.unbound.get(kind, ()), key=lambda cell: cell.ordinal, default=None)
+
+    def spare(self, kind: CellKind) -> Cell | None:
+        """The last unbound cell that has no hold on it, or else the last of all."""
+        if not self.unbound.get(kind):
+            return None
+        clean = (self.cells[ordinal] for ordinal in reversed(self.index.groups.get(kind.empty, ())))
+        return next((cell for cell in clean if not cell.node), None) or self.last_spare(kind)
+
+    def numbered(self, kind: CellKind, number: int | None) -> Cell | None:
+        ordinals = self.kinds.get(kind, ())
+        return (
+            self.cells[ordinals[number]] if number is not None and number < len(ordinals) else None
+        )

@@ -1,0 +1,191 @@
+"""Splitting the hardware down the tenant tree into commons (rules 1 and 12)."""
+
+from collections import Counter
+from dataclasses import dataclass, field
+
+from tidecell import specs
+from tidecell.engine.state.buddy import Stock
+from tidecell.engine.state.capacity import CellKind
+from tidecell.engine.state.nodes import Node, Pool
+from tidecell.engine.state.tenants import Tenant
+from tidecell.messages.reasons import Reason, RefusedError
+from tidecell.specs.errors import suggest
+from tidecell.specs.hostlists import expand_hosts
+from tidecell.specs.quantities import plural
+
+RackKey = tuple[str, str, str]  # Pool, type and rack.
+
+
+@dataclass(slots=True)
+class Holding:
+    """Cells that may bind anywhere, and nodes that are these very ones."""
+
+    counts: Counter[tuple[Stock, CellKind]] = field(default_factory=Counter)
+    fixed: dict[Node, None] = field(default_factory=dict)
+
+
+class Division:
+    """Works out `kept`, each owner's commons, or refuses with the shortfall."""
+
+    def __init__(
+        self,
+        root: Tenant,
+        pools: dict[str, Pool],
+        nodes: dict[str, Node],
+        bound_racks: dict[str, list[RackKey]],
+        implied: dict[str, tuple[tuple[str, str], ...]],
+    ) -> None:
+        self._implied = implied
+        self.kept: dict[Tenant, Holding] = {}
+        self.racks: dict[str, list[RackKey]] = {}
+        self._pools = pools
+        self._bound_racks = bound_racks
+        self._rack_nodes: dict[RackKey, list[Node]] = {}
+        everything = Holding()
+        for node in nodes.values():
+            everything.counts[node.stock, node.model.whole] += 1
+            if node.rack:
+                key = (node.pool.name, node.model.name, node.rack)
+                self._rack_nodes.setdefault(key, []).append(node)
+        self._stated = {root: everything}
+        self._racks_wanted: dict[Tenant, Counter[tuple[str, str]]] = {}
+        self._pinned_by: dict[Node, Tenant] = {}
+        for tenant in root.subtree():
+            if tenant.spec and (tenant.spec.guarantee or tenant.spec.pinned):
+                self._stated[tenant] = self._read(tenant, tenant.spec, nodes)
+        self._assign_racks(root, list(self._rack_nodes))
+        self._divide(root)
+        self._fix_unshared(root, nodes)
+
+    def _heirs(self, tenant: Tenant) -> list[Tenant]:
+        """Its nearest descendants that state a guarantee."""
+        found = []
+        for child in tenant.children:
+            found += [child] if child in self._stated else self._heirs(child)
+        return found
+
+    def _read(self, tenant: Tenant, spec: specs.Tenant, nodes: dict[str, Node]) -> Holding:
+        holding, racks = Holding(), Counter[tuple[str, str]]()
+        for wish in spec.guarantee:
+            pool, stock = self._stock_for(tenant, wish)
+            kind = stock.model.kind_named(wish.cell)
+            if wish.cell == "rack":
+                racks[pool.name, stock.model.name] += wish.count
+            elif kind:
+                holding.counts[stock, kind] += wish.count
+            else:
+                hint = suggest(wish.cell, [*stock.model.level_sizes, "rack"])
+                message = f"type {stock.model.name} has no level {wish.cell!r}{hint}"
+                raise _refusal(tenant, "unknown_level", message)
+        for name in expand_hosts(spec.pinned) if spec.pinned else ():
+            if name not in nodes:
+                message = f"there is no node {name!r} to pin{suggest(name, nodes)}"
+                raise _refusal(tenant, "unknown_node", message)
+            other = self._pinned_by.get(nodes[name])
+            if other and other not in tenant.lineage:
+                raise _refusal(tenant, "pinned_twice", f"{other} has pinned {name} too")
+            self._pinned_by[nodes[name]] = tenant
+            holding.fixed[nodes[name]] = None
+        self._racks_wanted[tenant] = racks
+        return holding
+
+    def _stock_for(self, tenant: Tenant, wish: specs.Guarantee) -> tuple[Pool, Stock]:
+        every = [(pool, stock) for pool in self._pools.values() for stock in pool.stocks.values()]
+        if had := next((k for k in self._implied.get(tenant.name, ()) if wish.allows(*k)), None):
+            wish = wish.model_copy(update={"pool": had[0], "type": had[1]})
+        found = [(pool, stock) for pool, stock in every if wish.allows(pool.name, stock.model.name)]
+        if len(found) == 1:
+            return found[0]
+        choices = ", ".join(f"type {s.model.name} in pool {p.name}" for p, s in found or every)
+        if found:
+            raise _refusal(tenant, "ambiguous_guarantee", f"say which of these it owns: {choices}")
+        asked = " in ".join(f"{k} {v}" for k, v in (("type", wish.type), ("pool", wish.pool)) if v)
+        message = f"no node has {asked}; there is {choices}" if every else "there are no nodes"
+        raise _refusal(tenant, "unknown_hardware", message)
+
+    def _assign_racks(self, owner: Tenant, available: list[RackKey]) -> None:
+        """A tenant keeps the racks that it had. New ones are the smallest that are free."""
+        heirs = self._heirs(owner)
+        free = dict.fromkeys(sorted(available, key=lambda key: (len(self._rack_nodes[key]), key)))
+        for keeping in (True, False):
+            for heir in heirs:
+                wanted = self._racks_wanted[heir]
+                for key in self._bound_racks.get(heir.name, ()) if keeping else list(free):
+                    if key in free and wanted[key[:2]] and self._is_open(key, heir):
+                        del free[key]
+                        wanted[key[:2]] -= 1
+                        self.racks.setdefault(heir.name, []).append(key)
+                        self._stated[heir].fixed |= dict.fromkeys(self._rack_nodes[key])
+        for heir in heirs:
+            for (pool, model), short in (+self._racks_wanted[heir]).items():
+                message = f"{owner} is short of {plural(short, 'rack')} of {model} in pool {pool}"
+                raise _refusal(heir, "guarantee_shortfall", message, short=short, cell="rack")
+            self._assign_racks(heir, self.racks.get(heir.name, []))
+
+    def _is_open(self, rack: RackKey, tenant: Tenant) -> bool:
+        pinners = (self._pinned_by.get(node, tenant) for node in self._rack_nodes[rack])
+        return all(tenant in pinner.lineage for pinner in pinners)
+
+    def _divide(self, owner: Tenant) -> Holding:
+        """Give the owner what its heirs leave. Returns all that it needs from its own parent."""
+        whole = self._stated[owner]
+        kept = self.kept[owner] = Holding(whole.counts.copy(), dict(whole.fixed))
+        needs = [(heir, self._divide(heir)) for heir in self._heirs(owner)]
+        for heir, need in needs:
+            for node in need.fixed:
+                if node not in kept.fixed:
+                    # One of the cells that could have been anywhere is now this very node.
+                    self._take(owner, heir, node.stock, node.model.whole, 1)
+                    whole.counts[node.stock, node.model.whole] -= 1
+                    whole.fixed[node] = None
+                kept.fixed.pop(node, None)
+        for heir, need in needs:
+            for (stock, kind), wanted in need.counts.items():
+                self._take(owner, heir, stock, kind, wanted)
+        return whole
+
+    def _take(self, owner: Tenant, heir: Tenant, stock: Stock, kind: CellKind, wanted: int) -> None:
+        """Take cells from the owner, splitting its smallest larger ones as needed."""
+        kept, kinds = self.kept[owner], stock.model.kinds
+        while (short := wanted - kept.counts[stock, kind]) > 0:
+            larger = next((k for k in kinds[kind.level + 1 :] if kept.counts[stock, k]), None)
+            if larger:
+                below = kinds[larger.level - 1]
+                kept.counts[stock, larger] -= 1
+                kept.counts[stock, below] += larger.width // below.width
+            elif node := self._loosest(owner, stock):
+                for holding in (kept, self._stated[owner]):
+                    del holding.fixed[node]
+                    holding.counts[stock, stock.model.whole] += 1
+            else:
+                cells = f"{kind.name} cell"
+                message = (
+                    f"it needs {plural(wanted, cells)} of {stock.model.name}, but {owner} has "
+                    f"{wanted - short} left to give: {short} short"
+                )
+                raise _refusal(heir, "guarantee_shortfall", message, short=short, cell=kind.name)
+        kept.counts[stock, kind] -= wanted
+
+    def _loosest(self, owner: Tenant, stock: Stock) -> Node | None:
+        """A fixed node that the owner can give up, because no descendant has pinned it."""
+        nodes = reversed(self.kept[owner].fixed)
+        free = (
+            n for n in nodes if n.stock is stock and self._pinned_by.get(n, owner) in owner.lineage
+        )
+        return next(free, None)
+
+    def _fix_unshared(self, root: Tenant, nodes: dict[str, Node]) -> None:
+        """Where only the root has cells to bind, they may as well stay bound."""
+        others = [holding for tenant, holding in self.kept.items() if tenant is not root]
+        shared = {stock for holding in others for stock, _ in +holding.counts}
+        taken = {node for holding in others for node in holding.fixed}
+        kept = self.kept[root]
+        for node in nodes.values():
+            if node.stock not in shared and node not in taken:
+                kept.counts[node.stock, node.model.whole] -= 1
+                kept.fixed[node] = None
+
+
+def _refusal(tenant: Tenant, code: str, message: str, **facts: int | str) -> RefusedError:
+    reason = Reason(code, f"tenant {tenant}: {message}", {"tenant": tenant.name, **facts})
+    return RefusedError(reason, ("Tenant", tenant.name))

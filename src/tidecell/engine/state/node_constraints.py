@@ -1,0 +1,64 @@
+"""What a platform forbids: nodes that a role may not use, and workloads that may not be evicted.
+
+Only the back end can work these out. They are not stored, since it tells them to each new engine.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from typing import TYPE_CHECKING
+
+from tidecell.engine.state.tallies import Tallies
+from tidecell.messages import inputs
+
+if TYPE_CHECKING:
+    from tidecell.engine.state.workloads import Workload
+
+
+class NodeConstraint:
+    """Workloads share one, so that a change to it reaches them all and keeps their line whole."""
+
+    __slots__ = ("barred", "quotas", "spreading", "tallies", "tied", "why")
+
+    def __init__(self, tallies: Tallies) -> None:
+        self.tallies = tallies
+
+    def set(self, told: inputs.NodeConstraint) -> None:
+        self.barred, self.why, self.tied = told.barred, told.why, told.tied
+        self.quotas, self.spreading = told.quotas, told.spreading
+
+
+class NodeConstraints:
+    def __init__(self) -> None:
+        self.in_force = False
+        self.unknown: dict[Workload, None] = {}  # Those that have yet to be given their terms.
+        self.shifted: set[Workload] = set()  # Tied, and placed since terms were last told.
+        self.numbered: dict[int, NodeConstraint] = {}
+        self.tallies = Tallies()
+
+    @property
+    def are_stale(self) -> bool:
+        """Then placing waits, so that nobody overtakes one whose fence is not known."""
+        return bool(self.shifted or self.unknown)
+
+    def enforce(self, workloads: Iterable[Workload]) -> None:
+        if not self.in_force:
+            self.in_force, self.unknown = True, dict.fromkeys(workloads)
+
+    def note_tied(self, workload: Workload) -> None:
+        if self.in_force:
+            self.shifted.add(workload)
+
+    def forget(self, workload: Workload) -> None:
+        self.unknown.pop(workload, None)
+        workload.queue.pool.budgeted.discard(workload)
+
+    def protect(self, workload: Workload, budget: str) -> None:
+        if budget or workload.do_not_disrupt:
+            workload.queue.pool.budgeted.add(workload)
+        else:
+            workload.queue.pool.budgeted.discard(workload)
+        if budget != workload.budget:
+            workload.budget = budget
+            for replica in workload.replicas:
+                replica.node.stock.stale[replica.node] = None

@@ -1,0 +1,183 @@
+"""The physical layer: nodes, and the pools that they form."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Iterator
+from typing import TYPE_CHECKING
+
+from tidecell import specs
+from tidecell.engine.state.buddy import Entry, Stock
+from tidecell.engine.state.capacity import CLOSED, Room, mask_of
+from tidecell.engine.state.index import Index, Occupants
+from tidecell.engine.state.node_types import Model
+from tidecell.engine.state.requests import Request, Shape
+from tidecell.engine.state.scoring import Mix
+from tidecell.messages.records import NodeCondition
+from tidecell.specs.hardware import CO_LOCATE_LABEL
+
+if TYPE_CHECKING:
+    from tidecell.engine.state.cells import Cell, Commons
+    from tidecell.engine.state.limits import Cap
+    from tidecell.engine.state.queues import Queue
+    from tidecell.engine.state.workloads import Replica, Workload
+
+
+class Node:
+    """`room` is what is left once the `leaving` replicas have gone."""
+
+    __slots__ = (
+        "cells",
+        "condition",
+        "entries",
+        "filed",
+        "has_harvested",
+        "labels",
+        "leaving",
+        "loans",
+        "model",
+        "name",
+        "ordinal",
+        "outside",
+        "overdrawn",
+        "pool",
+        "quarantined",
+        "rack",
+        "room",
+        "seats",
+        "stock",
+        "taken",
+    )
+
+    def __init__(self, name: str, spec: specs.Node, pool: Pool, stock: Stock) -> None:
+        self.name = name
+        self.ordinal = len(pool.nodes)
+        self.pool = pool
+        self.stock = stock
+        self.model = stock.model
+        self.rack = spec.rack
+        self.labels = spec.labels
+        self.condition = NodeCondition()
+        self.has_harvested = False
+        self.outside: tuple[int, ...] = ()  # Taken out of its room; see `outsiders`.
+        self.overdrawn = False
+        self.room = self.model.whole.empty
+        self.seats: dict[Replica, None] = {}
+        self.loans: dict[Replica, None] = {}
+        self.leaving: dict[Replica, None] = {}
+        self.quarantined: dict[Replica, None] = {}
+        self.cells: list[Cell] = []  # Those bound here.
+        self.taken = 0  # Their cards.
+        self.entries: list[tuple[int, Entry]] = []  # Its free cells, as the stock lists them.
+        self.filed: tuple[Index, Room] | None = None  # Where the pool lists it.
+
+    def set_room(self, room: Room) -> None:
+        self.room = room
+        self.pool.stale[self] = None
+
+    def replicas(self) -> Iterator[Replica]:
+        yield from self.seats
+        yield from self.loans
+
+    def unusable(self) -> int:
+        """The cards that nothing new may use, or CLOSED."""
+        condition = self.condition
+        if condition.broken or condition.cordoned or condition.reported != "ready":
+            return CLOSED
+        return CLOSED if self.overdrawn else self.unusable_cards()
+
+    def unusable_cards(self) -> int:
+        gpus = (*self.condition.broken_gpus, *self.condition.outside_gpus)
+        cards = {self.model.card_of[gpu] for gpu in gpus}
+        return mask_of(cards.union(*(replica.cards for replica in self.quarantined)))
+
+    def matches(self, selector: tuple[tuple[str, str], ...]) -> bool:
+        return all(self.labels.get(key) == value for key, value in selector)
+
+    def is_crowded_for(self, workload: Workload) -> bool:
+        """Whether another heavy user of the same network or disk is here."""
+        others = (replica.workload for replica in self.replicas()) if workload.heavy else ()
+        return any(w.heavy & workload.heavy and w.public_id != workload.public_id for w in others)
+
+    @property
+    def allows_colocation(self) -> bool:
+        return self.labels.get(CO_LOCATE_LABEL, "").lower() == "true"
+
+    def clashes(self, workload: Workload, replicas: dict[Replica, None]) -> list[Replica]:
+        """Those of the replicas that rule 9 keeps from sharing this node with the workload."""
+        if self.model.time_sliced and self._gives_time_slices(workload):
+            return [each for each in replicas if self._keeps_apart(workload, each.workload)]
+        if self.allows_colocation:
+            return []
+        return [replica for replica in replicas if replica.workload.online != workload.online]
+
+    def _keeps_apart(self, workload: Workload, other: Workload) -> bool:
+        """The platform picks a time-slice's card, so any two on a node may share one."""
+        if self._gives_time_slices(other):
+            return (other.priority, other.online) != (workload.priority, workload.online)
+        return other.online != workload.online and not self.allows_colocation
+
+    def _gives_time_slices(self, workload: Workload) -> bool:
+        return any(self.model.gives_time_slices(role.request) for role in workload.shape.roles)
+
+
+class Pool:
+    def __init__(self, spec: specs.Pool, max_loan_grace: float) -> None:
+        self.name = spec.name
+        self.spec = spec
+        self.nodes: list[Node] = []
+        self.stocks: dict[Model, Stock] = {}
+        self.max_loan_grace = max_loan_grace
+        self.racks: dict[str, None] = {}
+        self.mix = Mix()
+        self.loans = Occupants()
+        self.ceiling: Cap | None = None
+        # Unfinished online workloads, and time-sliced types. With none, rule 9 costs nothing.
+        self.online = 0
+        self.queues: dict[Queue, None] = {}  # Those that want something.
+        self.ends: list[tuple[float, int, Workload]] = []  # Time limits, soonest first.
+        self.minimums: dict[Shape, Counter[str]] = {}  # See `least_usage`.
+        self.waiting_on_hardware: dict[
+            Commons, None
+        ] = {}  # Those that wait on hardware, not on seats.
+        self.waiting_on_fair_share: dict[
+            Queue, None
+        ] = {}  # Those that wait for want of a smaller share.
+        self.shared: set[Node] = set()  # With outsiders.
+        self.budgeted: set[Workload] = set()  # Those that a disruption budget protects.
+        self.heeds_budgets = True  # But while `holding_up` asks who would be evicted without them.
+        self.stale: dict[Node, None] = {}  # Those that `indexes` has yet to file anew.
+        # An owner binds idle nodes first, but fills the cells that it has bound before that.
+        self._unbound = Index(self.nodes, self.mix)
+        self._bound = Index(self.nodes, self.mix)
+
+    def add_node(self, name: str, spec: specs.Node, model: Model) -> Node:
+        stock = self.stocks.get(model)
+        if stock is None:
+            stock = self.stocks[model] = Stock(model, self.nodes)
+            self.online += bool(model.time_sliced)
+        node = Node(name, spec, self, stock)
+        self.nodes.append(node)
+        self.stale[node] = None
+        stock.add(node)
+        self.mix.supply[model.whole] += 1
+        if spec.rack:
+            self.racks[spec.rack] = None
+        return node
+
+    def least_usage(self, request: Request) -> dict[str, int]:
+        usages = [model.usage(d) for model in self.stocks if (d := model.demand(request))]
+        if not usages:
+            return {}
+        return {name: min(usage.get(name, 0) for usage in usages) for name in usages[0]}
+
+    def indexes(self) -> tuple[Index, ...]:
+        """Where to look for a loan, least likely to be called back first."""
+        for node in self.stale:
+            if node.filed:
+                node.filed[0].remove(node.filed[1], node.ordinal)
+            index = self._bound if node.taken else self._unbound
+            index.add(node.room, node.ordinal)
+            node.filed = (index, node.room)
+        self.stale.clear()
+        return self._unbound, self._bound

@@ -1,0 +1,124 @@
+"""The requests seen so far, and the placement that they make best (rule 10)."""
+
+from collections import Counter
+from typing import NamedTuple
+
+from tidecell.engine.state.capacity import Cards, CellKind, Demand, Room
+from tidecell.engine.state.requests import WHOLE, Request, shared_request
+from tidecell.engine.state.stranding import Stranding
+
+# Levels spanned, GPU made unusable, and what is left: less is better.
+Rank = tuple[int, float, int, int]
+
+_MEMORY = 20_000  # Requests; older ones fade.
+_MAX_KINDS = 512
+_MAX_RANKS = 1_000_000
+_RELEARN_AFTER = 0.25  # Of the requests seen, up to `_RELEARN_AT_LEAST_EVERY`.
+_RELEARN_AT_LEAST_EVERY = 2_000
+_NOTICEABLE_DRIFT = 0.03
+
+
+class Seen(NamedTuple):
+    """What a mix knows of one request."""
+
+    weight: float
+    share: float  # That its present scores assume.
+    fresh: int
+
+
+class Mix:
+    def __init__(self) -> None:
+        self.weights: dict[Request, float] = {}
+        self.supply = Counter[CellKind]()  # The cells or nodes that it places on.
+        self._total = 0.0
+        self._fresh = Counter[Request]()  # Seen since `relearn`.
+        self._fresh_total = 0
+        self._learned: dict[Request, float] = {}
+        self._stranding = Stranding({}, self.supply)
+        self._ranks: dict[Request, dict[Room, Rank | None]] = {}
+        self._cards: dict[tuple[Room, Demand], Cards] = {}
+        self._remembered = 0
+
+    def observe(self, request: Request, weight: int) -> None:
+        if not (request.gpu and weight):
+            return
+        if request.sharer or request.others:
+            request = shared_request(
+                request.gpu, request.gpu_memory, request.cpu, request.memory, request.models, (), 0
+            )
+        self.weights[request] = self.weights.get(request, 0.0) + weight
+        self._total += weight
+        self._fresh[request] += weight
+        self._fresh_total += weight
+        if self._fresh_total >= min(self._total * _RELEARN_AFTER, _RELEARN_AT_LEAST_EVERY):
+            self.relearn()
+
+    def export(self) -> dict[Request, Seen]:
+        return {
+            each: Seen(self.weights.get(each, 0.0), self._learned.get(each, 0.0), self._fresh[each])
+            for each in self.weights | self._learned
+        }
+
+    def restore(self, seen: dict[Request, Seen]) -> None:
+        """Take what `export` gave, so that scores are as they were."""
+        self.weights = {request: each.weight for request, each in seen.items() if each.weight}
+        self._learned = {request: each.share for request, each in seen.items() if each.share}
+        self._fresh = Counter({request: each.fresh for request, each in seen.items()})
+        self._total, self._fresh_total = sum(self.weights.values()), self._fresh.total()
+        self.forget_scores()
+        if not self._learned:
+            self.relearn()
+
+    def relearn(self) -> None:
+        """Scores hold still between calls, so that each is worked out once for many decisions."""
+        self._fresh, self._fresh_total = Counter(), 0
+        if self._total > _MEMORY or len(self.weights) > _MAX_KINDS:
+            fade = min(1.0, _MEMORY / self._total)
+            kept = sorted(self.weights.items(), key=lambda item: -item[1])[:_MAX_KINDS]
+            self.weights = {request: weight * fade for request, weight in kept}
+            self._total = sum(self.weights.values())
+        shares = {request: weight / self._total for request, weight in self.weights.items()}
+        drift = sum(abs(share - self._learned.get(r, 0.0)) for r, share in shares.items())
+        if drift > _NOTICEABLE_DRIFT:
+            self._learned = shares
+            self.forget_scores()
+
+    def ranks(self, request: Request) -> dict[Room, Rank | None]:
+        """The ranks known so far, for a loop too hot to call `rank`."""
+        ranks = self._ranks.get(request)
+        if ranks is None:
+            ranks = self._ranks[request] = {}
+        return ranks
+
+    def rank(self, room: Room, request: Request) -> Rank | None:
+        """How good a place the room is for the request; None if it does not fit."""
+        ranks = self.ranks(request)
+        if room in ranks:
+            return ranks[room]
+        self._remembered += 1
+        if self._remembered > _MAX_RANKS:
+            self.forget_scores()
+        demand, rank = room.kind.model.demand(request), None
+        if demand and room.gpu >= demand.gpu and room.count(demand):
+            span = room.span((demand,)) if demand.cards > 1 else 0
+            rank = (span, self._stranding.least_loss(room, demand)[0], room.gpu, room.cpu)
+        ranks[room] = rank
+        return rank
+
+    def cards(self, room: Room, demand: Demand) -> Cards:
+        """The best cards for a demand that fits the room."""
+        cards = self._cards.get((room, demand))
+        if cards is None:
+            if 0 < demand.share < WHOLE:
+                cards = self._stranding.least_loss(room, demand)[1]
+            else:
+                cards = room.choices(demand)[0]
+            self._remembered += 1
+            self._cards[room, demand] = cards
+        return cards
+
+    def forget_scores(self) -> None:
+        self._stranding = Stranding(self._learned, self.supply)
+        self._ranks = {}
+        self._cards = {}
+        self._remembered = 0

@@ -1,0 +1,97 @@
+"""The tenant tree, and each tenant's fair share (rule 8)."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import TYPE_CHECKING
+
+from tidecell import specs
+from tidecell.engine.state.requests import PRIORITIES
+from tidecell.messages.mentions import mention_tenant
+
+if TYPE_CHECKING:
+    from tidecell.engine.state.cells import Commons
+    from tidecell.engine.state.limits import Cap
+    from tidecell.engine.state.nodes import Pool
+    from tidecell.engine.state.queues import Queue
+
+Totals = tuple[int, int, int]  # GPU, CPU and memory.
+
+_LEAST_WEIGHT = 1e-12  # Stands in for zero, so that equal weights still cancel.
+
+
+class Tenant:
+    def __init__(self, name: str, parent: Tenant | None, spec: specs.Tenant | None) -> None:
+        self.name = name
+        self.parent = parent
+        self.spec = spec
+        self.depth: int = parent.depth + 1 if parent else 0
+        self.children: list[Tenant] = []
+        self.weight = max(spec.weight, _LEAST_WEIGHT) if spec else 1.0
+        inherited = parent.max_priority if parent else 0
+        self.max_priority: int = max(inherited, PRIORITIES[spec.max_priority] if spec else 0)
+        self.commons: dict[Pool, Commons] = {}
+        self.owned: dict[Pool, Totals] = {}  # With its descendants' cells.
+        self.accounts: dict[Pool, Account] = {}
+        self.queues: dict[Pool, Queue] = {}
+        self.cap: Cap | None = None
+        self.waiting = 0  # With its descendants.
+        self.lineage: tuple[Tenant, ...] = (self, *parent.lineage) if parent else (self,)
+        if parent:
+            parent.children.append(self)
+
+    def __str__(self) -> str:
+        return self.name or "the root"
+
+    def __format__(self, _: str) -> str:
+        return mention_tenant(self.name) if self.name else str(self)
+
+    def subtree(self) -> Iterator[Tenant]:
+        yield self
+        for child in self.children:
+            yield from child.subtree()
+
+    def scale(self, pool: Pool) -> Totals:
+        """What its children's shares are measured against: its own cells, else an ancestor's."""
+        owned = [tenant.owned.get(pool, (0, 0, 0)) for tenant in self.lineage]
+        gpu, cpu, memory = (next((o[i] for o in owned if o[i]), 1) for i in range(3))
+        return gpu, cpu, memory
+
+
+class Account:
+    """What one competitor uses beyond its own guarantee: loans, and seats that it shares."""
+
+    __slots__ = ("_half_life", "cpu", "gpu", "memory", "past", "scale", "time", "weight")
+
+    def __init__(self, weight: float, scale: Totals, half_life: float) -> None:
+        self.weight = weight
+        self.scale = scale
+        self._half_life = half_life
+        self.gpu = self.cpu = self.memory = 0
+        self.past = 0.0  # Its decayed mean share, as of `time`.
+        self.time = 0.0
+
+    def share(self, gpu: int = 0, cpu: int = 0, memory: int = 0) -> float:
+        """The dominant share now, were these amounts added."""
+        scale = self.scale
+        return max(
+            (self.gpu + gpu) / scale[0],
+            (self.cpu + cpu) / scale[1],
+            (self.memory + memory) / scale[2],
+        )
+
+    def standing(self, now: float) -> float:
+        """Present and past use over weight. The least goes first."""
+        share = self.share()
+        return (share + self.past_at(now, share)) / self.weight
+
+    def past_at(self, now: float, share: float) -> float:
+        kept: float = 0.5 ** (max(0.0, now - self.time) / self._half_life)
+        return self.past * kept + share * (1 - kept)
+
+    def charge(self, now: float, gpu: int, cpu: int, memory: int) -> None:
+        if now != self.time:
+            self.past, self.time = self.past_at(now, self.share()), now
+        self.gpu += gpu
+        self.cpu += cpu
+        self.memory += memory

@@ -1,0 +1,404 @@
+"""A workload and its replicas while the engine holds them."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Iterable
+from typing import TYPE_CHECKING
+
+from tidecell.engine.state.capacity import Cards, Demand
+from tidecell.engine.state.requests import P0, P1, P2, P3, PRIORITIES, Role, Shape
+from tidecell.messages.guests import PriorityClass
+from tidecell.messages.mentions import OTHERS_WORK, mention
+from tidecell.messages.records import WorkloadRecord
+from tidecell.messages.states import Outcome, Phase
+from tidecell.specs.jobs import MAX_REPLICAS
+
+if TYPE_CHECKING:
+    from tidecell.engine.state.cells import Cell, Hold
+    from tidecell.engine.state.node_constraints import NodeConstraint
+    from tidecell.engine.state.nodes import Node
+    from tidecell.engine.state.queues import Line, Queue
+    from tidecell.engine.state.services import Fleet
+
+MAX_BOUNCES = 50
+
+Wanted = tuple[tuple[Role, int], ...]  # Replicas to place, by role and index.
+ClassOrder = tuple[int, int]  # Of a guest's priority class. The lower comes first.
+Band = tuple[int, int, bool]  # A place in the queue that neither fair share nor age can change.
+
+
+class Replica:
+    """It has a seat if it has a `cell`, and is on loan if not."""
+
+    __slots__ = (
+        "address",
+        "attempt",
+        "cards",
+        "cell",
+        "demand",
+        "grace",
+        "index",
+        "kill_at",
+        "launched_at",
+        "node",
+        "outcome",
+        "phase",
+        "role",
+        "unused",
+        "workload",
+    )
+
+    def __init__(
+        self,
+        workload: Workload,
+        role: Role,
+        index: int,
+        node: Node,
+        demand: Demand,
+        cards: Cards,
+        cell: Cell | None = None,
+    ) -> None:
+        self.workload = workload
+        self.role = role
+        self.index = index
+        self.node = node
+        self.demand = demand
+        self.cards = cards
+        self.cell = cell
+        self.phase = Phase.PLACED
+        self.attempt = ""
+        self.address: str | None = None
+        self.launched_at: float | None = None
+        self.kill_at: float | None = None
+        self.grace = 0.0  # That it was given when it was told to stop.
+        self.outcome: Outcome | None = None
+        self.unused = (0, 0)  # Of a service's CPU and memory; see `harvest`.
+
+    @property
+    def position(self) -> tuple[int, int, int]:
+        return self.workload.id, self.role.position, self.index
+
+    def gpus(self) -> tuple[int, ...]:
+        gpu_at = self.node.model.gpu_at
+        return tuple([gpu_at[card] for card in self.cards])
+
+    def usage(self) -> dict[str, int]:
+        return self.node.model.usage(self.demand)
+
+
+class Workload:
+    """`record` has all that outlives a restart, but for the replicas; the rest is derived."""
+
+    __slots__ = (
+        "age",
+        "bounced_at",
+        "bounces",
+        "budget",
+        "caps",
+        "class_order",
+        "constraints",
+        "do_not_disrupt",
+        "ends_at",
+        "exited_at",
+        "fleet",
+        "group",
+        "halted_at",
+        "heavy",
+        "held_by",
+        "holds",
+        "id",
+        "last_exit",
+        "leaving",
+        "line",
+        "online",
+        "placed",
+        "priority",
+        "priority_class",
+        "queue",
+        "rank",
+        "record",
+        "replicas",
+        "seated",
+        "shape",
+        "takes_loans",
+    )
+
+    def __init__(
+        self, record: WorkloadRecord, shape: Shape, queue: Queue, fleet: Fleet | None = None
+    ) -> None:
+        self.record = record
+        self.id = record.id
+        self.shape = shape
+        self.queue = queue
+        self.fleet = fleet  # Set if it is one replica of a service.
+        self.rank = len(fleet.members) if fleet else 0  # Among those, oldest first.
+        self.online = record.online
+        self.priority = PRIORITIES[record.job.priority]
+        self.priority_class: PriorityClass | None = None  # A service's pods go by its tier.
+        self.class_order: ClassOrder | None = None
+        if record.guest and not fleet:
+            own = record.priority_class or PriorityClass(record.job.priority, is_plain=True)
+            self.priority_class, self.class_order = own, (PRIORITIES[own.priority], -own.rank)
+        self.group = (self.priority, self.online, queue, self.class_order)
+        ceiling = queue.pool.ceiling
+        self.caps = (*queue.caps, ceiling) if ceiling and not self.online else queue.caps
+        self.replicas: dict[Replica, None] = {}
+        self.leaving: dict[Replica, None] = {}
+        self.placed = [0] * len(shape.roles)  # Replicas of each role.
+        self.seated = [0] * len(shape.roles)
+        self.age = record.submitted_at  # Less its credits.
+        self.line: Line | None = None
+        self.heavy = 0  # See `traffic`.
+        self.holds: list[Hold] = []
+        self.ends_at: float | None = None
+        self.takes_loans = record.lent_job.takes_loans(queue.pool.max_loan_grace)
+        # News of an exit comes late when the server was down, so these are the real times.
+        self.exited_at: float | None = None  # Of the exit that is being handled just now.
+        self.last_exit = 0.0
+        self.halted_at = 0.0  # Up to when its last run is counted in its run time.
+        self.bounced_at = 0.0  # The last instant in which it lost its place.
+        self.bounces = 0  # How often it did then.
+        self.constraints: tuple[NodeConstraint, ...] = ()  # One for each role, or none.
+        self.budget = ""  # The disruption budget that forbids evicting it.
+        self.do_not_disrupt = False
+        self.held_by: str | None = None  # The budget that it was last reported to wait for.
+
+    def __str__(self) -> str:
+        job = self.record.job
+        return f"{job.name} ({job.tenant}, {job.priority})"
+
+    def __format__(self, _: str) -> str:
+        return self.mention(str(self), f"{OTHERS_WORK} ({self.record.job.priority})")
+
+    def mention(self, name: str, otherwise: str = OTHERS_WORK) -> str:
+        """A name that is only for those who may see this workload."""
+        guest = self.record.guest
+        namespace = next(iter(guest.values()))[0].namespace if guest else ""
+        return mention(name, self.record.job.tenant, otherwise, namespace)
+
+    @property
+    def public_id(self) -> int:
+        """The id that users know it by."""
+        return self.fleet.record.id if self.fleet else self.id
+
+    @property
+    def is_booked(self) -> bool:
+        return self.fleet is not None and self.rank < self.fleet.booked
+
+    @property
+    def is_spare(self) -> bool:
+        """Whether it is beyond a service's minimum, so that stopping it only shrinks that."""
+        return self.fleet is not None and self.rank >= self.fleet.service.replicas.low
+
+    @property
+    def is_firm(self) -> bool:
+        """Whether its seats, or those of its minimum, are beyond anyone's reach."""
+        return self.priority == P0 or (self.priority == P1 and not self.is_spare) or self.is_booked
+
+    @property
+    def is_counted_by_platform(self) -> bool:
+        """A kubelet or Ray admits it by its requests, and knows of no harvest."""
+        return bool(self.record.guest or self.record.job.driver)
+
+    @property
+    def is_protected(self) -> bool:
+        return bool(self.budget) and self.queue.pool.heeds_budgets
+
+    @property
+    def resists_disruption(self) -> bool:
+        return self.do_not_disrupt and self.queue.pool.heeds_budgets
+
+    @property
+    def preempts(self) -> bool:
+        """One that does not still calls back what other tenants have borrowed of its guarantee."""
+        return self.record.priority_class is None or self.record.priority_class.preempts
+
+    @property
+    def goes_by_class(self) -> bool:
+        """Whether its priority only follows from a class, and so comes with no promise."""
+        return self.priority_class is not None and not self.priority_class.is_plain
+
+    def lead(self, by_priority: int, other: ClassOrder | None) -> int:
+        """Positive if it ranks above other work, zero between equals, and else negative."""
+        own = self.class_order
+        if own is None or other is None:
+            return by_priority
+        if own >= other:
+            return -1 if own > other else 0
+        return by_priority or int(self.goes_by_class)
+
+    def lead_over(self, other: Workload) -> int:
+        return self.lead(other.priority - self.priority, other.class_order)
+
+    def is_firm_against(self, claimant: Workload) -> bool:
+        """A pod gives way to one of a higher class, unless its own class promises more."""
+        yields = self.goes_by_class and claimant.class_order and claimant.lead_over(self) > 0
+        return self.is_firm and not yields
+
+    @property
+    def is_constrained(self) -> bool:
+        return bool(self.constraints) and any(
+            constraint.barred or constraint.quotas or constraint.spreading.constraints
+            for constraint in self.constraints
+        )
+
+    @property
+    def must_spread(self) -> bool:
+        return bool(self.constraints) and any(
+            constraint.spreading.constraints for constraint in self.constraints
+        )
+
+    @property
+    def has_preferences(self) -> bool:
+        return any(constraint.spreading.has_preferences for constraint in self.constraints)
+
+    def count_on(self, node: Node, role: Role, step: int) -> None:
+        """Add a replica to the tallies that count it, or take one away."""
+        constraint = self.constraints[role.position]
+        constraint.tallies.add(constraint.spreading.counted_in, node.name, step)
+
+    @property
+    def is_tied(self) -> bool:
+        return bool(self.constraints) and any(constraint.tied for constraint in self.constraints)
+
+    def roles_barred_from(self, node: Node) -> int:
+        """As a mask of their positions."""
+        return sum(
+            1 << i
+            for i, constraint in enumerate(self.constraints)
+            if node.name in constraint.barred
+        )
+
+    @property
+    def roles_with_quotas(self) -> int:
+        """As a mask of their positions."""
+        return sum(1 << i for i, constraint in enumerate(self.constraints) if constraint.quotas)
+
+    def quota_on(self, node: Node | None) -> int:
+        """How many replicas of those roles the node can take."""
+        found = (
+            constraint.quotas.get(node.name, MAX_REPLICAS)
+            for constraint in self.constraints
+            if node
+        )
+        return min(found, default=MAX_REPLICAS)
+
+    @property
+    def is_being_replaced(self) -> bool:
+        members = self.fleet.members if self.fleet else {}
+        return self in members and any(other.replaces == self.id for other in members.values())
+
+    @property
+    def band(self) -> Band:
+        """Its priority as queues order it. Promotion takes a guest only past its equals."""
+        promoted = self.record.promoted
+        if self.class_order:
+            return *self.class_order, not promoted
+        return max(P1, self.priority - 1) if promoted else self.priority, 0, True
+
+    @property
+    def waits_for_seats(self) -> bool:
+        """Whether its priority keeps its minimum off loans. A pod's high class alone does not."""
+        return not (self.online or self.priority >= P2 or self.goes_by_class)
+
+    @property
+    def may_borrow(self) -> bool:
+        """Whether its minimum may run on loan."""
+        return self.takes_loans and not self.waits_for_seats
+
+    @property
+    def is_batch(self) -> bool:
+        """Such work may use what services leave idle, and gives way when they need it."""
+        return not self.online and self.priority >= P2
+
+    @property
+    def shuns_seats(self) -> bool:
+        return self.fleet is not None and self.fleet.service.loans_only
+
+    @property
+    def may_grow_on_loan(self) -> bool:
+        return self.takes_loans and (self.online or self.priority != P0)
+
+    @property
+    def loan_grace(self) -> float | None:
+        """Its grace when a loan is called back, if that is shorter than its own."""
+        return self.record.lent_job.loan_grace(self.queue.pool.max_loan_grace)
+
+    @property
+    def not_before(self) -> float:
+        """When its back-off ends, after a crash or a lost start."""
+        return (self.record.member or self.record).not_before
+
+    @property
+    def loan_rank(self) -> int:
+        """A borrower displaces only those with a greater number."""
+        return 0 if self.online else 2 if self.priority == P3 else 1
+
+    @property
+    def has_seats(self) -> bool:
+        return any(self.seated)
+
+    @property
+    def loans(self) -> int:
+        return len(self.replicas) - sum(self.seated)
+
+    @property
+    def is_stuck(self) -> bool:
+        """Whether an old replica may still run. Nothing new starts, lest it run twice."""
+        return any(replica.phase is Phase.QUARANTINED for replica in self.leaving)
+
+    @property
+    def can_grow(self) -> bool:
+        return 0 < len(self.replicas) < self.shape.most and not (self.record.done or self.is_stuck)
+
+    def spare(self, role: Role, seats: bool) -> int:
+        """How many of a role's replicas, or of its seats, can go without breaking the gang."""
+        position = role.position
+        if not seats and self.has_seats:
+            return self.placed[position] - self.seated[position]
+        done = sum(name == role.name for name, _ in self.record.done) if self.record.done else 0
+        return (self.seated if seats else self.placed)[position] + done - role.fewest
+
+    def may_evict(self, now: float) -> bool:
+        """Should two rules ever undo each other, this ends the decision (rule 6)."""
+        return self.bounced_at != now or self.bounces < MAX_BOUNCES
+
+    def cooled_at(self, cooldown: float, now: float) -> float:
+        """When it may next be resized by choice. Changes in one instant are one resize."""
+        resized = self.record.resized_at
+        return now if resized is None or resized == now else resized + cooldown
+
+    def time_left(self, now: float) -> float | None:
+        record = self.record
+        if record.job.time_limit is None:
+            return None
+        running = 0.0 if record.running_since is None else now - record.running_since
+        return record.job.time_limit - record.run_time - running
+
+
+def in_order(replicas: Iterable[Replica]) -> list[Replica]:
+    """The books list replicas in an order that depends on history. No decision may rest on that."""
+    return sorted(replicas, key=lambda replica: replica.position)
+
+
+def usage_of(replicas: Iterable[Replica]) -> dict[str, int]:
+    total: dict[str, int] = {}
+    for replica in replicas:
+        for name, amount in replica.usage().items():
+            total[name] = total.get(name, 0) + amount
+    return total
+
+
+def least_usage(workload: Workload, wanted: Wanted) -> Counter[str]:
+    """What the replicas would count against a limit, on the hardware where they take least."""
+    pool, shape = workload.queue.pool, workload.shape
+    total = pool.minimums.get(shape) if wanted is shape.minimum else None
+    if total is None:
+        total = Counter[str]()
+        for role, count in Counter(role for role, _ in wanted).items():
+            for name, amount in pool.least_usage(role.request).items():
+                total[name] += count * amount
+        if wanted is shape.minimum:
+            pool.minimums[shape] = total
+    return total
