@@ -1,4 +1,8 @@
-"""Refusing, at submission, what could never run (rule 13)."""
+"""Refusing, at submission, what could never run (rule 13).
+
+The real search is run on an empty copy of the pool's rooms, and of the tenant's cells if the
+workload may not borrow. A request that has passed is remembered for its queue.
+"""
 
 from collections import Counter
 from collections.abc import Iterable, Iterator
@@ -22,7 +26,7 @@ from tidecell.specs.quantities import format_resource, format_seconds
 
 
 def admit(cluster: Cluster, submissions: Iterable[Submission], now: float) -> list[Workload]:
-    """The workloads for some submissions, not yet in the books. Raises if any is refused."""
+    """The workloads for some submissions, not yet in the cluster. Raises if any is refused."""
     admitted: dict[tuple[str, str], Workload] = {}
     ids: set[int] = set()
     for each in submissions:
@@ -117,7 +121,7 @@ def why_no_loan(workload: Workload) -> str:
 
 
 def fits_its_cells(workload: Workload, healthy: bool = False) -> bool:
-    """Whether it would have seats if nothing ran. `healthy` leaves out closed and fenced nodes."""
+    """Whether it would have seats if nothing ran. `healthy` leaves out closed and barred nodes."""
     if _unfit(workload, seats=True, healthy=healthy):
         return False
     if not (healthy and workload.is_constrained):

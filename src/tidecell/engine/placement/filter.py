@@ -1,9 +1,15 @@
-"""Which nodes a workload may use: labels, fences, racks, its own replicas, rule 9 and its data."""
+"""Filtering: which nodes a workload may use.
+
+Labels, node constraints, racks, its own replicas and rule 9 can each rule a node out. Most
+workloads have none of these, and take the best space straight from an index. For the rest, the
+index's groups are split by what the filter tells apart, and offered to a `Search`.
+"""
 
 from collections import Counter
 from collections.abc import Callable, Collection, Container, Iterator, Sequence
 from functools import cache
 from itertools import islice
+from typing import NamedTuple
 
 from tidecell.engine.placement.search import (
     Offer,
@@ -26,12 +32,21 @@ from tidecell.engine.state.workloads import Replica, Wanted, Workload
 
 _CROWDED = 2**80  # Farther than any data can be.
 
-# Its distance, the roles barred from it, what it would offer, and its node's quota.
-_Site = tuple[int, int, Room, int]
+
+class _Site(NamedTuple):
+    """What decides whether two spaces are equally good for one workload."""
+
+    distance: int
+    barred: int  # The roles that may not use it, as a mask of their positions.
+    room: Room
+    quota: int
 
 
 class NodeFilter:
-    """Cells that are not bound yet pass as far as there is hardware that would."""
+    """The cells (for seats) or nodes (for loans) that one workload may use just now.
+
+    A cell that is not bound yet passes if some free hardware that it could be bound to would.
+    """
 
     __slots__ = (
         "_caches",
@@ -56,7 +71,9 @@ class NodeFilter:
         self.excluded: set[Space] = set()
         self.shunned: Collection[Node] = ()  # While it tries the nodes that it prefers.
         self._caches = caches
-        self.barred: set[Space] = set()  # For the whole claim, where `excluded` is for one try.
+        self.barred: set[Space] = (
+            set()
+        )  # For the whole allocation, where `excluded` is for one try.
         self.hosts = [replica.node for replica in workload.replicas]
         if workload.fleet and shape.strategy != "pack":
             kin = workload.fleet.peers_of(workload)
@@ -162,9 +179,10 @@ class NodeFilter:
         if len(wanted) == 1 and not (
             self.hosts or shape.together or self._tells_nodes_apart or self.rack
         ):
-            screen = self._screen(wanted[0][0]) if self._platform_may_object else None
-            spot = best_spot(self.fresh_indexes(), *wanted[0], screen)
-            # Rule 9 seldom rejects the best spot, and sieving would scan the cluster.
+            [(role, index)] = wanted
+            screen = self._screen(role) if self._platform_may_object else None
+            spot = best_spot(self.fresh_indexes(), role, index, screen)
+            # Rule 9 seldom rejects the best spot, and filtering would scan the cluster.
             if not spot or not self.is_choosy or self._is_on_offer(spot):
                 return [spot] if spot else None
         offers = self.offers()
@@ -274,7 +292,7 @@ class NodeFilter:
                     room = offer.room
                     if most is not kind.empty:
                         room = room.at_most(most.free).blocking(most.blocked)
-                    groups.setdefault((distance, barred, room, quota), []).append(ordinal)
+                    groups.setdefault(_Site(distance, barred, room, quota), []).append(ordinal)
         return [
             Offer(room, members, offer.index, offer.tier, distance, barred, quota)
             for (distance, barred, room, quota), members in groups.items()
@@ -282,10 +300,10 @@ class NodeFilter:
 
     def _site(self, node: Node, room: Room) -> _Site:
         quota = self.workload.quota_on(node)
-        return self.distance(node), self.roles_barred_from(node), room, quota
+        return _Site(self.distance(node), self.roles_barred_from(node), room, quota)
 
     def _sites(self, kind: CellKind) -> Iterator[_Site]:
-        """Nearest first. Where roles have different fences, each gets its part of the first."""
+        """Nearest first. Roles that have different constraints share the nearest out."""
         roles, seen = self.workload.shape.roles, Counter[int]()
         demands = [demand for role in roles if (demand := kind.model.demand(role.request))]
 
@@ -294,17 +312,19 @@ class NodeFilter:
 
         @cache
         def order(site: _Site) -> tuple[int, ...]:
-            counts = [min(site[2].count(demand), site[3]) for demand in demands]
-            return counts.count(0), site[0], site[1], -sum(counts)
+            counts = [min(site.room.count(demand), site.quota) for demand in demands]
+            return counts.count(0), site.distance, site.barred, -sum(counts)
 
         free = free_sites(self.workload.queue.pool, kind)
-        sites = sorted((site_on(*site) for site in free if self.admits(site[0])), key=order)
+        sites = sorted((site_on(node, at) for node, at in free if self.admits(node)), key=order)
         if len(set(self.workload.constraints)) < 2:
             return iter(sites)
 
         def turn(site: _Site) -> float:
-            seen[site[1]] += 1
-            return seen[site[1]] / sum(r.most for r in roles if not site[1] >> r.position & 1)
+            seen[site.barred] += 1
+            return seen[site.barred] / sum(
+                r.most for r in roles if not site.barred >> r.position & 1
+            )
 
         return iter(sorted(sites, key=turn))
 

@@ -1,4 +1,10 @@
-"""Holding cells, as they free, for the first blocked workload (rule 8)."""
+"""Holding cells, as they free, for the first blocked workload (rule 8).
+
+Without this, small jobs would take each GPU as it frees and a large one would never start. If time
+limits show when the workload will fit, the cells that it would get then are held, and shorter jobs
+may backfill them. Otherwise the cells that lack the least are held. A hold keeps out seats and not
+loans, and is worked out anew in each pass.
+"""
 
 from collections import Counter
 from collections.abc import Container, Sequence
@@ -64,7 +70,7 @@ def usable_hardware(workload: Workload) -> list[Hardware]:
 def waits_for_repairs(workload: Workload) -> bool:
     """Whether its minimum would not fit the healthy part of its cells, were they all free.
 
-    A fence is like damage: holding what it allows would only keep others waiting.
+    Barred nodes count as damaged. Holding the others would only keep other work waiting.
     """
     queue, shape = workload.queue, workload.shape
     if workload.is_constrained and not fits_its_cells(workload, healthy=True):
@@ -199,7 +205,7 @@ def _shortfall(room: Room, demands: Sequence[Demand]) -> float:
         free = room.idle.bit_count() * WHOLE
     elif len(demands) == 1 and gpu:
         free = max(
-            (WHOLE - room.cards[card][0] for card in _likeliest(room, demands[0])), default=0
+            (WHOLE - room.cards[card].share for card in _likeliest(room, demands[0])), default=0
         )
     else:
         free = room.gpu
@@ -211,9 +217,9 @@ def _shortfall(room: Room, demands: Sequence[Demand]) -> float:
 def _likeliest(room: Room, demand: Demand) -> Cards:
     """The cards that it would get, or else the least used."""
     if room.count(demand):
-        return room.choices(demand)[0]
+        return room.tightest(demand)
     usable = cards_in(room.kind.mask & ~room.blocked) if room.cards else ()
-    return tuple(sorted(usable, key=lambda card: room.cards[card][0])[: demand.cards])
+    return tuple(sorted(usable, key=lambda card: room.cards[card].share)[: demand.cards])
 
 
 def _hold(
@@ -227,7 +233,7 @@ def _hold(
     parts = [(shared_demand(len(fitting), demand.share, memory, sharer, amounts), fitting)]
     for card in cards:
         # All that is left of it, since what it lacks may be memory or a priority of its own.
-        if card not in fitting and (share := WHOLE - room.cards[card][0]):
+        if card not in fitting and (share := WHOLE - room.cards[card].share):
             parts.append((shared_demand(1, share, 0, sharer, (0,) * len(amounts)), (card,)))
     for part, own in parts:
         if own or any(part.amounts):

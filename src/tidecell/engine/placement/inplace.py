@@ -1,4 +1,8 @@
-"""A borrower takes a seat where it runs, if the binding allows (rule 3)."""
+"""Giving a borrower a seat where it already runs, so that it need not restart (rule 3).
+
+A replica is seated in a cell of its tenant that is bound around its GPUs, or in a spare cell that
+can be bound there. A gang's minimum is seated whole or not at all.
+"""
 
 from collections import Counter
 from enum import Enum, auto
@@ -12,6 +16,8 @@ from tidecell.messages.records import Seat
 
 
 class Chance(Enum):
+    """What came of trying to seat one replica in place."""
+
     SEATED = auto()
     NEEDS_CELL = auto()  # It would be, if its tenant had a cell to bind there.
     NONE = auto()  # Not until something changes on its node.

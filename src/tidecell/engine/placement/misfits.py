@@ -104,11 +104,11 @@ def _need_and_free(room: Room, request: Request, name: str, need: int | None) ->
     model = room.kind.model
     usable = [use for card, use in enumerate(room.cards) if not room.blocked >> card & 1]
     if name == "gpu":
-        largest_share = max((WHOLE - use[0] for use in usable), default=0)
+        largest_share = max((WHOLE - use.share for use in usable), default=0)
         return request.gpu, room.idle.bit_count() * WHOLE if request.gpu >= WHOLE else largest_share
     if name == "gpu_memory":
-        fitting = (use for use in usable if WHOLE - use[0] >= min(request.gpu, WHOLE))
-        return need or 0, max((model.card_memory - use[1] for use in fitting), default=0)
+        fitting = (use for use in usable if WHOLE - use.share >= min(request.gpu, WHOLE))
+        return need or 0, max((model.card_memory - use.memory for use in fitting), default=0)
     if name not in model.capacity:
         return need or 0, 0
     position = list(model.capacity).index(name)

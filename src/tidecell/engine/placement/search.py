@@ -1,4 +1,10 @@
-"""Choosing where replicas go among cells or nodes (rule 10). Nothing here changes the books."""
+"""Choosing where replicas go among cells or nodes (rule 10). Nothing here changes the state.
+
+The search is greedy, and takes the roles that are hardest to fit first. Replicas that must share a
+node go to the best room that holds them all. Otherwise a heap orders the spaces by `Search._key`:
+`pack` prefers those already used and then those that take the most replicas, and `spread` the least
+crowded. Ties go to the score of `state/scoring.py`.
+"""
 
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
@@ -28,8 +34,8 @@ class Offer:
     index: Index
     tier: int  # The index's place in the order of preference.
     distance: int = 0  # From the workload's data.
-    barred: int = 0  # The roles that fences keep out, as a mask of their positions.
-    quota: int = MAX_REPLICAS  # Of each space's node, for the roles whose fences have quotas.
+    barred: int = 0  # The roles that may not use them, as a mask of their positions.
+    quota: int = MAX_REPLICAS  # Of each space's node, for the roles that have quotas.
 
     def bars(self, role: Role) -> bool:
         return bool(self.barred >> role.position & 1)
@@ -37,6 +43,8 @@ class Offer:
 
 @dataclass(slots=True)
 class Spot:
+    """The place that a search has chosen for one replica."""
+
     role: Role
     index: int
     space: Space
@@ -213,7 +221,7 @@ class Search:
         if offer.barred:
             # What other roles may not use comes first, since they may have little else.
             first -= offer.barred.bit_count() * MAX_REPLICAS
-        span = room.span((demand,) * taken) if demand.cards and taken > 1 else rank[0]
+        span = room.span((demand,) * taken) if demand.cards and taken > 1 else rank.span
         return first, -taken, offer.tier, span, offer.distance, *rank[1:], space.ordinal
 
     def _put(self, space: Space, offer: Offer, wanted: Wanted) -> None:
@@ -241,6 +249,6 @@ def lay_out(room: Room, demands: tuple[Demand, ...], index: Index) -> list[Cards
     zone = room.zones(demands)[1][0] if any(demand.cards for demand in demands) else ANYWHERE
     room, found = room.only(zone), []
     for demand in demands:
-        found.append(room.choices(demand)[0])
+        found.append(room.tightest(demand))
         room = room.take(demand, found[-1])
     return found

@@ -27,6 +27,8 @@ _Key = tuple[tuple[bool, Harm], int, int, int, int, bool, int]
 
 @dataclass(slots=True)
 class Place:
+    """A space that a spread search has chosen, with the replicas that it has put there."""
+
     space: Space
     site: Site
     room: Room  # Before any of its `replicas`.
@@ -38,7 +40,7 @@ class Place:
 class Draft:
     """What one search has placed so far."""
 
-    rooms: dict[Space, Room]  # These overrule the books.
+    rooms: dict[Space, Room]  # These overrule the spaces' own.
     gone: Container[Replica]  # They count as having left.
     places: dict[Space, Place] = field(default_factory=dict)
     on: dict[Node, list[Role]] = field(default_factory=dict)
@@ -51,7 +53,7 @@ class Choice:
         workload, roles = node_filter.workload, [role for role, _ in unit]
         constraint = workload.constraints[roles[0].position]
         spreading, tallies = constraint.spreading, constraint.tallies
-        self._node_filter, self._draft, self._unit = node_filter, draft, unit
+        self._filter, self._draft, self._unit = node_filter, draft, unit
         self._hosts = Counter(node_filter.hosts)
         self._role, self._barred = roles[0], constraint.barred
         self._skew = SkewCheck(workload, roles)
@@ -66,7 +68,7 @@ class Choice:
 
     def best(self) -> Place | None:
         """Its own cells come before its ancestors', and safer loans before others."""
-        node_filter, rooms = self._node_filter, self._draft.rooms
+        node_filter, rooms = self._filter, self._draft.rooms
         for tier, index in enumerate(node_filter.fresh_indexes()):
             for space, room in rooms.items():
                 for site in self._sites_of(space) if node_filter.tier_of(space) == tier else ():
@@ -80,7 +82,7 @@ class Choice:
 
     def emptiest(self) -> Place | None:
         """The cell nearest to being free, of those that would do with none of their work."""
-        node_filter, places = self._node_filter, self._draft.places
+        node_filter, places = self._filter, self._draft.places
         tried: set[Room] = set()  # Of unbound cells, which are all alike.
         for tier, index in enumerate(node_filter.indexes):
             for room in sorted(index.groups, key=lambda room: (-room.gpu, -room.cpu)):
@@ -100,7 +102,7 @@ class Choice:
                         continue
                     left = bare
                     for demand in demands[: len(taken)]:
-                        left = left.take(demand, left.choices(demand)[0])
+                        left = left.take(demand, left.tightest(demand))
                     for site in self._sites_of(space):
                         if self._skew.allows(site[0].name):
                             self._consider(space, site, tier, left)
@@ -130,7 +132,7 @@ class Choice:
 
     def _sites_among(self, spaces: Iterable[Space]) -> Iterator[tuple[Space, Site]]:
         """Unbound cells with equal rooms differ only in their sites, so one stands for all."""
-        node_filter, rooms, has_tried_unbound = self._node_filter, self._draft.rooms, False
+        node_filter, rooms, has_tried_unbound = self._filter, self._draft.rooms, False
         for space in spaces:
             if space in rooms:
                 continue
@@ -149,19 +151,13 @@ class Choice:
             return ((space, 0),)
         if space.node:
             return ((space.node, space.offset),)
-        return (
-            free_sites(space.commons.pool, space.kind) if self._node_filter.zone == ANYWHERE else ()
-        )
+        return free_sites(space.commons.pool, space.kind) if self._filter.zone == ANYWHERE else ()
 
     def _consider(self, space: Space, site: Site, tier: int, room: Room | None = None) -> None:
-        node_filter, (node, offset) = self._node_filter, site
+        node_filter, (node, offset) = self._filter, site
         shape, beside = node_filter.workload.shape, self._draft.on.get(node, [])
         crowd = self._hosts[node] + len(beside)
-        if (
-            node in node_filter.excluded
-            or space in node_filter.excluded
-            or space in node_filter.barred
-        ):
+        if space in node_filter.barred or not node_filter.excluded.isdisjoint((node, space)):
             return
         if not node_filter.admits(node, self._draft.gone) or node_filter.bars(node, self._role):
             return
@@ -169,9 +165,8 @@ class Choice:
             return
         if limited := node_filter.workload.roles_with_quotas:
             roles = (*beside, *(role for role, _ in self._unit))
-            if sum(limited >> role.position & 1 for role in roles) > node_filter.workload.quota_on(
-                node
-            ):
+            quota = node_filter.workload.quota_on(node)
+            if sum(limited >> role.position & 1 for role in roles) > quota:
                 return
         room = room or node_filter.trim(space)
         if not node_of(space):
@@ -197,10 +192,10 @@ class Choice:
     def _merits_of(self, room: Room, tier: int) -> tuple[int, bool]:
         """The levels that it would span there, and whether default spreading should keep off."""
         request = self._role.request
-        rank = self._node_filter.indexes[tier].mix.rank(room, request)
+        rank = self._filter.indexes[tier].mix.rank(room, request)
         if not (rank and self._is_thrifty):
-            return rank[0] if rank else 0, False
-        return rank[0], room.idle == room.kind.mask if request.gpu else rank[1] > 0
+            return rank.span if rank else 0, False
+        return rank.span, room.idle == room.kind.mask if request.gpu else rank.stranded > 0
 
     def _would_close(self, node: Node) -> bool:
         """Whether it would close an unused node's GPUs to the other class of work (rule 9)."""
@@ -212,8 +207,8 @@ class Choice:
         self, room: Room, demands: tuple[Demand, ...], site: Site
     ) -> tuple[bool, Harm]:
         """Whether it would call back a loan there or wait for an exit, and the harm of that."""
-        (node, offset), workload = site, self._node_filter.workload
-        loans = node.loans if self._node_filter.seats else {}
+        (node, offset), workload = site, self._filter.workload
+        loans = node.loans if self._filter.seats else {}
         if not (loans or node.leaving):
             return _HARMLESS
         free = room_with(node.room, node.leaving)

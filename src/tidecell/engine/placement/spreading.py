@@ -18,7 +18,7 @@ _COSTS_TRIED = 3
 
 
 class SpreadSearch:
-    """One try at placing some replicas. It leaves the books as it found them.
+    """One try at placing some replicas. It leaves the state as it found them.
 
     `rooms` overrule those of some spaces, as they would be once the replicas in `gone` had left.
     """
@@ -32,7 +32,7 @@ class SpreadSearch:
     ) -> None:
         self.spots: list[Spot] = []
         self.stuck: tuple[Role, int] | None = None  # The role that did not fit, and how many.
-        self._node_filter = node_filter
+        self._filter = node_filter
         self._workload = node_filter.workload
         self._prefers = prefers
         self._draft = Draft(dict(rooms or {}), gone)
@@ -65,7 +65,7 @@ class SpreadSearch:
 
     def _place_next(self, queue: list[Wanted], clearing: bool) -> bool:
         draft, unit = self._draft, queue[-1]
-        choice = Choice(self._node_filter, draft, unit, self._prefers)
+        choice = Choice(self._filter, draft, unit, self._prefers)
         place = choice.best() or (choice.emptiest() if clearing else None)
         if not place:
             return False
@@ -75,7 +75,7 @@ class SpreadSearch:
             space.bind(node, offset)
             self._bound.append(space)
         for demand in demands_on(room.kind.model, unit) or ():
-            room = room.take(demand, room.choices(demand)[0])
+            room = room.take(demand, room.tightest(demand))
         draft.rooms[space] = room
         draft.places.setdefault(space, place).replicas.extend(unit)
         for role, _ in unit:
@@ -94,7 +94,7 @@ class SpreadSearch:
         for space, place in self._draft.places.items():
             demands = demands_on(place.room.kind.model, tuple(place.replicas))
             assert demands
-            cards = lay_out(place.room, demands, self._node_filter.indexes[place.tier])
+            cards = lay_out(place.room, demands, self._filter.indexes[place.tier])
             site = None if node_of(space) else place.site
             for (role, index), demand, own in zip(place.replicas, demands, cards, strict=True):
                 self.spots.append(Spot(role, index, space, demand, own, site))

@@ -3,14 +3,14 @@
 from collections.abc import Iterator
 from operator import sub
 
-from tidecell.engine.state.buddy import Entry
+from tidecell.engine.state.buddy import FreeCell
 from tidecell.engine.state.capacity import CellKind, Room, mask_of
 from tidecell.engine.state.nodes import Node, Pool
 
 Site = tuple[Node, int]  # A node, and the first card of a cell in it.
 
 
-def sources(pool: Pool, kind: CellKind) -> Iterator[tuple[CellKind, list[Entry]]]:
+def sources(pool: Pool, kind: CellKind) -> Iterator[tuple[CellKind, list[FreeCell]]]:
     """The free cells that one of this kind may be cut from: smallest level, least borrowed."""
     stock = pool.stocks[kind.model]
     ranked = stock.ranked()
@@ -19,7 +19,7 @@ def sources(pool: Pool, kind: CellKind) -> Iterator[tuple[CellKind, list[Entry]]
             yield source, ranked[source.level]
 
 
-def sites_in(pool: Pool, entry: Entry, source: CellKind, kind: CellKind) -> list[Site]:
+def sites_in(pool: Pool, entry: FreeCell, source: CellKind, kind: CellKind) -> list[Site]:
     _, ordinal, first = entry
     return [(pool.nodes[ordinal], at) for at in range(first, first + source.width, kind.width)]
 

@@ -25,6 +25,8 @@ if TYPE_CHECKING:
 
 @dataclass(slots=True, frozen=True)
 class Booking:
+    """Seats for so many replicas of a service between two times, for an event or a reserve."""
+
     service: int
     replicas: int
     title: str
@@ -42,6 +44,8 @@ class Moment:
 
 @dataclass(slots=True)
 class Fit:
+    """How one moment's bookings would be laid out beside the firm seats."""
+
     short: dict[Booking, int] = field(default_factory=dict)  # The replicas with no seat.
     cells: set[Cell] = field(default_factory=set)  # Where the others would be.
 
@@ -149,7 +153,7 @@ def _fill(
         if demand and (not cell.node or cell.node.matches(shape.selector)):
             most = 1 if shape.strategy == "strict_spread" else left
             for _ in range(min(most, room.count(demand))):
-                room = rooms[cell] = room.take(demand, room.choices(demand)[0])
+                room = rooms[cell] = room.take(demand, room.tightest(demand))
                 used.add(cell)
                 left -= 1
     return left

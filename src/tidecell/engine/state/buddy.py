@@ -1,9 +1,16 @@
-"""The buddy allocator's books: one pool's free physical cells of one node type (rule 1)."""
+"""The buddy allocator over one pool's physical cells of one node type (rule 1).
+
+A tenant's cells are virtual until they have a seat. One is then bound to a free physical cell of
+its level, and a larger one is split only if there is none. A split is allowed only while every
+level still has enough free cells, counting those that could be cut from above, for the virtual
+cells that are not yet bound. So a guarantee can always be bound. A cell that is released merges
+with its free neighbours.
+"""
 
 from __future__ import annotations
 
 from bisect import bisect_left, insort
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 from tidecell.engine.state.capacity import CellKind
 from tidecell.engine.state.eviction_cost import Harm, harm_of_binding
@@ -14,11 +21,20 @@ if TYPE_CHECKING:
     from tidecell.engine.state.nodes import Node
     from tidecell.engine.state.tenants import Tenant
 
-Entry = tuple[Harm, int, int]  # Then the node's ordinal and the cell's first card.
+
+class FreeCell(NamedTuple):
+    """A physical cell that no virtual cell is bound to. They sort least borrowed first."""
+
+    harm: Harm  # Of calling back the loans on it.
+    ordinal: int  # Of its node.
+    offset: int  # Its first card.
 
 
 class Stock:
-    """Every card belongs to some commons' cell, so the free cells tile the unbound ones exactly."""
+    """The free physical cells of one node type in one pool.
+
+    Every card belongs to some commons' cell, so the free cells tile the unbound ones exactly.
+    """
 
     def __init__(self, model: Model, nodes: list[Node]) -> None:
         self.model = model
@@ -30,8 +46,10 @@ class Stock:
         self.owners: list[Commons] = []  # In the order that they are charged for damage.
         self.damaged: dict[Node, None] = {}
         self.last_charged = -1  # The last of the owners that pays for damage.
-        self.squeezed: set[Tenant] = set()  # See `outsiders`.
-        self._ranked: list[list[Entry]] = [[] for _ in model.kinds]
+        self.squeezed: set[Tenant] = (
+            set()
+        )  # Owners whose CPU or memory other schedulers have taken.
+        self._ranked: list[list[FreeCell]] = [[] for _ in model.kinds]
 
     def add(self, node: Node) -> None:
         self.free[-1] += 1
@@ -48,7 +66,7 @@ class Stock:
         self.stale[node] = None
         node.pool.stale[node] = None
 
-    def ranked(self) -> list[list[Entry]]:
+    def ranked(self) -> list[list[FreeCell]]:
         """The free cells of each level, least borrowed first."""
         ranked, kinds = self._ranked, self.model.kinds
         for node in self.stale:
@@ -56,7 +74,7 @@ class Stock:
                 del ranked[level][bisect_left(ranked[level], entry)]
             node.entries = []
             for level, offset in self.model.free_cells(node.taken):
-                entry = (harm_of_binding(node, kinds[level], offset), node.ordinal, offset)
+                entry = FreeCell(harm_of_binding(node, kinds[level], offset), node.ordinal, offset)
                 node.entries.append((level, entry))
                 insort(ranked[level], entry)
         self.stale.clear()

@@ -10,7 +10,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from functools import lru_cache
 from operator import add, le, sub
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 from tidecell.engine.state.requests import WHOLE
 from tidecell.specs.jobs import MAX_REPLICAS
@@ -19,13 +19,22 @@ if TYPE_CHECKING:
     from tidecell.engine.state.node_types import Model
 
 Cards = tuple[int, ...]
-CardUse = tuple[int, int, int]  # Share, memory and who may share it.
-UNUSED: CardUse = (0, 0, 0)
 CLOSED = -1  # As a `blocked` mask: nothing may be placed, even with no GPU.
 ANYWHERE = -1  # As a zone: every card.
 
 _MAX_ROOMS = 100_000
 _MAX_ANSWERS = 2_000
+
+
+class CardUse(NamedTuple):
+    """How much of one GPU is taken. Only requests with the same `sharer` may take the rest."""
+
+    share: int
+    memory: int
+    sharer: int
+
+
+UNUSED = CardUse(0, 0, 0)
 
 
 @dataclass(slots=True, eq=False)
@@ -95,6 +104,12 @@ class CellKind:
 
 
 class Room:
+    """What is free in a cell or node: each card's use, and the amount of every other resource.
+
+    `blocked` is a mask of the cards that nothing new may use. Taking or giving a demand returns
+    another room.
+    """
+
     __slots__ = (
         "_counts",
         "_zones",
@@ -120,8 +135,8 @@ class Room:
         self.idle = self.gpu = 0  # The wholly free cards, and all the free share.
         for card, use in enumerate(cards):
             if not blocked >> card & 1:
-                self.gpu += WHOLE - use[0]
-                self.idle |= (not use[0]) << card
+                self.gpu += WHOLE - use.share
+                self.idle |= (not use.share) << card
         self.answers: dict[object, Room] = {}
         self._counts: dict[Demand, int] = {}
         self._zones: dict[tuple[Demand, ...], tuple[int, tuple[int, ...]]] = {}
@@ -193,9 +208,12 @@ class Room:
         if demand.share == WHOLE:
             return [tuple(sorted(self._nearest(self.idle, demand.cards)))]
         fitting = [card for card in range(len(self.cards)) if self.count_on(card, demand)]
-        used = {self.cards[card]: card for card in reversed(fitting) if self.cards[card][0]}
+        used = {self.cards[card]: card for card in reversed(fitting) if self.cards[card].share}
         found: list[Cards] = [(card,) for _, card in sorted(used.items(), reverse=True)]
         return [*found, tuple(self._nearest(self.idle, 1))] if self.idle and fitting else found
+
+    def tightest(self, demand: Demand) -> Cards:
+        return self.choices(demand)[0]
 
     def zones(self, demands: tuple[Demand, ...]) -> tuple[int, tuple[int, ...]]:
         """The size of the smallest level that holds all the demands, and those cells of it.
@@ -219,7 +237,7 @@ class Room:
         for demand in demands:
             if not room.count(demand):
                 return False
-            room = room.take(demand, room.choices(demand)[0])
+            room = room.take(demand, room.tightest(demand))
         return True
 
     def _find_zones(self, demands: tuple[Demand, ...]) -> tuple[int, tuple[int, ...]]:
@@ -272,7 +290,8 @@ class Room:
             share, memory, sharer = uses[card]
             sharer = sharer if share else demand.sharer
             share += sign * demand.share
-            uses[card] = (share, memory + sign * demand.card_memory, sharer) if share else UNUSED
+            memory += sign * demand.card_memory
+            uses[card] = CardUse(share, memory, sharer) if share else UNUSED
         free = tuple(map(sub if sign > 0 else add, self.free, demand.amounts))
         room = self.answers[demand, cards, sign] = self.kind.room(tuple(uses), free, self.blocked)
         return room

@@ -18,11 +18,11 @@ if TYPE_CHECKING:
 
 
 class Cell:
-    """`room` counts seats and holds, never loans.
+    """A virtual piece of hardware that a tenant owns. `room` counts seats and holds, never loans.
 
-    A cell is bound while it has seats, is `fixed` (pinned, or part of a rack), or is charged
-    with damaged hardware. The index lists it as `filed`: its room, less what outsiders must have
-    taken from it.
+    A cell is bound to a node while it has seats, is `fixed` (pinned, or part of a rack), or is
+    charged with damaged hardware. The index lists it as `filed`: its room, less what other
+    schedulers must have taken from it.
     """
 
     __slots__ = (
@@ -87,7 +87,7 @@ class Cell:
             self.mirror_outsiders()
 
     def mirror_outsiders(self) -> None:
-        """It lacks what they use beyond all the rest of its node."""
+        """Take out of the cell what other schedulers use beyond the rest of its node."""
         rest = map(sub, self.kind.model.whole.capacity, self.kind.capacity)
         self._lack = tuple(map(sub, self.node.outside, rest)) if self.node else ()
         self.set_room(self.room)
@@ -124,7 +124,7 @@ class Commons:
         self.top = self  # The highest commons above it. All beneath one are scheduled together.
         self.releases = 0  # Seats given up in it and beneath it, if it is the top.
         self.kinds: dict[CellKind, list[int]] = {}  # Its cells' ordinals.
-        self.queues: dict[Queue, None] = {}  # Those open to it that want something.
+        self.queues: dict[Queue, None] = {}  # The queues that may use it and have work to place.
 
     def add_cell(self, kind: CellKind) -> Cell:
         cell = Cell(self, kind)

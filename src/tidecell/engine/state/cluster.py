@@ -1,4 +1,4 @@
-"""The books for one configuration: its nodes, tenants and commons, and the workloads in them."""
+"""The state for one configuration: its nodes, tenants and commons, and the workloads in them."""
 
 from collections import Counter
 from collections.abc import Iterator
@@ -28,7 +28,7 @@ from tidecell.specs.quantities import format_resource
 
 
 class Cluster:
-    """Building one checks the configuration, and raises RefusedError if it cannot hold."""
+    """The root of the engine's state. Building one raises RefusedError for a bad configuration."""
 
     def __init__(self, configuration: Configuration, conditions: Conditions) -> None:
         self.configuration = configuration
@@ -44,7 +44,7 @@ class Cluster:
         self.attempts: dict[str, Replica] = {}
         self.fleets: dict[int, Fleet] = {}
         self.constraints = NodeConstraints()
-        self.moments: list[Moment] = []  # Of bookings.
+        self.moments: list[Moment] = []  # The times at which the bookings differ.
         self._queues: dict[tuple[str, str], Queue] = {}
         self._declared = configuration.granted_tenants()
         self._add_nodes()

@@ -15,6 +15,8 @@ _FETCHING, _SAME_RACK, _FAR = 1, 2, 4
 
 
 class Caches:
+    """The nodes that have each dataset, that are fetching it, or that have failed to."""
+
     def __init__(
         self, specs: dict[str, Dataset], nodes: dict[str, Node], conditions: Conditions
     ) -> None:

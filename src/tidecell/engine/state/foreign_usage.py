@@ -1,4 +1,4 @@
-"""Leaving others the CPU, memory and GPUs that they use on a shared node (rule 1).
+"""Leaving other schedulers, or *outsiders*, what they use on a shared node (rule 1).
 
 A node on which they use more than is free is *overdrawn*, and closed until enough has left.
 """
@@ -29,7 +29,7 @@ def settle(node: Node) -> None:
 
 
 def fit(node: Node) -> bool:
-    """Whether the books leave outsiders all that they use."""
+    """Whether what Tidecell has placed leaves others all that they use."""
     if not node.condition.outside:
         return True
     has_amounts = all(map(le, _amounts(node), _without_outsiders(node)))

@@ -1,4 +1,9 @@
-"""Splitting the hardware down the tenant tree into commons (rules 1 and 12)."""
+"""Splitting the hardware down the tenant tree into commons (rules 1 and 12).
+
+The root begins with every node. Racks and pinned nodes are handed down first, since they are
+particular machines. Each tenant's other cells are then cut from its parent's, splitting the
+smallest larger cell as needed. What a tenant does not hand down is its commons.
+"""
 
 from collections import Counter
 from dataclasses import dataclass, field

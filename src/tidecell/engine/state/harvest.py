@@ -3,6 +3,8 @@
 It is added to a node's room and to no cell's, so only loans can take it.
 """
 
+from operator import sub
+
 from tidecell.engine.state.capacity import Room
 from tidecell.engine.state.nodes import Node
 from tidecell.engine.state.workloads import Workload
@@ -17,8 +19,8 @@ def offered_on(node: Node) -> Amounts:
 
 def overdraft_of(node: Node) -> Amounts:
     """What is booked on it beyond its capacity."""
-    (cpu, memory), free = node.condition.harvest, node.room.free
-    return max(0, cpu - free[0]), max(0, memory - free[1])
+    cpu, memory = node.condition.harvest
+    return max(0, cpu - node.room.cpu), max(0, memory - node.room.memory)
 
 
 def settle(node: Node) -> bool:
@@ -32,8 +34,7 @@ def settle(node: Node) -> bool:
 
 
 def grant(node: Node, allowance: Amounts) -> None:
-    cpu, memory = node.condition.harvest
-    node.set_room(shifted(node.room, allowance[0] - cpu, allowance[1] - memory))
+    node.set_room(shifted(node.room, *map(sub, allowance, node.condition.harvest)))
     node.condition.harvest, node.has_harvested = allowance, True
 
 

@@ -1,4 +1,8 @@
-"""Cells or nodes grouped by what is left in them, so that no decision scans the cluster."""
+"""Cells or nodes grouped by what is left in them, so that no decision scans the cluster.
+
+For each request the index keeps a heap of the scores of its groups. A new group joins a heap when
+that is next read, and an emptied one is dropped when it comes to the top.
+"""
 
 from __future__ import annotations
 
@@ -22,7 +26,10 @@ _MAX_FORMED = 20_000
 
 
 class Index:
-    """Ties go to the lowest ordinal, so a choice depends on the state and not on its history."""
+    """The cells of a commons, or some nodes of a pool, in groups of equal room.
+
+    Ties go to the lowest ordinal, so a choice depends on the state and not on its history.
+    """
 
     __slots__ = ("_formed", "_rankings", "groups", "mix", "spaces")
 

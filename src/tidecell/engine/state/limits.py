@@ -14,6 +14,8 @@ if TYPE_CHECKING:
 
 @dataclass(slots=True, eq=False)
 class Cap:
+    """A tenant's limit or a pool's ceiling, with the replicas that count against it."""
+
     title: str
     tenant: Tenant  # The root, for a pool's ceiling.
     amounts: dict[str, int]

@@ -16,7 +16,10 @@ if TYPE_CHECKING:
 
 
 class NodeConstraint:
-    """Workloads share one, so that a change to it reaches them all and keeps their line whole."""
+    """The nodes that one role may use, and how it spreads, as its platform works them out.
+
+    Workloads share one, so that a change to it reaches them all and keeps their line whole.
+    """
 
     __slots__ = ("barred", "quotas", "spreading", "tallies", "tied", "why")
 
@@ -29,16 +32,18 @@ class NodeConstraint:
 
 
 class NodeConstraints:
+    """Every node constraint that the platform has told, and the workloads that still lack one."""
+
     def __init__(self) -> None:
         self.in_force = False
         self.unknown: dict[Workload, None] = {}  # Those that have yet to be given their terms.
-        self.shifted: set[Workload] = set()  # Tied, and placed since terms were last told.
+        self.shifted: set[Workload] = set()  # Placing these may have changed a constraint.
         self.numbered: dict[int, NodeConstraint] = {}
         self.tallies = Tallies()
 
     @property
     def are_stale(self) -> bool:
-        """Then placing waits, so that nobody overtakes one whose fence is not known."""
+        """While they are, placing waits, so that nobody overtakes a workload that lacks one."""
         return bool(self.shifted or self.unknown)
 
     def enforce(self, workloads: Iterable[Workload]) -> None:

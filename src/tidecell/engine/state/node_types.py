@@ -21,6 +21,8 @@ _Groups = dict[str, list[tuple[int, ...]]]
 
 
 class Model:
+    """A node type in the engine's units, with a `CellKind` for each of its levels."""
+
     def __init__(self, spec: NodeType) -> None:
         self.name = spec.name
         replicas = spec.time_slices.get("gpu", 1)

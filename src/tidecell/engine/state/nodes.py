@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
 from tidecell import specs
-from tidecell.engine.state.buddy import Entry, Stock
+from tidecell.engine.state.buddy import FreeCell, Stock
 from tidecell.engine.state.capacity import CLOSED, Room, mask_of
 from tidecell.engine.state.index import Index, Occupants
 from tidecell.engine.state.node_types import Model
@@ -24,7 +24,7 @@ if TYPE_CHECKING:
 
 
 class Node:
-    """`room` is what is left once the `leaving` replicas have gone."""
+    """One machine. `room` is what is free once the `leaving` replicas have exited."""
 
     __slots__ = (
         "cells",
@@ -59,16 +59,16 @@ class Node:
         self.labels = spec.labels
         self.condition = NodeCondition()
         self.has_harvested = False
-        self.outside: tuple[int, ...] = ()  # Taken out of its room; see `outsiders`.
+        self.outside: tuple[int, ...] = ()  # Other schedulers' use, which is out of its room.
         self.overdrawn = False
         self.room = self.model.whole.empty
         self.seats: dict[Replica, None] = {}
         self.loans: dict[Replica, None] = {}
         self.leaving: dict[Replica, None] = {}
         self.quarantined: dict[Replica, None] = {}
-        self.cells: list[Cell] = []  # Those bound here.
-        self.taken = 0  # Their cards.
-        self.entries: list[tuple[int, Entry]] = []  # Its free cells, as the stock lists them.
+        self.cells: list[Cell] = []  # The virtual cells that are bound here.
+        self.taken = 0  # The cards of those cells, as a mask.
+        self.entries: list[tuple[int, FreeCell]] = []  # Its free cells, as the stock lists them.
         self.filed: tuple[Index, Room] | None = None  # Where the pool lists it.
 
     def set_room(self, room: Room) -> None:
@@ -122,6 +122,8 @@ class Node:
 
 
 class Pool:
+    """A set of nodes that no workload leaves, with the indexes by which loans are placed."""
+
     def __init__(self, spec: specs.Pool, max_loan_grace: float) -> None:
         self.name = spec.name
         self.spec = spec
@@ -134,19 +136,15 @@ class Pool:
         self.ceiling: Cap | None = None
         # Unfinished online workloads, and time-sliced types. With none, rule 9 costs nothing.
         self.online = 0
-        self.queues: dict[Queue, None] = {}  # Those that want something.
+        self.queues: dict[Queue, None] = {}  # The queues that have work waiting or growing.
         self.ends: list[tuple[float, int, Workload]] = []  # Time limits, soonest first.
-        self.minimums: dict[Shape, Counter[str]] = {}  # See `least_usage`.
-        self.waiting_on_hardware: dict[
-            Commons, None
-        ] = {}  # Those that wait on hardware, not on seats.
-        self.waiting_on_fair_share: dict[
-            Queue, None
-        ] = {}  # Those that wait for want of a smaller share.
-        self.shared: set[Node] = set()  # With outsiders.
+        self.minimums: dict[Shape, Counter[str]] = {}  # A cache for `least_usage`.
+        self.waiting_on_hardware: dict[Commons, None] = {}  # To retry when any node frees.
+        self.waiting_on_fair_share: dict[Queue, None] = {}  # To retry when a share grows.
+        self.shared: set[Node] = set()  # The nodes that other schedulers use too.
         self.budgeted: set[Workload] = set()  # Those that a disruption budget protects.
         self.heeds_budgets = True  # But while `holding_up` asks who would be evicted without them.
-        self.stale: dict[Node, None] = {}  # Those that `indexes` has yet to file anew.
+        self.stale: dict[Node, None] = {}  # The nodes whose entries in the indexes are out of date.
         # An owner binds idle nodes first, but fills the cells that it has bound before that.
         self._unbound = Index(self.nodes, self.mix)
         self._bound = Index(self.nodes, self.mix)

@@ -1,4 +1,4 @@
-"""Counting a replica in and out of every book that it appears in."""
+"""Counting a replica in and out of its node, cell, limits and shares, always together."""
 
 from collections.abc import Iterable, Sequence
 
@@ -59,7 +59,7 @@ def room_with(room: Room, replicas: Iterable[Replica]) -> Room | None:
 
 
 def is_releasable(cell: Cell) -> bool:
-    """Whether a bound cell should give its hardware back. Damage is settled by `damage`."""
+    """Whether a bound cell should give its hardware back. A damaged one stays bound."""
     return not (cell.seats or cell.fixed or cell.room.blocked)
 
 

@@ -1,4 +1,10 @@
-"""Who is next (rule 8). Equal requests stand in one line, and only its head is tried."""
+"""Who is next (rule 8).
+
+Workloads are ordered by priority, then by their tenant's fair share, then by age. Those of one
+tenant that would fit or fail alike stand in one line, and only its head is tried. A pass merges the
+lines' heads in a heap, so its cost depends on the number of different requests and not on the
+length of the queue.
+"""
 
 from __future__ import annotations
 
@@ -70,14 +76,14 @@ class Queue:
         ancestors = (each.accounts[pool] for each in reversed(tenant.lineage[:-1]))
         self.accounts = (*ancestors, Account(1.0, tenant.scale(pool), half_life))
         self.waiting: dict[Hashable, Line] = {}
-        self.borrowers: dict[Hashable, Line] = {}  # Those that may be able to take seats in place.
+        self.borrowers: dict[Hashable, Line] = {}  # Lines of loans that may become seats.
         self.growing: dict[Workload, None] = {}
         self.holders: dict[Workload, None] = {}
-        self.first: dict[int, Workload] = {}  # By priority.
+        self.first: dict[int, Workload] = {}  # The oldest waiting job of each priority.
         self.served_at = float("-inf")  # When it last got seats without evicting for fairness.
         self.wake_at: float | None = None
-        self.hardware: dict[Shape, list[tuple[Commons, Model]]] = {}  # See `holds`.
-        self.admitted: set[tuple[Shape, int, bool, bool]] = set()  # Known to fit; see `admission`.
+        self.hardware: dict[Shape, list[tuple[Commons, Model]]] = {}  # A cache for holds.
+        self.admitted: set[tuple[Shape, int, bool, bool]] = set()  # What is known to fit.
 
     @property
     def top(self) -> Commons:

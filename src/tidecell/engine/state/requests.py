@@ -30,6 +30,8 @@ class Request:
 
 @dataclass(slots=True, eq=False, frozen=True)
 class Role:
+    """The replicas of a workload that are alike: what each needs, and how many there may be."""
+
     position: int
     name: str
     request: Request

@@ -1,4 +1,9 @@
-"""The requests seen so far, and the placement that they make best (rule 10)."""
+"""Scoring a node or cell for a request (rule 10). Change `Mix.rank` to change what is preferred.
+
+The best room keeps the request's GPUs in the smallest level. Among those, it strands the least GPU
+for the requests seen so far, and then it is the fullest. A score depends only on the room and the
+mix, so it is cached until the mix has drifted.
+"""
 
 from collections import Counter
 from typing import NamedTuple
@@ -7,15 +12,21 @@ from tidecell.engine.state.capacity import Cards, CellKind, Demand, Room
 from tidecell.engine.state.requests import WHOLE, Request, shared_request
 from tidecell.engine.state.stranding import Stranding
 
-# Levels spanned, GPU made unusable, and what is left: less is better.
-Rank = tuple[int, float, int, int]
-
 _MEMORY = 20_000  # Requests; older ones fade.
 _MAX_KINDS = 512
 _MAX_RANKS = 1_000_000
 _RELEARN_AFTER = 0.25  # Of the requests seen, up to `_RELEARN_AT_LEAST_EVERY`.
 _RELEARN_AT_LEAST_EVERY = 2_000
 _NOTICEABLE_DRIFT = 0.03
+
+
+class Rank(NamedTuple):
+    """A room's score for one request. The least is the best, and the first field decides."""
+
+    span: int  # The GPUs in the smallest level that holds the request.
+    stranded: float  # The free GPU that the request would make unusable there.
+    gpu_left: int
+    cpu_left: int
 
 
 class Seen(NamedTuple):
@@ -27,6 +38,8 @@ class Seen(NamedTuple):
 
 
 class Mix:
+    """How often each request has been seen in a commons or pool, and the scores that follow."""
+
     def __init__(self) -> None:
         self.weights: dict[Request, float] = {}
         self.supply = Counter[CellKind]()  # The cells or nodes that it places on.
@@ -101,7 +114,8 @@ class Mix:
         demand, rank = room.kind.model.demand(request), None
         if demand and room.gpu >= demand.gpu and room.count(demand):
             span = room.span((demand,)) if demand.cards > 1 else 0
-            rank = (span, self._stranding.least_loss(room, demand)[0], room.gpu, room.cpu)
+            stranded, _ = self._stranding.least_loss(room, demand)
+            rank = Rank(span, stranded, room.gpu, room.cpu)
         ranks[room] = rank
         return rank
 
@@ -110,9 +124,9 @@ class Mix:
         cards = self._cards.get((room, demand))
         if cards is None:
             if 0 < demand.share < WHOLE:
-                cards = self._stranding.least_loss(room, demand)[1]
+                _, cards = self._stranding.least_loss(room, demand)
             else:
-                cards = room.choices(demand)[0]
+                cards = room.tightest(demand)
             self._remembered += 1
             self._cards[room, demand] = cards
         return cards

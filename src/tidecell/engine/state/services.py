@@ -1,4 +1,4 @@
-"""A service in the books. Each of its replicas is a workload of its own: a *member*."""
+"""A service in the engine. Each of its replicas is a workload of its own: a *member*."""
 
 from __future__ import annotations
 
@@ -29,13 +29,15 @@ class Census:
 
 
 class Fleet:
+    """A service and its members."""
+
     def __init__(self, record: ServiceRecord, queue: Queue) -> None:
         self.record = record
         self.service = record.document.as_service()
         self.queue = queue
         self.members: dict[Workload, Member] = {}  # Oldest first.
         self.leaving: dict[Workload, Member] = {}  # Ended, and yet to exit.
-        self.ended: list[Workload] = []  # Since it was last tended.
+        self.ended: list[Workload] = []  # Members whose end has yet to be told and made up for.
         self.booked = 0  # The replicas that it has seats booked for just now.
 
     def __str__(self) -> str:

@@ -23,6 +23,8 @@ _Left = tuple[int, list[int]]  # All the free GPU, and how much of it each ask c
 
 
 class Stranding:
+    """The measure for one fixed mix of requests, with what it has worked out so far."""
+
     def __init__(self, shares: dict[Request, float], supply: Mapping[CellKind, int]) -> None:
         self._weights: dict[Request, float] = {}
         for request, share in shares.items():
@@ -56,7 +58,11 @@ class Stranding:
             view = self._views[model] = _View(model, self._weights, self._shares)
         uses = (use for card, use in enumerate(room.cards) if not room.blocked >> card & 1)
         free = tuple(
-            sorted((WHOLE - use[0], model.card_memory - use[1]) for use in uses if use[0] < WHOLE)
+            sorted(
+                (WHOLE - use.share, model.card_memory - use.memory)
+                for use in uses
+                if use.share < WHOLE
+            )
         )
         found = self._usable[room] = view, free, view.usable(view.left(free), room.cpu, room.memory)
         return found
@@ -75,17 +81,12 @@ class _View:
         )
         position = {ask: number for number, ask in enumerate(self._asks)}
         self._requests = [
-            (
-                position[d.cards, d.share, d.card_memory],
-                d.cpu,
-                d.memory,
-                weights[request],
-            )
+            (position[d.cards, d.share, d.card_memory], d.cpu, d.memory, weights[request])
             for request, d in demands.items()
         ]
-        self._cpus = sorted({request[1] for request in self._requests})
-        self._memories = sorted({request[2] for request in self._requests})
-        self._weight = sum(request[3] for request in self._requests)
+        self._cpus = sorted({demand.cpu for demand in demands.values()})
+        self._memories = sorted({demand.memory for demand in demands.values()})
+        self._weight = sum(weights[request] for request in demands)
         gpu = sum(shares[request] * demand.gpu for request, demand in demands.items())
         self._cpu_per_gpu, self._memory_per_gpu = (
             sum(shares[request] * d.amounts[i] for request, d in demands.items()) / gpu
@@ -119,9 +120,9 @@ class _View:
         if found is None:
             reached = []
             for cards, share, memory in self._asks:
-                enough = [card[0] for card in free if card[0] >= share and card[1] >= memory]
+                enough = [left for left, bytes_ in free if left >= share and bytes_ >= memory]
                 reached.append(sum(enough) if len(enough) >= cards else 0)
-            found = self._left[free] = sum(card[0] for card in free), reached
+            found = self._left[free] = sum(left for left, _ in free), reached
         return found
 
     def after_fraction(self, room: Room, free: _Free, demand: Demand) -> list[tuple[_Left, Cards]]:

@@ -1,4 +1,9 @@
-"""The tenant tree, and each tenant's fair share (rule 8)."""
+"""The tenant tree, and each tenant's fair share (rule 8).
+
+Shares follow dominant-resource fairness among siblings. A tenant's share is the largest part that
+it uses of any resource, beyond its own guarantee. Its past share, which decays by a half-life, is
+added, and the sum is divided by its weight. Two queues are compared from the top of the tree down.
+"""
 
 from __future__ import annotations
 
@@ -21,6 +26,8 @@ _LEAST_WEIGHT = 1e-12  # Stands in for zero, so that equal weights still cancel.
 
 
 class Tenant:
+    """One place in the tenant tree, with its commons, queue and account in each pool."""
+
     def __init__(self, name: str, parent: Tenant | None, spec: specs.Tenant | None) -> None:
         self.name = name
         self.parent = parent
@@ -73,12 +80,8 @@ class Account:
 
     def share(self, gpu: int = 0, cpu: int = 0, memory: int = 0) -> float:
         """The dominant share now, were these amounts added."""
-        scale = self.scale
-        return max(
-            (self.gpu + gpu) / scale[0],
-            (self.cpu + cpu) / scale[1],
-            (self.memory + memory) / scale[2],
-        )
+        gpus, cpus, size = self.scale
+        return max((self.gpu + gpu) / gpus, (self.cpu + cpu) / cpus, (self.memory + memory) / size)
 
     def standing(self, now: float) -> float:
         """Present and past use over weight. The least goes first."""

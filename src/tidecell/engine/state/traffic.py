@@ -13,6 +13,8 @@ _RISE, _FALL = 0.3, 0.02  # Traffic comes in bursts, so a lull says little.
 
 
 class Traffic:
+    """The network and disk rates that each kind of job has been seen to have."""
+
     def __init__(self, seen: Iterable[SeenTraffic], heavy_bits: int) -> None:
         self.seen = {each.kind: SeenTraffic(each.kind, each.network, each.disk) for each in seen}
         self._heavy = heavy_bits / 8

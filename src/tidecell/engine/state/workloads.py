@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Iterable
+from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from tidecell.engine.state.capacity import Cards, Demand
@@ -28,52 +29,25 @@ ClassOrder = tuple[int, int]  # Of a guest's priority class. The lower comes fir
 Band = tuple[int, int, bool]  # A place in the queue that neither fair share nor age can change.
 
 
+@dataclass(slots=True, eq=False, repr=False)
 class Replica:
-    """It has a seat if it has a `cell`, and is on loan if not."""
+    """One process of a workload, on one node. `cell` is its seat, and None while it is on loan."""
 
-    __slots__ = (
-        "address",
-        "attempt",
-        "cards",
-        "cell",
-        "demand",
-        "grace",
-        "index",
-        "kill_at",
-        "launched_at",
-        "node",
-        "outcome",
-        "phase",
-        "role",
-        "unused",
-        "workload",
-    )
-
-    def __init__(
-        self,
-        workload: Workload,
-        role: Role,
-        index: int,
-        node: Node,
-        demand: Demand,
-        cards: Cards,
-        cell: Cell | None = None,
-    ) -> None:
-        self.workload = workload
-        self.role = role
-        self.index = index
-        self.node = node
-        self.demand = demand
-        self.cards = cards
-        self.cell = cell
-        self.phase = Phase.PLACED
-        self.attempt = ""
-        self.address: str | None = None
-        self.launched_at: float | None = None
-        self.kill_at: float | None = None
-        self.grace = 0.0  # That it was given when it was told to stop.
-        self.outcome: Outcome | None = None
-        self.unused = (0, 0)  # Of a service's CPU and memory; see `harvest`.
+    workload: Workload
+    role: Role
+    index: int
+    node: Node
+    demand: Demand
+    cards: Cards
+    cell: Cell | None = None
+    phase: Phase = Phase.PLACED
+    attempt: str = ""  # The name of its launch, by which the back end knows it.
+    address: str | None = None
+    launched_at: float | None = None
+    kill_at: float | None = None
+    grace: float = 0.0  # The time that it was given when it was told to stop.
+    outcome: Outcome | None = None  # Why it was told to stop.
+    unused: tuple[int, int] = (0, 0)  # The CPU and memory that a service's replica can lend.
 
     @property
     def position(self) -> tuple[int, int, int]:
@@ -88,7 +62,10 @@ class Replica:
 
 
 class Workload:
-    """`record` has all that outlives a restart, but for the replicas; the rest is derived."""
+    """A job, or one replica of a service: the unit that is queued, placed and evicted.
+
+    `record` and the replicas are stored. The rest is worked out again after a restart.
+    """
 
     __slots__ = (
         "age",
@@ -132,7 +109,9 @@ class Workload:
         self.shape = shape
         self.queue = queue
         self.fleet = fleet  # Set if it is one replica of a service.
-        self.rank = len(fleet.members) if fleet else 0  # Among those, oldest first.
+        self.rank = (
+            len(fleet.members) if fleet else 0
+        )  # Among its service's replicas, oldest first.
         self.online = record.online
         self.priority = PRIORITIES[record.job.priority]
         self.priority_class: PriorityClass | None = None  # A service's pods go by its tier.
@@ -147,9 +126,9 @@ class Workload:
         self.leaving: dict[Replica, None] = {}
         self.placed = [0] * len(shape.roles)  # Replicas of each role.
         self.seated = [0] * len(shape.roles)
-        self.age = record.submitted_at  # Less its credits.
+        self.age = record.submitted_at  # The queue takes it to have waited since then.
         self.line: Line | None = None
-        self.heavy = 0  # See `traffic`.
+        self.heavy = 0  # Whether it uses the network or the disk heavily, as a mask.
         self.holds: list[Hold] = []
         self.ends_at: float | None = None
         self.takes_loans = record.lent_job.takes_loans(queue.pool.max_loan_grace)
@@ -211,7 +190,7 @@ class Workload:
 
     @property
     def preempts(self) -> bool:
-        """One that does not still calls back what other tenants have borrowed of its guarantee."""
+        """False under `preemptionPolicy: Never`, which still calls back other tenants' loans."""
         return self.record.priority_class is None or self.record.priority_class.preempts
 
     @property
@@ -239,19 +218,18 @@ class Workload:
     @property
     def is_constrained(self) -> bool:
         return bool(self.constraints) and any(
-            constraint.barred or constraint.quotas or constraint.spreading.constraints
-            for constraint in self.constraints
+            each.barred or each.quotas or each.spreading.constraints for each in self.constraints
         )
 
     @property
     def must_spread(self) -> bool:
         return bool(self.constraints) and any(
-            constraint.spreading.constraints for constraint in self.constraints
+            each.spreading.constraints for each in self.constraints
         )
 
     @property
     def has_preferences(self) -> bool:
-        return any(constraint.spreading.has_preferences for constraint in self.constraints)
+        return any(each.spreading.has_preferences for each in self.constraints)
 
     def count_on(self, node: Node, role: Role, step: int) -> None:
         """Add a replica to the tallies that count it, or take one away."""
@@ -260,28 +238,20 @@ class Workload:
 
     @property
     def is_tied(self) -> bool:
-        return bool(self.constraints) and any(constraint.tied for constraint in self.constraints)
+        return bool(self.constraints) and any(each.tied for each in self.constraints)
 
     def roles_barred_from(self, node: Node) -> int:
-        """As a mask of their positions."""
-        return sum(
-            1 << i
-            for i, constraint in enumerate(self.constraints)
-            if node.name in constraint.barred
-        )
+        """The roles that may not use the node, as a mask of their positions."""
+        return sum(1 << i for i, each in enumerate(self.constraints) if node.name in each.barred)
 
     @property
     def roles_with_quotas(self) -> int:
-        """As a mask of their positions."""
-        return sum(1 << i for i, constraint in enumerate(self.constraints) if constraint.quotas)
+        """The roles of which a node takes only so many, as a mask of their positions."""
+        return sum(1 << i for i, each in enumerate(self.constraints) if each.quotas)
 
     def quota_on(self, node: Node | None) -> int:
-        """How many replicas of those roles the node can take."""
-        found = (
-            constraint.quotas.get(node.name, MAX_REPLICAS)
-            for constraint in self.constraints
-            if node
-        )
+        """How many replicas of the roles that have quotas the node can take."""
+        found = (each.quotas.get(node.name, MAX_REPLICAS) for each in self.constraints if node)
         return min(found, default=MAX_REPLICAS)
 
     @property
@@ -309,7 +279,7 @@ class Workload:
 
     @property
     def is_batch(self) -> bool:
-        """Such work may use what services leave idle, and gives way when they need it."""
+        """Batch work may use what services leave idle, and gives way when they need it."""
         return not self.online and self.priority >= P2
 
     @property
@@ -345,7 +315,7 @@ class Workload:
 
     @property
     def is_stuck(self) -> bool:
-        """Whether an old replica may still run. Nothing new starts, lest it run twice."""
+        """Whether an old replica may still run. Nothing new starts, or it could run twice."""
         return any(replica.phase is Phase.QUARANTINED for replica in self.leaving)
 
     @property
@@ -361,7 +331,7 @@ class Workload:
         return (self.seated if seats else self.placed)[position] + done - role.fewest
 
     def may_evict(self, now: float) -> bool:
-        """Should two rules ever undo each other, this ends the decision (rule 6)."""
+        """False once it has lost its place too often in one instant, so that cycles end."""
         return self.bounced_at != now or self.bounces < MAX_BOUNCES
 
     def cooled_at(self, cooldown: float, now: float) -> float:
@@ -378,7 +348,7 @@ class Workload:
 
 
 def in_order(replicas: Iterable[Replica]) -> list[Replica]:
-    """The books list replicas in an order that depends on history. No decision may rest on that."""
+    """Sort replicas. Their order in the state depends on history, which a restart loses."""
     return sorted(replicas, key=lambda replica: replica.position)
 
 
