@@ -13,8 +13,8 @@ from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, pr
 from tests.harness import Dataset, Nodes, NodeType, Pool, Settings, Tenant, World
 from tidecell.control import Core
 from tidecell.engine.explain.why import explain
-from tidecell.engine.lifecycle.arrivals import Arrivals
 from tidecell.engine.placement.admission import admit
+from tidecell.engine.scheduling import settlement
 from tidecell.engine.scheduling.allocation import Allocation
 from tidecell.engine.state.plan import Plan
 from tidecell.engine.state.requests import P1, P3
@@ -433,17 +433,17 @@ def is_needed(victim):
 
 @pytest.fixture(autouse=True)
 def every_plan_is_minimal(monkeypatch):
-    commit = Arrivals.commit
+    commit = settlement.commit
 
-    def checked(self, plan, claimant):
+    def checked(ctx, plan, claimant):
         seated = {replica for replica, cell in plan.reseated if cell}
         for victim in plan.victims:
             # One that may not borrow stops for its seat alone; test_eviction.py covers those.
             if plan.causes[victim] in ("call_back", "limit") or seated.isdisjoint(victim.replicas):
                 assert is_needed(victim), f"{victim.workload} could have stayed"
-        commit(self, plan, claimant)
+        commit(ctx, plan, claimant)
 
-    monkeypatch.setattr(Arrivals, "commit", checked)
+    monkeypatch.setattr(settlement, "commit", checked)
 
 
 def can_seat(world, tenant, kind):

@@ -184,7 +184,7 @@ class Calendar:
         engine.open_windows(opened)
         self.next_edge = min((edge for edge in edges if edge > now), default=inf)
         for fleet in engine.cluster.fleets.values():
-            engine.outbox.stirred[fleet] = None
+            engine.outbox.steer(fleet)
 
     def _follow(self, engine: Engine, fleet: Fleet, record: EventRecord, step: Step) -> None:
         now, event = engine.outbox.now, record.event
@@ -200,7 +200,8 @@ class Calendar:
         # Only once, or a later occurrence would undo whatever has been shipped since.
         if version and is_due and loaded.get(step.service) != version:
             self._store(replace(record, loaded=loaded | {step.service: version}))
-            fleet.record.loaded_version, engine.outbox.fleets[fleet] = version, None
+            fleet.record.loaded_version = version
+            engine.outbox.store_service(fleet)
             service = rollouts.newest(fleet.record).service.model_copy(update={"version": version})
             if reason := rollouts.begin(fleet.record, service):
                 reason.reword(f"{reason}, for {_title(record, 'an event')}")

@@ -5,6 +5,7 @@ from copy import deepcopy
 from tidecell.control import harvesting
 from tidecell.control.watching import Measured, NodeWatch, health_of, served_by, use_of
 from tidecell.engine.engine import Engine
+from tidecell.engine.lifecycle import colocation, nodes
 from tidecell.engine.state.nodes import Node
 from tidecell.engine.state.requests import WHOLE
 from tidecell.engine.state.services import Fleet
@@ -175,7 +176,7 @@ def _carry_out(engine: Engine, node: Node, step: Step, reason: Reason) -> None:
         return
     reason.reword(f"it is {what}, as {reason}")
     if step.kind == "move":
-        engine.colocator.move(workload, node, reason)
+        colocation.move(engine, workload, node, reason)
     else:
         engine.outbox.tell(workload, "throttled" if step.kind == "throttle" else "restored", reason)
 
@@ -198,7 +199,7 @@ def _check_gpus(engine: Engine, node: Node, signals: NodeSignals) -> None:
     outside = set(node.condition.outside_gpus)
     for each in (each for each in signals.gpus if each.gpu in node.model.card_of):
         if each.fault and each.gpu not in node.condition.broken_gpus:
-            engine.health.set_health(SetHealth(node.name, True, (each.gpu,)), each.fault)
+            nodes.set_health(engine, SetHealth(node.name, True, (each.gpu,)), each.fault)
         if each.outside_memory is not None and node.model.card_memory:
             if each.outside_memory > most:
                 outside.add(each.gpu)
@@ -206,7 +207,7 @@ def _check_gpus(engine: Engine, node: Node, signals: NodeSignals) -> None:
                 outside.discard(each.gpu)
     # Where the platform counts them, it also knows of those that hold no memory yet.
     if "gpu" not in node.condition.outside:
-        engine.health.leave_to_outsiders(node, tuple(sorted(outside)))
+        nodes.cede_gpus(engine, node, tuple(sorted(outside)))
 
 
 def _evidence(whose: str, node: str, finding: Finding) -> Reason:

@@ -19,13 +19,10 @@ from tidecell.engine.engine import Engine
 from tidecell.engine.explain import allowances, status
 from tidecell.engine.explain.cautions import cautions_of
 from tidecell.engine.explain.why import explain, explain_service
+from tidecell.engine.lifecycle import exits, launching, nodes, readiness
 from tidecell.engine.restore import restore
-from tidecell.engine.snapshot import (
-    conditions_of,
-    learned_by,
-    record_of,
-    snapshot_of,
-)
+from tidecell.engine.scheduling import fetching
+from tidecell.engine.snapshot import conditions_of, learned_by, record_of, snapshot_of
 from tidecell.engine.validation import validate
 from tidecell.messages import inputs
 from tidecell.messages.actions import Action
@@ -83,14 +80,14 @@ class Core:
         engine = self._at(now)
         match message:
             case inputs.Exited():
-                engine.exited(message)
+                exits.exited(engine, message)
             case inputs.Started():
-                engine.started(message.attempt, message.address)
+                launching.started(engine, message.attempt, message.address)
             case inputs.Apply():
                 with engine.cluster.queues_dropped_if_refused():
                     self._engine, self._calendar = apply(engine, self._calendar, message)
             case inputs.Probed():
-                engine.probed(message.attempt, message.answers)
+                readiness.probed(engine, message.attempt, message.answers)
             case inputs.Sampled():
                 self._steering.sampled(engine, message)
             case NodeSignals():
@@ -100,19 +97,19 @@ class Core:
             case inputs.Reconcile():
                 engine.reconcile(message.attempts)
             case inputs.SetHealth():
-                engine.health.set_health(message)
+                nodes.set_health(engine, message)
                 self._calendar.check_bookings(engine)
             case inputs.Cordon():
-                engine.health.cordon(message.node, message.drain)
+                nodes.cordon(engine, message.node, message.drain)
                 self._calendar.check_bookings(engine)
             case inputs.Uncordon():
-                engine.health.uncordon(message.node)
+                nodes.uncordon(engine, message.node)
             case inputs.SetPaused():
                 engine.set_paused(message.paused)
             case inputs.HoldBack():
                 engine.hold_back(message.tenants)
             case inputs.Fetched():
-                engine.fetched(message)
+                fetching.fetched(engine, message)
             case inputs.Trained():
                 self._steering.train(deployments.fleet_of(engine, message.service), message.state)
             case inputs.Scale():
@@ -133,7 +130,7 @@ class Core:
                 external_pods.disown(engine, engine.workload(message.workload), message.reason)
             case inputs.NodeReport():
                 was = engine.cluster.node(message.node).room.blocked
-                engine.health.report(message)
+                nodes.report(engine, message)
                 self._damaged |= was != engine.cluster.node(message.node).room.blocked
             case inputs.SetTerms():
                 platform_terms.take(engine, message)
@@ -148,13 +145,13 @@ class Core:
         outbox, calendar, steering = engine.outbox, self._calendar, self._steering
         if self._damaged:
             self._damaged = False
-            engine.health.review()
+            nodes.review(engine)
             calendar.check_bookings(engine)
         if calendar.next_edge <= outbox.now:
             calendar.refresh(engine)
         steering.steer(engine, calendar.floors)
         engine.decide()
-        while outbox.stirred:
+        while outbox.unsteered:
             steering.steer(engine, calendar.floors)
             if engine.dirty.fleets:
                 engine.decide()
@@ -192,10 +189,8 @@ class Core:
 
     def forget_changes(self) -> None:
         """For a driver that stores nothing."""
-        outbox = self._engine.outbox
-        outbox.changed.clear()
-        outbox.fleets.clear()
-        outbox.configuration_changed = outbox.conditions_changed = self._calendar.changed = False
+        self._engine.outbox.stored()
+        self._calendar.changed = False
 
     def pending_actions(self) -> list[Action]:
         """The actions that nothing has answered yet, to send again after a restart."""
@@ -336,8 +331,8 @@ class Core:
         return self._engine
 
     def _copy(self, now: float) -> "Core":
-        """No back end tells a copy its fences, so it keeps the present ones and waits for none."""
+        """No back end tells a copy any node constraints, so it keeps the present ones."""
         copy = Core(self.snapshot(), now, self._calendar.epoch)
         platform_terms.carry_over(self._engine.cluster, copy._engine)
-        copy._engine.health.recall_squeezes(self._engine.cluster)
+        nodes.recall_squeezes(copy._engine, self._engine.cluster)
         return copy

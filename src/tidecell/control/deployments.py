@@ -42,7 +42,7 @@ def deploy(engine: Engine, deployment: Deployment) -> Fleet:
         record.revisions, record.size = [Revision(1, service)], service.replicas.low
         fleet = cluster.fleets[record.id] = Fleet(record, cluster.queue(service.tenant, pool))
         engine.outbox.tell_of(fleet, "submitted")
-    engine.outbox.stir(fleet)
+    engine.outbox.service_changed(fleet)
     return fleet
 
 
@@ -53,7 +53,7 @@ def scale(engine: Engine, asked: Scale) -> None:
         bounded = min(fleet.service.most, max(low, replicas))
         fleet.record.size = bounded if adopt and adopt.scale else replicas
         fleet.record.reason = Reason("found", "its Deployment has that many")
-        engine.outbox.stir(fleet)
+        engine.outbox.service_changed(fleet)
         return
     if adopt and adopt.deployment and not adopt.scale:
         message = f"{fleet} leaves its Deployment's replicas alone; give its adopt scale: true"
@@ -65,7 +65,7 @@ def scale(engine: Engine, asked: Scale) -> None:
         most = f"from {low:,} to {high:,}" if low < high else f"at most {fleet.service.most:,}"
         raise RefusedError(Reason("out_of_range", f"{fleet} has {most} replicas, not {replicas:,}"))
     fleet.record.size, fleet.record.reason = replicas, Reason("asked", "it was scaled by hand")
-    engine.outbox.stir(fleet)
+    engine.outbox.service_changed(fleet)
 
 
 def delete(engine: Engine, service: int) -> None:
@@ -75,7 +75,7 @@ def delete(engine: Engine, service: int) -> None:
     record.size = record.wanted = 0
     for revision in record.revisions:
         revision.wanted = 0
-    engine.dirty.fleets[fleet] = None
+    engine.dirty.reconcile(fleet)
 
 
 def _change(engine: Engine, fleet: Fleet, deployment: Deployment, service: Service) -> None:

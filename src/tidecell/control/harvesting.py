@@ -2,6 +2,7 @@
 
 from tidecell.control.watching import Measured, NodeWatch
 from tidecell.engine.engine import Engine
+from tidecell.engine.lifecycle import colocation
 from tidecell.engine.state import harvest
 from tidecell.engine.state.nodes import Node
 from tidecell.engine.state.requests import WHOLE
@@ -34,7 +35,7 @@ def lend(engine: Engine, node: Node, watch: NodeWatch, measured: Measured, allow
         for replica, spare in unused.items():
             unused[replica] = min(cpu, spare[0]), min(memory, spare[1])
             cpu, memory = cpu - unused[replica][0], memory - unused[replica][1]
-    engine.colocator.offer(node, unused)
+    colocation.offer(engine, node, unused)
     for resource, (name, patience) in enumerate(_PATIENCE.items()):
         owed, offered = harvest.overdraft_of(node)[resource], harvest.offered_on(node)[resource]
         watch.short[resource] = watch.short[resource] + 1 if owed > offered else 0
@@ -45,7 +46,7 @@ def lend(engine: Engine, node: Node, watch: NodeWatch, measured: Measured, allow
                 f"and {format_resource(name, owed)} was lent"
             )
             facts: Facts = {"resource": name, "node": node.name}
-            engine.colocator.call_back_harvest(node, resource, Reason("harvest", message, facts))
+            colocation.call_back_harvest(engine, node, resource, Reason("harvest", message, facts))
 
 
 def quotas_of(engine: Engine, node: Node, watch: NodeWatch) -> dict[str, float]:

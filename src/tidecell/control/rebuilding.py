@@ -5,11 +5,9 @@ from dataclasses import replace
 from tidecell.engine import platform_terms
 from tidecell.engine.engine import Engine
 from tidecell.engine.explain.cautions import cautions_of
+from tidecell.engine.lifecycle import nodes
 from tidecell.engine.restore import restore
-from tidecell.engine.snapshot import (
-    replica_records,
-    snapshot_of,
-)
+from tidecell.engine.snapshot import replica_records, snapshot_of
 from tidecell.engine.state.datasets import forget_outdated
 from tidecell.messages.mentions import mention
 from tidecell.messages.reasons import Reason, RefusedError
@@ -19,7 +17,7 @@ from tidecell.specs import Configuration
 
 def rebuild(old: Engine, configuration: Configuration) -> Engine:
     """Raises RefusedError if the configuration cannot hold, or takes away what is in use."""
-    old.health.review()
+    nodes.review(old)
     before = old.cluster.configuration
     snapshot = replace(snapshot_of(old.cluster), configuration=configuration)
     kept = {tenant.name for tenant in configuration.tenants}
@@ -31,16 +29,16 @@ def rebuild(old: Engine, configuration: Configuration) -> Engine:
     outdated = forget_outdated(snapshot.conditions, before, configuration)
     new = restore(snapshot, old.outbox.now)
     new.outbox.actions += outdated
-    new.outbox.configuration_changed = True
+    new.outbox.store_configuration()
     # Seats may have moved to other cells with no event.
     for record in snapshot.workloads:
         workload = new.cluster.workloads[record.id]
         if record.replicas and replica_records(workload) != record.replicas:
-            new.outbox.changed[workload] = None
+            new.outbox.store(workload)
     if old.cluster.constraints.in_force:
         new.cluster.constraints.enforce(new.cluster.workloads.values())
     platform_terms.carry_over(old.cluster, new)
-    new.health.recall_squeezes(old.cluster)
+    nodes.recall_squeezes(new, old.cluster)
     known = cautions_of(old.cluster)
     for caution in cautions_of(new.cluster):
         if caution not in known:
@@ -52,8 +50,11 @@ def carry_outbox_over(old: Engine, new: Engine) -> None:
     """Earlier inputs of the same batch have yet to be told of and stored."""
     outbox, workloads = new.outbox, new.cluster.workloads
     outbox.actions[:0], outbox.events[:0] = old.outbox.actions, old.outbox.events
-    outbox.changed |= {workloads.get(each.id, each): None for each in old.outbox.changed}
-    outbox.fleets |= {f: None for f in old.outbox.fleets if f.record.finished_at is not None}
+    for workload in old.outbox.changed:
+        outbox.store(workloads.get(workload.id, workload))
+    for fleet in old.outbox.fleets:
+        if fleet.record.finished_at is not None:
+            outbox.store_service(fleet)
 
 
 def _is_under(name: str, deleted: str, kept: set[str]) -> bool:

@@ -5,6 +5,7 @@ from math import inf
 
 from tidecell.control.calendar import Floor
 from tidecell.engine.engine import Engine
+from tidecell.engine.state.dirty import take_all
 from tidecell.engine.state.services import Census, Fleet
 from tidecell.messages.events import Gauge
 from tidecell.messages.forecasts import ForecastState
@@ -84,17 +85,17 @@ class Steering:
                 by_revision.setdefault(member.revision, []).append(each)
         if reason := rollouts.judge(record, by_revision):
             _tell_rollout(engine, fleet, reason)
-        outbox.stirred[fleet] = None
+        outbox.steer(fleet)
 
     def steer(self, engine: Engine, floors: dict[int, Floor]) -> None:
         fleets, outbox = engine.cluster.fleets, engine.outbox
         if self.wake_at <= outbox.now:
-            due = (id_ for id_, watch in self.watches.items() if watch.wake_at <= outbox.now)
-            outbox.stirred |= {fleets[id_]: None for id_ in due if id_ in fleets}
-        if not outbox.stirred:
+            for id_, watch in self.watches.items():
+                if watch.wake_at <= outbox.now and id_ in fleets:
+                    outbox.steer(fleets[id_])
+        if not outbox.unsteered:
             return
-        stirred, outbox.stirred = outbox.stirred, {}
-        for fleet in stirred:
+        for fleet in take_all(outbox.unsteered):
             if fleet.record.deleted:
                 self.watches.pop(fleet.record.id, None)
             else:
@@ -130,13 +131,14 @@ class Steering:
         wanted = rollouts.allot(record, each, idle=record.wanted - record.size if early else 0)
         for revision in record.revisions:
             if revision.wanted != wanted[revision.number]:
-                revision.wanted, engine.dirty.fleets[fleet] = wanted[revision.number], None
+                revision.wanted = wanted[revision.number]
+                engine.dirty.reconcile(fleet)
         watch.wake_at = watch.scaler.next_change(now, record.size)
         if watch.expects_metrics_by > now:
             watch.wake_at = min(watch.wake_at, watch.expects_metrics_by)
         if not engine.cluster.paused:
             watch.wake_at = min(watch.wake_at, rollouts.next_step_at(record))
-        # Otherwise the engine has yet to act, and will stir it again.
+        # Otherwise the engine has yet to act, and will then have it steered again.
         if fleet not in engine.dirty.fleets:
             _forget_revisions(fleet, each)
             self._report(engine, fleet, total, floor)
@@ -148,7 +150,8 @@ class Steering:
             size, reason = proposal
             if fleet.queue.pool.spec.mode != "observe":
                 if size != record.size:
-                    record.size, record.reason, outbox.fleets[fleet] = size, reason, None
+                    record.size, record.reason = size, reason
+                    outbox.store_service(fleet)
             elif size != (record.size if watch.observed is None else watch.observed):
                 message = f"scaling would give it {plural(size, 'replica')}: {reason}"
                 outbox.tell_of(
@@ -174,7 +177,8 @@ class Steering:
         waiting = total.members - total.placed
         short = bool(waiting or (total.loans and not fleet.service.loans_only))
         if short != record.short:
-            record.short, outbox.fleets[fleet] = short, None
+            record.short = short
+            outbox.store_service(fleet)
             if short:
                 _tell_shortfall(engine, fleet, total)
         # A gauge holds until the next, so a peak that is told late would be put in the wrong time.

@@ -3,50 +3,50 @@
 from dataclasses import replace
 
 from tidecell.engine.engine import Engine
-from tidecell.engine.lifecycle.arrivals import peers_of
-from tidecell.engine.lifecycle.waiting import age_of
+from tidecell.engine.lifecycle import launching, queueing, services, stopping, transitions
 from tidecell.engine.placement.admission import admit
 from tidecell.engine.state import harvest, occupancy
 from tidecell.engine.state.capacity import Room
 from tidecell.engine.state.nodes import Node
 from tidecell.engine.state.requests import shape_of
 from tidecell.engine.state.workloads import Replica, Workload
-from tidecell.messages.events import StayEnded
 from tidecell.messages.inputs import Submission, Substitute, Welcome
 from tidecell.messages.reasons import Reason, RefusedError
 from tidecell.messages.states import Outcome, Phase
 
 
 def welcome(engine: Engine, message: Welcome) -> None:
+    """Queue pods that are pending, or count one that is bound already where it runs."""
     cluster = engine.cluster
     _check_pods(message)
     if message.node and message.job.within:
-        # It is too late to ask for a level.
+        # It is bound already, so it is too late to keep it within a rack or node.
         message = replace(message, job=message.job.model_copy(update={"within": None}))
     if message.service is None:
         submission = Submission(message.id, message.job, online=message.online, guest=message.guest)
         submission.priority_class = message.priority_class
         submission.unrecallable = message.unrecallable
-        (workload,) = admit(cluster, [submission], engine.outbox.now)
+        (workload,) = admit(cluster, [submission], engine.now)
     else:
         workload = _member(engine, message, message.service)
     running = _as_it_runs(engine, workload, message) if message.node else None
-    workload.record.submitted_at = min(message.since, engine.outbox.now)
-    workload.age = age_of(workload, cluster.settings)
+    # It has waited since the pod was made, which may be long before the engine hears of it.
+    workload.record.submitted_at = min(message.since, engine.now)
+    workload.age = queueing.age_of(workload, cluster.settings)
     workload.queue.observe(workload.shape)
-    engine.waiting.register(workload)
+    transitions.enter(engine, workload)
     engine.outbox.tell(workload, "submitted")
     if workload.fleet:
-        engine.dirty.fleets[workload.fleet] = None
+        engine.dirty.reconcile(workload.fleet)
     if running:
         node = running.node
         reason = Reason("place_taken", f"{workload} runs on {node.name}", {"node": node.name})
-        engine.departures.make_way([running], reason)
-        occupancy.occupy(running, engine.outbox.now)
-        engine.dirty.rebound[node] = None
-        engine.arrivals.found_running(workload)
+        stopping.make_way(engine, [running], reason)
+        occupancy.occupy(running, engine.now)
+        engine.dirty.offer_seats(node)
+        launching.found_running(engine, workload)
     else:
-        engine.waiting.enqueue(workload)
+        queueing.enqueue(engine, workload)
 
 
 def substitute(engine: Engine, message: Substitute) -> None:
@@ -58,21 +58,21 @@ def substitute(engine: Engine, message: Substitute) -> None:
     workload, pods = replica.workload, list(guest[replica.role.name])
     pods[replica.index] = message.pod
     workload.record.guest = guest | {replica.role.name: tuple(pods)}
-    engine.outbox.changed[workload] = None
-    engine.outbox.actions.append(engine.arrivals.launch_of(replica, peers_of(workload)))
+    engine.outbox.store(workload)
+    peers = launching.peers_of(workload)
+    engine.outbox.actions.append(launching.launch_of(replica, peers, engine.now))
 
 
 def disown(engine: Engine, workload: Workload, reason: Reason) -> None:
+    """Forget its pods without stopping them."""
     if not workload.record.guest:
         raise RefusedError(Reason("not_a_guest", f"{workload} is Tidecell's own"))
     for replica in list(workload.replicas):
-        engine.departures.release(replica)
-        if engine.cluster.attempts.pop(replica.attempt, None):
-            now, id_ = engine.outbox.now, workload.public_id
-            engine.outbox.events.append(
-                StayEnded(now, id_, replica.attempt, Outcome.CANCELLED, None)
-            )
-    engine.departures.end(workload, Outcome.CANCELLED, reason)
+        stopping.release(engine, replica)
+        if replica.attempt:
+            transitions.exit(engine, replica)
+            engine.outbox.stay_ended(replica, engine.now, Outcome.CANCELLED, None)
+    stopping.end(engine, workload, Outcome.CANCELLED, reason)
 
 
 def _check_pods(message: Welcome) -> None:
@@ -88,14 +88,14 @@ def _member(engine: Engine, message: Welcome, service: int) -> Workload:
     fleet = engine.cluster.fleets.get(service)
     if not fleet or fleet.record.deleted or not fleet.service.deployment:
         raise RefusedError(Reason("not_found", f"no service {service} adopts a Deployment"))
-    record = engine.services.new_member(fleet).record
+    record = services.new_member(engine, fleet).record
     record.job, record.guest = message.job, message.guest
     record.priority_class = message.priority_class
     return Workload(record, shape_of(message.job, online=True), fleet.queue, fleet)
 
 
 def _as_it_runs(engine: Engine, workload: Workload, message: Welcome) -> Replica:
-    """On loan, until it takes a seat in place."""
+    """The replica for a bound pod. It is on loan until it takes a seat in place."""
     node, (role,) = engine.cluster.node(message.node or ""), workload.shape.roles
     demand, room = node.model.demand(role.request), _left_on(node, workload)
     suits = node.pool is workload.queue.pool and not node.condition.is_dead
@@ -111,7 +111,7 @@ def _as_it_runs(engine: Engine, workload: Workload, message: Welcome) -> Replica
 
 
 def _left_on(node: Node, workload: Workload) -> Room | None:
-    """Beside what really runs there. It is there already, so a cordon does not keep it out."""
+    """The room beside what really runs there. A cordon does not count against a bound pod."""
     room, running = node.room.blocking(0), dict(node.leaving)
     for replica in node.replicas():
         if replica.phase is Phase.PLACED:

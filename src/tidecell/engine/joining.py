@@ -26,8 +26,6 @@ def is_enough(cluster: Cluster, new: Configuration) -> bool:
 
 def join(engine: Engine, new: Configuration) -> None:
     for stock in dict.fromkeys(node.stock for node in engine.cluster.add_nodes(new)):
-        # The root has more cells. It is the first to be charged for damage, and may seat borrowers.
-        engine.dirty.stocks[stock] = engine.health.squeezed_stocks[stock] = None
-        engine.dirty.rebound |= {node: None for node in stock.nodes if node.loans}
-    engine.outbox.configuration_changed = True
+        engine.dirty.stock_grew(stock)
+    engine.outbox.store_configuration()
     engine.wake_all()

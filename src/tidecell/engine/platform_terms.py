@@ -4,6 +4,7 @@ from copy import copy
 from functools import cache
 
 from tidecell.engine.engine import Engine
+from tidecell.engine.lifecycle import queueing, stopping
 from tidecell.engine.state.cluster import Cluster
 from tidecell.engine.state.node_constraints import NodeConstraint
 from tidecell.engine.state.workloads import Replica, Workload
@@ -39,20 +40,20 @@ def take(engine: Engine, told: inputs.SetTerms) -> None:
         if (barring := _barring(replica)) and replica in replica.workload.replicas:
             message = f"it may no longer use {replica.node.name}: {barring.why}"
             reason = Reason("fenced_off", message, {"node": replica.node.name})
-            engine.departures.lose(replica, reason)
+            stopping.lose(engine, replica, reason)
     if changed:
         for pool in engine.cluster.pools.values():
             engine.dirty.wake_pool(pool)
 
 
 def carry_over(old: Cluster, engine: Engine) -> None:
-    """Give new books the terms of those that they were made from."""
+    """Give a rebuilt engine the terms of the cluster that it was made from."""
     workloads, known = engine.cluster.workloads, engine.cluster.constraints
     known.tallies = old.constraints.tallies.copy()
 
     @cache
     def own(constraint: NodeConstraint) -> NodeConstraint:
-        """What the new books place must not count in the old ones."""
+        """A copy, so that what the new engine places is not counted in the old one."""
         constraint = copy(constraint)
         constraint.tallies = known.tallies
         return constraint
@@ -84,7 +85,10 @@ def _check(cluster: Cluster, told: inputs.SetTerms) -> None:
 
 
 def _placed_within_constraints(engine: Engine) -> list[Replica]:
-    """Those yet to launch. A tied one may bar its own node, which is no reason to leave it."""
+    """The replicas that have yet to launch, and whose nodes are allowed to them so far.
+
+    A pod with anti-affinity bars its own node once it is placed, which is no reason to leave it.
+    """
     workloads = (w for w in engine.dirty.launches if w not in engine.cluster.constraints.shifted)
     replicas = (replica for workload in workloads for replica in workload.replicas)
     return [r for r in replicas if r.phase is Phase.PLACED and not _barring(r)]
@@ -99,7 +103,4 @@ def _barring(replica: Replica) -> NodeConstraint | None:
 def _assign(engine: Engine, workload: Workload, constraints: tuple[NodeConstraint, ...]) -> None:
     if constraints != workload.constraints:
         workload.constraints = constraints
-        if not workload.replicas:
-            engine.waiting.enqueue(workload)
-        else:
-            engine.departures.offer_growth(workload)
+        queueing.retry(engine, workload)

@@ -1,9 +1,9 @@
-"""Filling new books from records. A restart and a change of configuration are both this."""
+"""Building an engine from stored records, after a restart or for a new configuration."""
 
 from dataclasses import replace
 
 from tidecell.engine.engine import Engine
-from tidecell.engine.lifecycle.waiting import age_of
+from tidecell.engine.lifecycle import damage, queueing, transitions
 from tidecell.engine.placement import inplace
 from tidecell.engine.state import foreign_usage, harvest, occupancy
 from tidecell.engine.state.cells import Commons
@@ -16,7 +16,6 @@ from tidecell.engine.state.scoring import Mix, Seen
 from tidecell.engine.state.services import Fleet
 from tidecell.engine.state.traffic import Traffic
 from tidecell.engine.state.workloads import Replica, Workload
-from tidecell.messages.events import StayChanged
 from tidecell.messages.mentions import mention
 from tidecell.messages.reasons import Reason, RefusedError
 from tidecell.messages.records import (
@@ -28,7 +27,6 @@ from tidecell.messages.records import (
     WorkloadRecord,
 )
 from tidecell.messages.services import ServiceRecord
-from tidecell.messages.states import Phase
 
 
 def restore(snapshot: Snapshot, now: float) -> Engine:
@@ -42,7 +40,7 @@ def restore(snapshot: Snapshot, now: float) -> Engine:
     for name, stored_condition in snapshot.conditions.nodes.items():
         if name in cluster.nodes and any(stored_condition.harvest):
             harvest.grant(cluster.nodes[name], stored_condition.harvest)
-            engine.dirty.harvests[cluster.nodes[name]] = None
+            engine.dirty.recheck_harvest(cluster.nodes[name])
     seats: dict[Replica, Seat | None] = {}
     for record in sorted(snapshot.workloads, key=lambda record: record.id):
         _add_workload(engine, record, seats)
@@ -52,10 +50,11 @@ def restore(snapshot: Snapshot, now: float) -> Engine:
         if condition := snapshot.conditions.nodes.get(node.name):
             _set_condition(node, condition)
         if node.unusable():
-            engine.health.apply(node)
+            damage.reassess(engine, node)
+        if node.outside:
+            engine.dirty.recheck_squeeze(node.stock)
     for workload in list(cluster.workloads.values()):
         _resume(engine, workload, seats)
-    engine.health.squeezed_stocks |= {n.stock: None for n in cluster.nodes.values() if n.outside}
     return engine
 
 
@@ -68,29 +67,24 @@ def _add_fleet(engine: Engine, service: ServiceRecord) -> None:
             raise _in_use("Dataset", name, _service_title(service))
     fleet = Fleet(service.copy(), cluster.queue(service.document.tenant, service.pool))
     cluster.fleets[service.id] = fleet
-    engine.dirty.fleets[fleet] = None
+    engine.dirty.reconcile(fleet)
 
 
 def _add_workload(
     engine: Engine, record: WorkloadRecord, seats: dict[Replica, Seat | None]
 ) -> None:
     """Its replicas are all loans for now. The seats that they had are added to `seats`."""
-    cluster, now = engine.cluster, engine.outbox.now
+    cluster, now = engine.cluster, engine.now
     workload = _workload(cluster, record)
-    engine.waiting.register(workload)
+    transitions.enter(engine, workload)
     for stored in record.replicas:
         replica = _replica(cluster, workload, stored)
-        if stored.attempt:
-            cluster.attempts[stored.attempt] = replica
-        if stored.phase is Phase.STOPPING:
-            engine.departures.await_exit(replica)
-        elif stored.phase is Phase.QUARANTINED:
-            replica.node.quarantined[replica] = workload.leaving[replica] = None
-        elif replica.node.room.can_take(replica.demand, replica.cards):
+        transitions.recall(engine, replica, stored)
+        if replica not in workload.leaving:
+            if not replica.node.room.can_take(replica.demand, replica.cards):
+                raise _in_use("Nodes", stored.node, _title(record))
             occupancy.occupy(replica, now)
             seats[replica] = stored.seat
-        else:
-            raise _in_use("Nodes", stored.node, _title(record))
 
 
 def _set_condition(node: Node, condition: NodeCondition) -> None:
@@ -117,7 +111,7 @@ def _workload(cluster: Cluster, record: WorkloadRecord) -> Workload:
     fleet = cluster.fleets[member.service] if member else None
     workload = Workload(own, shape_of(job, record.online), queue, fleet)
     workload.heavy = cluster.traffic.heavy_in(job)
-    workload.age = age_of(workload, cluster.settings)
+    workload.age = queueing.age_of(workload, cluster.settings)
     return workload
 
 
@@ -128,11 +122,7 @@ def _replica(cluster: Cluster, workload: Workload, stored: ReplicaRecord) -> Rep
     if not node or not demand or not node.model.card_of.keys() >= set(stored.gpus):
         raise _in_use("Nodes", stored.node, _title(workload.record))
     cards = tuple(node.model.card_of[gpu] for gpu in stored.gpus)
-    replica = Replica(workload, role, stored.index, node, demand, cards)
-    replica.attempt, replica.phase, replica.outcome = stored.attempt, stored.phase, stored.outcome
-    replica.launched_at, replica.kill_at = stored.launched_at, stored.kill_at
-    replica.address, replica.grace = stored.address, stored.grace
-    return replica
+    return Replica(workload, role, stored.index, node, demand, cards)
 
 
 def _seat_again(seats: dict[Replica, Seat | None], now: float) -> None:
@@ -156,40 +146,34 @@ def _commons_of(workload: Workload, seat: Seat) -> Commons | None:
 
 
 def _resume(engine: Engine, workload: Workload, seats: dict[Replica, Seat | None]) -> None:
+    """Set its timers again, and put it back in line or tell it of seats that it has lost."""
     outbox, member = engine.outbox, workload.record.member
     if member:
         engine.dirty.set(max(outbox.now, member.not_before), Timer.READINESS, workload)
     elif workload.not_before > outbox.now:
         engine.dirty.set(workload.not_before, Timer.BACK_OFF, workload)
     if workload.record.first_since is not None:
-        engine.waiting.note_first(workload)
+        queueing.note_first(engine, workload)
     if not workload.replicas:
         first_at = dict(workload.record.first_at_limits)
         for cap in workload.caps:
             if (resource := first_at.get(cap.tenant.name, "")) in cap.amounts and not cap.first:
                 cap.first = workload, resource
-        engine.waiting.enqueue(workload)
+        queueing.enqueue(engine, workload)
         return
-    engine.arrivals.start_clock(workload)
-    engine.departures.offer_growth(workload)
+    transitions.arm_time_limit(engine, workload)
+    queueing.offer_growth(engine, workload)
     unseated = False
     for replica in workload.replicas:
-        if replica.phase is Phase.PLACED:
-            engine.dirty.launches[workload] = None
         if not replica.cell:
-            engine.dirty.rebound[replica.node] = None
+            engine.dirty.offer_seats(replica.node)
         if bool(seats[replica]) != bool(replica.cell):
             unseated |= not replica.cell
-            if replica.attempt:
-                event = StayChanged(
-                    outbox.now, workload.public_id, replica.attempt, not replica.cell
-                )
-                outbox.events.append(event)
+            outbox.stay_changed(replica)
     if unseated:
         message = "the guarantee that it ran in has shrunk, so it is on loan"
-        outbox.tell(
-            workload, "unseated", Reason("guarantee_shrank", message, {"loans": workload.loans})
-        )
+        reason = Reason("guarantee_shrank", message, {"loans": workload.loans})
+        outbox.tell(workload, "unseated", reason)
         if workload.priority <= P1 and not member:
             message = f"{workload} lost its seats when a guarantee shrank, and can be called back"
             outbox.notice(Reason("guarantee_shrank", message, {"job": workload.id}), alert=True)

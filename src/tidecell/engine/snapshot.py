@@ -1,4 +1,4 @@
-"""Writing the books down, so that `restore` can rebuild them."""
+"""Turning the engine's state into records, from which `restore` can rebuild it."""
 
 from dataclasses import replace
 

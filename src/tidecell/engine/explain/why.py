@@ -3,6 +3,7 @@
 from tidecell.engine.engine import Engine
 from tidecell.engine.explain.blockers import blockers_among, blockers_of, names_of
 from tidecell.engine.explain.diagnosis import Diagnosis
+from tidecell.engine.lifecycle.launching import in_the_way
 from tidecell.engine.placement.admission import never_fits
 from tidecell.engine.state.services import Fleet
 from tidecell.engine.state.workloads import Workload
@@ -70,7 +71,7 @@ def _not_queued(engine: Engine, workload: Workload) -> Explanation | None:
         reason = Reason("backing_off", message, {"losses": record.losses})
         return Explanation(reason, estimated_start=record.not_before)
     if workload.replicas:
-        leaving = engine.arrivals.in_the_way(workload, list(workload.replicas))
+        leaving = in_the_way(engine, workload, list(workload.replicas))
         message = f"it has its place, and waits for {plural(len(leaving), 'replica')} to exit"
         start = max((replica.kill_at or 0.0 for replica in leaving), default=engine.outbox.now)
         reason = Reason("victims_exiting", message, {"replicas": len(leaving)})

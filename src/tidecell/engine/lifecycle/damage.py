@@ -1,35 +1,77 @@
-"""Charging unusable hardware to unbound cells: the root's, then the newest guarantee's (rule 12).
+"""Taking unusable hardware out of service, and deciding whose guarantee bears the loss (rule 12).
 
-Every damaged card is thus bound to some cell, so the free cells are always healthy.
+Each damaged card is charged to a cell that is bound over it. Spare cells are used for that: the
+root's first, and then those of the newest guarantee. So a cell that is still unbound can always be
+bound to healthy hardware.
 """
 
 from collections import Counter
 
+from tidecell.engine.lifecycle import stopping
+from tidecell.engine.lifecycle.context import Context
 from tidecell.engine.state.buddy import Stock
-from tidecell.engine.state.capacity import CLOSED, cards_in
+from tidecell.engine.state.capacity import CLOSED, cards_in, mask_of
 from tidecell.engine.state.cells import Cell, Commons
 from tidecell.engine.state.cluster import Cluster
 from tidecell.engine.state.dirty import Dirty
 from tidecell.engine.state.nodes import Node
 from tidecell.engine.state.tenants import Tenant
+from tidecell.messages.reasons import Facts, Reason
+from tidecell.specs.quantities import plural
 
 
-def reassess(node: Node, dirty: Dirty) -> None:
-    """Bring the books in line with the node's condition."""
+def about(node: Node, code: str, message: str, **facts: int) -> Reason:
+    """A reason that has the node among its facts."""
+    return Reason(code, message, {"node": node.name, **facts})
+
+
+def node_changed(
+    ctx: Context, node: Node, reason: Reason, *, alert: bool = False, later: bool = False
+) -> None:
+    """Act on a node's new condition. With `later`, `nodes.review` charges the guarantees."""
+    stock, pending = node.stock, ctx.dirty.damaged
+    before = pending[stock] if stock in pending else shortfalls(ctx.cluster, stock)
+    reassess(ctx, node)
+    blocked = node.room.blocked
+    hit = (r for r in node.replicas() if blocked == CLOSED or blocked & mask_of(r.cards))
+    stopping.withdraw(ctx, hit, reason)
+    ctx.outbox.notice(reason, alert)
+    if later:
+        ctx.dirty.charge_later(stock, before)
+    else:
+        charge(ctx, stock, before)
+
+
+def reassess(ctx: Context, node: Node) -> None:
+    """Block on the node, and in the cells bound to it, what its condition makes unusable."""
     node.set_room(node.room.blocking(node.unusable()))
     for cell in node.cells:
         cell.mirror_damage()
-        dirty.families[cell.commons.top] = None
+    ctx.dirty.condition_changed(node)
     if node.room.blocked:
         node.stock.damaged[node] = None
     else:
         node.stock.damaged.pop(node, None)
         _discharge(node)
-    dirty.stocks[node.stock] = dirty.rebound[node] = None
-    dirty.freed(node, None)
+    if node.condition.draining:
+        ctx.draining[node] = None
+    else:
+        ctx.draining.pop(node, None)
+
+
+def charge(ctx: Context, stock: Stock, before: Counter[Tenant]) -> None:
+    """Charge a stock's damage anew, and alert of each guarantee that is shorter than `before`."""
+    ctx.dirty.charged(stock)
+    recharge(stock, ctx.dirty)
+    for tenant, short in shortfalls(ctx.cluster, stock).items():
+        if short > before.get(tenant, 0):
+            message = f"the guarantee of {tenant} is {plural(short, 'GPU')} short"
+            facts: Facts = {"tenant": tenant.name, "gpu": short}
+            ctx.outbox.notice(Reason("guarantee_short", message, facts), alert=True)
 
 
 def recharge(stock: Stock, dirty: Dirty) -> None:
+    """Unbind the cells that only cover damage, and cover it again from the start."""
     before = _charges(stock)
     for node in stock.damaged:
         _discharge(node)
@@ -38,13 +80,14 @@ def recharge(stock: Stock, dirty: Dirty) -> None:
     stock.last_charged = -1
     for position, commons in enumerate(stock.owners):
         for node in nodes:
-            if _charge(node, commons):
+            if _cover(node, commons):
                 stock.last_charged = position
     after = _charges(stock)
-    for charge in before | after:
-        if charge not in before or charge not in after:
-            cell, node, _ = charge
-            dirty.families[cell.commons.top] = dirty.rebound[node] = None
+    for binding in before | after:
+        if binding not in before or binding not in after:
+            cell, node, _ = binding
+            dirty.wake_family(cell.commons.top)
+            dirty.offer_seats(node)
 
 
 def _charges(stock: Stock) -> dict[tuple[Cell, Node, int], None]:
@@ -56,7 +99,7 @@ def _discharge(node: Node) -> None:
         cell.unbind()
 
 
-def _charge(node: Node, commons: Commons) -> bool:
+def _cover(node: Node, commons: Commons) -> bool:
     model, charged = node.model, False
     kinds = model.kinds[::-1] if node.room.blocked == CLOSED else model.kinds
     for kind in kinds:

@@ -1,6 +1,7 @@
 """Stopping what no longer fits under a cap, once the window that raised it has closed."""
 
-from tidecell.engine.lifecycle.departures import Departures
+from tidecell.engine.lifecycle import stopping
+from tidecell.engine.lifecycle.context import Context
 from tidecell.engine.preemption.limits import fewest_to_free
 from tidecell.engine.state.eviction_cost import victims_among
 from tidecell.engine.state.limits import Cap
@@ -10,7 +11,7 @@ from tidecell.messages.reasons import Reason
 from tidecell.specs.quantities import format_resource
 
 
-def trim(cap: Cap, departures: Departures) -> None:
+def trim(ctx: Context, cap: Cap) -> None:
     """What cannot be stopped runs on, and nothing new starts until it has ended."""
     excess = cap.excess(cap.used, counted=True)
     if not excess:
@@ -24,7 +25,7 @@ def trim(cap: Cap, departures: Departures) -> None:
     message = f"a window closed, so {cap.title} is {format_resource(name, cap.amounts[name])}"
     reason = Reason("window_closed", message, {"resource": name, "limit": cap.amounts[name]})
     for victim in fewest_to_free(cap, excess, options) or options:
-        departures.remove(victim, reason)
+        stopping.remove(ctx, victim, reason)
 
 
 def _may_stop(workload: Workload) -> bool:

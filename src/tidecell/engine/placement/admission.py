@@ -47,10 +47,9 @@ def admit(cluster: Cluster, submissions: Iterable[Submission], now: float) -> li
                 message = f"{job.name} runs after job {needed}, which does not come before it"
                 raise RefusedError(Reason("unknown_job", message, {"job": needed}), subject)
         pool = pool_for(cluster, job, subject)
-        record = WorkloadRecord(
-            each.id, job, pool, now, each.after, each.array, each.array_index, each.online
-        )
-        record.waiting_since, record.guest = now, each.guest
+        record = WorkloadRecord(each.id, job, pool, now, each.after, waiting_since=now)
+        record.array, record.array_index = each.array, each.array_index
+        record.online, record.guest = each.online, each.guest
         record.priority_class, record.unrecallable = each.priority_class, each.unrecallable
         workload = Workload(record, shape_of(job, each.online), cluster.queue(job.tenant, pool))
         key = (workload.shape, workload.priority, workload.may_borrow, workload.online)

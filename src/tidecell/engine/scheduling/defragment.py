@@ -1,15 +1,19 @@
-"""Moving the fewest scattered P2 jobs or service replicas that clear a cell for a claimant."""
+"""Moving scattered work to clear a cell for a workload that has waited, though enough is free.
 
-from collections.abc import Callable
+The workload is allocated as if it could evict movable P2 jobs and service replicas. The plan stands
+only if each of those then fits elsewhere; one that does not is ruled out, and the search repeats.
+Jobs are stopped and placed again at once. A service replica is first replaced, and the cleared
+cells are held for the workload meanwhile.
+"""
+
 from dataclasses import dataclass
 
-from tidecell.engine.lifecycle.services import ServiceController
+from tidecell.engine.lifecycle import services
+from tidecell.engine.lifecycle.context import Context
 from tidecell.engine.placement.search import Spot
 from tidecell.engine.preemption.policy import DefragmentPolicy
 from tidecell.engine.scheduling.allocation import Allocation
-from tidecell.engine.state.cluster import Cluster
-from tidecell.engine.state.dirty import Dirty
-from tidecell.engine.state.outbox import Outbox
+from tidecell.engine.scheduling.settlement import settle
 from tidecell.engine.state.plan import Plan
 from tidecell.engine.state.requests import P2
 from tidecell.engine.state.workloads import Workload
@@ -22,6 +26,8 @@ _REST = 0.1  # Of `min_run_time`, after a search that found nothing: it looks at
 
 @dataclass(slots=True)
 class _Clearing:
+    """Space that a workload will have once some service replicas have moved."""
+
     spots: list[Spot]
     leavers: list[Workload]  # Service replicas, which stay until their replacements are ready.
 
@@ -36,19 +42,10 @@ class _Rest:
 
 
 class Defragmenter:
-    def __init__(
-        self,
-        cluster: Cluster,
-        dirty: Dirty,
-        outbox: Outbox,
-        services: ServiceController,
-        settle: Callable[[Allocation, bool], bool],
-    ) -> None:
-        self._cluster = cluster
-        self._dirty = dirty
-        self._outbox = outbox
-        self._services = services
-        self._settle = settle
+    """Plans and starts moves, and remembers those that are under way."""
+
+    def __init__(self, ctx: Context) -> None:
+        self._ctx = ctx
         self._clearings: dict[Workload, _Clearing] = {}
         self._rests: dict[Workload, _Rest] = {}
 
@@ -60,14 +57,14 @@ class Defragmenter:
 
     def start(self, workload: Workload) -> bool:
         """Whether it has seats now. If service replicas are in the way, it gets them later."""
-        cluster, record = self._cluster, workload.record
+        cluster, record = self._ctx.cluster, workload.record
         may_move = workload.priority <= P2 and workload.preempts and not cluster.paused
         if not (may_move and _is_scattered(workload)):
             return False
-        policy = DefragmentPolicy(workload, cluster.settings, self._outbox.now)
+        policy = DefragmentPolicy(workload, cluster.settings, self._ctx.now)
         has_waited = policy.has_passed(record.waiting_since + cluster.settings.min_run_time)
         found = self._plan_moves_unless_resting(policy) if has_waited else None
-        self._dirty.retry(workload.queue, policy.retry_at)
+        self._ctx.dirty.retry(workload.queue, policy.retry_at)
         if not found:
             return False
         allocation, movers = found
@@ -78,16 +75,16 @@ class Defragmenter:
         elif leavers:
             allocation.plan.roll_back()
             self._replace(workload, _Clearing(allocation.spots, leavers))
-        elif self._settle(allocation, True):
+        elif settle(self._ctx, allocation, True):
             for mover in movers:
                 if mover.line:
                     again = self._allocation(mover, Plan(policy.now))
-                    self._settle(again, again.make(evicting=False))
+                    settle(self._ctx, again, again.make(evicting=False))
             return True
         return False
 
     def _allocation(self, workload: Workload, plan: Plan) -> Allocation:
-        return Allocation(self._cluster, workload, workload.shape.minimum, plan, seats=True)
+        return Allocation(self._ctx.cluster, workload, workload.shape.minimum, plan, seats=True)
 
     def _plan_moves_unless_resting(
         self, policy: DefragmentPolicy
@@ -95,20 +92,20 @@ class Defragmenter:
         claimant, now = policy.claimant, policy.now
         top, rest = claimant.queue.top, self._rests.get(claimant)
         if rest and now < rest.until:
-            # With nothing new to see, it asks for no second look.
+            # If no seat has been freed since, a new search would find nothing until `retry_at`.
             has_news = top.releases != rest.releases
             policy.retry_by(rest.until if has_news else max(rest.until, rest.retry_at))
             return None
         self._rests = {other: each for other, each in self._rests.items() if now < each.until}
         if not (found := self._plan_moves(policy)):
-            until = now + _REST * self._cluster.settings.min_run_time
+            until = now + _REST * self._ctx.cluster.settings.min_run_time
             self._rests[claimant] = _Rest(until, top.releases, policy.retry_at)
         return found
 
     def _plan_moves(self, policy: DefragmentPolicy) -> tuple[Allocation, list[Workload]] | None:
-        """A claim that seats the claimant, and those it stops. Each has room to start again.
+        """An allocation that seats the claimant, and those that it stops, who all fit elsewhere.
 
-        It is left in the books without their new places, which they then claim as usual.
+        Its plan is left applied, but without their new places, which they then get as usual.
         """
         for _ in range(_MAX_TRIES):
             plan = Plan(policy.now)
@@ -134,18 +131,20 @@ class Defragmenter:
             allocation.bar(spot.space for spot in clearing.spots)
             return allocation if allocation.make(evicting=False) else None
 
-        trial = Plan(self._outbox.now)
-        fits = all(place(self._services.replacement_for(old), trial) for old in clearing.leavers)
+        trial = Plan(self._ctx.now)
+        fits = all(
+            place(services.replacement_for(self._ctx, old), trial) for old in clearing.leavers
+        )
         trial.roll_back()
         if not fits:
             return
         message = f"a replica is moved to clear room in one piece for {claimant}"
         reason = Reason("defragment", message, {"claimant": claimant.public_id})
         for old in clearing.leavers:
-            new = self._services.replacement_for(old)
-            self._services.enrol(new, reason)
-            if allocation := place(new, Plan(self._outbox.now)):
-                self._settle(allocation, True)
+            new = services.replacement_for(self._ctx, old)
+            services.enrol(self._ctx, new, reason)
+            if allocation := place(new, Plan(self._ctx.now)):
+                settle(self._ctx, allocation, True)
         self._clearings[claimant] = clearing
 
     def _observe(self, workload: Workload, movers: list[Workload]) -> None:
@@ -154,7 +153,7 @@ class Defragmenter:
         reason = Reason("would_defragment", message, {"jobs": len(movers)})
         if workload.record.observed != reason:
             workload.record.observed = reason
-            self._outbox.tell(workload, "observed", reason)
+            self._ctx.outbox.tell(workload, "observed", reason)
 
 
 def _is_scattered(workload: Workload) -> bool:

@@ -1,34 +1,49 @@
 """Filling cold nodes' caches before work takes its GPUs there."""
 
+from tidecell.engine.lifecycle.context import Context
 from tidecell.engine.scheduling.allocation import Allocation
-from tidecell.engine.state.cluster import Cluster
-from tidecell.engine.state.outbox import Outbox
 from tidecell.engine.state.workloads import Workload
 from tidecell.messages.actions import Fetch
-from tidecell.messages.reasons import Reason
+from tidecell.messages.inputs import Fetched
+from tidecell.messages.reasons import Facts, Reason
 
 _LOOK_AHEAD = 64  # Workloads behind it in its line, whose nodes fetch at the same time.
 
 
-def fetch_for(allocation: Allocation, cluster: Cluster, outbox: Outbox) -> bool:
-    """Whether a claim that was made must wait for its data. If so, the caller rolls it back."""
+def fetch_for(ctx: Context, allocation: Allocation) -> bool:
+    """Whether an allocation must wait for its data. If so, the caller rolls it back."""
     workload, plan, line = allocation.workload, allocation.plan, allocation.workload.line
-    if not _fetch(workload, cluster, outbox):
+    if not _fetch(ctx, workload):
         return False
     if line and line.lines is workload.queue.waiting:
         first = line.behind(workload)
         for _, _, follower in line.entries[first : first + _LOOK_AHEAD]:
-            wanted = follower.shape.minimum
-            if not Allocation(cluster, follower, wanted, plan, allocation.seats).make(
-                evicting=False
-            ):
+            trial = Allocation(
+                ctx.cluster, follower, follower.shape.minimum, plan, allocation.seats
+            )
+            if not trial.make(evicting=False):
                 break
-            _fetch(follower, cluster, outbox)
+            _fetch(ctx, follower)
     return True
 
 
-def _fetch(workload: Workload, cluster: Cluster, outbox: Outbox) -> bool:
-    caches = cluster.caches
+def fetched(ctx: Context, result: Fetched) -> None:
+    caches, node, dataset = ctx.cluster.caches, ctx.cluster.nodes.get(result.node), result.dataset
+    if node and (node, dataset) in caches.fetching:
+        del caches.fetching[node, dataset]
+        facts: Facts = {"node": node.name, "dataset": dataset}
+        if result.succeeded:
+            caches.fill(node, dataset)
+            ctx.outbox.notice(Reason("fetched", f"{node.name} caches {dataset}", facts))
+        else:
+            caches.failed[node, dataset] = None
+            message = f"fetching {dataset} failed on {node.name}; jobs run there without it"
+            ctx.outbox.notice(Reason("fetch_failed", message, facts), alert=True)
+        ctx.dirty.wake_pool(node.pool)
+
+
+def _fetch(ctx: Context, workload: Workload) -> bool:
+    caches, outbox = ctx.cluster.caches, ctx.outbox
     nodes = (replica.node for replica in workload.replicas if replica.launched_at is None)
     cold = caches.to_fetch(nodes, workload.shape.datasets)
     for node, name in cold:
@@ -38,5 +53,5 @@ def _fetch(workload: Workload, cluster: Cluster, outbox: Outbox) -> bool:
             message = f"fetching {name} to {node.name}"
             reason = Reason("fetching", message, {"dataset": name, "node": node.name})
             outbox.tell(workload, "fetching", reason)
-            outbox.conditions_changed = True
+            outbox.store_conditions()
     return bool(cold)

@@ -1,20 +1,31 @@
-"""What the next decision must look at, so that it looks at nothing else (rule 2)."""
+"""What the next decision must look at, so that it looks at nothing else (rule 2).
 
+Each attribute is a work queue, kept as a dict so that it is ordered and has no duplicates. Only the
+methods here and `lifecycle.transitions` add to them. Whoever does the work takes it off.
+"""
+
+from collections import Counter
 from collections.abc import Iterable
 from enum import Enum, auto
 from heapq import heappop, heappush
 from itertools import count
 from math import inf
+from typing import TypeVar
 
 from tidecell.engine.state.buddy import Stock
 from tidecell.engine.state.cells import Cell, Commons, Hold
+from tidecell.engine.state.limits import Cap
 from tidecell.engine.state.nodes import Node, Pool
 from tidecell.engine.state.queues import Queue
+from tidecell.engine.state.requests import P0
 from tidecell.engine.state.services import Fleet
+from tidecell.engine.state.tenants import Tenant
 from tidecell.engine.state.workloads import Replica, Workload
 
 
 class Timer(Enum):
+    """What a timer is for. None is ever cancelled, so its handler checks that it still applies."""
+
     RETRY = auto()
     PROMOTION = auto()
     MAX_WAIT = auto()
@@ -25,26 +36,42 @@ class Timer(Enum):
     BACK_OFF = auto()  # It only causes a decision, which launches whatever is ready.
 
 
+_T = TypeVar("_T")
 Subject = Queue | Workload | Replica
+_Alarm = tuple[float, tuple[int, ...], int, Timer, Subject]  # The first three order the heap.
 
 
 class Dirty:
-    """A timer is never cancelled: whoever it wakes checks that it still applies."""
+    """The work that is pending, and the timers that will bring more."""
 
     def __init__(self) -> None:
-        self.families: dict[Commons, None] = {}  # By their top commons.
-        self.pools: dict[Pool, None] = {}
-        self.rebound: dict[Node, None] = {}  # Their borrowers may now be able to take seats.
-        self.harvests: dict[Node, None] = {}  # Their allowance may be out of date.
-        self.shared: dict[Node, None] = {}  # What is left to outsiders may be out of date.
-        self.stocks: dict[Stock, None] = {}  # Their damage is to be charged anew.
-        self.reviews: dict[Queue, None] = {}  # Who is first may have changed.
-        self.fleets: dict[Fleet, None] = {}  # Their members, or the numbers wanted, have changed.
-        self.launches: dict[Workload, None] = {}
-        self._timers: list[tuple[float, tuple[int, ...], int, Timer, Subject]] = []
+        self.families: dict[Commons, None] = {}  # Top commons whose queues may get seats.
+        self.pools: dict[Pool, None] = {}  # Pools whose queues may get loans.
+        self.rebound: dict[Node, None] = {}  # Nodes whose borrowers may get seats where they run.
+        self.harvests: dict[Node, None] = {}  # Nodes that may be lending more than is idle.
+        self.shared: dict[Node, None] = {}  # Nodes where foreign pods' use must be set aside anew.
+        self.squeezed: dict[Stock, None] = {}  # Stocks where that use may cut into guarantees.
+        self.stocks: dict[Stock, None] = {}  # Stocks whose damage must be charged anew.
+        # Stocks that node reports have changed, each with the guarantees' shortfalls before that.
+        self.damaged: dict[Stock, Counter[Tenant]] = {}
+        self.reviews: dict[Queue, None] = {}  # Queues whose first job may have changed.
+        self.fleets: dict[Fleet, None] = {}  # Services that may have too many members or too few.
+        self.launches: dict[Workload, None] = {}  # Workloads with replicas that have yet to launch.
+        self.urgent: dict[Workload, None] = {}  # P0 jobs, which raise an alert if they must wait.
+        self._timers: list[_Alarm] = []
         self._ticket = count()
 
+    def queued(self, workload: Workload) -> None:
+        if workload.priority == P0 and not (workload.fleet or workload.goes_by_class):
+            self.urgent[workload] = None
+        self.wake(workload.queue)
+        self.reviews[workload.queue] = None
+
+    def review(self, queue: Queue) -> None:
+        self.reviews[queue] = None
+
     def wake(self, queue: Queue) -> None:
+        """Try its workloads again, for seats and for loans."""
         if queue.chain:
             self.families[queue.top] = None
         self.pools[queue.pool] = None
@@ -52,6 +79,65 @@ class Dirty:
     def wake_pool(self, pool: Pool) -> None:
         for queue in pool.queues:
             self.wake(queue)
+
+    def wake_family(self, top: Commons) -> None:
+        self.families[top] = None
+
+    def wake_borrowers(self, pool: Pool) -> None:
+        self.pools[pool] = None
+
+    def next_family(self) -> Commons:
+        """Take the one that has waited longest."""
+        top = next(iter(self.families))
+        del self.families[top]
+        return top
+
+    def relieve(self, cap: Cap) -> None:
+        """There may be room under a limit, so wake the queues that it held up."""
+        for queue in cap.stalled:
+            self.wake(queue)
+        cap.stalled.clear()
+
+    def offer_seats(self, node: Node) -> None:
+        self.rebound[node] = None
+
+    def recheck_harvest(self, node: Node) -> None:
+        self.harvests[node] = None
+
+    def reconcile(self, fleet: Fleet) -> None:
+        self.fleets[fleet] = None
+
+    def reconciled(self, fleet: Fleet) -> None:
+        del self.fleets[fleet]
+
+    def condition_changed(self, node: Node) -> None:
+        """More or less of the node is usable."""
+        self.families |= {cell.commons.top: None for cell in node.cells}
+        self.stocks[node.stock] = self.rebound[node] = None
+        self.freed(node, None)
+        if node.condition.outside:
+            self.shared[node] = None
+
+    def charge_later(self, stock: Stock, shortfalls: Counter[Tenant]) -> None:
+        self.damaged[stock] = shortfalls
+
+    def charged(self, stock: Stock) -> None:
+        self.damaged.pop(stock, None)
+
+    def foreign_usage_settled(self, node: Node, has_changed: bool) -> None:
+        if has_changed:
+            self.freed(node, None)
+            self.families |= {cell.commons.top: None for cell in node.cells}
+            self.recheck_squeeze(node.stock)
+        self.shared.pop(node, None)
+
+    def recheck_squeeze(self, stock: Stock) -> None:
+        self.squeezed[stock] = None
+
+    def stock_grew(self, stock: Stock) -> None:
+        """The root has more cells, which are the first to bear damage and may seat borrowers."""
+        self.stocks[stock] = self.squeezed[stock] = None
+        self.rebound |= {node: None for node in stock.nodes if node.loans}
 
     def freed(self, node: Node, cell: Cell | None) -> None:
         """Hardware was given up on the node, and a seat too if there is a `cell`."""
@@ -84,7 +170,7 @@ class Dirty:
                 self.rebound[hold.cell.node] = None
 
     def gained(self, workload: Workload) -> None:
-        """A workload has more hardware or seats than it had, which can give others a right."""
+        """A workload has more hardware or seats than it had, so others may now evict from it."""
         queue = workload.queue
         for rival in list(queue.pool.waiting_on_fair_share):
             if rival is not queue and rival.chain[-1:] == queue.chain[-1:]:
@@ -96,6 +182,7 @@ class Dirty:
             self.wake(queue)
 
     def retry(self, queue: Queue, time: float) -> None:
+        """Wake it at that time, unless it is to be woken sooner."""
         if time < (inf if queue.wake_at is None else queue.wake_at):
             queue.wake_at = time
             self.set(time, Timer.RETRY, queue)
@@ -113,5 +200,13 @@ class Dirty:
     def due(self, now: float) -> list[tuple[Timer, Subject]]:
         timers, found = self._timers, []
         while timers and timers[0][0] <= now:
-            found.append(heappop(timers)[-2:])
+            _, _, _, timer, subject = heappop(timers)
+            found.append((timer, subject))
         return found
+
+
+def take_all(pending: dict[_T, None]) -> list[_T]:
+    """Empty one of `Dirty`'s work queues, oldest first."""
+    taken = list(pending)
+    pending.clear()
+    return taken

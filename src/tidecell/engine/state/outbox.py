@@ -6,20 +6,56 @@ from itertools import islice
 from tidecell.engine.state.services import Fleet
 from tidecell.engine.state.workloads import Replica, Workload
 from tidecell.messages.actions import Action
-from tidecell.messages.events import Decision, DecisionKind, Event, Notice
+from tidecell.messages.events import Decision, DecisionKind, Event, Notice, StayChanged, StayEnded
 from tidecell.messages.reasons import Reason
 from tidecell.messages.states import Outcome
 
 
 class Outbox:
+    """All that has come of the inputs since the driver last asked. It also keeps the time."""
+
     def __init__(self, now: float) -> None:
         self.now = now
         self.actions: list[Action] = []
         self.events: list[Event] = []
-        self.changed: dict[Workload, None] = {}
+        self.changed: dict[Workload, None] = {}  # Workloads whose records must be stored.
         self.conditions_changed = self.configuration_changed = False
-        self.fleets: dict[Fleet, None] = {}  # Their records have changed.
-        self.stirred: dict[Fleet, None] = {}  # The same, since their policies last looked.
+        self.fleets: dict[Fleet, None] = {}  # Services whose records must be stored.
+        self.unsteered: dict[Fleet, None] = {}  # Services that their policies must look at.
+
+    def store(self, workload: Workload) -> None:
+        self.changed[workload] = None
+
+    def store_service(self, fleet: Fleet) -> None:
+        self.fleets[fleet] = None
+
+    def store_conditions(self) -> None:
+        self.conditions_changed = True
+
+    def store_configuration(self) -> None:
+        self.configuration_changed = True
+
+    def stored(self) -> None:
+        """The driver has taken all that had to be stored."""
+        self.changed.clear()
+        self.fleets.clear()
+        self.conditions_changed = self.configuration_changed = False
+
+    def steer(self, fleet: Fleet) -> None:
+        self.unsteered[fleet] = None
+
+    def service_changed(self, fleet: Fleet) -> None:
+        self.fleets[fleet] = self.unsteered[fleet] = None
+
+    def stay_changed(self, replica: Replica) -> None:
+        """Tell that its seat became a loan, or the reverse, if it has been launched."""
+        if attempt := replica.attempt:
+            id_ = replica.workload.public_id
+            self.events.append(StayChanged(self.now, id_, attempt, on_loan=not replica.cell))
+
+    def stay_ended(self, replica: Replica, at: float, outcome: Outcome, code: int | None) -> None:
+        id_ = replica.workload.public_id
+        self.events.append(StayEnded(at, id_, replica.attempt, outcome, code))
 
     def tell(
         self,
@@ -29,11 +65,11 @@ class Outbox:
         outcome: Outcome | None = None,
         replicas: Iterable[Replica] = (),
     ) -> None:
-        """Add a step to a job's story."""
+        """Add a step to a job's history, and have its record stored."""
         self.changed[workload] = None
         if workload.fleet:
-            # A service's story is told of the whole, not of each member.
-            self.stir(workload.fleet)
+            # A service has one history, and its members have none.
+            self.service_changed(workload.fleet)
             return
         job, size = workload.record.job, len(workload.replicas)
         nodes = tuple({replica.node.name: None for replica in replicas}) if replicas else ()
@@ -63,7 +99,7 @@ class Outbox:
         reason: Reason | None = None,
         outcome: Outcome | None = None,
     ) -> None:
-        """Add a step to a service's story."""
+        """Add a step to a service's history, and have its record stored."""
         record, service = fleet.record, fleet.service
         self.events.append(
             Decision(
@@ -80,20 +116,17 @@ class Outbox:
         )
         self.fleets[fleet] = None
 
-    def stir(self, fleet: Fleet) -> None:
-        """Have its record stored, and its policies look at it again."""
-        self.fleets[fleet] = self.stirred[fleet] = None
-
     def mark(self) -> tuple[int, int, int]:
-        return len(self.events), len(self.fleets), len(self.stirred)
+        return len(self.events), len(self.fleets), len(self.unsteered)
 
     def roll_back(self, mark: tuple[int, int, int]) -> None:
         """Forget what was told of services since the mark."""
-        events, fleets, stirred = mark
+        events, fleets, unsteered = mark
         del self.events[events:]
         self.fleets = dict.fromkeys(islice(self.fleets, fleets))
-        self.stirred = dict.fromkeys(islice(self.stirred, stirred))
+        self.unsteered = dict.fromkeys(islice(self.unsteered, unsteered))
 
     def notice(self, reason: Reason, alert: bool = False) -> None:
+        """Tell of something that concerns the cluster. Its conditions are stored with the news."""
         self.events.append(Notice(self.now, reason, alert))
         self.conditions_changed = True

@@ -1,0 +1,22 @@
+"""The one argument that every lifecycle and scheduling step takes."""
+
+from tidecell.engine.state.cluster import Cluster
+from tidecell.engine.state.dirty import Dirty
+from tidecell.engine.state.nodes import Node
+from tidecell.engine.state.outbox import Outbox
+from tidecell.engine.state.workloads import Workload
+
+
+class Context:
+    """The cluster's state, the work left for the next decision, and what to tell the driver."""
+
+    def __init__(self, cluster: Cluster, now: float) -> None:
+        self.cluster = cluster
+        self.dirty = Dirty()
+        self.outbox = Outbox(now)
+        self.dependents: dict[int, list[Workload]] = {}  # By the id of the job that they run after.
+        self.draining: dict[Node, None] = {}
+
+    @property
+    def now(self) -> float:
+        return self.outbox.now

@@ -1,0 +1,159 @@
+"""Launching replicas that have a place, once those that were there before have exited.
+
+All the PLACED replicas of a workload launch together or not at all.
+"""
+
+from tidecell.engine.lifecycle import queueing, services, transitions
+from tidecell.engine.lifecycle.context import Context
+from tidecell.engine.state.dirty import Timer
+from tidecell.engine.state.nodes import Node
+from tidecell.engine.state.occupancy import room_with
+from tidecell.engine.state.requests import P3
+from tidecell.engine.state.workloads import Replica, Workload, in_order
+from tidecell.messages.actions import Launch
+from tidecell.messages.events import Loss, StayBegan
+from tidecell.messages.reasons import Reason, capped_grace
+from tidecell.messages.states import Phase
+
+
+def placed(ctx: Context, workload: Workload) -> None:
+    """It has new replicas, which `launch_ready` launches at the end of a decision."""
+    is_first = workload.record.running_since is None and workload not in ctx.dirty.launches
+    if is_first:
+        queueing.dequeue(ctx, workload)
+        if workload.shape.elastic:
+            queueing.offer_growth(ctx, workload)
+    transitions.place(ctx, workload, is_first)
+
+
+def launch_ready(ctx: Context) -> None:
+    for workload in sorted(ctx.dirty.launches, key=lambda each: (each.priority, each.id)):
+        replicas = [replica for replica in workload.replicas if replica.phase is Phase.PLACED]
+        backs_off = workload.not_before > ctx.now
+        unsure = workload in ctx.cluster.constraints.unknown
+        if not (backs_off or unsure or in_the_way(ctx, workload, replicas)):
+            _launch(ctx, workload, replicas)
+
+
+def found_running(ctx: Context, workload: Workload) -> None:
+    """Count it as launched at once, or a plan could take its place without stopping it."""
+    placed(ctx, workload)
+    _launch(ctx, workload, list(workload.replicas))
+
+
+def started(ctx: Context, attempt: str, address: str | None) -> None:
+    """The back end says that an attempt runs, which also shows that its node can launch."""
+    replica = ctx.cluster.attempts.get(attempt)
+    if replica and replica.phase is Phase.LAUNCHED:
+        transitions.start(ctx, replica, address)
+        if replica.node.condition.launch_failures:
+            replica.node.condition.launch_failures = 0
+            ctx.outbox.store_conditions()
+
+
+def in_the_way(ctx: Context, workload: Workload, placed: list[Replica]) -> list[Replica]:
+    """Some replicas that must exit before these launch; none if the way is clear."""
+    if workload.leaving:
+        return list(workload.leaving)
+    if workload.record.awaits:
+        attempts = ctx.cluster.attempts
+        awaited = [attempts[name] for name in workload.record.awaits if name in attempts]
+        if awaited := [replica for replica in awaited if replica.phase is Phase.STOPPING]:
+            return awaited
+    for node in {replica.node: None for replica in placed if replica.node.leaving}:
+        if not _has_room_now(node, workload):
+            return list(node.leaving)
+    return []
+
+
+def launch_of(replica: Replica, peers: dict[str, list[str]], now: float) -> Launch:
+    workload, demand = replica.workload, replica.demand
+    record = workload.record
+    launch = Launch(
+        attempt=replica.attempt,
+        workload=workload.public_id,
+        job=record.job,
+        role=replica.role.name,
+        replica=replica.index,
+        node=replica.node.name,
+        gpus=replica.gpus(),
+        cpu=demand.cpu,
+        memory=demand.memory,
+        restarts=record.starts - 1,
+        array_index=record.array_index,
+        peers=peers,
+        gpu_share=demand.share,
+        gpu_memory=demand.card_memory,
+        pod=record.guest[replica.role.name][replica.index] if record.guest else None,
+        time_left=workload.time_left(now),
+    )
+    if workload.fleet:
+        _, member, service = services.membership(workload)
+        launch.replica, launch.revision = member.index, member.revision
+        launch.whole_cores, launch.adopt = service.whole_cores, service.adopt
+    return launch
+
+
+def _launch(ctx: Context, workload: Workload, replicas: list[Replica]) -> None:
+    outbox, record, now = ctx.outbox, workload.record, ctx.now
+    starts, ordered = record.running_since is None, in_order(replicas)
+    transitions.launch(ctx, workload, ordered)
+    if not replicas:
+        return
+    peers, job = peers_of(workload), record.job
+    datasets = sum(ctx.cluster.caches.specs[name].size for name in workload.shape.datasets)
+    loses: Loss = "nothing" if workload.online else "all" if workload.priority == P3 else "some"
+    for replica in ordered:
+        launch, model = launch_of(replica, peers, now), replica.node.model
+        gpu = model.gpu_in(replica.demand)
+        began = StayBegan(
+            time=now,
+            workload=launch.workload,
+            attempt=launch.attempt,
+            role=launch.role,
+            replica=launch.replica,
+            node=launch.node,
+            gpus=launch.gpus,
+            gpu=gpu,
+            gpu_memory=model.gpu_memory_in(replica.demand),
+            cpu=launch.cpu,
+            memory=launch.memory,
+            on_loan=replica.cell is None,
+            tenant=job.tenant,
+            name=job.name,
+            priority=job.priority,
+            gpu_model=model.gpu_model if gpu else "",
+            has_image=job.has_image or bool(record.guest),
+            dataset_bytes=datasets,
+            loses=loses,
+        )
+        outbox.actions.append(launch)
+        outbox.events.append(began)
+    if workload.fleet:
+        ctx.dirty.set(now + services.membership(workload).service.warmup, Timer.READINESS, workload)
+    capped = loan_cap(workload) if any(not replica.cell for replica in replicas) else None
+    outbox.tell(workload, "started" if starts else "grew", capped, replicas=replicas)
+
+
+def loan_cap(workload: Workload) -> Reason | None:
+    """A warning, if a call-back would give it less grace than it asked for."""
+    grace = workload.loan_grace
+    return None if grace is None else capped_grace(workload.record.job.grace, grace)
+
+
+def peers_of(workload: Workload) -> dict[str, list[str]]:
+    peers: dict[str, list[str]] = {role.name: [] for role in workload.shape.roles}
+    for replica in sorted(workload.replicas, key=lambda replica: replica.index):
+        peers[replica.role.name].append(replica.node.name)
+    return peers
+
+
+def _has_room_now(node: Node, workload: Workload) -> bool:
+    """Whether its new replicas fit beside those that have yet to exit."""
+    if node.pool.online and node.clashes(workload, node.leaving):
+        return False
+    room = node.room.blocking(0)
+    for replica in node.replicas():
+        if replica.phase is Phase.PLACED and replica.workload is not workload:
+            room = room.give(replica.demand, replica.cards)
+    return room_with(room, node.leaving) is not None

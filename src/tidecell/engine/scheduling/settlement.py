@@ -1,0 +1,94 @@
+"""What follows an attempt to allocate: its plan is committed, or rolled back and retried later."""
+
+from tidecell.engine.lifecycle import evicting, launching, queueing
+from tidecell.engine.lifecycle.context import Context
+from tidecell.engine.placement import inplace
+from tidecell.engine.scheduling.allocation import Allocation
+from tidecell.engine.scheduling.fetching import fetch_for
+from tidecell.engine.state.bookings import guard_for
+from tidecell.engine.state.plan import Plan
+from tidecell.engine.state.queues import order_of
+from tidecell.engine.state.workloads import Workload
+
+
+def settle(ctx: Context, allocation: Allocation, made: bool) -> bool:
+    """Returns whether it was committed. If not, its queue is woken when a retry could help."""
+    workload, plan = allocation.workload, allocation.plan
+    queue = workload.queue
+    if made and not (workload.shape.datasets and fetch_for(ctx, allocation)):
+        starts = len(workload.replicas) == len(plan.placed)
+        if starts and allocation.seats and not plan.is_for_fairness():
+            queue.served_at = workload.record.served_at = plan.now
+        commit(ctx, plan, workload)
+        if workload.is_tied:
+            ctx.cluster.constraints.note_tied(workload)
+            ctx.dirty.wake(queue)
+        if not (allocation.seats or workload.shuns_seats) and queue.chain and workload.replicas:
+            seat_in_place(ctx, workload)
+        return True
+    plan.roll_back()
+    ctx.dirty.retry(queue, allocation.retry_at)
+    if allocation.waiting_on_hardware and allocation.seats:
+        queue.pool.waiting_on_hardware[queue.top] = None
+    if allocation.compared_shares and allocation.seats and not workload.replicas:
+        queue.pool.waiting_on_fair_share[queue] = None
+    if workload.caps:
+        _note_caps(ctx, allocation)
+    return False
+
+
+def commit(ctx: Context, plan: Plan, claimant: Workload) -> None:
+    """Make a plan final. Its victims are told to stop, and its replicas launch once they exit."""
+    plan.keep()
+    if plan.reseated:
+        evicting.note_seats(ctx, plan, claimant)
+    if plan.victims:
+        evicting.stop_victims(ctx, plan, claimant)
+    for replica in plan.placed:
+        if replica.cell and replica.node.loans:
+            ctx.dirty.offer_seats(replica.node)
+    if claimant.shape.elastic or claimant.queue.pool.waiting_on_fair_share:
+        ctx.dirty.gained(claimant)
+    if plan.placed:
+        launching.placed(ctx, claimant)
+
+
+def seat_in_place(ctx: Context, workload: Workload) -> bool:
+    """Turn its loans into seats without moving it, if cells can be bound where it runs.
+
+    Returns False if a booking keeps it on loan, as it will those behind it.
+    """
+    plan, queue = Plan(ctx.now), workload.queue
+    guard = guard_for(ctx.cluster, workload, plan.now)
+    cells = inplace.take_seats(plan, workload)
+    if guard and plan.reseated and guard.broken():
+        plan.roll_back()
+        queue.add_borrower(workload)
+        return False
+    if plan.reseated:
+        commit(ctx, plan, workload)
+        if workload in queue.growing:
+            ctx.dirty.wake(queue)
+    if cells is None:
+        queue.remove(workload)
+    elif not workload.line or workload.line.cells != cells or plan.reseated:
+        queue.add_borrower(workload, cells)
+    return True
+
+
+def _note_caps(ctx: Context, allocation: Allocation) -> None:
+    """Keep the order of those that wait at a limit, so that small jobs cannot starve a large."""
+    workload, capped, now = allocation.workload, allocation.capped, ctx.now
+    for cap in workload.caps:
+        first = cap.first[0] if cap.first else None
+        if capped and capped.cap is cap:
+            cap.stalled[workload.queue] = None
+            waits = not (capped.behind or workload.replicas or workload.record.job.max_wait == 0)
+            if waits and (not first or order_of(workload, now) < order_of(first, now)):
+                queueing.put_first(ctx, cap, (workload, capped.resource))
+        elif (
+            first is workload
+            and (allocation.seats or not workload.queue.chain)
+            and not cap.excess(allocation.least_usage())
+        ):
+            queueing.put_first(ctx, cap, None)
