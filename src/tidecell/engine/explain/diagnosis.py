@@ -1,4 +1,11 @@
-"""Why a queued workload waits, found by the planner itself and rolled back (rule 13)."""
+"""Why a queued workload waits (rule 13).
+
+The answer comes from the scheduler's own code, on a plan that is rolled back, so the two cannot
+disagree. The claim is tried as it is, and then with one obstacle waived at a time: the pause on
+evictions, disruption budgets, and the cells held for others. The first waiver with which it would
+start is the reason. If none helps, there is no room, and the reason says what is lacking and who is
+in the way.
+"""
 
 from dataclasses import replace
 
@@ -10,7 +17,7 @@ from tidecell.engine.placement.admission import never_fits, why_no_loan
 from tidecell.engine.placement.filter import NodeFilter
 from tidecell.engine.placement.holds import foresee
 from tidecell.engine.placement.misfits import misfit
-from tidecell.engine.placement.search import offers_in
+from tidecell.engine.placement.search import node_of, offers_in
 from tidecell.engine.placement.what_if import WhatIf
 from tidecell.engine.preemption.limits import Capped
 from tidecell.engine.preemption.policy import PreemptionPolicy
@@ -28,6 +35,8 @@ from tidecell.specs.quantities import format_resource, format_seconds, plural
 
 
 class Diagnosis:
+    """The search for the reason why one queued workload waits."""
+
     def __init__(self, engine: Engine, workload: Workload) -> None:
         self._cluster = engine.cluster
         self._now = engine.outbox.now
@@ -60,45 +69,40 @@ class Diagnosis:
             return self._capped(obstacle)
         if obstacle:
             message = f"it could not be stopped, and its seats are booked for {obstacle.title}"
-            facts: Facts = {
-                "service": obstacle.service,
-                "replicas": obstacle.replicas,
-            }
+            facts: Facts = {"service": obstacle.service, "replicas": obstacle.replicas}
             return Explanation(Reason("booked", message, facts))
+        fetching = (name for _, name in cluster.caches.fetching if name in workload.shape.datasets)
+        if made and (name := next(fetching, None)):
+            message = f"it waits for {name} to be fetched"
+            return Explanation(Reason("fetching", message, {"dataset": name}))
         if made:
-            names = [name for _, name in cluster.caches.fetching if name in workload.shape.datasets]
-            if names:
-                return Explanation(
-                    Reason(
-                        "fetching", f"it waits for {names[0]} to be fetched", {"dataset": names[0]}
-                    )
-                )
             return Explanation(Reason("next", "it fits, and starts at the next decision"))
         if kept_off := workload.record.kept_off:
-            nodes, left = ", ".join(name for name, _ in kept_off), kept_off[0][1] - self._now
+            names, times = zip(*kept_off, strict=True)
+            nodes, left = ", ".join(names), times[0] - self._now
             message = (
                 f"it is kept off {nodes} for {format_seconds(left)} more, and fits nowhere else"
             )
             return Explanation(Reason("kept_off", message, {"seconds": left}))
-        if cluster.paused and self._fits_unpaused():
+        if cluster.paused and try_minimum(cluster, workload, self._now, heeds_pause=False)[0]:
             return Explanation(Reason("paused", "it would evict others, and evictions are paused"))
         if budget := holding_up(cluster, workload, self._now):
             return Explanation(budget)
         ahead = self._ahead()
         holders = self._holders() if self._seats else []
-        held = sum(hold.demand.gpu for holder in holders for hold in holder.holds)
-        for hold in [hold for holder in holders for hold in holder.holds]:
+        holds = [hold for holder in holders for hold in holder.holds]
+        for hold in holds:
             plan.lift_hold(hold)
         if holders and try_minimum(cluster, workload, self._now)[0]:
             message = (
                 f"the cells that it could use are held for {names_of(holders)}, ahead in the queue"
             )
-            facts = {"gpu_held": held / WHOLE, "ahead": ahead}
+            facts = {"gpu_held": sum(hold.demand.gpu for hold in holds) / WHOLE, "ahead": ahead}
             return Explanation(Reason("held", message, facts), blockers_of(holders))
         return self._no_room(ahead)
 
     def _holders(self) -> list[Workload]:
-        """Those for whom cells are held in a commons that is open to it."""
+        """The workloads for which cells are held in a commons that is open to this one."""
         queue = self._workload.queue
         every = (holder for other in queue.pool.queues for holder in other.holders)
         return [w for w in every if any(hold.cell.commons in queue.chain for hold in w.holds)]
@@ -114,22 +118,18 @@ class Diagnosis:
         small = any(kind is not kind.model.whole for c in queue.chain for kind in c.kinds)
         noun = "cell" if self._seats and small else "node"
         what_if = WhatIf(node_filter, shape.minimum)
-        lacking = what_if.lacking()
+        has_room = what_if.is_met()
         if what_if.is_skewed:
             message = f"there is room in {where}, but not where its topology spread allows"
             reason = Reason("no_hardware", message)
-        elif not lacking:
-            reason = Reason(
-                "no_hardware", f"there is room in {where}, but not on nodes that it may use"
-            )
+        elif has_room:
+            message = f"there is room in {where}, but not on nodes that it may use"
+            reason = Reason("no_hardware", message)
         else:
             reason = misfit(shape, node_filter.offers(full_too=True), where, noun, bare=False)
-        victims = choose_victims(
-            node_filter, shape.minimum, PreemptionPolicy(workload, cluster.settings, self._now)
-        )
-        blockers = blockers_among(
-            replica for victim in victims or () for replica in victim.replicas
-        )
+        anyone = PreemptionPolicy(workload, cluster.settings, self._now)
+        victims = choose_victims(node_filter, shape.minimum, anyone) or []
+        blockers = blockers_among(replica for victim in victims for replica in victim.replicas)
         notes = [_constraints(workload), _damage(node_filter)]
         if victims and not workload.preempts:
             notes.append("Its priority class never preempts")
@@ -147,18 +147,11 @@ class Diagnosis:
         return Explanation(reason, blockers, estimated_start=foreseen[0] if foreseen else None)
 
     def _needs_a_loan(self) -> bool:
-        """Whether it could never have seats."""
+        """Whether the workload could never fit in seats alone."""
         record = self._workload.record
         job = record.job.model_copy(update={"borrow": False})
         seated = Workload(replace(record, job=job), self._workload.shape, self._workload.queue)
         return never_fits(self._cluster, seated) is not None
-
-    def _fits_unpaused(self) -> bool:
-        self._cluster.paused = False
-        try:
-            return try_minimum(self._cluster, self._workload, self._now)[0]
-        finally:
-            self._cluster.paused = True
 
     def _capped(self, capped: Capped) -> Explanation:
         cap, name = capped.cap, capped.resource
@@ -205,9 +198,7 @@ def _constraints(workload: Workload) -> str:
     if workload.shape.selector:
         matching = sum(node.matches(workload.shape.selector) for node in nodes)
         notes.append(f"Its selector allows {matching} of {plural(len(nodes), 'node')}")
-    for constraint in dict.fromkeys(
-        constraint for constraint in workload.constraints if constraint.barred or constraint.quotas
-    ):
+    for constraint in dict.fromkeys(c for c in workload.constraints if c.barred or c.quotas):
         allowed = sum(node.name not in constraint.barred for node in nodes)
         notes.append(f"It may use {allowed:,} of {plural(len(nodes), 'node')}: {constraint.why}")
     if shared := len(workload.queue.pool.shared):
@@ -221,12 +212,9 @@ def _constraints(workload: Workload) -> str:
 
 
 def _damage(node_filter: NodeFilter) -> str:
-    nodes: dict[Node, None] = {}
-    for offer in offers_in(node_filter.indexes):
-        for ordinal in offer.members if offer.room.blocked else ():
-            space = offer.index.spaces[ordinal]
-            if node := space if isinstance(space, Node) else space.node:
-                nodes[node] = None
+    damaged = (offer for offer in offers_in(node_filter.indexes) if offer.room.blocked)
+    spaces = (offer.index.spaces[ordinal] for offer in damaged for ordinal in offer.members)
+    nodes = set(filter(None, map(node_of, spaces)))
     notes = [_damage_of(node) for node in sorted(nodes, key=lambda node: node.name)]
     more = f", and {len(notes) - MAX_NAMED} more" if len(notes) > MAX_NAMED else ""
     return f"Out of use: {', '.join(notes[:MAX_NAMED])}{more}" if notes else ""

@@ -1,4 +1,8 @@
-"""The smallest change to a waiting job that would start it now."""
+"""The smallest change to a waiting job that would start it now.
+
+Each variant of the job is planned by the scheduler's own code and rolled back. Sizes are found by
+bisection, and the first change that works is the answer.
+"""
 
 from collections.abc import Callable, Iterator
 from dataclasses import replace

@@ -1,4 +1,4 @@
-"""What the books say about each node and tenant."""
+"""The status of each node and tenant, and the order of the queue."""
 
 from collections import Counter, defaultdict
 from collections.abc import Iterator
@@ -25,7 +25,7 @@ def node_statuses(cluster: Cluster) -> list[NodeStatus]:
 
 
 def layout(cluster: Cluster) -> Iterator[tuple[NodeStatus, list[Occupant]]]:
-    """The books may change between one node and the next."""
+    """Each node with what is on it. The state may change between one node and the next."""
     holds = _holds(cluster)
     for node in cluster.nodes.values():
         held = [hold for hold in holds.get(node, ()) if hold.cell.node is node]
@@ -41,7 +41,10 @@ def layout(cluster: Cluster) -> Iterator[tuple[NodeStatus, list[Occupant]]]:
 
 
 def tenant_statuses(cluster: Cluster) -> list[TenantStatus]:
-    """The root comes first."""
+    """The root comes first.
+
+    A loan is on no owner's cells in particular, so owners lend in proportion to their idle GPUs.
+    """
     seated, borrowed, running, short = (Counter[Tenant]() for _ in range(4))
     lent: dict[Tenant, float] = defaultdict(float)
     for pool in cluster.pools.values():

@@ -33,15 +33,11 @@ def explain_service(engine: Engine, fleet: Fleet) -> Explanation:
         reason = explanation.reason
         reason.reword(f"{message}. The next has no place: {reason}")
         reason.facts |= facts
-        if (
-            record.rollout
-            and total.placed >= record.wanted
-            and not fleet.service.rollout.unavailable
-        ):
+        lacks_a_surge = record.rollout and total.placed >= record.wanted
+        if lacks_a_surge and not fleet.service.rollout.unavailable:
             hint = "with rollout: {unavailable: 1} an old replica would make room"
-            explanation.remedy = Reason(
-                "change", hint, {"field": "rollout.unavailable", "value": "1"}
-            )
+            change: Facts = {"field": "rollout.unavailable", "value": "1"}
+            explanation.remedy = Reason("change", hint, change)
     explanation.last_stop = record.last_fault
     return explanation
 
@@ -54,16 +50,12 @@ def _not_queued(engine: Engine, workload: Workload) -> Explanation | None:
         message += " once it is gone"
         return Explanation(Reason("quarantined", message, {"node": node}))
     if record.outcome:
-        why = f": {record.reason}" if record.reason else ""
-        return Explanation(
-            Reason("stopping", f"it is stopping{why}", {"replicas": len(workload.leaving)})
-        )
+        message = f"it is stopping: {record.reason}" if record.reason else "it is stopping"
+        return Explanation(Reason("stopping", message, {"replicas": len(workload.leaving)}))
     if record.after:
         others = [cluster.workloads[other] for other in record.after]
-        message = f"it runs after {names_of(others)}"
-        return Explanation(
-            Reason("dependency", message, {"jobs": len(others)}), blockers_of(others)
-        )
+        reason = Reason("dependency", f"it runs after {names_of(others)}", {"jobs": len(others)})
+        return Explanation(reason, blockers_of(others))
     if record.running_since is not None:
         return Explanation(_running(workload))
     if workload.replicas and not workload.fleet and record.not_before > engine.outbox.now:

@@ -2,9 +2,10 @@
 
 from tidecell.engine.lifecycle import queueing, stopping
 from tidecell.engine.lifecycle.context import Context
+from tidecell.engine.preemption.policy import HarvestPolicy, Policy, may_be_moved
 from tidecell.engine.state import harvest
 from tidecell.engine.state.dirty import Timer
-from tidecell.engine.state.eviction_cost import Victim, victims_among
+from tidecell.engine.state.eviction_cost import Victim
 from tidecell.engine.state.nodes import Node
 from tidecell.engine.state.workloads import Replica, Workload
 from tidecell.messages.reasons import Reason
@@ -21,22 +22,19 @@ def offer(ctx: Context, node: Node, unused: dict[Replica, harvest.Amounts]) -> N
 
 def call_back_harvest(ctx: Context, node: Node, resource: int, reason: Reason) -> None:
     """Remove the mildest loans that bring its CPU or memory within what is offered."""
-    loans = [r for r in node.loans if r.demand.amounts[resource] and not r.workload.online]
-    for victim in victims_among(loans, seats=False):
+    for victim in HarvestPolicy().victims(r for r in node.loans if r.demand.amounts[resource]):
         if harvest.overdraft_of(node)[resource] > harvest.offered_on(node)[resource]:
             stopping.remove(ctx, victim, reason)
 
 
 def move(ctx: Context, workload: Workload, node: Node, reason: Reason) -> None:
     """Take it off the node, by shrinking if that is enough, and keep it off for a while."""
-    if workload.budget or workload.do_not_disrupt:
+    if not may_be_moved(workload):
         return
     until = ctx.now + ctx.cluster.settings.keep_off
     workload.record.kept_off += ((node.name, until),)
     ctx.dirty.set(until, Timer.KEPT_OFF, workload)
-    here = [replica for replica in workload.replicas if replica.node is node]
-    victims = victims_among([r for r in here if not r.cell], seats=False)
-    victims += victims_among([r for r in here if r.cell], seats=True)
+    victims = Policy().victims(replica for replica in workload.replicas if replica.node is node)
     if any(victim.stops for victim in victims):
         victims = [Victim(workload, tuple(workload.replicas), stops=True)]
     for victim in victims:

@@ -6,7 +6,7 @@
 from tidecell.engine.lifecycle import stopping
 from tidecell.engine.lifecycle.context import Context
 from tidecell.engine.state.eviction_cost import Victim
-from tidecell.engine.state.plan import Plan
+from tidecell.engine.state.plan import EvictionCause, Plan
 from tidecell.engine.state.requests import P3, WHOLE
 from tidecell.engine.state.workloads import Workload
 from tidecell.messages.reasons import Facts, Reason
@@ -14,12 +14,14 @@ from tidecell.messages.states import Outcome
 from tidecell.specs.quantities import format_resource
 
 _WHY = {
-    "call_back": "its loan was called back for {claimant}, which needs {needs}",
-    "priority": "it gave way to {claimant}, which ranks higher and needs {needs}",
-    "elastic": "its elastic replicas gave way to the minimum of {claimant}, which needs {needs}",
-    "fair_share": "it had more than its fair share, and {claimant} needs {needs}",
-    "limit": "{claimant} needs {needs} under a limit that they share",
-    "defragment": "it was moved to clear {needs} in one piece for {claimant}",
+    EvictionCause.CALL_BACK: "its loan was called back for {claimant}, which needs {needs}",
+    EvictionCause.PRIORITY: "it gave way to {claimant}, which ranks higher and needs {needs}",
+    EvictionCause.ELASTIC: (
+        "its elastic replicas gave way to the minimum of {claimant}, which needs {needs}"
+    ),
+    EvictionCause.FAIR_SHARE: "it had more than its fair share, and {claimant} needs {needs}",
+    EvictionCause.LIMIT: "{claimant} needs {needs} under a limit that they share",
+    EvictionCause.DEFRAGMENT: "it was moved to clear {needs} in one piece for {claimant}",
 }
 
 
@@ -28,7 +30,7 @@ def stop_victims(ctx: Context, plan: Plan, claimant: Workload) -> None:
     unseated = {victim.workload: cause for victim, cause in plan.unseated}
     seats = {replica for replica, cell in plan.reseated if cell}
     grouped: dict[Workload, list[Victim]] = {}
-    reasons: dict[str, Reason] = {}
+    reasons: dict[EvictionCause, Reason] = {}
     for victim in plan.victims:
         grouped.setdefault(victim.workload, []).append(victim)
     for workload, victims in grouped.items():
@@ -74,7 +76,7 @@ def note_seats(ctx: Context, plan: Plan, claimant: Workload) -> None:
         ctx.outbox.tell(claimant, "seated", replicas=list(first_seats))
 
 
-def _reason(cause: str, claimant: Workload, plan: Plan) -> Reason:
+def _reason(cause: EvictionCause, claimant: Workload, plan: Plan) -> Reason:
     demands = [replica.demand for replica in plan.placed if replica.workload is claimant]
     gpu, cpu = sum(d.counted for d in demands), sum(d.cpu for d in demands)
     needs = format_resource("gpu", gpu) if gpu else format_resource("cpu", cpu)
@@ -85,4 +87,4 @@ def _reason(cause: str, claimant: Workload, plan: Plan) -> Reason:
         "gpu": gpu / WHOLE,
         "cpu": cpu / WHOLE,
     }
-    return Reason(cause, _WHY[cause].format(claimant=claimant, needs=needs), facts)
+    return Reason(cause.value, _WHY[cause].format(claimant=claimant, needs=needs), facts)

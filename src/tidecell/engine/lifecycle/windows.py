@@ -2,11 +2,10 @@
 
 from tidecell.engine.lifecycle import stopping
 from tidecell.engine.lifecycle.context import Context
-from tidecell.engine.preemption.limits import fewest_to_free
-from tidecell.engine.state.eviction_cost import victims_among
+from tidecell.engine.placement.shortfall import LimitShortfall
+from tidecell.engine.preemption.policy import WindowPolicy
+from tidecell.engine.preemption.selector import fewest_of
 from tidecell.engine.state.limits import Cap
-from tidecell.engine.state.requests import P0
-from tidecell.engine.state.workloads import Workload
 from tidecell.messages.reasons import Reason
 from tidecell.specs.quantities import format_resource
 
@@ -16,17 +15,9 @@ def trim(ctx: Context, cap: Cap) -> None:
     excess = cap.excess(cap.used, counted=True)
     if not excess:
         return
-    loans = [replica for replica in cap.members if not replica.cell]
-    seats = [r for r in cap.members if r.cell and r.workload.priority != P0]
-    options = victims_among(loans, seats=False, may_stop=lambda each: not each.do_not_disrupt)
-    options += victims_among(seats, seats=True, may_stop=_may_stop)
-    options.sort(key=lambda victim: victim.harm)
+    options = WindowPolicy().victims(cap.members)
     name = next(iter(excess))
     message = f"a window closed, so {cap.title} is {format_resource(name, cap.amounts[name])}"
     reason = Reason("window_closed", message, {"resource": name, "limit": cap.amounts[name]})
-    for victim in fewest_to_free(cap, excess, options) or options:
+    for victim in fewest_of(LimitShortfall(cap, excess), options) or options:
         stopping.remove(ctx, victim, reason)
-
-
-def _may_stop(workload: Workload) -> bool:
-    return not (workload.is_firm or workload.do_not_disrupt)

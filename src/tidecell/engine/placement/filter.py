@@ -52,6 +52,7 @@ class NodeFilter:
         "_caches",
         "barred",
         "excluded",
+        "heeds_budgets",
         "hosts",
         "indexes",
         "rack",
@@ -61,10 +62,13 @@ class NodeFilter:
         "zone",
     )
 
-    def __init__(self, workload: Workload, caches: Caches, seats: bool) -> None:
+    def __init__(
+        self, workload: Workload, caches: Caches, seats: bool, heeds_budgets: bool = True
+    ) -> None:
         queue, shape = workload.queue, workload.shape
         self.workload = workload
         self.seats = seats
+        self.heeds_budgets = heeds_budgets
         self.indexes: Sequence[Index] = queue.indexes if seats else queue.pool.indexes()
         self.rack: str | None = None
         self.zone = ANYWHERE  # The cards of its node that a workload within a cell keeps to.
@@ -126,10 +130,8 @@ class NodeFilter:
         if node.pool.online:
             # Loans of the other class are no obstacle to a seat: they are called back.
             clashing = node.clashes(workload, node.seats if self.seats else node.seats | node.loans)
-            if self.seats and node.loans:
-                clashing += [
-                    r for r in node.clashes(workload, node.loans) if r.workload.is_protected
-                ]
+            if self.seats and node.loans and self.heeds_budgets:
+                clashing += [r for r in node.clashes(workload, node.loans) if r.workload.budget]
             return all(replica in gone for replica in clashing)
         return True
 
@@ -157,7 +159,7 @@ class NodeFilter:
         if isinstance(space, Node) and space.has_harvested:
             room = harvest.room_for(self.workload, space, room)
         elif isinstance(space, Cell) and space.node:
-            room = left_for_seats(space.filed, space.node, space.offset)
+            room = left_for_seats(space.filed, space.node, space.offset, self.heeds_budgets)
         if self.zone == ANYWHERE:
             return room
         return room.only(self.zone >> space.offset if isinstance(space, Cell) else self.zone)
@@ -256,7 +258,9 @@ class NodeFilter:
 
         def suits(room: Room, node: Node, offset: int) -> bool:
             demand = None if node.name in barred else node.model.demand(role.request)
-            return bool(demand and left_for_seats(room, node, offset).count(demand))
+            return bool(
+                demand and left_for_seats(room, node, offset, self.heeds_budgets).count(demand)
+            )
 
         def lets_in(space: Space) -> bool:
             if isinstance(space, Node):
@@ -308,7 +312,7 @@ class NodeFilter:
         demands = [demand for role in roles if (demand := kind.model.demand(role.request))]
 
         def site_on(node: Node, offset: int) -> _Site:
-            return self._site(node, left_for_seats(kind.empty, node, offset))
+            return self._site(node, left_for_seats(kind.empty, node, offset, self.heeds_budgets))
 
         @cache
         def order(site: _Site) -> tuple[int, ...]:

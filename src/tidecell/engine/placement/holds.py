@@ -19,6 +19,7 @@ from tidecell.engine.placement.search import (
     holds_together,
     offers_in,
 )
+from tidecell.engine.placement.shortfall import LEAVE
 from tidecell.engine.placement.spreading import SpreadSearch
 from tidecell.engine.placement.what_if import WhatIf
 from tidecell.engine.state import occupancy
@@ -46,7 +47,7 @@ def foresee(node_filter: NodeFilter) -> tuple[float, list[Spot]] | None:
         return None
     what_if = WhatIf(node_filter, workload.shape.minimum)
     for time, _, other in workload.queue.pool.ends:
-        if what_if.lift(other.replicas) and not what_if.lacking():
+        if what_if.move(other.replicas, LEAVE) and what_if.is_met():
             search = what_if.search()
             if not search.stuck:
                 return time, search.spots

@@ -170,7 +170,7 @@ class Choice:
                 return
         room = room or node_filter.trim(space)
         if not node_of(space):
-            room = left_for_seats(room, node, offset)
+            room = left_for_seats(room, node, offset, node_filter.heeds_budgets)
         demands = demands_on(node.model, self._unit)
         if not demands or not room.holds(demands):
             return

@@ -1,7 +1,12 @@
-"""Whether some replicas would fit if others left, worked out without touching the books."""
+"""Whether some replicas would fit if others left, worked out without changing the state.
+
+The places that each role has are counted once, and then only the spaces that a victim leaves are
+counted again. While a role has too few, the answer is no and needs no search. A real search runs
+only where enough places may still not do: for several roles, quotas or spread constraints.
+"""
 
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
 
 from tidecell.engine.placement.filter import NodeFilter
@@ -13,29 +18,31 @@ from tidecell.engine.placement.search import (
     holds_together,
     node_of,
 )
+from tidecell.engine.placement.shortfall import Shortfall, room_after
 from tidecell.engine.placement.spreading import SpreadSearch
 from tidecell.engine.state.capacity import Demand, Room
-from tidecell.engine.state.cells import Cell
 from tidecell.engine.state.node_types import Model
 from tidecell.engine.state.requests import Role
 from tidecell.engine.state.workloads import Replica, Wanted
 
 
-class WhatIf:
-    """It counts places for each role, so that most questions need no search.
+class WhatIf(Shortfall):
+    """Too few places for a claimant's replicas, in all the cells or nodes that it may use.
 
     Replicas that must be on one node count as a single one, under their first role.
     """
 
     def __init__(self, node_filter: NodeFilter, wanted: Wanted) -> None:
+        super().__init__()
         self.node_filter = node_filter
-        self.gone: Counter[Replica] = Counter()
+        # What `is_met` last found: a role that does not fit, and by how many replicas.
+        self.lack: tuple[Role, int] | None = None
         self._wanted = wanted
         self._shape = node_filter.workload.shape
         self._offers = node_filter.offers()
         self._demands: dict[Model, tuple[Demand, ...] | None] = {}
         self._rooms: dict[Space, Room] = {}
-        self._stuck: SpreadSearch | None = None  # The last, if it found room in the wrong domains.
+        self._spread: SpreadSearch | None = None  # The search by which it found that, if any.
         self._counted: dict[Space, dict[Role, int]] = {}
         units = wanted[:1] if self._shape.together else wanted
         self._short = Counter(role for role, _ in units)
@@ -58,9 +65,8 @@ class WhatIf:
         return self._rooms.get(space) or self.node_filter.trim(space)
 
     def places(self, space: Space, role: Role) -> int:
-        passes = self.node_filter.passes(space, self.gone) and not self.node_filter.bars(
-            space, role
-        )
+        node_filter = self.node_filter
+        passes = node_filter.passes(space, self.gone) and not node_filter.bars(space, role)
         return self.count(self.room(space), role) if passes else 0
 
     def space_of(self, replica: Replica) -> Space | None:
@@ -69,80 +75,27 @@ class WhatIf:
         cell = replica.cell
         return cell if cell and cell.commons in self.node_filter.workload.queue.chain else None
 
-    def lift(self, replicas: Iterable[Replica]) -> list[Space]:
-        return self._move(replicas, 1)
-
-    def put_back(self, replicas: Iterable[Replica]) -> None:
-        self._move(replicas, -1)
-
-    def lacking(self) -> tuple[Role, int] | None:
-        """A role that does not fit, and by how many replicas."""
-        self._stuck = None
-        for role, short in self._short.items():
-            if short > 0:
-                return role, short
-        if self.node_filter.workload.must_spread:
-            self._stuck = self._spread_search()
-            return self._stuck.stuck
+    def is_met(self) -> bool:
+        workload, self._spread = self.node_filter.workload, None
+        self.lack = next(((role, short) for role, short in self._short.items() if short > 0), None)
         # Roles compete for the same room, and cells for the same node.
-        is_limited = (
-            self._shape.strategy == "strict_spread" or self.node_filter.workload.roles_with_quotas
-        )
-        if len(self._short) > 1 or is_limited:
-            return self.search().stuck
-        return None
+        is_limited = self._shape.strategy == "strict_spread" or workload.roles_with_quotas
+        if not self.lack and (len(self._short) > 1 or is_limited or workload.must_spread):
+            search = self.search()
+            self.lack = search.stuck
+            self._spread = search if isinstance(search, SpreadSearch) else None
+        return not self.lack
 
-    @property
-    def is_skewed(self) -> bool:
-        """Whether it last had room enough, but not in the domains where it needs that."""
-        return bool(self._stuck and self._stuck.stuck)
-
-    def could_use(self, space: Space) -> bool:
-        """Whether spread constraints let the role that last lacked room into the space."""
-        return not self._stuck or self._stuck.could_use(space)
-
-    def search(self) -> Search | SpreadSearch:
-        if self.node_filter.workload.must_spread:
-            return self._spread_search()
-        offers = []
-        for offer in self._offers:
-            spaces = offer.index.spaces
-            if members := [m for m in offer.members if spaces[m] not in self._rooms]:
-                offers.append(replace(offer, members=members))
-        for space, room in self._rooms.items():
-            tier = self.node_filter.tier_of(space)
-            if tier is not None and self.node_filter.passes(space, self.gone):
-                index, barred = (
-                    self.node_filter.indexes[tier],
-                    self.node_filter.roles_barred_from(space),
-                )
-                quota = self.node_filter.workload.quota_on(node_of(space))
-                offers.append(Offer(room, [space.ordinal], index, tier, barred=barred, quota=quota))
-        search = self.node_filter.new_search(offers, 0)
-        search.run(self._wanted)
-        return search
-
-    def _spread_search(self) -> SpreadSearch:
-        search = SpreadSearch(self.node_filter, rooms=self._rooms, gone=self.gone)
-        search.run(self._wanted)
-        return search
-
-    def _move(self, replicas: Iterable[Replica], step: int) -> list[Space]:
+    def move(self, replicas: Iterable[Replica], step: int) -> list[Space]:
+        """Returns the spaces whose room has changed."""
         touched: dict[Space, None] = {}
         for replica in replicas:
             if not (space := self.space_of(replica)):
                 continue
             if space not in self._counted:
                 self._counted[space] = {role: self.places(space, role) for role in self._short}
-            before = self.gone[replica]
-            self.gone[replica] += step
-            if not self.gone[replica]:
-                del self.gone[replica]
-            # A gang's victim overlaps those of its elastic replicas.
-            if not before or replica not in self.gone:
-                room = self.room(space)
-                cards = space.own_cards(replica.cards) if isinstance(space, Cell) else replica.cards
-                self._rooms[space] = (room.give if step > 0 else room.take)(replica.demand, cards)
+            if self._turns(replica, step):
+                self._rooms[space] = room_after(self.room(space), replica, step)
                 touched[space] = None
         for space in touched:
             counted = self._counted[space]
@@ -150,3 +103,35 @@ class WhatIf:
                 counted[role] = self.places(space, role)
                 self._short[role] -= counted[role] - before
         return list(touched)
+
+    @property
+    def is_skewed(self) -> bool:
+        """Whether it last had room enough, but not in the domains where it needs that."""
+        return bool(self._spread and self.lack)
+
+    def could_use(self, space: Space) -> bool:
+        """Whether spread constraints let the role that last lacked room into the space."""
+        return not self._spread or self._spread.could_use(space)
+
+    def search(self) -> Search | SpreadSearch:
+        """Run the real placement search on the rooms as they would be."""
+        node_filter = self.node_filter
+        search: Search | SpreadSearch
+        if node_filter.workload.must_spread:
+            search = SpreadSearch(node_filter, rooms=self._rooms, gone=self.gone)
+        else:
+            search = node_filter.new_search(list(self._offers_now()), 0)
+        search.run(self._wanted)
+        return search
+
+    def _offers_now(self) -> Iterator[Offer]:
+        node_filter = self.node_filter
+        for offer in self._offers:
+            if members := [m for m in offer.members if offer.index.spaces[m] not in self._rooms]:
+                yield replace(offer, members=members)
+        for space, room in self._rooms.items():
+            tier = node_filter.tier_of(space)
+            if tier is not None and node_filter.passes(space, self.gone):
+                index, barred = node_filter.indexes[tier], node_filter.roles_barred_from(space)
+                quota = node_filter.workload.quota_on(node_of(space))
+                yield Offer(room, [space.ordinal], index, tier, barred=barred, quota=quota)

@@ -1,13 +1,22 @@
-"""Turning chosen seats into hardware: bind each cell, and call back the loans in the way."""
+"""Turning chosen seats into hardware: bind each cell, and call back the loans in the way.
+
+Seats are chosen among a tenant's virtual cells, with no regard to loans. A cell that is not yet
+bound then takes the free physical cell, or *site*, where that does the least harm: first by the
+loans that must go now, and then by those that would go if the cell filled up. Sites come from the
+buddy allocator least borrowed first, so only the first few are compared. Within the cell, the
+replicas may move to other cards that are as close together, if that calls back less.
+"""
 
 from collections import Counter
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 from itertools import islice
 
 from tidecell.engine.placement.filter import NodeFilter
 from tidecell.engine.placement.search import Spot, lay_out
+from tidecell.engine.placement.shortfall import RoomShortfall
+from tidecell.engine.preemption.policy import CallBackPolicy
+from tidecell.engine.preemption.selector import cheapest_of
 from tidecell.engine.state.binding import Site, sites_in, sources
 from tidecell.engine.state.capacity import Cards, Demand, Room
 from tidecell.engine.state.cells import Cell
@@ -16,39 +25,32 @@ from tidecell.engine.state.eviction_cost import (
     PROTECTED,
     Harm,
     Victim,
-    cheapest_clearing,
     harm_of,
     harm_of_binding,
-    victims_among,
 )
 from tidecell.engine.state.nodes import Node
-from tidecell.engine.state.plan import Plan
+from tidecell.engine.state.plan import EvictionCause, Plan
 from tidecell.engine.state.requests import WHOLE
-from tidecell.engine.state.workloads import Replica, Workload
+from tidecell.engine.state.workloads import Replica
 
 _SITES_COMPARED = 24
 _SITES_SEEN_FOR_A_RACK = 256
 
 _Layout = Callable[[Room], list[Cards] | None]  # Where the demands go on a node, if they fit.
-
-
-@dataclass(slots=True)
-class _Clearing:
-    victims: list[Victim]
-    layout: _Layout
+_Clearing = tuple[list[Victim], _Layout]  # The loans to call back, and the layout that then fits.
 
 
 class Binder:
-    __slots__ = ("_node_filter", "_paused", "_plan", "_rack", "_taken", "_was_running", "_workload")
+    """It gives one claim's seats their hardware. While evictions are `paused`, loans stay."""
 
     def __init__(self, plan: Plan, node_filter: NodeFilter, paused: bool) -> None:
         self._plan = plan
         self._node_filter = node_filter
         self._workload = node_filter.workload
         self._paused = paused
-        self._was_running = bool(node_filter.workload.replicas)
-        self._rack: str | None = None  # Preferred, where that disturbs nobody.
-        self._taken: set[Node] = set()  # By a workload that needs distinct nodes.
+        self._growing = bool(node_filter.workload.replicas)
+        self._rack: str | None = None  # It is preferred among sites of equal harm.
+        self._taken: set[Node] = set()  # The nodes used so far, if each replica needs its own.
 
     def seat(self, spots: list[Spot]) -> Cell | None:
         """Place the replicas. Returns the cell whose hardware could not be had, if any."""
@@ -67,18 +69,15 @@ class Binder:
         return None
 
     def _turn(self, cell: Cell, spots: list[Spot]) -> tuple[bool, int]:
-        """Bound cells first, and then those that fences leave the fewest nodes."""
+        """Bound cells first, and then those whose constraints leave them the fewest nodes."""
         constraints = self._workload.constraints
-        barred = (
-            max(len(constraints[spot.role.position].barred) for spot in spots) if constraints else 0
-        )
+        barred = max(len(constraints[s.role.position].barred) for s in spots) if constraints else 0
         return cell.node is None, -barred
 
     def _seat_in(self, cell: Cell, spots: list[Spot]) -> bool:
         plan, workload = self._plan, self._workload
         if not cell.node:
-            site = self._choose_site(cell, spots)
-            if not site:
+            if not (site := self._choose_site(cell, spots)):
                 return False
             plan.bind(cell, *site)
         node = cell.node
@@ -92,15 +91,15 @@ class Binder:
         while node.pool.online and (clashing := node.clashes(workload, node.loans)):
             if not (victims := self._victims(cell, clashing)):
                 return False
-            plan.evict(victims[0], "call_back")
+            plan.evict(victims[0], EvictionCause.CALL_BACK)
         cards: list[Cards] | None = _shifted(spots, cell.offset)
         if node.loans or node.outside:
-            clearing = self._clear(cell, spots, node, cell.offset)
-            if not clearing:
+            if not (clearing := self._clear(cell, spots, node, cell.offset)):
                 return False
-            for victim in clearing.victims:
-                plan.evict(victim, "call_back")
-            cards = clearing.layout(node.room)
+            victims, layout = clearing
+            for victim in victims:
+                plan.evict(victim, EvictionCause.CALL_BACK)
+            cards = layout(node.room)
         assert cards
         for spot, own in zip(spots, cards, strict=True):
             plan.place(Replica(workload, spot.role, spot.index, node, spot.demand, own, cell))
@@ -109,28 +108,32 @@ class Binder:
     def _choose_site(self, cell: Cell, spots: list[Spot]) -> Site | None:
         pool, kind, node_filter = cell.commons.pool, cell.kind, self._node_filter
         if site := spots[0].site:
-            return site if site[0].stock.can_bind(*site, kind) else None
+            return site if pool.stocks[kind.model].can_bind(*site, kind) else None
         choosy = node_filter.is_choosy
         # Where the claim fills the cell, the stock's order is already the order of harm.
         fills = sum(spot.demand.gpu for spot in spots) == kind.size * WHOLE
         for source, entries in sources(pool, kind):
-            harmless = entries[0][0] == NO_HARM
-            exact = fills and source is kind and not (self._paused or self._was_running)
-            exact = exact and entries[0][0] != PROTECTED
-            if not (choosy or self._rack) and (harmless or exact):
-                return pool.nodes[entries[0][1]], entries[0][2]
+            first = entries[0]
+            exact = fills and source is kind and not (self._paused or self._growing)
+            is_best = first.harm == NO_HARM or (exact and first.harm != PROTECTED)
+            if is_best and not (choosy or self._rack):
+                return pool.nodes[first.ordinal], first.offset
             sites: Iterator[Site]
             sites = (site for entry in entries for site in sites_in(pool, entry, source, kind))
             if choosy:
-                sites = (s for s in sites if node_filter.admits(s[0]) and s[0] not in self._taken)
-                sites = (site for site in sites if self._lets_in(site[0], spots))
+                sites = ((node, at) for node, at in sites if self._may_use(node, spots))
                 if len({constraint.barred for constraint in self._workload.constraints}) > 1:
                     sites = iter(sorted(sites, key=self._roles_let_in))
             if site := self._least_harmful(cell, spots, sites):
                 return site
         return None
 
+    def _may_use(self, node: Node, spots: list[Spot]) -> bool:
+        admitted = self._node_filter.admits(node) and node not in self._taken
+        return admitted and self._lets_in(node, spots)
+
     def _lets_in(self, node: Node, spots: list[Spot]) -> bool:
+        """Whether the platform's constraints and quotas let these replicas onto the node."""
         workload = self._workload
         if limited := workload.roles_with_quotas:
             there = (each for each in self._plan.placed if each.node is node)
@@ -141,45 +144,41 @@ class Binder:
         return not (barred and any(barred >> spot.role.position & 1 for spot in spots))
 
     def _roles_let_in(self, site: Site) -> int:
-        return (
-            len(self._workload.constraints) - self._workload.roles_barred_from(site[0]).bit_count()
-        )
+        """Sites that few roles may use are taken first, to leave the others for the rest."""
+        node, _ = site
+        return -self._workload.roles_barred_from(node).bit_count()
 
     def _least_harmful(self, cell: Cell, spots: list[Spot], sites: Iterator[Site]) -> Site | None:
-        best: tuple[tuple[Harm, bool, Harm, int, bool], Site] | None = None
+        keys: dict[Site, tuple[Harm, bool, Harm, int, bool]] = {}
         prefers = self._rack or self._workload.shape.datasets or self._workload.heavy
         compared = 0
         for node, offset in sites:
+            victims: list[Victim] = []
+            if node.loans or node.outside:
+                if not (clearing := self._clear(cell, spots, node, offset)):
+                    continue
+                victims, _ = clearing
             later = harm_of_binding(node, cell.kind, offset)
-            contested = node.loans or node.outside
-            clearing = self._clear(cell, spots, node, offset) if contested else None
-            if contested and not clearing:
-                continue
-            now = harm_of(clearing.victims) if clearing else NO_HARM
             astray = bool(self._rack) and node.rack != self._rack
             distance = self._node_filter.distance(node)
-            key = (now, bool(node.outside), later, distance, astray)
-            if best is None or key < best[0]:
-                best = key, (node, offset)
-            compared += bool(later[0]) or not prefers
-            # Sites that harm nobody come in the order of what outsiders leave of them.
-            ideal = now == NO_HARM and not (later[0] or distance or astray)
-            if ideal or compared >= _SITES_COMPARED:
+            keys[node, offset] = harm_of(victims), bool(node.outside), later, distance, astray
+            compared += bool(later.step) or not prefers
+            # Sites that harm nobody come in the order of what other schedulers leave of them.
+            if not (victims or later.step or distance or astray) or compared >= _SITES_COMPARED:
                 break
-        return best[1] if best else None
+        return min(keys, key=keys.__getitem__, default=None)
 
     def _clear(self, cell: Cell, spots: list[Spot], node: Node, offset: int) -> _Clearing | None:
+        """The least harmful way to fit the replicas into the cell, were it bound at this site."""
         layouts = self._layouts(cell, spots, offset)
         for layout in layouts:
             if layout(node.room):
-                return _Clearing([], layout)
-        options = self._victims(cell, list(node.loans))
-        found = []
+                return [], layout
+        options, found = self._victims(cell, node.loans), dict[Harm, _Clearing]()
         for layout in layouts:
-            victims = cheapest_clearing(node.room, node.loans, None, options, layout)
-            if victims:
-                found.append(_Clearing(victims, layout))
-        return min(found, key=lambda clearing: harm_of(clearing.victims), default=None)
+            if victims := cheapest_of(RoomShortfall(node.room, node.loans, layout), options):
+                found.setdefault(harm_of(victims), (victims, layout))
+        return found[min(found)] if found else None
 
     def _layouts(self, cell: Cell, spots: list[Spot], offset: int) -> list[_Layout]:
         """The chosen cards, and then others in the cell that span no more levels."""
@@ -196,30 +195,13 @@ class Binder:
         others = (card for card in range(cell.kind.size) if room.count_on(card, demands[0]))
         return [chosen, *(partial(_on_cards, demands, [(card + offset,)]) for card in others)]
 
-    def _victims(self, cell: Cell, loans: list[Replica]) -> list[Victim]:
-        if self._paused:
-            return []
-
-        claimant = self._workload
-
-        def may_shrink(borrower: Workload) -> bool:
-            shares = cell.commons in borrower.queue.chain
-            return borrower is not claimant and (claimant.preempts or not shares)
-
-        def may_stop(borrower: Workload) -> bool:
-            if cell.commons not in borrower.queue.chain:
-                return True  # Between tenants the guarantee decides (rule 4).
-            # An elastic replica comes after the minimums of all who share the commons (rule 7).
-            if self._was_running or not claimant.preempts:
-                return False
-            if borrower.resists_disruption and not borrower.record.job.borrow:
-                return claimant.is_booked
-            return claimant.lead(0, borrower.class_order) >= 0
-
-        return victims_among(loans, seats=False, may_shrink=may_shrink, may_stop=may_stop)
+    def _victims(self, cell: Cell, loans: Iterable[Replica]) -> list[Victim]:
+        heeds = self._node_filter.heeds_budgets
+        policy = CallBackPolicy(self._workload, cell.commons, self._growing, heeds_budgets=heeds)
+        return [] if self._paused else policy.victims(loans)
 
     def _rack_for(self, cells: dict[Cell, list[Spot]]) -> str | None:
-        """That of the bound cells, or else the tightest with enough sites that harm nobody."""
+        """The rack of the bound cells, or else the tightest with enough sites that harm nobody."""
         pool, shape = self._workload.queue.pool, self._workload.shape
         unbound = [cell for cell in cells if not cell.node]
         if len(pool.racks) < 2 or not unbound or shape.strategy != "pack" or self._node_filter.rack:
@@ -230,7 +212,7 @@ class Binder:
         free = Counter[str | None]()
         for source, entries in islice(sources(pool, unbound[0].kind), 1):
             for harm, ordinal, _ in entries[:_SITES_SEEN_FOR_A_RACK]:
-                if not harm[0]:
+                if not harm.step:
                     free[pool.nodes[ordinal].rack] += source.width // unbound[0].kind.width
         return min((r for r in free if free[r] >= len(unbound)), key=free.__getitem__, default=None)
 

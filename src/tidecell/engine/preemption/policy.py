@@ -1,52 +1,100 @@
-"""Whom a claimant may shrink or stop (rules 3, 4 and 6)."""
+"""Who may be shrunk or stopped, and for whom. Every such rule is in this file.
 
-from collections import Counter
+There is one policy for each occasion of an eviction:
+
+    SeatPolicy        a claimant wants seats that others have (rules 4 and 6)
+    LoanPolicy        a claimant wants hardware that others have borrowed (rules 3 and 6)
+    DefragmentPolicy  a claimant would fit if others were moved
+    CallBackPolicy    a claimant has its seats, and loans are on their hardware (rules 3 and 4)
+    LimitPolicy       a limit that a claimant shares with others is used up (rule 4)
+    DrainPolicy       a node is being drained
+    WindowPolicy      a window has closed, and work is over the limit that it had raised
+    HarvestPolicy     a service wants back the CPU or memory that it was not using
+
+A policy only says who is eligible. `eviction_cost` ranks those, and `selector` picks among them.
+No policy takes work that a disruption budget protects. Work that is marked `do-not-disrupt` can be
+shrunk, but is stopped only for a guarantee, a booking or a service's own CPU and memory.
+"""
+
 from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
 from math import inf
 
-from tidecell.engine.state.eviction_cost import Victim
+from tidecell.engine.state.cells import Commons
+from tidecell.engine.state.eviction_cost import Shrinks, Victim, victims_among
 from tidecell.engine.state.index import Occupants
+from tidecell.engine.state.limits import Cap
+from tidecell.engine.state.plan import EvictionCause
 from tidecell.engine.state.queues import Queue
 from tidecell.engine.state.requests import P0, P1, P2, P3
-from tidecell.engine.state.tenants import Account, Totals
-from tidecell.engine.state.workloads import ClassOrder, Replica, Workload
+from tidecell.engine.state.tenants import Account, Tenant, Totals
+from tidecell.engine.state.workloads import Replica, Workload
 from tidecell.specs import Settings
 
+_NOTHING: Totals = (0, 0, 0)
 
-class PreemptionPolicy:
-    """The base may evict anyone, which finds who is in a workload's way."""
 
-    fewest_gangs_first = False
+@dataclass
+class Policy:
+    """Who may be shrunk or stopped on one occasion. This base allows all that budgets do."""
 
-    def __init__(self, claimant: Workload, settings: Settings, now: float) -> None:
-        self.claimant = claimant
-        # Booked seats are the claimant's whatever its tier.
-        self.priority = P0 if claimant.is_booked else claimant.priority
-        self.settings = settings
-        self.now = now
-        self.retry_at = inf  # When time alone will give it a right that it lacks now.
-        self.compared_shares = False  # So it may gain a right when another tenant gets more.
+    # It is False only to answer the question of who would go if there were no budgets.
+    heeds_budgets: bool = field(default=True, kw_only=True)
 
-    def reaches(self, priority: int, online: bool, queue: Queue, order: ClassOrder | None) -> bool:
-        """Whether any gang of this group could be stopped, so that most are never looked at."""
-        return True
+    def may_take(self, replica: Replica) -> bool:
+        """Whether the replica is within reach at all."""
+        return not (replica.workload.budget and self.heeds_budgets)
 
     def may_shrink(self, workload: Workload) -> bool:
-        return workload is not self.claimant
-
-    def may_stop(self, workload: Workload) -> bool:
-        return workload is not self.claimant
-
-    def allows(self, victims: list[Victim]) -> bool:
+        """Whether an elastic workload may lose replicas beyond its minimum."""
         return True
 
-    def cause(self, victim: Victim) -> str:
-        return "priority"
+    def may_stop(self, workload: Workload) -> bool:
+        """Whether the whole gang may be stopped."""
+        return True
+
+    def victims(self, replicas: Iterable[Replica], already: Shrinks | None = None) -> list[Victim]:
+        """Every way that the policy allows to remove some of the replicas, mildest first."""
+        reached = filter(self.may_take, replicas)
+        return victims_among(reached, self.may_shrink, self.may_stop, already)
+
+    def resists(self, workload: Workload) -> bool:
+        return workload.do_not_disrupt and self.heeds_budgets
+
+
+@dataclass
+class PreemptionPolicy(Policy):
+    """A policy for a claimant that looks for room. This base finds all who are in its way."""
+
+    claimant: Workload
+    settings: Settings
+    now: float
+
+    fewest_gangs_first = False  # Whether to break few gangs rather than to lose little work.
+    retry_at = inf  # When time alone will allow an eviction that was refused.
+    compared_shares = False  # If so, a change in shares may allow one that was refused.
+
+    def __post_init__(self) -> None:
+        self.growing = bool(self.claimant.replicas)
+        # A service claims its booked seats as P0, whatever its tier.
+        self.priority = P0 if self.claimant.is_booked else self.claimant.priority
+
+    def reaches(self, workload: Workload) -> bool:
+        """The part of `may_stop` that is the same for all workloads of one `group`."""
+        return True
+
+    def allows(self, victims: list[Victim]) -> bool:
+        """Whether victims that may each be taken may also be taken together."""
+        return True
+
+    def cause(self, victim: Victim) -> EvictionCause:
+        return EvictionCause.PRIORITY
 
     def candidates(self, occupants: Iterable[Occupants], seats: bool) -> Iterator[Replica]:
+        """The replicas that might be taken. Most of a cluster is ruled out group by group."""
         for each in occupants:
-            for group, replicas in each.groups.items():
-                if self.reaches(*group):
+            for replicas in each.groups.values():
+                if self.reaches(next(iter(replicas)).workload):
                     yield from replicas
             for (workload, role), replicas in each.elastic.items():
                 if workload.spare(role, seats) > 0 and self.may_shrink(workload):
@@ -58,9 +106,9 @@ class PreemptionPolicy:
         self.retry_at = min(self.retry_at, time)
 
     def has_passed(self, time: float) -> bool:
-        """If it has not, the claim is tried again when it has."""
+        """Whether the time has come. If not, the claim is tried again when it has."""
         if time > self.now:
-            self.retry_at = min(self.retry_at, time)
+            self.retry_by(time)
         return time <= self.now
 
     def has_run_enough(self, workload: Workload) -> bool:
@@ -68,21 +116,19 @@ class PreemptionPolicy:
         return self.has_passed((self.now if since is None else since) + self.settings.min_run_time)
 
     def is_exposed(self, workload: Workload) -> bool:
-        """One that started by promotion is shielded for a while from all but P0 (rule 8)."""
+        """Work that started by promotion is shielded for a while from all but P0 (rule 8)."""
         return self.priority == P0 or self.has_passed(workload.record.shielded_until)
 
 
+@dataclass
 class _FairPolicy(PreemptionPolicy):
-    """Rank decides. Between equals, minimums come first, and then rule 6."""
+    """Rank decides. Between equals, minimums come first, and then fair share (rule 6)."""
 
-    def __init__(self, claimant: Workload, settings: Settings, now: float, wants: Totals) -> None:
-        super().__init__(claimant, settings, now)
-        self.growing = bool(claimant.replicas)
-        self._wants = wants
+    wants: Totals  # What the claim would add to the claimant's share.
 
     def lead_over(self, workload: Workload) -> int:
         """Positive if the claimant ranks higher, zero between equals, and else negative."""
-        raise NotImplementedError
+        return _lead(self.claimant, workload, workload.priority - self.priority)
 
     def may_shrink(self, workload: Workload) -> bool:
         if workload is self.claimant or not self.is_exposed(workload):
@@ -90,73 +136,67 @@ class _FairPolicy(PreemptionPolicy):
         if not self.growing:
             return True
         lead = self.lead_over(workload)
-        if lead < 0 or (not lead and not self._is_fair(workload, (0, 0, 0))):
+        if lead < 0 or (not lead and not self._is_fair(workload, _NOTHING)):
             return False
         cooled = self.has_passed(workload.cooled_at(self.settings.resize_cooldown, self.now))
         return cooled and (lead > 0 or self.has_run_enough(workload))
 
-    def cause(self, victim: Victim) -> str:
+    def cause(self, victim: Victim) -> EvictionCause:
         if self.lead_over(victim.workload) > 0:
-            return "priority"
-        return "fair_share" if victim.stops or self.growing else "elastic"
+            return EvictionCause.PRIORITY
+        return EvictionCause.FAIR_SHARE if victim.stops or self.growing else EvictionCause.ELASTIC
 
     def allows(self, victims: list[Victim]) -> bool:
         losers: dict[Account | Workload, tuple[Workload, dict[Replica, None]]] = {}
         for victim in victims:
-            if self.cause(victim) == "fair_share":
+            if self.cause(victim) is EvictionCause.FAIR_SHARE:
                 workload = victim.workload
                 own = workload.queue is self.claimant.queue
                 rival = workload if own else self._accounts(workload.queue)[1]
-                losers.setdefault(rival, (workload, {}))[1].update(dict.fromkeys(victim.replicas))
+                _, lost = losers.setdefault(rival, (workload, {}))
+                lost.update(dict.fromkeys(victim.replicas))
         return all(self._is_fair(workload, _totals_of(lost)) for workload, lost in losers.values())
 
-    def would_trail(self, queue: Queue, lost: Totals = (0, 0, 0)) -> bool:
-        """Whether the claimant's weighted share would not then exceed that tenant's."""
-        self.compared_shares = True
-        mine, theirs = self._accounts(queue)
-        left = theirs.share(-lost[0], -lost[1], -lost[2]) / theirs.weight
-        # The strict half keeps two equals from taking turns for ever.
-        return mine.share() / mine.weight < left and mine.share(*self._wants) / mine.weight <= left
-
     def _is_fair(self, workload: Workload, lost: Totals) -> bool:
-        if workload.queue is not self.claimant.queue:
-            return self.would_trail(workload.queue, lost)
-        scale = workload.queue.accounts[-1].scale
+        """Whether the claimant's weighted share would not exceed its rival's after that loss.
 
-        def share(totals: Totals, more: Totals, sign: int) -> float:
-            return max((totals[i] + sign * more[i]) / scale[i] for i in range(3))
-
-        mine = _totals_of(self.claimant.replicas)
-        left = share(_totals_of(workload.replicas), lost, -1)
-        return share(mine, self._wants, 0) < left and share(mine, self._wants, 1) <= left
+        The rival is the workload's tenant, or the workload itself if the tenant is the same.
+        """
+        if workload.queue is self.claimant.queue:
+            mine, theirs = _account_of(self.claimant), _account_of(workload)
+        else:
+            self.compared_shares = True
+            mine, theirs = self._accounts(workload.queue)
+        gpu, cpu, memory = lost
+        left = theirs.share(-gpu, -cpu, -memory) / theirs.weight
+        # The strict half keeps two equals from taking turns for ever.
+        return mine.share() / mine.weight < left and mine.share(*self.wants) / mine.weight <= left
 
     def _accounts(self, queue: Queue) -> tuple[Account, Account]:
         """The two accounts that compete where the tenants' paths part."""
         pairs = zip(self.claimant.queue.accounts, queue.accounts, strict=False)
-        return next(pair for pair in pairs if pair[0] is not pair[1])
+        return next((mine, theirs) for mine, theirs in pairs if mine is not theirs)
 
 
 class SeatPolicy(_FairPolicy):
-    def lead_over(self, workload: Workload) -> int:
-        return self.claimant.lead(workload.priority - self.priority, workload.class_order)
+    """Seats are taken from lower priorities, from elastic replicas, or for a fair share."""
 
-    def reaches(self, priority: int, online: bool, queue: Queue, order: ClassOrder | None) -> bool:
-        claimant = self.claimant
-        lead = claimant.lead(priority - self.priority, order)
+    def reaches(self, workload: Workload) -> bool:
+        claimant, lead = self.claimant, self.lead_over(workload)
         if self.growing or lead < 0:
             return False
-        # A silver service loses only replicas beyond its minimum, and only to a higher priority.
-        if priority < (P1 if online else P2):
-            return lead > 0 and bool(order and claimant.class_order)
-        # Nothing says that a guest could resume, so it is never stopped for fairness (rule 6).
-        if lead or priority == P1 or order:
+        # P0, and the minimum of a P1 job, give way only as pods do: to a pod of a higher class.
+        if workload.priority < (P1 if workload.online else P2):
+            return lead > 0 and bool(workload.class_order and claimant.class_order)
+        # Fairness stops neither a silver service nor a pod, which may be unable to resume.
+        if lead or workload.priority == P1 or workload.class_order:
             return lead > 0
-        # While seats come to it as others finish, nobody is stopped for its sake.
+        # Nobody is stopped for a tenant that keeps getting seats as others finish.
         unserved = max(claimant.record.waiting_since, claimant.queue.served_at)
         return (
-            queue is not claimant.queue
+            workload.queue is not claimant.queue
             and self.has_passed(unserved + self.settings.min_run_time)
-            and self.would_trail(queue)
+            and self._is_fair(workload, _NOTHING)
         )
 
     def may_shrink(self, workload: Workload) -> bool:
@@ -164,9 +204,9 @@ class SeatPolicy(_FairPolicy):
 
     def may_stop(self, workload: Workload) -> bool:
         return (
-            self.reaches(*workload.group)
-            and not workload.is_firm_against(self.claimant)
-            and (self.claimant.is_booked or not workload.resists_disruption)
+            self.reaches(workload)
+            and not _is_firm_against(workload, self.claimant)
+            and (not self.resists(workload) or self.claimant.is_booked)
             and not (workload.fleet and workload.fleet is self.claimant.fleet)
             and self.is_exposed(workload)
             and (self.lead_over(workload) > 0 or self.has_run_enough(workload))
@@ -174,61 +214,215 @@ class SeatPolicy(_FairPolicy):
 
 
 class LoanPolicy(_FairPolicy):
-    def lead_over(self, workload: Workload) -> int:
-        claimant = self.claimant
-        return claimant.lead(workload.loan_rank - claimant.loan_rank, workload.class_order)
+    """A borrower stops only borrowers of lower rank: services come first, and P3 last."""
 
-    def reaches(self, priority: int, online: bool, queue: Queue, order: ClassOrder | None) -> bool:
-        rank = 0 if online else 2 if priority == P3 else 1  # As `Workload.loan_rank`.
-        return not self.growing and self.claimant.lead(rank - self.claimant.loan_rank, order) > 0
+    def lead_over(self, workload: Workload) -> int:
+        return _lead(self.claimant, workload, _loan_rank(workload) - _loan_rank(self.claimant))
+
+    def reaches(self, workload: Workload) -> bool:
+        return not self.growing and self.lead_over(workload) > 0
 
     def may_shrink(self, workload: Workload) -> bool:
         return self.lead_over(workload) >= 0 and super().may_shrink(workload)
 
     def may_stop(self, workload: Workload) -> bool:
-        return (
-            self.reaches(*workload.group)
-            and not workload.resists_disruption
-            and self.is_exposed(workload)
-        )
+        return self.reaches(workload) and not self.resists(workload) and self.is_exposed(workload)
 
 
+@dataclass
 class DefragmentPolicy(PreemptionPolicy):
-    """For defragmentation: P2 jobs and services below gold, once seated for a while."""
+    """P2 jobs and services below gold are moved, if they are no larger and have run a while."""
+
+    immovable: set[Workload] = field(default_factory=set)  # They would find no other place.
 
     fewest_gangs_first = True
 
-    def __init__(self, claimant: Workload, settings: Settings, now: float) -> None:
-        super().__init__(claimant, settings, now)
-        self.immovable: set[Workload] = set()
-
-    def reaches(self, priority: int, online: bool, queue: Queue, order: ClassOrder | None) -> bool:
-        return priority == P2 or (online and priority == P1)
+    def reaches(self, workload: Workload) -> bool:
+        return workload.priority == P2 or (workload.online and workload.priority == P1)
 
     def may_shrink(self, workload: Workload) -> bool:
         return False
 
     def may_stop(self, workload: Workload) -> bool:
         return (
-            self.reaches(*workload.group)
+            self.reaches(workload)
             and workload not in self.immovable
             and workload.online == bool(workload.fleet)
             and not (workload.record.guest or workload.is_tied or workload.must_spread)
-            and not workload.is_being_replaced
-            and not workload.loans
+            and not (workload.is_being_replaced or workload.loans)
             and workload.shape.gpu <= self.claimant.shape.gpu
             and self.is_exposed(workload)
             and self.has_run_enough(workload)
         )
 
-    def cause(self, victim: Victim) -> str:
-        return "defragment"
+    def cause(self, victim: Victim) -> EvictionCause:
+        return EvictionCause.DEFRAGMENT
+
+
+@dataclass
+class CallBackPolicy(Policy):
+    """A seat in `commons` calls back all loans to other tenants, and most to those who share it."""
+
+    claimant: Workload
+    commons: Commons
+    growing: bool
+
+    def may_shrink(self, workload: Workload) -> bool:
+        shares = self.commons in workload.queue.chain
+        return workload is not self.claimant and (self.claimant.preempts or not shares)
+
+    def may_stop(self, workload: Workload) -> bool:
+        if self.commons not in workload.queue.chain:
+            return True  # Between tenants the guarantee decides (rule 4).
+        # An elastic replica comes after the minimums of all who share the commons (rule 7).
+        if self.growing or not self.claimant.preempts:
+            return False
+        if self.resists(workload) and not workload.record.job.borrow:
+            return self.claimant.is_booked
+        return _lead(self.claimant, workload, 0) >= 0
+
+
+class LimitPolicy(Policy):
+    """Who gives way so that a claimant stays under a limit.
+
+    A claim for guaranteed seats takes back whatever is used beyond guarantees under the limit.
+    Any other goes by priority, and between equals by `room`, its policy for finding room.
+    `owners` are the tenants whose seats are claimed, so there are none for a loan.
+    """
+
+    def __init__(self, room: PreemptionPolicy, cap: Cap, owners: set[Tenant]) -> None:
+        super().__init__(heeds_budgets=room.heeds_budgets)
+        self._room, self._claimant, self._cap, self._owners = room, room.claimant, cap, owners
+        self._guaranteed = bool(owners) and all(cap.tenant in owner.lineage for owner in owners)
+        self.skips_the_line = self._guaranteed and all(owner.parent for owner in owners)
+
+    def may_take(self, replica: Replica) -> bool:
+        own = replica.workload.public_id == self._claimant.public_id
+        return not own and self._covers(replica) and super().may_take(replica)
+
+    def may_stop(self, workload: Workload) -> bool:
+        claimant, lead = self._claimant, _lead_by_priority(self._claimant, workload)
+        if claimant.replicas or (workload.has_seats and _is_firm_against(workload, claimant)):
+            return False
+        if self._guaranteed and all(map(self._is_beyond_guarantees, workload.replicas)):
+            # Inside one commons priority decides, or the two would take turns for ever.
+            return not ((lead < 0 or self.resists(workload)) and self._is_open_to(workload))
+        if self.resists(workload) or not all(map(self._could_use, workload.replicas)):
+            return False
+        if not lead:
+            return self._room.may_stop(workload) and self._is_rival(workload)
+        return lead > 0 and self._room.is_exposed(workload)
+
+    def is_for_fairness(self, victim: Victim) -> bool:
+        if self._guaranteed or self._room.cause(victim) is not EvictionCause.FAIR_SHARE:
+            return False
+        claimant = self._claimant
+        return bool(claimant.replicas) or not _lead_by_priority(claimant, victim.workload)
+
+    def _covers(self, replica: Replica) -> bool:
+        claimant, workload = self._claimant, replica.workload
+        if replica.cell and workload.priority == P0 and _is_firm_against(workload, claimant):
+            return False
+        if self._guaranteed and self._is_beyond_guarantees(replica):
+            return claimant.preempts or not self._is_open_to(workload)
+        if not (claimant.preempts and self._could_use(replica)):
+            return False
+        if claimant.replicas:
+            equals = workload.shape.elastic and workload.priority == claimant.priority
+            return equals and self._room.may_shrink(workload) and self._is_rival(workload)
+        return workload.shape.elastic or _lead_by_priority(claimant, workload) >= 0
+
+    def _could_use(self, replica: Replica) -> bool:
+        """A borrower takes no seat, since the seat's owner could call it straight back."""
+        chain = self._claimant.queue.chain if self._owners else ()
+        return not replica.cell or replica.cell.commons in chain
+
+    def _is_beyond_guarantees(self, replica: Replica) -> bool:
+        if not replica.cell:
+            return True
+        owner = replica.cell.commons.owner
+        # Under a pool's ceiling, the root's own commons is nobody's guarantee.
+        return self._cap.tenant not in owner.lineage or (self.skips_the_line and not owner.parent)
+
+    def _is_rival(self, workload: Workload) -> bool:
+        """Whether the two have the same right to the limit, so that fair share decides."""
+        return not self._guaranteed and all(map(self._is_beyond_guarantees, workload.replicas))
+
+    def _is_open_to(self, workload: Workload) -> bool:
+        """Whether the workload could have had the seats that are claimed."""
+        return any(owner in workload.queue.tenant.lineage for owner in self._owners)
+
+
+class WindowPolicy(Policy):
+    """Loans give way, and so do seats, but for those of P0 and the minimums that are firm."""
+
+    def may_take(self, replica: Replica) -> bool:
+        return not (replica.cell and replica.workload.priority == P0) and super().may_take(replica)
+
+    def may_stop(self, workload: Workload) -> bool:
+        return not (self.resists(workload) or (workload.has_seats and workload.is_firm))
+
+
+class DrainPolicy(WindowPolicy):
+    """Jobs give way as they do when a window closes. A service's replicas go one at a time."""
+
+    def may_take(self, replica: Replica) -> bool:
+        return not replica.workload.fleet and super().may_take(replica)
+
+    def may_stop_member(self, member: Workload) -> bool:
+        """Whether a service's replica may be stopped now, with no replacement ready.
+
+        A Deployment makes the next pod only once this one is gone, so they go one at a time.
+        """
+        fleet, own = member.fleet, member.record.member
+        assert fleet
+        is_whole = not fleet.leaving and all(each.ready for each in fleet.members.values())
+        return may_be_moved(member) and (is_whole or not (own and own.ready))
+
+
+class HarvestPolicy(Policy):
+    """Any offline loan gives back what it uses of a service's CPU or memory."""
+
+    def may_take(self, replica: Replica) -> bool:
+        return not (replica.cell or replica.workload.online) and super().may_take(replica)
+
+
+def may_be_moved(workload: Workload) -> bool:
+    """Whether it may be taken off a node that it disturbs, or that is being drained."""
+    return not (workload.budget or workload.do_not_disrupt)
+
+
+def _lead(claimant: Workload, other: Workload, by_rank: int) -> int:
+    """The claimant's lead, which is `by_rank` unless both are pods. Their classes then decide."""
+    own, theirs = claimant.class_order, other.class_order
+    if own is None or theirs is None:
+        return by_rank
+    if own >= theirs:
+        return -1 if own > theirs else 0
+    return by_rank or int(claimant.goes_by_class)
+
+
+def _lead_by_priority(claimant: Workload, other: Workload) -> int:
+    return _lead(claimant, other, other.priority - claimant.priority)
+
+
+def _is_firm_against(workload: Workload, claimant: Workload) -> bool:
+    """A pod gives way to one of a higher class, unless its own class promises more."""
+    by_class = claimant.class_order and workload.goes_by_class
+    return workload.is_firm and not (by_class and _lead_by_priority(claimant, workload) > 0)
+
+
+def _loan_rank(workload: Workload) -> int:
+    return 0 if workload.online else 2 if workload.priority == P3 else 1
+
+
+def _account_of(workload: Workload) -> Account:
+    """An account of one workload's own use, to compare it with another of its tenant."""
+    account = Account(weight=1, scale=workload.queue.accounts[-1].scale, half_life=inf)
+    account.gpu, account.cpu, account.memory = _totals_of(workload.replicas)
+    return account
 
 
 def _totals_of(replicas: Iterable[Replica]) -> Totals:
-    gpu = cpu = memory = 0
-    for demand, count in Counter(replica.demand for replica in replicas).items():
-        gpu += count * demand.counted
-        cpu += count * demand.cpu
-        memory += count * demand.memory
-    return gpu, cpu, memory
+    each = [replica.demand for replica in replicas]
+    return sum(d.counted for d in each), sum(d.cpu for d in each), sum(d.memory for d in each)

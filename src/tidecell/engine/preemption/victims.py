@@ -1,23 +1,48 @@
-"""The one solver that picks victims, for seats and for loans alike (rule 5)."""
+"""Choosing where to evict, so that a claimant's replicas fit in its cells or its pool (rule 5).
+
+Every space (a cell for seats, a node for loans) in which the policy reaches someone makes a bid:
+its cheapest victims that would free one more place, priced by their harm for each place won. The
+cheapest bid is taken, the spaces that its victims leave bid again, and so on until the claimant
+fits. Bids wait in a heap and are priced again when they come to the top, since an earlier one may
+have used up what an elastic workload can spare. The selector then puts back all who can stay.
+"""
 
 from collections import Counter
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from heapq import heappop, heappush, nsmallest
 from itertools import count
+from typing import NamedTuple
 
 from tidecell.engine.placement.filter import NodeFilter
 from tidecell.engine.placement.search import Space, node_of
+from tidecell.engine.placement.shortfall import LEAVE, RoomShortfall
 from tidecell.engine.placement.what_if import WhatIf
 from tidecell.engine.preemption.policy import PreemptionPolicy
-from tidecell.engine.state.capacity import Room
+from tidecell.engine.preemption.selector import cheapest_of, select_victims
 from tidecell.engine.state.cells import Cell
-from tidecell.engine.state.eviction_cost import Victim, cheapest_clearing, harm_of, victims_among
+from tidecell.engine.state.eviction_cost import Shrinks, Victim, harm_of
+from tidecell.engine.state.plan import EvictionCause
 from tidecell.engine.state.requests import Role
-from tidecell.engine.state.workloads import Replica, Wanted, Workload
-
-_Price = tuple[float, ...]  # A harm for each place that it wins, and then the space's ordinal.
+from tidecell.engine.state.workloads import Wanted
 
 _SHORTLISTED = 24
+
+
+class _Price(NamedTuple):
+    """The `Harm` of a bid, with its costs divided by the places that it wins."""
+
+    step: float = 0
+    costs: tuple[float, ...] = ()  # Work lost and gangs broken, in the policy's order.
+    age: float = 0
+    ordinal: int = 0  # Of the space.
+
+
+class _Bid(NamedTuple):
+    price: _Price
+    ticket: int  # Of equal prices, the earlier bid wins.
+    space: Space
+    victims: list[Victim]
 
 
 @dataclass(slots=True)
@@ -25,7 +50,7 @@ class Shortlist:
     """The spaces that were cheapest for one claim, so that the next like it need not price all."""
 
     spaces: list[Space] = field(default_factory=list)
-    dearest: _Price = ()
+    dearest: _Price = field(default_factory=_Price)
 
 
 def choose_victims(
@@ -36,140 +61,104 @@ def choose_victims(
 ) -> list[Victim] | None:
     """Victims whose going lets the replicas fit, such that none of them could stay."""
     if shortlist and shortlist.spaces:
-        solver = _Solver(WhatIf(node_filter, wanted), policy, shortlist.spaces)
-        if (victims := solver.solve()) and solver.paid <= shortlist.dearest:
+        auction = _Auction(WhatIf(node_filter, wanted), policy, shortlist.spaces)
+        if (victims := auction.run()) and auction.paid <= shortlist.dearest:
             return victims
-    queue = node_filter.workload.queue
-    occupants = (
-        [commons.seats for commons in queue.chain] if node_filter.seats else [queue.pool.loans]
-    )
-    candidates = policy.candidates(occupants, node_filter.seats)
+    queue, seats = node_filter.workload.queue, node_filter.seats
+    occupants = [commons.seats for commons in queue.chain] if seats else [queue.pool.loans]
+    candidates = policy.candidates(occupants, seats)
     if node_filter.rack:
         candidates = (replica for replica in candidates if replica.node.rack == node_filter.rack)
     if not (spaces := {replica.cell or replica.node: None for replica in candidates}):
         return None
-    solver = _Solver(WhatIf(node_filter, wanted), policy, list(spaces))
-    victims = solver.solve()
-    if shortlist and len(solver.prices) > _SHORTLISTED:
-        cheapest = nsmallest(_SHORTLISTED, solver.prices)
-        shortlist.spaces, shortlist.dearest = [space for *_, space in cheapest], cheapest[-1][0]
+    auction = _Auction(WhatIf(node_filter, wanted), policy, list(spaces))
+    victims = auction.run()
+    if shortlist and len(auction.opening) > _SHORTLISTED:
+        cheapest = nsmallest(_SHORTLISTED, auction.opening)
+        shortlist.spaces, shortlist.dearest = [bid.space for bid in cheapest], cheapest[-1].price
     return victims
 
 
-class _Solver:
+class _Auction:
+    """One search for victims among some spaces."""
+
     def __init__(self, what_if: WhatIf, policy: PreemptionPolicy, spaces: list[Space]) -> None:
-        self.prices: list[tuple[_Price, int, Space]] = []  # Before anyone was chosen.
-        self.paid: _Price = ()
-        self._what_if = what_if
-        self._policy = policy
-        self._spaces = spaces
-        self._chosen: list[Victim] = []
-        self._shrunk: dict[tuple[Workload, Role], int] = Counter()
-        self._heaps: dict[Role, list[tuple[_Price, int, Space]]] = {}
-        self._ticket = count()
+        self._what_if, self._policy, self._spaces = what_if, policy, spaces
+        self.opening: list[_Bid] = []  # The first bids for the role that was last priced.
+        self.paid = _Price()  # The dearest bid that was taken.
+        self._taken: list[Victim] = []
+        self._shrunk: Shrinks = Counter()
+        self._bids: dict[Role, list[_Bid]] = {}
+        self._tickets = count()
 
-    def solve(self) -> list[Victim] | None:
-        what_if, chosen = self._what_if, self._chosen
-        while lacking := what_if.lacking():
-            if not self._lift_cheapest(*lacking):
-                return None
-        for victim in sorted(chosen, key=lambda victim: victim.harm, reverse=True):
-            what_if.put_back(victim.replicas)
-            if what_if.lacking():
-                what_if.lift(victim.replicas)
-            else:
-                chosen.remove(victim)
-        return chosen or None
+    def run(self) -> list[Victim] | None:
+        return select_victims(self._what_if, self._winners()) or None
 
-    def _lift_cheapest(self, role: Role, short: int) -> bool:
-        if role not in self._heaps:
-            self._heaps[role] = []
+    def _winners(self) -> Iterator[list[Victim]]:
+        """The victims of each winning bid. The selector removes them before it draws the next."""
+        what_if = self._what_if
+        while what_if.lack and (bid := self._cheapest(*what_if.lack)):
+            _, short = what_if.lack
+            self.paid = max(self.paid, bid.price)
+            self._taken += bid.victims
+            shrunk = (r for each in bid.victims if not each.stops for r in each.replicas)
+            self._shrunk.update((r.workload, r.role, bool(r.cell)) for r in shrunk)
+            leaving = [r for each in bid.victims for r in each.replicas if r not in what_if.gone]
+            yield bid.victims
+            for space in filter(None, dict.fromkeys(map(what_if.space_of, leaving))):
+                for role in self._bids:
+                    self._offer(space, role, short)
+
+    def _cheapest(self, role: Role, short: int) -> _Bid | None:
+        if role not in self._bids:
+            self._bids[role] = []
             for space in self._spaces:
                 self._offer(space, role, short)
-            self.prices = list(self._heaps[role])
-        heap, passed_over = self._heaps[role], []
-        while heap:
-            price, _, space = entry = heappop(heap)
-            if not self._what_if.could_use(space):
-                passed_over.append(entry)
-                continue
-            found = self._clear(space, role, short)
-            if found and found[0] > price:
-                heappush(heap, (found[0], next(self._ticket), space))
-            elif found and self._may_add(found[1]):
-                self.paid = max(self.paid, found[0])
-                touched: dict[Space, None] = {}
-                for victim in found[1]:
-                    touched |= dict.fromkeys(self._what_if.lift(victim.replicas))
-                    self._chosen.append(victim)
-                    self._shrunk[victim.workload, victim.replicas[0].role] += not victim.stops
-                for each in touched:
-                    for other in self._heaps:
-                        self._offer(each, other, short)
-                for entry in passed_over:
-                    heappush(heap, entry)
-                return True
-        return False
+            self.opening = list(self._bids[role])
+        bids, passed_over = self._bids[role], []
+        while bids:
+            old = heappop(bids)
+            if not self._what_if.could_use(old.space):
+                passed_over.append(old)
+            elif (bid := self._bid(old.space, role, short)) and bid.price > old.price:
+                heappush(bids, bid)
+            elif bid and self._may_add(bid.victims):
+                for each in passed_over:
+                    heappush(bids, each)
+                return bid
+        return None
 
     def _may_add(self, victims: list[Victim]) -> bool:
-        policy = self._policy
-        for_fairness = any(policy.cause(victim) == "fair_share" for victim in victims)
-        return not for_fairness or policy.allows(self._chosen + victims)
+        for_fairness = EvictionCause.FAIR_SHARE in map(self._policy.cause, victims)
+        return not for_fairness or self._policy.allows(self._taken + victims)
 
     def _offer(self, space: Space, role: Role, short: int) -> None:
-        if found := self._clear(space, role, short):
-            heappush(self._heaps[role], (found[0], next(self._ticket), space))
+        if bid := self._bid(space, role, short):
+            heappush(self._bids[role], bid)
 
-    def _clear(self, space: Space, role: Role, short: int) -> tuple[_Price, list[Victim]] | None:
-        """The cheapest way to one more place in the space, and its price for each place won."""
+    def _bid(self, space: Space, role: Role, short: int) -> _Bid | None:
+        """The cheapest way to one more place in the space, for a role that is `short` of places."""
         what_if, policy, node = self._what_if, self._policy, node_of(space)
-        cell = space if isinstance(space, Cell) else None
-        present = dict.fromkeys(cell.seats if cell else node.loans if node else ())
-        for replica in present.keys() & what_if.gone.keys():
-            del present[replica]
-        if not node or not what_if.node_filter.passes(space, present.keys() | what_if.gone.keys()):
+        if not node or what_if.node_filter.bars(space, role):
             return None
-        if what_if.node_filter.bars(space, role):
+        there = space.seats if isinstance(space, Cell) else node.loans
+        present = {replica: None for replica in there if replica not in what_if.gone}
+        if not what_if.node_filter.passes(space, present.keys() | what_if.gone.keys()):
             return None
-        options = victims_among(
-            present, bool(cell), policy.may_shrink, policy.may_stop, self._shrunk
-        )
-        had = what_if.places(space, role)
-        forced = self._clashing(options, present) if node.pool.online else []
-        if forced is None:
-            return None
-        room = _without(what_if.room(space), forced, present, cell)
-        options = [victim for victim in options if victim not in forced]
-        more = cheapest_clearing(
-            room, present, cell, options, lambda r: what_if.count(r, role) > had
-        )
+        options, had = policy.victims(present, self._shrunk), what_if.places(space, role)
+        # Work that may not share a node with the claimant goes whatever the room (rule 9).
+        clashing = set(node.clashes(policy.claimant, present) if node.pool.online else ())
+        forced = [each for each in options if clashing and clashing.intersection(each.replicas)]
+        room = what_if.room(space)
+        shortfall = RoomShortfall(room, present, lambda left: what_if.count(left, role) > had)
+        for victim in forced:
+            shortfall.move(victim.replicas, LEAVE)
+            options.remove(victim)
+        more = cheapest_of(shortfall, options) if clashing <= shortfall.gone.keys() else None
         if more is None or not (victims := forced + more):
             return None
-        won = min(short, what_if.count(_without(room, more, present, cell), role) - had)
-        step, size, gangs, age = harm_of(victims)
-        costs = (
-            (gangs / won, size / won) if policy.fewest_gangs_first else (size / won, gangs / won)
-        )
-        return (step, *costs, age, space.ordinal), victims
-
-    def _clashing(self, options: list[Victim], present: dict[Replica, None]) -> list[Victim] | None:
-        """The victims that rule 9 adds whatever the room, or None if one is out of reach."""
-        if not present:
-            return []
-        clashing = set(next(iter(present)).node.clashes(self._policy.claimant, present))
-        forced = [victim for victim in options if clashing.intersection(victim.replicas)]
-        return None if clashing.difference(*(victim.replicas for victim in forced)) else forced
-
-
-def _without(
-    room: Room, victims: list[Victim], present: dict[Replica, None], cell: Cell | None
-) -> Room:
-    """The room once the victims have left. They are taken out of `present`."""
-    for victim in victims:
-        for replica in victim.replicas:
-            if replica in present:
-                del present[replica]
-                room = room.give(
-                    replica.demand, cell.own_cards(replica.cards) if cell else replica.cards
-                )
-    return room
+        won, harm = min(short, what_if.count(shortfall.room, role) - had), harm_of(victims)
+        work, gangs = harm.work / won, harm.gangs / won
+        costs = (gangs, work) if policy.fewest_gangs_first else (work, gangs)
+        price = _Price(harm.step, costs, harm.age, space.ordinal)
+        return _Bid(price, next(self._tickets), space, victims)

@@ -1,10 +1,16 @@
-"""A complete plan for some replicas of one workload, or none (rule 5).
+"""One claim: a complete plan to place some replicas of one workload, or no change (rule 5).
 
-A claim that succeeds leaves its changes in the books, for the caller to commit or roll back.
+The claim first searches the free room. If that fails it learns whether a limit blocks it too, and
+then evicts the victims that its policy allows and searches again. Each placement that is found must
+get under the workload's limits and, for seats, be bound to hardware. Either step can evict more, so
+at the end every victim is offered its place again. A gang that must stay in one rack tries each,
+and keeps the least harmful. A claim that succeeds leaves its changes in the plan, for the caller to
+commit or roll back.
 """
 
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, field
 from functools import partial
 from math import inf
 
@@ -20,15 +26,15 @@ from tidecell.engine.placement.spreading import (
 from tidecell.engine.preemption.bind import Binder
 from tidecell.engine.preemption.limits import Capped, reclaim
 from tidecell.engine.preemption.policy import LoanPolicy, PreemptionPolicy, SeatPolicy
+from tidecell.engine.preemption.selector import put_back
 from tidecell.engine.preemption.victims import Shortlist, choose_victims
+from tidecell.engine.state import occupancy
 from tidecell.engine.state.bookings import Booking, guard_for
-from tidecell.engine.state.capacity import Room
 from tidecell.engine.state.cells import Cell
 from tidecell.engine.state.cluster import Cluster
-from tidecell.engine.state.eviction_cost import NO_HARM, Harm, Victim, harm_of
+from tidecell.engine.state.eviction_cost import Harm, Victim, harm_of
 from tidecell.engine.state.nodes import Node
-from tidecell.engine.state.plan import Plan
-from tidecell.engine.state.tenants import Totals
+from tidecell.engine.state.plan import EvictionCause, Plan
 from tidecell.engine.state.workloads import Replica, Wanted, Workload, least_usage, usage_of
 
 _MAX_CELLS_REFUSED = 8
@@ -38,37 +44,29 @@ _MAX_PLANS_COMPARED = 8
 _Search = Callable[[], list[Spot] | None]
 
 
+@dataclass(slots=True, eq=False)
 class Allocation:
-    __slots__ = (
-        "_cluster",
-        "_node_filter",
-        "_policy",
-        "booking",
-        "capped",
-        "plan",
-        "seats",
-        "shortlist",
-        "spots",
-        "waiting_on_hardware",
-        "wanted",
-        "workload",
-    )
+    """One attempt to get seats, or else loans, for the `wanted` replicas of a workload."""
 
-    def __init__(
-        self, cluster: Cluster, workload: Workload, wanted: Wanted, plan: Plan, seats: bool
-    ) -> None:
-        self.workload = workload
-        self.wanted = wanted
-        self.plan = plan
-        self.seats = seats
-        self.spots: list[Spot] = []
-        self.shortlist: Shortlist | None = None
-        self.capped: Capped | None = None
-        self.booking: Booking | None = None  # That it would have broken.
-        self.waiting_on_hardware = False  # By hardware, so that others' cells matter to it too.
-        self._cluster = cluster
-        self._node_filter = NodeFilter(workload, cluster.caches, seats)
-        self._policy: PreemptionPolicy | None = None
+    cluster: Cluster
+    workload: Workload
+    wanted: Wanted
+    plan: Plan
+    seats: bool
+    # These two are False only to ask what would happen without budgets, or without a pause.
+    heeds_budgets: bool = True
+    heeds_pause: bool = True
+    shortlist: Shortlist | None = None
+    spots: list[Spot] = field(default_factory=list)
+    capped: Capped | None = None  # The limit that blocked it.
+    booking: Booking | None = None  # The booking that it would have broken.
+    waiting_on_hardware: bool = False  # If so, a change to other tenants' cells may help it.
+    _policy: PreemptionPolicy | None = None
+    _node_filter: NodeFilter = field(init=False)
+
+    def __post_init__(self) -> None:
+        caches = self.cluster.caches
+        self._node_filter = NodeFilter(self.workload, caches, self.seats, self.heeds_budgets)
 
     @property
     def retry_at(self) -> float:
@@ -82,7 +80,7 @@ class Allocation:
         """Without `evicting`, only loans in the way of a free seat are touched."""
         self._policy = policy
         plan = self.plan
-        guard = guard_for(self._cluster, self.workload, plan.now) if self.seats else None
+        guard = guard_for(self.cluster, self.workload, plan.now) if self.seats else None
         if not guard:
             return self._make(evicting)
         mark = plan.mark()
@@ -120,44 +118,45 @@ class Allocation:
 
     def policy(self) -> PreemptionPolicy:
         if self._policy is None:
-            kind = SeatPolicy if self._node_filter.seats else LoanPolicy
-            usage = self.least_usage()
-            wants: Totals = (usage["gpu"], usage["cpu"], usage["memory"])
-            self._policy = kind(self.workload, self._cluster.settings, self.plan.now, wants)
+            kind, usage = SeatPolicy if self.seats else LoanPolicy, self.least_usage()
+            wants = usage["gpu"], usage["cpu"], usage["memory"]
+            self._policy = kind(self.workload, self.cluster.settings, self.plan.now, wants)
+            self._policy.heeds_budgets = self.heeds_budgets
         return self._policy
 
+    @property
+    def _paused(self) -> bool:
+        return self.cluster.paused and self.heeds_pause
+
     def _may_evict(self) -> bool:
-        return not self._cluster.paused and self.workload.may_evict(self.plan.now)
+        return not self._paused and self.workload.may_evict(self.plan.now)
 
     def _best_of(self, racks: Sequence[str], attempt: Callable[[], bool]) -> bool:
         """Try each rack, and keep the attempt that does the least harm."""
         plan, node_filter = self.plan, self._node_filter
-        mark, best = plan.mark(), None
+        mark, harms = plan.mark(), dict[str, tuple[Harm, Harm]]()
         for rack in racks:
             node_filter.rack = rack
             node_filter.excluded.clear()
             if attempt():
-                harm = self._harm()
-                if harm == (NO_HARM, NO_HARM):
+                if not (plan.unseated or plan.victims):
                     return True
+                harms[rack] = harm_of(each for each, _ in plan.unseated), harm_of(plan.victims)
                 plan.roll_back(mark)
-                best = min(best, (harm, rack)) if best else (harm, rack)
         node_filter.excluded.clear()
-        node_filter.rack = best[1] if best else None
-        return best is not None and attempt()
-
-    def _harm(self) -> tuple[Harm, Harm]:
-        return harm_of(victim for victim, _ in self.plan.unseated), harm_of(self.plan.victims)
+        node_filter.rack = min(sorted(harms), key=harms.__getitem__, default=None)
+        return bool(harms) and attempt()
 
     def _evict_and_place(self) -> bool:
-        plan, policy, node_filter = self.plan, self.policy(), self._node_filter
-        victims = choose_victims(node_filter, self.wanted, policy, self.shortlist)
-        if not victims:
+        """A victim that loses its seat becomes a loan, which the claimant may then call back."""
+        plan, policy = self.plan, self.policy()
+        if not (victims := choose_victims(self._node_filter, self.wanted, policy, self.shortlist)):
             return False
         mark = plan.mark()
         for victim in sorted(victims, key=lambda victim: victim.stops):
             cause = policy.cause(victim)
-            if node_filter.seats and self._may_run_on_loan(victim) and cause != "defragment":
+            moves = cause is EvictionCause.DEFRAGMENT
+            if self.seats and self._may_run_on_loan(victim) and not moves:
                 plan.unseat(victim, cause)
             else:
                 plan.evict(victim, cause)
@@ -218,6 +217,7 @@ class Allocation:
         return SpreadSearch(self._node_filter, prefers).run(self.wanted)
 
     def _place_by(self, search: _Search) -> bool:
+        """Take what the search finds. If a cell cannot get hardware, search again without it."""
         plan, node_filter = self.plan, self._node_filter
         for _ in range(_MAX_CELLS_REFUSED):
             if not (spots := search()):
@@ -247,18 +247,14 @@ class Allocation:
         return False
 
     def _seat(self, spots: list[Spot]) -> Cell | None:
-        return Binder(self.plan, self._node_filter, self._cluster.paused).seat(spots)
+        return Binder(self.plan, self._node_filter, self._paused).seat(spots)
 
     def _in_one_rack(self, spots: list[Spot]) -> list[Spot]:
         """Prefer a rack to the whole cluster, among spaces that cannot move."""
         node_filter, workload = self._node_filter, self.workload
-        if (
-            len(workload.queue.pool.racks) < 2
-            or workload.shape.strategy != "pack"
-            or node_filter.rack
-        ):
+        if len(workload.queue.pool.racks) < 2 or workload.shape.strategy != "pack":
             return spots
-        if workload.replicas or not all(_is_fixed(spot) for spot in spots):
+        if node_filter.rack or workload.replicas or not all(map(_is_fixed, spots)):
             return spots
         if len({node.rack for spot in spots if (node := node_of(spot.space))}) == 1:
             return spots
@@ -276,16 +272,19 @@ class Allocation:
         return spots
 
     def _evict_less(self, mark: int, spots: list[Spot]) -> None:
-        """Cells are cleared one by one, so a gang stopped for one may also have cleared others."""
+        """Bind again with some gangs stopped first, and keep the least harmful result.
+
+        Cells are cleared one by one, so a gang that is stopped for a late one may free hardware
+        that an earlier one could have used.
+        """
         plan = self.plan
-        trials = _stops_to_try(plan)
-        if not trials:
+        if not (trials := _stops_to_try(plan)):
             return
 
         def retry(stopped: list[Workload]) -> bool:
             plan.roll_back(mark)
             for gang in stopped:
-                plan.evict(Victim(gang, tuple(gang.replicas), stops=True), "call_back")
+                plan.evict(Victim(gang, tuple(gang.replicas), stops=True), EvictionCause.CALL_BACK)
             seated = not self._seat(spots)
             self._put_back()
             return seated
@@ -299,24 +298,29 @@ class Allocation:
 
     def _put_back(self) -> None:
         """Victims are chosen in steps, so a later one may make an earlier one needless."""
-        plan = self.plan
-        seats = {replica: cell for replica, cell in plan.reseated if cell}
-        for victim in sorted(plan.victims, key=lambda victim: victim.harm, reverse=True):
-            if _could_stay(victim):
-                mark = plan.mark()
-                plan.spare(victim)
-                # One that was called back had lost any seat before that.
-                owed = () if plan.causes[victim] == "call_back" else victim.replicas
-                if not all(seat_again(plan, r, seats[r]) for r in owed if r in seats):
-                    plan.roll_back(mark)
-                    if plan.causes[victim] == "limit" and self._may_run_on_loan(victim):
-                        plan.spare(victim)
-                        plan.unseat(victim, "limit")
+        seats = {replica: cell for replica, cell in self.plan.reseated if cell}
+        put_back(self.plan.victims, partial(self._spare, seats))
+
+    def _spare(self, seats: dict[Replica, Cell], victim: Victim) -> bool:
+        """Leave a victim where it was, with the seats that it had, if the plan still holds then."""
+        plan, mark, cause = self.plan, self.plan.mark(), self.plan.causes[victim]
+        if not _could_stay(victim):
+            return False
+        plan.spare(victim)
+        # A victim that was called back had lost its seats before, so it is owed none.
+        owed = () if cause is EvictionCause.CALL_BACK else victim.replicas
+        if all(seat_again(plan, r, seats[r]) for r in owed if r in seats):
+            return True
+        plan.roll_back(mark)
+        if stays := cause is EvictionCause.LIMIT and self._may_run_on_loan(victim):
+            plan.spare(victim)
+            plan.unseat(victim, cause)
+        return stays
 
     def _may_run_on_loan(self, victim: Victim) -> bool:
         workload = victim.workload
         allowed = workload.may_borrow if victim.stops else workload.may_grow_on_loan
-        return allowed and self._cluster.settings.lending
+        return allowed and self.cluster.settings.lending
 
     def _get_under_caps(self, spots: list[Spot]) -> bool:
         usage = Counter[str]()
@@ -342,18 +346,18 @@ class Allocation:
 
 
 def try_minimum(
-    cluster: Cluster, workload: Workload, now: float
+    cluster: Cluster, workload: Workload, now: float, heeds_pause: bool = True
 ) -> tuple[bool, Capped | Booking | None]:
     """Whether it would start now, and any limit or booking that stops it. Nothing is changed."""
     borrows = workload.may_borrow and cluster.settings.lending
     ways = [True] if workload.queue.chain and not (borrows and workload.shuns_seats) else []
     if borrows:
         ways.append(False)
-    obstacle: Capped | Booking | None = None
+    plan, wanted, obstacle = Plan(now), workload.shape.minimum, None
     for seats in ways:
-        allocation = Allocation(cluster, workload, workload.shape.minimum, Plan(now), seats)
+        allocation = Allocation(cluster, workload, wanted, plan, seats, heeds_pause=heeds_pause)
         made = allocation.make()
-        allocation.plan.roll_back()
+        plan.roll_back()
         if made:
             return True, None
         obstacle = obstacle or allocation.capped or allocation.booking
@@ -366,7 +370,7 @@ def _is_fixed(spot: Spot) -> bool:
 
 def _stops_to_try(plan: Plan) -> list[list[Workload]]:
     """Sets of gangs to stop before choosing anew: each with one left out, and last all of them."""
-    stopped = (v for v in plan.victims if v.stops and plan.causes[v] == "call_back")
+    stopped = (v for v in plan.victims if v.stops and plan.causes[v] is EvictionCause.CALL_BACK)
     gangs = [victim for victim in stopped if len(victim.replicas) > 1]
     used = {replica.node for replica in plan.placed}
     if all(replica.node in used for gang in gangs for replica in gang.replicas):
@@ -378,17 +382,9 @@ def _stops_to_try(plan: Plan) -> list[list[Workload]]:
 
 
 def _could_stay(victim: Victim) -> bool:
-    workload = victim.workload
-    usage = usage_of(victim.replicas) if workload.caps else {}
-    if any(cap.excess(usage) for cap in workload.caps):
+    """Whether its limits and its nodes still have room for a victim that has been taken off."""
+    caps, replicas = victim.workload.caps, victim.replicas
+    usage = usage_of(replicas) if caps else {}
+    if any(cap.excess(usage) for cap in caps):
         return False
-    rooms: dict[Node, Room] = {}
-    for replica in victim.replicas:
-        node = replica.node
-        room = rooms.get(node) or node.room.blocking(0)
-        if not room.can_take(replica.demand, replica.cards):
-            return False
-        if node.pool.online and node.clashes(workload, node.seats | node.loans):
-            return False
-        rooms[node] = room.take(replica.demand, replica.cards)
-    return True
+    return all(occupancy.fit(replicas, node) for node in {replica.node for replica in replicas})

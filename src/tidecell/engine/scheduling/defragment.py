@@ -14,7 +14,7 @@ from tidecell.engine.placement.search import Spot
 from tidecell.engine.preemption.policy import DefragmentPolicy
 from tidecell.engine.scheduling.allocation import Allocation
 from tidecell.engine.scheduling.settlement import settle
-from tidecell.engine.state.plan import Plan
+from tidecell.engine.state.plan import EvictionCause, Plan
 from tidecell.engine.state.requests import P2
 from tidecell.engine.state.workloads import Workload
 from tidecell.messages.reasons import Reason
@@ -112,7 +112,8 @@ class Defragmenter:
             allocation = self._allocation(policy.claimant, plan)
             if not allocation.make(policy=policy):
                 return None
-            movers = [v.workload for v in plan.victims if plan.causes[v] == "defragment"]
+            moved = (v for v in plan.victims if plan.causes[v] is EvictionCause.DEFRAGMENT)
+            movers = [victim.workload for victim in moved]
             movers.sort(key=lambda mover: -mover.shape.gpu)
             mark = plan.mark()
             lost = (m for m in movers if not self._allocation(m, plan).make(evicting=False))

@@ -1,4 +1,4 @@
-"""Telling whom a disruption budget holds up."""
+"""Finding the disruption budget that keeps a workload from its seats."""
 
 from tidecell.engine.scheduling.allocation import Allocation
 from tidecell.engine.state.cluster import Cluster
@@ -8,18 +8,13 @@ from tidecell.messages.reasons import Reason
 
 
 def holding_up(cluster: Cluster, workload: Workload, now: float) -> Reason | None:
-    """Why it has no seats, if it would have them but for budgets."""
+    """Why the workload has no seats, if it would have them but for a budget."""
     if not (workload.queue.pool.budgeted and workload.queue.chain):
         return None
-    allocation = Allocation(cluster, workload, workload.shape.minimum, Plan(now), seats=True)
-    workload.queue.pool.heeds_budgets = False
-    try:
-        victims = (
-            [victim.workload for victim in allocation.plan.victims] if allocation.make() else []
-        )
-    finally:
-        workload.queue.pool.heeds_budgets = True
-        allocation.plan.roll_back()
+    plan, wanted = Plan(now), workload.shape.minimum
+    made = Allocation(cluster, workload, wanted, plan, seats=True, heeds_budgets=False).make()
+    victims = [victim.workload for victim in plan.victims] if made else []
+    plan.roll_back()
     if not (kept := next((each for each in victims if each.budget or each.do_not_disrupt), None)):
         return None
     name = kept.budget or "do-not-disrupt"

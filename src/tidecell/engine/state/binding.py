@@ -24,9 +24,10 @@ def sites_in(pool: Pool, entry: FreeCell, source: CellKind, kind: CellKind) -> l
     return [(pool.nodes[ordinal], at) for at in range(first, first + source.width, kind.width)]
 
 
-def left_for_seats(room: Room, node: Node, offset: int) -> Room:
+def left_for_seats(room: Room, node: Node, offset: int, heeds_budgets: bool) -> Room:
     """A cell's room at a site, less what no call-back frees: outsiders' and protected loans'."""
-    kept = [loan for loan in node.loans if loan.workload.is_protected] if node.pool.budgeted else ()
+    budgets = heeds_budgets and node.pool.budgeted
+    kept = [loan for loan in node.loans if loan.workload.budget] if budgets else ()
     if not (kept or node.outside):
         return room
     most = node.model.whole.capacity

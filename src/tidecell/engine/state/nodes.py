@@ -143,7 +143,6 @@ class Pool:
         self.waiting_on_fair_share: dict[Queue, None] = {}  # To retry when a share grows.
         self.shared: set[Node] = set()  # The nodes that other schedulers use too.
         self.budgeted: set[Workload] = set()  # Those that a disruption budget protects.
-        self.heeds_budgets = True  # But while `holding_up` asks who would be evicted without them.
         self.stale: dict[Node, None] = {}  # The nodes whose entries in the indexes are out of date.
         # An owner binds idle nodes first, but fills the cells that it has bound before that.
         self._unbound = Index(self.nodes, self.mix)

@@ -1,6 +1,12 @@
-"""Trying changes on an undo log. Nothing outside the books knows of a plan until it commits."""
+"""Trying changes on an undo log.
+
+A plan changes the live state as it goes, so each step sees the effect of those before it, and logs
+how to undo each change. It is then committed or rolled back. Until it is committed, no replica is
+launched or told to stop, and no record changes.
+"""
 
 from collections.abc import Callable
+from enum import StrEnum, auto
 from typing import Any
 
 from tidecell.engine.state import occupancy
@@ -10,7 +16,20 @@ from tidecell.engine.state.nodes import Node
 from tidecell.engine.state.workloads import Replica
 
 
+class EvictionCause(StrEnum):
+    """Why a claimant evicts. Each value is the code of the reason that the victim is given."""
+
+    PRIORITY = auto()  # The claimant ranks higher.
+    ELASTIC = auto()  # The claimant's minimum comes before replicas beyond a minimum.
+    FAIR_SHARE = auto()  # The victim's tenant has more than its share.
+    CALL_BACK = auto()  # The victim has borrowed the hardware of the claimant's seat.
+    LIMIT = auto()  # The two share a limit that is used up.
+    DEFRAGMENT = auto()  # The victim is moved, to clear room in one piece.
+
+
 class Plan:
+    """Placements and evictions that are being tried, and that can still be undone."""
+
     __slots__ = ("_undo", "causes", "now", "placed", "reseated", "unseated", "victims")
 
     def __init__(self, now: float) -> None:
@@ -18,8 +37,8 @@ class Plan:
         self.placed: list[Replica] = []
         self.reseated: list[tuple[Replica, Cell | None]] = []  # With the seat that each had.
         self.victims: list[Victim] = []
-        self.unseated: list[tuple[Victim, str]] = []  # Those made loans, with the cause.
-        self.causes: dict[Victim, str] = {}
+        self.unseated: list[tuple[Victim, EvictionCause]] = []  # Those made loans, with the cause.
+        self.causes: dict[Victim, EvictionCause] = {}
         self._undo: list[tuple[Callable[..., object], tuple[Any, ...]]] = []
 
     def mark(self) -> int:
@@ -31,12 +50,12 @@ class Plan:
             undo(*arguments)
 
     def keep(self) -> None:
-        """Drop the log. It refers back to the plan, which would leave both to the collector."""
+        """Drop the log. It refers to the plan, and only the garbage collector frees a cycle."""
         self._undo.clear()
 
     def is_for_fairness(self) -> bool:
         causes = [self.causes[victim] for victim in self.victims]
-        return "fair_share" in causes + [cause for _, cause in self.unseated]
+        return EvictionCause.FAIR_SHARE in causes + [cause for _, cause in self.unseated]
 
     def place(self, replica: Replica) -> None:
         occupancy.occupy(replica, self.now)
@@ -59,7 +78,7 @@ class Plan:
             self._undo.append((old.bind, (old.node, old.offset)))
             old.unbind()
 
-    def unseat(self, victim: Victim, cause: str) -> None:
+    def unseat(self, victim: Victim, cause: EvictionCause) -> None:
         """Make the victim a loan. It stops only if its hardware is needed too."""
         for replica in victim.replicas:
             if replica.cell:
@@ -67,7 +86,7 @@ class Plan:
         self.unseated.append((victim, cause))
         self._undo.append((self.unseated.pop, ()))
 
-    def evict(self, victim: Victim, cause: str) -> None:
+    def evict(self, victim: Victim, cause: EvictionCause) -> None:
         """Take the victim off its hardware."""
         workload = victim.workload
         if victim.stops:

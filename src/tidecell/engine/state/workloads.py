@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from tidecell.engine.state.capacity import Cards, Demand
-from tidecell.engine.state.requests import P0, P1, P2, P3, PRIORITIES, Role, Shape
+from tidecell.engine.state.requests import P0, P1, P2, PRIORITIES, Role, Shape
 from tidecell.messages.guests import PriorityClass
 from tidecell.messages.mentions import OTHERS_WORK, mention
 from tidecell.messages.records import WorkloadRecord
@@ -181,14 +181,6 @@ class Workload:
         return bool(self.record.guest or self.record.job.driver)
 
     @property
-    def is_protected(self) -> bool:
-        return bool(self.budget) and self.queue.pool.heeds_budgets
-
-    @property
-    def resists_disruption(self) -> bool:
-        return self.do_not_disrupt and self.queue.pool.heeds_budgets
-
-    @property
     def preempts(self) -> bool:
         """False under `preemptionPolicy: Never`, which still calls back other tenants' loans."""
         return self.record.priority_class is None or self.record.priority_class.preempts
@@ -197,23 +189,6 @@ class Workload:
     def goes_by_class(self) -> bool:
         """Whether its priority only follows from a class, and so comes with no promise."""
         return self.priority_class is not None and not self.priority_class.is_plain
-
-    def lead(self, by_priority: int, other: ClassOrder | None) -> int:
-        """Positive if it ranks above other work, zero between equals, and else negative."""
-        own = self.class_order
-        if own is None or other is None:
-            return by_priority
-        if own >= other:
-            return -1 if own > other else 0
-        return by_priority or int(self.goes_by_class)
-
-    def lead_over(self, other: Workload) -> int:
-        return self.lead(other.priority - self.priority, other.class_order)
-
-    def is_firm_against(self, claimant: Workload) -> bool:
-        """A pod gives way to one of a higher class, unless its own class promises more."""
-        yields = self.goes_by_class and claimant.class_order and claimant.lead_over(self) > 0
-        return self.is_firm and not yields
 
     @property
     def is_constrained(self) -> bool:
@@ -299,11 +274,6 @@ class Workload:
     def not_before(self) -> float:
         """When its back-off ends, after a crash or a lost start."""
         return (self.record.member or self.record).not_before
-
-    @property
-    def loan_rank(self) -> int:
-        """A borrower displaces only those with a greater number."""
-        return 0 if self.online else 2 if self.priority == P3 else 1
 
     @property
     def has_seats(self) -> bool:
