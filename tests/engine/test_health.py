@@ -67,3 +67,12 @@ def test_a_quarantined_job_does_not_run_twice_and_an_uncordon_releases_it():
 def test_unknown_hardware_is_refused(message, cause):
     with pytest.raises(RefusedError, match=cause):
         World(nodes(1, gpu=2)).tell(message)
+
+
+def test_a_restart_does_not_change_the_order_in_which_drained_replicas_move():
+    world = World(nodes(4, gpu=1))
+    world.deploy("bots", gpu=1, replicas=2)
+    world.tell(inputs.SetPaused(True), *(inputs.Cordon(name, drain=True) for name in ("n2", "n1")))
+    world.restart(twin=True)
+    world.tell(inputs.SetPaused(False))
+    assert {member.node for member in world.members("bots", "ready")} == {"n3", "n4"}

@@ -4,16 +4,16 @@ from tidecell.engine.lifecycle import services, stopping
 from tidecell.engine.lifecycle.context import Context
 from tidecell.engine.lifecycle.damage import about
 from tidecell.engine.preemption.policy import DrainPolicy
-from tidecell.engine.state.workloads import Workload
+from tidecell.engine.state.workloads import Workload, in_order
 from tidecell.messages.reasons import Reason
 from tidecell.messages.states import Outcome
 
 
 def drain(ctx: Context) -> None:
     """Move what may be moved. P0 jobs, and the minimum of a P1 job, stay until they end."""
-    for node in ctx.draining:
+    for node in sorted(ctx.draining, key=lambda node: node.name):
         reason = about(node, "drained", f"{node.name} is being drained")
-        for workload in [replica.workload for replica in node.replicas()]:
+        for workload in [replica.workload for replica in in_order(node.replicas())]:
             if workload.fleet and not workload.is_being_replaced:
                 _move(ctx, workload, reason)
         for replicas in (node.loans, node.seats):
