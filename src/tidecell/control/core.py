@@ -325,9 +325,8 @@ class Core:
 
     def _at(self, now: float) -> Engine:
         """The engine, with its time moved up to `now`."""
-        outbox = self._engine.outbox
-        if now > outbox.now:
-            outbox.now = now
+        if now > self._engine.now:
+            self._engine.advance(now)
         return self._engine
 
     def _copy(self, now: float) -> "Core":

@@ -106,7 +106,8 @@ class Engine(Context):
         while True:
             for timer, subject in due:
                 self._fire(timer, subject)
-            nodes.review(self)
+            if dirty.shared or dirty.damaged or dirty.squeezed:
+                nodes.review(self)
             may_evict = not (self.cluster.paused or self.cluster.constraints.are_stale)
             if self.draining and may_evict:
                 draining.drain(self)

@@ -12,11 +12,12 @@ class Context:
 
     def __init__(self, cluster: Cluster, now: float) -> None:
         self.cluster = cluster
+        self.now = now
         self.dirty = Dirty()
         self.outbox = Outbox(now)
         self.dependents: dict[int, list[Workload]] = {}  # By the id of the job that they run after.
         self.draining: dict[Node, None] = {}
 
-    @property
-    def now(self) -> float:
-        return self.outbox.now
+    def advance(self, now: float) -> None:
+        """The outbox has the time too, to put on its events."""
+        self.now = self.outbox.now = now

@@ -75,8 +75,9 @@ def update_state(ctx: Context, workload: Workload) -> None:
     if record.finished_at is not None and record.outcome:
         state = FINAL_STATE[record.outcome]
     elif record.running_since is not None:
-        launched = (replica.phase is Phase.LAUNCHED for replica in workload.replicas)
-        starting = record.state is not State.RUNNING and any(launched)
+        starting = record.state is not State.RUNNING and any(
+            replica.phase is Phase.LAUNCHED for replica in workload.replicas
+        )
         state = State.STARTING if starting else State.RUNNING
     elif workload.leaving:
         state = State.STOPPING
@@ -362,7 +363,8 @@ def _disarm_time_limit(workload: Workload) -> None:
 
 def _start_clocks(ctx: Context, workload: Workload) -> None:
     """They start when it is placed, and again at its launch, which victims may have delayed."""
-    arm_time_limit(ctx, workload)
+    if workload.record.job.time_limit is not None:
+        arm_time_limit(ctx, workload)
     if workload.record.promoted:
         workload.record.shielded_until = ctx.now + ctx.cluster.settings.min_run_time
 

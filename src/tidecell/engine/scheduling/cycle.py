@@ -66,18 +66,18 @@ class Scheduler:
 
     def run(self) -> None:
         self._shortlists.clear()
-        while phase := self._next_phase():
-            phase()
-        # Growth is left undone only if placing was suspended, and then the next cycle resumes it.
-        for queue in take_all(self._growing):
-            self._ctx.dirty.wake(queue)
-
-    def _next_phase(self) -> Callable[[], None] | None:
-        may_place = not self._ctx.cluster.constraints.are_stale
-        for pending, phase in self._all if may_place else self._upkeep:
-            if pending:
-                return phase
-        return None
+        constraints = self._ctx.cluster.constraints
+        while True:
+            for pending, phase in self._upkeep if constraints.are_stale else self._all:
+                if pending:
+                    phase()
+                    break
+            else:
+                break
+        if self._growing:
+            # Placing was suspended before they could grow, so the next cycle must look again.
+            for queue in take_all(self._growing):
+                self._ctx.dirty.wake(queue)
 
     def _reconcile_service(self) -> None:
         services.reconcile(self._ctx, next(iter(self._ctx.dirty.fleets)))
