@@ -71,6 +71,10 @@ class ControlPlane:
         )
         (self.folder / "tokens.csv").write_text(f"{self.token},admin,admin,system:masters\n")
         (self.folder / "audit.json").write_text(json.dumps(_AUDIT_POLICY))
+        # The API server trusts this certificate of Tidecell's account, which signs itself.
+        issue = "openssl req -x509 -newkey ed25519 -nodes -out client.crt -keyout client.key -subj"
+        command = [*issue.split(), f"/CN={ACCOUNT}"]
+        subprocess.run(command, cwd=self.folder, check=True, capture_output=True)
         self.start_api_server()
         self.install()
         self.sign_in()
@@ -94,6 +98,7 @@ class ControlPlane:
             f"--secure-port={self._port}",
             f"--cert-dir={self.folder}",
             "--token-auth-file=tokens.csv",
+            "--client-ca-file=client.crt",
             "--authorization-mode=RBAC",
             f"--service-account-issuer={self.url}",
             f"--service-account-key-file={self.key}",

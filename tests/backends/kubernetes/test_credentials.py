@@ -152,6 +152,8 @@ async def test_a_plugin_that_fails_says_why(tmp_path, how, message):
         ('"token": "t"', '"token": "t", "as": "other"', "impersonat"),
         ('"token": "t"', '"client-certificate": "gone", "client-key": "gone"', "No such file"),
         ('"clusters": [', '"clusters": [3, ', r"clusters\[0\]"),
+        ('"token": "t"', '\n"token": "t" "t"', "line 2 is not valid YAML$"),
+        ('"token": "t"', r'"token": "t\nt"', "token has a line break"),
     ],
 )
 async def test_a_kubeconfig_that_cannot_be_used_says_why(tmp_path, old, new, message):

@@ -11,7 +11,6 @@ from tempfile import NamedTemporaryFile
 from typing import NamedTuple
 
 import msgspec
-import yaml
 from msgspec.structs import replace
 
 from tidecell.backends.kubernetes.kubeconfig import Exec, read_kubeconfig, service_account
@@ -54,8 +53,6 @@ class Credentials:
             self._ca = self._read(cluster.certificate_authority_data, cluster.certificate_authority)
             self._pair = self._own_pair()
             self._tls = self._tls_with(self._pair)
-        except yaml.YAMLError:  # Its message would quote the file, secrets and all.
-            raise InputError(f"cannot use {kubeconfig}: it is not valid YAML") from None
         except (OSError, ValueError) as error:
             raise InputError(f"cannot use {kubeconfig or 'the service account'}: {error}") from None
         self._current: Credential | None = None
@@ -77,7 +74,8 @@ class Credentials:
 
     async def _renew(self) -> Credential:
         user, pair, expires_at = self._user, self._own_pair(), time.time() + _REREAD_AFTER
-        token = self._read(None, user.token_file).decode().strip() or user.token
+        token: str | None
+        token = self._read(None, user.token_file).decode().strip() or (user.token or "").strip()
         if user.exec and not (token or pair):
             status = await self._run(user.exec)
             token, ends = status.token, status.expiration_timestamp

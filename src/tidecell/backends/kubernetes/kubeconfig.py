@@ -76,8 +76,15 @@ T = TypeVar("T")
 
 
 def read_kubeconfig(path: Path) -> Kubeconfig:
-    """Raises OSError, YAMLError or ValueError."""
-    file = msgspec.convert(yaml.safe_load(path.read_bytes()), _File)
+    """Raises OSError or ValueError."""
+    try:
+        data = yaml.safe_load(path.read_bytes())
+    except yaml.YAMLError as error:  # Its message would quote the file, secrets and all.
+        mark = getattr(error, "problem_mark", None)
+        raise ValueError(f"{f'line {mark.line + 1}' if mark else 'it'} is not valid YAML") from None
+    if data is None:
+        raise ValueError("it is empty")
+    file = msgspec.convert(data, _File)
     if not file.current_context:
         raise ValueError("it has no current-context")
     context = _find(file.contexts, "context", file.current_context, _Context)
@@ -87,6 +94,8 @@ def read_kubeconfig(path: Path) -> Kubeconfig:
         raise ValueError("its user has an auth-provider; use an exec plugin")
     if user.impersonates:
         raise ValueError("its user impersonates another; use that one's own credentials")
+    if not (user.token or "").strip().isprintable():
+        raise ValueError("its user's token has a line break or a control character")
     return Kubeconfig(cluster, user, path.absolute().parent)
 
 
@@ -102,5 +111,10 @@ def service_account() -> Kubeconfig:
 def _find(entries: list[Entry] | None, kind: str, name: str, model: type[T]) -> T:
     for entry in entries or ():
         if entry.name == name:
-            return msgspec.convert(getattr(entry, kind) or {}, model)
+            fields = msgspec.convert(getattr(entry, kind) or {}, dict[str, Any])
+            for key, value in fields.items():
+                # The command base64 wraps its lines, and kubectl reads that.
+                if key.endswith("-data") and isinstance(value, str):
+                    fields[key] = "".join(value.split())
+            return msgspec.convert(fields, model)
     raise ValueError(f"it has no {kind} {name!r}")
