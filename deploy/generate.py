@@ -19,6 +19,7 @@ _MANIFESTS = {
     "network.yaml": "",
     "standby/data.yaml": "standby.enabled=true",
     "standby/server.yaml": "standby.enabled=true",
+    "standby/network.yaml": "standby.enabled=true",
 }
 _HEADER = "# Generated from deploy/chart/{}. Edit that file, and run `make manifests`.\n"
 

@@ -65,7 +65,7 @@ rules:
   - apiGroups: [""]
     resources: [pods/binding, pods/eviction]
     verbs: [create]
-  # To say in `kubectl describe pod` why it waits or was evicted.
+  # To say in `kubectl describe pod` why it waits or was evicted, and to label the leading server.
   - apiGroups: [""]
     resources: [events]
     verbs: [create]

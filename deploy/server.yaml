@@ -40,8 +40,8 @@ spec:
         fsGroupChangePolicy: OnRootMismatch  # Or each start would open the token to the group.
         seccompProfile: {type: RuntimeDefault}
       initContainers:
-        # The certificate is kept with the state, so that clients go on trusting it. Of two pods
-        # that make one at once, only the first can rename its folder.
+        # The certificate is kept with the state, so that clients go on trusting it, in a folder
+        # for its set of names. Of two pods that make one at once, only the first can rename it.
         - name: certificate
           image: "tidecell:0.2.0.dev0"
           imagePullPolicy: IfNotPresent
@@ -49,13 +49,16 @@ spec:
             - sh
             - -ec
             - |
-              [ ! -d "$TLS" ] || exit 0
-              new=`mktemp -d "$TLS.XXXXXX"`
-              openssl req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -days 3650 \
-                  -subj /CN=tidecell -addext basicConstraints=critical,CA:FALSE \
-                  -addext subjectAltName=DNS:tidecell,DNS:tidecell.tidecell,DNS:tidecell.tidecell.svc,DNS:tidecell.tidecell.svc.cluster.local,DNS:localhost,IP:127.0.0.1 \
-                  -out "$new/tls.crt" -keyout "$new/tls.key"
-              mv -T "$new" "$TLS" || rm -r "$new"
+              kept=$TLS-e3b051c4
+              if [ ! -d "$kept" ]; then
+                  new=`mktemp -d "$TLS.XXXXXX"`
+                  openssl req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -days 3650 \
+                      -subj /CN=tidecell -addext basicConstraints=critical,CA:FALSE \
+                      -addext subjectAltName=IP:127.0.0.1,DNS:localhost,DNS:tidecell,DNS:tidecell.tidecell,DNS:tidecell.tidecell.svc,DNS:tidecell.tidecell.svc.cluster.local \
+                      -out "$new/tls.crt" -keyout "$new/tls.key"
+                  mv -T "$new" "$kept" || rm -r "$new"
+              fi
+              ln -sfT "${kept##*/}" "$TLS"
           env:
             - {name: TLS, value: /var/lib/tidecell/tls}
           resources: {"requests":{"cpu":"500m","memory":"1Gi"}}
@@ -99,7 +102,6 @@ spec:
             httpGet: {path: /healthz, port: health}
             timeoutSeconds: 10
             failureThreshold: 6
-          # Only the leader is ready, so `kubectl exec` and the Services reach that one.
           readinessProbe:
             httpGet: {path: /readyz, port: health}
             periodSeconds: 2

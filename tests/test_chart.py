@@ -1,12 +1,15 @@
 """The Helm chart, as far as it can be judged without a cluster."""
 
 import json
+import os
 import re
 import runpy
 import subprocess
 from importlib.metadata import version
+from ipaddress import ip_address
 
 import pytest
+from cryptography import x509
 from prometheus_client.parser import text_string_to_metric_families
 from ruamel.yaml import YAML
 
@@ -69,6 +72,11 @@ def test_the_image_is_pinned_to_this_version_or_to_a_digest():
         ("gateway.service.ports={9470}", "ports"),
         ("api.hosts={a b}", "hosts"),
         ("configuration[0].name=lab", "kind"),
+        # Helm would turn `no` into false, 007 into 7, and round a long number.
+        ("configuration[0].kind=Tenant,configuration[0].name=false", "name"),
+        ("configuration[0].kind=Tenant,configuration[0].namespaces={7}", "namespaces"),
+        ("configuration[0].kind=IdentityProvider,configuration[0].client_id=1", "client_id"),
+        ("configuration[0].kind=IdentityProvider,configuration[0].groups[0].group=7", "group"),
         ("api.behindProxy=true,api.tlsSecretName=tls", "plain HTTP"),
     ],
 )
@@ -104,6 +112,30 @@ def test_documents_in_the_values_reach_the_config_map_as_written():
     [text] = made["ConfigMap/tidecell-configuration"]["data"].values()
     written = "\n---\n".join(map(json.dumps, documents))
     assert parse_documents(text).items == parse_documents(written).items
+
+
+def test_a_file_of_documents_reaches_the_config_map_unchanged(tmp_path):
+    written = "  # Indented.\nkind: Tenant\nname: 1.10\n---\n{kind: Tenant, name: no}\n"
+    (tmp_path / "tenants.yaml").write_text(written)
+    made = rendered(f"configuration={tmp_path / 'tenants.yaml'}", flag="--set-file")
+    assert list(made["ConfigMap/tidecell-configuration"]["data"].values()) == [written]
+
+
+def test_the_self_signed_certificate_has_the_hosts_and_changes_only_with_them(tmp_path):
+    def issued(hosts):
+        made = rendered(f"api.hosts={json.dumps(hosts)}", flag="--set-json")
+        [first] = made["Deployment/tidecell"]["spec"]["template"]["spec"]["initContainers"]
+        env = os.environ | {"TLS": str(tmp_path / "tls")}
+        subprocess.run(first["command"], env=env, check=True, capture_output=True)
+        return x509.load_pem_x509_certificate((tmp_path / "tls/tls.crt").read_bytes())
+
+    hosts = ["tidecell.example.org", "192.0.2.7"]
+    assert issued([]) == issued([])
+    certificate = issued(hosts)
+    names = certificate.extensions.get_extension_for_class(x509.SubjectAlternativeName).value
+    assert x509.DNSName(hosts[0]) in names
+    assert x509.IPAddress(ip_address(hosts[1])) in names
+    assert issued(hosts[::-1]) == certificate
 
 
 def test_the_dashboard_and_the_rules_ask_for_what_the_server_exports(live, tmp_path):

@@ -8,6 +8,7 @@ image:
 imagePullSecrets: []
 
 # Tidecell's configuration documents, such as {kind: Tenant, name: lab, namespaces: [lab]}.
+# Or the text of a file of them, as from `--set-file configuration=tenants.yaml`.
 configuration: []
 
 # Where the server, the gateway and the agents listen. "::" for a cluster with only IPv6.

@@ -7,8 +7,6 @@ metadata:
   labels: {app.kubernetes.io/name: tidecell}
 spec:
   replicas: 2
-  # The standby is never ready, which must not count as a failed rollout. This value means never.
-  progressDeadlineSeconds: 2147483647
   strategy: {type: Recreate}
   selector:
     matchLabels: {app.kubernetes.io/name: tidecell}
@@ -71,8 +69,8 @@ spec:
           volumeMounts:
             - {name: own, mountPath: /var/lib/own}
             - {name: state, mountPath: /var/lib/tidecell}
-        # The certificate is kept with the state, so that clients go on trusting it. Of two pods
-        # that make one at once, only the first can rename its folder.
+        # The certificate is kept with the state, so that clients go on trusting it, in a folder
+        # for its set of names. Of two pods that make one at once, only the first can rename it.
         - name: certificate
           image: "tidecell:0.2.0.dev0"
           imagePullPolicy: IfNotPresent
@@ -80,13 +78,16 @@ spec:
             - sh
             - -ec
             - |
-              [ ! -d "$TLS" ] || exit 0
-              new=`mktemp -d "$TLS.XXXXXX"`
-              openssl req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -days 3650 \
-                  -subj /CN=tidecell -addext basicConstraints=critical,CA:FALSE \
-                  -addext subjectAltName=DNS:tidecell,DNS:tidecell.tidecell,DNS:tidecell.tidecell.svc,DNS:tidecell.tidecell.svc.cluster.local,DNS:localhost,IP:127.0.0.1 \
-                  -out "$new/tls.crt" -keyout "$new/tls.key"
-              mv -T "$new" "$TLS" || rm -r "$new"
+              kept=$TLS-e3b051c4
+              if [ ! -d "$kept" ]; then
+                  new=`mktemp -d "$TLS.XXXXXX"`
+                  openssl req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -days 3650 \
+                      -subj /CN=tidecell -addext basicConstraints=critical,CA:FALSE \
+                      -addext subjectAltName=IP:127.0.0.1,DNS:localhost,DNS:tidecell,DNS:tidecell.tidecell,DNS:tidecell.tidecell.svc,DNS:tidecell.tidecell.svc.cluster.local \
+                      -out "$new/tls.crt" -keyout "$new/tls.key"
+                  mv -T "$new" "$kept" || rm -r "$new"
+              fi
+              ln -sfT "${kept##*/}" "$TLS"
           env:
             - {name: TLS, value: /var/lib/tidecell/tls}
           resources: {"requests":{"cpu":"500m","memory":"1Gi"}}
@@ -119,6 +120,9 @@ spec:
             - {name: TIDECELL_STATE, value: /var/lib/own/state}
             - name: TIDECELL_DATABASE
               valueFrom: {secretKeyRef: {name: "tidecell-server", key: database}}
+            # The leader labels its pod, and the Services select that label.
+            - name: TIDECELL_POD_NAME
+              valueFrom: {fieldRef: {fieldPath: metadata.name}}
           ports:
             - {name: api, containerPort: 9470}
             - {name: health, containerPort: 9472}
@@ -131,9 +135,9 @@ spec:
             httpGet: {path: /healthz, port: health}
             timeoutSeconds: 10
             failureThreshold: 6
-          # Only the leader is ready, so `kubectl exec` and the Services reach that one.
           readinessProbe:
-            httpGet: {path: /readyz, port: health}
+            # A standby is ready too, or a rollout would never finish.
+            httpGet: {path: "/readyz?standby=ok", port: health}
             periodSeconds: 2
             timeoutSeconds: 10
           resources: {"requests":{"cpu":"500m","memory":"1Gi"}}

@@ -102,7 +102,10 @@ def test_the_standby_component_is_accepted_and_prepares_a_state_folder(cluster, 
     spec = json.loads(cluster.kubectl("apply", "-f", "-", *only, stdin=server))["spec"]
     first, main = (spec["template"]["spec"][key][0] for key in ("initContainers", "containers"))
     assert spec["replicas"] == 2
-    assert {each["name"] for each in main["env"]} == {"TIDECELL_STATE", "TIDECELL_DATABASE"}
+    variables = {"TIDECELL_STATE", "TIDECELL_DATABASE", "TIDECELL_POD_NAME"}
+    assert {each["name"] for each in main["env"]} == variables
+    services = [each for each in rendered if "\nkind: Service\n" in each]
+    assert ["tidecell.io/leader" in each for each in services] == [True, True]
 
     tidecell = cluster.tidecell
     env = tidecell.env | {"SHARED": str(tmp_path / "claim"), "TOKEN": "from-the-secret"}

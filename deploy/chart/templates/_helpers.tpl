@@ -19,6 +19,11 @@ readOnlyRootFilesystem: true
 capabilities: {drop: [ALL]}
 {{- end -}}
 
+{{/* The selector of the pod that serves. */}}
+{{- define "tidecell.leader" -}}
+{app.kubernetes.io/name: tidecell{{ if .Values.standby.enabled }}, tidecell.io/leader: "true"{{ end }}}
+{{- end -}}
+
 {{- define "tidecell.scheme" -}}
 {{ ternary "http" "https" .Values.api.behindProxy }}
 {{- end -}}

@@ -7,9 +7,14 @@ metadata:
   namespace: tidecell
   labels: {tidecell.io/configuration: "true"}
 data:
+  {{- if kindIs "string" . }}
+  configuration.yaml: |2
+    {{- trimSuffix "\n" . | nindent 4 }}
+  {{- else }}
   configuration.yaml: |
     {{- range . }}
     ---
     {{- toYaml . | nindent 4 }}
     {{- end }}
+  {{- end }}
 {{- end }}

@@ -26,7 +26,7 @@ spec:
           secret: {name: {{ quote .secretName }}, key: ca.crt}
       {{- end }}
       relabelings:
-        # A standby refuses connections, and would show as a target that is down.
+        # A server that is starting refuses connections, and would show as a target that is down.
         - {action: keep, sourceLabels: [__meta_kubernetes_pod_ready], regex: "true"}
 {{- end }}
 {{- end }}

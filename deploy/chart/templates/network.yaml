@@ -10,7 +10,7 @@ metadata:
   {{- end }}
 spec:
   type: {{ .Values.api.service.type }}
-  selector: {app.kubernetes.io/name: tidecell}
+  selector: {{ include "tidecell.leader" $ }}
   ports:
     - name: api
       port: {{ ternary 80 443 .Values.api.behindProxy }}
@@ -26,7 +26,7 @@ metadata:
   labels: {app.kubernetes.io/name: tidecell, app.kubernetes.io/component: gateway}
 spec:
   clusterIP: None
-  selector: {app.kubernetes.io/name: tidecell}
+  selector: {{ include "tidecell.leader" $ }}
 {{- with .Values.gateway.service }}
 {{- if .ports }}
 ---
@@ -41,7 +41,7 @@ metadata:
   {{- end }}
 spec:
   type: {{ .type }}
-  selector: {app.kubernetes.io/name: tidecell}
+  selector: {{ include "tidecell.leader" $ }}
   ports:
     {{- range .ports }}
     - {name: http-{{ int . }}, port: {{ int . }}, appProtocol: http}

@@ -14,8 +14,6 @@ metadata:
 spec:
   {{- if $standby }}
   replicas: 2
-  # The standby is never ready, which must not count as a failed rollout. This value means never.
-  progressDeadlineSeconds: 2147483647
   {{- else }}
   replicas: 1  # With SQLite there can be only one.
   {{- end }}
@@ -94,21 +92,28 @@ spec:
             - {name: state, mountPath: /var/lib/tidecell}
         {{- end }}
         {{- if $selfSigned }}
-        # The certificate is kept with the state, so that clients go on trusting it. Of two pods
-        # that make one at once, only the first can rename its folder.
+        {{- $subjects := list }}
+        {{- range concat $names (list "localhost" "127.0.0.1") $api.hosts | uniq | sortAlpha }}
+        {{- $subjects = append $subjects (print (regexMatch "^[0-9.]+$" . | ternary "IP:" "DNS:") .) }}
+        {{- end }}
+        # The certificate is kept with the state, so that clients go on trusting it, in a folder
+        # for its set of names. Of two pods that make one at once, only the first can rename it.
         - name: certificate
           {{- include "tidecell.image" . | nindent 10 }}
           command:
             - sh
             - -ec
             - |
-              [ ! -d "$TLS" ] || exit 0
-              new=`mktemp -d "$TLS.XXXXXX"`
-              openssl req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -days 3650 \
-                  -subj /CN=tidecell -addext basicConstraints=critical,CA:FALSE \
-                  -addext subjectAltName=DNS:{{ join ",DNS:" $names }},DNS:localhost,IP:127.0.0.1 \
-                  -out "$new/tls.crt" -keyout "$new/tls.key"
-              mv -T "$new" "$TLS" || rm -r "$new"
+              kept=$TLS-{{ join "," $subjects | sha256sum | trunc 8 }}
+              if [ ! -d "$kept" ]; then
+                  new=`mktemp -d "$TLS.XXXXXX"`
+                  openssl req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -days 3650 \
+                      -subj /CN=tidecell -addext basicConstraints=critical,CA:FALSE \
+                      -addext subjectAltName={{ join "," $subjects }} \
+                      -out "$new/tls.crt" -keyout "$new/tls.key"
+                  mv -T "$new" "$kept" || rm -r "$new"
+              fi
+              ln -sfT "${kept##*/}" "$TLS"
           env:
             - {name: TLS, value: /var/lib/tidecell/tls}
           resources: {{ toJson .Values.server.resources }}
@@ -144,6 +149,9 @@ spec:
             - {name: TIDECELL_STATE, value: /var/lib/own/state}
             - name: TIDECELL_DATABASE
               valueFrom: {secretKeyRef: {name: {{ quote .Values.standby.secretName }}, key: database}}
+            # The leader labels its pod, and the Services select that label.
+            - name: TIDECELL_POD_NAME
+              valueFrom: {fieldRef: {fieldPath: metadata.name}}
             {{- else }}
             # Inside the volume, because the server must own its state folder.
             - {name: TIDECELL_STATE, value: /var/lib/tidecell/state}
@@ -166,9 +174,13 @@ spec:
             httpGet: {path: /healthz, port: health}
             timeoutSeconds: 10
             failureThreshold: 6
-          # Only the leader is ready, so `kubectl exec` and the Services reach that one.
           readinessProbe:
+            {{- if $standby }}
+            # A standby is ready too, or a rollout would never finish.
+            httpGet: {path: "/readyz?standby=ok", port: health}
+            {{- else }}
             httpGet: {path: /readyz, port: health}
+            {{- end }}
             periodSeconds: 2
             timeoutSeconds: 10
           resources: {{ toJson .Values.server.resources }}

@@ -15,6 +15,8 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from starlette.responses import PlainTextResponse
 from starlette.types import ASGIApp, Receive, Scope, Send
 
+STANDING_BY = "standing by"
+
 _PATHS = ("/healthz", "/readyz")
 _STUCK_AFTER = 120.0  # Far longer than any batch takes.
 
@@ -53,7 +55,7 @@ class Health:
             timeout = 5
 
             def do_GET(self) -> None:
-                status, text = answer(self.path.partition("?")[0])
+                status, text = answer(*self.path.split("?", 1))
                 self.send_response(status)
                 self.send_header("Content-Type", "text/plain")
                 self.end_headers()
@@ -76,10 +78,12 @@ class Health:
             finally:
                 server.shutdown()
 
-    def _answer(self, path: str) -> tuple[int, str]:
+    def _answer(self, path: str, query: str = "") -> tuple[int, str]:
         if path not in _PATHS:
             return 404, "not found\n"
         fault = self._why_unready if path == "/readyz" else "stuck" * self._is_stuck()
+        if fault == STANDING_BY and query == "standby=ok":
+            fault = ""
         return 503 if fault else 200, f"{fault or 'ok'}\n"
 
     def _is_stuck(self) -> bool:

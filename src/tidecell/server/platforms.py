@@ -1,6 +1,7 @@
 """What the server does for each back end as it starts and stops."""
 
 import logging
+import os
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -101,9 +102,12 @@ class _Kubernetes(Platform):
     ) -> None:
         with _extra("kubernetes"):
             from tidecell.backends.kubernetes.api import Api
+            from tidecell.backends.kubernetes.leader_label import LeaderLabel
             from tidecell.backends.kubernetes.lease import ClusterLease
         self._folder, self._api, self._identity = folder, Api(kubeconfig, mandate), store.identity()
         self._lease = ClusterLease(Api(kubeconfig), mandate, folder, self._identity)
+        pod = os.environ.get("TIDECELL_POD_NAME")
+        self._label = LeaderLabel(self._api, pod) if pod else None
 
     def connect(self, tell: Tell) -> Backend:
         from tidecell.backends.kubernetes.backend import KubernetesBackend
@@ -119,8 +123,12 @@ class _Kubernetes(Platform):
 
     def begin(self) -> None:
         self._backend.begin()
+        if self._label:
+            self._label.take()
 
     async def close(self, is_torn_down: bool) -> None:
+        if self._label:
+            await self._label.close()
         await self._backend.close()
         await self._lease.give_up()
 

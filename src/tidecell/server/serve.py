@@ -23,7 +23,7 @@ from tidecell.server.doors import Doors
 from tidecell.server.followers import Followers
 from tidecell.server.gateway_link import dismiss_gateway
 from tidecell.server.governor import Governor
-from tidecell.server.health import Health
+from tidecell.server.health import STANDING_BY, Health
 from tidecell.server.leadership import Leadership
 from tidecell.server.managed import ManagedConfiguration
 from tidecell.server.platforms import Choice, Platform, platform_for
@@ -334,7 +334,7 @@ async def _lead(
     def give_way() -> None:
         # A gateway from when this server led would never hear of a token's revocation.
         dismiss_gateway(options.folder)
-        health.unready("standing by")
+        health.unready(STANDING_BY)
         stand_by()
 
     winning = asyncio.create_task(leadership.win(give_way if may_wait else None))
