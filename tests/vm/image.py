@@ -4,14 +4,15 @@
 """
 
 import json
-import os
 import shutil
-import subprocess
 import sys
 import tomllib
+from functools import partial
 from hashlib import sha256
 from pathlib import Path
 from tempfile import TemporaryDirectory
+
+from tests.vm.debian import Mirror, run
 
 PROJECT = Path(__file__).parents[2]
 
@@ -20,7 +21,9 @@ _CACHE = PROJECT / ".venv/vm"
 _PACKAGES = """
     ?essential systemd systemd-sysv dbus dbus-user-session libpam-systemd polkitd login mount
     passwd procps udev python3 python3-venv python-is-python3
+    containerd runc containernetworking-plugins iproute2 kmod
 """
+_MODULES = ("overlay", "veth")
 _FILES = {
     "etc/hostname": "lab",
     "etc/hosts": "127.0.0.1 localhost lab",
@@ -41,14 +44,19 @@ _FILES = {
 
 def image_of(release):
     """A folder that has `kernel` and `root`."""
-    inputs = [Path(__file__), _HERE / "agent.py", PROJECT / "requirements-dev.txt"]
-    digest = sha256(json.dumps([_requirements(), *map(Path.read_text, inputs)]).encode())
-    folder = _CACHE / f"{release}-{digest.hexdigest()[:12]}"
+    return cached(release, _HERE / "agent.py", partial(_build, release))
+
+
+def cached(name, recipe, build):
+    """The folder that `build` makes in a scratch folder. A change to `recipe` makes it anew."""
+    inputs = [Path(__file__), _HERE / "debian.py", recipe, PROJECT / "requirements-dev.txt"]
+    digest = sha256(json.dumps([requirements(), *map(Path.read_text, inputs)]).encode())
+    folder = _CACHE / f"{name}-{digest.hexdigest()[:12]}"
     if not folder.exists():
         _CACHE.mkdir(parents=True, exist_ok=True)
         with TemporaryDirectory(dir=_CACHE) as scratch:
-            built = _build(release, Path(scratch))
-            for stale in _CACHE.glob(f"{release}-*"):
+            built = build(Path(scratch))
+            for stale in _CACHE.glob(f"{name}-*"):
                 shutil.rmtree(stale)
             built.rename(folder)
     return folder
@@ -57,52 +65,23 @@ def image_of(release):
 def _build(release, scratch):
     root, built = scratch / "root", scratch / "built"
     built.mkdir()
-    for name in ("bin", "sbin", "lib", "lib64"):
-        (root / "usr" / name).mkdir(parents=True)
-        (root / name).symlink_to(f"usr/{name}")
-    for package in _download(release, scratch / "apt"):
-        if package.name.startswith("linux-image"):
-            _unpack(package, scratch / "kernel")
-        else:
-            _unpack(package, root)
-    next((scratch / "kernel").glob("boot/vmlinuz-*")).rename(built / "kernel")
+    mirror = Mirror(release, scratch / "apt")
+    mirror.unpack(_PACKAGES.split(), root)
+    mirror.unpack_kernel(kernel := scratch / "kernel")
+    next(kernel.glob("boot/vmlinuz-*")).rename(built / "kernel")
+    (root / "opt/modules").mkdir(parents=True)
+    for name in _MODULES:
+        shutil.copy(next(kernel.rglob(f"{name}.ko*")), root / "opt/modules")
     _configure(root)
-    _add_wheels(root)
-    _run("fakeroot", "mke2fs", "-q", "-t", "ext4", "-d", root, built / "root", "4G")
+    build, dependencies, _ = requirements()
+    run(*pip_for(root, "download"), "--dest", root / "var/wheels", *build, *dependencies)
+    _install_dependencies(root)
+    make_disk(root, built / "root")
     return built
 
 
-def _download(release, folder):
-    """From this machine's own mirror, with lists that are kept apart from this machine's."""
-    listing = ["apt-get", "indextargets", "--format", "$(REPO_URI)", "Label: Debian"]
-    mirrors = _run(*listing).split()
-    if not mirrors:
-        sys.exit("The guest is built on Debian, after `apt-get update`.")
-    for name in ("lists/partial", "archives/partial", "none"):
-        (folder / name).mkdir(parents=True)
-    (folder / "sources.list").write_text(f"deb {mirrors[0]} {release} main\n")
-    settings = {
-        "Dir::Etc::SourceList": folder / "sources.list",
-        "Dir::Etc::SourceParts": folder / "none",
-        "Dir::State": folder,
-        "Dir::State::status": os.devnull,
-        "Dir::Cache": folder,
-        "APT::Architecture": "amd64",
-        "APT::Install-Recommends": "false",
-    }
-    options = [f"-o{name}={value}" for name, value in settings.items()]
-    _run("apt-get", *options, "update", "--error-on=any")
-    _run("apt-get", *options, "install", "--download-only", "--yes", *_PACKAGES.split())
-    kernel = _run("apt-cache", *options, "depends", "linux-image-cloud-amd64").split()
-    names = [word for word in kernel[1:] if word.startswith("linux-image")]
-    _run("apt-get", *options, "download", names[0], cwd=folder / "archives")
-    return sorted(folder.glob("archives/*.deb"))
-
-
-def _unpack(package, root):
-    root.mkdir(exist_ok=True)
-    script = 'dpkg-deb --fsys-tarfile "$0" | tar -xp --keep-directory-symlink -C "$1"'
-    _run("bash", "-o", "pipefail", "-c", script, package, root)
+def make_disk(folder, file):
+    run("fakeroot", "mke2fs", "-q", "-t", "ext4", "-d", folder, file, "8G")
 
 
 def _configure(root):
@@ -128,41 +107,52 @@ def _configure(root):
     (wanted / "guest-agent.service").symlink_to("../guest-agent.service")
 
 
-def _add_wheels(root):
-    """Tidecell's dependencies are also installed and compiled, which would take the guest long."""
-    python = (root / "usr/bin/python3").resolve()
-    site = root / "opt/tidecell/lib" / python.name / "site-packages"
-    wheels, (build, dependencies) = root / "var/wheels", _requirements()
-    target = [
-        *("--quiet", "--only-binary=:all:", "--python-version", python.name.removeprefix("python")),
-        *("--platform=manylinux_2_28_x86_64", "--platform=manylinux2014_x86_64"),
-        *("--constraint", PROJECT / "requirements-dev.txt"),
-    ]
-    pip = [sys.executable, "-m", "pip"]
-    _run(*pip, "download", *target, "--dest", wheels, *build, *dependencies)
-    local = ["--no-index", "--find-links", wheels, "--no-compile", "--target", site]
-    _run(*pip, "install", *target, *local, *dependencies, *root.glob("usr/share/*/pip-*.whl"))
+def _install_dependencies(root):
+    """Installing and compiling them would take the guest long."""
+    site, (_, dependencies, _) = site_of(root), requirements()
+    local = ["--no-index", "--find-links", root / "var/wheels", "--no-compile", "--target", site]
+    run(*pip_for(root, "install"), *local, *dependencies, *root.glob("usr/share/*/pip-*.whl"))
     for script in site.glob("bin/pip*"):
         body = script.read_text().partition("\n")[2]
         script.write_text(f"#!/opt/tidecell/bin/python3\n{body}")
     (site / "bin").rename(root / "opt/tidecell/bin")
-    libraries = root / "usr/lib/x86_64-linux-gnu"
-    _run(
+    compile_python(root)
+
+
+def site_of(root):
+    return root / "opt/tidecell/lib" / _python_of(root).name / "site-packages"
+
+
+def pip_for(root, verb):
+    """A pip command that picks wheels for the Python in `root`."""
+    version = _python_of(root).name.removeprefix("python")
+    return [
+        *(sys.executable, "-m", "pip", verb, "--quiet", "--only-binary=:all:"),
+        *("--platform=manylinux_2_28_x86_64", "--platform=manylinux2014_x86_64"),
+        *("--python-version", version, "--constraint", PROJECT / "requirements-dev.txt"),
+    ]
+
+
+def compile_python(root):
+    python, libraries = _python_of(root), root / "usr/lib/x86_64-linux-gnu"
+    run(
         *(libraries / "ld-linux-x86-64.so.2", "--library-path", libraries, python),
         *("-m", "compileall", "-q", "-x", "plotly/(graph_objs|validators)/", "-s", root, "-p", "/"),
-        *(site, root / "usr/lib" / python.name),
+        *(site_of(root), root / "usr/lib" / python.name),
         env={"PYTHONHOME": str(root / "usr")},
     )
 
 
-def _requirements():
-    project = tomllib.loads((PROJECT / "pyproject.toml").read_text())
-    return project["build-system"]["requires"], project["project"]["dependencies"]
+def _python_of(root):
+    return (root / "usr/bin/python3").resolve()
 
 
-def _run(*command, env=None, cwd=None):
-    env = env or os.environ | {"PATH": f"{os.environ['PATH']}:/usr/sbin", "LC_ALL": "C"}
-    return subprocess.check_output(command, text=True, env=env, cwd=cwd)
+def requirements():
+    """What Tidecell needs to be built, to run, and to run on Kubernetes."""
+    file = tomllib.loads((PROJECT / "pyproject.toml").read_text())
+    project = file["project"]
+    extra = project["optional-dependencies"]["kubernetes"]
+    return file["build-system"]["requires"], project["dependencies"], extra
 
 
 if __name__ == "__main__":
