@@ -39,6 +39,20 @@ def test_only_a_pods_own_fault_is_a_failure(own, cause):
 
 
 @pytest.mark.parametrize(
+    ("error", "code"),
+    [
+        ('exec: "pyhton": executable file not found in $PATH', 127),
+        ('exec: "./train": stat ./train: no such file or directory', 127),
+        ('exec: "/tmp": permission denied', 126),
+    ],
+)
+def test_a_command_that_cannot_be_run_has_a_shells_code(error, code):
+    message = f"runc create failed: unable to start container process: {error}: unknown"
+    state = {"terminated": {"exitCode": 128, "reason": "StartError", "message": message}}
+    assert endings.ending_of_own(with_status(state)) == (Cause.EXITED, code, message)
+
+
+@pytest.mark.parametrize(
     ("reason", "times", "is_given_up"),
     [
         ("ImagePullBackOff", (200, 200), False),

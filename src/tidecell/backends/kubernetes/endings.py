@@ -10,6 +10,8 @@ from tidecell.specs.quantities import format_seconds
 Ending = tuple[Cause, int | None, str]  # With a remark for its log, if the pod's status has one.
 
 _TIME_TO_MEND, _TIME_TO_START = 300.0, 3600.0
+_NOT_FOUND = 127  # The exit code, as a shell gives it, of a command that is missing.
+_MISSING = ("executable file not found", "no such file or directory")
 _STARTING = ("", "ContainerCreating", "PodInitializing")
 # A kubelet turns a pod away with these when its node has changed since the pod was placed.
 _NOT_HERE = ("OutOf", "NodeAffinity", "NodePorts", "NodeShutdown", "TaintToleration", "Evicted")
@@ -35,6 +37,10 @@ def ending_of_own(pod: Pod) -> Ending | None:
         return Cause.TIMED_OUT, exit_.exit_code if exit_ else None, ""
     if _was_taken_away(pod):
         return Cause.LOST, None, remark
+    if exit_ and exit_.reason == "StartError":
+        # containerd gives 128 for anything that it cannot start.
+        is_missing = any(words in exit_.message for words in _MISSING)
+        return Cause.EXITED, _NOT_FOUND if is_missing else CANNOT_START, exit_.message
     if exit_:
         cause = Cause.OVER_MEMORY if exit_.reason == "OOMKilled" else Cause.EXITED
         return cause, exit_.exit_code, exit_.message
