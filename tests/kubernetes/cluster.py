@@ -111,6 +111,11 @@ class Cluster:
         self._undo.append(lambda: self.plane.patch(path, removal))
 
     def start_agents(self, *nodes):
+        self.create_agents(*nodes)
+        for node in nodes:
+            eventually(lambda node=node: self.tidecell.client.checks(node)[0]["works"])
+
+    def create_agents(self, *nodes):
         """As the DaemonSet says, but each at its own address. The server must be up."""
         self.kubectl("-n", "tidecell", "wait", "--for=create", "secret/tidecell-node")
         daemons = self.plane.get("/apis/apps/v1/namespaces/tidecell/daemonsets/tidecell-node")
@@ -123,8 +128,6 @@ class Cluster:
             agent["metadata"] |= {"name": f"agent-{node}", "namespace": "tidecell"}
             agent["spec"]["nodeName"] = node
             self.apply(agent)
-        for node in nodes:
-            eventually(lambda node=node: self.tidecell.client.checks(node)[0]["works"])
 
     def set_ready(self, node, ready):
         """As the node controller would, once heartbeats stop or return."""

@@ -4,7 +4,7 @@ import signal
 
 import pytest
 
-from tests.kubernetes.objects import nodes
+from tests.kubernetes.objects import nodes, pod
 from tests.live import eventually
 from tidecell import InputError
 
@@ -86,6 +86,21 @@ def test_a_shared_claim_takes_over_the_checkpoints_and_is_read_and_emptied(clust
     assert (tmp_path / "shard").read_text() == "0@1"
     tidecell.client.delete("job", job)
     eventually(lambda: not (folders_of(cluster, job) or cluster.pods()))
+
+
+def test_a_job_waits_for_an_agent_that_is_starting_so_that_any_user_can_save(cluster):
+    tidecell = cluster.up(nodes(1))
+    cluster.kubelet.silent.add("n1")
+    cluster.create_agents("n1")
+    # Once the server has this later pod, it has seen the agent's too.
+    cluster.apply(pod("later"))
+    eventually(tidecell.client.jobs)
+    job = tidecell.submit("train", "stat -c %a $TIDECELL_CHECKPOINT_DIR", image="local/sh")
+    eventually(lambda: list(tidecell.state.glob(f"jobs/{job}/checkpoint-places")))
+    cluster.set_ready("n1", True)
+    cluster.kubelet(None, cluster.plane.get("/api/v1/namespaces/tidecell/pods/agent-n1"))
+    tidecell.finished(job)
+    assert tidecell.client.logs(job) == "777\n"
 
 
 def test_a_job_is_told_of_checkpoints_that_were_lost_with_a_node(cluster):

@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import time
 from base64 import b64decode
 from secrets import token_urlsafe
 
@@ -10,6 +11,7 @@ import msgspec
 
 from tidecell.backends.kubernetes.amounts import cpu_limit_of
 from tidecell.backends.kubernetes.api import Api, ApiError
+from tidecell.backends.kubernetes.endings import hitch_of
 from tidecell.backends.kubernetes.inventory import Booked
 from tidecell.backends.kubernetes.objects import Pod
 from tidecell.backends.kubernetes.stays import Stays
@@ -20,6 +22,8 @@ from tidecell.messages.signals import Check
 
 _NAME = "tidecell-node"  # Of the DaemonSet, and of the Secret with its token.
 _PATIENCE = 5.0
+_TIME_TO_START = 300.0  # For an agent's pod, whose image may have to be pulled.
+_TIME_TO_SETTLE = 30.0  # For a ready agent to be reachable, or for a deleted one to be replaced.
 _AT_ONCE = 64
 _LONGEST_REPORT = 2**22
 
@@ -35,6 +39,7 @@ class Agents:
         self._stays = stays
         self._booked = booked
         self._checks: dict[str, list[Check]] = {}
+        self._due_until: dict[str, float] = {}  # By node.
         self._token = ""
         self._has_asked = asyncio.Event()
         self._session: aiohttp.ClientSession | None = None
@@ -62,6 +67,10 @@ class Agents:
         if self._session:
             await self._session.close()
 
+    def is_due(self, node: str) -> bool:
+        """Whether an agent that does not answer there is likely to soon, as on a new node."""
+        return time.monotonic() < self._due_until.get(node, 0.0)
+
     def checks(self, node: str) -> list[Check]:
         absent = Check("Node agent", False, f"no pod of the DaemonSet {_NAME} has answered there")
         return self._checks.get(node, [absent])
@@ -76,6 +85,7 @@ class Agents:
         }
         if not only:
             self._checks = {node: each for node, each in self._checks.items() if node in addresses}
+            self._due_until = {n: until for n, until in self._due_until.items() if self.is_due(n)}
             self.quotas = {node: each for node, each in self.quotas.items() if node in known}
         calls = (self._call(node, address) for node, address in addresses.items())
         reports = zip(addresses, await asyncio.gather(*calls), strict=True)
@@ -130,6 +140,10 @@ class Agents:
     def _pod_changed(self, old: Pod | None, new: Pod | None) -> None:
         if old and (known := self.by_node.get(old.spec.node_name)) and known.uid == old.uid:
             del self.by_node[old.spec.node_name]
-        is_agent = new and (new.key[0], new.says("app.kubernetes.io/name")) == (HOME, _NAME)
-        if new and is_agent and new.is_live and new.status.phase == "Running":
+        pod = new or old
+        if not pod or pod.key[0] != HOME or pod.says("app.kubernetes.io/name") != _NAME:
+            return
+        if new and new.is_live and new.status.phase == "Running":
             self.by_node[new.spec.node_name] = new
+        wait = _TIME_TO_START if new and not new.is_ready else _TIME_TO_SETTLE
+        self._due_until[pod.spec.node_name] = 0.0 if hitch_of(pod) else time.monotonic() + wait

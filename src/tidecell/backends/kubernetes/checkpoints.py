@@ -136,9 +136,14 @@ class Checkpoints:
 
     async def _make(self, workload: int, place: Place) -> None:
         """A kubelet would make the folder too, but only root could write there."""
-        with suppress(FolderError, TimeoutError):
-            async with asyncio.timeout(_TIME_TO_MAKE), AsyncExitStack() as stack:
-                await (await self._open(stack, place)).inside(workload).fill()
+        while True:
+            with suppress(FolderError, TimeoutError):
+                async with asyncio.timeout(_TIME_TO_MAKE), AsyncExitStack() as stack:
+                    await (await self._open(stack, place)).inside(workload).fill()
+                return
+            if not (place.node and self._is_ready(place.node) and self._agents.is_due(place.node)):
+                return
+            await asyncio.sleep(_TRY_AGAIN)
 
     async def _copy_patiently(
         self, workload: int, source: Place, targets: Collection[Place], known: dict[Place, Listing]
