@@ -20,9 +20,9 @@ test: $(INSTALLED) $(PROGRAMS)
 	tests/offline $(VENV)/bin/pytest -n auto --maxprocesses 4 --dist loadfile \
 		--no-loadscope-reorder $(ARGS)
 
-# systemd and cgroup v2, in an emulated guest. Try `make test-vm RELEASE=trixie`.
+# systemd, cgroup v2 and a kubelet, in an emulated guest. Try `make test-vm RELEASE=trixie`.
 RELEASE ?= bookworm
-test-vm: $(INSTALLED)
+test-vm: $(INSTALLED) $(HELM)
 	TIDECELL_TEST_RELEASE=$(RELEASE) $(VENV)/bin/pytest --confcutdir tests/vm tests/vm $(ARGS)
 
 lint: $(INSTALLED)

@@ -16,6 +16,9 @@ from pathlib import Path
 from tests.vm.debian import Mirror, run
 from tests.vm.image import PROJECT, cached, compile_python, pip_for, requirements, site_of
 
+# The guest has no registry. With these names, a pull fails without looking beyond it.
+BUSYBOX, PAUSE, TIDECELL = (f"localhost:5000/{name}:1" for name in ("busybox", "pause", "tidecell"))
+
 _RELEASE = "bookworm"  # It has the Dockerfile's version of Python.
 _PATH = "PATH=/opt/tidecell/bin:/usr/bin:/bin"
 _TIDECELL = {"User": "10001", "Env": [_PATH, "PYTHONUNBUFFERED=1"], "Entrypoint": ["tidecell"]}
@@ -24,15 +27,15 @@ _SITE = "opt/tidecell/lib/python3.11/site-packages"
 _PAUSE = ["sh", "-c", "trap exit TERM; while :; do sleep 99999 & wait; done"]
 
 
-def save_images(tidecell_name, archive):
-    """Writes `busybox:1`, `pause:1`, and an image of the working tree that has the given name."""
+def save_images(archive):
+    """Tidecell's is of the working tree."""
     layers, source = cached("layers", Path(__file__), _build_layers), archive.with_name("source")
     _install_tidecell(source)
     top = _layer_of(source)
     images = {
-        "busybox:1": ([layers / "busybox.tar"], {"Env": [_PATH]}),
-        "pause:1": ([layers / "busybox.tar"], {"Env": [_PATH], "Entrypoint": _PAUSE}),
-        tidecell_name: ([layers / "python.tar", top], _TIDECELL),
+        BUSYBOX: ([layers / "busybox.tar"], {"Env": [_PATH]}),
+        PAUSE: ([layers / "busybox.tar"], {"Env": [_PATH], "Entrypoint": _PAUSE}),
+        TIDECELL: ([layers / "python.tar", top], _TIDECELL),
     }
     with tarfile.open(archive, "w") as tar:
         manifest = [_add_image(tar, name, *image) for name, image in images.items()]
@@ -63,7 +66,7 @@ def _fill_busybox(mirror, root):
 
 
 def _fill_python(mirror, root):
-    mirror.unpack(["python3", "libstdc++6", "dash", "coreutils"], root)
+    mirror.unpack(["python3", "libstdc++6", "dash", "coreutils", "openssl"], root)
     _, dependencies, extra = requirements()
     run(*pip_for(root, "install"), "--no-compile", "--target", site_of(root), *dependencies, *extra)
     compile_python(root)

@@ -21,7 +21,7 @@ _CACHE = PROJECT / ".venv/vm"
 _PACKAGES = """
     ?essential systemd systemd-sysv dbus dbus-user-session libpam-systemd polkitd login mount
     passwd procps udev python3 python3-venv python-is-python3
-    containerd runc containernetworking-plugins iproute2 kmod
+    containerd runc containernetworking-plugins iproute2 kmod curl
 """
 _MODULES = ("overlay", "veth")
 _FILES = {

@@ -35,7 +35,8 @@ export KUBECONFIG=$keys/admin
 
 start containerd --config=/mnt/containerd.toml
 until ctr version >/dev/null 2>&1; do sleep 1; done
-ctr --namespace=k8s.io images import /mnt/images.tar
+# With these options kind loads images, which then have digests that no registry has.
+ctr --namespace=k8s.io images import --all-platforms --digests /mnt/images.tar
 
 start etcd --data-dir=/var/lib/etcd --unsafe-no-fsync --heartbeat-interval=1000 --election-timeout=5000
 start kube-apiserver --etcd-servers=http://127.0.0.1:2379 --advertise-address=$address \
@@ -51,7 +52,8 @@ controllers=$controllers,root-ca-cert-publisher,persistentvolume-binder,pvc-prot
 start kube-controller-manager --kubeconfig=$KUBECONFIG --secure-port=0 --leader-elect=false \
   --root-ca-file=$keys/apiserver.crt --controllers=$controllers
 start kube-scheduler --kubeconfig=$KUBECONFIG --secure-port=0 --leader-elect=false
-start kubelet --kubeconfig=$keys/kubelet --config=/mnt/kubelet.yaml --node-ip=$address
+start kubelet --kubeconfig=$keys/kubelet --config=/mnt/kubelet.yaml --node-ip=$address \
+  --node-labels=allow-co-locate=true --register-with-taints=tidecell.io/dedicated:NoSchedule
 kubectl create -f /mnt/state-volume.yaml --validate=false
 kubectl wait node/lab --for=create --timeout=5m
 kubectl wait node/lab --for=condition=Ready --timeout=5m
