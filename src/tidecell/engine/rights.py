@@ -138,11 +138,12 @@ class _FairRights(Rights):
 
 class SeatRights(_FairRights):
     def lead_over(self, workload: Workload) -> int:
-        return self.claimant.lead(workload.priority - self.priority, workload.class_order)
+        lead, order = workload.priority - self.priority, workload.class_order
+        return self.claimant.lead(lead, order) if order else lead
 
     def reaches(self, priority: int, online: bool, queue: Queue, order: ClassOrder | None) -> bool:
         claimant = self.claimant
-        lead = claimant.lead(priority - self.priority, order)
+        lead = claimant.lead(priority - self.priority, order) if order else priority - self.priority
         if self.growing or lead < 0:
             return False
         # A silver service loses only replicas beyond its minimum, and only to a higher priority.
@@ -165,12 +166,15 @@ class SeatRights(_FairRights):
     def may_stop(self, workload: Workload) -> bool:
         return (
             self.reaches(*workload.group)
-            and not workload.is_firm_against(self.claimant)
-            and (self.claimant.is_booked or not workload.resists_disruption)
+            and (not workload.is_firm or workload.yields_to(self.claimant))
+            and not (workload.do_not_disrupt and self._spares(workload))
             and not (workload.fleet and workload.fleet is self.claimant.fleet)
             and self.is_exposed(workload)
             and (self.lead_over(workload) > 0 or self.has_run_enough(workload))
         )
+
+    def _spares(self, workload: Workload) -> bool:
+        return workload.resists_disruption and not self.claimant.is_booked
 
 
 class LoanRights(_FairRights):

@@ -232,10 +232,12 @@ class Workload:
     def lead_over(self, other: Workload) -> int:
         return self.lead(other.priority - self.priority, other.class_order)
 
+    def yields_to(self, claimant: Workload) -> bool:
+        """A firm pod gives way to one of a higher class, unless its own class promises more."""
+        return bool(self.goes_by_class and claimant.class_order) and claimant.lead_over(self) > 0
+
     def is_firm_against(self, claimant: Workload) -> bool:
-        """A pod gives way to one of a higher class, unless its own class promises more."""
-        yields = self.goes_by_class and claimant.class_order and claimant.lead_over(self) > 0
-        return self.is_firm and not yields
+        return self.is_firm and not self.yields_to(claimant)
 
     @property
     def is_fenced(self) -> bool:
@@ -295,7 +297,7 @@ class Workload:
     @property
     def may_borrow(self) -> bool:
         """Whether its minimum may run on loan."""
-        return self.takes_loans and not self.waits_for_seats
+        return self.takes_loans and (self.priority >= P2 or not self.waits_for_seats)
 
     @property
     def is_batch(self) -> bool:
