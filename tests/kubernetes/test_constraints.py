@@ -64,6 +64,20 @@ def test_affinity_and_anti_affinity_between_pods(cluster):
     cluster.waits("apart", saying="affinity")
 
 
+def test_a_pod_never_evicts_the_pod_that_it_must_be_near(cluster):
+    cluster.up(nodes(2))
+    cluster.apply(pod("large", app="cache", gpu=8, priorityClassName="tidecell-p3", **on("n1")))
+    cluster.runs("cache")
+    cluster.apply(pod("client", gpu=4, affinity=near("cache", HOST)))
+    cluster.waits("client")
+    assert cluster.accepted("eviction") == []
+
+    cluster.apply(pod("filler", gpu=7, priorityClassName="tidecell-p3", **on("n2")))
+    cluster.runs("filler")
+    cluster.apply(pod("small", app="cache", gpu=1, priorityClassName="tidecell-p3", **on("n2")))
+    assert (cluster.runs("client"), cluster.accepted("eviction")) == (["n2"], ["filler"])
+
+
 def test_affinity_and_topology_within_a_gang(cluster):
     cluster.up([node(f"{rack}{i}", labels={RACK: rack}) for rack in "xy" for i in (1, 2)])
     cluster.apply(job("apart", 4, affinity=away_from("apart", HOST)), pod("one", gpu=1, **on("x1")))

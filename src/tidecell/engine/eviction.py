@@ -129,6 +129,8 @@ class _Solver:
         options = victims_among(
             present, bool(cell), rights.may_shrink, rights.may_stop, self._shrunk
         )
+        for fence in rights.claimant.fences:
+            options = [each for each in options if not fence.spares(each.workload)]
         had = outlook.places(space, role)
         forced = self._clashing(options, present) if node.pool.online else []
         if forced is None:

@@ -23,14 +23,21 @@ if TYPE_CHECKING:
 class Fence:
     """Workloads share one, so that a change to it reaches them all and keeps their line whole."""
 
-    __slots__ = ("barred", "quotas", "spreading", "tallies", "tied", "why")
+    __slots__ = ("barred", "quotas", "spared", "spreading", "tallies", "tied", "why")
 
     def __init__(self, tallies: Tallies) -> None:
         self.tallies = tallies
 
     def set(self, told: inputs.Fence) -> None:
         self.barred, self.why, self.tied = told.barred, told.why, told.tied
-        self.quotas, self.spreading = told.quotas, told.spreading
+        self.quotas, self.spreading, self.spared = told.quotas, told.spreading, told.spared
+
+    def spares(self, workload: Workload) -> bool:
+        """Whether replicas with this fence need that workload beside them."""
+        if not self.spared:
+            return False
+        pods = (pod.uid for role in (workload.record.guest or {}).values() for pod in role)
+        return workload.record.whole in self.spared or not self.spared.isdisjoint(pods)
 
 
 class Fences:

@@ -249,6 +249,9 @@ class Fence:
     # For some nodes, how many replicas they can take, of all the roles that have such a quota.
     quotas: dict[str, int] = field(default_factory=dict)
     spreading: Spreading = field(default_factory=Spreading)
+    # What these replicas need beside them, and so do not evict: guests' pods by uid, and other
+    # work by the id of its job or service.
+    spared: frozenset[str | int] = frozenset()
 
 
 @dataclass(slots=True)

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 
 from tidecell.backends.kubernetes.amounts import offered, requests_of
+from tidecell.backends.kubernetes.anchors import anchors_of
 from tidecell.backends.kubernetes.census import Where
 from tidecell.backends.kubernetes.constraints import Constraints, Siting, clash, constraints_of
 from tidecell.backends.kubernetes.objects import Node
@@ -73,7 +74,8 @@ class Obstacles:
             self._bar_for_sharers(mounts, barred)
         counts = Counter(barred.values()).most_common(_MOST_NAMED)
         why = "; ".join(f"{why} rules out {plural(count, 'node')}" for why, count in counts)
-        return Fence(frozenset(barred), why, self.is_tied(constraints, selected_by), quotas)
+        tied, spared = self.is_tied(constraints, selected_by), anchors_of(constraints, self._view)
+        return Fence(frozenset(barred), why, tied, quotas, spared=spared)
 
     def is_tied(self, constraints: Constraints, selected_by: frozenset[Term]) -> bool:
         mounts = constraints.siting.mounts
