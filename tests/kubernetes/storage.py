@@ -6,6 +6,7 @@ from tests.live import eventually
 DRIVER = "disk.example.com"
 SELECTED_NODE = "volume.kubernetes.io/selected-node"
 CLAIMS = "/api/v1/namespaces/default/persistentvolumeclaims"
+_PROVISIONER = "volume.kubernetes.io/storage-provisioner"
 STORAGE = "storage.k8s.io/v1"
 
 
@@ -76,25 +77,21 @@ class Provisioner:
 
     def __init__(self, plane):
         self._plane = plane
+        self._done = set()
 
     def asked(self, count=1):
         """Wait until the controller has handed over so many claims. Gives the node of each."""
+        return eventually(lambda: len(found := self._handed_over()) == count and found)
 
-        def handed_over():
-            found = {
-                name_of(each): notes[SELECTED_NODE]
-                for each in self._plane.get(CLAIMS)["items"]
-                if SELECTED_NODE in (notes := each["metadata"].get("annotations", {}))
-                and "volume.kubernetes.io/storage-provisioner" in notes
-                and not each["spec"].get("volumeName")
-            }
-            return len(found) == count and found
-
-        return eventually(handed_over)
+    def provision_all(self):
+        for name in self._handed_over().keys() - self._done:
+            self.provision(name)
 
     def provision(self, name, key=HOST):
         """A volume for all the nodes that have the selected node's label `key`."""
+        self._done.add(name)
         wanted = self._plane.get(f"{CLAIMS}/{name}")
+        driver = wanted["metadata"]["annotations"][_PROVISIONER]
         metadata, spec = wanted["metadata"], wanted["spec"]
         node = self._plane.get(f"/api/v1/nodes/{metadata['annotations'][SELECTED_NODE]}")
         made = free_volume(
@@ -103,6 +100,7 @@ class Provisioner:
             node["metadata"]["labels"][key],
             key=key,
             capacity=spec["resources"]["requests"],
+            csi={"driver": driver, "volumeHandle": metadata["uid"]},
             accessModes=spec["accessModes"],
             claimRef={part: metadata[part] for part in ("namespace", "name", "uid")},
         )
@@ -111,6 +109,22 @@ class Provisioner:
     def give_up(self, name):
         removal = {"metadata": {"annotations": {SELECTED_NODE: None}}}
         self._plane.patch(f"{CLAIMS}/{name}", removal).raise_for_status()
+
+    def _handed_over(self):
+        return {
+            name_of(each): notes[SELECTED_NODE]
+            for each in self._plane.get(CLAIMS)["items"]
+            if {SELECTED_NODE, _PROVISIONER}
+            <= set(notes := each["metadata"].get("annotations", ()))
+            and not each["spec"].get("volumeName")
+        }
+
+
+def is_settled(plane):
+    """Whether the controller has seen each volume, and bound each claim that names one."""
+    named = (each for each in plane.get(CLAIMS)["items"] if each["spec"].get("volumeName"))
+    both = (*named, *plane.get("/api/v1/persistentvolumes")["items"])
+    return all(each["status"]["phase"] != "Pending" for each in both)
 
 
 def volumes_of(plane):

@@ -35,8 +35,6 @@ from tests.kubernetes.storage import (
 )
 from tests.live import eventually
 
-OFFLINE = {"tidecell.io/online": "false"}
-
 
 @pytest.fixture
 def provisioner(cluster):
@@ -62,7 +60,7 @@ def test_vllms_chart_gets_its_volume_provisioned_where_its_gpus_are(cluster, pro
         job("init-vllm", 1, cpu="200m", **using("storage-claim")),
     )
     eventually(lambda: cluster.pods("init-vllm"))
-    cluster.apply(deployment("vllm", 1, gpu=1, labels=OFFLINE, **server))
+    cluster.apply(deployment("vllm", 1, gpu=1, **server))
     eventually(lambda: cluster.pods("vllm"))
     cluster.tidecell.up()
 
@@ -89,7 +87,7 @@ def test_a_statefulsets_claims_each_get_the_smallest_free_volume(cluster, provis
     cluster.apply(waiting_claim("first", "local", 10))
     assert (cluster.runs("first"), volumes_of(cluster.plane)) == (["n1"], {"first": "snug"})
 
-    cluster.apply(stateful_set("db", 4, "local", 10, labels=OFFLINE))
+    cluster.apply(stateful_set("db", 4, "local", 10))
     assert cluster.runs("db", 3) == ["n1", "n2", "n3"]
     cluster.waits("db", saying="the lack of a free volume or of capacity in local for its claim")
     bound = volumes_of(cluster.plane)
