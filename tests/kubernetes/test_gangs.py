@@ -3,12 +3,13 @@
 import json
 from base64 import b64encode
 from contextlib import contextmanager
+from datetime import timedelta
 
 import pytest
 
 from tests.kubernetes import https, sets
 from tests.kubernetes.audit import node_of
-from tests.kubernetes.objects import ZONE, an, job, name_of, node, nodes, on, pod
+from tests.kubernetes.objects import ZONE, an, deployment, job, name_of, node, nodes, on, pod
 from tests.live import eventually
 
 HOOKS = "/apis/admissionregistration.k8s.io/v1/mutatingwebhookconfigurations"
@@ -144,3 +145,39 @@ def test_a_leader_is_bound_only_with_room_held_for_its_workers(cluster):
     cluster.runs("eager-0", 2)
     cluster.waits("eager-1", 2, saying="GPU")
     assert cluster.placed("eager-1") == []
+
+
+def test_a_job_is_no_gang_if_a_quota_or_a_deployment_keeps_it_from_being_whole(cluster):
+    cluster.up(nodes(1), QUICK)
+    two = {"hard": {"requests.cpu": "2"}}
+    cluster.apply(an("v1", "ResourceQuota", "two", "a", spec=two), deployment("model", 1, gpu=1))
+    eventually(lambda: cluster.plane.get("/api/v1/namespaces/a/resourcequotas/two")["status"])
+    cluster.runs("model")
+    cluster.apply(job("capped", 4, "a"), job("sweep", 8, gpu=1))
+    cluster.runs("sweep", 7), cluster.runs("capped", 2)
+    assert cluster.accepted("eviction") == []
+
+
+def test_a_job_that_loses_a_pod_goes_on_without_it(cluster):
+    cluster.up(nodes(1), QUICK)
+    cluster.apply(job("sweep", 3, gpu=2), pod("next", gpu=2))
+    cluster.runs("sweep", 3), cluster.runs("next")
+    cluster.apply(pod("last", gpu=2))
+    cluster.waits("last")
+    cluster.kubelet.lag = timedelta(minutes=1)
+    cluster.kubelet.end(cluster.running("sweep")[0], code=1)
+    cluster.runs("last")
+    cluster.waits("sweep", saying="GPU")
+    assert (len(cluster.running("sweep")), cluster.accepted("eviction")) == (2, [])
+
+
+def test_a_job_that_would_fail_if_evicted_whole_loses_only_the_pods_that_are_in_the_way(cluster):
+    tidecell = cluster.up(nodes(1))
+    plain = job("sweep", 8, gpu=1)
+    del plain["spec"]["podFailurePolicy"]
+    cluster.apply(plain, an("scheduling.k8s.io/v1", "PriorityClass", "high", value=1000))
+    cluster.runs("sweep", 8)
+    cluster.apply(pod("urgent", gpu=1, priorityClassName="high"))
+    cluster.runs("urgent")
+    assert (len(cluster.running("sweep")), len(cluster.accepted("eviction"))) == (7, 1)
+    assert tidecell.gpus_in_use() == 8

@@ -120,3 +120,22 @@ def test_after_a_refused_eviction_the_claimant_plans_again(cluster):
     assert name_of(kept) == webhook.asked[0]
     assert tidecell.state_of(f"default.{name_of(kept)}") == "running"
     assert tidecell.gpus_in_use() == 16
+
+
+def test_pods_are_not_evicted_over_and_over_for_more_than_their_budget_allows(cluster):
+    tidecell = cluster.up(nodes(1), OWNER)
+    cluster.apply(deployment("web", 2, gpu=2), budget("web", 1), deployment("other", 1, gpu=2))
+    eventually(lambda: spare(cluster, "web") == (2, 1) and cluster.running("other"))
+
+    def refusals():
+        return [each for each in tidecell.client.decisions() if each["kind"] == "spared"]
+
+    cluster.apply(pod("owner", "a", gpu=8))
+    # The first try evicts one. Its replacement comes to the same node, so the next evicts none.
+    eventually(lambda: len(refusals()) >= 3)
+    cluster.runs("web", 2), cluster.runs("other")
+    cluster.waits("owner", saying="budget")
+    assert sorted(name.split("-")[0] for name in cluster.accepted("eviction")) == ["other", "web"]
+
+    cluster.apply(budget("web", 0))
+    cluster.runs("owner")

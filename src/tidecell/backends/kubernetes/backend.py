@@ -104,6 +104,7 @@ class KubernetesBackend:
         self._fetches = Fetches(api, view, identity, evictor, chores, tell)
         self.config_maps = ConfigMaps(api, self._hold_back)
         self.hardware = self._inventory.hardware
+        evictor.is_spared = self._spare
         stays.on_end = register.on_change = self._node_changed
         view.claims.listeners.append(self._claim_changed)
         view.storage_classes.listeners.append(lambda *_: self._terms.outdate_own())
@@ -267,6 +268,10 @@ class KubernetesBackend:
     def _hold_back(self, namespaces: Collection[str] | None) -> None:
         self._guests.hold_back(namespaces)
         self._stir()
+
+    def _spare(self, record: WorkloadRecord, victims: dict[str, Pod]) -> bool:
+        self._stir()
+        return self._guests.spare(record, victims)
 
     def _is_lost(self, node: str) -> bool:
         return self._inventory.is_lost(node) or not self._view.node(node)

@@ -9,6 +9,7 @@ from tidecell.backends.kubernetes.selectors import matches, selector_of
 from tidecell.backends.kubernetes.view import View
 
 _REFUSAL_STANDS = 30.0
+_TRY_IS_REMEMBERED = 3600.0
 
 
 class Budgets:
@@ -22,6 +23,8 @@ class Budgets:
         self._protectors: dict[int, set[Key]] = {}
         self._refusals: dict[int, tuple[float, str]] = {}
         self._changed: set[int] = set()
+        # By claimant and budget: the fewest of its pods that have been in the way, and when last.
+        self._tries: dict[tuple[object, Key], tuple[int, float]] = {}
         view.budgets.listeners.append(self._budget_changed)
         view.pods.listeners.append(self._pod_changed)
 
@@ -40,6 +43,31 @@ class Budgets:
         name = next((each.title for each in self.covering(pod)), f"of {pod.title}")
         self._refusals[workload] = now + _REFUSAL_STANDS, name
         self._changed.add(workload)
+        return name
+
+    def futile(self, claimant: object, victims: dict[int, list[Pod]], now: float) -> str:
+        """The budget, if any, for whose sake none of a plan's victims is to be evicted.
+
+        A plan that needs more pods than a budget can spare gets them a few at a time, as a drain
+        does. That never ends if their replacements come to the same place, so it goes on only
+        while fewer are in the way each time.
+        """
+        self._tries = {k: v for k, v in self._tries.items() if now < v[1] + _TRY_IS_REMEMBERED}
+        covered: dict[Key, list[tuple[int, Pod]]] = {}
+        for workload, pods in victims.items():
+            for pod in (pod for pod in pods if pod.is_ready):
+                for budget in self.covering(pod):
+                    covered.setdefault(budget.key, []).append((workload, pod))
+        name = ""
+        for key, each in covered.items():
+            allowed = self._view.budgets.items[key].status.disruptions_allowed
+            if len(each) > allowed:
+                fewest, _ = self._tries.get((claimant, key), (len(each) + 1, now))
+                self._tries[claimant, key] = min(fewest, len(each)), now
+                for workload, pod in each[allowed:] if len(each) >= fewest else ():
+                    name = self.refused(workload, pod, now)
+        if name:
+            self._changed.update(victims)  # The core takes all that it spares to be protected.
         return name
 
     def reconsider(self, pod: Pod) -> None:
@@ -84,6 +112,10 @@ class Budgets:
         if new:
             self._in.setdefault(new.metadata.namespace, {})[new.key] = new
         self._dirty.update(each.key for each in (old, new) if each)
+        if old and not (new and new.status.disruptions_allowed <= old.status.disruptions_allowed):
+            for workload, (_, name) in self._refusals.items():
+                if name == old.title:
+                    self._refusals[workload] = 0.0, name
 
     def _pod_changed(self, old: Pod | None, new: Pod | None) -> None:
         if old and new and _standing_of(old) == _standing_of(new):

@@ -11,7 +11,8 @@ from math import inf
 
 from tidecell.backends.kubernetes.amounts import Amounts, offered, requests_of
 from tidecell.backends.kubernetes.constraints import Candidate, Ties, ties_of
-from tidecell.backends.kubernetes.objects import Node, Requirement
+from tidecell.backends.kubernetes.guesses import never_yields
+from tidecell.backends.kubernetes.objects import Node, Pod, Requirement
 from tidecell.backends.kubernetes.obstacles import Obstacles
 from tidecell.backends.kubernetes.register import Register
 from tidecell.backends.kubernetes.view import View
@@ -84,10 +85,26 @@ class Domains:
 
     def is_too_large(self, job: Job, roles: list[Candidate]) -> bool:
         """Whether the nodes that suit a gang could take some of its pods, but never all."""
+        return self._exceeds(job, roles, _capacity)
+
+    def is_crowded_out(self, record: WorkloadRecord, roles: list[Candidate]) -> bool:
+        """Whether a gang is too large for what the pods that never make way for it leave."""
+
+        def room_on(node: Node) -> Amounts:
+            known = self._view.configuration.nodes.get(node.metadata.name)
+            if not (known and known.pool == record.pool):
+                return Amounts()
+            return self._free(node, lambda pod: never_yields(pod, record, self._register))
+
+        return self._exceeds(record.job, roles, room_on)
+
+    def _exceeds(
+        self, job: Job, roles: list[Candidate], room_on: Callable[[Node], Amounts]
+    ) -> bool:
         counts, view = _counts_in(job), self._view
         ties = ties_of(list(zip(roles, counts, strict=True)), view.selects)
         barred = [self._obstacles.fixed(each.constraints.siting) for each in roles]
-        if not (ties or any(barred)):
+        if room_on is _capacity and not (ties or any(barred)):
             return False  # The core can tell.
         spreads, sized = job.strategy == "strict_spread", []
         for each, count, unsuited in zip(roles, counts, barred, strict=True):
@@ -96,7 +113,7 @@ class Domains:
             sized.append(role := _Role(needs, count, []))
             for node in nodes:
                 role.nodes.append(node)
-                places += min(1 if spreads else count, _places(needs, _capacity(node)))
+                places += min(1 if spreads else count, _places(needs, room_on(node)))
                 if places >= count and not ties:
                     break
             if places < count:
@@ -130,10 +147,11 @@ class Domains:
             if node and is_open and known.pool == pool and name not in barred:
                 yield node
 
-    def _free(self, node: Node) -> Amounts:
+    def _free(self, node: Node, counts: Callable[[Pod], bool] = lambda _: True) -> Amounts:
         room = _capacity(node)
         for each in self._view.on.get(node.metadata.name, {}).values():
-            room.subtract(each.amounts or requests_of(each.pod.spec))
+            if counts(each.pod):
+                room.subtract(each.amounts or requests_of(each.pod.spec))
         return room
 
 

@@ -3,6 +3,7 @@
 import asyncio
 import logging
 import time
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from math import ceil
 
@@ -16,6 +17,7 @@ from tidecell.backends.kubernetes.stays import Stay, Stays
 from tidecell.backends.protocol import Tell
 from tidecell.messages.actions import Stop
 from tidecell.messages.inputs import Cause, Exited, Spared
+from tidecell.messages.records import WorkloadRecord
 from tidecell.messages.states import Outcome
 
 _AT_ONCE = 16
@@ -35,6 +37,8 @@ class Evictor:
         chores: Chores,
         tell: Tell,
     ) -> None:
+        # Given a victim and its pods by attempt, whether something else takes its eviction back.
+        self.is_spared: Callable[[WorkloadRecord, dict[str, Pod]], bool] = lambda *_: False
         self._api = api
         self._stays = stays
         self._budgets = budgets
@@ -50,8 +54,8 @@ class Evictor:
             self._tell(Exited(stop.attempt, Cause.STOPPED, None))
             return
         stay.is_stopping, workload = True, stay.record.id
-        if workload not in self._gathering:
-            self._chores.start(self._stop_all(workload))
+        if not self._gathering:
+            self._chores.start(self._stop_gathered())
         self._gathering.setdefault(workload, {})[stay] = stop.grace
 
     def evict(self, pod: Pod, why: str) -> None:
@@ -67,8 +71,31 @@ class Evictor:
     def delete(self, pod: Pod) -> None:
         self._chores.start(self._delete(pod.key, pod.uid))
 
-    async def _stop_all(self, workload: int) -> None:
-        graces = self._gathering.pop(workload)
+    async def _stop_gathered(self) -> None:
+        """A batch's stops are looked at together, since a budget may allow only part of a plan."""
+        gathered, self._gathering = self._gathering, {}
+        plans: dict[object, dict[int, list[Pod]]] = {}  # By claimant.
+        for workload, graces in list(gathered.items()):
+            record, pods = next(iter(graces)).record, self._victims_among(graces)
+            if len(pods) == len(graces) and self.is_spared(record, pods):
+                del gathered[workload]
+            elif pods and record.reason and (claimant := record.reason.facts.get("claimant")):
+                plans.setdefault(claimant, {})[workload] = list(pods.values())
+        for its, victims in plans.items():
+            budget = self._budgets.futile(its, victims, time.monotonic())
+            for workload in victims if budget else ():
+                graces = gathered.pop(workload)
+                self._tell(Spared(tuple(stay.attempt for stay in graces), budget))
+                self._chores.start(self._stop_unless_spared(graces))
+        for workload, graces in gathered.items():
+            self._chores.start(self._stop_all(workload, graces))
+
+    def _victims_among(self, stays: Iterable[Stay]) -> dict[str, Pod]:
+        """By attempt, the pods that still run and are to make way for other work."""
+        found = ((s, self._stays.pod_of(s)) for s in stays if s.replica.outcome in _FOR_ANOTHER)
+        return {s.attempt: pod for s, pod in found if pod and pod.is_live and pod.spec.node_name}
+
+    async def _stop_all(self, workload: int, graces: dict[Stay, float]) -> None:
         if sending := {stay.sending for stay in graces if stay.sending}:
             await asyncio.wait(sending)
         for stay in list(graces):
@@ -85,7 +112,13 @@ class Evictor:
         elif first.replica.outcome in _FOR_ANOTHER and (pod := self._stays.pod_of(first)):
             budget = self._budgets.refused(workload, pod, time.monotonic())
             self._tell(Spared(tuple(stay.attempt for stay in graces), budget))
-            await asyncio.sleep(_TRY_AGAIN)
+            await self._stop_unless_spared(graces)
+            return
+        await asyncio.gather(*(self._keep_stopping(stay, grace) for stay, grace in graces.items()))
+
+    async def _stop_unless_spared(self, graces: dict[Stay, float]) -> None:
+        """The core cannot always take an eviction back."""
+        await asyncio.sleep(_TRY_AGAIN)
         await asyncio.gather(*(self._keep_stopping(stay, grace) for stay, grace in graces.items()))
 
     async def _keep_stopping(self, stay: Stay, grace: float) -> None:

@@ -11,6 +11,7 @@ from tidecell.backends.kubernetes import gangs
 from tidecell.backends.kubernetes.back_off import BackOff
 from tidecell.backends.kubernetes.deployments import adopters_in
 from tidecell.backends.kubernetes.gangs import GangKey
+from tidecell.backends.kubernetes.guesses import awaits_exits, would_fail_whole
 from tidecell.backends.kubernetes.held_places import HeldPlaces
 from tidecell.backends.kubernetes.inventory import gpus_of
 from tidecell.backends.kubernetes.objects import Budget, Key, Object, Pod
@@ -22,7 +23,7 @@ from tidecell.backends.kubernetes.translation import Translator, by_turns, title
 from tidecell.backends.kubernetes.view import View
 from tidecell.backends.kubernetes.vocabulary import MIN_AVAILABLE, SCHEDULER, STAND_IN
 from tidecell.backends.protocol import Books
-from tidecell.messages.inputs import Disown, Welcome
+from tidecell.messages.inputs import Disown, Spared, Welcome
 from tidecell.messages.reasons import Reason, RefusedError
 from tidecell.messages.records import WorkloadRecord
 from tidecell.messages.services import ServiceRecord
@@ -32,6 +33,9 @@ from tidecell.specs.quantities import format_seconds, plural
 _TRY_AGAIN = 30.0
 # The longest that the Job controller waits to make a pod that was turned away.
 _JOBS_BACK_OFF = 60.0
+# And the longest that it waits to replace one that has failed.
+_JOBS_LONGEST_BACK_OFF = 600.0
+_TIME_TO_GATHER = 5.0  # The least that a guessed gang has, since its pods are made one by one.
 _NEVER_WHOLE = ("never_fits", "over_limit", "unsupported")
 
 
@@ -43,6 +47,9 @@ class _Family:
     succeeded: dict[str, str] = field(default_factory=dict)  # The Job of each, by uid.
     split: set[GangKey] = field(default_factory=set)  # Gangs that were guessed, and are none.
     broken_since: dict[GangKey, float] = field(default_factory=dict)
+    # For each guessed gang that waits: how many pods it has, and since when.
+    stalled: dict[GangKey, tuple[int, float]] = field(default_factory=dict)
+    has_lost_a_pod: bool = False
     back_off: BackOff = field(default_factory=BackOff)
     fault: Reason | None = None  # Why it backs off.
 
@@ -69,6 +76,7 @@ class Guests:
         self._outdated: set[int] = set()  # Guests that wait, and whose pods have changed.
         self._guessed: set[int] = set()  # Guests with a standing that they never asked for.
         self._refused: set[GangKey] = set()
+        self._spared: dict[int, tuple[str, ...]] = {}  # The attempts of gangs that fall apart.
         self._recheck_at = 0.0
         self._held_back: Collection[str] | None = ()
         view.pods.listeners.append(self._pod_changed)
@@ -82,13 +90,14 @@ class Guests:
 
     @property
     def due(self) -> float:
-        if self._dirty or self._places.abandoned:
+        if self._dirty or self._spared or self._places.abandoned:
             return 0.0
         return min(self._timers.values(), default=inf)
 
     def restored(self, records: list[WorkloadRecord]) -> None:
         self._register.clear()
         self._places.clear()
+        self._spared.clear()
         self._adopters, self._recheck_at = {}, 0.0
         self._dirty = dict.fromkeys(self._families)
         for record in records:
@@ -134,10 +143,30 @@ class Guests:
             keys = (gangs.family_of(pod) for pod in self._register.pods_of(record.guest) if pod)
             self._dirty |= {key: None for key in keys if key.convention != gangs.ALONE}
 
+    def spare(self, record: WorkloadRecord, victims: dict[str, Pod]) -> bool:
+        """Whether a gang that is to be evicted falls apart instead. `victims` are by attempt.
+
+        The claimant then plans again, and evicts only the pods that are in its way.
+        """
+        pods = list(victims.values())
+        if not (record.guest and would_fail_whole(pods, self._view)):
+            return False
+        if not (family := self._families.get(key := gangs.family_of(pods[0]))):
+            return False
+        if not gangs.is_guessed(gangs.gang_of(key, pods[0], family.split, self._view), pods[0]):
+            return False
+        self._spared[record.id] = tuple(victims)
+        return True
+
     def review(self, books: Books) -> list[tuple[GangKey, Welcome]]:
         """Let go of guests that are out of date. Returns new ones, whose pods are now booked."""
         self._follow_adopters(books)
         self._recheck(books.steady)
+        while self._spared:
+            id_, attempts = self._spared.popitem()
+            if record := self._register.records.get(id_):
+                books.accept(Spared(attempts, "that is its Job's backoffLimit"))
+                self.disown(record, books, "its pods go on one by one, so that its Job survives")
         while self._outdated:
             record = self._register.records.get(self._outdated.pop())
             if record and not record.starts:
@@ -177,6 +206,7 @@ class Guests:
         for pod in family.pods.values():
             members.setdefault(gangs.gang_of(key, pod, family.split, self._view), []).append(pod)
         family.broken_since = {k: t for k, t in family.broken_since.items() if k in members}
+        family.stalled = {k: each for k, each in family.stalled.items() if k in members}
         for gang, pods in members.items():
             yield from self._review_gang(key, gang, pods, books)
 
@@ -205,6 +235,8 @@ class Guests:
         except RefusedError as error:
             self._refuse(key, free, error.reason, books)
             return
+        if running:
+            family.stalled.pop(gang, None)
         self._time_out(key, gang, running if size > len(running) else [], size, held, books)
         needed = size - len(running) - held
         if free and books.steady < family.back_off.until and family.fault:
@@ -212,6 +244,12 @@ class Guests:
             self._wake_at(key, family.back_off.until)
         elif needed > 0 and size > 1:
             absent = list(stand_ins_for(gang, pods, size, self._view))
+            if not running and gangs.is_guessed(gang, sample):
+                is_short = len(free) + len(queued) + len(absent) < needed
+                if why := self._never_whole(key, gang, free + queued, is_short, books):
+                    self._requeue(queued, books)
+                    self._fall_apart(key, gang, free + queued, why)
+                    return
             yield from self._muster(key, gang, free, queued, absent, needed, size, books)
         else:
             if any(self._register.size_of(pod) > 1 for pod in queued):
@@ -245,13 +283,38 @@ class Guests:
         gang = gangs.gang_of(key, pods[0], family.split, self._view)
         if not gangs.is_guessed(gang, pods[0]):
             return False
-        family.split.add(gang)
+        self._fall_apart(key, gang, pods if len(pods) > 1 else [], f"{reason}")
+        return True
+
+    def _fall_apart(self, key: GangKey, gang: GangKey, told: list[Pod], why: str) -> None:
+        self._families[key].split.add(gang)
         self._dirty[key] = None
         parts = "Jobs" if gang.convention == gangs.JOB_SET else "pods"
-        message = f"the {parts} of its {gang.convention} start one by one. As a gang, {reason}"
-        for pod in pods if len(pods) > 1 else ():
+        message = f"the {parts} of its {gang.convention} start one by one. As a gang, {why}"
+        for pod in told:
             self._tell(pod.key, pod.uid, "NoGang", message)
-        return True
+
+    def _never_whole(
+        self, key: GangKey, gang: GangKey, pods: list[Pod], is_short: bool, books: Books
+    ) -> str:
+        """Why a guessed gang that has waited a while should wait no longer, if so."""
+        family, now = self._families[key], books.steady
+        count, since = family.stalled.get(gang, (0, now))
+        if count != len(pods) or awaits_exits(pods, self._view):
+            since = now
+        family.stalled[gang] = len(pods), since
+        patience = max(_TIME_TO_GATHER, books.configuration.settings.gang_timeout)
+        patience += _JOBS_LONGEST_BACK_OFF * (is_short and family.has_lost_a_pod)
+        self._wake_at(key, since + patience if now < since + patience else now + _TRY_AGAIN)
+        if now < since + patience:
+            return ""
+        if is_short:
+            return "it would wait for pods that are not being made, as under a full ResourceQuota"
+        record = self._register.record_of(pods[-1])
+        roles = self._register.firsts_of(record) if record and not record.replicas else []
+        if record and self._translator.is_crowded_out(record, roles):
+            return "it could never fit beside the pods of Deployments and the like"
+        return ""
 
     def _muster(
         self,
@@ -329,6 +392,10 @@ class Guests:
             self._refused.add(key)  # The timeout may be changed.
             return
         why = f"its gang has not had {plural(size, 'pod')} for {format_seconds(timeout)}"
+        if not held and gangs.is_guessed(gang, stranded[0]):
+            # Its pods may well be independent, and a guess is no reason to undo their work.
+            self._fall_apart(key, gang, [], why)
+            return
         for pod in stranded:
             self._evict(pod, why)
         self._wake_at(key, books.steady + _TRY_AGAIN)  # A budget may refuse.
@@ -430,6 +497,8 @@ class Guests:
                 family.pods[new.uid] = new
             elif new.status.phase == "Succeeded":
                 family.succeeded[new.uid] = job_of(new)
+            else:
+                family.has_lost_a_pod = True
             if not is_same:
                 self._dirty[key] = None
         if left and not is_same:

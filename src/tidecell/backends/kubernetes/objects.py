@@ -340,15 +340,32 @@ class Template(Part, frozen=True):
     spec: TemplateSpec = TemplateSpec()
 
 
+class FailureCondition(Part, frozen=True):
+    type: str = ""
+
+
+class FailureRule(Part, frozen=True):
+    action: str = ""
+    on_pod_conditions: tuple[FailureCondition, ...] | None = None
+
+
+class FailurePolicy(Part, frozen=True):
+    rules: tuple[FailureRule, ...] | None = None
+
+
 class BatchSpec(Part, frozen=True):
     template: Template = Template()
     parallelism: int = 1
     completions: int | None = None
+    backoff_limit: int = 6
     backoff_limit_per_index: int | None = None
+    pod_failure_policy: FailurePolicy = FailurePolicy()
 
 
 class BatchStatus(Part, frozen=True):
     succeeded: int = 0
+    failed: int = 0
+    terminating: int = 0
 
 
 class BatchJob(Object, frozen=True):

@@ -116,6 +116,9 @@ class Translator:
             return False
         return not has_pools or self._pool_for(self.candidates(roles)) in (None, record.pool)
 
+    def is_crowded_out(self, record: WorkloadRecord, roles: Sequence[Pod]) -> bool:
+        return bool(roles) and self._domains.is_crowded_out(record, self.candidates(roles))
+
     def roles_hold(self, roles: Iterable[Iterable[Pod]]) -> bool:
         """Whether the pods of each role can still take each other's place."""
         return all(map(self._obstacles.volumes.are_alike, roles))
