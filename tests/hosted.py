@@ -14,7 +14,7 @@ from tidecell.messages.states import FINISHED, Outcome
 
 
 class Hosted(World):
-    """Fences and budgets are by name, so a service's members share theirs."""
+    """Node constraints and budgets are by name, so a service's members share theirs."""
 
     def __init__(self, *declarations, **options):
         self.constraints = {}  # By name and role; a role of None is every other.

@@ -1,6 +1,6 @@
 """The random histories of `test_properties`, with all that a platform adds to them.
 
-`Hosted` audits each action against the fences, budgets and reports that were in force.
+`Hosted` audits each action against the node constraints, budgets and reports that were in force.
 """
 
 import os

@@ -173,5 +173,5 @@ def test_nothing_is_placed_until_every_workload_has_its_terms():
 def test_terms_need_one_known_constraint_for_each_role(numbers):
     world = Hosted(nodes(1, gpu=1))
     world.submit("job", gpu=1)
-    with pytest.raises(RefusedError, match="a known fence for each role"):
+    with pytest.raises(RefusedError, match="a known constraint for each role"):
         world.tell(inputs.SetTerms(workloads={world.ids["job"]: inputs.Terms(numbers)}))

@@ -80,7 +80,9 @@ def _check(cluster: Cluster, told: inputs.SetTerms) -> None:
                 for n in terms.constraints
             )
             if not known or len(terms.constraints) != len(workload.shape.roles):
-                message = f"{workload} needs a known fence for each role, not {terms.constraints}"
+                message = (
+                    f"{workload} needs a known constraint for each role, not {terms.constraints}"
+                )
                 raise RefusedError(Reason("bad_terms", message))
 
 

@@ -245,10 +245,13 @@ class NodeConstraint:
 
     barred: frozenset[str] = frozenset()
     why: str = ""
-    tied: bool = False  # Placing such a replica may change some fence.
+    tied: bool = False  # Placing such a replica may change some node constraint.
     # For some nodes, how many replicas they can take, of all the roles that have such a quota.
     quotas: dict[str, int] = field(default_factory=dict)
     spreading: Spreading = field(default_factory=Spreading)
+    # What these replicas need beside them, and so do not evict: guests' pods by uid, and other
+    # work by the id of its job or service.
+    spared: frozenset[str | int] = frozenset()
 
 
 @dataclass(slots=True)

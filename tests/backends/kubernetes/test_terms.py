@@ -1,4 +1,4 @@
-"""A fence follows all that bears on it, and is worked out again for nothing else."""
+"""A node constraint follows all that bears on it, and is worked out again for nothing else."""
 
 from types import SimpleNamespace
 

@@ -81,7 +81,7 @@ class Spreader:
         return Standing(record.pool, owner, frozenset(g for t in terms for g in self._watched[t]))
 
     def use(self, own: Constraints, standing: Standing, change: int) -> None:
-        """A fence with such a spreading has come or gone."""
+        """A node constraint with such a spreading has come or gone."""
         for group in {*_terms_of(own), *standing.selected_by, *filter(None, [standing.owner])}:
             self._users[group] += change
             if group not in self._numbers:

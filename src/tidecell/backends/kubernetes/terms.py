@@ -1,4 +1,4 @@
-"""Keeping the core told of each workload's fences and budget."""
+"""Keeping the core told of each workload's node constraints and budget."""
 
 from collections import Counter
 from collections.abc import Callable, Iterator
@@ -22,7 +22,7 @@ _Rule = tuple[Constraints, frozenset[Term]]  # With the terms that select such a
 
 @dataclass(slots=True, eq=False)
 class _Shared:
-    """The fence of all the roles that have one rule and one standing."""
+    """The node constraint of all the roles that have one rule and one standing."""
 
     number: int
     rule: _Rule

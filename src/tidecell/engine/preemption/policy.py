@@ -79,6 +79,13 @@ class PreemptionPolicy(Policy):
         # A service claims its booked seats as P0, whatever its tier.
         self.priority = P0 if self.claimant.is_booked else self.claimant.priority
 
+    def may_take(self, replica: Replica) -> bool:
+        """Nobody evicts the pods that its own affinity needs."""
+        for constraint in self.claimant.constraints:
+            if constraint.spared and constraint.spares(replica.workload):
+                return False
+        return super().may_take(replica)
+
     def reaches(self, workload: Workload) -> bool:
         """The part of `may_stop` that is the same for all workloads of one `group`."""
         return True

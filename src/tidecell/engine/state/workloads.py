@@ -250,7 +250,7 @@ class Workload:
     @property
     def may_borrow(self) -> bool:
         """Whether its minimum may run on loan."""
-        return self.takes_loans and not self.waits_for_seats
+        return self.takes_loans and (self.priority >= P2 or not self.waits_for_seats)
 
     @property
     def is_batch(self) -> bool:

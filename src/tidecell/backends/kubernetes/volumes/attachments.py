@@ -19,7 +19,9 @@ class Attachments:
     def __init__(self, view: View) -> None:
         self.limits: dict[str, dict[str, int]] = {}  # By driver, and then by node.
         self._view = view
-        self._most_asked = 0  # Changes on a node with more room than this matter to no fence.
+        self._most_asked = (
+            0  # Changes on a node with more room than this matter to no node constraint.
+        )
         self._objects: dict[str, dict[str, Attachment]] = {}  # By node, and then by name.
         self._attached: dict[str, Attached] = {}  # By node, for those with a limit.
         view.csi_nodes.listeners.append(self._limits_changed)

@@ -22,7 +22,7 @@ class Mounts(NamedTuple):
     disks: tuple[Disk, ...] = ()
     ephemeral: tuple[Key, ...] = ()  # Those of the claims that must belong to `owner`.
     owner: str = ""  # The pod's uid, if any claim is ephemeral.
-    gang_size: int = 1  # Set only where a fence is worked out for a gang.
+    gang_size: int = 1  # Set only where a node constraint is worked out for a gang.
 
     def __bool__(self) -> bool:
         return bool(self.claims or self.disks)
