@@ -47,6 +47,10 @@ class RandomCluster:
         fields["tolerations"] = self._some(self._toleration, 2, one_in=2)
         fields["topologySpreadConstraints"] = self._spreads(fields["app"])
         volumes = self._some(self._volume, 2, one_in=2)
+        # kube-scheduler wants two free volumes for a claim that a pod names twice.
+        volumes = [
+            each for i, each in enumerate(volumes) if each not in volumes[:i] or "ephemeral" in each
+        ]
         fields["volumes"] = [each | {"name": f"v{i}"} for i, each in enumerate(volumes)]
         fields["affinity"] = {
             kind: {REQUIRED: terms}
