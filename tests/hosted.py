@@ -19,6 +19,7 @@ class Hosted(World):
     def __init__(self, *declarations, **options):
         self.constraints = {}  # By name and role; a role of None is every other.
         self.quotas = {}  # By name and role, and then by node.
+        self.beside = {}  # By name, the work that it must be near.
         self.budgets = {}
         self.undisturbed = set()  # They ask not to be disrupted.
         self.apart = set()  # Their replicas keep off each other's nodes.
@@ -95,7 +96,9 @@ class Hosted(World):
             going = (r for r in self.records.values() if r.job.name in self.apart)
             barred |= {replica.node for record in going for replica in record.replicas}
         quotas = self.quotas.get((name, role), {})
-        return NodeConstraint(barred, "they are tainted", tied=name in self.apart, quotas=quotas)
+        spared = frozenset(self.ids[each] for each in self.beside.get(name, ()))
+        tied = name in self.apart
+        return NodeConstraint(barred, "they are tainted", tied, quotas, spared=spared)
 
     def _tell_terms(self):
         told, lacking = inputs.SetTerms(), {r.id: r for r in self.core.lacking_terms()}

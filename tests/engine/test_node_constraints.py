@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.harness import Settings, nodes, owns
+from tests.harness import Settings, Tenant, nodes, owns
 from tests.hosted import Hosted
 from tidecell.messages import inputs
 from tidecell.messages.reasons import RefusedError
@@ -175,3 +175,19 @@ def test_terms_need_one_known_constraint_for_each_role(numbers):
     world.submit("job", gpu=1)
     with pytest.raises(RefusedError, match="a known constraint for each role"):
         world.tell(inputs.SetTerms(workloads={world.ids["job"]: inputs.Terms(numbers)}))
+
+
+@pytest.mark.parametrize(
+    ("tenants", "anchor"),
+    [([], "a"), ([owns("a", 1)], "b"), ([Tenant(name="a", limit={"gpu": 2})], "a")],
+    ids=["seat", "loan", "limit"],
+)
+def test_nobody_evicts_the_work_that_it_must_be_near(tenants, anchor):
+    world = Hosted(nodes(1, gpu=3 if tenants and anchor == "a" else 2), tenants)
+    world.submit("other", gpu=1, tenant=anchor)
+    world.advance(10)
+    world.submit("anchor", gpu=1, tenant=anchor)
+    world.advance(10)
+    world.beside["urgent"] = ["anchor"]
+    world.submit("urgent", gpu=1, tenant="a", priority="P1")
+    assert world.running() == {"anchor", "urgent"}

@@ -1,20 +1,22 @@
 """Playing the future through on a copy of the core, with victims that exit at once."""
 
-from __future__ import annotations
+from typing import Protocol
 
-from typing import TYPE_CHECKING
-
-from tidecell.messages.actions import Stop
+from tidecell.messages.actions import Action, Stop
 from tidecell.messages.events import Event, StayBegan
-from tidecell.messages.inputs import Cause, Exited
-
-if TYPE_CHECKING:
-    from tidecell.control.core import Core
+from tidecell.messages.inputs import Cause, Exited, Input
 
 _MAX_STEPS = 2_000  # Scheduling waits meanwhile.
 
 
-def play(copy: Core, now: float) -> list[Event]:
+class _Core(Protocol):
+    def accept(self, message: Input, now: float) -> None: ...
+    def decide(self, now: float) -> tuple[list[Action], list[Event]]: ...
+    def next_timer(self) -> float | None: ...
+    def pending_actions(self) -> list[Action]: ...
+
+
+def play(copy: _Core, now: float) -> list[Event]:
     """Decide until nobody more is stopped."""
     events: list[Event] = []
     while True:
@@ -27,7 +29,7 @@ def play(copy: Core, now: float) -> list[Event]:
             copy.accept(Exited(stop.attempt, Cause.STOPPED, None), now)
 
 
-def foresee_start(copy: Core, workload: int, now: float) -> float | None:
+def foresee_start(copy: _Core, workload: int, now: float) -> float | None:
     """When it starts if nothing arrives, and every job runs until its time limit."""
     for action in copy.pending_actions():
         if isinstance(action, Stop) and action.grace:

@@ -1,4 +1,4 @@
-"""What keeps a pod off a node. Node constraints are made of these, and each binding is checked by them."""
+"""What keeps a pod off a node. Node constraints come from these, which also check each binding."""
 
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator

@@ -63,10 +63,23 @@ class Policy:
 
 
 @dataclass
-class PreemptionPolicy(Policy):
-    """A policy for a claimant that looks for room. This base finds all who are in its way."""
+class _ClaimantPolicy(Policy):
+    """A policy for evictions that make way for one workload, the claimant."""
 
     claimant: Workload
+
+    def may_take(self, replica: Replica) -> bool:
+        """Nobody evicts the pods that its own affinity needs."""
+        for constraint in self.claimant.constraints:
+            if constraint.spared and constraint.spares(replica.workload):
+                return False
+        return super().may_take(replica)
+
+
+@dataclass
+class PreemptionPolicy(_ClaimantPolicy):
+    """A policy for a claimant that looks for room. This base finds all who are in its way."""
+
     settings: Settings
     now: float
 
@@ -78,13 +91,6 @@ class PreemptionPolicy(Policy):
         self.growing = bool(self.claimant.replicas)
         # A service claims its booked seats as P0, whatever its tier.
         self.priority = P0 if self.claimant.is_booked else self.claimant.priority
-
-    def may_take(self, replica: Replica) -> bool:
-        """Nobody evicts the pods that its own affinity needs."""
-        for constraint in self.claimant.constraints:
-            if constraint.spared and constraint.spares(replica.workload):
-                return False
-        return super().may_take(replica)
 
     def reaches(self, workload: Workload) -> bool:
         """The part of `may_stop` that is the same for all workloads of one `group`."""
@@ -267,10 +273,9 @@ class DefragmentPolicy(PreemptionPolicy):
 
 
 @dataclass
-class CallBackPolicy(Policy):
+class CallBackPolicy(_ClaimantPolicy):
     """A seat in `commons` calls back all loans to other tenants, and most to those who share it."""
 
-    claimant: Workload
     commons: Commons
     growing: bool
 
@@ -305,7 +310,7 @@ class LimitPolicy(Policy):
 
     def may_take(self, replica: Replica) -> bool:
         own = replica.workload.public_id == self._claimant.public_id
-        return not own and self._covers(replica) and super().may_take(replica)
+        return not own and self._covers(replica) and self._room.may_take(replica)
 
     def may_stop(self, workload: Workload) -> bool:
         claimant, lead = self._claimant, _lead_by_priority(self._claimant, workload)
