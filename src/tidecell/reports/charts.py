@@ -1,8 +1,10 @@
-"""Figures in the form that plotly.js takes."""
+"""Figures, in the form that `static/charts.js` draws in reports and in the console."""
 
 from collections import Counter
 from collections.abc import Mapping, Sequence
+from itertools import cycle
 from math import ceil
+from pathlib import Path
 from typing import Any
 
 from tidecell.ledger import Eviction, Usage
@@ -12,13 +14,34 @@ from tidecell.messages.events import Gauge
 from tidecell.specs.quantities import plural
 
 Figure = dict[str, Any]
+Values = Sequence[float | None]
 
+ASSETS = {path.name: path for path in Path(__file__).with_name("static").iterdir()}
 # Okabe and Ito's palette, which people with colour blindness can tell apart; grey is for the rest.
 COLOURS = ("#0072b2", "#e69f00", "#009e73", "#cc79a7", "#56b4e9", "#d55e00", "#b8a800")
 _REST, _GREY = "all others", "#8c8c8c"
 _UNITS = (("days", 86400), ("hours", 3600), ("minutes", 60), ("seconds", 1))
 _EVICTION_PERIODS = 60
 _MAX_POINTS = 3000
+
+
+def figure_of(series: list[Figure], *panes: str, **options: object) -> Figure:
+    """Each pane is the title of a y axis, and all share the x axis.
+
+    The x axis may have an `x_title`, a `span` and a shaded `band`. Its values are Unix times if
+    `dates` is true, and indexes if there are `labels`. Series may be `stacked`, and the y axis
+    reaches at least to `top`.
+    """
+    return {"series": series, "panes": panes, "x_title": "", "labels": [], "top": 0} | options
+
+
+def series_of(kind: str, name: str, colour: str, x: Values, y: Values, **style: object) -> Figure:
+    """A `line` or an `area` in steps, a `bar` for each x, or a `triangle` or `diamond` at each.
+
+    It may have a `pane`. A line may have a `dash`, and marks have `texts` in place of y.
+    """
+    rounded = [value and round(value, 2) for value in y]
+    return {"kind": kind, "name": name, "colour": colour, "x": x, "y": rounded} | style
 
 
 def unit_for(seconds: float) -> tuple[str, int]:
@@ -38,21 +61,8 @@ def usage_charts(usage: Usage, gpus: int) -> tuple[Figure, Figure]:
         shown = {tenant: series[tenant] for tenant in colours if tenant in series}
         if rest := [values for tenant, values in series.items() if tenant not in colours]:
             shown[_REST] = [sum(values) for values in zip(*rest, strict=True)]
-        traces = [
-            {
-                "name": tenant,
-                "x": times,
-                "y": [round(value, 2) for value in values],
-                "stackgroup": "gpus",
-                "mode": "lines",
-                "line": {"width": 0, "shape": "hv", "color": colours.get(tenant, _GREY)},
-                "fillcolor": colours.get(tenant, _GREY),
-            }
-            for tenant, values in shown.items()
-        ]
-        return figure_of(
-            traces, {"title": {"text": unit}}, {"title": {"text": "GPUs"}, "range": [0, gpus]}
-        )
+        areas = [series_of("area", n, colours.get(n, _GREY), times, y) for n, y in shown.items()]
+        return figure_of(areas, "GPUs", x_title=unit, stacked=True, top=gpus)
 
     return chart(usage.seats), chart(usage.loans)
 
@@ -60,64 +70,36 @@ def usage_charts(usage: Usage, gpus: int) -> tuple[Figure, Figure]:
 def wait_chart(groups: Mapping[str, Totals], title: str) -> Figure:
     unit, length = unit_for(max((totals.p95_wait or 0 for totals in groups.values()), default=0))
     waits = {
-        "mean": [totals.mean_wait for totals in groups.values()],
-        "95th percentile": [totals.p95_wait for totals in groups.values()],
+        "mean": [each.mean_wait and each.mean_wait / length for each in groups.values()],
+        "95th percentile": [each.p95_wait and each.p95_wait / length for each in groups.values()],
     }
-    scaled = {
-        name: [None if wait is None else wait / length for wait in values]
-        for name, values in waits.items()
-    }
-    figure = bar_chart(list(groups), scaled, unit, keep_empty=True)
-    figure["layout"]["xaxis"]["title"] = {"text": title}
-    return figure
+    return bar_chart(list(groups), waits, unit, keep_empty=True) | {"x_title": title}
 
 
 def bar_chart(
-    labels: Sequence[str],
-    series: Mapping[str, Sequence[float | None]],
-    unit: str,
-    stacked: bool = False,
-    keep_empty: bool = False,
+    labels: Sequence[str], series: Mapping[str, Values], unit: str, keep_empty: bool = False
 ) -> Figure:
-    traces = [
-        {
-            "type": "bar",
-            "name": name,
-            "x": list(labels),
-            "y": [None if value is None else round(value, 2) for value in values],
-            "marker": {"color": colour},
-        }
+    bars = [
+        series_of("bar", name, colour, list(range(len(labels))), values)
         for (name, values), colour in zip(series.items(), COLOURS, strict=False)
         if keep_empty or any(values)
     ]
-    figure = figure_of(traces, {"type": "category"}, {"title": {"text": unit}})
-    figure["layout"]["barmode"] = "stack" if stacked else "group"
-    return figure
+    return figure_of(bars, unit, labels=labels, span=(-0.5, len(labels) - 0.5))
 
 
 def eviction_chart(evictions: list[Eviction], start: float, end: float) -> Figure:
     unit, length = unit_for(end - start)
     period = max(end - start, 1) / _EVICTION_PERIODS
-    counts: dict[str, Counter[int]] = {}
+    counts: dict[str, list[int]] = {}
     for eviction in evictions:
         name = f"{'stopped' if eviction.stopped else 'shrunk'}: {eviction.cause.replace('_', ' ')}"
         position = min(int((eviction.time - start) / period), _EVICTION_PERIODS - 1)
-        counts.setdefault(name, Counter())[position] += 1
-    traces = [
-        {
-            "type": "bar",
-            "name": name,
-            "x": [round((position + 0.5) * period / length, 3) for position in found],
-            "y": list(found.values()),
-            "width": 0.9 * period / length,
-            "marker": {"color": COLOURS[number % len(COLOURS)]},
-        }
-        for number, (name, found) in enumerate(sorted(counts.items()))
-    ]
-    x_axis = {"title": {"text": unit}, "range": [0, period * _EVICTION_PERIODS / length]}
-    figure = figure_of(traces, x_axis, {"title": {"text": "jobs"}})
-    figure["layout"]["barmode"] = "stack"
-    return figure
+        counts.setdefault(name, [0] * _EVICTION_PERIODS)[position] += 1
+    times = [round((position + 0.5) * period / length, 3) for position in range(_EVICTION_PERIODS)]
+    coloured = zip(sorted(counts), cycle(COLOURS))
+    bars = [series_of("bar", name, colour, times, counts[name]) for name, colour in coloured]
+    span = 0, period * _EVICTION_PERIODS / length
+    return figure_of(bars, "jobs", x_title=unit, span=span, stacked=True)
 
 
 def serving_chart(gauges: Sequence[Gauge], origin: float, end: float) -> Figure:
@@ -129,32 +111,21 @@ def serving_chart(gauges: Sequence[Gauge], origin: float, end: float) -> Figure:
     shown = [max(group, key=lambda gauge: gauge.load or 0.0) for group in groups]
 
     def need(load: float | None, gauge: Gauge) -> float | None:
-        return None if load is None or not gauge.capacity else round(load / gauge.capacity, 2)
+        return None if load is None or not gauge.capacity else load / gauge.capacity
 
-    series: dict[str, tuple[list[float | None], str]] = {
+    series: dict[str, tuple[Values, str]] = {
         "ready replicas": ([gauge.ready for gauge in shown], "solid"),
         "load": ([need(gauge.load, gauge) for gauge in shown], "solid"),
         "forecast": ([need(gauge.forecast, gauge) for gauge in shown], "dot"),
         "booked": ([gauge.booked or None for gauge in shown], "dash"),
     }
     times = [round((time - origin) / length, 4) for time in (*(g.time for g in shown), end)]
-    traces = [
-        {
-            "name": name,
-            "x": times,
-            "y": [*values, values[-1]],
-            "mode": "lines",
-            "line": {
-                "shape": "hv",
-                "color": colour,
-                "dash": dash,
-                "width": 2 if stretch == 1 else 1,
-            },
-        }
+    lines = [
+        series_of("line", name, colour, times, values, dash=dash)
         for (name, (values, dash)), colour in zip(series.items(), COLOURS, strict=False)
         if any(value is not None for value in values)
     ]
-    return figure_of(traces, {"title": {"text": unit}}, {"title": {"text": "replicas"}})
+    return figure_of(lines, "replicas", x_title=unit)
 
 
 def review_chart(review: Review, now: float) -> Figure:
@@ -168,36 +139,9 @@ def review_chart(review: Review, now: float) -> Figure:
         name = f"{each.tenant}/{each.name}" if each.tenant else each.name
         evicted.setdefault(each.time, []).append(f"{name} {verb}")
     if evicted:
-        marks = {
-            "name": "evictions",
-            "x": [round((time - step.start) / length, 4) for time in evicted],
-            "y": [0] * len(evicted),
-            "text": [
-                f"{plural(len(names), 'eviction')}: {', '.join(names[:3])}"
-                for names in evicted.values()
-            ],
-            "hoverinfo": "text",
-            "mode": "markers",
-            "marker": {"symbol": "triangle-up", "size": 13, "color": COLOURS[5]},
-        }
-        figure["data"].append(marks)
-    band = {"type": "rect", "x0": 0, "x1": (step.end - step.start) / length, "yref": "paper"}
-    band |= {"y0": 0, "y1": 1, "fillcolor": "rgba(128,128,128,0.15)", "line": {"width": 0}}
-    figure["layout"]["shapes"] = [band]
-    figure["layout"]["xaxis"]["title"]["text"] = f"{unit} from the start; the event is shaded"
-    return figure
-
-
-def figure_of(traces: list[Figure], x_axis: Figure, y_axis: Figure) -> Figure:
-    axis = {"gridcolor": "rgba(128,128,128,0.2)", "zeroline": False, "automargin": True}
-    layout = {
-        "xaxis": axis | {"showgrid": False} | x_axis,
-        "yaxis": axis | {"rangemode": "tozero"} | y_axis,
-        "paper_bgcolor": "rgba(0,0,0,0)",
-        "plot_bgcolor": "rgba(0,0,0,0)",
-        "margin": {"l": 56, "r": 8, "t": 8, "b": 40},
-        "legend": {"orientation": "h", "y": 1.02, "yanchor": "bottom", "traceorder": "normal"},
-        "showlegend": True,
-        "hovermode": "x",
-    }
-    return {"data": traces, "layout": layout}
+        times = [round((time - step.start) / length, 4) for time in evicted]
+        texts = [f"{plural(len(e), 'eviction')}: {', '.join(e[:3])}" for e in evicted.values()]
+        marks = series_of("triangle", "evictions", COLOURS[5], times, (), texts=texts)
+        figure["series"].append(marks)
+    title = f"{unit} from the start; the event is shaded"
+    return figure | {"x_title": title, "band": (0, (step.end - step.start) / length)}

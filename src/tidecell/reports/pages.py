@@ -3,10 +3,9 @@
 from collections.abc import Mapping, Sequence
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
-from plotly.offline import get_plotlyjs
 
 from tidecell.ledger.reviews import Review
-from tidecell.reports.charts import Figure, review_chart
+from tidecell.reports.charts import ASSETS, Figure, review_chart
 from tidecell.specs.quantities import format_seconds, plural
 
 
@@ -17,8 +16,9 @@ def render(template: str, charts: Mapping[str, Figure], **values: object) -> str
     pages.filters["plural"] = plural
     pages.filters["time"] = lambda seconds: "-" if seconds is None else format_seconds(seconds)
     pages.filters["number"] = _number
-    drawn = {name: chart for name, chart in charts.items() if chart["data"]}
-    return pages.get_template(template).render(charts=drawn, plotly=get_plotlyjs(), **values)
+    drawn = {name: chart for name, chart in charts.items() if chart["series"]}
+    assets = {name: path.read_text("utf-8") for name, path in ASSETS.items()}
+    return pages.get_template(template).render(charts=drawn, assets=assets, **values)
 
 
 def _number(value: float) -> str:

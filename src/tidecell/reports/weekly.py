@@ -21,31 +21,23 @@ def _charts_of(week: Week) -> dict[str, Figure]:
     apps, sla = apps[:_MOST_APPS], week.sla
     use = {"in seats": [d.seated for d in week.days], "on loan": [d.borrowed for d in week.days]}
     waits = {
-        name: [
-            None if (wait := getattr(each, key)) is None else wait / length
-            for _, each in week.trend
-        ]
-        for name, key in (("median", "p50"), ("95th percentile", "p95"))
+        "median": [each.p50 and each.p50 / length for _, each in week.trend],
+        "95th percentile": [each.p95 and each.p95 / length for _, each in week.trend],
     }
     idle = {
         label: 100 * spare / (getattr(sla.allocated, label.lower()) or 1)
         for label in ("GPU", "CPU", "memory")
         if (spare := getattr(week.idle, label.lower()))
     }
-    charts = {
-        "use": bar_chart([_label(day.start) for day in week.days], use, "GPU-hours", stacked=True),
-        "waste": bar_chart(list(idle), {"unused": list(idle.values())}, "% of what was held"),
-        "waits": bar_chart([_label(at) for at, _ in week.trend], waits, unit),
-        "cost": bar_chart(
-            [app.tenant for app in apps],
-            {"cost": [float(app.own) for app in apps]},
-            week.bill.currency,
-        ),
+    costs = {"cost": [float(app.own) for app in apps]}
+    days, weeks = [_label(day.start) for day in week.days], [_label(at) for at, _ in week.trend]
+    waste = bar_chart(list(idle), {"unused": list(idle.values())}, "% of what was held")
+    return {
+        "use": bar_chart(days, use, "GPU-hours") | {"stacked": True},
+        "waste": waste | {"top": 100},
+        "waits": bar_chart(weeks, waits, unit),
+        "cost": bar_chart([app.tenant for app in apps], costs, week.bill.currency),
     }
-    for name in ("waste", "cost"):
-        charts[name]["layout"]["showlegend"] = False
-    charts["waste"]["layout"]["yaxis"]["range"] = [0, 100]
-    return charts
 
 
 def _label(day: float) -> str:

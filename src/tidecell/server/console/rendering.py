@@ -12,6 +12,7 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 from markupsafe import Markup
 
 from tidecell.messages.access import UserRole
+from tidecell.reports import charts
 from tidecell.server.redaction import shown_to
 from tidecell.server.sessions import label_of
 from tidecell.specs.quantities import format_resource, format_seconds, format_size, plural
@@ -37,7 +38,9 @@ def render(request: Request, page: str, status: int = 200, /, **values: object) 
 
 @cache
 def assets() -> dict[str, Path]:
-    return {path.name: path for path in Path(__file__).with_name("static").iterdir()}
+    return charts.ASSETS | {
+        path.name: path for path in Path(__file__).with_name("static").iterdir()
+    }
 
 
 @cache
