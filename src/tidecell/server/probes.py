@@ -5,10 +5,9 @@ import logging
 from collections.abc import Callable
 from contextlib import suppress
 
-import httpx
-
 from tidecell.messages.inputs import Probed
 from tidecell.messages.status import ServiceStatus
+from tidecell.server.http_client import FAILURES, request
 
 _EVERY = 5.0
 _PATIENCE = 5.0
@@ -19,8 +18,7 @@ _log = logging.getLogger(__name__)
 
 
 class Probes:
-    def __init__(self, http: httpx.AsyncClient, tell: Callable[[Probed], None]) -> None:
-        self._http = http
+    def __init__(self, tell: Callable[[Probed], None]) -> None:
         self._tell = tell
         self._tasks: dict[int, dict[str, asyncio.Task[None]]] = {}
 
@@ -62,11 +60,11 @@ class Probes:
     async def _answers(self, address: str, probe: str) -> bool:
         if probe == "none":
             return True
-        with suppress(OSError, httpx.HTTPError):
+        with suppress(*FAILURES):
             async with asyncio.timeout(_PATIENCE):
                 if probe != "tcp":
-                    async with self._http.stream("GET", f"http://{address}{probe}") as answer:
-                        return answer.status_code < 400
+                    async with request("GET", f"http://{address}{probe}") as answer:
+                        return answer.status < 400
                 host, _, port = address.rpartition(":")
                 (await asyncio.open_connection(host, int(port)))[1].close()
                 return True

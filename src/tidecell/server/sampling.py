@@ -5,8 +5,6 @@ from collections import Counter
 from dataclasses import dataclass, field
 from statistics import fmean
 
-import httpx
-
 from tidecell.messages.inputs import ReplicaSample, Sampled
 from tidecell.messages.signals import NodeSignals
 from tidecell.messages.status import MemberStatus, ServiceStatus
@@ -28,8 +26,7 @@ class _Traffic:
 
 
 class Sampler:
-    def __init__(self, http: httpx.AsyncClient) -> None:
-        self._http = http
+    def __init__(self) -> None:
         self._traffic: _Traffic | None = None
         self._pages: dict[str, Reading] = {}
 
@@ -73,7 +70,7 @@ class Sampler:
         assert metrics
         urls = {attempt: f"http://{each.address}{metrics.url}" for attempt, each in ready.items()}
         urls = urls if metrics.url.startswith("/") else {"": metrics.url}
-        reads = (read_page(self._http, url, service, patience) for url in urls.values())
+        reads = (read_page(url, service, patience) for url in urls.values())
         pages = {a: p for a, p in zip(urls, await asyncio.gather(*reads), strict=True) if p}
         scraped = {a: between(self._pages.get(a), page, service) for a, page in pages.items()}
         self._pages = pages

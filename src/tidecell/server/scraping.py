@@ -7,9 +7,9 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from math import isfinite
 
-import httpx
 from prometheus_client.parser import text_string_to_metric_families
 
+from tidecell.server.http_client import FAILURES, request
 from tidecell.specs import Service
 
 MAX_PAGE_BYTES = 4 * 2**20
@@ -42,13 +42,13 @@ class Scraped:
     buckets: Counter[float]
 
 
-async def read_page(
-    http: httpx.AsyncClient, url: str, service: Service, patience: float
-) -> Reading | None:
-    with suppress(httpx.HTTPError, httpx.InvalidURL, TimeoutError, ValueError):
-        async with asyncio.timeout(patience), http.stream("GET", url) as answer:
+async def read_page(url: str, service: Service, patience: float) -> Reading | None:
+    with suppress(*FAILURES):
+        async with asyncio.timeout(patience), request("GET", url) as answer:
+            if answer.status >= 300:
+                return None
             page = bytearray()
-            async for chunk in answer.raise_for_status().aiter_bytes():
+            async for chunk in answer.content.iter_any():
                 page += chunk
                 if len(page) > MAX_PAGE_BYTES:
                     return None

@@ -7,8 +7,6 @@ from contextlib import suppress
 from ipaddress import ip_address
 from pathlib import Path
 
-import httpx
-
 from tidecell.messages.reasons import Reason
 from tidecell.messages.signals import NodeSignals
 from tidecell.messages.traffic import Routes, TrafficReport
@@ -32,9 +30,7 @@ class Serving:
         self.faults: dict[int, str] = {}  # The gateway's, by service.
         self._writer = writer
         self._gateway = GatewayLink(folder, gateway_host, self.routing, writer.backend.stop)
-        limits = httpx.Limits(max_connections=None, max_keepalive_connections=0)
-        self._http = httpx.AsyncClient(trust_env=False, timeout=None, limits=limits)
-        self._probes = Probes(self._http, writer.tell)
+        self._probes = Probes(writer.tell)
         self._samplers: dict[int, Sampler] = {}
         self._sampling: dict[int, asyncio.Task[None]] = {}
         self._sample_every = 5.0
@@ -136,7 +132,7 @@ class Serving:
             if service not in self.routing.routes:
                 self._samplers.pop(service, None)
             elif service not in self._samplers:
-                self._samplers[service] = Sampler(self._http)
+                self._samplers[service] = Sampler()
 
     def _sample_soon(self, service: int) -> None:
         if service not in self._sampling:

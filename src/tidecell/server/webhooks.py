@@ -4,18 +4,20 @@ import asyncio
 import time
 from dataclasses import replace
 from typing import get_args
-
-import httpx
+from urllib.parse import urlsplit
+from urllib.request import getproxies, proxy_bypass
 
 from tidecell.ledger.periods import DAY, WEEK
 from tidecell.ledger.weekly import week_of
 from tidecell.messages.reasons import Reason
 from tidecell.server.batch import Batch
+from tidecell.server.http_client import FAILURES, request
 from tidecell.server.writer import Writer
 from tidecell.specs import Configuration
 from tidecell.specs.tenants import Report, Weekday
 
 _HOUR = 3600.0
+_PATIENCE = 30.0
 _FIRST_MONDAY = 4 * DAY
 
 
@@ -49,12 +51,11 @@ class Webhooks:
 
         headers = {"Content-Type": "text/html; charset=utf-8", "Tidecell-Tenant": tenant}
         try:
-            async with httpx.AsyncClient(timeout=30) as http:
-                answer = await http.post(
-                    report.webhook, content=await asyncio.to_thread(page), headers=headers
-                )
-            fault = "" if answer.is_success else f"it answered {answer.status_code}"
-        except (httpx.HTTPError, httpx.InvalidURL, ValueError) as error:
+            body, proxy = (await asyncio.to_thread(page)).encode(), _proxy_for(report.webhook)
+            post = request("POST", report.webhook, data=body, headers=headers, proxy=proxy)
+            async with asyncio.timeout(_PATIENCE), post as answer:
+                fault = "" if answer.status < 300 else f"it answered {answer.status}"
+        except FAILURES as error:
             fault = type(error).__name__  # Its text might hold the URL, which is often a secret.
         if not fault:
             await self._writer.perform(sent)
@@ -64,6 +65,15 @@ class Webhooks:
         await self._writer.perform(
             lambda b: b.alert(Reason("report_failed", message, {"tenant": tenant}))
         )
+
+
+def _proxy_for(url: str) -> str | None:
+    """The environment's. aiohttp's `trust_env` would also send passwords from `.netrc`."""
+    parts, proxies = urlsplit(url), getproxies()
+    proxy = proxies.get(parts.scheme) or proxies.get("all")
+    if not proxy or proxy_bypass(parts.netloc.rpartition("@")[2]):
+        return None
+    return proxy if "://" in proxy else f"http://{proxy}"
 
 
 def _last_due(report: Report, now: float) -> float:
