@@ -5,7 +5,6 @@ in the job's own Python. It starts nodes as Ray's `cluster_utils` does, since `r
 join a cluster that keeps to loopback.
 """
 
-import importlib
 import json
 import os
 import shutil
@@ -26,6 +25,8 @@ if __package__:
 else:
     import termination  # type: ignore[import-not-found,no-redef]
 
+RAY_VERSION = "2.61"  # The extra [ray] in pyproject.toml has the same bounds.
+
 _JOIN_WITHIN = 300.0
 _STOPPING = b"tidecell-stopping"  # A key in Ray's own store.
 _HEAD_IS_TOLD_WITHIN = 2.0
@@ -41,7 +42,11 @@ def main(options: dict[str, Any], command: list[str]) -> int:
     signal.signal(signal.SIGTERM, _exit)
     with ExitStack() as stack:
         folder = _make_folder(stack)
-        importlib.import_module("ray")
+        import ray
+
+        # The job's Ray is its owner's choice and can harm only that job, so it is tried anyway.
+        if fault := version_fault(ray.__version__):
+            print(f"tidecell: {fault}, so the job's Ray may fail", file=sys.stderr)
         stack.callback(_kill_children)
         if command:
             port = int(head.rpartition(":")[2])
@@ -55,6 +60,12 @@ def main(options: dict[str, Any], command: list[str]) -> int:
             if not _listens(head):
                 signal.pause()  # How the job has ended is for the head's exit to say.
     return code if code >= 0 else 128 - code
+
+
+def version_fault(version: str) -> str | None:
+    if version.startswith(f"{RAY_VERSION}."):
+        return None
+    return f"this is Ray {version}, but Tidecell uses private parts of Ray {RAY_VERSION}"
 
 
 def _run(command: list[str], store: Any) -> int:

@@ -12,9 +12,12 @@ import re
 import struct
 import sys
 from collections.abc import Callable
+from functools import cache
 
 VALIDATE, SET, COMPARE_SET, GET, ADD, CHECK, WAIT, COUNT, DELETE, APPEND = range(10)
 MULTI_GET, MULTI_SET, CANCEL_WAIT, PING = range(10, 14)
+
+TORCH_VERSION = "2.13"  # Whose protocol this is. Agents do not tell their own version.
 
 _MAGIC = 0x3C85F7CE
 _YES, _NO = b"\0", b"\1"
@@ -55,6 +58,8 @@ class Store:
             is_agent = (await peer.number("B"), await peer.number("I")) == (VALIDATE, _MAGIC)
             if is_agent:
                 self.rounds.clear()
+            else:
+                _tell_of_unknown("a client's greeting")
             while is_agent:
                 await self._answer(peer, await peer.number("B"))
         except (OSError, EOFError, KeyError, ValueError, struct.error):
@@ -111,7 +116,7 @@ class Store:
         elif query == DELETE:
             peer.send(struct.pack("=q", self.values.pop(await peer.data(), None) is not None))
         else:
-            print(f"tidecell: the rendezvous does not know request {query}", file=sys.stderr)
+            _tell_of_unknown(f"request {query}")
             raise ValueError(query)
 
 
@@ -143,6 +148,12 @@ class Peer:
 
     async def keys(self) -> list[bytes]:
         return [await self.data() for _ in range(await self.size())]
+
+
+@cache  # Each is told once, since it goes to the job's log.
+def _tell_of_unknown(what: str) -> None:
+    advice = f"it is made for PyTorch {TORCH_VERSION}; use that, or say `rendezvous: false`"
+    print(f"tidecell: the rendezvous does not know {what}: {advice}", file=sys.stderr)
 
 
 def _decoded(value: bytes) -> bytes:

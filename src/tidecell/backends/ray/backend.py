@@ -12,7 +12,6 @@ from math import inf
 from pathlib import Path
 
 import ray
-from ray._private import ray_constants, services
 from ray.exceptions import RayError
 
 from tidecell.backends.admission import refuse_foreign, with_head
@@ -23,6 +22,7 @@ from tidecell.backends.protocol import AnyKind, Books, Tell
 from tidecell.backends.ray.admission import check
 from tidecell.backends.ray.downloads import Download
 from tidecell.backends.ray.grants import Grants
+from tidecell.backends.ray.internals import ray_constants, services
 from tidecell.backends.ray.links import FOREIGN, GoneError, Link
 from tidecell.backends.ray.membership import Membership
 from tidecell.backends.ray.protocol import NAMESPACE, News

@@ -9,12 +9,11 @@ from dataclasses import dataclass, field
 from math import inf
 from typing import Any
 
-import ray._private.state
 from ray.exceptions import RayError
 
 from tidecell.backends.chores import Chores
 from tidecell.backends.protocol import Tell
-from tidecell.backends.ray import groups
+from tidecell.backends.ray import groups, internals
 from tidecell.backends.ray.holds import CPU, GPU, Share, gpu_ids_in
 from tidecell.backends.ray.links import Link
 from tidecell.backends.ray.membership import Membership
@@ -105,7 +104,7 @@ class Grants:
             await asyncio.sleep(_LOOK_EVERY)
             if drivers := dict(self._drivers):
                 with suppress(RayError):
-                    jobs = await asyncio.to_thread(ray._private.state.jobs)
+                    jobs = await asyncio.to_thread(internals.jobs)
                     began = {j["JobID"]: j["StartTime"] / 1000 for j in jobs if not j["IsDead"]}
                     for job, (driver, asked_at) in drivers.items():
                         # A Ray that was restarted gives the same ids to new drivers.

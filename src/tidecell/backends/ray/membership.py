@@ -8,7 +8,6 @@ from math import ceil, floor, inf
 from typing import Any
 
 import ray
-from ray._private.state import available_resources_per_node
 from ray.exceptions import RayError
 
 from tidecell.backends.chores import Chores
@@ -17,6 +16,7 @@ from tidecell.backends.mandate import Mandate
 from tidecell.backends.protocol import Books
 from tidecell.backends.ray import groups
 from tidecell.backends.ray.holds import CPU, GPU, Hold, Holds
+from tidecell.backends.ray.internals import available_resources_per_node
 from tidecell.backends.ray.links import Link, kill_actor
 from tidecell.backends.ray.nodes import RayNode, gpus_of, living_nodes, machine_of, room_of
 from tidecell.backends.ray.protocol import ACTOR_PREFIX, NODE_ID, Description
