@@ -34,8 +34,9 @@ def write_deployed(connection: Connection, deployed: list[Deployed]) -> None:
 
 
 def read_environment(
-    connection: Connection, workload: int, revision: int | None
+    connection: Connection, workload: int, revision: int | None = None
 ) -> dict[str, str] | None:
+    """A job's, or that of a service's revision."""
     query = select(environments.c.body)
     if revision is None:
         joined = environments.join(documents).join(workloads)

@@ -1,16 +1,32 @@
 """The rows of what happened: the core's events, and users' deeds."""
 
-from typing import Any, get_args
+from typing import Any
 
 from pydantic import TypeAdapter
 from sqlalchemy import Connection, func, insert, select
 
 from tidecell.messages.access import Deed
-from tidecell.messages.events import Decision, Event, Gauge, Notice
+from tidecell.messages.events import (
+    Decision,
+    Event,
+    Gauge,
+    Notice,
+    StayBegan,
+    StayChanged,
+    StayEnded,
+)
 from tidecell.store.rows import stretch, within
 from tidecell.store.schema import audit, events
 
-_EVENTS: dict[str, TypeAdapter[Any]] = {t.__name__: TypeAdapter(t) for t in get_args(Event)}
+# Databases hold these strings, so they stay the same when a class is renamed.
+KEYS: dict[type, str] = {
+    Decision: "Decision",
+    Notice: "Notice",
+    StayBegan: "StayBegan",
+    StayChanged: "StayChanged",
+    StayEnded: "StayEnded",
+}
+_EVENTS: dict[str, TypeAdapter[Any]] = {key: TypeAdapter(kind) for kind, key in KEYS.items()}
 _OF_A_DEED = [column.name for column in audit.c if not column.primary_key]
 
 
@@ -34,11 +50,12 @@ def read_story(
     workload: int | None,
     after: int,
     limit: int,
-    scope: str,
-    backwards: bool,
+    scope: str = "",
+    backwards: bool = False,
 ) -> list[tuple[int, Decision | Notice]]:
+    """Decisions and notices in order, each with its number: one workload's, or all."""
     column = events.c
-    told = column.type.in_([Decision.__name__, Notice.__name__])
+    told = column.type.in_([KEYS[Decision], KEYS[Notice]])
     query = select(column.id, column.type, column.body).where(told, within(column.tenant, scope))
     if workload is not None:
         query = query.where(column.workload == workload)
@@ -47,7 +64,7 @@ def read_story(
 
 
 def read_decisions(connection: Connection, start: float, end: float) -> list[Decision]:
-    column, name = events.c, Decision.__name__
+    column, name = events.c, KEYS[Decision]
     query = select(column.body).where(column.type == name, column.time.between(start, end))
     bodies = connection.scalars(query.order_by(column.time, column.id))
     return [_EVENTS[name].validate_json(body) for body in bodies]
@@ -66,7 +83,7 @@ def forget_events(connection: Connection, before: float) -> None:
 
 
 def _row(event: Event) -> dict[str, Any]:
-    name = type(event).__name__
+    name = KEYS[type(event)]
     return {
         "time": event.time,
         "type": name,

@@ -93,7 +93,8 @@ def count_unfinished(connection: Connection) -> int:
     return connection.scalar(select(func.count()).where(workloads.c.state.in_(UNFINISHED))) or 0
 
 
-def latest_named(connection: Connection, name: str, scope: str) -> dict[str, JobFilter]:
+def latest_named(connection: Connection, name: str, scope: str = "") -> dict[str, JobFilter]:
+    """For each tenant that has used the name, its latest job or array of that name."""
     column = workloads.c
     named = or_(column.name == name, column.array_name == name) & within(column.tenant, scope)
     latest = select(func.max(column.id)).where(named, ~column.deleted).group_by(column.tenant)
@@ -105,7 +106,7 @@ def latest_named(connection: Connection, name: str, scope: str) -> dict[str, Job
     }
 
 
-def recent_names(connection: Connection, count: int, scope: str) -> set[str]:
+def recent_names(connection: Connection, count: int, scope: str = "") -> set[str]:
     name = func.coalesce(workloads.c.array_name, workloads.c.name)
     query = select(name).where(~workloads.c.deleted, within(workloads.c.tenant, scope))
     return set(connection.scalars(query.order_by(workloads.c.id.desc()).limit(count)))
@@ -119,6 +120,7 @@ def read_document(connection: Connection, workload: int) -> Job:
 def read_documents_named(
     connection: Connection, tenant: str, name: str, through: int
 ) -> dict[int, Job]:
+    """By their first ids, up to that one. Those of deleted jobs are among them."""
     column = workloads.c
     named = or_(column.name == name, column.array_name == name) & (column.tenant == tenant)
     used = documents.c.id.in_(select(column.document).where(named, column.id <= through))

@@ -30,7 +30,10 @@ def write_metering(connection: Connection, changed: list[Use], new: list[Mark]) 
 
 
 def sum_days(connection: Connection, before: float) -> list[tuple[int, Sum]]:
-    """Those that were over by then, and have not been stored."""
+    """For a commit's `days`.
+
+    Those that were over by then, and have not been stored.
+    """
     first = _summed_until(connection) or connection.scalar(select(func.min(uses.c.start)))
     last = _milliseconds(before) // _DAY * _DAY
     return [

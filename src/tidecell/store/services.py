@@ -85,7 +85,10 @@ def read_gauges(connection: Connection, service: int, start: float, end: float) 
 
 
 def read_peaks(connection: Connection, service: int, start: float, step: float) -> list[Gauge]:
-    """A gauge holds until the next, so the last one before the start counts too."""
+    """From then on, the most of each figure in each step of time.
+
+    A gauge holds until the next, so the last one before the start counts too.
+    """
     column, own = gauges.c, gauges.c.service == service
     first = connection.scalar(select(func.max(column.time)).where(own, column.time <= start))
     figures = [func.max(each).label(each.name) for each in column if not each.primary_key]

@@ -1,4 +1,4 @@
-"""The parts of the state of which there is one, each as JSON under the name of its type."""
+"""The parts of the state of which there is one, each as JSON under a key of its own."""
 
 import json
 from dataclasses import dataclass
@@ -8,7 +8,12 @@ from typing import Any, TypeVar
 from pydantic import TypeAdapter
 from sqlalchemy import Connection, insert, select
 
+from tidecell.messages.access import Access
+from tidecell.messages.governance import Governance
+from tidecell.messages.records import Conditions, Learned
 from tidecell.messages.services import EventRecord
+from tidecell.specs import Configuration
+from tidecell.store.commits import ClockSetting, Discovery, Startup
 from tidecell.store.rows import replace_rows
 from tidecell.store.schema import singletons
 
@@ -27,9 +32,24 @@ class SpentIds:
     last: int
 
 
+# Databases hold these strings, so they stay the same when a class is renamed.
+KEYS: dict[type, str] = {
+    Access: "Access",
+    Calendar: "Calendar",
+    ClockSetting: "ClockSetting",
+    Conditions: "Conditions",
+    Configuration: "Configuration",
+    Discovery: "Discovery",
+    Governance: "Governance",
+    Learned: "Learned",
+    SpentIds: "SpentIds",
+    Startup: "Startup",
+}
+
+
 def write_singletons(connection: Connection, *parts: object) -> None:
     rows = [
-        {"name": type(part).__name__, "body": _adapter(type(part)).dump_json(part).decode()}
+        {"name": KEYS[type(part)], "body": _adapter(type(part)).dump_json(part).decode()}
         for part in parts
         if part is not None
     ]
@@ -37,7 +57,7 @@ def write_singletons(connection: Connection, *parts: object) -> None:
 
 
 def read_singleton(connection: Connection, kind: type[T]) -> T | None:
-    body = _body_of(connection, kind.__name__)
+    body = _body_of(connection, KEYS[kind])
     return None if body is None else _adapter(kind).validate_json(body)
 
 

@@ -7,14 +7,13 @@ from typing import Concatenate, ParamSpec, TypeVar
 
 from sqlalchemy import Connection, Engine, func, select
 
-from tidecell.messages.access import Access, Deed
-from tidecell.messages.events import Decision, Gauge, Notice
+from tidecell.messages.access import Access
+from tidecell.messages.events import Gauge
 from tidecell.messages.governance import Governance
-from tidecell.messages.metering import Mark, MarkKind, Query, Sum, Use
-from tidecell.messages.records import Conditions, Learned, Snapshot, WorkloadRecord
-from tidecell.specs import Configuration, Job
+from tidecell.messages.records import Conditions, Learned, Snapshot
+from tidecell.specs import Configuration
 from tidecell.store import answers, environments, events, jobs, metering, schema, services, sessions
-from tidecell.store.commits import Answer, ClockSetting, Commit, Discovery, Session, Startup
+from tidecell.store.commits import ClockSetting, Commit, Discovery, Startup
 from tidecell.store.database import is_shared, reading, writing
 from tidecell.store.jobs import JobFilter
 from tidecell.store.lease import Lease
@@ -33,8 +32,40 @@ P = ParamSpec("P")
 T = TypeVar("T")
 
 
+def _reading(
+    query: Callable[Concatenate[Connection, P], T],
+) -> Callable[Concatenate["Store", P], T]:
+    """Makes a method of a query. It runs in a transaction of its own."""
+    return lambda store, /, *args, **kwargs: store._read(query, *args, **kwargs)
+
+
 class Store:
     """One writer calls `commit`. Any thread may read."""
+
+    answer = _reading(answers.read_answer)
+    unfinished_ids = _reading(jobs.read_unfinished_ids)
+    count_unfinished = _reading(jobs.count_unfinished)
+    latest_named = _reading(jobs.latest_named)
+    recent_names = _reading(jobs.recent_names)
+    document_of = _reading(jobs.read_document)
+    documents_named = _reading(jobs.read_documents_named)
+    environment_of = _reading(environments.read_environment)
+    count_services = _reading(services.count_services)
+    gauges = _reading(services.read_gauges)
+    peaks = _reading(services.read_peaks)
+    first_measured = _reading(services.first_measured)
+    story = _reading(events.read_story)
+    decisions_between = _reading(events.read_decisions)
+    last_event_time = _reading(events.last_event_time)
+    deeds = _reading(events.read_deeds)
+    unfinished_uses = _reading(metering.read_unfinished)
+    has_used = _reading(metering.has_used)
+    sums = _reading(metering.read_sums)
+    sum_days = _reading(metering.sum_days)
+    marks = _reading(metering.read_marks)
+    # These two come last, since they hide the modules of the same names.
+    sessions = _reading(sessions.read_sessions)
+    jobs = _reading(jobs.read_jobs)
 
     def __init__(self, engine: Engine) -> None:
         self._engine = engine
@@ -87,12 +118,6 @@ class Store:
     def startup(self) -> Startup:
         return self._read(read_singleton, Startup) or Startup()
 
-    def answer(self, user: str, key: str) -> Answer | None:
-        return self._read(answers.read_answer, user, key)
-
-    def sessions(self) -> list[Session]:
-        return self._read(sessions.read_sessions)
-
     def identity(self) -> str:
         """It tells what this store started on a platform from what another did."""
         return self._first("Identity", token_hex(3))
@@ -109,79 +134,6 @@ class Store:
         if through > self.last_id():
             with writing(self._engine) as connection:
                 write_singletons(connection, SpentIds(through))
-
-    def jobs(
-        self, wanted: JobFilter, after: int = 0, limit: int | None = None, backwards: bool = False
-    ) -> list[WorkloadRecord]:
-        return self._read(jobs.read_jobs, wanted, after, limit, backwards)
-
-    def unfinished_ids(self) -> list[int]:
-        return self._read(jobs.read_unfinished_ids)
-
-    def count_unfinished(self) -> int:
-        return self._read(jobs.count_unfinished)
-
-    def latest_named(self, name: str, scope: str = "") -> dict[str, JobFilter]:
-        """For each tenant that has used the name, its latest job or array of that name."""
-        return self._read(jobs.latest_named, name, scope)
-
-    def recent_names(self, count: int, scope: str = "") -> set[str]:
-        return self._read(jobs.recent_names, count, scope)
-
-    def document_of(self, workload: int) -> Job:
-        return self._read(jobs.read_document, workload)
-
-    def documents_named(self, tenant: str, name: str, through: int) -> dict[int, Job]:
-        """By their first ids, up to that one. Those of deleted jobs are among them."""
-        return self._read(jobs.read_documents_named, tenant, name, through)
-
-    def environment_of(self, workload: int, revision: int | None = None) -> dict[str, str] | None:
-        """A job's, or that of a service's revision."""
-        return self._read(environments.read_environment, workload, revision)
-
-    def count_services(self) -> int:
-        return self._read(services.count_services)
-
-    def gauges(self, service: int, start: float, end: float) -> list[Gauge]:
-        return self._read(services.read_gauges, service, start, end)
-
-    def peaks(self, service: int, start: float, step: float) -> list[Gauge]:
-        """From then on, the most of each figure in each step of time."""
-        return self._read(services.read_peaks, service, start, step)
-
-    def first_measured(self, service: int) -> float | None:
-        return self._read(services.first_measured, service)
-
-    def story(
-        self, workload: int | None, after: int, limit: int, scope: str = "", backwards: bool = False
-    ) -> list[tuple[int, Decision | Notice]]:
-        """Decisions and notices in order, each with its number: one workload's, or all."""
-        return self._read(events.read_story, workload, after, limit, scope, backwards)
-
-    def decisions_between(self, start: float, end: float) -> list[Decision]:
-        return self._read(events.read_decisions, start, end)
-
-    def last_event_time(self) -> float | None:
-        return self._read(events.last_event_time)
-
-    def deeds(self, after: int, limit: int) -> list[tuple[int, Deed]]:
-        return self._read(events.read_deeds, after, limit)
-
-    def unfinished_uses(self) -> list[Use]:
-        return self._read(metering.read_unfinished)
-
-    def has_used(self, tenant: str) -> bool:
-        return self._read(metering.has_used, tenant)
-
-    def sums(self, query: Query) -> list[Sum]:
-        return self._read(metering.read_sums, query)
-
-    def sum_days(self, before: float) -> list[tuple[int, Sum]]:
-        """For a commit's `days`."""
-        return self._read(metering.sum_days, before)
-
-    def marks(self, kind: MarkKind, start: float, end: float, tenant: str) -> list[Mark]:
-        return self._read(metering.read_marks, kind, start, end, tenant)
 
     def _first(self, name: str, word: str) -> str:
         with writing(self._engine) as connection:
