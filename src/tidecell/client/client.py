@@ -1,34 +1,23 @@
 """`tidecell.Client`."""
 
-import json
 import os
 import time
-from base64 import b64decode
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager
 from itertools import islice
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Self, TypeVar
+from typing import Any, Self
 
-from tidecell.client.connection import Connection, patiently
-from tidecell.client.following import following
+from tidecell.client.connection import Connection
 from tidecell.client.governing import Data, Governing
 from tidecell.client.grants import Grant, grant_job
 from tidecell.client.mapping import Mapper
 from tidecell.client.requests import as_data, body_of, job_of, kind_of, segment
+from tidecell.client.workloads import Reference, Workloads, growing_pauses
 from tidecell.messages.states import FINISHED
 from tidecell.specs import InputError
 
-if TYPE_CHECKING:
-    from tidecell.specs import AnyDocument
 
-Reference = int | str
-T = TypeVar("T", bound="AnyDocument")
-
-_FIRST_PAUSE, _LONGEST_PAUSE = 0.02, 0.4
-
-
-class Client(Governing):
+class Client(Workloads, Governing):
     """A Tidecell server. Answers are the API's own objects, as dictionaries.
 
     With no arguments it finds the server as the command line does. A job is referred to by its id,
@@ -44,7 +33,6 @@ class Client(Governing):
         ca: str | None = None,
     ) -> None:
         self._server = Connection(url, token, state, ca)
-        self._takes_archives: bool | None = None
 
     def __enter__(self) -> Self:
         return self
@@ -54,27 +42,6 @@ class Client(Governing):
 
     def close(self) -> None:
         self._server.close()
-
-    def submit(
-        self,
-        command: str | Sequence[str] | None = None,
-        *,
-        pause: Callable[[float], None] = time.sleep,
-        follower: str | None = None,
-        **fields: Any,
-    ) -> Data:
-        """Submit a job in this process's folder and environment. The answer has its `id`.
-
-        `fields` are a job's, and its resources'. While the tenant's queue is full it calls
-        `pause` with the seconds to wait, and tries again; raise there to give up.
-        """
-        (job,) = self._uploaded([job_of(command, fields)])
-        body = body_of(job=as_data(job))
-        change = self._server.request("POST", "/jobs", body, pause, follower=follower)
-        receipt: Data = change["documents"][0]
-        if change["warnings"]:
-            receipt["warnings"] = change["warnings"]
-        return receipt | {"archive": job.archive} if job.archive else receipt
 
     def map(
         self,
@@ -111,7 +78,7 @@ class Client(Governing):
         `on_grow` is given each group that comes, and `on_shrink` each that is about to go.
         """
         job = grant_job(bundles, strategy, up_to, fields)
-        receipt = self._server.request("POST", "/jobs", json.dumps({"job": as_data(job)}).encode())
+        receipt = self._server.request("POST", "/jobs", {"job": as_data(job)})
         return Grant(self, receipt["documents"][0]["id"], on_grow, on_shrink)
 
     def dry_run(self, command: str | Sequence[str] | None = None, **fields: Any) -> Data:
@@ -143,7 +110,7 @@ class Client(Governing):
             removes = self._ask("GET", service["id"], "/deletion", "services")["removes"]
             if not dry_run:
                 self._ask("DELETE", service["id"], under="services")
-                pauses = _pauses()
+                pauses = growing_pauses()
                 while self.services(service["id"]):
                     time.sleep(next(pauses))
             return _deletion(service["kind"], [service], dry_run) | {"removes": removes}
@@ -166,80 +133,6 @@ class Client(Governing):
             self._ask("DELETE", name)
         return _deletion(kind, jobs, dry_run) | {"removes": removes}
 
-    def jobs(
-        self, job: Reference | None = None, tenant: str | None = None, states: Iterable[str] = ()
-    ) -> list[Data]:
-        """All jobs, or those that a name stands for, oldest first."""
-        wanted = [states] if isinstance(states, str) else list(states)
-        return list(self._server.pages("/jobs", name=job, tenant=tenant, state=wanted))
-
-    def job(self, job: Reference) -> Data:
-        return self._ask("GET", job)
-
-    def why(self, workload: Reference) -> Data:
-        return self._server.request("GET", f"{self._path_of(workload)}/why")
-
-    def cancel(self, job: Reference) -> list[int]:
-        """The ids of the jobs that had not finished."""
-        return list(self._ask("POST", job, "/cancel")["jobs"])
-
-    def wait(self, job: Reference, timeout: float | None = None) -> list[Data]:
-        """The job, or each job of an array, once finished. Raises TimeoutError if it is late."""
-        until = None if timeout is None else time.monotonic() + timeout
-        finished = []
-        for each in self.jobs(job):
-            pauses = _pauses()
-            while each["state"] not in FINISHED:
-                if until is not None and time.monotonic() >= until:
-                    raise TimeoutError(f"{each['name']} ({each['id']}) is still {each['state']}")
-                time.sleep(next(pauses))
-                each = self._server.poll("/jobs", until, name=each["id"])["items"][0]
-            finished.append(each)
-        return finished
-
-    def logs(self, workload: Reference) -> str:
-        """What a job or service has written so far, on both streams."""
-        return b"".join(each["data"] for each in self.output(workload)).decode(errors="replace")
-
-    def follower(self) -> AbstractContextManager[str]:
-        """A key for `submit` and `output`. In `with`, what it has yet to read is not trimmed."""
-        return following(self._server)
-
-    def output(
-        self,
-        workload: Reference,
-        follow: bool = False,
-        decisions: bool = False,
-        follower: str | None = None,
-    ) -> Iterator[Data]:
-        """Pieces of output, each with `role`, `replica`, `stream`, `gap` and the bytes as `data`.
-
-        `follow` goes on until it has finished. `decisions` mixes those in, without `data`.
-        """
-        if follow and not follower:
-            self._path_of(workload)  # With no server to begin with, it does not wait for one.
-            with self.follower() as own:
-                yield from self.output(workload, follow, decisions, own)
-            return
-        until = None if follower else 0.0
-        path, poll = patiently(lambda: self._path_of(workload), until), self._server.poll
-        cursor, last_told, pauses = 0, 0, _pauses()
-        while True:
-            page = poll(f"{path}/logs", until, cursor=cursor, follower=follower)
-            told = poll(f"{path}/decisions", until, cursor=last_told) if decisions else {}
-            for decision in told.get("items", ()):
-                last_told = decision["id"]
-                yield decision
-            for piece in page["items"]:
-                yield piece | {"data": b64decode(piece["data"])}
-            cursor = page["next"]
-            if page["more"] or told.get("next"):
-                continue
-            if page["complete"] or not follow:
-                return
-            pauses = _pauses() if page["items"] else pauses
-            time.sleep(next(pauses))
-
     def cp(
         self,
         job: Reference,
@@ -261,18 +154,6 @@ class Client(Governing):
         source = os.fspath(path) or "."
         return download(self._server, self.jobs(job), os.fspath(destination), path=source, **query)
 
-    def decisions(self, workload: Reference | None = None) -> list[Data]:
-        """The story of one job or service, or every decision and notice."""
-        under = "" if workload is None else self._path_of(workload)
-        return list(self._server.pages(f"{under}/decisions"))
-
-    def services(self, service: Reference | None = None) -> list[Data]:
-        """All services and functions, or those of a name."""
-        return list(self._server.pages("/services", name=service))
-
-    def service(self, service: Reference) -> Data:
-        return self._ask("GET", service, under="services")
-
     def resolve(self, service: Reference) -> list[Data]:
         """The endpoints that are ready, each with its `address` and `weight`."""
         return list(self._server.pages(f"/services/{self.service(service)['id']}/endpoints"))
@@ -293,7 +174,7 @@ class Client(Governing):
 
     def approve(self, event: str, replicas: Mapping[str, int] | None = None) -> Data:
         """Book an event's seats. `replicas` overrules its plan for some services."""
-        body = json.dumps({"replicas": dict(replicas or {})}).encode()
+        body = {"replicas": dict(replicas or {})}
         return self._server.request("POST", f"/events/{segment(event)}/approve", body)
 
     def review(self, event: str, back: int = 0) -> Data:
@@ -322,9 +203,6 @@ class Client(Governing):
         """The jobs that wait, in order."""
         return list(islice(self._server.pages("/queue"), limit))
 
-    def status(self) -> Data:
-        return self._server.request("GET", "/status")
-
     def cordon(self, node: str) -> Data:
         return self._server.request("POST", f"/nodes/{segment(node)}/cordon")
 
@@ -336,7 +214,7 @@ class Client(Governing):
 
     def mark(self, node: str, broken: bool, gpus: Iterable[int] = ()) -> Data:
         """Mark a node, or some of its GPUs, as broken or as mended."""
-        body = json.dumps({"broken": broken, "gpus": list(gpus)}).encode()
+        body = {"broken": broken, "gpus": list(gpus)}
         return self._server.request("POST", f"/nodes/{segment(node)}/health", body)
 
     def pause(self) -> Data:
@@ -345,38 +223,6 @@ class Client(Governing):
     def resume(self) -> Data:
         return self._server.request("POST", "/resume")
 
-    def _uploaded(self, documents: Sequence[T]) -> Sequence[T]:
-        if self._takes_archives is None:
-            self._takes_archives = self.status()["takes_archives"]
-        if not self._takes_archives:
-            return documents
-        from tidecell.client.folders import uploaded
-
-        return uploaded(documents, self._upload)
-
-    def _upload(self, digest: str, archive: bytes) -> None:
-        if not self._server.request("GET", f"/archives/{digest}")["present"]:
-            self._server.request("PUT", f"/archives/{digest}", archive)
-
-    def _ask(
-        self,
-        method: str,
-        workload: Reference,
-        action: str = "",
-        under: str = "jobs",
-        body: Data | None = None,
-    ) -> Data:
-        tenant, _, name = str(workload).rpartition("/")
-        content = None if body is None else json.dumps(body).encode()
-        path = f"/{under}/{segment(name)}{action}"
-        return self._server.request(method, path, content, tenant=tenant or None)
-
-    def _path_of(self, workload: Reference) -> str:
-        """A service is unfinished, so it is later than any job that had its name."""
-        if self.services(workload):
-            return f"/services/{self.service(workload)['id']}"
-        return f"/jobs/{self.job(workload)['id']}"
-
 
 def _deletion(kind: str, deleted: list[Data], dry_run: bool) -> Data:
     shared = {"kind": kind, "result": "deleted", "count": 1}
@@ -384,10 +230,3 @@ def _deletion(kind: str, deleted: list[Data], dry_run: bool) -> Data:
         shared | {key: each.get(key) for key in ("id", "name", "tenant")} for each in deleted
     ]
     return {"documents": receipts, "warnings": [], "dry_run": dry_run, "plan": [], "waits": []}
-
-
-def _pauses() -> Iterator[float]:
-    pause = _FIRST_PAUSE
-    while True:
-        yield pause
-        pause = min(pause * 1.5, _LONGEST_PAUSE)

@@ -1,5 +1,6 @@
 """Requests to the server, with its refusals turned back into exceptions."""
 
+import json
 import logging
 import os
 import secrets
@@ -86,12 +87,13 @@ class Connection:
         self,
         method: str,
         path: str,
-        body: bytes | None = None,
+        body: dict[str, Any] | bytes | None = None,
         pause: Callable[[float], None] = time.sleep,
         **parameters: Any,
     ) -> dict[str, Any]:
         """Waits for as long as the server says that a queue is full."""
-        send = partial(self._send, method, path, body, parameters)
+        content = json.dumps(body).encode() if isinstance(body, dict) else body
+        send = partial(self._send, method, path, content, parameters)
         if method == "POST" and path in _DONE_ONCE:
             send = partial(_until_answered, partial(send, key=secrets.token_urlsafe(18)))
         told = False

@@ -1,6 +1,5 @@
 """The client's calls about users, quota requests and bills."""
 
-import json
 from typing import Any
 
 from tidecell.client.connection import Connection
@@ -54,10 +53,10 @@ class Governing:
         return self._on_request("GET", request, "/assessment")
 
     def grant(self, request: str, note: str = "") -> Data:
-        return self._on_request("POST", request, "/approve", _body({"note": note}))
+        return self._on_request("POST", request, "/approve", {"note": note})
 
     def refuse(self, request: str, note: str = "") -> Data:
-        return self._on_request("POST", request, "/refuse", _body({"note": note}))
+        return self._on_request("POST", request, "/refuse", {"note": note})
 
     def bill(
         self, tenant: str | None = None, period: str | None = None, workloads: bool = False
@@ -75,12 +74,12 @@ class Governing:
         return self._server.page("/report", tenant=tenant, until=until)
 
     def _on_request(
-        self, method: str, request: str, action: str = "", body: bytes | None = None
+        self, method: str, request: str, action: str = "", body: Data | None = None
     ) -> Data:
         tenant, _, name = request.rpartition("/")
         path = f"/quota-requests/{segment(name)}{action}"
         return self._server.request(method, path, body, tenant=tenant or None)
 
 
-def _body(fields: Data) -> bytes:
-    return json.dumps({key: value for key, value in fields.items() if value is not None}).encode()
+def _body(fields: Data) -> Data:
+    return {key: value for key, value in fields.items() if value is not None}

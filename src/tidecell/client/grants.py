@@ -12,14 +12,12 @@ from typing import TYPE_CHECKING, Any, Self
 
 from tidecell.client.errors import ServerError
 from tidecell.client.requests import job_of
+from tidecell.client.workloads import Workloads
 from tidecell.messages.states import FINISHED
 from tidecell.specs import InputError
 
 if TYPE_CHECKING:
     from tidecell.specs import Job
-
-if TYPE_CHECKING:
-    from tidecell.client.client import Client
 
 _LOOK_EVERY = 0.2
 _EXTRA = "extra"
@@ -58,7 +56,7 @@ def _resources(bundle: Mapping[str, float]) -> dict[str, Any]:
 class Grant:
     """Leaving its `with` block gives everything back, as does the end of the driver."""
 
-    def __init__(self, client: "Client", job: int, on_grow: Listener, on_shrink: Listener) -> None:
+    def __init__(self, client: Workloads, job: int, on_grow: Listener, on_shrink: Listener) -> None:
         self.job = job
         self.group: Any = None  # Of the bundles that were asked for, while it has them.
         self.extra: list[Any] = []  # A group for each further bundle.

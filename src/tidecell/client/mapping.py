@@ -8,15 +8,13 @@ from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from itertools import islice, pairwise
 from secrets import token_hex
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from tidecell.client.connection import patiently
 from tidecell.client.errors import ServerError
+from tidecell.client.workloads import Workloads
 from tidecell.specs import InputError
 from tidecell.specs.errors import quote
-
-if TYPE_CHECKING:
-    from tidecell.client.client import Client
 
 _SECONDS_FOR_A_JOB = 10.0
 _MOST_BYTES = 100_000  # Linux takes no argument over 128 KiB.
@@ -44,7 +42,7 @@ _CLOSING = 'echo "$tidecell_again" >> "$tidecell_notes"; exit $tidecell_failed'
 class Mapper:
     def __init__(
         self,
-        client: "Client",
+        client: Workloads,
         command: str | Sequence[str],
         inputs: Iterable[object],
         batch: int | None,

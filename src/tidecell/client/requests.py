@@ -1,6 +1,5 @@
 """Turning what a caller wrote into what the API takes. Models load only when they are needed."""
 
-import json
 import re
 import secrets
 from pathlib import Path
@@ -44,10 +43,10 @@ def job_of(command: Any, fields: dict[str, Any]) -> "Job":
         raise InputError(first_fault(error, data)[1]) from None
 
 
-def body_of(*, dry_run: bool = False, **documents: Any) -> bytes:
+def body_of(*, dry_run: bool = False, **documents: Any) -> dict[str, Any]:
     """With the caller's environment, less Tidecell's own secrets."""
     environment = {k: v for k, v in own_environment().items() if k and k not in _SECRETS}
-    return json.dumps(documents | {"environment": environment, "dry_run": dry_run}).encode()
+    return documents | {"environment": environment, "dry_run": dry_run}
 
 
 def as_data(document: Any) -> dict[str, Any]:
