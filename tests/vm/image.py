@@ -137,7 +137,7 @@ def compile_python(root):
     python, libraries = _python_of(root), root / "usr/lib/x86_64-linux-gnu"
     run(
         *(libraries / "ld-linux-x86-64.so.2", "--library-path", libraries, python),
-        *("-m", "compileall", "-q", "-x", "plotly/(graph_objs|validators)/", "-s", root, "-p", "/"),
+        *("-m", "compileall", "-q", "-s", root, "-p", "/"),
         *(site_of(root), root / "usr/lib" / python.name),
         env={"PYTHONHOME": str(root / "usr")},
     )
