@@ -50,8 +50,7 @@ def _build_layers(scratch):
     for name, fill in (("busybox", _fill_busybox), ("python", _fill_python)):
         fill(mirror, root := scratch / name)
         # Every file costs the guest time to unpack.
-        for folder in ("usr/share", f"{_SITE}/plotly/graph_objs", f"{_SITE}/plotly/validators"):
-            shutil.rmtree(root / folder, ignore_errors=True)
+        shutil.rmtree(root / "usr/share", ignore_errors=True)
         (root / "tmp").mkdir(exist_ok=True)
         (root / "tmp").chmod(0o1777)
         _layer_of(root).rename(built / f"{name}.tar")
