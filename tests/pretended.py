@@ -11,7 +11,7 @@ from tidecell.server.platforms import Platform
 
 
 class Pretended(Platform):
-    name, can_switch_accounts, steward, archives = "local", None, None, None
+    name, can_switch_accounts, reconciler, archives = "local", None, None, None
 
     def connect(self, tell):
         self._tell, self._alive, self.hardware = tell, set(), self

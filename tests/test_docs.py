@@ -16,7 +16,7 @@ from typer.main import get_command
 
 import tidecell
 from tidecell.cli import make_app
-from tidecell.server.app import ROUTERS
+from tidecell.server.api.app import ROUTERS
 from tidecell.specs import Job, Resources
 from tidecell.specs.files import KINDS, parse_documents
 

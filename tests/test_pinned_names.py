@@ -15,7 +15,7 @@ from pydantic import BaseModel
 from tidecell.messages.events import Event, Gauge
 from tidecell.messages.records import WorkloadRecord
 from tidecell.messages.services import ServiceRecord
-from tidecell.server.app import ROUTERS
+from tidecell.server.api.app import ROUTERS
 from tidecell.specs import Job
 from tidecell.store import events, singletons
 

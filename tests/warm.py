@@ -26,7 +26,7 @@ _LONGEST_REQUEST = 2**17
 
 class Warm:
     def __init__(self):
-        self._door, its = socket.socketpair(type=socket.SOCK_SEQPACKET)
+        self._channel, its = socket.socketpair(type=socket.SOCK_SEQPACKET)
         self._startup = _read_at_startup(os.environ)
         with its:
             command = [sys.executable, "-P", __file__]
@@ -41,12 +41,12 @@ class Warm:
         request = json.dumps([command, str(cwd), env]).encode()
         assert len(request) < _LONGEST_REQUEST
         news, its = os.pipe()
-        socket.send_fds(self._door, [request], [its, stdout.fileno(), stderr.fileno()])
+        socket.send_fds(self._channel, [request], [its, stdout.fileno(), stderr.fileno()])
         os.close(its)
         return Fork(news)
 
     def close(self):
-        self._door.close()
+        self._channel.close()
         self._process.wait()
 
 
@@ -91,17 +91,17 @@ def _read_at_startup(env):
 
 def _await_turn():
     """Returns only in a fork, with its request and its streams."""
-    door = socket.socket(fileno=os.dup(0))
+    channel = socket.socket(fileno=os.dup(0))
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)
     while True:
-        request, files, _, _ = socket.recv_fds(door, _LONGEST_REQUEST, 3)
+        request, files, _, _ = socket.recv_fds(channel, _LONGEST_REQUEST, 3)
         if not request:
             os._exit(0)
         if not os.fork():
             break
         for file in files:
             os.close(file)
-    door.close()
+    channel.close()
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)
     news, *streams = files
     if pid := os.fork():

@@ -22,22 +22,22 @@ class Platform:
     def __init__(self, **machines):
         self.machines = machines
         self.hardware = DiscoveredHardware(lambda: self.machines, "label them")
-        self.books = Batch(Core(), 0.0, 0)
+        self.core = Batch(Core(), 0.0, 0)
         assert self.adopt()
 
     def adopt(self, **changed):
         self.machines = {name: each for name, each in (self.machines | changed).items() if each}
-        return self.hardware.adopt(self.books)
+        return self.hardware.adopt(self.core)
 
     def apply(self, *documents):
-        configuration = self.hardware.applying(self.books.configuration, documents)
-        self.books.accept(Apply(configuration=configuration))
+        configuration = self.hardware.applying(self.core.configuration, documents)
+        self.core.accept(Apply(configuration=configuration))
 
     def types(self):
-        return {name: node.type for name, node in self.books.configuration.nodes.items()}
+        return {name: node.type for name, node in self.core.configuration.nodes.items()}
 
     def type(self, name="8xa100"):
-        return self.books.configuration.node_types[name]
+        return self.core.configuration.node_types[name]
 
 
 def test_machines_that_are_alike_make_a_type_that_keeps_its_name():
@@ -64,7 +64,7 @@ def test_a_node_type_adds_to_what_is_found():
     platform.apply(NodeType(name="8xa100", cpu=1, memory="1Gi", gpu=8, levels={"pair": 2}))
     assert platform.adopt(b=machine())
     assert platform.type().levels == {"pair": 2}
-    bare = platform.hardware.without(platform.books.configuration, "NodeType", "8xa100")
+    bare = platform.hardware.without(platform.core.configuration, "NodeType", "8xa100")
     assert bare.node_types["8xa100"].levels == {}
     with pytest.raises(InputError, match="label them"):
         platform.apply(Nodes(names="extra"))
@@ -76,7 +76,7 @@ def test_a_node_that_a_guarantee_needs_is_kept_with_one_alert_until_another_come
     assert not platform.adopt(b=None, cpu=machine(gpu=0))
     assert not platform.adopt()
     assert sorted(platform.types()) == ["a", "b", "cpu"]
-    assert [each.reason.code for each in platform.books.commit.events] == ["hardware_changed"]
+    assert [each.reason.code for each in platform.core.commit.events] == ["hardware_changed"]
     assert platform.adopt(c=machine())
     assert sorted(platform.types()) == ["a", "c", "cpu"]
 
@@ -93,11 +93,11 @@ def test_a_guarantee_keeps_its_type_as_others_join_and_follows_it_to_a_new_name(
     platform.apply(lab)
 
     def guaranteed():
-        return next(t.gpu_guaranteed for t in platform.books.core.tenants() if t.name == "lab")
+        return next(t.gpu_guaranteed for t in platform.core.core.tenants() if t.name == "lab")
 
     assert platform.adopt(cpu=machine(gpu=0), b=machine(gpu=4), c=machine(pool="spot"))
     platform.apply(lab)
-    assert (len(platform.types()), guaranteed(), platform.books.commit.events) == (4, 8, [])
+    assert (len(platform.types()), guaranteed(), platform.core.commit.events) == (4, 8, [])
     with pytest.raises(InputError, match="say which"):
         platform.apply(Tenant(name="new", guarantee={"cell": "node"}))
 
@@ -114,6 +114,6 @@ def test_a_type_keeps_its_name_when_the_node_that_gave_it_has_gone():
 
 def test_a_pool_in_which_a_job_waits_is_scaled_to_zero_with_no_alert():
     platform = Platform(a=machine(gpu=0), b=machine(pool="spot"))
-    platform.books.accept(Apply((Submission(1, Job(name="job", pool="spot")),)))
+    platform.core.accept(Apply((Submission(1, Job(name="job", pool="spot")),)))
     assert platform.adopt(b=None)
-    assert (list(platform.types()), platform.books.commit.events) == (["a"], [])
+    assert (list(platform.types()), platform.core.commit.events) == (["a"], [])

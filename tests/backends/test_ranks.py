@@ -1,5 +1,5 @@
 from tidecell.backends.environment import variables_of
-from tidecell.backends.ranks import Meeting
+from tidecell.backends.ranks import Rendezvous
 from tidecell.messages.actions import Launch
 from tidecell.specs import Job
 
@@ -42,4 +42,4 @@ def test_only_an_elastic_job_that_names_torchrun_gets_a_rendezvous_unasked():
     assert needs("./train.sh", rendezvous=True)
     assert not needs("./train.sh")
     assert not needs("torchrun x.py", replicas=3)
-    assert given(replicas="1..3", meeting=Meeting("r:1", "me"))["PET_NNODES"] == "1:3"
+    assert given(replicas="1..3", meeting=Rendezvous("r:1", "me"))["PET_NNODES"] == "1:3"

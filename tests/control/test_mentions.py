@@ -7,7 +7,7 @@ from tests.control.test_colocation import HURT, WELL
 from tests.harness import SHARED, Tenant, World, nodes, owns
 from tidecell.messages.access import User, UserRole
 from tidecell.messages.reasons import RefusedError
-from tidecell.server.redaction import problem_shown_to, shown_to
+from tidecell.server.api.redaction import problem_shown_to, shown_to
 
 WE = User("ann", UserRole.TENANT_ADMIN, "ours")
 HIDDEN = "another tenant's work"

@@ -8,7 +8,7 @@ import pytest
 
 from tests.backends.kubernetes.test_credentials import kubeconfig, plugin
 from tests.kubernetes.control_plane import ACCOUNT
-from tidecell.backends.kubernetes.api import Api, UnreachableError
+from tidecell.backends.kubernetes.client.api import Api, UnreachableError
 
 REVIEWS = "/apis/authentication.k8s.io/v1/selfsubjectreviews"
 

@@ -9,7 +9,7 @@ import pytest
 from tests.kubernetes.objects import an, container, job, nodes
 from tests.live import eventually, until_exists
 from tidecell import InputError
-from tidecell.backends.kubernetes.storage import DATASETS_DIR, fittings_of
+from tidecell.backends.kubernetes.files.storage import DATASETS_DIR, fittings_of
 
 
 def only_pod(cluster):

@@ -10,8 +10,8 @@ import pytest
 from tests.kubernetes.objects import nodes, pod
 from tests.kubernetes.server import Server
 from tests.live import PATIENCE, soon
-from tidecell.backends.kubernetes.api import Api
-from tidecell.backends.mandate import Mandate
+from tidecell.backends.kubernetes.client.api import Api
+from tidecell.backends.leader_guard import LeaderGuard
 
 LEASE = "/apis/coordination.k8s.io/v1/namespaces/tidecell/leases/tidecell"
 WAITING = "waiting for the Lease"
@@ -69,14 +69,14 @@ def test_a_server_that_cannot_renew_writes_nothing_until_it_has(cluster, tmp_pat
     monkeypatch.setattr(lease, "_RENEW_DEADLINE", 0.5)
 
     async def story():
-        mandate, own = Mandate(), Api(cluster.plane.account)
-        held = lease.ClusterLease(own, mandate, tmp_path, "store")
+        leader_guard, own = LeaderGuard(), Api(cluster.plane.account)
+        held = lease.ClusterLease(own, leader_guard, tmp_path, "store")
         await held.take()
-        assert mandate.is_valid()
+        assert leader_guard.is_valid()
         url, own.url = own.url, f"{own.url}/apis/away"
         cluster.may_be_forbidden = "/apis/away"
-        await soon(lambda: not mandate.is_valid())
-        api, event = Api(cluster.plane.account, mandate), {"metadata": {"name": "late"}}
+        await soon(lambda: not leader_guard.is_valid())
+        api, event = Api(cluster.plane.account, leader_guard), {"metadata": {"name": "late"}}
         writing = asyncio.create_task(api.ask("POST", "/api/v1/namespaces/default/events", event))
         assert not (await asyncio.wait([writing], timeout=0.3))[0]
 
@@ -87,7 +87,7 @@ def test_a_server_that_cannot_renew_writes_nothing_until_it_has(cluster, tmp_pat
         await api.close()
         assert holder_in(cluster)
         await held.give_up()
-        assert not mandate.is_valid()
+        assert not leader_guard.is_valid()
 
     asyncio.run(story())
     assert not holder_in(cluster)

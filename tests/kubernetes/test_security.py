@@ -6,7 +6,7 @@ from tempfile import NamedTemporaryFile
 from tests.kubernetes.objects import nodes, pod
 from tests.live import eventually
 from tidecell import InputError
-from tidecell.backends.kubernetes.render import merge
+from tidecell.backends.kubernetes.pods.render import merge
 
 LAB = "{kind: Tenant, name: lab, namespaces: [a]}\n---\n{kind: Tenant, name: ops, namespaces: [b]}"
 ENFORCE = "pod-security.kubernetes.io/enforce"

@@ -15,7 +15,7 @@ from tidecell.ledger.records import Remembered
 from tidecell.messages import inputs
 from tidecell.messages.metering import Amounts, Holder, Query, Use
 from tidecell.reports.bills import bill_csv
-from tidecell.server.submissions import number
+from tidecell.server.api.submissions import number
 from tidecell.server.writer import Writer
 from tidecell.specs import InputError, Prices
 from tidecell.store import ClockSetting, Store, Submitted
@@ -26,7 +26,7 @@ VENUS = Path(__file__).parents[3] / "shared/data/venus"
 class Obedient:
     """A back end on which replicas start and stop at once."""
 
-    steward = None
+    reconciler = None
 
     def __init__(self, tell, alive):
         self._tell, self._alive = tell, alive

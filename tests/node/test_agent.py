@@ -147,7 +147,9 @@ async def test_an_agent_may_start_before_the_kubelet(folders, start):
 
 async def test_version_2_totals_become_rates_and_the_rest_is_missing(folders, start, monkeypatch):
     times = iter((1.0, 3.0))
-    monkeypatch.setattr("tidecell.node.meter.time", SimpleNamespace(monotonic=times.__next__))
+    monkeypatch.setattr(
+        "tidecell.node.measuring.meter.time", SimpleNamespace(monotonic=times.__next__)
+    )
     memory = "anon 1000\nfile 90000\nshmem 24\nanon_thp 512\n"
     folders.pod("job", files={"cpu.stat": "usage_usec 1000000\n", "io.stat": ""})
     folders.pod("blank", files={"cgroup.procs": "0\n"})

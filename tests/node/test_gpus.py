@@ -7,10 +7,10 @@ import pytest
 
 from tests.harness import Nodes, World, nodes
 from tidecell.messages.signals import GpuSignals
-from tidecell.node.gpu_meter import GpuMeter
 from tidecell.node.gpu_sharing import gpu_variables, instances_for
 from tidecell.node.gpus import find_gpus, numbered_as
 from tidecell.node.machine import describe_machine
+from tidecell.node.measuring.gpu_meter import GpuMeter
 from tidecell.specs.topology import short_model
 
 GI = 2**30

@@ -4,8 +4,8 @@ from types import SimpleNamespace
 
 import pytest
 
-from tidecell.node import counters
-from tidecell.node.meter import Meter, Target
+from tidecell.node.measuring import counters
+from tidecell.node.measuring.meter import Meter, Target
 
 # On each line of input, a child of it computes and writes a file, and it sends to itself.
 WORKER = """
@@ -38,7 +38,9 @@ def sample(tmp_path, monkeypatch):
 
     def take(events):
         times = iter((1.0, 2.0))
-        monkeypatch.setattr("tidecell.node.meter.time", SimpleNamespace(monotonic=times.__next__))
+        monkeypatch.setattr(
+            "tidecell.node.measuring.meter.time", SimpleNamespace(monotonic=times.__next__)
+        )
         pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "bufsize": 0}
         with subprocess.Popen([sys.executable, "-c", WORKER], cwd=tmp_path, **pipes) as worker:
             meter, targets = Meter("n", events), {"a": Target(worker.pid, False, online=True)}

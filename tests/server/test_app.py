@@ -2,7 +2,7 @@ import re
 
 import pytest
 
-from tidecell.server.gate import MAX_REQUEST_BYTES
+from tidecell.server.auth.middleware import MAX_REQUEST_BYTES
 
 JOB = {"name": "j", "command": "true"}
 

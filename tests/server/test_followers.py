@@ -3,13 +3,13 @@ from types import SimpleNamespace
 
 import pytest
 
-from tidecell.server.followers import Followers
+from tidecell.server.api.followers import Followers
 
 
 @pytest.fixture
 def clock(monkeypatch):
     clock = SimpleNamespace(now=0.0, monotonic=lambda: clock.now)
-    monkeypatch.setattr("tidecell.server.followers.time", clock)
+    monkeypatch.setattr("tidecell.server.api.followers.time", clock)
     return clock
 
 

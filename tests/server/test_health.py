@@ -6,7 +6,8 @@ import subprocess
 import httpx
 
 from tests.live import eventually
-from tidecell.server import health, tls
+from tidecell.server import tls
+from tidecell.server.api import health
 
 
 def probe(url):

@@ -6,9 +6,9 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
 
-from tidecell.server.probes import Probes
-from tidecell.server.scraping import MAX_PAGE_BYTES, read_page
-from tidecell.server.webhooks import _proxy_for
+from tidecell.server.services.probes import Probes
+from tidecell.server.services.scraping import MAX_PAGE_BYTES, read_page
+from tidecell.server.tasks.webhooks import _proxy_for
 from tidecell.specs import Service
 
 SERVICE = Service(name="bots", metrics={"requests": "hits"})

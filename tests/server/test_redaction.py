@@ -8,15 +8,15 @@ from pathlib import Path
 
 import pytest
 from pydantic import TypeAdapter
+from tests.server.test_rules import KINDS, TABLE
 
 import tidecell
 from tests.live import Live, eventually
-from tests.server.test_rules import KINDS, TABLE
 from tidecell.messages.access import OWNER, User, UserRole
 from tidecell.messages.reasons import Reason, RefusedError
 from tidecell.messages.status import Waiter
-from tidecell.server.app import ROUTERS
-from tidecell.server.redaction import shown_to
+from tidecell.server.api.app import ROUTERS
+from tidecell.server.api.redaction import shown_to
 
 ROUTES = [route.name for router, _ in ROUTERS for route in router.routes]
 OURS, THEIRS, HIDDEN = "org/ours", "org/zebras", "another tenant's work"

@@ -1,6 +1,6 @@
 import pytest
 
-from tidecell.server.scraping import between, parse_page, tail_of
+from tidecell.server.services.scraping import between, parse_page, tail_of
 from tidecell.specs import Service
 
 

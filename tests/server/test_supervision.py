@@ -7,8 +7,8 @@ import time
 import pytest
 
 from tests.live import PATIENCE, eventually, is_gone, pid_in
-from tidecell.backends.chores import Chores
-from tidecell.backends.mandate import Mandate
+from tidecell.backends.leader_guard import LeaderGuard
+from tidecell.backends.tasks import Tasks
 from tidecell.server import leadership
 from tidecell.server.supervision import Supervision
 from tidecell.store import Store, postgresql_at
@@ -46,7 +46,7 @@ def test_a_failure_to_release_is_logged_and_the_server_goes_on(live):
     eventually(lambda: len(list(live.state.glob("running/attempts/*"))) == 1)
 
 
-def test_the_work_of_a_callback_or_a_chore_that_failed_is_done_later(live):
+def test_the_work_of_a_callback_or_a_task_that_failed_is_done_later(live):
     start_with_fault_in(live, "backends.local.is_disk_full server.quotas.next_due")
     live.submit("delayed", "true")
     for told in ("a callback failed", "cannot do a chore"):
@@ -75,7 +75,7 @@ async def test_a_server_that_is_stuck_stops_renewing_its_lease(tmp_path, postgre
     monkeypatch.setattr(leadership, "_RENEW_EVERY", 0.01)
     monkeypatch.setattr(leadership, "_STUCK_AFTER", 0.05)
     store = Store(postgresql_at(postgresql.new_database()))
-    leader = leadership.Leadership(store.lease, tmp_path, Mandate())
+    leader = leadership.Leadership(store.lease, tmp_path, LeaderGuard())
     await leader.win(None)
     leader.keep(deposed=list)
 
@@ -95,7 +95,7 @@ async def test_a_platforms_own_error_is_tried_again_and_any_other_stops_the_serv
     async def fail(error):
         raise error
 
-    done, chores = [], Chores(TimeoutError)
+    done, tasks = [], Tasks(TimeoutError)
     Supervision(lambda: done.append("stop"), lambda: done.append("repeat"))
-    await asyncio.wait([chores.start(fail(each)) for each in (TimeoutError, KeyError)])
+    await asyncio.wait([tasks.start(fail(each)) for each in (TimeoutError, KeyError)])
     assert done == ["repeat", "stop"]

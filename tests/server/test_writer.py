@@ -11,7 +11,8 @@ from tidecell.messages.actions import Launch
 from tidecell.messages.events import StayEnded
 from tidecell.messages.inputs import Exited
 from tidecell.node.gpus import pretend_gpus
-from tidecell.server import changes, writer
+from tidecell.server import writer
+from tidecell.server.api import changes
 from tidecell.server.discovery import adopt_hardware
 from tidecell.specs import InputError, Job
 from tidecell.store import JobFilter, Store, sqlite_at

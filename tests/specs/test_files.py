@@ -9,8 +9,8 @@ from hypothesis import strategies as st
 from pydantic import BaseModel, ValidationError
 
 from tidecell.specs import Configuration, InputError
-from tidecell.specs.blanks import FREE_FORM
 from tidecell.specs.files import KINDS, MAX_FILE_BYTES, parse_documents, read_documents
+from tidecell.specs.reading.blanks import FREE_FORM
 
 JOB = "kind: Job\nname: train\ncommand: python train.py\nresources:\n  gpu: 2\n"
 TYPE = "kind: NodeType\nname: a\ncpu: 8\nmemory: 1Gi\ngpu: 4\n"

@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 from tidecell.specs import InputError, NodeType
 from tidecell.specs.files import parse_documents
-from tidecell.specs.nvidia_smi import node_type_in
+from tidecell.specs.reading.nvidia_smi import node_type_in
 
 REAL = Path(__file__).parents[3] / "shared/data/nvidia"
 BRIDGED = """\

@@ -10,15 +10,15 @@ from typing import Any
 from pydantic import ValidationError
 
 from tidecell.backends.implied import with_implied
-from tidecell.backends.protocol import Books
+from tidecell.backends.protocol import CoreHandle
 from tidecell.messages.inputs import Apply
 from tidecell.messages.reasons import Reason, RefusedError
 from tidecell.specs import Configuration, Declaration, InputError, Node, Nodes, NodeType, Pool
 from tidecell.specs.base import is_name
-from tidecell.specs.faults import first_fault
 from tidecell.specs.hardware import BUILT_IN_RESOURCES
 from tidecell.specs.hostlists import expand_hosts
 from tidecell.specs.quantities import MAX_AMOUNT, MAX_BYTES
+from tidecell.specs.reading.faults import first_fault
 
 _DECLARED = ("levels", "speed", "bandwidth", "interference")
 _ALIKE = 0.03  # Machines of one model differ a little in what their kernels keep.
@@ -28,6 +28,8 @@ _SIZED = re.compile(r"(.+)-([0-9]+)c-([0-9]+)g(?:-[0-9]+)?")
 
 @dataclass(slots=True)
 class Machine:
+    """One node as its platform describes it."""
+
     pool: str
     rack: str | None
     labels: dict[str, str]
@@ -82,6 +84,8 @@ class Machine:
 
 
 class DiscoveredHardware:
+    """The hardware of a back end whose nodes are found, and never declared."""
+
     def __init__(self, machines: Callable[[], dict[str, Machine]], advice: str) -> None:
         """`advice` is for whoever declares nodes."""
         self._machines = machines
@@ -102,19 +106,19 @@ class DiscoveredHardware:
             return configuration.applying([NodeType.model_validate(bare)])
         return configuration.without(kind, name)
 
-    def adopt(self, books: Books) -> bool:
+    def adopt(self, core: CoreHandle) -> bool:
         """Change all that work and guarantees allow. Returns whether that was everything."""
-        known, machines = books.configuration, self._machines()
+        known, machines = core.configuration, self._machines()
         found = _configured(known, machines)
         # Work may wait in a pool that is scaled to zero, which is no fault.
-        if fault := _refusal_of(found, books) and _refusal_of(_with_pools(found, known), books):
+        if fault := _refusal_of(found, core) and _refusal_of(_with_pools(found, known), core):
             for wanted in _fallbacks(known, found):
-                if not _refusal_of(wanted, books):
+                if not _refusal_of(wanted, core):
                     break
-            _drop_spare_nodes(books, machines)
+            _drop_spare_nodes(core, machines)
         if fault and fault != self._fault:
             message = f"the nodes have changed, but some are kept as they were: {fault}"
-            books.alert(Reason("hardware_changed", message))
+            core.alert(Reason("hardware_changed", message))
         self._fault = fault
         return not fault
 
@@ -137,11 +141,11 @@ class DiscoveredHardware:
             raise InputError(first_fault(error, both)[1], subject) from None
 
 
-def _refusal_of(wanted: Configuration, books: Books) -> str:
+def _refusal_of(wanted: Configuration, core: CoreHandle) -> str:
     """Apply it, or say why that is refused."""
     try:
-        if wanted != books.configuration:
-            books.accept(Apply(configuration=wanted))
+        if wanted != core.configuration:
+            core.accept(Apply(configuration=wanted))
     except RefusedError as error:
         return str(error)
     return ""
@@ -153,20 +157,20 @@ def _with_pools(found: Configuration, known: Configuration) -> Configuration:
     return found.model_copy(update={"pools": emptied | found.pools})
 
 
-def _drop_spare_nodes(books: Books, machines: dict[str, Machine]) -> None:
+def _drop_spare_nodes(core: CoreHandle, machines: dict[str, Machine]) -> None:
     """Of the nodes that have gone, keep only as many as the guarantees need."""
-    tenants = books.configuration.tenants
+    tenants = core.configuration.tenants
     pinned = {name for each in tenants if each.pinned for name in expand_hosts(each.pinned)}
     gone: dict[tuple[str, str], list[str]] = {}
-    for name, node in books.configuration.nodes.items():
+    for name, node in core.configuration.nodes.items():
         if name not in machines and name not in pinned:
             gone.setdefault((node.pool, node.type), []).append(name)
     for names in gone.values():
         step = len(names)
         while step:
-            known, leaving = books.configuration, set(names[-step:])
+            known, leaving = core.configuration, set(names[-step:])
             nodes = {name: node for name, node in known.nodes.items() if name not in leaving}
-            if _refusal_of(known.model_copy(update={"nodes": nodes}), books):
+            if _refusal_of(known.model_copy(update={"nodes": nodes}), core):
                 step //= 2
             else:
                 del names[-step:]

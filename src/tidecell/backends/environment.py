@@ -7,7 +7,7 @@ from math import ceil
 from pathlib import Path
 from secrets import token_hex
 
-from tidecell.backends.ranks import Meeting, rank_variables, workers_of
+from tidecell.backends.ranks import Rendezvous, rank_variables, workers_of
 from tidecell.messages.actions import Launch
 from tidecell.specs import FromFile, FromSecret, inheritance
 
@@ -35,7 +35,7 @@ def variables_of(
     launch: Launch,
     submitters: Mapping[str, str] | None,
     addresses: dict[str, list[str]],
-    meeting: Meeting | None = None,
+    rendezvous: Rendezvous | None = None,
 ) -> dict[str, str | FromFile | FromSecret]:
     """The submitter's, under the job's and the role's, under those that describe the replica."""
     if submitters is None:
@@ -47,7 +47,7 @@ def variables_of(
     variables: dict[str, str | FromFile | FromSecret] = {
         **defaults,
         **inherited,
-        **rank_variables(launch, addresses, meeting),
+        **rank_variables(launch, addresses, rendezvous),
         **stated,
         _DEFAULTS: " ".join(f"{name}={value}" for name, value in defaults.items()),
         "TIDECELL_JOB_ID": str(launch.workload),

@@ -12,7 +12,7 @@ from tidecell.backends.admission import refuse_foreign, with_head
 from tidecell.backends.environment import inheritable, ray_token, variables_of
 from tidecell.backends.local_hardware import NODE, LocalHardware
 from tidecell.backends.protocol import AnyKind, Tell
-from tidecell.backends.ranks import Meeting
+from tidecell.backends.ranks import Rendezvous
 from tidecell.messages.actions import CancelFetch, Fetch, Launch, Stop, Throttle
 from tidecell.messages.inputs import Cause, Exited
 from tidecell.messages.records import WorkloadRecord
@@ -23,8 +23,8 @@ from tidecell.node.downloads import pack_as
 from tidecell.node.gpus import Gpus
 from tidecell.node.logs import Excerpt, read_log
 from tidecell.node.machine import describe_machine
-from tidecell.node.meetings import Meetings
 from tidecell.node.ports import HOST, Ports
+from tidecell.node.rendezvous_host import RendezvousHost
 from tidecell.node.station import Site, Station
 from tidecell.specs import Configuration
 from tidecell.specs.places import beside_state, home_in
@@ -36,7 +36,7 @@ class LocalBackend:
 
     def __init__(self, folder: Path, gpus: Gpus, tell: Tell) -> None:
         self.hardware = LocalHardware(describe_machine(gpus, folder))
-        self.steward = self.archives = None
+        self.reconciler = self.archives = None
         self.name, self.can_switch_accounts = "local", os.geteuid() == 0
         self._folder = folder
         self._tell = tell
@@ -47,7 +47,7 @@ class LocalBackend:
             NODE, folder, gpus, tell, datasets=beside_state(folder) / "datasets"
         )
         self._attempts = self._station.attempts
-        self._meetings = Meetings(folder / "running/meetings", HOST, self._ports)
+        self._rendezvous = RendezvousHost(folder / "running/meetings", HOST, self._ports)
 
     def admit(self, document: AnyKind, configuration: Configuration) -> AnyKind:
         refuse_foreign(document, "local")
@@ -77,13 +77,13 @@ class LocalBackend:
 
     def survey(self) -> frozenset[str]:
         found = frozenset(self._station.survey() | self._queued.keys())
-        self._meetings.keep_for(found)
+        self._rendezvous.keep_for(found)
         return found
 
     def release(self, attempt: str) -> None:
         self._queued.pop(attempt, None)
         self._attempts.release(attempt)
-        self._meetings.keep_for(chain(self._attempts.names(), self._queued))
+        self._rendezvous.keep_for(chain(self._attempts.names(), self._queued))
 
     def read_log(self, workload: int, offset: int) -> Excerpt:
         return read_log(self._home(workload) / "log", offset)
@@ -120,7 +120,7 @@ class LocalBackend:
         if self._launching:
             self._launching.cancel()
         self._station.close()
-        self._meetings.close()
+        self._rendezvous.close()
 
     def _home(self, workload: int) -> Path:
         return home_in(self._folder, workload)
@@ -142,12 +142,14 @@ class LocalBackend:
             self._station.start(launch, lambda: self._site(launch, environment))
 
     def _site(self, launch: Launch, environment: dict[str, str] | None) -> Site:
-        home, meeting = self._home(launch.workload), None
+        home, rendezvous = self._home(launch.workload), None
         home.mkdir(parents=True, exist_ok=True)
         port, addresses = self._ports_of(launch)
         if launch.job.needs_rendezvous:
-            meeting = Meeting(self._meetings.address_for(launch.workload, home / "log"), HOST)
-        variables = variables_of(launch, environment, addresses, meeting)
+            rendezvous = Rendezvous(
+                self._rendezvous.address_for(launch.workload, home / "log"), HOST
+            )
+        variables = variables_of(launch, environment, addresses, rendezvous)
         variables |= ray_token(home) if launch.job.ray else {}
         checkpoint = Path(self.checkpoint_dir(launch.workload, launch.job.account))
         if launch.job.account:

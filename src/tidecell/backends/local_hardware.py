@@ -5,17 +5,19 @@ from collections.abc import Sequence
 from pydantic import ValidationError
 
 from tidecell.specs import Configuration, Declaration, InputError, Node, Nodes, NodeType
-from tidecell.specs.faults import first_fault
 from tidecell.specs.hardware import CO_LOCATE_LABEL
 from tidecell.specs.hostlists import expand_hosts
 from tidecell.specs.quantities import plural
+from tidecell.specs.reading.faults import first_fault
 
-# Not the host name, which changes under a laptop or a container and would orphan the books.
+# Not the host name, which changes under a laptop or a container and would orphan the records.
 NODE = "local"
 _LABELS = {CO_LOCATE_LABEL: "true"}
 
 
 class LocalHardware:
+    """The hardware of the local back end."""
+
     def __init__(self, found: NodeType) -> None:
         self.found = found
 

@@ -28,7 +28,7 @@ class Hardware(Protocol):
     def without(self, configuration: Configuration, kind: str, name: str) -> Configuration: ...
 
 
-class Books(Protocol):
+class CoreHandle(Protocol):
     """The core, during one batch. What it refuses raises RefusedError, and changes nothing."""
 
     steady: float  # The monotonic clock, so that no jump of the other is a timeout.
@@ -53,20 +53,22 @@ class Books(Protocol):
     def reason(self, workload: int) -> Reason: ...
 
 
-class Steward(Protocol):
+class Reconciler(Protocol):
     """Keeps the core true to a platform that changes by itself."""
 
     def restored(self, snapshot: Snapshot) -> None:
         """The core was built from this, and knows nothing else that it was told."""
 
-    def sync(self, books: Books) -> None:
+    def sync(self, core: CoreHandle) -> None:
         """Tell what has changed. It comes last in each batch, just before the decision."""
 
-    def stored(self, books: Books, records: list[WorkloadRecord]) -> None:
-        """The batch is stored, and its actions are about to be sent. Only read the books."""
+    def stored(self, core: CoreHandle, records: list[WorkloadRecord]) -> None:
+        """The batch is stored, and its actions are about to be sent. Only read the core."""
 
 
 class Backend(Protocol):
+    """What hosts replicas: this machine, Kubernetes or Ray."""
+
     name: str
 
     @property
@@ -77,7 +79,7 @@ class Backend(Protocol):
     def hardware(self) -> Hardware: ...
 
     @property
-    def steward(self) -> Steward | None: ...
+    def reconciler(self) -> Reconciler | None: ...
 
     @property
     def archives(self) -> Archives | None:

@@ -17,7 +17,9 @@ _WORKERS = re.compile(
 )
 
 
-class Meeting(NamedTuple):
+class Rendezvous(NamedTuple):
+    """Where the ranks of an elastic job meet."""
+
     address: str  # Of the rendezvous.
     host: str  # At which the others reach this replica.
 
@@ -33,20 +35,20 @@ def workers_of(launch: Launch, variables: Mapping[str, object]) -> int:
 
 
 def rank_variables(
-    launch: Launch, addresses: dict[str, list[str]], meeting: Meeting | None
+    launch: Launch, addresses: dict[str, list[str]], rendezvous: Rendezvous | None
 ) -> dict[str, str]:
     if launch.revision or launch.job.ray:
         return {}
     roles = dict(sorted(launch.job.all_roles().items(), key=lambda each: not each[1].leader))
     low, high = (sum(role.replicas[end] for role in roles.values()) for end in (0, 1))
-    if meeting:
+    if rendezvous:
         return {
             "PET_NNODES": f"{low}:{high}",
             "PET_RDZV_BACKEND": "c10d",
-            "PET_RDZV_ENDPOINT": meeting.address,
+            "PET_RDZV_ENDPOINT": rendezvous.address,
             "PET_RDZV_ID": f"{launch.workload}-{launch.restarts}",
             "PET_RDZV_CONF": _RENDEZVOUS,
-            "PET_LOCAL_ADDR": meeting.host,
+            "PET_LOCAL_ADDR": rendezvous.host,
             "PET_MAX_RESTARTS": str(_RESTARTS),
             # Else the workers share the agents' store, and growth hangs.
             "TORCH_DISABLE_SHARE_RDZV_TCP_STORE": "1",

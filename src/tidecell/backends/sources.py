@@ -8,12 +8,16 @@ from typing import Protocol
 
 @dataclass(slots=True, frozen=True)
 class Source:
+    """One set of configuration files, such as a ConfigMap."""
+
     title: str  # As a message names it.
     uid: str  # One that is deleted and made anew is another source.
     files: dict[str, bytes]  # YAML, by the name that an error gives its file.
 
 
 class Sources(Protocol):
+    """All the configuration that a platform holds."""
+
     changed: asyncio.Event  # Whoever reads them clears it.
 
     def read(self) -> list[Source]: ...

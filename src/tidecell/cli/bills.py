@@ -28,6 +28,8 @@ NoteOption = Annotated[str, typer.Option("--note", help="For whoever asked.")]
 
 
 class BillFormat(StrEnum):
+    """How a bill is printed."""
+
     TEXT = "text"
     CSV = "csv"
     JSON = "json"

@@ -15,6 +15,8 @@ NodeArgument = Annotated[str, typer.Argument(help="A node's name. On one machine
 
 
 class Health(StrEnum):
+    """What an admin can say of a node or a GPU."""
+
     BROKEN = "broken"
     MENDED = "mended"
 

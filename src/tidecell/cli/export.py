@@ -31,7 +31,7 @@ def quotas(state: StateOption = None) -> None:
 @exporting.command()
 def namespaces(state: StateOption = None) -> None:
     """Print the role binding and the claims that Tidecell's pods need in tenants' namespaces."""
-    from tidecell.backends.kubernetes.storage import fittings_of
+    from tidecell.backends.kubernetes.files.storage import fittings_of
 
     used = {name for each in connect(state).documents("tenants") for name in each["namespaces"][:1]}
     if not used:

@@ -34,24 +34,24 @@ def run_on_terminal(client: "Client", command: list[str], fields: Data) -> int:
     # A shell ignores SIGTERM, and has nothing to save.
     own: Data = {"name": f"shell-{secrets.token_hex(3)}", "grace": 2} | fields
     own |= {"env": env, "replicas": 1, "retries": 0}  # Whatever its profile says.
-    with socket.create_server(f"\0{name}", family=socket.AF_UNIX) as door:
+    with socket.create_server(f"\0{name}", family=socket.AF_UNIX) as channel:
         job = client.submit([sys.executable, "-I", "-S", attach.__file__, *command], **own)["id"]
         for number in (signal.SIGHUP, signal.SIGTERM):
             signal.signal(number, lambda number, _: sys.exit(128 + number))
         try:
-            if (terminal := _await_job(client, job, door, secret)) is not None:
+            if (terminal := _await_job(client, job, channel, secret)) is not None:
                 _relay(terminal)
             return _conclude(client, job)
         finally:
             client.cancel(job)
 
 
-def _await_job(client: "Client", job: int, door: socket.socket, secret: str) -> int | None:
+def _await_job(client: "Client", job: int, channel: socket.socket, secret: str) -> int | None:
     if (why := client.why(job))["state"] == "waiting":
         note(f"{title(why)} is waiting: {why['reason']['message']}")
     while client.job(job)["state"] not in FINISHED:
-        if select.select([door], [], [], _LOOK_EVERY)[0]:
-            with door.accept()[0] as caller, suppress(OSError):
+        if select.select([channel], [], [], _LOOK_EVERY)[0]:
+            with channel.accept()[0] as caller, suppress(OSError):
                 caller.settimeout(5)
                 if hmac.compare_digest(caller.recv(len(secret)), secret.encode()):
                     ours, theirs = os.openpty()

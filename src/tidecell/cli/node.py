@@ -45,8 +45,8 @@ def node(
 
         from tidecell.node.agent.agent import Agent
         from tidecell.node.agent.server import serve
-        from tidecell.node.counters import allow_open_files
         from tidecell.node.gpus import find_gpus
+        from tidecell.node.measuring.counters import allow_open_files
 
         logging.basicConfig(format="tidecell: %(message)s")
         allow_open_files()

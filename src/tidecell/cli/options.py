@@ -17,6 +17,8 @@ _T = TypeVar("_T")
 
 
 class Format(StrEnum):
+    """How a command prints its answer."""
+
     TEXT = "text"
     JSON = "json"
 

@@ -37,6 +37,8 @@ DatabaseOption = Annotated[
 
 
 class Backend(StrEnum):
+    """The values of `--backend`."""
+
     LOCAL = "local"
     KUBERNETES = "kubernetes"
     RAY = "ray"
@@ -132,7 +134,7 @@ def up(
         _printing(),
     ):
         # After the claim, so that a client started just after us waits out these slow imports.
-        from tidecell.node.counters import allow_open_files
+        from tidecell.node.measuring.counters import allow_open_files
         from tidecell.node.systemd import notify_ready
         from tidecell.server.platforms import Choice
         from tidecell.server.serve import Options, serve

@@ -131,9 +131,9 @@ def _offer_single_sign_on(url: str, ca: Path | None) -> None:
 
 def _ask_at(path: Path) -> str:
     try:
-        with socket.socket(socket.AF_UNIX) as door:
-            door.connect(str(path))
-            answer = json.load(door.makefile("rb"))
+        with socket.socket(socket.AF_UNIX) as channel:
+            channel.connect(str(path))
+            answer = json.load(channel.makefile("rb"))
     except (OSError, ValueError) as error:
         cause = getattr(error, "strerror", None) or error
         raise ServerError(f"no shared server answers at {path}: {cause}") from None

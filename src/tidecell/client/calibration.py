@@ -24,6 +24,8 @@ _BUSY_CPU = 0.1
 
 @dataclass(slots=True)
 class Observed:
+    """The signals that one calibration has collected."""
+
     series: dict[str, list[float]] = field(default_factory=dict)
     neighbours: set[str] = field(default_factory=set)  # The jobs that were busy on its nodes.
     answers: Counter[int] = field(default_factory=Counter)  # By status; 0 is none.

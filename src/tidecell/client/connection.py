@@ -39,6 +39,8 @@ class _BrokenError(_AwayError):
 
 
 class Connection:
+    """An HTTP client for one server, with the user's token."""
+
     def __init__(
         self,
         url: str | None,

@@ -18,7 +18,7 @@ from pathspec import GitIgnoreSpec
 from tidecell.specs import AnyDocument, InputError, Runnable
 from tidecell.specs.archives import MAX_FOLDER_BYTES, MAX_FOLDER_FILES
 from tidecell.specs.quantities import format_size
-from tidecell.specs.texts import read_text
+from tidecell.specs.reading.texts import read_text
 
 T = TypeVar("T", bound=AnyDocument)
 

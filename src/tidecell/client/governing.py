@@ -9,6 +9,8 @@ Data = dict[str, Any]
 
 
 class Governing:
+    """The part of `Client` that makes these calls."""
+
     _server: Connection
 
     def whoami(self) -> Data:

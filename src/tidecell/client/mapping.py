@@ -40,6 +40,8 @@ _CLOSING = 'echo "$tidecell_again" >> "$tidecell_notes"; exit $tidecell_failed'
 
 
 class Mapper:
+    """One call of `Client.map`."""
+
     def __init__(
         self,
         client: Workloads,

@@ -20,7 +20,7 @@ def job_of(command: Any, fields: dict[str, Any]) -> "Job":
     from pydantic import ValidationError
 
     from tidecell.specs import Job, Resources
-    from tidecell.specs.faults import first_fault
+    from tidecell.specs.reading.faults import first_fault
 
     fields = {name: value for name, value in fields.items() if value is not None}
     resources = {name: fields.pop(name) for name in Resources.model_fields if name in fields}

@@ -23,6 +23,8 @@ _ADVICE = "name a folder on a local disk with --state or TIDECELL_STATE"
 
 
 class StateFolder:
+    """The files in it by which a client finds the server, and a server claims the folder."""
+
     def __init__(self, path: str | os.PathLike[str] | None = None) -> None:
         chosen = path or os.environ.get("TIDECELL_STATE") or user_state_path("tidecell")
         self.path = Path(chosen).expanduser().resolve()

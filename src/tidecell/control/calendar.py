@@ -36,6 +36,8 @@ class Floor:
 
 
 class Calendar:
+    """The events, and the bookings and floors that follow from them just now."""
+
     def __init__(self, records: Iterable[EventRecord], epoch: float) -> None:
         self.records = {record.event.name: record for record in records}  # Replaced, not changed.
         self.epoch = epoch

@@ -22,6 +22,8 @@ _TITLES = {"run_queue_delay": "run-queue delay", "cpi": "CPI", "gpu": "batch wor
 
 
 class Colocation:
+    """Takes each node's samples, and acts on what the policies make of them."""
+
     def __init__(self, baselines: list[Baseline], now: float) -> None:
         self._began = now
         self.watches: dict[str, NodeWatch] = {}

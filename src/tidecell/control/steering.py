@@ -42,6 +42,8 @@ class Watch:
 
 
 class Steering:
+    """Takes each service's samples, and sets the sizes that the policies ask for."""
+
     def __init__(self, forecasts: dict[int, ForecastState]) -> None:
         self.watches = {id_: Watch(Autoscaler(state)) for id_, state in forecasts.items()}
         self.wake_at = inf

@@ -19,6 +19,8 @@ _USES = ("cpu", "memory", "network", "disk", "memory_bandwidth")
 
 @dataclass(slots=True)
 class ReplicaWatch:
+    """What one replica has used lately."""
+
     slack: Slack = field(default_factory=Slack)
     memory: Trend = field(default_factory=Trend)
 

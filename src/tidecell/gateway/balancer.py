@@ -16,7 +16,7 @@ _SIDELINED_FOR = 0.25
 
 
 class OverloadedError(Exception):
-    pass
+    """No replica could take the request in time."""
 
 
 @dataclass(slots=True)
@@ -46,6 +46,8 @@ class Tally:
 
 @dataclass(slots=True, eq=False)
 class Target:
+    """One replica, with its place in the weighted rotation."""
+
     attempt: str
     url: str
     turn: float
@@ -55,6 +57,8 @@ class Target:
 
 
 class Balancer:
+    """The replicas and the waiting requests of one service."""
+
     def __init__(self, route: Route, news: asyncio.Event) -> None:
         """It sets `news` when the server should not have to wait for the next report."""
         self.tally = Tally()

@@ -26,7 +26,7 @@ _log.addFilter(
 
 
 @dataclass(slots=True)
-class _Door:
+class _Frontend:
     balancer: Balancer
     http: web.Server
     listener: asyncio.Server | None = None
@@ -41,25 +41,25 @@ class Gateway:
         self.news = asyncio.Event()
         self.version = 0
         self._session = new_session()
-        self._doors: dict[int, _Door] = {}
-        self._closing: dict[asyncio.Task[None], _Door] = {}
+        self._frontends: dict[int, _Frontend] = {}
+        self._closing: dict[asyncio.Task[None], _Frontend] = {}
         self._reported_at = monotonic()
 
     @property
     def is_idle(self) -> bool:
-        return not (self._doors or self._closing)
+        return not (self._frontends or self._closing)
 
     async def route(self, routes: Routes, owners_token: str = "") -> None:
         self._guard.follow(routes.callers, owners_token)
         wanted = {route.service: route for route in routes.routes if route.port}
-        for service in self._doors.keys() - wanted.keys():
-            self._shut(self._doors.pop(service))
+        for service in self._frontends.keys() - wanted.keys():
+            self._shut(self._frontends.pop(service))
         for service, route in wanted.items():
-            if door := self._doors.get(service):
-                if door.listener and door.balancer.route.port != route.port:
-                    door.listener.close()
-                    door.listener = None
-                door.balancer.update(route)
+            if frontend := self._frontends.get(service):
+                if frontend.listener and frontend.balancer.route.port != route.port:
+                    frontend.listener.close()
+                    frontend.listener = None
+                frontend.balancer.update(route)
             else:
                 balancer = Balancer(route, self.news)
                 http = web.Server(
@@ -71,7 +71,7 @@ class Gateway:
                     max_field_size=LONGEST_LINE,
                     auto_decompress=False,
                 )
-                self._doors[service] = _Door(balancer, http)
+                self._frontends[service] = _Frontend(balancer, http)
         await self._listen()
         self.version = routes.version
         self.news.set()
@@ -79,42 +79,44 @@ class Gateway:
     async def _listen(self) -> None:
         """Open every port that is not open. One that is taken is tried with the next routes."""
         loop = asyncio.get_running_loop()
-        for door in [door for door in self._doors.values() if not door.listener]:
-            port = door.balancer.route.port or 0
+        for frontend in [
+            frontend for frontend in self._frontends.values() if not frontend.listener
+        ]:
+            port = frontend.balancer.route.port or 0
             try:
-                door.listener = await loop.create_server(
-                    door.http, self._host, port, backlog=_BACKLOG
+                frontend.listener = await loop.create_server(
+                    frontend.http, self._host, port, backlog=_BACKLOG
                 )
-                door.balancer.fault = None
+                frontend.balancer.fault = None
             except OSError as error:
                 cause = os.strerror(error.errno or 0)
-                door.balancer.fault = f"cannot listen on port {port}: {cause}"
+                frontend.balancer.fault = f"cannot listen on port {port}: {cause}"
 
     def report(self) -> TrafficReport:
         now = monotonic()
         report = TrafficReport(self.version, now - self._reported_at, [], [])
         self._reported_at = now
-        for door in (*self._doors.values(), *self._closing.values()):
-            traffic, in_use = door.balancer.report()
+        for frontend in (*self._frontends.values(), *self._closing.values()):
+            traffic, in_use = frontend.balancer.report()
             report.services.append(traffic)
             report.in_use += in_use
         return report
 
     async def close(self) -> None:
-        while self._doors:
-            self._shut(self._doors.popitem()[1])
+        while self._frontends:
+            self._shut(self._frontends.popitem()[1])
         await asyncio.gather(*self._closing)
         await self._session.close()
 
-    def _shut(self, door: _Door) -> None:
+    def _shut(self, frontend: _Frontend) -> None:
         async def finish() -> None:
-            door.http.pre_shutdown()
-            await door.http.shutdown(_LAST_REQUESTS)
+            frontend.http.pre_shutdown()
+            await frontend.http.shutdown(_LAST_REQUESTS)
 
-        if door.listener:
-            door.listener.close()
-        door.balancer.close()
+        if frontend.listener:
+            frontend.listener.close()
+        frontend.balancer.close()
         task = asyncio.create_task(finish())
-        self._closing[task] = door
+        self._closing[task] = frontend
         task.add_done_callback(self._closing.pop)
         task.add_done_callback(lambda _: self.news.set())

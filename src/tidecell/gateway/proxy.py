@@ -44,6 +44,8 @@ def new_session() -> aiohttp.ClientSession:
 
 
 class Proxy:
+    """The handler of one service's requests."""
+
     def __init__(self, balancer: Balancer, guard: Guard, session: aiohttp.ClientSession) -> None:
         self._balancer = balancer
         self._guard = guard

@@ -31,6 +31,8 @@ _DIGITS = 60
 
 @dataclass(slots=True)
 class Line:
+    """One item of a bill."""
+
     item: str  # A resource, a model of GPU, or the credit.
     unit: str
     quantity: Decimal
@@ -39,6 +41,8 @@ class Line:
 
 @dataclass(slots=True)
 class WorkloadCost:
+    """What one job or service cost."""
+
     id: int
     name: str
     gpu_hours: Decimal
@@ -47,6 +51,8 @@ class WorkloadCost:
 
 @dataclass(slots=True)
 class TenantBill:
+    """One tenant's part of a bill. `total` includes its descendants."""
+
     tenant: str
     total: Decimal = Decimal("0.00")  # With its descendants'.
     own: Decimal = Decimal("0.00")  # The sum of its lines, and of its workloads.
@@ -56,6 +62,8 @@ class TenantBill:
 
 @dataclass(slots=True)
 class Bill:
+    """What each tenant owes for a stretch of time."""
+
     start: float
     end: float
     currency: str

@@ -18,6 +18,8 @@ from tidecell.messages.states import Outcome
 
 @dataclass(slots=True)
 class JobEntry:
+    """The totals of one job."""
+
     name: str
     tenant: str
     started_at: float | None = None
@@ -45,6 +47,8 @@ class Stay:
 
 @dataclass(slots=True)
 class Eviction:
+    """One time that a workload was stopped or shrunk for another."""
+
     time: float
     tenant: str
     cause: str
@@ -67,6 +71,8 @@ Span = tuple[float, float, float]  # Start, end and GPUs.
 
 @dataclass(slots=True)
 class Ledger:
+    """All that a stream of events says of jobs and services."""
+
     jobs: dict[int, JobEntry] = field(default_factory=dict)
     stays: list[Stay] = field(default_factory=list)  # In the order that they began.
     evictions: list[Eviction] = field(default_factory=list)

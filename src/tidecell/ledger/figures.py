@@ -33,6 +33,8 @@ class JobFigures:
 
 @dataclass(slots=True)
 class Totals:
+    """The counts, waits and GPU hours of some jobs."""
+
     jobs: int
     succeeded: int
     mean_wait: float | None

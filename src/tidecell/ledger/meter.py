@@ -20,6 +20,8 @@ _LONGEST_SAMPLE = 60.0  # A sample says nothing of a longer gap before it.
 
 
 class Meter:
+    """What each replica holds now, and the use that has yet to be stored."""
+
     def __init__(self, unfinished: Iterable[Use] = (), epoch: float = 0.0) -> None:
         """`unfinished` is all that was held by the stays that have not ended."""
         self.uses: dict[tuple[str, str, float], Use] = {}  # New or changed, for a driver to take.

@@ -8,6 +8,8 @@ from tidecell.specs.tenants import is_within
 
 
 class Records(Protocol):
+    """Stored use and marks, over any stretch of time."""
+
     def sums(self, query: Query) -> list[Sum]: ...
 
     def marks(self, kind: MarkKind, start: float, end: float, tenant: str) -> list[Mark]: ...

@@ -16,6 +16,8 @@ _EXCESSIVE = 1.5  # Times the replicas that the peak needed.
 
 @dataclass(slots=True)
 class Review:
+    """The verdicts on one service in one occurrence of an event."""
+
     event: str
     service: str
     step: Step

@@ -33,6 +33,8 @@ class Hours:
 
 @dataclass(slots=True)
 class Sla:
+    """The scheduler's own service levels."""
+
     start: float
     end: float
     waits: dict[str, Spread]  # By priority, for each start of a job.

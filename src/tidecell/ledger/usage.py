@@ -9,6 +9,8 @@ from tidecell.ledger.books import Ledger, Span
 
 @dataclass(slots=True)
 class Usage:
+    """The GPUs in seats and on loan in each period."""
+
     times: list[float]  # The start of each period.
     seats: dict[str, list[float]]  # By tenant.
     loans: dict[str, list[float]]

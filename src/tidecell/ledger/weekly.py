@@ -21,6 +21,8 @@ _WEIGHTS = Hours(gpu=1.0, cpu=1 / 12, memory=1 / 96)
 
 @dataclass(slots=True)
 class Day:
+    """The GPUs that a tenant used on one day."""
+
     start: float
     seated: float  # GPU-hours.
     borrowed: float
@@ -28,6 +30,8 @@ class Day:
 
 @dataclass(slots=True)
 class Idler:
+    """A workload that left its GPUs idle."""
+
     id: int
     name: str
     tenant: str
@@ -37,6 +41,8 @@ class Idler:
 
 @dataclass(slots=True)
 class Week:
+    """All that a weekly report shows."""
+
     tenant: str
     sla: Sla
     days: list[Day]

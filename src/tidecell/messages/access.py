@@ -36,6 +36,8 @@ class Identity:
 
 @dataclass(slots=True, frozen=True)
 class User:
+    """A person or program, with a role over one part of the tenant tree."""
+
     name: str
     role: UserRole
     tenant: str = ""  # The top of its subtree; empty for the whole cluster.
@@ -56,6 +58,8 @@ OWNER = User("(owner)", UserRole.ADMIN)
 
 @dataclass(slots=True, frozen=True)
 class Token:
+    """One credential of a user."""
+
     id: str
     user: str
     created_at: float
@@ -66,6 +70,8 @@ class Token:
 
 @dataclass(slots=True, frozen=True)
 class Access:
+    """All users and tokens."""
+
     users: dict[str, User] = field(default_factory=dict)
     tokens: dict[str, Token] = field(default_factory=dict)  # By the SHA-256 of each.
 

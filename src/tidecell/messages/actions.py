@@ -10,6 +10,8 @@ from tidecell.specs.colocation import Adopt
 
 @dataclass(slots=True)
 class Launch:
+    """Start one replica on a node."""
+
     attempt: str
     workload: int
     job: Job
@@ -50,6 +52,8 @@ class Stop:
 
 @dataclass(slots=True)
 class Fetch:
+    """Fill a node's cache of a dataset."""
+
     node: str
     dataset: Dataset
 

@@ -11,6 +11,8 @@ MAX_ROSTER_BYTES = 2**20
 
 @dataclass(slots=True)
 class HostedPod:
+    """A pod that the agent is to measure, and perhaps to hold to a quota."""
+
     attempt: str
     uid: str
     online: bool
@@ -31,6 +33,8 @@ class Roster:
 
 @dataclass(slots=True)
 class AgentReport:
+    """The agent's answer to a roster."""
+
     signals: NodeSignals
     checks: list[Check]
     levels: dict[str, list[list[int]]]  # The GPUs in each cell.

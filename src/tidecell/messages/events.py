@@ -91,6 +91,8 @@ class StayChanged:
 
 @dataclass(slots=True)
 class StayEnded:
+    """A replica has exited."""
+
     time: float
     workload: int
     attempt: str

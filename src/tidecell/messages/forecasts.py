@@ -26,5 +26,7 @@ class Scores:
 
 @dataclass(slots=True)
 class ForecastState:
+    """A forecaster in the form that is stored."""
+
     tides: Tides
     scores: Scores = field(default_factory=Scores)

@@ -13,6 +13,8 @@ RequestState = Literal["pending", "refused", "approved", "active", "expired"]
 
 @dataclass(slots=True, frozen=True)
 class RequestRecord:
+    """A quota request, and what was decided."""
+
     request: QuotaRequest
     asked_by: str
     asked_at: float
@@ -39,6 +41,8 @@ class Managed:
 
 @dataclass(slots=True, frozen=True)
 class Governance:
+    """All of these, stored as one value."""
+
     requests: dict[str, RequestRecord] = field(default_factory=dict)  # By TENANT/NAME.
     warned: dict[str, str] = field(default_factory=dict)  # By tenant: a month, and how far it was.
     reported: dict[str, float] = field(default_factory=dict)  # When its last report was due.

@@ -7,6 +7,8 @@ from tidecell.specs.base import Priority
 
 @dataclass(slots=True, frozen=True)
 class PodName:
+    """One pod. The uid tells it from a later pod of the same name."""
+
     namespace: str
     name: str
     uid: str

@@ -49,11 +49,15 @@ class Apply:
 
 @dataclass(slots=True)
 class Cancel:
+    """End a job, whether it waits or runs."""
+
     workload: int
 
 
 @dataclass(slots=True)
 class Started:
+    """A launched replica is running."""
+
     attempt: str
     address: str | None = None
 
@@ -62,6 +66,8 @@ CANNOT_START = 126  # The exit code, as a shell gives it, of what could not be r
 
 
 class Cause(StrEnum):
+    """Why a replica exited."""
+
     EXITED = "exited"  # By itself, with an exit code. A missing command or folder is this too.
     STOPPED = "stopped"  # After Tidecell signalled it, whatever its code.
     TIMED_OUT = "timed_out"  # Its node stopped it at its time limit.
@@ -75,6 +81,8 @@ class Cause(StrEnum):
 
 @dataclass(slots=True)
 class Exited:
+    """A replica has gone, and its hardware is free."""
+
     attempt: str
     cause: Cause = Cause.EXITED
     code: int | None = 0
@@ -108,11 +116,15 @@ class Cordon:
 
 @dataclass(slots=True)
 class Uncordon:
+    """Let work start on a node again."""
+
     node: str
 
 
 @dataclass(slots=True)
 class SetPaused:
+    """Stop or resume all evictions."""
+
     paused: bool
 
 
@@ -125,6 +137,8 @@ class HoldBack:
 
 @dataclass(slots=True)
 class Fetched:
+    """A fetch of a dataset has ended."""
+
     node: str
     dataset: str
     succeeded: bool = True
@@ -172,6 +186,8 @@ class Trained:
 
 @dataclass(slots=True)
 class Scale:
+    """Set a service's size by hand, or to the size that its Deployment was found to have."""
+
     service: int
     replicas: int
     found: bool = False  # That is how many its Deployment has, and nobody's wish.
@@ -179,6 +195,8 @@ class Scale:
 
 @dataclass(slots=True)
 class DeleteService:
+    """Stop all of a service's replicas, and forget it."""
+
     service: int
 
 
@@ -192,6 +210,8 @@ class Approve:
 
 @dataclass(slots=True)
 class DeleteEvent:
+    """Take an event out of the calendar, and free its bookings."""
+
     event: str
 
 
@@ -256,6 +276,8 @@ class NodeConstraint:
 
 @dataclass(slots=True)
 class Terms:
+    """What a platform requires of one workload's placement and eviction."""
+
     constraints: tuple[int, ...] = ()  # For each role, by number.
     budget: str = ""  # The disruption budget that forbids evicting it just now.
     do_not_disrupt: bool = False  # It then gives way only to a guarantee or a booking.

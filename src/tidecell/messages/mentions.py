@@ -20,6 +20,8 @@ _REPEATED = re.compile(f"({OTHERS_WORK})(?:, {OTHERS_WORK})+")
 
 
 class Mention(NamedTuple):
+    """One name, whose it is, and what a reader who may not see it is told instead."""
+
     kind: str  # "work" is whatever belongs to a tenant, and "tenant" is the tenant's own name.
     tenant: str
     namespace: str  # Of pods that something else made.

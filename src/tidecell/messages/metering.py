@@ -22,6 +22,8 @@ class Amounts(NamedTuple):
 
 
 class Holder(NamedTuple):
+    """Whom some use is charged to."""
+
     workload: int
     name: str
     tenant: str

@@ -83,5 +83,7 @@ class QueueFullError(RefusedError):
 
 
 class ForbiddenError(RefusedError):
+    """The user's role or tenant does not allow it."""
+
     def __init__(self, message: str, subject: tuple[str, str] | None = None) -> None:
         super().__init__(Reason("forbidden", message), subject)

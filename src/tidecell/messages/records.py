@@ -23,6 +23,8 @@ class Seat:
 
 @dataclass(slots=True)
 class ReplicaRecord:
+    """Where one replica is, and how far it has got."""
+
     attempt: str
     role: str
     index: int
@@ -39,6 +41,8 @@ class ReplicaRecord:
 
 @dataclass(slots=True)
 class WorkloadRecord:
+    """All that is stored of a job, or of one replica of a service."""
+
     id: int
     job: Job
     pool: str
@@ -101,6 +105,8 @@ class WorkloadRecord:
 
 @dataclass(slots=True)
 class NodeCondition:
+    """What is known of a node beyond its declaration. The default is a healthy one."""
+
     broken: bool = False
     broken_gpus: tuple[int, ...] = ()
     cordoned: bool = False
@@ -131,6 +137,8 @@ class Conditions:
 
 @dataclass(slots=True)
 class PastUsage:
+    """A tenant's decayed share of a pool, as of `time`."""
+
     pool: str
     tenant: str
     direct: bool  # The tenant's own workloads, as against its whole subtree.
@@ -141,6 +149,8 @@ class PastUsage:
 
 @dataclass(slots=True)
 class SeenRequest:
+    """How often one request has been seen, which placement scores nodes by."""
+
     pool: str
     commons: str | None  # None is the pool's mix, which places loans.
     gpu: int
@@ -175,6 +185,8 @@ class Learned:
 
 @dataclass(slots=True)
 class Snapshot:
+    """All that a core is built from."""
+
     configuration: Configuration = field(default_factory=Configuration)
     conditions: Conditions = field(default_factory=Conditions)
     learned: Learned = field(default_factory=Learned)

@@ -48,6 +48,8 @@ class Progress:
 
 @dataclass(slots=True)
 class ServiceRecord:
+    """All that is stored of a service, apart from its replicas."""
+
     id: int
     document: Online
     pool: str
@@ -79,6 +81,8 @@ class ServiceRecord:
 
 @dataclass(slots=True)
 class EventRecord:
+    """An event, with what has been approved and loaded for it."""
+
     event: Event
     applied_at: float  # A Unix time.
     services: dict[str, str]  # For each name in the event, the TENANT/NAME that it meant.

@@ -23,6 +23,8 @@ class ReplicaSignals:
 
 @dataclass(slots=True)
 class GpuSignals:
+    """One sample of one GPU."""
+
     gpu: int
     busy: float | None = None
     memory_busy: float | None = None  # The share of the time that its memory was read or written.
@@ -89,6 +91,8 @@ class ReplicaReading:
 
 @dataclass(slots=True)
 class NodeReading:
+    """A node's latest sample, as users are shown it."""
+
     time: float
     signals: NodeSignals  # With no replicas, since those are listed beside it.
     replicas: list[ReplicaReading]

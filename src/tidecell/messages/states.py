@@ -7,6 +7,8 @@ NodeState = Literal["ready", "cordoned", "unready", "lost"]
 
 
 class State(StrEnum):
+    """Where a workload stands, as users see it."""
+
     WAITING = "waiting"
     STARTING = "starting"
     RUNNING = "running"

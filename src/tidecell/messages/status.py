@@ -12,6 +12,8 @@ Place = Literal["seat", "loan", "leaving", "held"]
 
 @dataclass(slots=True)
 class NodeStatus:
+    """One node, and how much of it is in use."""
+
     name: str
     type: str
     pool: str
@@ -70,6 +72,8 @@ class MemberStatus:
 
 @dataclass(slots=True)
 class ServiceStatus:
+    """One service, with its replicas and its latest load."""
+
     record: ServiceRecord
     service: Service
     members: list[MemberStatus]

@@ -12,6 +12,8 @@ CHALLENGE = 'Bearer realm="tidecell"'  # The gateway's WWW-Authenticate.
 
 @dataclass(slots=True)
 class Endpoint:
+    """A ready replica of a service."""
+
     attempt: str
     replica: int
     version: str | None
@@ -21,6 +23,8 @@ class Endpoint:
 
 @dataclass(slots=True)
 class Route:
+    """One service as the gateway serves it."""
+
     service: int
     name: str  # TENANT/NAME
     host: str
@@ -44,6 +48,8 @@ class Caller:
 
 @dataclass(slots=True)
 class Routes:
+    """The gateway's whole table, which each new version replaces."""
+
     version: int
     report_every: float
     routes: list[Route]
@@ -62,6 +68,8 @@ class Meter:
 
 @dataclass(slots=True)
 class ServiceTraffic:
+    """One service's part of a report."""
+
     service: int
     total: Meter  # With requests that waited or were shed.
     replicas: dict[str, Meter]  # By attempt.
@@ -72,6 +80,8 @@ class ServiceTraffic:
 
 @dataclass(slots=True)
 class TrafficReport:
+    """What the gateway has served since its last report."""
+
     version: int  # Of the routes in use.
     seconds: float  # Since the report before.
     services: list[ServiceTraffic]

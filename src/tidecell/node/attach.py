@@ -11,10 +11,10 @@ SOCKET, SECRET = "TIDECELL_TERMINAL", "TIDECELL_TERMINAL_SECRET"
 
 
 def main(command: list[str]) -> None:
-    with socket.socket(socket.AF_UNIX) as door:
-        door.connect(f"\0{os.environ.pop(SOCKET)}")
-        door.sendall(os.environ.pop(SECRET).encode())
-        (terminal,) = socket.recv_fds(door, 1, 1)[1]
+    with socket.socket(socket.AF_UNIX) as channel:
+        channel.connect(f"\0{os.environ.pop(SOCKET)}")
+        channel.sendall(os.environ.pop(SECRET).encode())
+        (terminal,) = socket.recv_fds(channel, 1, 1)[1]
     os.login_tty(terminal)
     os.execvp(command[0], command)
 

@@ -27,6 +27,8 @@ _PERIOD = 100_000  # Microseconds.
 
 
 class Cgroups:
+    """The groups that this process has made for its replicas."""
+
     def __init__(
         self,
         label: str,

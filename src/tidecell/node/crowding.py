@@ -15,6 +15,8 @@ _STARVED = 10  # Seconds that it waits for a CPU, for each that it runs.
 
 
 class Crowding:
+    """A running judgement of that, from the machine's samples."""
+
     def __init__(self) -> None:
         self._samples_left = 1  # The machine counts as crowded until it has been measured.
 

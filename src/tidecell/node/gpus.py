@@ -15,6 +15,8 @@ _PRETENDED_MEMORY = 24 * 2**30
 
 @dataclass(slots=True)
 class Gpus:
+    """The GPUs of one machine, real or pretended."""
+
     devices: tuple[int, ...] = ()  # CUDA's number for each, counting in the order of the PCI bus.
     model: str = ""
     memory: int = 0

@@ -11,18 +11,20 @@ from tidecell.messages.signals import GPU_SHARES, Check, NodeSignals
 from tidecell.node import isolation, oom, systemd, watcher
 from tidecell.node.cgroups import Cgroups, label_of
 from tidecell.node.crowding import Crowding
-from tidecell.node.gpu_meter import GpuMeter
 from tidecell.node.gpu_sharing import mps_folder
 from tidecell.node.gpus import Gpus
 from tidecell.node.isolation import Confinement, Isolation, physical_cores
 from tidecell.node.machine import killable_memory
-from tidecell.node.meter import Meter, Target
+from tidecell.node.measuring.gpu_meter import GpuMeter
+from tidecell.node.measuring.meter import Meter, Target
 from tidecell.node.runs import Runs
 
 _log = logging.getLogger(__name__)
 
 
 class Host:
+    """The isolation and the meter of one machine, behind one interface."""
+
     def __init__(self, node: str, folder: Path, gpus: Gpus, runs: Runs) -> None:
         groups = (each.groups.items() for each in runs.confinements().values())
         earlier = {controller: Path(leaf).parents[1] for own in groups for controller, leaf in own}

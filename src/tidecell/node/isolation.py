@@ -13,8 +13,9 @@ import psutil
 
 from tidecell.messages.actions import Launch
 from tidecell.messages.signals import Check
-from tidecell.node import processes, systemd
+from tidecell.node import systemd
 from tidecell.node.cgroups import BATCH, FIRM, MOST_WEIGHT, SERVICES, Cgroups
+from tidecell.node.measuring import processes
 from tidecell.specs.quantities import plural
 
 _WEIGHTS = {"P0": 4.0, "P1": 2.0, "P2": 1.0, "P3": 0.125}
@@ -57,6 +58,8 @@ class Confinement:
 
 
 class Isolation:
+    """The control groups, niceness and cores of one machine's replicas."""
+
     def __init__(self, groups: Cgroups, cores: list[set[int]]) -> None:
         self.cgroups = groups
         self.is_crowded = False  # Whether processes other than services would starve batch work.

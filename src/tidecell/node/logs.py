@@ -33,6 +33,8 @@ _Entry = tuple[bytes, ...]  # A role, a replica, a stream, a tag and the text.
 
 @dataclass(slots=True)
 class Output:
+    """Some bytes that one replica wrote."""
+
     role: str
     replica: int
     stream: str
@@ -42,6 +44,8 @@ class Output:
 
 @dataclass(slots=True)
 class Excerpt:
+    """A stretch of a log, and where to read on from."""
+
     outputs: list[Output]
     end: int  # The offset to go on from.
     more: bool = False

@@ -9,8 +9,8 @@ from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from tidecell.node import processes
 from tidecell.node.isolation import Confinement
+from tidecell.node.measuring import processes
 
 _MOST = 1000
 # What is taken off for a job that is within its booking.
@@ -21,6 +21,8 @@ _SERVICE_CREDIT = 100
 
 @dataclass(slots=True)
 class Footprint:
+    """The memory of one replica: in all, and in its largest process."""
+
     used: int = 0
     largest: int = 0  # Of one process, which is all that the kernel compares.
 

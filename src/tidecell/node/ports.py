@@ -13,6 +13,8 @@ FOR_THE_GATEWAY, FOR_REPLICAS = range(12000, 20000), range(20000, 32000)
 
 
 class Ports:
+    """The ports that are assigned on this machine."""
+
     def __init__(self, span: range = FOR_REPLICAS, host: str = HOST) -> None:
         self._host = host
         self._span = span

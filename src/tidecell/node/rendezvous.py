@@ -30,6 +30,8 @@ _MOST_ROUNDS = 6  # With the same agents. A resize takes up to three.
 
 
 class Store:
+    """The keys and values, as torch's TCPStore keeps them."""
+
     def __init__(self) -> None:
         self.values: dict[bytes, bytes] = {}
         self.waits: dict[Peer, list[bytes]] = {}
@@ -121,6 +123,8 @@ class Store:
 
 
 class Peer:
+    """One connection to the store."""
+
     def __init__(self, reader: asyncio.StreamReader, send: Callable[[bytes], None]) -> None:
         self.send = send
         self.heartbeats: dict[bytes, bytes] = {}  # The last that it wrote under each key.

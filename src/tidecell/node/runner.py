@@ -23,6 +23,8 @@ _Answer = tuple[int, dict[str, str], bytes]
 
 
 class Request:
+    """What a handler is given."""
+
     def __init__(self, exchange: BaseHTTPRequestHandler, body: bytes) -> None:
         self.method, self.headers, self.body = exchange.command, exchange.headers, body
         self.path, _, query = exchange.path.partition("?")

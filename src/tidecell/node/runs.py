@@ -31,6 +31,8 @@ _RUN_MARK = "TIDECELL_RUN_DIR"
 
 @dataclass(slots=True)
 class Order:
+    """A command to run, and how."""
+
     command: str | tuple[str, ...]
     workdir: str
     env: dict[str, str]

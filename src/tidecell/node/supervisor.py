@@ -85,6 +85,8 @@ class RunFolder:
 
 
 class Log:
+    """The file that a replica's output is appended to."""
+
     def __init__(self, path: bytes, label: bytes) -> None:
         self._file = os.open(path, os.O_WRONLY | os.O_APPEND | os.O_CREAT, 0o600)
         self._label = label
@@ -108,6 +110,8 @@ class Log:
 
 
 class Supervisor:
+    """Starts the replica's command, and waits for all its processes."""
+
     def __init__(self, folder: RunFolder, order: "dict[str, Any]") -> None:
         self.cause = "exited"
         self.code: int | None = None

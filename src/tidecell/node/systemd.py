@@ -10,7 +10,7 @@ from functools import cache
 from pathlib import Path
 
 from tidecell.messages.signals import Check
-from tidecell.node import processes
+from tidecell.node.measuring import processes
 
 ADVICE = (
     "run `loginctl enable-linger`, and start the server with "

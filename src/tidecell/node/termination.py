@@ -30,6 +30,8 @@ _Identity = tuple[int, bytes]  # A process id and its start time, since ids are 
 
 
 class Process:
+    """One process, as /proc shows it."""
+
     def __init__(self, pid: int, stat: bytes) -> None:
         name, _, rest = stat.partition(b"(")[2].rpartition(b")")
         words = rest.split()

@@ -28,6 +28,8 @@ History = Callable[[float, float], Sequence[Gauge]]  # A service's gauges betwee
 
 @dataclass(slots=True)
 class Suggestion:
+    """A number of replicas, and what it is based on."""
+
     replicas: int | None
     basis: str
 

@@ -29,6 +29,8 @@ _FARTHEST = 3.0  # No forecast is further than this many e-folds from the presen
 
 @dataclass(slots=True)
 class Guess:
+    """One forecast, with what it was made from, so that it can be scored later."""
+
     time: float
     load: float
     error: float  # The usual relative error at that time of day, and lately.
@@ -38,6 +40,8 @@ class Guess:
 
 
 class Forecast:
+    """The forecaster of one service."""
+
     def __init__(self, tides: Tides) -> None:
         self._unit = tides.unit
         self._day = list(tides.day) or [None] * (DAY // _BUCKET)

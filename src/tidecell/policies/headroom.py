@@ -42,6 +42,8 @@ class Cover:
 
 @dataclass(slots=True)
 class Terms:
+    """What a service's size must achieve, and how fast it can change."""
+
     capacity: float  # Of one replica.
     lead: float  # From asking for a replica until it serves.
     linger: float  # How long replicas are kept after they were needed.
@@ -49,6 +51,8 @@ class Terms:
 
 
 class Planner:
+    """Plans one service's size from its forecast and the errors of past forecasts."""
+
     def __init__(self, state: ForecastState) -> None:
         self._forecast = Forecast(state.tides)
         scores, shape = state.scores, (2 * _RULES, len(_MARGINS))

@@ -35,6 +35,8 @@ _NEAR_CAPACITY = 0.9
 
 @dataclass(slots=True)
 class Situation:
+    """What is known of one service on one node at one sample."""
+
     figures: Figures
     batch_is_busy: bool
     batch_gpu: float | None = None  # How busy the busiest GPU of batch work is.
@@ -44,6 +46,8 @@ class Situation:
 
 @dataclass(slots=True)
 class Finding:
+    """The evidence that a service is being hurt."""
+
     symptom: str
     witnesses: list[str]  # The other signals that confirm it.
     figures: Figures

@@ -28,6 +28,8 @@ _HABIT = 0.05  # The weight of the latest calm sample in what a job usually uses
 
 @dataclass(slots=True)
 class Curb:
+    """The CPU quota that one job is held to."""
+
     quota: float  # In CPUs, for all its replicas on the node.
     before: Figures  # What it used when it was first throttled.
     is_fresh: bool = True  # Nothing has been given back since it was last throttled.
@@ -36,6 +38,8 @@ class Curb:
 
 @dataclass(slots=True)
 class Step:
+    """One thing to do to one job."""
+
     kind: Literal["throttle", "move", "restore", "lift", "give_up"]
     job: int
     quota: float = 0.0
@@ -43,6 +47,8 @@ class Step:
 
 @dataclass(slots=True)
 class Means:
+    """What can be done on this node."""
+
     can_throttle: bool
     may_move: bool
 
@@ -53,6 +59,8 @@ def is_busy(use: Figures) -> bool:
 
 @dataclass(slots=True)
 class Restraint:
+    """The curbs on one node."""
+
     curbs: dict[int, Curb] = field(default_factory=dict)  # By job.
     _habits: dict[int, Figures] = field(default_factory=dict)
     _calm: int = 0

@@ -19,6 +19,8 @@ _FADE = 0.9  # For each sample, so that a long clean start hides no later errors
 
 
 class Count(Protocol):
+    """How many replicas one revision has."""
+
     members: int
     placed: int
     ready: int

@@ -9,11 +9,13 @@ WINDOW = 60  # Samples in which a peak counts.
 _SAMPLES_TO_TRUST = 6
 _TREND_SAMPLES = 6
 _LONGEST_GAP = 12
-_CPU_STEP, _MEMORY_STEP = 50, 16 * 2**20  # So that the books do not change with every sample.
+_CPU_STEP, _MEMORY_STEP = 50, 16 * 2**20  # So that the harvest does not change with every sample.
 
 
 @dataclass(slots=True)
 class Trend:
+    """The slope of some recent samples."""
+
     _points: deque[tuple[float, float]] = field(
         default_factory=lambda: deque(maxlen=_TREND_SAMPLES)
     )

@@ -14,6 +14,8 @@ _HOT = 3  # Times the load of the others.
 
 
 class Strain:
+    """What has been learned of one service's capacity."""
+
     def __init__(self) -> None:
         self.is_slow = False
         self._slow_samples = 0

@@ -19,6 +19,8 @@ _MARKS = {"interference": ("triangle", _RED), "rollout": ("diamond", _BLUE)}
 
 
 class Booking(NamedTuple):
+    """The GPUs that an event books for one service."""
+
     service: int
     start: float
     end: float

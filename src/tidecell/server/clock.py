@@ -1,4 +1,4 @@
-"""Noticing that the clock has jumped, and moving the books with it so that no time has passed."""
+"""Noticing that the clock has jumped, and moving the stored times with it so that no time has passed."""
 
 import time
 from dataclasses import replace
@@ -34,13 +34,15 @@ def read_clock() -> tuple[float, ClockSetting]:
 
 
 class Clock:
+    """The time that the core is given."""
+
     def __init__(self, store: Store) -> None:
         self._store = store
         self._setting = read_clock()[1]
         self._jumps: list[tuple[float, float]] = []  # When on the monotonic clock, and how far.
 
     def now(self) -> float | None:
-        """None if it has jumped since the books were aligned."""
+        """None if it has jumped since the stored times were aligned."""
         now, setting = read_clock()
         return now if abs(setting.booted_at - self._setting.booted_at) < _LEAST_JUMP else None
 

@@ -9,7 +9,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 
-from tidecell.backends.mandate import Mandate, uptime
+from tidecell.backends.leader_guard import LeaderGuard, uptime
 from tidecell.server.clock import boot_id
 from tidecell.specs import InputError
 from tidecell.store import DeposedError, StoreError
@@ -25,9 +25,11 @@ _log = logging.getLogger(__name__)
 
 
 class Leadership:
-    def __init__(self, lease: Lease, folder: Path, mandate: Mandate) -> None:
+    """This server's part in the election."""
+
+    def __init__(self, lease: Lease, folder: Path, leader_guard: LeaderGuard) -> None:
         self._lease = lease
-        self._mandate = mandate
+        self._leader_guard = leader_guard
         # This server has the folder's lock, so an earlier one with the same seat is dead.
         status = folder.stat()
         self._seat = f"{boot_id()} {status.st_dev} {status.st_ino}"
@@ -78,7 +80,7 @@ class Leadership:
                 try:
                     self._lease.renew()
                 except DeposedError:
-                    self._mandate.until = 0.0
+                    self._leader_guard.until = 0.0
                     with suppress(RuntimeError):  # The loop has closed.
                         loop.call_soon_threadsafe(deposed)
                     return
@@ -97,19 +99,22 @@ class Leadership:
         """So that a standby need not wait."""
         self._leaving.set()
         self._renewing.join(LEASE_LASTS)
-        self._mandate.until = 0.0
+        self._leader_guard.until = 0.0
         with suppress(StoreError):
             self._lease.give_up()
 
     def _take(self, holding: Holding) -> bool:
         asked_at = uptime()
         if is_taken := self._lease.take(holding, socket.gethostname(), self._seat):
-            self._mandate.term, self._mandate.previous_term = self._lease.term, holding.term
+            self._leader_guard.term, self._leader_guard.previous_term = (
+                self._lease.term,
+                holding.term,
+            )
             self._extend(asked_at)
         return is_taken
 
     def _extend(self, asked_at: float) -> None:
-        self._mandate.until = asked_at + LEASE_LASTS - _MARGIN
+        self._leader_guard.until = asked_at + LEASE_LASTS - _MARGIN
 
     def _note(self, fault: str) -> None:
         if fault and not self._fault:

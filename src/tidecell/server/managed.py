@@ -15,15 +15,15 @@ from tidecell.messages.access import OWNER
 from tidecell.messages.governance import Managed
 from tidecell.messages.mentions import with_names
 from tidecell.messages.reasons import Reason
-from tidecell.server import changes
-from tidecell.server.audit import ACTOR
+from tidecell.server.api import changes
+from tidecell.server.api.models import Change
+from tidecell.server.auth.audit import ACTOR
 from tidecell.server.batch import Batch
-from tidecell.server.models import Change
 from tidecell.server.writer import UnavailableError, Writer
 from tidecell.specs import Configuration, Declaration, InputError, Tenant
 from tidecell.specs.files import Documents, parse_documents
 from tidecell.specs.quantities import plural
-from tidecell.specs.yaml_data import parse_yaml
+from tidecell.specs.reading.yaml_data import parse_yaml
 
 _LOOK_EVERY = 1.0  # After a refusal, for a change of hardware or of other documents.
 _TRY_AGAIN = 30.0  # The work that was in the way may have ended.
@@ -38,6 +38,8 @@ class _Reading:
 
 
 class ManagedConfiguration:
+    """Applies the sources as they change, and reports each refusal on them."""
+
     def __init__(self, sources: Sources, writer: Writer) -> None:
         self._sources = sources
         self._writer = writer

@@ -9,8 +9,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from tidecell.backends import Backend, Tell
+from tidecell.backends.leader_guard import LeaderGuard
 from tidecell.backends.local import LocalBackend
-from tidecell.backends.mandate import Mandate
 from tidecell.backends.sources import Sources
 from tidecell.node.gpus import Gpus, find_gpus, numbered_as, pretend_gpus
 from tidecell.server.batch import Batch
@@ -25,6 +25,8 @@ _log = logging.getLogger(__name__)
 
 @dataclass(slots=True)
 class Choice:
+    """The back end that `up` was asked for, with its options."""
+
     backend: str = "local"
     fake_gpus: int | None = None
     kubeconfig: Path | None = None
@@ -34,6 +36,8 @@ class Choice:
 
 
 class Platform(ABC):
+    """The steps of starting and stopping one kind of back end."""
+
     sources: Sources | None = None  # Of configuration. It can be read once the platform is open.
 
     @abstractmethod
@@ -45,7 +49,7 @@ class Platform(ABC):
 
     def adopt(self, batch: Batch) -> None:
         """The writer's first step, so that nothing is placed on hardware that has gone."""
-        return  # A steward does that in every batch.
+        return  # A reconciler does that in every batch.
 
     def hint(self, error: InputError) -> str:
         """To follow the refusal of a file that the server was started with."""
@@ -59,12 +63,12 @@ class Platform(ABC):
     async def close(self, is_torn_down: bool) -> None: ...
 
 
-def platform_for(choice: Choice, folder: Path, store: Store, mandate: Mandate) -> Platform:
+def platform_for(choice: Choice, folder: Path, store: Store, leader_guard: LeaderGuard) -> Platform:
     """It changes nothing yet, so a standby does this before it waits."""
     if choice.backend == "kubernetes":
-        return _Kubernetes(folder, store, choice.kubeconfig, mandate)
+        return _Kubernetes(folder, store, choice.kubeconfig, leader_guard)
     if choice.backend == "ray":
-        return _Ray(folder, store, choice, mandate)
+        return _Ray(folder, store, choice, leader_guard)
     return _Local(folder, store, choice.fake_gpus)
 
 
@@ -75,7 +79,7 @@ class _Local(Platform):
         stored = self._stored = store.discovery()
         is_changed = stored and stored.uuids and stored.uuids != self._gpus.uuids
         if stored and is_changed and any(each.replicas for each in store.snapshot().workloads):
-            # The books know their GPUs by number.
+            # The core knows their GPUs by number.
             self._gpus = numbered_as(self._gpus, stored.uuids, stored.node_type)
 
     def connect(self, tell: Tell) -> Backend:
@@ -98,14 +102,18 @@ class _Local(Platform):
 
 class _Kubernetes(Platform):
     def __init__(
-        self, folder: Path, store: Store, kubeconfig: Path | None, mandate: Mandate
+        self, folder: Path, store: Store, kubeconfig: Path | None, leader_guard: LeaderGuard
     ) -> None:
         with _extra("kubernetes"):
-            from tidecell.backends.kubernetes.api import Api
+            from tidecell.backends.kubernetes.client.api import Api
             from tidecell.backends.kubernetes.leader_label import LeaderLabel
             from tidecell.backends.kubernetes.lease import ClusterLease
-        self._folder, self._api, self._identity = folder, Api(kubeconfig, mandate), store.identity()
-        self._lease = ClusterLease(Api(kubeconfig), mandate, folder, self._identity)
+        self._folder, self._api, self._identity = (
+            folder,
+            Api(kubeconfig, leader_guard),
+            store.identity(),
+        )
+        self._lease = ClusterLease(Api(kubeconfig), leader_guard, folder, self._identity)
         pod = os.environ.get("TIDECELL_POD_NAME")
         self._label = LeaderLabel(self._api, pod) if pod else None
 
@@ -134,11 +142,13 @@ class _Kubernetes(Platform):
 
 
 class _Ray(Platform):
-    def __init__(self, folder: Path, store: Store, choice: Choice, mandate: Mandate) -> None:
+    def __init__(
+        self, folder: Path, store: Store, choice: Choice, leader_guard: LeaderGuard
+    ) -> None:
         with _extra("ray"):
             from tidecell.backends.ray.backend import connect_to
         self._folder, self._store, self._choice = folder, store, choice
-        self._mandate = mandate
+        self._leader_guard = leader_guard
         connect_to(choice.ray_address or "auto")
 
     def connect(self, tell: Tell) -> Backend:
@@ -146,7 +156,7 @@ class _Ray(Platform):
 
         choice, identity = self._choice, self._store.identity()
         self._backend = RayBackend(
-            self._folder, identity, choice.ray_labels, choice.checkpoints, self._mandate, tell
+            self._folder, identity, choice.ray_labels, choice.checkpoints, self._leader_guard, tell
         )
         return self._backend
 

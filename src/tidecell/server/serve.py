@@ -13,27 +13,27 @@ from pathlib import Path
 import uvicorn
 from starlette.types import ASGIApp
 
-from tidecell.backends.mandate import Mandate
+from tidecell.backends.leader_guard import LeaderGuard
 from tidecell.messages.events import Decision, Event, Notice
 from tidecell.messages.inputs import Cancel, DeleteEvent, DeleteService
 from tidecell.messages.states import FINAL_STATE, State
-from tidecell.server.app import create_app
+from tidecell.server.api.app import create_app
+from tidecell.server.api.followers import Followers
+from tidecell.server.api.health import STANDING_BY, Health
+from tidecell.server.api.views import sentence
+from tidecell.server.auth.sessions import Sessions
+from tidecell.server.auth.unix_login import UnixLogin
+from tidecell.server.auth.users import digest_of
 from tidecell.server.batch import Batch
-from tidecell.server.doors import Doors
-from tidecell.server.followers import Followers
-from tidecell.server.gateway_link import dismiss_gateway
-from tidecell.server.governor import Governor
-from tidecell.server.health import STANDING_BY, Health
 from tidecell.server.leadership import Leadership
 from tidecell.server.managed import ManagedConfiguration
 from tidecell.server.platforms import Choice, Platform, platform_for
-from tidecell.server.serving import Serving
-from tidecell.server.sessions import Sessions
+from tidecell.server.services.gateway_link import dismiss_gateway
+from tidecell.server.services.serving import Serving
 from tidecell.server.startup import StartupFiles
 from tidecell.server.supervision import Supervision
+from tidecell.server.tasks.periodic import PeriodicTasks
 from tidecell.server.tls import follow_renewals
-from tidecell.server.users import digest_of
-from tidecell.server.views import sentence
 from tidecell.server.writer import Writer
 from tidecell.specs import InputError
 from tidecell.specs.files import Documents
@@ -47,6 +47,8 @@ _log = logging.getLogger(__name__)
 
 @dataclass(slots=True)
 class Options:
+    """What `tidecell up` was given."""
+
     folder: Path
     listener: socket.socket  # Only bound, so that a standby refuses connections.
     token: str
@@ -107,8 +109,8 @@ class Server:
                 _log.info("the console is at %s", local_url + sessions.link_for(digest_of(token)))
             tasks.start(self._serving.run())
             tasks.start(self._leave(http))
-            tasks.start(Governor(self._options.folder, self._writer, self._followers).run())
-            tasks.start(self._open_doors(app))
+            tasks.start(PeriodicTasks(self._options.folder, self._writer, self._followers).run())
+            tasks.start(self._serve_unix_login(app))
             if self._managed:
                 tasks.start(self._managed.run())
             if public and self._options.public:
@@ -132,18 +134,18 @@ class Server:
                 port = each.getsockname()[1]
                 raise InputError(f"cannot listen on port {port}: {error.strerror}") from None
 
-    async def _open_doors(self, app: ASGIApp) -> None:
+    async def _serve_unix_login(self, app: ASGIApp) -> None:
         """Not before they are of use, since they need a folder beside the state."""
         folder, writer = self._options.folder, self._writer
         while folder != SYSTEM_STATE and not any(u.account for u in writer.access.users.values()):
             await self._stored.wait()
             self._stored.clear()
         try:
-            doors = Doors(folder, writer, self._options.token)
+            unix_login = UnixLogin(folder, writer, self._options.token)
         except OSError as error:
             _log.error("other accounts cannot log in at %s: %s", beside_state(folder), error)
             return
-        await asyncio.gather(doors.run(), _Http(app).serve([doors.api]))
+        await asyncio.gather(unix_login.run(), _Http(app).serve([unix_login.api]))
 
     async def _close(self) -> None:
         self._health.unready("stopping")
@@ -312,23 +314,23 @@ async def _lead(
     ready: Callable[[], None],
     stand_by: Callable[[], None],
 ) -> int:
-    mandate = Mandate()
-    platform = platform_for(options.choice, options.folder, store, mandate)
+    leader_guard = LeaderGuard()
+    platform = platform_for(options.choice, options.folder, store, leader_guard)
 
     async def run() -> int:
         begin_in(options.folder, store)
         server, running = Server(options, store, platform, health), asyncio.current_task()
         assert running
-        mandate.on_deposed = running.cancel
+        leader_guard.on_deposed = running.cancel
         try:
             return await server.run(ready)
         except asyncio.CancelledError:
             server.dismiss_gateway()
-            raise DeposedError(mandate.lost) from None
+            raise DeposedError(leader_guard.lost) from None
 
     if not store.lease:
         return await run()
-    leadership = Leadership(store.lease, options.folder, mandate)
+    leadership = Leadership(store.lease, options.folder, leader_guard)
     may_wait = options.choice.backend != "local"
 
     def give_way() -> None:
@@ -343,7 +345,7 @@ async def _lead(
         await winning
     except asyncio.CancelledError:
         return 0
-    leadership.keep(deposed=lambda: mandate.depose("the database"))
+    leadership.keep(deposed=lambda: leader_guard.depose("the database"))
     try:
         store.migrate()  # A newer server may have led meanwhile.
         return await run()

@@ -18,10 +18,10 @@ from tidecell.backends.environment import inheritable
 from tidecell.client.folders import uploaded
 from tidecell.messages.access import OWNER
 from tidecell.messages.states import State
-from tidecell.server import changes
-from tidecell.server.audit import ACTOR
+from tidecell.server.api import changes
+from tidecell.server.api.models import Change
+from tidecell.server.auth.audit import ACTOR
 from tidecell.server.batch import Batch
-from tidecell.server.models import Change
 from tidecell.server.writer import Writer
 from tidecell.specs import AnyDocument, Function, Job, Nodes, Profile, Runnable, Service
 from tidecell.specs.files import Documents
@@ -33,6 +33,8 @@ _log = logging.getLogger(__name__)
 
 
 class StartupFiles:
+    """Those files, and the jobs that they submitted."""
+
     def __init__(self, documents: Documents, folder: Path, writer: Writer) -> None:
         self._documents = documents
         self._folder = folder

@@ -5,7 +5,7 @@ import logging
 from collections.abc import Callable, Coroutine
 from typing import Any
 
-from tidecell.backends.chores import FATAL, Chores
+from tidecell.backends.tasks import FATAL, Tasks
 
 _log = logging.getLogger(__name__)
 
@@ -22,7 +22,7 @@ class Supervision:
         self.has_failed = False
         self._stop = stop
         self._repeat_actions = repeat_actions
-        self._tasks = Chores()
+        self._tasks = Tasks()
         asyncio.get_running_loop().set_exception_handler(self._handle)
 
     def start(self, work: Coroutine[Any, Any, None]) -> None:

@@ -18,11 +18,11 @@ from tidecell.messages.events import Event, Notice, StayBegan, StayEnded
 from tidecell.messages.inputs import Input, Reconcile, Sampled
 from tidecell.messages.reasons import Reason
 from tidecell.messages.signals import NodeSignals
-from tidecell.server.audit import ACTOR, Actor, deed_of
+from tidecell.server.api.idempotency import KEY, Key
+from tidecell.server.auth.audit import ACTOR, Actor, deed_of
+from tidecell.server.auth.identities import follow_provider
 from tidecell.server.batch import Batch
 from tidecell.server.clock import Clock
-from tidecell.server.idempotency import KEY, Key
-from tidecell.server.identities import follow_provider
 from tidecell.specs import InputError
 from tidecell.specs.quantities import format_seconds
 from tidecell.store import Commit, DamagedError, DeposedError, Store, StoreError
@@ -162,8 +162,8 @@ class Writer:
                         cards = core.gpus_on(message.node)
                         self.meter.sampled(batch.now, message, cards, core.configuration)
             results += [self._result_of(each, batch) for each in requests if not each.leads]
-            if self.backend.steward:
-                self.backend.steward.sync(batch)
+            if self.backend.reconciler:
+                self.backend.reconciler.sync(batch)
             if batch.configuration.identity_provider != provider:
                 follow_provider(batch)
             actions = self._decide_and_store(batch)
@@ -215,8 +215,8 @@ class Writer:
         self._last_id, self.meter = self.store.last_id(), Meter(self.store.unfinished_uses())
         self._attempts = {r.attempt for each in snapshot.workloads for r in each.replicas} - {""}
         self._core, self._reconcile_at = core, 0.0
-        if self.backend.steward:
-            self.backend.steward.restored(snapshot)
+        if self.backend.reconciler:
+            self.backend.reconciler.restored(snapshot)
         self.on_services([record.id for record in snapshot.services])
         self._send(core.pending_actions())
 
@@ -259,8 +259,8 @@ class Writer:
         commit, events = batch.commit, batch.commit.events
         try:
             self._publish(events)
-            if self.backend.steward:
-                self.backend.steward.stored(batch, commit.changes.workloads)
+            if self.backend.reconciler:
+                self.backend.reconciler.stored(batch, commit.changes.workloads)
             members = (record.member for record in commit.changes.workloads)
             services = {member.service for member in members if member}
             self.on_services(services.union(record.id for record in commit.changes.services))
@@ -328,7 +328,7 @@ class Writer:
 
 @contextmanager
 def _no_collections() -> Iterator[None]:
-    """While the books are built, each would walk them all and find nothing."""
+    """While the core is built, each would walk them all and find nothing."""
     gc.disable()
     try:
         yield

@@ -16,6 +16,8 @@ MAX_FAILURES = 1_000_000
 
 @dataclass(slots=True)
 class Failure:
+    """A stretch of time in which a node, or some of its GPUs, are broken."""
+
     node: str
     gpus: tuple[int, ...]  # With none, the whole node.
     start: float

@@ -16,6 +16,8 @@ from tidecell.specs.tenants import lineage_of
 
 @dataclass(slots=True)
 class Inputs:
+    """The traces of one simulation."""
+
     arrivals: list[Arrival]  # In order of submission.
     failures: list[Failure]
     notes: list[str]

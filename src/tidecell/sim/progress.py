@@ -7,6 +7,8 @@ from tidecell.sim.traces import Arrival
 
 @dataclass(slots=True, eq=False)
 class Progress:
+    """The work that one job has done."""
+
     arrival: Arrival
     most: int  # Replicas.
     attempts: dict[str, float] = field(default_factory=dict)  # Each one's time to load its data.

@@ -16,6 +16,8 @@ from tidecell.specs import Configuration
 
 @dataclass(slots=True)
 class Result:
+    """All that happened in one simulation."""
+
     arrivals: list[Arrival]
     ledger: Ledger = field(default_factory=Ledger)
     ids: dict[Arrival, int] = field(default_factory=dict)

@@ -6,7 +6,7 @@ from itertools import islice
 from pathlib import Path
 
 from tidecell.specs import InputError
-from tidecell.specs.texts import ENCODINGS, TextFile
+from tidecell.specs.reading.texts import ENCODINGS, TextFile
 
 MAX_TABLE_BYTES = 512 * 2**20
 MAX_ROWS = 5_000_000

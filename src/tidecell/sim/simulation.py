@@ -31,6 +31,8 @@ _Outage = tuple[Failure, int]  # 1 as it begins, and -1 as it ends.
 
 
 class Simulation:
+    """One run of the core over some inputs."""
+
     def __init__(self, configuration: Configuration, given: Inputs, restart_cost: float) -> None:
         self.core = Core(Snapshot(configuration), 0.0, given.epoch)
         self._configuration = configuration

@@ -24,6 +24,8 @@ _TOTAL = re.compile(r"(grand )?totals?:?", re.IGNORECASE)
 
 @dataclass(slots=True)
 class Place:
+    """A line of a file."""
+
     path: Path
     line: int
 
@@ -33,6 +35,8 @@ class Place:
 
 @dataclass(slots=True)
 class Row:
+    """One row, whose cells are read by their column's name."""
+
     table: "Table"
     place: Place
     cells: dict[str, str]  # Empty ones are left out.

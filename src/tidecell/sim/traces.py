@@ -13,8 +13,8 @@ from tidecell.sim.timeline import Time, Timeline
 from tidecell.specs import Configuration, Job, Resources
 from tidecell.specs.base import check_name
 from tidecell.specs.errors import quote
-from tidecell.specs.faults import first_fault
 from tidecell.specs.quantities import parse_seconds
+from tidecell.specs.reading.faults import first_fault
 
 _MOST_REMEMBERED = 10_000
 _RESOURCE_COLUMNS = [name for name in Resources.model_fields if name != "custom"]
@@ -37,6 +37,8 @@ _JOB_COLUMNS = [
 
 @dataclass(slots=True, eq=False)
 class Arrival:
+    """A job, when it is submitted and how long it runs."""
+
     job: Job
     submit: float
     duration: float

@@ -27,6 +27,8 @@ def _by_name(services: object) -> object:
 
 
 class Event(Schedule):
+    """A time of high load, for which services grow ahead."""
+
     kind: Literal["Event"] = "Event"
     category: Name | None = None
     lead: Seconds = 0.0

@@ -34,6 +34,8 @@ class Interference(Spec):
 
 @dataclass(slots=True, frozen=True)
 class Thresholds:
+    """How far a signal must move to count as interference."""
+
     enabled: bool = True
     samples: int = 3
     sigmas: float = 3.0

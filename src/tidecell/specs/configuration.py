@@ -47,6 +47,8 @@ _FIELDS = {
 
 
 class Configuration(Spec):
+    """The hardware, tenants and settings. Applying documents gives another one."""
+
     node_types: dict[str, NodeType] = {}
     nodes: dict[str, Node] = {}
     pools: dict[str, Pool] = {}

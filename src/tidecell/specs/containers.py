@@ -29,6 +29,8 @@ class FromSecret(Spec):
 
 
 class Volume(Spec):
+    """What is mounted at one path."""
+
     claim: ObjectName | None = None
     secret: ObjectName | None = None
     config_map: ObjectName | None = None

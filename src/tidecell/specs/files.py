@@ -7,18 +7,18 @@ from typing import get_args
 
 from pydantic import ValidationError
 
-from tidecell.specs.blanks import without_blanks
 from tidecell.specs.calendar import Event
 from tidecell.specs.configuration import AnyDocument, Declaration, Runnable
 from tidecell.specs.errors import InputError, quote, suggest
-from tidecell.specs.faults import first_fault
 from tidecell.specs.hardware import Dataset, Nodes
 from tidecell.specs.hostlists import count_hosts
 from tidecell.specs.jobs import Job
+from tidecell.specs.reading.blanks import without_blanks
+from tidecell.specs.reading.faults import first_fault
+from tidecell.specs.reading.texts import read_chunks
+from tidecell.specs.reading.yaml_data import Written, parse_yaml
 from tidecell.specs.services import Function, Service
 from tidecell.specs.tenants import Tenant
-from tidecell.specs.texts import read_chunks
-from tidecell.specs.yaml_data import Written, parse_yaml
 
 MAX_FILE_BYTES = 8 * 2**20
 MAX_EXPANDED = 1_000_000

@@ -54,6 +54,8 @@ class GroupMapping(Spec):
 
 
 class IdentityProvider(Spec):
+    """An OpenID Connect provider, and the role and tenant of each of its groups."""
+
     kind: Literal["IdentityProvider"] = "IdentityProvider"
     name: Literal["default"] = "default"
     issuer: _Url

@@ -134,6 +134,8 @@ class Role(Spec):
 
 
 class Job(Spec):
+    """Work that runs until it finishes."""
+
     kind: Literal["Job"] = "Job"
     name: Name
     tenant: TenantName = DEFAULT_TENANT

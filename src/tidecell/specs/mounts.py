@@ -18,6 +18,8 @@ _LOCAL_LOCKS = {"nolock", "local_lock=all", "local_lock=flock", "local_lock=posi
 
 @dataclass(slots=True, frozen=True)
 class NetworkMount:
+    """A network file system, and whether its locks reach other machines."""
+
     kind: str
     shares_locks: bool  # Whether a lock keeps other machines out too.
 

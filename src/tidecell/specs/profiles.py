@@ -7,8 +7,8 @@ from pydantic import BaseModel, JsonValue, ValidationError, model_validator
 
 from tidecell.specs.base import Name, Spec
 from tidecell.specs.errors import InputError, quote, suggest
-from tidecell.specs.faults import first_fault
 from tidecell.specs.jobs import Job, size_named
+from tidecell.specs.reading.faults import first_fault
 from tidecell.specs.services import Function, Service
 
 T = TypeVar("T", bound=Job | Service | Function)

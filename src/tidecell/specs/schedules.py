@@ -77,6 +77,8 @@ def _repeat(text: str) -> str:
 
 
 class Schedule(Spec):
+    """The start, length and repetition that events and windows share."""
+
     name: Name
     start: Annotated[str, AfterValidator(_start)]
     duration: Annotated[Seconds, Field(gt=0)]

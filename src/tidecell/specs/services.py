@@ -52,6 +52,8 @@ Handler = Annotated[
 
 
 class Slo(Spec):
+    """The latency and the share of unserved requests that a service must stay within."""
+
     p99: Period | None = None
     unserved: Annotated[Fraction, Field(gt=0)] = 0.001
 
@@ -68,6 +70,8 @@ class Metrics(Spec):
 
 
 class Rollout(Spec):
+    """The steps by which a new revision replaces the old."""
+
     canary: Fraction = 0.0
     canary_time: Seconds = 300.0
     step: Annotated[Fraction, Field(ge=0.01)] = 0.25
@@ -117,6 +121,8 @@ class _Online(Spec):
 
 
 class Service(_Online):
+    """Replicas that answer requests until they are deleted."""
+
     kind: Literal["Service"] = "Service"
     command: Command | None = None
     replicas: Replicas = Range(1, 1)

@@ -9,6 +9,8 @@ from tidecell.specs.fields import Count, Fraction, Rate, Seconds, Size
 
 
 class Settings(Spec):
+    """The switches and times that apply to the whole cluster."""
+
     kind: Literal["Settings"] = "Settings"
     name: Literal["default"] = "default"
     lending: bool = True

@@ -65,6 +65,8 @@ class Report(Spec):
 
 
 class Tenant(Spec):
+    """A team or project: its guarantee, its limit and its weight."""
+
     kind: Literal["Tenant"] = "Tenant"
     name: TenantName
     guarantee: Annotated[tuple[Guarantee, ...], BeforeValidator(as_list)] = ()

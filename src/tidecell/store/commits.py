@@ -87,6 +87,8 @@ class Startup:
 
 @dataclass(slots=True)
 class Commit:
+    """All that is written in one transaction."""
+
     changes: Changes = field(default_factory=lambda: Changes([]))
     events: list[Event] = field(default_factory=list)
     submitted: list[Submitted] = field(default_factory=list)

@@ -10,6 +10,8 @@ class StoreError(Exception):
 
 
 class DeposedError(StoreError):
+    """Another server has taken the lead."""
+
     def __init__(self, what: str = "the database") -> None:
         super().__init__(f"another server has taken over {what}")
 

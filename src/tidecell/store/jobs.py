@@ -23,6 +23,8 @@ _LARGEST_ID = 2**63 - 1
 
 @dataclass(slots=True)
 class JobFilter:
+    """Which jobs to list."""
+
     id: int | None = None
     document: int | None = None
     tenant: str | None = None  # With its descendants.

@@ -31,6 +31,8 @@ _END_WRITING_SESSIONS = text("""
 
 @dataclass(slots=True, frozen=True)
 class Holding:
+    """Who holds the lease."""
+
     term: int  # 0 if nobody has ever led.
     host: str
     seat: str  # What only one running server can have.
@@ -39,6 +41,8 @@ class Holding:
 
 
 class Lease:
+    """The lease's row, and this server's term."""
+
     def __init__(self, engine: Engine) -> None:
         self.term = 0  # This server's.
         self._engine = engine

@@ -22,6 +22,8 @@ T = TypeVar("T")
 
 @dataclass(slots=True)
 class Calendar:
+    """The stored events."""
+
     events: list[EventRecord]
 
 

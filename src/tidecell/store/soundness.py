@@ -31,6 +31,8 @@ _JSON = (
 
 
 class UnsoundError(InputError):
+    """The database is damaged, or older than its state folder."""
+
     def __init__(self, folder: Path, fault: str, is_shared: bool, is_readable: bool) -> None:
         into = " into a new database" * is_shared
         as_it_is = " To go on from this database as it is, back it up and restore that."

@@ -1,4 +1,4 @@
-"""The one door to the database: a transaction for each batch, and one for each question."""
+"""The one way into the database: a transaction for each batch, and one for each question."""
 
 from collections.abc import Callable
 from pathlib import Path

@@ -7,6 +7,8 @@ from tidecell.specs.errors import InputError
 
 @dataclass(slots=True, frozen=True)
 class Selection:
+    """A path in a job's folder or among its checkpoints."""
+
     path: str  # Relative, with no `..`. The whole folder is ".".
     checkpoint: bool = False  # In the checkpoint folder, and not in the job's own.
     role: str | None = None  # With `replica`, whose folder it is where each replica has one.

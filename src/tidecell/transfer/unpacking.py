@@ -21,6 +21,8 @@ _BUFFER = 2**16
 
 @dataclass(slots=True)
 class Unpacked:
+    """What was written, and what was missing."""
+
     files: int = 0
     bytes: int = 0
     missing: list[str] = field(default_factory=list)

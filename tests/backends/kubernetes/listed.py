@@ -7,8 +7,8 @@ from collections import defaultdict
 import msgspec
 
 from tests.kubernetes import objects
-from tidecell.backends.kubernetes.objects import Pod
-from tidecell.backends.kubernetes.view import View
+from tidecell.backends.kubernetes.client.objects import Pod
+from tidecell.backends.kubernetes.cluster.cache import ClusterCache
 
 _MIRRORS = {"Node": "nodes", "Pod": "pods", "Namespace": "namespaces"}
 _MIRRORS |= {"PersistentVolumeClaim": "claims", "PersistentVolume": "volumes"}
@@ -23,7 +23,7 @@ def decoded(name="pod", **fields):
 class Listed:
     def __init__(self, *items):
         self._items = defaultdict(dict)
-        self.view = View(self)
+        self.cache = ClusterCache(self)
         self.show(*items)
 
     async def ask(self, method, path, query):
@@ -42,4 +42,4 @@ class Listed:
 
     def _load(self, kind):
         self._kind = kind
-        asyncio.run(getattr(self.view, _MIRRORS[kind]).load())
+        asyncio.run(getattr(self.cache, _MIRRORS[kind]).load())

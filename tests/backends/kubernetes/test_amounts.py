@@ -2,7 +2,7 @@ import pytest
 
 from tests.backends.kubernetes.listed import decoded
 from tests.kubernetes.objects import container
-from tidecell.backends.kubernetes.amounts import cpu_limit_of, offered, requests_of
+from tidecell.backends.kubernetes.client.amounts import cpu_limit_of, offered, requests_of
 
 
 @pytest.mark.parametrize(

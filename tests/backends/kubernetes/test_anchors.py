@@ -2,15 +2,17 @@
 
 from tests.backends.kubernetes.listed import Listed, decoded
 from tests.kubernetes.objects import ZONE, near, node, pod
-from tidecell.backends.kubernetes.anchors import anchors_of
-from tidecell.backends.kubernetes.constraints import candidates_of
+from tidecell.backends.kubernetes.placement.anchors import anchors_of
+from tidecell.backends.kubernetes.placement.constraints import candidates_of
 
 
 def anchors(*pods, app="client"):
-    view = Listed(*(node(name, labels={ZONE: name[0]}) for name in ("x1", "x2", "y1")), *pods).view
+    cache = Listed(
+        *(node(name, labels={ZONE: name[0]}) for name in ("x1", "x2", "y1")), *pods
+    ).cache
     claimant = decoded(app=app, affinity=near("cache", ZONE))
-    [candidate] = candidates_of([(claimant, None)], view.selects)
-    return anchors_of(candidate.constraints, view)
+    [candidate] = candidates_of([(claimant, None)], cache.selects)
+    return anchors_of(candidate.constraints, cache)
 
 
 def cache(name, where, **fields):

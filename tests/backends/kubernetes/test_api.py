@@ -7,7 +7,7 @@ import pytest
 from aiohttp import web
 from aiohttp.test_utils import RawTestServer
 
-from tidecell.backends.kubernetes.api import Api, ApiError
+from tidecell.backends.kubernetes.client.api import Api, ApiError
 
 
 def test_a_race_for_a_quota_does_not_mean_that_the_pod_exists():

@@ -2,7 +2,7 @@ import pytest
 
 from tests.backends.kubernetes.listed import decoded
 from tests.kubernetes.objects import HOST, RACK, away_from, near
-from tidecell.backends.kubernetes.constraints import (
+from tidecell.backends.kubernetes.placement.constraints import (
     candidates_of,
     clash,
     constraints_of,

@@ -8,7 +8,7 @@ import pytest
 from aiohttp import web
 from aiohttp.test_utils import RawTestServer
 
-from tidecell.backends.kubernetes.api import Api, UnreachableError
+from tidecell.backends.kubernetes.client.api import Api, UnreachableError
 from tidecell.specs import InputError
 
 V1 = "client.authentication.k8s.io/v1"

@@ -2,9 +2,9 @@ import msgspec
 import pytest
 
 from tests.kubernetes.objects import pod
-from tidecell.backends.kubernetes import endings
-from tidecell.backends.kubernetes.back_off import BackOff
-from tidecell.backends.kubernetes.objects import Pod
+from tidecell.backends.kubernetes.client.back_off import BackOff
+from tidecell.backends.kubernetes.client.objects import Pod
+from tidecell.backends.kubernetes.pods import endings
 from tidecell.messages.inputs import Cause
 
 

@@ -6,7 +6,7 @@ from tests.backends.kubernetes.listed import Listed
 from tests.harness import World, owns
 from tests.kubernetes.objects import node, nodes, pod
 from tests.kubernetes.sliced import sliced
-from tidecell.backends.kubernetes.inventory import Inventory
+from tidecell.backends.kubernetes.cluster.inventory import Inventory
 from tidecell.control import Core
 from tidecell.messages.inputs import Apply
 from tidecell.server.batch import Batch
@@ -14,14 +14,14 @@ from tidecell.specs import Pool
 
 
 def discovered(*items, pools=()):
-    view, books = Listed(*items).view, Batch(Core(), 0.0, 0)
-    books.accept(Apply(configuration=books.configuration.applying(pools)))
-    inventory, view.configuration = Inventory(view, lambda _: None), books.configuration
+    cache, core = Listed(*items).cache, Batch(Core(), 0.0, 0)
+    core.accept(Apply(configuration=core.configuration.applying(pools)))
+    inventory, cache.configuration = Inventory(cache, lambda _: None), core.configuration
     inventory.reconfigured()
-    inventory.adopt(books)
-    view.configuration = books.configuration
+    inventory.adopt(core)
+    cache.configuration = core.configuration
     inventory.reconfigured()
-    return inventory, books
+    return inventory, core
 
 
 def daemon(name, cpu, on, scheduler="default-scheduler"):
@@ -38,12 +38,10 @@ def test_daemons_come_out_of_their_own_nodes_unless_they_are_guests():
 
 def test_nodes_that_have_a_little_less_hold_whole_jobs_and_break_no_guarantee():
     smaller = node("n3", allocatable={"memory": "511Gi"})
-    inventory, books = discovered(*nodes(2), smaller, daemon("large", 16, "n1"))
+    inventory, core = discovered(*nodes(2), smaller, daemon("large", 16, "n1"))
     world = World()
-    world.tell(Apply(configuration=books.configuration.applying([owns("a", 3)])))
-    inventory.report(
-        SimpleNamespace(configuration=books.configuration, steady=0, accept=world.tell)
-    )
+    world.tell(Apply(configuration=core.configuration.applying([owns("a", 3)])))
+    inventory.report(SimpleNamespace(configuration=core.configuration, steady=0, accept=world.tell))
     world.submit_many("job", 3, tenant="a", gpu=8)
     assert (len(world.running()), world.alerts()) == (3, [])
 
@@ -60,14 +58,14 @@ def test_nodes_that_have_a_little_less_hold_whole_jobs_and_break_no_guarantee():
     ],
 )
 def test_eight_cards_are_eight_however_they_are_divided(way, name, resource, part, memory):
-    inventory, books = discovered(sliced("n1", way))
-    inventory.report(books)
-    [found], [status] = books.configuration.node_types.values(), books.core.nodes()
+    inventory, core = discovered(sliced("n1", way))
+    inventory.report(core)
+    [found], [status] = core.configuration.node_types.values(), core.core.nodes()
     assert (found.name, status.gpu, status.outside_gpus) == (name, 8, [])
     assert tuple(map(float, found.slice_of(resource))) == (part, memory * 2**30)
 
 
 def test_an_exact_pool_gives_out_the_cards_behind_the_time_slices():
-    _, books = discovered(sliced("n1", "time-slicing"), pools=[Pool(name="default", gpus="exact")])
-    [found] = books.configuration.node_types.values()
+    _, core = discovered(sliced("n1", "time-slicing"), pools=[Pool(name="default", gpus="exact")])
+    [found] = core.configuration.node_types.values()
     assert (found.gpu, found.time_slices) == (8, {})

@@ -5,9 +5,9 @@ from types import SimpleNamespace
 import pytest
 
 from tests.live import output_in
-from tidecell.backends.kubernetes.api import ApiError
-from tidecell.backends.kubernetes.logs import Copier, Transcript
-from tidecell.backends.mandate import Mandate
+from tidecell.backends.kubernetes.client.api import ApiError
+from tidecell.backends.kubernetes.pods.logs import Copier, Transcript
+from tidecell.backends.leader_guard import LeaderGuard
 
 
 def stamped(*lines):
@@ -30,7 +30,7 @@ def copy(home, text, size=1000, refusals=()):
             raise ApiError(refusals.pop(), "no")
         yield SimpleNamespace(iter_any=chunks)
 
-    api = SimpleNamespace(stream=stream, mandate=Mandate())
+    api = SimpleNamespace(stream=stream, leader_guard=LeaderGuard())
     copier = Copier(api, ("a", "pod"), Transcript(home, "1.1", "main 0"))
     copier.has_ended.set()
     asyncio.run(copier.run())

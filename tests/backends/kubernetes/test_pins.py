@@ -1,6 +1,6 @@
 import pytest
 
-from tidecell.backends.kubernetes.pins import pin, pinned
+from tidecell.backends.kubernetes.pods.pins import pin, pinned
 
 DIGEST = "sha256:" + "a" * 64
 

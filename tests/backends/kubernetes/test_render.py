@@ -5,7 +5,7 @@ import pytest
 from tests.backends.kubernetes.listed import Listed
 from tests.kubernetes.objects import an, container
 from tidecell.backends.kubernetes.admission import admitted
-from tidecell.backends.kubernetes.render import Renderer, merge
+from tidecell.backends.kubernetes.pods.render import Renderer, merge
 from tidecell.specs import Configuration, InputError, Job
 
 EVERY_GPU = {"name": "NVIDIA_VISIBLE_DEVICES", "value": "all"}
@@ -14,8 +14,8 @@ EVERY_GPU = {"name": "NVIDIA_VISIBLE_DEVICES", "value": "all"}
 def admit(**fields):
     namespace = an("v1", "Namespace", "tidecell-jobs")
     namespace["metadata"]["labels"] = {"pod-security.kubernetes.io/enforce": "privileged"}
-    view, job = Listed(namespace).view, Job(name="job", image="trainer", **fields)
-    return admitted(job, Configuration(), view, Renderer(view, "store"))
+    cache, job = Listed(namespace).cache, Job(name="job", image="trainer", **fields)
+    return admitted(job, Configuration(), cache, Renderer(cache, "store"))
 
 
 def test_mappings_merge_by_key_and_lists_by_name():

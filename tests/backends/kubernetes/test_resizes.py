@@ -2,8 +2,8 @@ import msgspec
 import pytest
 
 from tests.kubernetes.objects import container, pod
-from tidecell.backends.kubernetes.objects import Pod
-from tidecell.backends.kubernetes.resizes import held_by
+from tidecell.backends.kubernetes.client.objects import Pod
+from tidecell.backends.kubernetes.cluster.resizes import held_by
 
 
 def status_of(name, allocated, actual):

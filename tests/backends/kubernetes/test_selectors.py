@@ -3,7 +3,7 @@ import pytest
 
 from tests.backends.kubernetes.listed import decoded
 from tests.kubernetes.objects import node
-from tidecell.backends.kubernetes.objects import (
+from tidecell.backends.kubernetes.client.objects import (
     Node,
     NodeSelector,
     PodTerm,
@@ -11,7 +11,7 @@ from tidecell.backends.kubernetes.objects import (
     Taint,
     Toleration,
 )
-from tidecell.backends.kubernetes.selectors import matches, selects_node, term_of, tolerates
+from tidecell.backends.kubernetes.client.selectors import matches, selects_node, term_of, tolerates
 
 
 @pytest.mark.parametrize(

@@ -13,13 +13,13 @@ from tests.kubernetes.preferences import (
     prefers_nodes,
     spread,
 )
-from tidecell.backends.kubernetes.budgets import Budgets
-from tidecell.backends.kubernetes.constraints import candidates_of
-from tidecell.backends.kubernetes.disruption import DoNotDisrupt
-from tidecell.backends.kubernetes.obstacles import Obstacles
-from tidecell.backends.kubernetes.register import Register
-from tidecell.backends.kubernetes.terms import TermsKeeper
-from tidecell.backends.kubernetes.view import Resident
+from tidecell.backends.kubernetes.cluster.cache import Resident
+from tidecell.backends.kubernetes.external.disruption import DoNotDisrupt
+from tidecell.backends.kubernetes.external.register import Register
+from tidecell.backends.kubernetes.placement.constraints import candidates_of
+from tidecell.backends.kubernetes.placement.disruption_budgets import Budgets
+from tidecell.backends.kubernetes.placement.predicates import Predicates
+from tidecell.backends.kubernetes.placement.terms import TermsKeeper
 from tidecell.engine.placement.spread_costs import Costs, SkewCheck
 from tidecell.engine.state.node_constraints import NodeConstraint
 from tidecell.engine.state.tallies import Tallies
@@ -38,18 +38,18 @@ class Waiting(Listed):
 
     def __init__(self, *items, **fields):
         super().__init__(*items)
-        view, self._tallies = self.view, Tallies()
-        [self._pod] = found = candidates_of([(decoded("web", **fields), None)], view.selects)
-        self._obstacles = Obstacles(view)
-        budgets, undisturbed = Budgets(view, lambda _: ()), DoNotDisrupt(view, Register(view))
-        self._keeper = TermsKeeper(view, self._obstacles, budgets, undisturbed, lambda _: found)
+        cache, self._tallies = self.cache, Tallies()
+        [self._pod] = found = candidates_of([(decoded("web", **fields), None)], cache.selects)
+        self._predicates = Predicates(cache)
+        budgets, undisturbed = Budgets(cache, lambda _: ()), DoNotDisrupt(cache, Register(cache))
+        self._keeper = TermsKeeper(cache, self._predicates, budgets, undisturbed, lambda _: found)
         self._new = [SimpleNamespace(id=1, guest=None, pool="default")]
 
     def allowed(self):
         """The check before a binding must agree with the core."""
         node_constraint, names = (
             self._node_constraint(),
-            sorted(name for _, name in self.view.nodes.items),
+            sorted(name for _, name in self.cache.nodes.items),
         )
         skew = SkewCheck(
             SimpleNamespace(constraints=[node_constraint]), [SimpleNamespace(position=0)]
@@ -59,9 +59,9 @@ class Waiting(Listed):
         return found
 
     def obstacle_on(self, name):
-        self.view.put("web", resident := Resident(name, self._pod.pod, self._pod.constraints))
-        obstacle = self._obstacles.before(resident)
-        self.view.put("web", None)
+        self.cache.put("web", resident := Resident(name, self._pod.pod, self._pod.constraints))
+        obstacle = self._predicates.before(resident)
+        self.cache.put("web", None)
         return obstacle
 
     def preferred(self):
@@ -137,8 +137,8 @@ def test_a_node_that_lacks_any_key_is_in_no_domain():
 
 def test_pods_that_were_placed_after_it_do_not_hold_up_its_binding():
     waiting = Waiting(*THREE, **spread("web", ZONE))
-    [other] = candidates_of([(decoded("web"), None)], waiting.view.selects)
-    waiting.view.put("later", Resident("x", other.pod, other.constraints))
+    [other] = candidates_of([(decoded("web"), None)], waiting.cache.selects)
+    waiting.cache.put("later", Resident("x", other.pod, other.constraints))
     assert waiting.obstacle_on("x") is None
     waiting.show(web("bound", "x"))
     assert waiting.obstacle_on("x") == "its topology spread"

@@ -8,21 +8,25 @@ import pytest
 
 from tests.backends.kubernetes.listed import Listed, decoded
 from tests.kubernetes import objects
-from tidecell.backends.kubernetes.budgets import Budgets
-from tidecell.backends.kubernetes.disruption import DO_NOT_DISRUPT, undisturbed_until
-from tidecell.backends.kubernetes.objects import Budget, Deployment, Pod, PodGroup
-from tidecell.backends.kubernetes.priorities import class_of, remarks_on, remarks_on_adopted
-from tidecell.backends.kubernetes.standing import standing_of, was_guessed
-from tidecell.backends.kubernetes.view import VOLCANO
+from tidecell.backends.kubernetes.client.objects import Budget, Deployment, Pod, PodGroup
+from tidecell.backends.kubernetes.cluster.cache import VOLCANO
+from tidecell.backends.kubernetes.external.disruption import DO_NOT_DISRUPT, undisturbed_until
+from tidecell.backends.kubernetes.external.priorities import (
+    class_of,
+    remarks_on,
+    remarks_on_adopted,
+)
+from tidecell.backends.kubernetes.external.standing import standing_of, was_guessed
+from tidecell.backends.kubernetes.placement.disruption_budgets import Budgets
 from tidecell.messages.records import WorkloadRecord
 from tidecell.specs import Configuration, Job, Tenant
 
 LABEL = "tidecell.io/priority"
 
 
-def put(mirror, made, kind):
+def put(informer, made, kind):
     found = msgspec.convert(made, kind)
-    mirror._put(found.key, found)
+    informer._put(found.key, found)
 
 
 def of_web(**fields):
@@ -36,12 +40,12 @@ def of_web(**fields):
 
 
 @pytest.fixture
-def view():
-    view = Listed().view
+def cache():
+    cache = Listed().cache
     names = ("lab/vision", "lab/audio/eval", "lab/vision/eval", "studio")
     tenants = (Tenant(name="lab", namespaces=["default"]), *(Tenant(name=n) for n in names))
-    view.configuration = Configuration().applying(tenants)
-    return view
+    cache.configuration = Configuration().applying(tenants)
+    return cache
 
 
 def test_values_map_onto_priorities_in_order():
@@ -84,9 +88,9 @@ def test_a_gold_service_is_told_if_its_pods_class_does_not_protect_them():
     assert not dict(remarks_on_adopted(decoded(priority=-5), "P2"))
 
 
-def test_a_gang_has_its_lowest_class(view):
+def test_a_gang_has_its_lowest_class(cache):
     pods = [decoded(priority=5000), decoded(priority=100)]
-    assert standing_of(pods, view, Budgets(view, list)).priority_class == class_of(pods[1])
+    assert standing_of(pods, cache, Budgets(cache, list)).priority_class == class_of(pods[1])
 
 
 @pytest.mark.parametrize(
@@ -100,21 +104,21 @@ def test_a_gang_has_its_lowest_class(view):
         ("user-queue", "lab"),
     ],
 )
-def test_a_queue_names_a_tenant_that_the_namespace_may_use(view, queue, tenant):
+def test_a_queue_names_a_tenant_that_the_namespace_may_use(cache, queue, tenant):
     web = objects.deployment("web", 1)
     web["metadata"]["labels"] = {"kai.scheduler/queue": queue}
-    put(view.deployments, web, Deployment)
+    put(cache.deployments, web, Deployment)
     group = objects.an(VOLCANO, "PodGroup", "group", "default", spec={"queue": queue})
-    put(view.groups[VOLCANO], group, PodGroup)
+    put(cache.groups[VOLCANO], group, PodGroup)
     for pod in (
         of_web(),
         decoded(labels={"kueue.x-k8s.io/queue-name": queue}),
         decoded(annotations={"scheduling.volcano.sh/queue-name": queue}),
         decoded(annotations={"scheduling.k8s.io/group-name": "group"}),
     ):
-        assert standing_of([decoded(), pod], view, Budgets(view, list)).tenant == tenant
+        assert standing_of([decoded(), pod], cache, Budgets(cache, list)).tenant == tenant
     stated = of_web(labels={"tidecell.io/tenant": "lab/audio"})
-    assert standing_of([stated], view, Budgets(view, list)).tenant == "lab/audio"
+    assert standing_of([stated], cache, Budgets(cache, list)).tenant == "lab/audio"
 
 
 @pytest.mark.parametrize(
@@ -129,13 +133,13 @@ def test_a_queue_names_a_tenant_that_the_namespace_may_use(view, queue, tenant):
         ([{"minAvailable": 1}, {"minAvailable": 1}], True),
     ],
 )
-def test_which_budgets_could_never_spare_one_of_three_replicas(view, specs, never):
-    budgets = Budgets(view, list)
-    put(view.deployments, objects.deployment("web", 3), Deployment)
+def test_which_budgets_could_never_spare_one_of_three_replicas(cache, specs, never):
+    budgets = Budgets(cache, list)
+    put(cache.deployments, objects.deployment("web", 3), Deployment)
     for number, spec in enumerate(specs):
         spec = spec | {"selector": objects.selecting("web")}
-        put(view.budgets, objects.an("", "", f"b{number}", "default", spec=spec), Budget)
-    assert bool(standing_of([of_web()], view, budgets).unrecallable) == never
+        put(cache.budgets, objects.an("", "", f"b{number}", "default", spec=spec), Budget)
+    assert bool(standing_of([of_web()], cache, budgets).unrecallable) == never
 
 
 def test_do_not_disrupt_may_end_some_time_after_the_start():

@@ -4,12 +4,12 @@ from types import SimpleNamespace
 
 from tests.backends.kubernetes.listed import Listed, decoded
 from tests.kubernetes.objects import HOST, REQUIRED, an, away_from, nodes, pod, using, volume
-from tidecell.backends.kubernetes.budgets import Budgets
-from tidecell.backends.kubernetes.constraints import candidates_of
-from tidecell.backends.kubernetes.disruption import DoNotDisrupt
-from tidecell.backends.kubernetes.obstacles import Obstacles
-from tidecell.backends.kubernetes.register import Register
-from tidecell.backends.kubernetes.terms import TermsKeeper
+from tidecell.backends.kubernetes.external.disruption import DoNotDisrupt
+from tidecell.backends.kubernetes.external.register import Register
+from tidecell.backends.kubernetes.placement.constraints import candidates_of
+from tidecell.backends.kubernetes.placement.disruption_budgets import Budgets
+from tidecell.backends.kubernetes.placement.predicates import Predicates
+from tidecell.backends.kubernetes.placement.terms import TermsKeeper
 
 
 def on_port(number):
@@ -21,18 +21,18 @@ class Waiting(Listed):
 
     def __init__(self, **fields):
         super().__init__(*nodes(2))
-        view, self.reckoned = self.view, 0
-        found = candidates_of([(decoded("waits", **fields), None)], view.selects)
-        obstacles = Obstacles(view)
-        node_constraint = obstacles.node_constraint
+        cache, self.reckoned = self.cache, 0
+        found = candidates_of([(decoded("waits", **fields), None)], cache.selects)
+        predicates = Predicates(cache)
+        node_constraint = predicates.node_constraint
 
         def counted(*rule):
             self.reckoned += 1
             return node_constraint(*rule)
 
-        obstacles.node_constraint = counted
-        budgets, undisturbed = Budgets(view, lambda _: ()), DoNotDisrupt(view, Register(view))
-        self._keeper = TermsKeeper(view, obstacles, budgets, undisturbed, lambda _: found)
+        predicates.node_constraint = counted
+        budgets, undisturbed = Budgets(cache, lambda _: ()), DoNotDisrupt(cache, Register(cache))
+        self._keeper = TermsKeeper(cache, predicates, budgets, undisturbed, lambda _: found)
         self._sync([SimpleNamespace(id=1, guest=None, pool="default")])
 
     def barred(self):
@@ -53,7 +53,7 @@ def test_only_pods_with_its_host_port_bear_on_a_game_server():
     assert game.barred() == ["n2"]
     game.delete("Pod", "rival")
     assert game.barred() == []
-    assert ("n2" in game.view.on, (7000, "TCP") in game.view.ports) == (False, False)
+    assert ("n2" in game.cache.on, (7000, "TCP") in game.cache.ports) == (False, False)
 
 
 def test_a_claim_and_its_volume_may_be_seen_in_either_order():

@@ -19,12 +19,12 @@ from tests.kubernetes.storage import (
     storage_class,
     waiting_claim,
 )
-from tidecell.backends.chores import Chores
-from tidecell.backends.kubernetes.api import ApiError
-from tidecell.backends.kubernetes.constraints import constraints_of
-from tidecell.backends.kubernetes.obstacles import Obstacles
-from tidecell.backends.kubernetes.view import Resident
+from tidecell.backends.kubernetes.client.api import ApiError
+from tidecell.backends.kubernetes.cluster.cache import Resident
+from tidecell.backends.kubernetes.placement.constraints import constraints_of
+from tidecell.backends.kubernetes.placement.predicates import Predicates
 from tidecell.backends.kubernetes.volumes import binding
+from tidecell.backends.tasks import Tasks
 
 BETA_ZONE = "failure-domain.beta.kubernetes.io/zone"
 
@@ -46,23 +46,23 @@ def mounting(*claims):
 class Storage(Listed):
     def __init__(self, *items, machines=None):
         super().__init__()
-        self.obstacles = Obstacles(self.view)
-        self.matcher = self.obstacles.volumes.matcher
+        self.predicates = Predicates(self.cache)
+        self.matcher = self.predicates.volumes.matcher
         self.show(*machines or nodes(3), storage_class("local"), storage_class("fast", DRIVER))
         self.show(*items)
 
     def node_constraint(self, **fields):
-        return self.obstacles.node_constraint(constraints_of(decoded(**fields)), frozenset())
+        return self.predicates.node_constraint(constraints_of(decoded(**fields)), frozenset())
 
     def allowed(self, **fields):
         return sorted(
-            {name for _, name in self.view.nodes.items} - self.node_constraint(**fields).barred
+            {name for _, name in self.cache.nodes.items} - self.node_constraint(**fields).barred
         )
 
     def place(self, name, node, **fields):
         made = decoded(name, **fields)
-        self.view.put(name, resident := Resident(node, made, constraints_of(made)))
-        return self.obstacles.before(resident)
+        self.cache.put(name, resident := Resident(node, made, constraints_of(made)))
+        return self.predicates.before(resident)
 
 
 @pytest.mark.parametrize(
@@ -108,7 +108,7 @@ def test_a_volume_is_for_one_claim_until_its_pod_loses_its_place():
     )
     assert "lack of a free volume" in storage.place("both", "n1", **mounting("a", "b"))
     for name in ("both", "c"):
-        storage.view.put(name, None)
+        storage.cache.put(name, None)
     assert (storage.allowed(**mounting("a", "b")), storage.matcher.assumed) == (["n1"], {})
 
 
@@ -188,7 +188,7 @@ def bind(storage, answer):
         answer(patch)
 
     async def run():
-        binder = binding.VolumeBinder(storage, storage.view, storage.matcher, Chores(), list)
+        binder = binding.VolumeBinder(storage, storage.cache, storage.matcher, Tasks(), list)
         fault = await binder.bind([("default", "data")])
         await asyncio.sleep(0)
         return fault
@@ -203,7 +203,7 @@ def test_a_pod_gives_up_its_place_if_its_volume_takes_too_long(monkeypatch):
     storage, patches = Storage(waiting_claim("data", "fast")), []
     assert "its volume claim data was not bound in" in bind(storage, patches.append)
     assert [each["metadata"]["annotations"] for each in patches] == [{SELECTED_NODE: "n1"}]
-    storage.view.put("pod", None)
+    storage.cache.put("pod", None)
     assert storage.matcher.assumed == {}
 
 
@@ -216,7 +216,7 @@ def test_a_volume_that_another_scheduler_took_first_is_not_written_over():
         versions.append(patch["metadata"]["resourceVersion"])
         made["metadata"]["resourceVersion"] = "8"
         made["spec"]["claimRef"] = {"namespace": "default", "name": "rival", "uid": "rival"}
-        items = storage.view.volumes.items
+        items = storage.cache.volumes.items
         items["", "disk"] = msgspec.convert(made, type(items["", "disk"]))
         raise ApiError(409, "the object has been modified")
 

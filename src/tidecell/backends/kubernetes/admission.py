@@ -5,13 +5,13 @@ from typing import Any
 import msgspec
 
 from tidecell.backends.kubernetes import vocabulary as words
-from tidecell.backends.kubernetes.amounts import requests_of
-from tidecell.backends.kubernetes.constraints import check_supported, layout_of, tightened
-from tidecell.backends.kubernetes.render import SHARED_OUT, Renderer
-from tidecell.backends.kubernetes.security import check_security
+from tidecell.backends.kubernetes.client.amounts import requests_of
+from tidecell.backends.kubernetes.cluster.cache import ClusterCache
+from tidecell.backends.kubernetes.external.translation import resources_of
+from tidecell.backends.kubernetes.placement.constraints import check_supported, layout_of, tightened
+from tidecell.backends.kubernetes.pods.render import SHARED_OUT, Renderer
+from tidecell.backends.kubernetes.pods.security import check_security
 from tidecell.backends.kubernetes.tenancy import Tenancy
-from tidecell.backends.kubernetes.translation import resources_of
-from tidecell.backends.kubernetes.view import View
 from tidecell.backends.protocol import AnyKind
 from tidecell.messages.reasons import Reason, RefusedError
 from tidecell.specs import (
@@ -36,20 +36,20 @@ _NOT_FOR_TEMPLATES = (
 
 
 def admitted(
-    document: AnyKind, configuration: Configuration, view: View, renderer: Renderer
+    document: AnyKind, configuration: Configuration, cache: ClusterCache, renderer: Renderer
 ) -> AnyKind:
     update: dict[str, Any] = {}
     try:
         if isinstance(document, Dataset) and document.fetch:
             if not document.image:
                 raise InputError("its fetch needs an image on Kubernetes")
-            _check_datasets(words.JOBS_NAMESPACE, view)
+            _check_datasets(words.JOBS_NAMESPACE, cache)
         if isinstance(document, Service) and document.adopt:
-            update = {"resources": _adopted(document, configuration, view)}
+            update = {"resources": _adopted(document, configuration, cache)}
         elif isinstance(document, Service | Function):
-            _layout(document.as_service().replica(), configuration, view, renderer)
+            _layout(document.as_service().replica(), configuration, cache, renderer)
         elif isinstance(document, Job):
-            update = _layout(document, configuration, view, renderer)
+            update = _layout(document, configuration, cache, renderer)
     except RefusedError as error:
         reason = Reason("bad_input", f"{document.name}: {error.reason}")
         raise RefusedError(reason, (document.kind, document.name)) from None
@@ -58,13 +58,15 @@ def admitted(
     return document.model_copy(update=update) if update else document  # type: ignore[return-value]
 
 
-def _adopted(service: Service, configuration: Configuration, view: View) -> Resources:
+def _adopted(service: Service, configuration: Configuration, cache: ClusterCache) -> Resources:
     if not service.deployment:
         raise InputError("on Kubernetes a service adopts a deployment, and not a process")
     namespace, _, name = service.deployment.partition("/")
     Tenancy(configuration.tenants).tenant_for(namespace, service.tenant)
-    if not (found := view.deployments.items.get((namespace, name))):
-        known = [each.title for each in view.deployments.items.values() if each.key[0] == namespace]
+    if not (found := cache.deployments.items.get((namespace, name))):
+        known = [
+            each.title for each in cache.deployments.items.values() if each.key[0] == namespace
+        ]
         hint = suggest(service.deployment, known)
         raise InputError(f"there is no Deployment {service.deployment}{hint}")
     if found.spec.template.spec.scheduler_name != words.SCHEDULER:
@@ -73,7 +75,7 @@ def _adopted(service: Service, configuration: Configuration, view: View) -> Reso
 
 
 def _layout(
-    job: Job, configuration: Configuration, view: View, renderer: Renderer
+    job: Job, configuration: Configuration, cache: ClusterCache, renderer: Renderer
 ) -> dict[str, str]:
     """Check its pods. Returns the strategy and level that keep them true to their template."""
     roles = job.all_roles().values()
@@ -90,9 +92,9 @@ def _layout(
     for template in (job.pod, *(role.pod for role in roles)):
         _check_template(template)
     tenancy = Tenancy(configuration.tenants)
-    check_security(job, tenancy, view)
+    check_security(job, tenancy, cache)
     if job.datasets:
-        _check_datasets(tenancy.namespace_of(job.tenant), view)
+        _check_datasets(tenancy.namespace_of(job.tenant), cache)
     try:
         candidates = renderer.candidates(job, 0)
         for each, role in zip(candidates, roles, strict=True):
@@ -103,13 +105,13 @@ def _layout(
         raise InputError(message if isinstance(error, InputError) else f"pod: {message}") from None
     gang = [(each, role.replicas.high) for each, role in zip(candidates, roles, strict=True)]
     stated = {"strategy": job.strategy} | ({"within": job.within} if job.within else {})
-    layout = tightened(stated, layout_of(gang, view.selects, view.is_sole))
+    layout = tightened(stated, layout_of(gang, cache.selects, cache.is_sole))
     return {} if layout == stated else layout
 
 
-def _check_datasets(namespace: str, view: View) -> None:
-    is_open = view.pod_security_of(namespace) in (None, "privileged")
-    if not (is_open or view.has_claim(namespace, words.DATASETS)):
+def _check_datasets(namespace: str, cache: ClusterCache) -> None:
+    is_open = cache.pod_security_of(namespace) in (None, "privileged")
+    if not (is_open or cache.has_claim(namespace, words.DATASETS)):
         is_shipped = namespace == words.JOBS_NAMESPACE
         source = "deploy/namespaces.yaml" if is_shipped else "`tidecell export namespaces`"
         raise InputError(

@@ -9,13 +9,13 @@ from secrets import token_urlsafe
 import aiohttp
 import msgspec
 
-from tidecell.backends.kubernetes.amounts import cpu_limit_of
-from tidecell.backends.kubernetes.api import Api, ApiError
-from tidecell.backends.kubernetes.endings import hitch_of
-from tidecell.backends.kubernetes.inventory import Booked
-from tidecell.backends.kubernetes.objects import Pod
-from tidecell.backends.kubernetes.stays import Stays
-from tidecell.backends.kubernetes.view import Resident, View
+from tidecell.backends.kubernetes.client.amounts import cpu_limit_of
+from tidecell.backends.kubernetes.client.api import Api, ApiError
+from tidecell.backends.kubernetes.client.objects import Pod
+from tidecell.backends.kubernetes.cluster.cache import ClusterCache, Resident
+from tidecell.backends.kubernetes.cluster.inventory import Booked
+from tidecell.backends.kubernetes.pods.attempts import Attempts
+from tidecell.backends.kubernetes.pods.endings import hitch_of
 from tidecell.backends.kubernetes.vocabulary import HOME
 from tidecell.messages.agents import AGENT_PORT, AgentReport, HostedPod, Roster
 from tidecell.messages.signals import Check
@@ -31,12 +31,14 @@ _log = logging.getLogger(__name__)
 
 
 class Agents:
-    def __init__(self, api: Api, view: View, stays: Stays, booked: Booked) -> None:
+    """The server's calls to the agents on the nodes."""
+
+    def __init__(self, api: Api, cache: ClusterCache, attempts: Attempts, booked: Booked) -> None:
         self.quotas: dict[str, dict[str, float]] = {}
         self.by_node: dict[str, Pod] = {}
         self._api = api
-        self._view = view
-        self._stays = stays
+        self._cache = cache
+        self._attempts = attempts
         self._booked = booked
         self._checks: dict[str, list[Check]] = {}
         self._due_until: dict[str, float] = {}  # By node.
@@ -44,7 +46,7 @@ class Agents:
         self._has_asked = asyncio.Event()
         self._session: aiohttp.ClientSession | None = None
         self._calls = asyncio.Semaphore(_AT_ONCE)
-        view.pods.listeners.append(self._pod_changed)
+        cache.pods.listeners.append(self._pod_changed)
 
     async def get_token(self) -> None:
         path = f"/api/v1/namespaces/{HOME}/secrets"
@@ -76,7 +78,7 @@ class Agents:
         return self._checks.get(node, [absent])
 
     async def sample(self, only: str | None = None) -> dict[str, AgentReport]:
-        known = self._view.configuration.nodes
+        known = self._cache.configuration.nodes
         addresses = {
             node: address
             for node, pod in self.by_node.items()
@@ -92,24 +94,24 @@ class Agents:
         return {node: report for node, report in reports if report}
 
     def _roster(self, node: str) -> bytes:
-        found = map(self._hosted, self._view.on.get(node, {}).values())
+        found = map(self._hosted, self._cache.on.get(node, {}).values())
         return msgspec.json.encode(Roster([each for each in found if each]))
 
     def _hosted(self, resident: Resident) -> HostedPod | None:
         pod, node = resident.pod, resident.node
-        stay, booked = self._stays.at(pod.key), self._booked(pod)
-        if not (stay and resident.amounts and booked):
+        tracked, booked = self._attempts.at(pod.key), self._booked(pod)
+        if not (tracked and resident.amounts and booked):
             return None
-        record = stay.record
+        record = tracked.record
         return HostedPod(
-            attempt=stay.attempt,
+            attempt=tracked.attempt,
             uid=pod.uid,
             online=record.online,
             batch=not record.online and record.job.priority >= "P2",
             cpu_request=resident.amounts["cpu"] / 1000,
             cpu_limit=cpu_limit_of(pod.spec),
-            quota=self.quotas.get(node, {}).get(stay.attempt),
-            gpus=list(stay.replica.gpus) if self._view.is_exact(node) else [],
+            quota=self.quotas.get(node, {}).get(tracked.attempt),
+            gpus=list(tracked.replica.gpus) if self._cache.is_exact(node) else [],
             memory=booked[1],
         )
 

@@ -9,39 +9,39 @@ from math import inf
 from pathlib import Path
 
 from tidecell.backends.admission import refuse_foreign
-from tidecell.backends.chores import Chores
 from tidecell.backends.kubernetes.admission import admitted
 from tidecell.backends.kubernetes.agents import Agents
-from tidecell.backends.kubernetes.api import Api, ApiError, UnreachableError
-from tidecell.backends.kubernetes.budgets import Budgets
-from tidecell.backends.kubernetes.checkpoints import Checkpoints
-from tidecell.backends.kubernetes.claim_pods import ClaimPods
+from tidecell.backends.kubernetes.client.api import Api, ApiError, UnreachableError
+from tidecell.backends.kubernetes.client.objects import Pod
+from tidecell.backends.kubernetes.cluster.assumed import AssumedPods
+from tidecell.backends.kubernetes.cluster.cache import ClusterCache
+from tidecell.backends.kubernetes.cluster.inventory import Inventory
 from tidecell.backends.kubernetes.config_maps import ConfigMaps
-from tidecell.backends.kubernetes.constraints import Candidate
-from tidecell.backends.kubernetes.deployments import Deployments
-from tidecell.backends.kubernetes.disruption import DoNotDisrupt
-from tidecell.backends.kubernetes.domains import Domains
-from tidecell.backends.kubernetes.evictor import Evictor
-from tidecell.backends.kubernetes.expected import Expected
-from tidecell.backends.kubernetes.fetches import Fetches
-from tidecell.backends.kubernetes.guests import Guests
-from tidecell.backends.kubernetes.inventory import Inventory
-from tidecell.backends.kubernetes.launcher import Launcher
-from tidecell.backends.kubernetes.meetings import Meetings
-from tidecell.backends.kubernetes.objects import Pod
-from tidecell.backends.kubernetes.obstacles import Obstacles
-from tidecell.backends.kubernetes.reasons import Reporter
-from tidecell.backends.kubernetes.rebooking import Rebooker
-from tidecell.backends.kubernetes.register import Register
-from tidecell.backends.kubernetes.render import CHECKPOINT_DIR, Renderer
-from tidecell.backends.kubernetes.stays import Stays
-from tidecell.backends.kubernetes.terms import TermsKeeper
-from tidecell.backends.kubernetes.translation import Translator
-from tidecell.backends.kubernetes.view import View
+from tidecell.backends.kubernetes.events import Reporter
+from tidecell.backends.kubernetes.external.deployments import Deployments
+from tidecell.backends.kubernetes.external.disruption import DoNotDisrupt
+from tidecell.backends.kubernetes.external.guests import Guests
+from tidecell.backends.kubernetes.external.rebooking import Rebooker
+from tidecell.backends.kubernetes.external.register import Register
+from tidecell.backends.kubernetes.external.translation import Translator
+from tidecell.backends.kubernetes.files.checkpoints import Checkpoints
+from tidecell.backends.kubernetes.files.claim_pods import ClaimPods
+from tidecell.backends.kubernetes.placement.constraints import Candidate
+from tidecell.backends.kubernetes.placement.disruption_budgets import Budgets
+from tidecell.backends.kubernetes.placement.domains import Domains
+from tidecell.backends.kubernetes.placement.predicates import Predicates
+from tidecell.backends.kubernetes.placement.terms import TermsKeeper
+from tidecell.backends.kubernetes.pods.attempts import Attempts
+from tidecell.backends.kubernetes.pods.evictor import Evictor
+from tidecell.backends.kubernetes.pods.fetches import Fetches
+from tidecell.backends.kubernetes.pods.launcher import Launcher
+from tidecell.backends.kubernetes.pods.render import CHECKPOINT_DIR, Renderer
+from tidecell.backends.kubernetes.pods.rendezvous import RendezvousPods
 from tidecell.backends.kubernetes.vocabulary import CLAIMS
 from tidecell.backends.kubernetes.volumes.binding import VolumeBinder
 from tidecell.backends.kubernetes.volumes.objects import Claim
-from tidecell.backends.protocol import AnyKind, Books, Tell
+from tidecell.backends.protocol import AnyKind, CoreHandle, Tell
+from tidecell.backends.tasks import Tasks
 from tidecell.messages.actions import CancelFetch, Fetch, Launch, Stop, Throttle
 from tidecell.messages.records import Snapshot, WorkloadRecord
 from tidecell.messages.signals import Check, NodeSignals
@@ -56,78 +56,80 @@ class KubernetesBackend:
     """Build it inside the event loop, and `open` it before the first batch."""
 
     def __init__(self, folder: Path, api: Api, identity: str, tell: Tell) -> None:
-        self.steward, self.archives = self, None
+        self.reconciler, self.archives = self, None
         self.name, self.can_switch_accounts = "kubernetes", None
         self._api = api
         self._wake: Callable[[], None] = lambda: None
         self._alarm: tuple[float, asyncio.TimerHandle] | None = None
         self._has_begun = False
-        self._chores = chores = Chores()
-        self._view = view = View(api)
-        self._renderer = renderer = Renderer(view, identity)
-        self._obstacles = obstacles = Obstacles(view)
-        self._reporter = reporter = Reporter(api, view)
-        expected = Expected(view, lambda record: self._terms.candidates(record))
-        self._stays = stays = Stays(folder, api, view, renderer, expected, chores, tell)
-        self._budgets = budgets = Budgets(view, stays.running_in)
-        self._evictor = evictor = Evictor(api, stays, budgets, reporter, chores, tell)
-        self._meetings = meetings = Meetings(api, view, stays, identity, evictor.delete)
-        self._agents = Agents(api, view, stays, self._booked)
-        claim_pods = ClaimPods(api, view, identity, evictor.delete)
-        self._checkpoints = kept = Checkpoints(folder, identity, view, self._agents, claim_pods)
-        binder = VolumeBinder(api, view, obstacles.volumes.matcher, chores, self._stir)
+        self._tasks = tasks = Tasks()
+        self._cache = cache = ClusterCache(api)
+        self._renderer = renderer = Renderer(cache, identity)
+        self._predicates = predicates = Predicates(cache)
+        self._reporter = reporter = Reporter(api, cache)
+        assumed = AssumedPods(cache, lambda record: self._terms.candidates(record))
+        self._attempts = attempts = Attempts(folder, api, cache, renderer, assumed, tasks, tell)
+        self._budgets = budgets = Budgets(cache, attempts.running_in)
+        self._evictor = evictor = Evictor(api, attempts, budgets, reporter, tasks, tell)
+        self._rendezvous = rendezvous = RendezvousPods(
+            api, cache, attempts, identity, evictor.delete
+        )
+        self._agents = Agents(api, cache, attempts, self._booked)
+        claim_pods = ClaimPods(api, cache, identity, evictor.delete)
+        self._checkpoints = kept = Checkpoints(folder, identity, cache, self._agents, claim_pods)
+        binder = VolumeBinder(api, cache, predicates.volumes.matcher, tasks, self._stir)
         self._launcher = Launcher(
             api,
-            view,
-            stays,
-            expected,
-            obstacles,
+            cache,
+            attempts,
+            assumed,
+            predicates,
             renderer,
             reporter,
-            meetings,
+            rendezvous,
             kept,
             binder,
-            chores,
+            tasks,
         )
-        self._register = register = Register(view)
-        self._undisturbed = undisturbed = DoNotDisrupt(view, register)
-        self._domains = domains = Domains(view, obstacles, register)
-        self._translator = translator = Translator(view, obstacles, reporter, budgets, domains)
-        self._guests = Guests(view, register, translator, evictor.evict, reporter.tell)
-        self._inventory = Inventory(view, self._booked)
-        self._rebooker = Rebooker(view, register, self._guests.disown)
+        self._register = register = Register(cache)
+        self._undisturbed = undisturbed = DoNotDisrupt(cache, register)
+        self._domains = domains = Domains(cache, predicates, register)
+        self._translator = translator = Translator(cache, predicates, reporter, budgets, domains)
+        self._guests = Guests(cache, register, translator, evictor.evict, reporter.tell)
+        self._inventory = Inventory(cache, self._booked)
+        self._rebooker = Rebooker(cache, register, self._guests.disown)
         self._inventory.on_emptied = self._rebooker.leave
         self._terms: TermsKeeper = TermsKeeper(
-            view, obstacles, budgets, undisturbed, self._candidates
+            cache, predicates, budgets, undisturbed, self._candidates
         )
-        self._deployments = Deployments(api, view, chores, self._stir)
-        self._fetches = Fetches(api, view, identity, evictor, chores, tell)
+        self._deployments = Deployments(api, cache, tasks, self._stir)
+        self._fetches = Fetches(api, cache, identity, evictor, tasks, tell)
         self.config_maps = ConfigMaps(api, self._hold_back)
         self.hardware = self._inventory.hardware
         evictor.is_spared = self._spare
-        stays.on_end = register.on_change = self._node_changed
-        view.claims.listeners.append(self._claim_changed)
-        view.storage_classes.listeners.append(lambda *_: self._terms.outdate_own())
-        for mirror in view.mirrors():
-            mirror.listeners.append(self._stir)
+        attempts.on_end = register.on_change = self._node_changed
+        cache.claims.listeners.append(self._claim_changed)
+        cache.storage_classes.listeners.append(lambda *_: self._terms.outdate_own())
+        for informer in cache.informers():
+            informer.listeners.append(self._stir)
 
     async def open(self, wake: Callable[[], None]) -> int:
         """`wake` asks for a batch. Returns the number of nodes."""
-        mirrors = [*self._view.mirrors(), self.config_maps.mirror]
-        loads = (mirror.load() for mirror in mirrors)
+        informers = [*self._cache.informers(), self.config_maps.informer]
+        loads = (informer.load() for informer in informers)
         for error in await asyncio.gather(*loads, return_exceptions=True):
             if isinstance(error, ApiError | UnreachableError):
                 raise InputError(f"cannot read the cluster at {self._api.url}: {error}")
             if error:
                 raise error
         self._wake = wake
-        for mirror in mirrors:
-            self._chores.start(mirror.follow())
-        self._chores.start(self.config_maps.keep_status())
-        self._chores.start(self._reporter.run())
-        self._chores.start(self._agents.get_token())
-        self._chores.start(self._checkpoints.keep_removing())
-        return len(self._view.nodes.items)
+        for informer in informers:
+            self._tasks.start(informer.follow())
+        self._tasks.start(self.config_maps.keep_status())
+        self._tasks.start(self._reporter.run())
+        self._tasks.start(self._agents.get_token())
+        self._tasks.start(self._checkpoints.keep_removing())
+        return len(self._cache.nodes.items)
 
     def begin(self) -> None:
         """Take in pods, now that the tenants that they may belong to are declared."""
@@ -136,7 +138,7 @@ class KubernetesBackend:
 
     async def close(self) -> None:
         """Pods go on, and those not yet sent are left to the next server."""
-        await self._chores.close()
+        await self._tasks.close()
         await self._agents.close()
         await self._api.close()
 
@@ -149,37 +151,37 @@ class KubernetesBackend:
         for record in snapshot.workloads:
             self._take(record)
 
-    def sync(self, books: Books) -> None:
-        self._follow(books.configuration)
-        self._inventory.adopt(books)
-        self._follow(books.configuration)
-        self._deployments.follow(books)
+    def sync(self, core: CoreHandle) -> None:
+        self._follow(core.configuration)
+        self._inventory.adopt(core)
+        self._follow(core.configuration)
+        self._deployments.follow(core)
         if self._has_begun:
-            self._rebooker.free_what_shrank(books)
-        self._guests.reconsider(self._obstacles.volumes.changed_pods())
-        arrivals = self._guests.review(books) if self._has_begun else []
+            self._rebooker.free_what_shrank(core)
+        self._guests.reconsider(self._predicates.volumes.changed_pods())
+        arrivals = self._guests.review(core) if self._has_begun else []
         # A pod that runs already must stop being an outsider before it can be a guest.
-        self._inventory.report(books)
-        self._guests.welcome(arrivals, books)
-        self._inventory.report(books)
-        self._terms.outdate(self._domains.review(books.steady, self._roles_of))
-        self._terms.sync(books)
+        self._inventory.report(core)
+        self._guests.welcome(arrivals, core)
+        self._inventory.report(core)
+        self._terms.outdate(self._domains.review(core.steady, self._roles_of))
+        self._terms.sync(core)
 
-    def stored(self, books: Books, records: list[WorkloadRecord]) -> None:
+    def stored(self, core: CoreHandle, records: list[WorkloadRecord]) -> None:
         for record in records:
-            self._guests.stored(record, books.steady)
+            self._guests.stored(record, core.steady)
             self._take(record)
             self._terms.stored(record)
-        self._deployments.lead(books)
+        self._deployments.lead(core)
         self._reporter.explain(
-            self._register, books, self._terms.node_constraints_of, self._suits_a_node
+            self._register, core, self._terms.node_constraints_of, self._suits_a_node
         )
         parts = (self._inventory, self._budgets, self._undisturbed, self._domains, self._reporter)
         self._wake_at(min(self._guests.due if self._has_begun else inf, *(p.due for p in parts)))
 
     def admit(self, document: AnyKind, configuration: Configuration) -> AnyKind:
         refuse_foreign(document, "kubernetes")
-        return admitted(document, configuration, self._view, self._renderer)
+        return admitted(document, configuration, self._cache, self._renderer)
 
     def launch(self, launch: Launch, environment: dict[str, str] | None) -> None:
         self._launcher.launch(launch)
@@ -195,27 +197,27 @@ class KubernetesBackend:
 
     def survey(self) -> frozenset[str]:
         self._fetches.sweep()
-        self._meetings.sweep(self._is_lost)
-        return self._stays.survey()
+        self._rendezvous.sweep(self._is_lost)
+        return self._attempts.survey()
 
     def release(self, attempt: str) -> None:
-        stay, orphans = self._stays.remove(attempt)
-        if stay:
-            self._evictor.clear_away(stay, self._is_lost(stay.replica.node))
-        if stay and stay.record.job.needs_rendezvous:
-            self._meetings.sweep(self._is_lost)
+        tracked, orphans = self._attempts.remove(attempt)
+        if tracked:
+            self._evictor.clear_away(tracked, self._is_lost(tracked.replica.node))
+        if tracked and tracked.record.job.needs_rendezvous:
+            self._rendezvous.sweep(self._is_lost)
         for pod in orphans:
             self._evictor.delete(pod)
 
     def read_log(self, workload: int, offset: int) -> Excerpt:
-        return read_log(self._stays.home(workload) / "log", offset)
+        return read_log(self._attempts.home(workload) / "log", offset)
 
     def throttle(self, throttle: Throttle) -> None:
         async def push() -> None:
             await self._agents.sample(only=throttle.node)
 
         self._agents.quotas[throttle.node] = throttle.quotas
-        self._chores.start(push())
+        self._tasks.start(push())
 
     async def measure(self) -> list[NodeSignals]:
         found = []
@@ -223,8 +225,8 @@ class KubernetesBackend:
             self._inventory.measured(node, report.levels)
             signals = report.signals
             signals.node, signals.can_harvest = node, self._renderer.harvests(node)
-            # The device plugin's GPUs are not those in the books. Outsiders show as pods.
-            signals.gpus = signals.gpus if self._view.is_exact(node) else []
+            # The device plugin's GPUs are not those that the core chose. Outsiders show as pods.
+            signals.gpus = signals.gpus if self._cache.is_exact(node) else []
             for gpu in signals.gpus:
                 gpu.outside_memory = None
             found.append(signals)
@@ -246,24 +248,24 @@ class KubernetesBackend:
                 "a pod's own files end with it, so write what is to be kept to "
                 "$TIDECELL_CHECKPOINT_DIR or to a claim in volumes"
             )
-        namespace = self._view.tenancy.namespace_of(record.job.tenant)
+        namespace = self._cache.tenancy.namespace_of(record.job.tenant)
         async with aclosing(self._checkpoints.read(record.id, namespace, selection.path)) as chunks:
             async for chunk in chunks:
                 yield chunk
 
     def discard(self, workload: int) -> None:
         self._checkpoints.discard(workload)
-        shutil.rmtree(self._stays.home(workload), ignore_errors=True)
+        shutil.rmtree(self._attempts.home(workload), ignore_errors=True)
 
     def _take(self, record: WorkloadRecord) -> None:
-        for stay in self._stays.stored(record):
-            if (pod := self._stays.pod_of(stay)) and pod.spec.node_name:
+        for tracked in self._attempts.stored(record):
+            if (pod := self._attempts.pod_of(tracked)) and pod.spec.node_name:
                 self._budgets.reconsider(pod)
 
     def _follow(self, configuration: Configuration) -> None:
-        if configuration is not self._view.configuration:
-            self._view.configuration = configuration
-            self._obstacles.forget()
+        if configuration is not self._cache.configuration:
+            self._cache.configuration = configuration
+            self._predicates.forget()
             self._inventory.reconfigured()
             self._guests.reconfigured()
 
@@ -276,10 +278,10 @@ class KubernetesBackend:
         return self._guests.spare(record, victims)
 
     def _is_lost(self, node: str) -> bool:
-        return self._inventory.is_lost(node) or not self._view.node(node)
+        return self._inventory.is_lost(node) or not self._cache.node(node)
 
     def _booked(self, pod: Pod) -> tuple[int, int] | None:
-        return self._register.booked(pod) or self._stays.booked(pod)
+        return self._register.booked(pod) or self._attempts.booked(pod)
 
     def _roles_of(self, guest: WorkloadRecord) -> list[Candidate]:
         return self._translator.candidates(self._register.firsts_of(guest))
@@ -291,7 +293,7 @@ class KubernetesBackend:
 
     def _suits_a_node(self, pod: Pod) -> bool:
         [candidate] = self._translator.candidates([pod])
-        return bool(self._obstacles.pools(candidate.constraints.siting))
+        return bool(self._predicates.pools(candidate.constraints.siting))
 
     def _claim_changed(self, *claims: Claim | None) -> None:
         if any(each and each.metadata.name in CLAIMS for each in claims):

@@ -8,9 +8,9 @@ from hashlib import sha256
 
 import msgspec
 
-from tidecell.backends.kubernetes.api import MERGE_PATCH, Api, ApiError, UnreachableError
-from tidecell.backends.kubernetes.mirror import Mirror
-from tidecell.backends.kubernetes.objects import Object, timestamp
+from tidecell.backends.kubernetes.client.api import MERGE_PATCH, Api, ApiError, UnreachableError
+from tidecell.backends.kubernetes.client.informer import Informer
+from tidecell.backends.kubernetes.client.objects import Object, timestamp
 from tidecell.backends.kubernetes.vocabulary import HOME, PREFIX, SCHEDULER
 from tidecell.backends.sources import Source
 
@@ -23,6 +23,8 @@ _log = logging.getLogger(__name__)
 
 
 class ConfigMap(Object, frozen=True):
+    """The parts of a ConfigMap that Tidecell reads."""
+
     data: dict[str, str] = msgspec.field(default_factory=dict)
     # kubectl puts a file here if it is not UTF-8.
     binary_data: dict[str, bytes] = msgspec.field(default_factory=dict)
@@ -36,17 +38,19 @@ class ConfigMaps:
 
     def __init__(self, api: Api, hold_back: Callable[[Collection[str] | None], None]) -> None:
         # Only in Tidecell's own namespace, since whoever writes one is an admin.
-        self.mirror = Mirror(api, f"{_HOME}/configmaps?labelSelector={_LABEL}%3Dtrue", ConfigMap)
+        self.informer = Informer(
+            api, f"{_HOME}/configmaps?labelSelector={_LABEL}%3Dtrue", ConfigMap
+        )
         self.changed = asyncio.Event()
         self._api = api
         self._hold_back = hold_back
         self._verdicts: dict[str, tuple[Source, str, str]] = {}  # By uid.
         self._told: dict[str, dict[str, str]] = {}  # The status that each one's last event gave.
         self._is_stale = asyncio.Event()
-        self.mirror.listeners.append(self._config_map_changed)
+        self.informer.listeners.append(self._config_map_changed)
 
     def read(self) -> list[Source]:
-        return [_source_of(self.mirror.items[key]) for key in sorted(self.mirror.items)]
+        return [_source_of(self.informer.items[key]) for key in sorted(self.informer.items)]
 
     def report(self, source: Source, is_applied: bool, message: str) -> None:
         status = "Applied" if is_applied else "Refused"
@@ -61,7 +65,7 @@ class ConfigMaps:
         while True:
             await self._is_stale.wait()
             self._is_stale.clear()
-            for each in list(self.mirror.items.values()):
+            for each in list(self.informer.items.values()):
                 try:
                     await self._write_status(each)
                 except (ApiError, UnreachableError) as error:

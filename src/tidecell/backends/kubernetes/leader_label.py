@@ -8,11 +8,11 @@ import logging
 
 import msgspec
 
-from tidecell.backends.chores import Chores
-from tidecell.backends.kubernetes.api import MERGE_PATCH, Api, ApiError, UnreachableError
-from tidecell.backends.kubernetes.mirror import Mirror
-from tidecell.backends.kubernetes.objects import Object
+from tidecell.backends.kubernetes.client.api import MERGE_PATCH, Api, ApiError, UnreachableError
+from tidecell.backends.kubernetes.client.informer import Informer
+from tidecell.backends.kubernetes.client.objects import Object
 from tidecell.backends.kubernetes.vocabulary import HOME, PREFIX
+from tidecell.backends.tasks import Tasks
 
 _LABEL = f"{PREFIX}leader"
 _PODS = f"/api/v1/namespaces/{HOME}/pods"
@@ -27,17 +27,17 @@ class LeaderLabel:
     def __init__(self, api: Api, pod: str) -> None:
         self._api = api
         self._pod = pod
-        self._chores = Chores()
+        self._tasks = Tasks()
         self._changed = asyncio.Event()
-        self._labelled = Mirror(api, f"{_PODS}?labelSelector={_LABEL}%3Dtrue", Object)
+        self._labelled = Informer(api, f"{_PODS}?labelSelector={_LABEL}%3Dtrue", Object)
         self._labelled.listeners.append(lambda *_: self._changed.set())
 
     def take(self) -> None:
-        self._chores.start(self._keep())
+        self._tasks.start(self._keep())
 
     async def close(self) -> None:
         """The label stays for the next leader to move. A pod that has stopped is not ready."""
-        await self._chores.close()
+        await self._tasks.close()
 
     async def _keep(self) -> None:
         fault = ""
@@ -57,7 +57,7 @@ class LeaderLabel:
     async def _move(self) -> None:
         if not self._labelled.listed_at:
             await self._labelled.load()
-            self._chores.start(self._labelled.follow())
+            self._tasks.start(self._labelled.follow())
         for name in {name for _, name in self._labelled.items} ^ {self._pod}:
             value = "true" if name == self._pod else None
             patch = {"metadata": {"labels": {_LABEL: value}}}

@@ -16,9 +16,9 @@ from typing import Any
 
 import msgspec
 
-from tidecell.backends.kubernetes.api import Api, ApiError, UnreachableError
+from tidecell.backends.kubernetes.client.api import Api, ApiError, UnreachableError
 from tidecell.backends.kubernetes.vocabulary import HOME, SCHEDULER
-from tidecell.backends.mandate import Mandate, uptime
+from tidecell.backends.leader_guard import LeaderGuard, uptime
 from tidecell.specs import InputError
 
 _LEASES = f"/apis/coordination.k8s.io/v1/namespaces/{HOME}/leases"
@@ -33,10 +33,12 @@ _log = logging.getLogger(__name__)
 
 
 class ClusterLease:
-    def __init__(self, api: Api, mandate: Mandate, folder: Path, identity: str) -> None:
-        """`api` must not wait for that mandate, since only this can renew it."""
+    """This server's hold on the Lease."""
+
+    def __init__(self, api: Api, leader_guard: LeaderGuard, folder: Path, identity: str) -> None:
+        """`api` must not wait for that guard, since only this can renew it."""
         self._api = api
-        self._mandate = mandate
+        self._leader_guard = leader_guard
         self._file = folder / "lease"
         self._identity = identity
         self._holder = ""
@@ -45,7 +47,7 @@ class ClusterLease:
 
     async def take(self) -> None:
         """Keeps it until `give_up`. Raises InputError if a server that is alive holds it."""
-        run = f"{self._identity}-{self._mandate.term or token_hex(4)}"
+        run = f"{self._identity}-{self._leader_guard.term or token_hex(4)}"
         self._holder = f"{socket.gethostname()}_{run}"
         try:
             while not await self._write(await self._await_free()):
@@ -61,11 +63,11 @@ class ClusterLease:
 
     async def give_up(self) -> None:
         """So that the next server need not wait."""
-        self._mandate.lease_until = 0.0
+        self._leader_guard.lease_until = 0.0
         if self._renewing:
             self._renewing.cancel()
             await asyncio.wait([self._renewing])
-            self._mandate.lease_until = 0.0
+            self._leader_guard.lease_until = 0.0
             with suppress(ApiError, UnreachableError, TimeoutError):
                 async with asyncio.timeout(_TO_GIVE_UP):
                     if (lease := await self._read()) and _holder_of(lease) == self._holder:
@@ -93,8 +95,8 @@ class ClusterLease:
 
     def _is_predecessor(self, holder: str) -> bool:
         run = holder.rpartition("_")[2]
-        if self._mandate.term:
-            return run == f"{self._identity}-{self._mandate.previous_term}"
+        if self._leader_guard.term:
+            return run == f"{self._identity}-{self._leader_guard.previous_term}"
         with suppress(OSError, ValueError):
             return self._file.read_text() == self._note_of(run)
         return False
@@ -112,7 +114,7 @@ class ClusterLease:
                     while not await self._write(self._held):
                         self._held = await self._read()
                         if (holder := _holder_of(self._held)) not in ("", self._holder):
-                            self._mandate.depose(f"the cluster: {holder} holds {_TITLE}")
+                            self._leader_guard.depose(f"the cluster: {holder} holds {_TITLE}")
                             return
             except Exception as error:  # Whatever went wrong, only another try can mend it.
                 if not has_failed:
@@ -141,7 +143,7 @@ class ClusterLease:
         if _holder_of(seen) != self._holder:
             spec |= {"acquireTime": now, "leaseTransitions": spec.get("leaseTransitions", -1) + 1}
         # A leader that has lost its database must not keep the cluster from the one that has it.
-        if asked_at < self._mandate.until:
+        if asked_at < self._leader_guard.until:
             spec["renewTime"] = now
         spec |= {"holderIdentity": self._holder, "leaseDurationSeconds": _DURATION}
         lease = (seen or {"metadata": {"name": SCHEDULER}}) | {"spec": spec}
@@ -153,7 +155,7 @@ class ClusterLease:
                 return False
             raise
         if spec.get("renewTime") == now:
-            self._mandate.lease_until = asked_at + _RENEW_DEADLINE
+            self._leader_guard.lease_until = asked_at + _RENEW_DEADLINE
         return True
 
 

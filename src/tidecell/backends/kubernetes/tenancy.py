@@ -14,6 +14,8 @@ _MOST_IF_UNLISTED: Priority = "P2"
 
 
 class Tenancy:
+    """The mapping between namespaces and tenants in one configuration."""
+
     def __init__(self, tenants: tuple[Tenant, ...]) -> None:
         self.tenants = tenants
         self._declared = {tenant.name: tenant for tenant in tenants}

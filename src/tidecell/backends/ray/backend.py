@@ -16,9 +16,8 @@ from ray.exceptions import RayError
 
 from tidecell.backends.admission import refuse_foreign, with_head
 from tidecell.backends.archives import Archives
-from tidecell.backends.chores import Chores
-from tidecell.backends.mandate import Mandate
-from tidecell.backends.protocol import AnyKind, Books, Tell
+from tidecell.backends.leader_guard import LeaderGuard
+from tidecell.backends.protocol import AnyKind, CoreHandle, Tell
 from tidecell.backends.ray.admission import check
 from tidecell.backends.ray.downloads import Download
 from tidecell.backends.ray.grants import Grants
@@ -27,13 +26,14 @@ from tidecell.backends.ray.links import FOREIGN, GoneError, Link
 from tidecell.backends.ray.membership import Membership
 from tidecell.backends.ray.protocol import NAMESPACE, News
 from tidecell.backends.ray.replicas import Replicas
+from tidecell.backends.tasks import Tasks
 from tidecell.messages.actions import CancelFetch, Fetch, Launch, Stop, Throttle
 from tidecell.messages.records import Snapshot, WorkloadRecord
 from tidecell.messages.signals import Check, NodeSignals
 from tidecell.messages.states import FINISHED
 from tidecell.node.logs import Excerpt, read_log
-from tidecell.node.meetings import Meetings
 from tidecell.node.ports import Ports
+from tidecell.node.rendezvous_host import RendezvousHost
 from tidecell.specs import Configuration, InputError, Runnable
 from tidecell.transfer.selection import Selection
 
@@ -73,24 +73,24 @@ class RayBackend:
         identity: str,
         selector: dict[str, str],
         checkpoints: Path | None,
-        mandate: Mandate,
+        leader_guard: LeaderGuard,
         tell: Tell,
     ) -> None:
-        self.steward, self.name, self.can_switch_accounts = self, "ray", False
+        self.reconciler, self.name, self.can_switch_accounts = self, "ray", False
         self.archives = Archives(folder / "archives")
         self._tell = tell
         self._checkpoints = checkpoints / identity if checkpoints else None
         self._loop = asyncio.get_running_loop()
-        self._chores = chores = Chores(RayError, TimeoutError)
-        self._membership = Membership(identity, mandate, selector, chores, self._attend)
+        self._tasks = tasks = Tasks(RayError, TimeoutError)
+        self._membership = Membership(identity, leader_guard, selector, tasks, self._attend)
         self._links, self.hardware = self._membership.links, self._membership.hardware
         host = ray.util.get_node_ip_address()
-        self._meetings = Meetings(folder / "running/meetings", host, Ports(host=host))
+        self._rendezvous = RendezvousHost(folder / "running/meetings", host, Ports(host=host))
         shared = str(checkpoints) if checkpoints else None
         self._replicas = Replicas(
-            folder, self._links, self.archives, self._meetings, shared, chores, tell
+            folder, self._links, self.archives, self._rendezvous, shared, tasks, tell
         )
-        self._grants = Grants(self._membership, chores, tell)
+        self._grants = Grants(self._membership, tasks, tell)
         self._knows_records = asyncio.Event()
         self._fetches: dict[tuple[str, str], tuple[Fetch, bool]] = {}  # With whether it was sent.
         self._archives_used: dict[int, str | None] = {}
@@ -103,10 +103,10 @@ class RayBackend:
         self._grants.adopt(await self._membership.open(snapshot.configuration), snapshot.workloads)
         self.restored(snapshot)
         self._knows_records.set()
-        self._chores.start(self._membership.run())
-        self._chores.start(self._grants.watch_drivers())
-        if self._membership.mandate.term:  # There may be a standby.
-            self._chores.start(self._replicas.spares.run(self._archives_needed))
+        self._tasks.start(self._membership.run())
+        self._tasks.start(self._grants.watch_drivers())
+        if self._membership.leader_guard.term:  # There may be a standby.
+            self._tasks.start(self._replicas.spares.run(self._archives_needed))
         with suppress(TimeoutError):
             async with asyncio.timeout(_TIME_TO_GREET):
                 while any(link.is_starting for link in self._links.values()):
@@ -117,30 +117,30 @@ class RayBackend:
 
     async def close(self, give_back: bool) -> None:
         """Replicas go on and nodes stay held, unless they are given back to Ray."""
-        await self._chores.close()
-        self._meetings.close()
-        if give_back and self._membership.mandate.is_valid():
+        await self._tasks.close()
+        self._rendezvous.close()
+        if give_back and self._membership.leader_guard.is_valid():
             await self._membership.give_back()
 
     def restored(self, snapshot: Snapshot) -> None:
         self._membership.restored()
         self._take(snapshot.workloads)
 
-    def sync(self, books: Books) -> None:
-        self._membership.sync(books)
+    def sync(self, core: CoreHandle) -> None:
+        self._membership.sync(core)
 
-    def stored(self, books: Books, records: list[WorkloadRecord]) -> None:
+    def stored(self, core: CoreHandle, records: list[WorkloadRecord]) -> None:
         self._take(records)
-        is_due = books.steady > self._swept_at + _SWEEP_EVERY
-        if is_due or self._membership.mandate.term:
-            revisions = (each for record in books.services() for each in record.revisions)
+        is_due = core.steady > self._swept_at + _SWEEP_EVERY
+        if is_due or self._membership.leader_guard.term:
+            revisions = (each for record in core.services() for each in record.revisions)
             self._services_archives = {each.service.archive for each in revisions}
         if is_due:
-            self._swept_at = books.steady
+            self._swept_at = core.steady
             self.archives.sweep(self._archives_needed())
             # If the clock has jumped ahead, nothing is forgotten the sooner for it.
             now = min(time.time(), self._booted_at + time.monotonic())
-            before = now - books.configuration.settings.history
+            before = now - core.configuration.settings.history
             self._ask_all("forget", before, set(self._archives_used))
 
     def admit(self, document: AnyKind, configuration: Configuration) -> AnyKind:
@@ -165,11 +165,11 @@ class RayBackend:
                 self._fetches[key] = fetch, True
 
         self._fetches[key := (fetch.node, fetch.dataset.name)] = fetch, False
-        self._chores.start(send())
+        self._tasks.start(send())
 
     def cancel_fetch(self, cancel: CancelFetch) -> None:
         self._fetches.pop((cancel.node, cancel.dataset), None)
-        self._chores.start(self._ask(cancel.node, "cancel_fetch", cancel.dataset))
+        self._tasks.start(self._ask(cancel.node, "cancel_fetch", cancel.dataset))
 
     def survey(self) -> frozenset[str]:
         return frozenset(self._replicas.survey() | self._grants.survey())
@@ -181,7 +181,7 @@ class RayBackend:
         return read_log(self._replicas.home(workload) / "log", offset)
 
     def throttle(self, throttle: Throttle) -> None:
-        self._chores.start(self._ask(throttle.node, "throttle", throttle.quotas))
+        self._tasks.start(self._ask(throttle.node, "throttle", throttle.quotas))
 
     async def measure(self) -> list[NodeSignals]:
         links = [link for link in self._links.values() if not link.fault]
@@ -283,7 +283,7 @@ class RayBackend:
     def _ask_all(self, method: str, *arguments: object) -> None:
         for node, link in self._links.items():
             if link.description:
-                self._chores.start(self._ask(node, method, *arguments))
+                self._tasks.start(self._ask(node, method, *arguments))
 
     async def _ask(self, node: str, method: str, *arguments: object) -> None:
         if link := self._links.get(node):

@@ -24,6 +24,8 @@ class _SilentError(InputError):
 
 
 class Download:
+    """One answer to `cp`."""
+
     def __init__(self, links: dict[str, Link], workload: int, sources: Sources) -> None:
         self._links = links
         self._workload = workload

@@ -23,6 +23,8 @@ def gang_of(record: WorkloadRecord) -> Gang:
 
 
 class Gangs:
+    """The ports and the rendezvous of each gang."""
+
     def __init__(self, folder: Path, link: Callable[[str], Link]) -> None:
         self._folder = folder
         self._link = link

@@ -11,12 +11,12 @@ from typing import Any
 
 from ray.exceptions import RayError
 
-from tidecell.backends.chores import Chores
 from tidecell.backends.protocol import Tell
 from tidecell.backends.ray import groups, internals
 from tidecell.backends.ray.holds import CPU, GPU, Share, gpu_ids_in
 from tidecell.backends.ray.links import Link
 from tidecell.backends.ray.membership import Membership
+from tidecell.backends.tasks import Tasks
 from tidecell.messages.actions import Launch, Stop
 from tidecell.messages.inputs import Cancel, Cause, Exited, Started
 from tidecell.messages.records import ReplicaRecord, WorkloadRecord
@@ -46,10 +46,12 @@ class _Grant:
 
 
 class Grants:
-    def __init__(self, membership: Membership, chores: Chores, tell: Tell) -> None:
+    """The placement groups that have been granted."""
+
+    def __init__(self, membership: Membership, tasks: Tasks, tell: Tell) -> None:
         self.attempts: dict[str, _Grant] = {}
         self._membership = membership
-        self._chores = chores
+        self._tasks = tasks
         self._tell = tell
         self._drivers: dict[int, tuple[str, float]] = {}  # By job, with when it asked.
         self._found: dict[str, Any] = {}  # An earlier server's groups, by their first attempts.
@@ -59,7 +61,7 @@ class Grants:
         self._found = found
         for record in records:
             self.stored(record)
-        self._chores.start(asyncio.to_thread(groups.remove, list(self._found.values())))
+        self._tasks.start(asyncio.to_thread(groups.remove, list(self._found.values())))
         self._found = {}
 
     def stored(self, record: WorkloadRecord) -> None:
@@ -80,7 +82,7 @@ class Grants:
             if grant.group:
                 self._count(grant)
             was_given = any(replica.address or replica.outcome for replica in replicas)
-            self._chores.start(self._keep(grant, may_create=not was_given))
+            self._tasks.start(self._keep(grant, may_create=not was_given))
 
     def launch(self, launch: Launch) -> None:
         """Its group is made once it is stored, so this only tells again."""
@@ -173,7 +175,7 @@ class Grants:
                 group = groups.create(name, [bundle for _, bundle in grant.bundles], node_ids)
                 return groups.keep_ready([group], _TIME_TO_PLACE)
 
-            await self._membership.mandate.holds()
+            await self._membership.leader_guard.holds()
             grant.group = next(iter(await asyncio.to_thread(swap)), None)
             if not grant.group:
                 return False
@@ -182,7 +184,7 @@ class Grants:
 
     async def _take_back(self, grant: _Grant) -> None:
         async with self._nodes_of(grant) as links:
-            await self._membership.mandate.holds()
+            await self._membership.leader_guard.holds()
             await asyncio.to_thread(groups.remove, [grant.group])
             grant.group = None
             for replica, _ in grant.bundles:

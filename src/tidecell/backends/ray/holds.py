@@ -23,6 +23,8 @@ Amounts = Mapping[str, float]
 
 @dataclass(slots=True, eq=False)
 class Hold:
+    """One placement group that holds some of a node's resources."""
+
     group: Any
     resource: str
     amount: float

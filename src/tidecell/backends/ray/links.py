@@ -8,7 +8,7 @@ from typing import Any
 import ray
 from ray.exceptions import ActorDiedError, RayError, RayTaskError
 
-from tidecell.backends.mandate import Mandate
+from tidecell.backends.leader_guard import LeaderGuard
 from tidecell.backends.ray.actor import NodeActor
 from tidecell.backends.ray.holds import GPU, Holds
 from tidecell.backends.ray.nodes import RayNode
@@ -33,8 +33,10 @@ class GoneError(Exception):
 
 
 class Link:
+    """The server's connection to one node's actor."""
+
     def __init__(
-        self, name: str, node: RayNode, identity: str, mandate: Mandate, holds: Holds
+        self, name: str, node: RayNode, identity: str, leader_guard: LeaderGuard, holds: Holds
     ) -> None:
         self.name = name
         self.node = node
@@ -45,7 +47,7 @@ class Link:
         self.outside: tuple[dict[str, float], tuple[int, ...]] | None = None  # Once it is known.
         self.is_gone = False
         self._identity = identity
-        self._mandate = mandate
+        self._leader_guard = leader_guard
         self._actor: Any = None
         self._starting = asyncio.Lock()
 
@@ -70,14 +72,16 @@ class Link:
         if not (self.description or method in OPEN_TO_ANY_STORE):
             raise RayError(self.fault)
         actor = self._actor or await self._find_actor()
-        await self._mandate.holds()
+        await self._leader_guard.holds()
         try:
-            answer = await actor.obey.remote(self._mandate.term, method, *arguments)
+            answer = await actor.obey.remote(self._leader_guard.term, method, *arguments)
         except ActorDiedError:
             if self._actor is actor:
                 self._actor = None
             raise
-        await self._mandate.holds()  # Or two servers would copy the same output to a shared log.
+        await (
+            self._leader_guard.holds()
+        )  # Or two servers would copy the same output to a shared log.
         return answer
 
     async def greet(self) -> None:
@@ -102,7 +106,7 @@ class Link:
     async def close(self) -> None:
         """The node has left. Ray would keep its actor and its holds waiting for it for ever."""
         self.is_gone = True
-        await self._mandate.holds()
+        await self._leader_guard.holds()
         await asyncio.to_thread(kill_actor, self.node.id)
         async with self.holds.lock:
             await self.holds.clear()

@@ -10,16 +10,16 @@ from typing import Any
 import ray
 from ray.exceptions import RayError
 
-from tidecell.backends.chores import Chores
 from tidecell.backends.discovered import DiscoveredHardware, Machine
-from tidecell.backends.mandate import Mandate
-from tidecell.backends.protocol import Books
+from tidecell.backends.leader_guard import LeaderGuard
+from tidecell.backends.protocol import CoreHandle
 from tidecell.backends.ray import groups
 from tidecell.backends.ray.holds import CPU, GPU, Hold, Holds
 from tidecell.backends.ray.internals import available_resources_per_node
 from tidecell.backends.ray.links import Link, kill_actor
 from tidecell.backends.ray.nodes import RayNode, gpus_of, living_nodes, machine_of, room_of
 from tidecell.backends.ray.protocol import ACTOR_PREFIX, NODE_ID, Description
+from tidecell.backends.tasks import Tasks
 from tidecell.messages.inputs import NodeReport
 from tidecell.specs import Configuration, InputError
 
@@ -32,12 +32,14 @@ _log = logging.getLogger(__name__)
 
 
 class Membership:
+    """The nodes of the Ray cluster, each with its link."""
+
     def __init__(
         self,
         identity: str,
-        mandate: Mandate,
+        leader_guard: LeaderGuard,
         selector: dict[str, str],
-        chores: Chores,
+        tasks: Tasks,
         attend: Callable[[Link], Coroutine[Any, Any, None]],
     ) -> None:
         """`attend` follows a node's replicas for as long as it is there."""
@@ -45,13 +47,13 @@ class Membership:
         self.links: dict[str, Link] = {}
         self.hardware = DiscoveredHardware(self._machines, _ADVICE)
         self.wake: Callable[[], None] = lambda: None
-        self.mandate = mandate
+        self.leader_guard = leader_guard
         self._identity = identity
         self._selector = selector
-        self._chores = chores
+        self._tasks = tasks
         self._attend = attend
         self._known = Configuration()
-        self._tasks: dict[Link, asyncio.Task[None]] = {}
+        self._task_of: dict[Link, asyncio.Task[None]] = {}
         self._told: dict[str, NodeReport] = {}
         self._adopted: object = None
         self._adopt_at = 0.0
@@ -71,7 +73,7 @@ class Membership:
                 link.holds.holds.append(Hold(group, resource, amount))
             else:
                 stale.append(group)
-        await self.mandate.holds()
+        await self.leader_guard.holds()
         await asyncio.to_thread(groups.remove, stale)
         return grants
 
@@ -94,7 +96,7 @@ class Membership:
         """Hold what is missing, and note what could not be. The caller has the lock."""
         if link.is_gone or not link.description:
             return
-        await self.mandate.holds()
+        await self.leader_guard.holds()
         await link.holds.fill(available)
         missing, numbers = link.holds.missing(), link.description.gpu_ids
         lacking: tuple[int, ...] = ()
@@ -109,26 +111,26 @@ class Membership:
         self._told.clear()
         self._adopted = None
 
-    def sync(self, books: Books) -> None:
-        before = self._known = books.configuration
+    def sync(self, core: CoreHandle) -> None:
+        before = self._known = core.configuration
         # A node that Ray has replaced under the same name has lost its work too.
         for name, node in before.nodes.items():
             if name not in self.links or self.links[name].node.id != node.labels.get(NODE_ID):
-                self._report(books, NodeReport(name, "lost"))
+                self._report(core, NodeReport(name, "lost"))
         described = [(link.node.id, link.description) for link in self.links.values()]
-        if described != self._adopted or books.steady >= self._adopt_at:
+        if described != self._adopted or core.steady >= self._adopt_at:
             self._adopted = described
-            self._adopt_at = inf if self.hardware.adopt(books) else books.steady + _TRY_AGAIN
-        self._known = books.configuration
+            self._adopt_at = inf if self.hardware.adopt(core) else core.steady + _TRY_AGAIN
+        self._known = core.configuration
         self._told = {name: told for name, told in self._told.items() if name in self._known.nodes}
         for name, link in self.links.items():
             known = self._known.nodes.get(name)
             if known and known.labels.get(NODE_ID) == link.node.id:
-                self._report(books, self._report_of(link))
+                self._report(core, self._report_of(link))
 
-    def _report(self, books: Books, report: NodeReport) -> None:
+    def _report(self, core: CoreHandle, report: NodeReport) -> None:
         if report != self._told.get(report.node):
-            books.accept(report)
+            core.accept(report)
             self._told[report.node] = report
 
     def _report_of(self, link: Link) -> NodeReport:
@@ -162,8 +164,8 @@ class Membership:
         nodes = {id_: node for id_, node in living.items() if self._manages(node)}
         for link in [link for link in self.links.values() if link.node.id not in nodes]:
             del self.links[link.name]
-            self._tasks.pop(link).cancel()
-            self._chores.start(link.close())
+            self._task_of.pop(link).cancel()
+            self._tasks.start(link.close())
             self.wake()
         names = {node.labels.get(NODE_ID): name for name, node in self._known.nodes.items()}
         new = nodes.keys() - {link.node.id for link in self.links.values()}
@@ -172,11 +174,11 @@ class Membership:
             name = names.get(id_, node.name)
             name = f"{name}-{id_[:6]}" if name in self.links else name
             link = self.links[name] = self._link(name, node)
-            self._tasks[link] = self._chores.start(self._attend(link))
+            self._task_of[link] = self._tasks.start(self._attend(link))
 
     def _link(self, name: str, node: RayNode) -> Link:
         holds = Holds(self.prefix, node.id, node.resources)
-        return Link(name, node, self._identity, self.mandate, holds)
+        return Link(name, node, self._identity, self.leader_guard, holds)
 
     async def _hold_what_is_free(self) -> None:
         """Each node in a task of its own, lest a slow one delay the news of another's death."""
@@ -184,7 +186,7 @@ class Membership:
         if short := [link for link in links if link.outside != ({}, ()) or link.holds.missing()]:
             available = await asyncio.to_thread(available_resources_per_node)
             for link in short:
-                self._chores.start(self._top_up(link, available.get(link.node.id, {})))
+                self._tasks.start(self._top_up(link, available.get(link.node.id, {})))
 
     async def _top_up(self, link: Link, available: dict[str, float]) -> None:
         if not link.holds.lock.locked():

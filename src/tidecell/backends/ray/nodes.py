@@ -20,6 +20,8 @@ _NOT_USED_UP = ("object_store_memory", *(name for name in BUILT_IN_RESOURCES if 
 
 @dataclass(slots=True, frozen=True)
 class RayNode:
+    """One node as Ray lists it."""
+
     id: str
     name: str  # The one that it would like.
     host: str

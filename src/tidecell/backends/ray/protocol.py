@@ -16,6 +16,8 @@ RENDEZVOUS, RAY_TOKEN = "PET_RDZV_ENDPOINT", "RAY_AUTH_TOKEN"
 
 @dataclass(slots=True)
 class Description:
+    """What an actor reports of its machine."""
+
     version: str
     identity: str  # Of the store that it works for.
     gpus: int = 0  # Fewer than Ray counts, if some are missing or split by MIG.
@@ -37,6 +39,8 @@ class Sources:
 
 @dataclass(slots=True)
 class Errand:
+    """All that an actor needs to start one replica."""
+
     launch: Launch
     variables: dict[str, str | FromFile | FromSecret]
     addresses: dict[str, list[str]]

@@ -11,10 +11,9 @@ import ray
 from ray.exceptions import RayError
 
 from tidecell.backends.archives import Archives
-from tidecell.backends.chores import Chores
 from tidecell.backends.environment import ray_token, variables_of
 from tidecell.backends.protocol import Tell
-from tidecell.backends.ranks import Meeting
+from tidecell.backends.ranks import Rendezvous
 from tidecell.backends.ray.copies import Copy
 from tidecell.backends.ray.gangs import Gang, Gangs, gang_of
 from tidecell.backends.ray.links import GoneError, Link
@@ -22,13 +21,14 @@ from tidecell.backends.ray.protocol import RENDEZVOUS, Errand, News, failed_laun
 from tidecell.backends.ray.resizes import Resizes
 from tidecell.backends.ray.spares import Spares
 from tidecell.backends.ray.whereabouts import Whereabouts
+from tidecell.backends.tasks import Tasks
 from tidecell.messages.actions import Launch, Stop
 from tidecell.messages.inputs import Cause, Exited, Started
 from tidecell.messages.records import WorkloadRecord
 from tidecell.messages.states import Phase
 from tidecell.node import logs
 from tidecell.node.disks import LOOK_FOR_ROOM_EVERY, is_disk_full
-from tidecell.node.meetings import Meetings
+from tidecell.node.rendezvous_host import RendezvousHost
 from tidecell.specs.places import home_in
 
 
@@ -45,27 +45,29 @@ class _Attempt:
 
 
 class Replicas:
+    """All the attempts whose exits have yet to be stored."""
+
     def __init__(
         self,
         folder: Path,
         links: dict[str, Link],
         archives: Archives,
-        meetings: Meetings,
+        rendezvous: RendezvousHost,
         checkpoints: str | None,
-        chores: Chores,
+        tasks: Tasks,
         tell: Tell,
     ) -> None:
         self.attempts: dict[str, _Attempt] = {}
         self._folder = folder
         self._links = links
         self._archives = archives
-        self._meetings = meetings
+        self._rendezvous = rendezvous
         self._checkpoints = checkpoints
-        self._chores = chores
+        self._tasks = tasks
         self._tell = tell
         self.whereabouts = Whereabouts(folder, links)
         self.spares = Spares(archives, links)
-        self._resizes = Resizes(self.whereabouts, links, chores)
+        self._resizes = Resizes(self.whereabouts, links, tasks)
         self._on: dict[str, set[str]] = {}
         self._places: dict[int, Gang] = {}  # Of each job's gang.
         self._gangs = Gangs(folder, self._link)
@@ -95,11 +97,11 @@ class Replicas:
             self._tell(attempt.told)
         elif not attempt.sending:
             gang = self._places.get(launch.workload, {})
-            attempt.sending = self._chores.start(self._launch(launch, environment, attempt, gang))
+            attempt.sending = self._tasks.start(self._launch(launch, environment, attempt, gang))
 
     def stop(self, stop: Stop) -> None:
         if attempt := self.attempts.get(stop.attempt):
-            self._chores.start(self._end(attempt, "stop", stop.attempt, stop.grace))
+            self._tasks.start(self._end(attempt, "stop", stop.attempt, stop.grace))
         else:
             self._tell(Exited(stop.attempt, Cause.STOPPED, None))
 
@@ -107,7 +109,7 @@ class Replicas:
         for attempt in self.attempts.values():
             if isinstance(attempt.told, Exited):
                 self._tell(attempt.told)
-        self._meetings.keep_for(self.attempts)
+        self._rendezvous.keep_for(self.attempts)
         return set(self.attempts)
 
     def release(self, name: str) -> None:
@@ -116,8 +118,8 @@ class Replicas:
             if isinstance(attempt.told, Started):  # An exit comes only after all its output.
                 attempt.copy.note_loss(attempt.label, attempt.node)
             attempt.copy.close()
-            self._chores.start(self._end(attempt, "release", name))
-            self._meetings.keep_for(self.attempts)
+            self._tasks.start(self._end(attempt, "release", name))
+            self._rendezvous.keep_for(self.attempts)
 
     async def hear_from(self, link: Link, known: tuple[float, int]) -> News:
         own = {name: self.attempts[name] for name in self._on.get(link.name, ())}
@@ -191,14 +193,14 @@ class Replicas:
         addresses: dict[str, list[str]] = {} if launch.revision else {r: [] for r in launch.peers}
         for (role, _, node), port in ports.items() if addresses else ():
             addresses[role].append(f"{self._link(node).node.host}:{port}")
-        meeting, joining = None, await self._gangs.joining(launch, gang)
+        rendezvous, joining = None, await self._gangs.joining(launch, gang)
         if launch.job.needs_rendezvous:
             log = self.home(launch.workload) / "log"
-            address = joining.get(RENDEZVOUS) or self._meetings.address_for(launch.workload, log)
-            meeting = Meeting(address, host)
+            address = joining.get(RENDEZVOUS) or self._rendezvous.address_for(launch.workload, log)
+            rendezvous = Rendezvous(address, host)
         # Else a program that calls ray.init would join this cluster, outside what it was granted.
         submitters = (environment or {}) | {"RAY_ADDRESS": "local"}
-        variables = variables_of(launch, submitters, addresses, meeting)
+        variables = variables_of(launch, submitters, addresses, rendezvous)
         variables |= ray_token(self.home(launch.workload)) if launch.job.ray else {}
         variables |= joining
         sources = None

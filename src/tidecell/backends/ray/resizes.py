@@ -9,9 +9,9 @@ from contextlib import suppress
 
 from ray.exceptions import RayError
 
-from tidecell.backends.chores import Chores
 from tidecell.backends.ray.links import GoneError, Link
 from tidecell.backends.ray.whereabouts import Whereabouts
+from tidecell.backends.tasks import Tasks
 from tidecell.messages.actions import Launch
 from tidecell.messages.records import WorkloadRecord
 
@@ -19,10 +19,12 @@ _FOR, _EVERY = 120.0, 0.5
 
 
 class Resizes:
-    def __init__(self, whereabouts: Whereabouts, links: dict[str, Link], chores: Chores) -> None:
+    """The elastic jobs that are growing or shrinking."""
+
+    def __init__(self, whereabouts: Whereabouts, links: dict[str, Link], tasks: Tasks) -> None:
         self._whereabouts = whereabouts
         self._links = links
-        self._chores = chores
+        self._tasks = tasks
         self._resized: dict[int, WorkloadRecord] = {}  # Since their latest start.
         self._until: dict[int, float] = {}
 
@@ -33,7 +35,7 @@ class Resizes:
         self._resized[record.id] = record
         if not before or _phases(before) != _phases(record):
             if record.id not in self._until:
-                self._chores.start(self._keep_in_step(record.id))
+                self._tasks.start(self._keep_in_step(record.id))
             self._until[record.id] = time.monotonic() + _FOR
 
     def is_growing(self, launch: Launch) -> bool:

@@ -20,6 +20,8 @@ _log = logging.getLogger(__name__)
 
 
 class Spares:
+    """Sends uploaded folders to the nodes, and gets them back."""
+
     def __init__(self, archives: Archives, links: dict[str, Link]) -> None:
         self._archives = archives
         self._links = links

@@ -21,6 +21,8 @@ _log = logging.getLogger(__name__)
 
 
 class Agent:
+    """The agent's work on one Kubernetes node."""
+
     def __init__(self, node: str, root: Path, gpus: Gpus, patience: float = AGENT_PATIENCE) -> None:
         self._tree = Tree(root)
         self._holds = Holds(self._tree)

@@ -21,6 +21,8 @@ Placed = list[tuple[HostedPod, PodGroup]]
 
 
 class Holds:
+    """The quotas and weights that the agent has set."""
+
     def __init__(self, tree: Tree) -> None:
         self._tree = tree
         self._overrides = Overrides()

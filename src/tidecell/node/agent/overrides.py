@@ -11,8 +11,8 @@ from collections.abc import Container, Iterable
 from contextlib import suppress
 from pathlib import Path
 
-from tidecell.node import processes
 from tidecell.node.cgroups import QUOTA, WEIGHT
+from tidecell.node.measuring import processes
 
 IDLE = "cpu.idle"
 GONE = (errno.ENOENT, errno.ENODEV)
@@ -26,6 +26,8 @@ _log = logging.getLogger(__name__)
 
 
 class Overrides:
+    """The original value of each file that the agent has changed, kept on disk."""
+
     def __init__(self) -> None:
         self._originals: dict[Path, str] = {}
         self._written: dict[Path, str] = {}

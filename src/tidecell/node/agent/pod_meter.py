@@ -7,12 +7,12 @@ from pathlib import Path
 
 from tidecell.messages.agents import HostedPod
 from tidecell.messages.signals import Check, NodeSignals
-from tidecell.node import processes
 from tidecell.node.agent import network
 from tidecell.node.agent.tree import PodGroup, Tree
-from tidecell.node.gpu_meter import GpuMeter
 from tidecell.node.gpus import Gpus
-from tidecell.node.meter import NETWORK, Meter, Usage, memory_of
+from tidecell.node.measuring import processes
+from tidecell.node.measuring.gpu_meter import GpuMeter
+from tidecell.node.measuring.meter import NETWORK, Meter, Usage, memory_of
 
 _INIT = 1  # With hostPID it is the node's, and in the node's network.
 _HOST_PID_NAMESPACE = "pid:[4026531836]"  # Fixed in the kernel.

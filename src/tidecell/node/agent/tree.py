@@ -23,6 +23,8 @@ _DEEPEST = 4  # A kubelet with a `cgroupRoot`, as in kind, puts `kubepods` furth
 
 
 class Qos(StrEnum):
+    """A pod's quality-of-service class."""
+
     GUARANTEED = "guaranteed"
     BURSTABLE = "burstable"
     BEST_EFFORT = "besteffort"
@@ -30,11 +32,15 @@ class Qos(StrEnum):
 
 @dataclass(slots=True)
 class PodGroup:
+    """One pod's control group."""
+
     path: Path  # The same under every controller.
     qos: Qos
 
 
 class Tree:
+    """The pods' control groups on one node."""
+
     def __init__(self, root: Path) -> None:
         self.root = root
         self.version = version_of(root)

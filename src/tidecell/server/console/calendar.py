@@ -9,14 +9,14 @@ from fastapi import APIRouter, Query, Request, Response
 from tidecell.messages.access import User
 from tidecell.reports.charts import review_chart
 from tidecell.reports.timelines import Booking, bookings_timeline
-from tidecell.server.calendar_routes import Own, event_view, events_seen_by, review_event
+from tidecell.server.api.calendar_routes import Own, event_view, events_seen_by, review_event
+from tidecell.server.api.parameters import TheWriter
+from tidecell.server.api.redaction import shown_to
+from tidecell.server.api.service_models import EventView
+from tidecell.server.auth.route_roles import TheUser
+from tidecell.server.console.cache import ThePageCache
 from tidecell.server.console.cluster import tenants_in
-from tidecell.server.console.glances import TheGlances
 from tidecell.server.console.rendering import render
-from tidecell.server.parameters import TheWriter
-from tidecell.server.redaction import shown_to
-from tidecell.server.rules import TheUser
-from tidecell.server.service_models import EventView
 from tidecell.server.writer import Writer
 
 router = APIRouter(include_in_schema=False)
@@ -36,11 +36,13 @@ class _Calendar:
 
 @router.get("/calendar")
 async def show_calendar(
-    request: Request, writer: TheWriter, user: TheUser, glances: TheGlances
+    request: Request, writer: TheWriter, user: TheUser, page_cache: ThePageCache
 ) -> Response:
     now, approved = time.time(), tuple(bool(each.approved) for each in writer.core.calendar())
-    found = await glances.at(("calendar", user.tenant, approved), lambda: _read(writer, user, now))
-    owned = {each.name: each.gpu_guaranteed for each in await tenants_in(writer, glances)}
+    found = await page_cache.at(
+        ("calendar", user.tenant, approved), lambda: _read(writer, user, now)
+    )
+    owned = {each.name: each.gpu_guaranteed for each in await tenants_in(writer, page_cache)}
     owner = user.tenant if owned.get(user.tenant) else ""
     capacity = {f"all of {owner or 'the cluster'}": owned[owner]}
     chart = bookings_timeline(found.bookings, capacity, now, now + _AHEAD)

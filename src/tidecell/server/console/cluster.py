@@ -9,11 +9,11 @@ from fastapi import APIRouter, Request, Response
 
 from tidecell.control import Core
 from tidecell.messages.status import NodeStatus, Occupant, TenantStatus
-from tidecell.server.console.glances import Glances, TheGlances
+from tidecell.server.api.parameters import TheWriter
+from tidecell.server.api.views import decision_view
+from tidecell.server.auth.route_roles import TheUser
+from tidecell.server.console.cache import PageCache, ThePageCache
 from tidecell.server.console.rendering import render
-from tidecell.server.parameters import TheWriter
-from tidecell.server.rules import TheUser
-from tidecell.server.views import decision_view
 from tidecell.server.writer import Writer
 from tidecell.specs.tenants import is_within
 
@@ -31,23 +31,25 @@ async def show_map(request: Request, writer: TheWriter, user: TheUser) -> Respon
 
 
 @router.get("/map.json")
-async def get_map(writer: TheWriter, user: TheUser, glances: TheGlances) -> Response:
-    text = await glances.at(("map", user.tenant), lambda: _map_of(writer.core, user.tenant))
+async def get_map(writer: TheWriter, user: TheUser, page_cache: ThePageCache) -> Response:
+    text = await page_cache.at(("map", user.tenant), lambda: _map_of(writer.core, user.tenant))
     return Response(text, media_type="application/json", headers={"Cache-Control": "no-store"})
 
 
 @router.get("/tenants")
 async def show_tenants(
-    request: Request, writer: TheWriter, user: TheUser, glances: TheGlances
+    request: Request, writer: TheWriter, user: TheUser, page_cache: ThePageCache
 ) -> Response:
-    every, scope = await tenants_in(writer, glances), user.tenant
-    queue = await glances.at(("queue", scope), lambda: writer.core.waiters(scope, _FIRST_IN_QUEUE))
+    every, scope = await tenants_in(writer, page_cache), user.tenant
+    queue = await page_cache.at(
+        ("queue", scope), lambda: writer.core.waiters(scope, _FIRST_IN_QUEUE)
+    )
     tree = sorted((t for t in every if user.covers(t.name)), key=lambda t: t.name.split("/"))
     return render(request, "tenants", tenants=tree, queue=queue)
 
 
-async def tenants_in(writer: Writer, glances: Glances) -> list[TenantStatus]:
-    return await glances.at("tenants", lambda: writer.core.tenants(with_root=True))
+async def tenants_in(writer: Writer, page_cache: PageCache) -> list[TenantStatus]:
+    return await page_cache.at("tenants", lambda: writer.core.tenants(with_root=True))
 
 
 async def _map_of(core: Core, scope: str) -> bytes:

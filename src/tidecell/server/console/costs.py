@@ -7,13 +7,13 @@ from fastapi import APIRouter, Request, Response
 
 from tidecell.ledger.periods import day_of, month_of
 from tidecell.reports.bills import bill_csv
-from tidecell.server.console.glances import TheGlances
+from tidecell.server.api.ledger_routes import Period, Scope, ThePrices, get_bill, get_sla
+from tidecell.server.api.parameters import TheWriter
+from tidecell.server.api.quota_routes import request_view
+from tidecell.server.auth.permissions import governs
+from tidecell.server.auth.route_roles import TheUser
+from tidecell.server.console.cache import ThePageCache
 from tidecell.server.console.rendering import render
-from tidecell.server.ledger_routes import Period, Scope, ThePrices, get_bill, get_sla
-from tidecell.server.parameters import TheWriter
-from tidecell.server.quota_routes import request_view
-from tidecell.server.rights import governs
-from tidecell.server.rules import TheUser
 
 router = APIRouter(include_in_schema=False)
 
@@ -23,12 +23,12 @@ async def show_costs(
     request: Request,
     writer: TheWriter,
     user: TheUser,
-    glances: TheGlances,
+    page_cache: ThePageCache,
     scope: Scope,
     prices: ThePrices,
     period: Period = None,
 ) -> Response:
-    bill, sla = await glances.at(
+    bill, sla = await page_cache.at(
         ("costs", scope, period),
         lambda: asyncio.to_thread(
             lambda: (get_bill(writer, scope, prices, period), get_sla(writer, scope))

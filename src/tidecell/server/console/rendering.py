@@ -13,8 +13,8 @@ from markupsafe import Markup
 
 from tidecell.messages.access import UserRole
 from tidecell.reports import charts
-from tidecell.server.redaction import shown_to
-from tidecell.server.sessions import label_of
+from tidecell.server.api.redaction import shown_to
+from tidecell.server.auth.sessions import label_of
 from tidecell.specs.quantities import format_resource, format_seconds, format_size, plural
 
 _HEADERS = {

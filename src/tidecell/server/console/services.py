@@ -7,15 +7,15 @@ from typing import Literal
 from fastapi import APIRouter, Request, Response
 
 from tidecell.reports.timelines import service_timeline
-from tidecell.server.console.glances import TheGlances
+from tidecell.server.api.deployments import services_within
+from tidecell.server.api.parameters import TheWriter
+from tidecell.server.api.service_models import ServiceView
+from tidecell.server.api.service_routes import Status, TheServing, explain_service, service_view
+from tidecell.server.auth.route_roles import TheUser
+from tidecell.server.console.cache import ThePageCache
 from tidecell.server.console.rendering import render
 from tidecell.server.console.usage import usage_now
 from tidecell.server.console.workloads import story_of
-from tidecell.server.deployments import services_within
-from tidecell.server.parameters import TheWriter
-from tidecell.server.rules import TheUser
-from tidecell.server.service_models import ServiceView
-from tidecell.server.service_routes import Status, TheServing, explain_service, service_view
 from tidecell.specs.quantities import parse_seconds
 
 router = APIRouter(include_in_schema=False)
@@ -26,13 +26,19 @@ _MARKED = {"disturbed": "interference", "rollout": "rollout"}
 
 @router.get("/services")
 async def show_services(
-    request: Request, writer: TheWriter, user: TheUser, serving: TheServing, glances: TheGlances
+    request: Request,
+    writer: TheWriter,
+    user: TheUser,
+    serving: TheServing,
+    page_cache: ThePageCache,
 ) -> Response:
     def read() -> list[ServiceView]:
         ids = (each.id for each in services_within(writer.core, user.tenant))
         return [service_view(each, serving) for each in map(writer.core.service, ids) if each]
 
-    return render(request, "services", services=await glances.at(("services", user.tenant), read))
+    return render(
+        request, "services", services=await page_cache.at(("services", user.tenant), read)
+    )
 
 
 @router.get("/services/{service}")
@@ -40,14 +46,14 @@ async def show_service(
     request: Request,
     writer: TheWriter,
     serving: TheServing,
-    glances: TheGlances,
+    page_cache: ThePageCache,
     status: Status,
     last: Literal["10m", "1h", "24h", "7d"] = "1h",
 ) -> Response:
     id_, length, now = status.record.id, parse_seconds(last), time.time()
     step = max(1.0, min(length, now - status.record.submitted_at)) / _POINTS
-    why = await glances.at(("why", id_), lambda: explain_service(writer, serving, status))
-    gauges = await glances.at(
+    why = await page_cache.at(("why", id_), lambda: explain_service(writer, serving, status))
+    gauges = await page_cache.at(
         ("gauges", id_, last),
         lambda: asyncio.to_thread(writer.store.peaks, id_, now - length, step),
     )

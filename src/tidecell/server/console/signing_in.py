@@ -8,11 +8,11 @@ from fastapi import APIRouter, Header, HTTPException, Request, Response
 from fastapi.responses import JSONResponse
 
 from tidecell.messages.reasons import ForbiddenError
+from tidecell.server.api.models import RequestBody
+from tidecell.server.api.parameters import TheWriter
+from tidecell.server.auth.sessions import KEY_HEADER, LASTS, Sessions
+from tidecell.server.auth.users import digest_of
 from tidecell.server.console.rendering import assets, render
-from tidecell.server.models import RequestBody
-from tidecell.server.parameters import TheWriter
-from tidecell.server.sessions import KEY_HEADER, LASTS, Sessions
-from tidecell.server.users import digest_of
 
 router = APIRouter(include_in_schema=False)
 
@@ -20,6 +20,8 @@ _TYPES = {"css": "text/css", "js": "text/javascript", "svg": "image/svg+xml"}
 
 
 class Credential(RequestBody):
+    """A token or a one-time code to sign in with."""
+
     secret: str  # A token, or the code of a link.
 
 

@@ -9,16 +9,16 @@ from fastapi import APIRouter, HTTPException, Query, Request, Response
 from fastapi.responses import RedirectResponse
 
 from tidecell.messages.reasons import ForbiddenError
-from tidecell.server import identities
-from tidecell.server.audit import ACTOR
+from tidecell.server.api.parameters import TheWriter
+from tidecell.server.auth import identities
+from tidecell.server.auth.audit import ACTOR
+from tidecell.server.auth.users import digest_of
 from tidecell.server.console.rendering import render
-from tidecell.server.parameters import TheWriter
-from tidecell.server.users import digest_of
 from tidecell.specs.errors import quote
 from tidecell.specs.identity import CALLBACK_PATH, LOOPBACK_HOSTS
 
 if TYPE_CHECKING:
-    from tidecell.server.oidc import RelyingParty
+    from tidecell.server.auth.oidc import RelyingParty
 
 router = APIRouter(include_in_schema=False)
 
@@ -87,7 +87,7 @@ def _party_of(request: Request) -> "RelyingParty":
     if not (provider := request.app.state.writer.core.configuration.identity_provider):
         raise HTTPException(404, "this server has no IdentityProvider; sign in with a token")
     # Authlib takes long to import, and most servers never need it.
-    from tidecell.server.oidc import RelyingParty
+    from tidecell.server.auth.oidc import RelyingParty
 
     return RelyingParty(provider)
 

@@ -65,7 +65,7 @@ def mean_usage(store: Store, record: WorkloadRecord) -> list[Usage]:
         length = sum(each.span for each in own)
         names = ("gpu", "gpu_memory", "cpu", "memory") if own else ()
         means[kind] = {n: sum(getattr(each.amounts, n) for each in own) / length for n in names}
-    # The books count a GPU that cannot be measured as used in full.
+    # The ledger counts a GPU that cannot be measured as used in full.
     if isclose(means["used"].get("gpu_memory", 0.0), means["held"].get("gpu_memory", 0.0)):
         means["used"] = {n: mean for n, mean in means["used"].items() if not n.startswith("gpu")}
     return _usage(means["held"], means["used"])

@@ -8,16 +8,16 @@ from fastapi.responses import RedirectResponse
 
 from tidecell.control import Core
 from tidecell.messages.states import FINISHED, State
-from tidecell.server import changes, views
-from tidecell.server.console.glances import TheGlances
+from tidecell.server.api import changes, views
+from tidecell.server.api.deployments import services_named, services_within
+from tidecell.server.api.job_routes import explain_job, get_job
+from tidecell.server.api.models import DecisionView
+from tidecell.server.api.names import find_jobs
+from tidecell.server.api.parameters import Cursor, TheWriter
+from tidecell.server.auth.route_roles import TheUser, scope_for
+from tidecell.server.console.cache import ThePageCache
 from tidecell.server.console.rendering import render
 from tidecell.server.console.usage import mean_usage, usage_now
-from tidecell.server.deployments import services_named, services_within
-from tidecell.server.job_routes import explain_job, get_job
-from tidecell.server.models import DecisionView
-from tidecell.server.names import find_jobs
-from tidecell.server.parameters import Cursor, TheWriter
-from tidecell.server.rules import TheUser, scope_for
 from tidecell.specs import Job
 from tidecell.specs.profiles import Profile
 from tidecell.specs.tenants import is_within, lineage_of
@@ -66,7 +66,7 @@ async def show_workloads(
 
 @router.get("/workloads/{workload}")
 async def show_workload(
-    request: Request, writer: TheWriter, user: TheUser, glances: TheGlances, workload: str
+    request: Request, writer: TheWriter, user: TheUser, page_cache: ThePageCache, workload: str
 ) -> Response:
     services = services_named(writer.core, workload, user.tenant)
     # A job's id comes before a service whose name is a number.
@@ -82,7 +82,9 @@ async def show_workload(
         "job",
         job=await get_job(writer, record),
         is_finished=record.state in FINISHED,
-        why=await glances.at(("why", record.id, record.state), lambda: explain_job(writer, record)),
+        why=await page_cache.at(
+            ("why", record.id, record.state), lambda: explain_job(writer, record)
+        ),
         story=await story_of(writer.store, record.id),
         usage=usage,
     )

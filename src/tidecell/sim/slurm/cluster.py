@@ -36,6 +36,8 @@ class _Group:
 
 @dataclass(slots=True)
 class Estimate:
+    """A cluster file, with a summary of how it was guessed."""
+
     text: str
     pools: dict[str, str]  # By partition.
     summary: str

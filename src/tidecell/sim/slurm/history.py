@@ -34,6 +34,8 @@ _NO_NODES = "none assigned"
 
 @dataclass(slots=True)
 class SlurmJob:
+    """One job of an export."""
+
     id: str
     name: str
     account: str
@@ -53,6 +55,8 @@ class SlurmJob:
 
 @dataclass(slots=True)
 class Skipped:
+    """The records that were left out for one reason."""
+
     count: int
     line: int  # Of the first.
     detail: str
@@ -60,6 +64,8 @@ class Skipped:
 
 @dataclass(slots=True)
 class History:
+    """All that was read from an export."""
+
     jobs: list[SlurmJob] = field(default_factory=list)  # In the order that they became ready.
     skipped: dict[str, Skipped] = field(default_factory=dict)  # By reason.
     caveats: Counter[str] = field(default_factory=Counter)  # How many jobs each is true of.

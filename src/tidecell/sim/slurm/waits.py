@@ -9,6 +9,8 @@ from tidecell.sim.slurm.trace import job_names
 
 
 class Waits(NamedTuple):
+    """One job's wait under each scheduler."""
+
     job: str
     tenant: str
     slurm_wait: float

@@ -2,8 +2,8 @@
 
 from collections.abc import Iterable, Iterator
 
-from tidecell.backends.kubernetes.objects import Key
-from tidecell.backends.kubernetes.view import Resident, View
+from tidecell.backends.kubernetes.client.objects import Key
+from tidecell.backends.kubernetes.cluster.cache import ClusterCache, Resident
 from tidecell.backends.kubernetes.volumes.mounts import Mounts
 from tidecell.backends.kubernetes.volumes.objects import Attachment, Claim, CsiNode, Volume
 
@@ -13,22 +13,22 @@ Attached = dict[str, set[str | Key]]  # By driver: volumes and disks, and claims
 class Attachments:
     """The volumes that are attached to each node, or soon will be.
 
-    It marks `("driver", NAME)` as touched in the view when an answer may change.
+    It marks `("driver", NAME)` as touched in the cache when an answer may change.
     """
 
-    def __init__(self, view: View) -> None:
+    def __init__(self, cache: ClusterCache) -> None:
         self.limits: dict[str, dict[str, int]] = {}  # By driver, and then by node.
-        self._view = view
+        self._cache = cache
         self._most_asked = (
             0  # Changes on a node with more room than this matter to no node constraint.
         )
         self._objects: dict[str, dict[str, Attachment]] = {}  # By node, and then by name.
         self._attached: dict[str, Attached] = {}  # By node, for those with a limit.
-        view.csi_nodes.listeners.append(self._limits_changed)
-        view.attachments.listeners.append(self._attachment_changed)
-        view.claims.listeners.append(self._claim_changed)
-        view.volumes.listeners.append(self._volume_changed)
-        view.storage_classes.listeners.append(lambda *_: self.recount(list(self._attached)))
+        cache.csi_nodes.listeners.append(self._limits_changed)
+        cache.attachments.listeners.append(self._attachment_changed)
+        cache.claims.listeners.append(self._claim_changed)
+        cache.volumes.listeners.append(self._volume_changed)
+        cache.storage_classes.listeners.append(lambda *_: self.recount(list(self._attached)))
 
     def needed_by(self, mounts: Mounts) -> Attached:
         found: Attached = {}
@@ -71,11 +71,11 @@ class Attachments:
                 if before == after or limit is None:
                     continue
                 if limit - max(len(before), len(after)) < self._most_asked:
-                    self._view.touched.add(("driver", driver))
+                    self._cache.touched.add(("driver", driver))
 
     def _count(self, node: str, without: Resident | None = None) -> Attached:
         found: Attached = {}
-        for resident in self._view.on.get(node, {}).values():
+        for resident in self._cache.on.get(node, {}).values():
             if (mounts := resident.constraints.siting.mounts) and resident is not without:
                 for driver, names in self.needed_by(mounts).items():
                     found.setdefault(driver, set()).update(names)
@@ -86,11 +86,11 @@ class Attachments:
         return found
 
     def _volumes_of(self, mounts: Mounts) -> Iterator[tuple[str, str | Key]]:
-        view = self._view
-        for claim in filter(None, map(view.claims.items.get, mounts.claims)):
-            if volume := view.volumes.items.get(("", claim.spec.volume_name)):
+        cache = self._cache
+        for claim in filter(None, map(cache.claims.items.get, mounts.claims)):
+            if volume := cache.volumes.items.get(("", claim.spec.volume_name)):
                 yield volume.driver, volume.metadata.name
-            elif storage_class := view.storage_classes.items.get(("", claim.class_name)):
+            elif storage_class := cache.storage_classes.items.get(("", claim.class_name)):
                 yield storage_class.driver, claim.key
         yield from ((disk.driver, disk.name) for disk in mounts.disks)
 
@@ -99,7 +99,7 @@ class Attachments:
         assert either
         node, limits = either.metadata.name, new.limits if new else {}
         for driver in {*(old.limits if old else ()), *limits}:
-            self._view.touched.add(("driver", driver))
+            self._cache.touched.add(("driver", driver))
             self.limits.setdefault(driver, {}).pop(node, None)
             if driver in limits:
                 self.limits[driver][node] = limits[driver]
@@ -120,11 +120,11 @@ class Attachments:
 
     def _claim_changed(self, old: Claim | None, new: Claim | None) -> None:
         if claim := new or old:
-            self.recount(self._view.users.get(claim.key, ()))
+            self.recount(self._cache.users.get(claim.key, ()))
 
     def _volume_changed(self, old: Volume | None, new: Volume | None) -> None:
         if (volume := new or old) and (holder := volume.spec.claim_ref):
-            self.recount(self._view.users.get(holder.key, ()))
+            self.recount(self._cache.users.get(holder.key, ()))
 
 
 def _spare(limit: int, there: set[str | Key], names: set[str | Key]) -> int:

@@ -5,10 +5,9 @@ import time
 from collections import Counter
 from collections.abc import Callable, Collection
 
-from tidecell.backends.chores import Chores
-from tidecell.backends.kubernetes.api import MERGE_PATCH, Api, ApiError
-from tidecell.backends.kubernetes.objects import Key
-from tidecell.backends.kubernetes.view import View
+from tidecell.backends.kubernetes.client.api import MERGE_PATCH, Api, ApiError
+from tidecell.backends.kubernetes.client.objects import Key
+from tidecell.backends.kubernetes.cluster.cache import ClusterCache
 from tidecell.backends.kubernetes.volumes.matching import Choice, Matcher
 from tidecell.backends.kubernetes.volumes.objects import (
     BOUND_BY_CONTROLLER,
@@ -16,6 +15,7 @@ from tidecell.backends.kubernetes.volumes.objects import (
     Claim,
     Volume,
 )
+from tidecell.backends.tasks import Tasks
 from tidecell.specs.quantities import format_seconds
 
 TIME_TO_BIND = 600.0  # As kube-scheduler's default.
@@ -37,16 +37,21 @@ class VolumeBinder:
     """
 
     def __init__(
-        self, api: Api, view: View, matcher: Matcher, chores: Chores, wake: Callable[[], None]
+        self,
+        api: Api,
+        cache: ClusterCache,
+        matcher: Matcher,
+        tasks: Tasks,
+        wake: Callable[[], None],
     ) -> None:
         self._api = api
-        self._view = view
+        self._cache = cache
         self._matcher = matcher
-        self._chores = chores
+        self._tasks = tasks
         self._wake = wake
         self._failures = Counter[Key]()
         self._requests = asyncio.Semaphore(_AT_ONCE)
-        view.claims.listeners.append(self._claim_changed)
+        cache.claims.listeners.append(self._claim_changed)
 
     def lacks_some(self, claims: Collection[Key]) -> bool:
         return any(key not in self._matcher.assumed for key in claims)
@@ -63,7 +68,7 @@ class VolumeBinder:
         choices = {key: choice for key, choice in found if choice.volume or not existing_only}
         matcher.pinned.update(choices.keys())
         result = asyncio.get_running_loop().create_future()
-        task = self._chores.start(self._bind_all(choices, result))
+        task = self._tasks.start(self._bind_all(choices, result))
 
         def finish(_: object) -> None:
             task.cancel()
@@ -87,18 +92,18 @@ class VolumeBinder:
                 task.cancel()
 
     async def _bind(self, key: Key, choice: Choice) -> None:
-        view, give_up_at = self._view, time.monotonic() + TIME_TO_BIND
+        cache, give_up_at = self._cache, time.monotonic() + TIME_TO_BIND
         who, outdated, was_written = f"its volume claim {key[1]}", None, False
         while True:
-            claim = view.claims.items.get(key)
+            claim = cache.claims.items.get(key)
             if not claim or claim.metadata.deletion_timestamp:
                 raise BindingError(f"{who} was deleted")
-            if claim.is_bound and ("", claim.spec.volume_name) in view.volumes.items:
+            if claim.is_bound and ("", claim.spec.volume_name) in cache.volumes.items:
                 return
             if time.monotonic() > give_up_at:
                 late = format_seconds(TIME_TO_BIND)
                 raise BindingError(f"{who} was not bound in {late}; see the claim's events")
-            target = view.volumes.items.get(("", choice.volume)) if choice.volume else claim
+            target = cache.volumes.items.get(("", choice.volume)) if choice.volume else claim
             if claim.spec.volume_name or _is_written(target, claim):
                 was_written = True
             elif not target or target.metadata.resource_version != outdated:
@@ -141,7 +146,7 @@ class VolumeBinder:
             pause = min(_LONGEST_PAUSE, _FIRST_PAUSE * 2 ** min(10, self._failures[old.key]))
             self._failures[old.key] += 1
             self._matcher.avoid(old.key, old.selected_node)
-            self._chores.start(self._allow_after(pause, old.key, old.selected_node))
+            self._tasks.start(self._allow_after(pause, old.key, old.selected_node))
 
     async def _allow_after(self, pause: float, key: Key, node: str) -> None:
         await asyncio.sleep(pause)

@@ -6,9 +6,9 @@ from dataclasses import dataclass
 from math import inf
 from typing import Any, NamedTuple
 
-from tidecell.backends.kubernetes.objects import Key
-from tidecell.backends.kubernetes.selectors import matches, selector_of
-from tidecell.backends.kubernetes.view import View
+from tidecell.backends.kubernetes.client.objects import Key
+from tidecell.backends.kubernetes.client.selectors import matches, selector_of
+from tidecell.backends.kubernetes.cluster.cache import ClusterCache
 from tidecell.backends.kubernetes.volumes.objects import (
     Claim,
     StorageCapacity,
@@ -38,25 +38,25 @@ class Supply:
 class Matcher:
     """A choice is assumed as soon as its pod has a place, so that no other claim gets the volume.
 
-    It marks a claim's key, or `("class", NAME)`, as touched in the view when answers may change.
+    It marks a claim's key, or `("class", NAME)`, as touched in the cache when answers may change.
     """
 
-    def __init__(self, view: View) -> None:
-        self.topology = VolumeTopology(view)
+    def __init__(self, cache: ClusterCache) -> None:
+        self.topology = VolumeTopology(cache)
         self.assumed: dict[Key, Choice] = {}
         self.pinned = Counter[Key]()  # Their choices are being written, and so must not change.
         self.avoided: dict[Key, set[str]] = {}  # The nodes where provisioning has just failed.
-        self._view = view
+        self._cache = cache
         self._taken: dict[str, Key] = {}  # The claim that each volume is assumed for.
         self._free: dict[str, dict[str, Volume]] = {}  # By class, and then by name.
         self._reserved: dict[Key, dict[str, Volume]] = {}  # By the claim that they name.
         self._supplies: dict[str, dict[Hashable, Supply]] = {}  # By class, and then by request.
         self.topology.on_change = self._supplies.clear
-        view.claims.listeners.append(self._claim_changed)
-        view.volumes.listeners.append(self._volume_changed)
-        view.storage_classes.listeners.append(self._class_changed)
-        view.capacities.listeners.append(self._capacity_changed)
-        view.csi_drivers.listeners.append(self._driver_changed)
+        cache.claims.listeners.append(self._claim_changed)
+        cache.volumes.listeners.append(self._volume_changed)
+        cache.storage_classes.listeners.append(self._class_changed)
+        cache.capacities.listeners.append(self._capacity_changed)
+        cache.csi_drivers.listeners.append(self._driver_changed)
 
     def reserved_for(self, claim: Claim) -> Volume | None:
         """The controller binds a claim to a volume that names it, whatever else there is."""
@@ -95,14 +95,14 @@ class Matcher:
         claims = [claim for claim in claims if not self.pinned[claim.key]]
         chosen = self.choose(claims, node)
         for key in (claim.key for claim in claims):
-            old, users = self.assumed.get(key), self._view.users.get(key, ())
+            old, users = self.assumed.get(key), self._cache.users.get(key, ())
             is_anothers = old and old.node != node and old.node in users
             if key in chosen or not is_anothers:
                 self._set(key, chosen.get(key))
 
     def release(self, key: Key) -> None:
         """Forget the claim's choice, unless a pod still counts on it."""
-        if not (self.pinned[key] or key in self._view.users):
+        if not (self.pinned[key] or key in self._cache.users):
             self.pinned.pop(key, None)
             self._set(key, None)
 
@@ -113,16 +113,16 @@ class Matcher:
     def allow(self, key: Key, node: str) -> None:
         if rest := self.avoided.pop(key, set()) - {node}:
             self.avoided[key] = rest
-        self._view.touched.add(key)
+        self._cache.touched.add(key)
 
     def _best(self, claim: Claim, supply: Supply, node: str, used: set[str]) -> str | None:
         """The smallest volume, of those that all the claim's pods reach if there are any."""
         volumes, reach = supply.volumes if supply.existing[node] else [], self.topology.of_volume
         own = self.assumed.get(claim.key)
-        kept = self._view.volumes.items.get(("", own.volume)) if own else None
+        kept = self._cache.volumes.items.get(("", own.volume)) if own else None
         if kept and kept.is_free and not (claim.selected_node or self.reserved_for(claim)):
             volumes = sorted([kept, *volumes], key=lambda volume: volume.size)
-        users = self._view.users.get(claim.key, Counter()).keys()
+        users = self._cache.users.get(claim.key, Counter()).keys()
         for nodes in ({node, *users}, {node}):
             for volume in volumes:
                 if volume.metadata.name not in used and nodes <= reach(volume):
@@ -136,16 +136,16 @@ class Matcher:
         return Supply(sorted(volumes, key=lambda v: (v.size, v.key)), existing, new)
 
     def _provisionable(self, claim: Claim) -> dict[str, float]:
-        view, size = self._view, claim.size
-        storage_class = view.storage_classes.items.get(("", claim.class_name))
+        cache, size = self._cache, claim.size
+        storage_class = cache.storage_classes.items.get(("", claim.class_name))
         if not (storage_class and storage_class.can_provision):
             return {}
         allowed = self.topology.of_class(storage_class)
-        driver = view.csi_drivers.items.get(("", storage_class.provisioner))
+        driver = cache.csi_drivers.items.get(("", storage_class.provisioner))
         if not (driver and driver.spec.storage_capacity and size):
             return dict.fromkeys(allowed, inf)
         found: dict[str, float] = {}
-        for each in view.capacities.items.values():
+        for each in cache.capacities.items.values():
             largest = (
                 each.capacity if each.maximum_volume_size is None else each.maximum_volume_size
             )
@@ -165,19 +165,19 @@ class Matcher:
             self.assumed[key] = new
             if new.volume:
                 self._taken[new.volume] = key
-        self._view.touched.add(key)
+        self._cache.touched.add(key)
         for choice in filter(None, (old, new)):
-            if volume := self._view.volumes.items.get(("", choice.volume)):
+            if volume := self._cache.volumes.items.get(("", choice.volume)):
                 self._outdate(volume.class_name)
 
     def _outdate(self, class_name: str) -> None:
         self._supplies.pop(class_name, None)
-        self._view.touched.add(("class", class_name))
+        self._cache.touched.add(("class", class_name))
 
     def _claim_changed(self, old: Claim | None, new: Claim | None) -> None:
         claim = new or old
         assert claim
-        self._view.touched.add(claim.key)
+        self._cache.touched.add(claim.key)
         choice = self.assumed.get(claim.key)
         # A volume stays taken while its claim is seen to be bound before it is.
         if choice and not (new and new.spec.volume_name in ("", choice.volume)):
@@ -186,9 +186,9 @@ class Matcher:
     def _volume_changed(self, old: Volume | None, new: Volume | None) -> None:
         for volume in filter(None, (old, new)):
             name, holder = volume.metadata.name, volume.spec.claim_ref
-            self._view.touched.add(("volume", name))
+            self._cache.touched.add(("volume", name))
             if holder:
-                self._view.touched.add(holder.key)
+                self._cache.touched.add(holder.key)
                 _file(self._reserved, holder.key, name, new if volume is new else None)
             elif volume.is_free:
                 _file(self._free, volume.class_name, name, new if volume is new else None)
@@ -203,7 +203,7 @@ class Matcher:
             self._outdate(each.storage_class_name)
 
     def _driver_changed(self, *_: object) -> None:
-        self._class_changed(*self._view.storage_classes.items.values())
+        self._class_changed(*self._cache.storage_classes.items.values())
 
 
 def request_of(claim: Claim) -> Hashable:

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from tidecell.backends.kubernetes.objects import Key, Pod, PodVolume
+from tidecell.backends.kubernetes.client.objects import Key, Pod, PodVolume
 from tidecell.backends.kubernetes.volumes.objects import EBS_DRIVER, GCE_DRIVER
 
 

@@ -1,9 +1,12 @@
-"""The parts of Kubernetes' storage objects that Tidecell reads."""
+"""The parts of Kubernetes' storage objects that Tidecell reads.
+
+Each class stands for a type of the Kubernetes API, whose reference explains its fields.
+"""
 
 from msgspec import field
 
-from tidecell.backends.kubernetes.amounts import offered
-from tidecell.backends.kubernetes.objects import (
+from tidecell.backends.kubernetes.client.amounts import offered
+from tidecell.backends.kubernetes.client.objects import (
     Key,
     LabelSelector,
     Needs,

@@ -4,9 +4,9 @@ from collections import Counter
 from collections.abc import Hashable, Iterable, Iterator
 from math import inf
 
-from tidecell.backends.kubernetes.constraints import Constraints, with_mounts
-from tidecell.backends.kubernetes.objects import Key, Pod
-from tidecell.backends.kubernetes.view import Resident, View
+from tidecell.backends.kubernetes.client.objects import Key, Pod
+from tidecell.backends.kubernetes.cluster.cache import ClusterCache, Resident
+from tidecell.backends.kubernetes.placement.constraints import Constraints, with_mounts
 from tidecell.backends.kubernetes.volumes.attachments import Attachments
 from tidecell.backends.kubernetes.volumes.matching import Matcher, request_of
 from tidecell.backends.kubernetes.volumes.mounts import NO_MOUNTS, Disk, Mounts, mounts_of
@@ -19,18 +19,18 @@ _Bar = tuple[str, Iterable[str]]  # An obstacle, and the nodes that it rules out
 class VolumeRules:
     """What the cluster's claims, volumes and attachments allow each pod just now."""
 
-    def __init__(self, view: View) -> None:
-        self.matcher = Matcher(view)
-        self._view = view
-        self._attachments = Attachments(view)
+    def __init__(self, cache: ClusterCache) -> None:
+        self.matcher = Matcher(cache)
+        self._cache = cache
+        self._attachments = Attachments(cache)
         self._consumers: dict[Key, dict[str, Pod]] = {}  # Each claim's pending pods, by uid.
         self._changed: set[Key] = set()
         self._disks: dict[Disk, Counter[str]] = {}  # How many pods use each on each node.
-        view.on_mount = self._mounted
-        view.pods.listeners.append(self._pod_changed)
-        view.claims.listeners.append(self._claim_changed)
-        view.volumes.listeners.append(self._volume_changed)
-        view.storage_classes.listeners.append(lambda *_: self._changed.update(self._consumers))
+        cache.on_mount = self._mounted
+        cache.pods.listeners.append(self._pod_changed)
+        cache.claims.listeners.append(self._claim_changed)
+        cache.volumes.listeners.append(self._volume_changed)
+        cache.storage_classes.listeners.append(lambda *_: self._changed.update(self._consumers))
 
     def unready(self, mounts: Mounts) -> str | None:
         """What keeps a pod off every node until something else has dealt with one of its claims."""
@@ -41,8 +41,8 @@ class VolumeRules:
 
     def unbound(self, mounts: Mounts) -> list[Claim]:
         """Its claims that wait for their first consumer."""
-        claims = filter(None, map(self._view.claims.items.get, mounts.claims))
-        return [claim for claim in claims if self._view.awaits_consumer(claim)]
+        claims = filter(None, map(self._cache.claims.items.get, mounts.claims))
+        return [claim for claim in claims if self._cache.awaits_consumer(claim)]
 
     def barred(self, mounts: Mounts) -> dict[str, str]:
         """For each node that a pod's volumes rule out, why."""
@@ -77,18 +77,18 @@ class VolumeRules:
 
     def is_tied(self, mounts: Mounts) -> bool:
         """Whether placing such a pod may leave less for the next."""
-        if any(map(self._view.is_sole, mounts.claims)):
+        if any(map(self._cache.is_sole, mounts.claims)):
             return True
         drivers = self._attachments.needed_by(mounts)
         is_counted = any(map(self._attachments.limits.get, drivers))
         return bool(is_counted or mounts.disks or self.unbound(mounts))
 
     def basis_of(self, mounts: Mounts) -> Iterator[object]:
-        """What the view says is touched whenever the answers for these may have changed."""
+        """What the cache says is touched whenever the answers for these may have changed."""
         yield from mounts.claims
         yield from (disk.name for disk in mounts.disks)
         yield from (("driver", driver) for driver in self._attachments.needed_by(mounts))
-        for claim in filter(None, map(self._view.claims.items.get, mounts.claims)):
+        for claim in filter(None, map(self._cache.claims.items.get, mounts.claims)):
             name = claim.spec.volume_name
             yield ("volume", name) if name else ("class", claim.class_name)
 
@@ -104,7 +104,7 @@ class VolumeRules:
 
     def is_contested(self, claim: Key) -> bool:
         """Whether several pods want a claim that only one may use."""
-        return self._view.is_sole(claim) and self.is_shared(claim)
+        return self._cache.is_sole(claim) and self.is_shared(claim)
 
     def are_alike(self, pods: Iterable[Pod]) -> bool:
         """Whether their claims still let them take each other's place."""
@@ -122,7 +122,7 @@ class VolumeRules:
         return [pod for key in changed for pod in self._consumers.get(key, {}).values()]
 
     def _unready(self, key: Key, mounts: Mounts) -> str | None:
-        if not (claim := self._view.claims.items.get(key)):
+        if not (claim := self._cache.claims.items.get(key)):
             return "has yet to be made" if key in mounts.ephemeral else "does not exist"
         owners = (each.uid for each in claim.metadata.owner_references if each.controller)
         if claim.metadata.deletion_timestamp:
@@ -131,17 +131,17 @@ class VolumeRules:
             return "was not made for this pod"
         if claim.status.phase == "Lost":
             return "has lost its volume"
-        if self._volume_of(key) or self._view.awaits_consumer(claim):
+        if self._volume_of(key) or self._cache.awaits_consumer(claim):
             return None
         name = "" if claim.spec.volume_name else claim.class_name
-        if name and ("", name) not in self._view.storage_classes.items:
+        if name and ("", name) not in self._cache.storage_classes.items:
             return f"is not bound, and whose storage class {name} does not exist"
         return "is not bound"
 
     def _volume_of(self, key: Key) -> Volume | None:
-        claim = self._view.claims.items.get(key)
+        claim = self._cache.claims.items.get(key)
         name = claim.spec.volume_name if claim and claim.is_bound else ""
-        return self._view.volumes.items.get(("", name))
+        return self._cache.volumes.items.get(("", name))
 
     def _bars(self, mounts: Mounts) -> Iterator[_Bar]:
         if unready := self.unready(mounts):
@@ -212,9 +212,9 @@ class VolumeRules:
         return None if self.unready(mounts) else tuple(self._kind_of(k, pod) for k in mounts.claims)
 
     def _kind_of(self, key: Key, pod: Pod) -> Hashable:
-        view = self._view
-        claim = view.claims.items[key]
-        is_in_use = view.is_sole(key) and key in view.users and not view.resident(pod.uid)
+        cache = self._cache
+        claim = cache.claims.items[key]
+        is_in_use = cache.is_sole(key) and key in cache.users and not cache.resident(pod.uid)
         if is_in_use or self.is_shared(key):
             return key
         if volume := self._volume_of(key):
@@ -227,7 +227,7 @@ class VolumeRules:
     def _mounted(self, resident: Resident, change: int) -> None:
         mounts, node = resident.constraints.siting.mounts, resident.node
         for disk in mounts.disks:
-            self._view.touched.add(disk.name)
+            self._cache.touched.add(disk.name)
             if where := self._disks.pop(disk, Counter()) + Counter({node: change}):
                 self._disks[disk] = where
         if change > 0 and not resident.amounts:
@@ -247,9 +247,9 @@ class VolumeRules:
                 del self._consumers[key][pod.uid]
                 if not self._consumers[key]:
                     del self._consumers[key]
-            claim = self._view.claims.items.get(key)
+            claim = self._cache.claims.items.get(key)
             if claim and not claim.is_bound:
-                self._view.touched.add(key)
+                self._cache.touched.add(key)
                 self._changed.add(key)
 
     def _claim_changed(self, old: Claim | None, new: Claim | None) -> None:

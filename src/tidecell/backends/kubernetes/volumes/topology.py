@@ -2,9 +2,9 @@
 
 from collections.abc import Callable, Hashable, Iterable
 
-from tidecell.backends.kubernetes.objects import Node, NodeSelector, NodeTerm, Requirement
-from tidecell.backends.kubernetes.selectors import selector_of, selects_node
-from tidecell.backends.kubernetes.view import View
+from tidecell.backends.kubernetes.client.objects import Node, NodeSelector, NodeTerm, Requirement
+from tidecell.backends.kubernetes.client.selectors import selector_of, selects_node
+from tidecell.backends.kubernetes.cluster.cache import ClusterCache
 from tidecell.backends.kubernetes.volumes.objects import StorageCapacity, StorageClass, Volume
 
 Nodes = frozenset[str]
@@ -21,12 +21,12 @@ _ZONE_LABELS = {
 class VolumeTopology:
     """Nodes are looked up by label, since a cluster may have a local volume for each node."""
 
-    def __init__(self, view: View) -> None:
+    def __init__(self, cache: ClusterCache) -> None:
         self.on_change: Callable[[], None] = lambda: None
-        self._view = view
+        self._cache = cache
         self._found: dict[Hashable, Nodes] = {}
         self._labelled: dict[str, dict[str | None, list[Node]]] = {}  # By key, and then by value.
-        view.nodes.listeners.append(self._node_changed)
+        cache.nodes.listeners.append(self._node_changed)
 
     @property
     def everywhere(self) -> Nodes:
@@ -37,7 +37,7 @@ class VolumeTopology:
         zones = tuple((key, labels[key]) for key in _ZONE_LABELS if labels.get(key))
         if not zones:
             return nodes
-        every = self._view.nodes.items.values()
+        every = self._cache.nodes.items.values()
         return self._remember(
             (nodes, zones),
             lambda: nodes.intersection(n.metadata.name for n in every if _is_in(zones, n)),
@@ -64,7 +64,7 @@ class VolumeTopology:
         return self._remember(selector, find)
 
     def _candidates(self, term: NodeTerm) -> Iterable[Node]:
-        every = self._view.nodes.items.values()
+        every = self._cache.nodes.items.values()
         if not (first := next((e for e in term.match_expressions if e.operator == "In"), None)):
             return every
         if first.key not in self._labelled:

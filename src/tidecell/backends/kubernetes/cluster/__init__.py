@@ -1,0 +1,1 @@
+"""The cluster as last seen: its nodes, and what the pods on them use."""

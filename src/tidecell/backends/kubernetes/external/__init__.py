@@ -1,0 +1,1 @@
+"""Pods that something else made and Tidecell only schedules. The code calls them *guests*."""

@@ -1,0 +1,61 @@
+"""Letting go of guests whose booking is out of date, so that they are taken in anew."""
+
+from collections.abc import Callable
+
+from tidecell.backends.kubernetes.client.amounts import requests_of
+from tidecell.backends.kubernetes.client.objects import Key, Pod
+from tidecell.backends.kubernetes.cluster.cache import ClusterCache
+from tidecell.backends.kubernetes.cluster.resizes import held_by, reported_of
+from tidecell.backends.kubernetes.external.register import Register
+from tidecell.backends.protocol import CoreHandle
+from tidecell.messages.records import WorkloadRecord
+
+
+class Rebooker:
+    """Finds the guests that have shrunk, or whose pool has gone."""
+
+    def __init__(
+        self,
+        cache: ClusterCache,
+        register: Register,
+        disown: Callable[[WorkloadRecord, CoreHandle, str], None],
+    ) -> None:
+        self._cache = cache
+        self._register = register
+        self._disown = disown
+        self._resized: set[Key] = set()
+        cache.pods.listeners.append(self._pod_changed)
+
+    def restored(self) -> None:
+        """Any pod may have been resized meanwhile."""
+        self._resized = set(self._cache.pods.items)
+
+    def free_what_shrank(self, core: CoreHandle) -> None:
+        """A gang's pod keeps its booking, since a gang is taken in only before it starts."""
+        while self._resized:
+            pod = self._cache.pods.items.get(self._resized.pop())
+            record = self._register.record_of(pod) if pod else None
+            is_alone = pod and record and not record.outcome and self._register.size_of(pod) == 1
+            if pod and record and is_alone and self._has_shrunk(pod):
+                self._disown(record, core, "its pod was resized, and goes on as a new job")
+
+    def leave(self, pools: set[str], core: CoreHandle) -> None:
+        """Those that wait in a pool that has lost its last node may find another."""
+        for record in list(self._register.records.values()) if pools else ():
+            if record.pool in pools and not (record.starts or record.member):
+                self._disown(record, core, "its pool has no nodes left")
+
+    def _has_shrunk(self, pod: Pod) -> bool:
+        booked = self._register.booked(pod)
+        if not (booked and pod.is_live and pod.spec.node_name):
+            return False
+        held = held_by(pod)
+        cpu, memory = held["cpu"], held["memory"]
+        is_less = (cpu, memory) != booked and cpu <= booked[0] and memory <= booked[1]
+        return is_less and held == requests_of(pod.spec)
+
+    def _pod_changed(self, old: Pod | None, new: Pod | None) -> None:
+        if not (old and new and old.spec.node_name and new in self._register):
+            return
+        if old.spec != new.spec or reported_of(old) != reported_of(new):
+            self._resized.add(new.key)

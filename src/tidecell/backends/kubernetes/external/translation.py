@@ -1,0 +1,240 @@
+"""Pods that something else made, as the job that the core schedules."""
+
+import re
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from functools import lru_cache
+from typing import Any
+
+from pydantic import ValidationError
+
+from tidecell.backends.kubernetes import vocabulary as words
+from tidecell.backends.kubernetes.client.amounts import custom_in, requests_of
+from tidecell.backends.kubernetes.client.objects import Pod
+from tidecell.backends.kubernetes.cluster.cache import ClusterCache
+from tidecell.backends.kubernetes.events import Reporter
+from tidecell.backends.kubernetes.external import priorities
+from tidecell.backends.kubernetes.external.standing import Standing, standing_of
+from tidecell.backends.kubernetes.placement.constraints import (
+    Candidate,
+    GpuNeed,
+    candidates_of,
+    check_supported,
+    constraints_of,
+    layout_of,
+    tightened,
+    unsupported,
+)
+from tidecell.backends.kubernetes.placement.disruption_budgets import Budgets
+from tidecell.backends.kubernetes.placement.domains import Domains
+from tidecell.backends.kubernetes.placement.predicates import Predicates
+from tidecell.messages.guests import Guest, PodName, PriorityClass
+from tidecell.messages.inputs import Welcome
+from tidecell.messages.reasons import Reason, RefusedError
+from tidecell.messages.records import WorkloadRecord
+from tidecell.messages.services import ServiceRecord
+from tidecell.specs import Job, Resources
+from tidecell.specs.jobs import MAIN_ROLE, MAX_ROLES
+from tidecell.specs.reading.faults import first_fault
+
+_LAYOUT = {"strategy": words.STRATEGY, "within": words.WITHIN}
+_LONGEST_GRACE = 10**9
+
+
+class Translator:
+    """Its methods raise RefusedError for pods that cannot be scheduled as they are."""
+
+    def __init__(
+        self,
+        cache: ClusterCache,
+        predicates: Predicates,
+        reporter: Reporter,
+        budgets: Budgets,
+        domains: Domains,
+    ) -> None:
+        self._budgets = budgets
+        self._domains = domains
+        self._reporter = reporter
+        self._cache = cache
+        self._predicates = predicates
+
+    def welcome(
+        self,
+        name: str,
+        pods: Sequence[Pod],
+        service: ServiceRecord | None,
+        is_guessed: bool = False,
+    ) -> Welcome:
+        real = [pod for pod in pods if not pod.uid.startswith(words.STAND_IN)]
+        first, roles = real[0], self._roles_of(pods)
+        node = first.spec.node_name or None
+        for pod in () if node else pods:
+            check_supported(pod)
+        grace = min(_LONGEST_GRACE, max(p.spec.termination_grace_period_seconds for p in pods))
+        candidates = self.candidates([own[0] for own in roles.values()])
+        rank: PriorityClass | None
+        if service:
+            own = {"resources": resources_of(first), "grace": float(grace), "pool": service.pool}
+            job, online = service.document.as_service().replica().model_copy(update=own), True
+            rank, unrecallable = priorities.adopted_class_of(first), ""
+            self._tell(first, priorities.remarks_on_adopted(first, job.priority))
+        else:
+            standing = standing_of(real, self._cache, self._budgets)
+            tenant, priority, online, rank, unrecallable = standing
+            ceiling = self._cache.tenancy.ceiling_of(first.metadata.namespace, tenant)
+            for pod in real:
+                self._tell(pod, priorities.remarks_on(pod, *ceiling))
+            gang = list(zip(candidates, map(len, roles.values()), strict=True))
+            stated = {key: first.says(word) for key, word in _LAYOUT.items() if first.says(word)}
+            layout = layout_of(gang, self._cache.selects, self._predicates.volumes.is_contested)
+            fields: dict[str, Any] = {"tenant": tenant, "priority": priority}
+            fields["pool"] = self._pool_for(candidates)
+            if first.says(words.BORROW):
+                fields["borrow"] = priorities.is_true(first, words.BORROW)
+            shape = tuple((role, _needs_of(own[0]), len(own)) for role, own in roles.items())
+            fixed = tuple((fields | tightened(stated, layout) | {"grace": grace}).items())
+            title = title_of(first.metadata.namespace, name)
+            job = _job(fixed, shape).model_copy(update={"name": title})
+            if is_guessed and self._domains.is_too_large(job, candidates):
+                raise RefusedError(Reason("never_fits", "too few nodes suit it"))
+        guest: Guest = {
+            role: tuple(PodName(*pod.key, pod.uid) for pod in own) for role, own in roles.items()
+        }
+        since = min(pod.created_at for pod in pods)
+        message = Welcome(job, guest, online, since, service.id if service else None, node)
+        message.priority_class, message.unrecallable = rank, unrecallable
+        return message
+
+    def still_holds(
+        self, record: WorkloadRecord, pods: Sequence[Pod], roles: Sequence[Pod], has_pools: bool
+    ) -> bool:
+        """Whether a guest that waits would have the same standing and pool if it came now."""
+        try:
+            if standing_of(pods, self._cache, self._budgets) != Standing.stored_in(record):
+                return False
+        except RefusedError:
+            return False
+        return not has_pools or self._pool_for(self.candidates(roles)) in (None, record.pool)
+
+    def is_crowded_out(self, record: WorkloadRecord, roles: Sequence[Pod]) -> bool:
+        return bool(roles) and self._domains.is_crowded_out(record, self.candidates(roles))
+
+    def roles_hold(self, roles: Iterable[Iterable[Pod]]) -> bool:
+        """Whether the pods of each role can still take each other's place."""
+        return all(map(self._predicates.volumes.are_alike, roles))
+
+    def candidates(self, roles: Sequence[Pod]) -> list[Candidate]:
+        return candidates_of([(pod, _gpu_need(pod)) for pod in roles], self._cache.selects)
+
+    def can_replace(self, pod: Pod, stand_in: str, booked: Resources, node: str) -> bool:
+        """Whether the place that was chosen for a stand-in suits the real pod too."""
+        check_supported(pod)
+        own, held = self.candidates([pod])[0].constraints, self._cache.resident(stand_in)
+        if held:
+            asked = (*held.constraints.near, *held.constraints.away, *held.constraints.ports)
+            if not {*own.near, *own.away, *own.ports}.issubset(asked):
+                return False
+        return resources_of(pod) == booked and node not in self._predicates.fixed(own.siting)
+
+    def _tell(self, pod: Pod, events: Iterable[tuple[str, str]]) -> None:
+        for kind, message in events:
+            self._reporter.tell(pod.key, pod.uid, kind, message)
+
+    def _roles_of(self, pods: Sequence[Pod]) -> dict[str, list[Pod]]:
+        """Pods that could take each other's place make a role."""
+        if len(pods) == 1:
+            return {MAIN_ROLE: list(pods)}
+        own = {pod.uid: constraints_of(pod) for pod in pods}
+        terms = {*self._cache.repellers, *(t for c in own.values() for t in (*c.near, *c.away))}
+        terms.update(each.pods for c in own.values() for each in c.spreads)
+        alike: dict[object, list[Pod]] = {}
+        for pod in pods:
+            selected_by = frozenset(term for term in terms if self._cache.selects(term, pod))
+            likeness = self._predicates.volumes.likeness(pod, own[pod.uid])
+            alike.setdefault((_needs_of(pod), likeness, selected_by), []).append(pod)
+        if len(alike) > MAX_ROLES:
+            raise unsupported(f"a gang has at most {MAX_ROLES} kinds of pod, not {len(alike):,}")
+        names = [MAIN_ROLE] if len(alike) == 1 else [f"role{i}" for i in range(1, len(alike) + 1)]
+        return dict(zip(names, alike.values(), strict=True))
+
+    def _pool_for(self, candidates: list[Candidate]) -> str | None:
+        pod, nodes = candidates[0].pod, self._cache.configuration.nodes
+        if known := nodes.get(pod.spec.node_name):
+            return known.pool
+        if named := pod.says(words.POOL):
+            return named
+        pools = set.intersection(
+            *(self._predicates.pools(c.constraints.siting) for c in candidates)
+        )
+        return pools.pop() if len(pools) == 1 else None
+
+
+def by_turns(pods: Sequence[Pod]) -> list[Pod]:
+    """The oldest of each size first, so that a gang's minimum has its head as well as workers."""
+    seen = Counter[object]()
+
+    def turn(pod: Pod) -> int:
+        seen[needs := _needs_of(pod)] += 1
+        return seen[needs]
+
+    return sorted(sorted(pods, key=lambda pod: (pod.created_at, pod.key)), key=turn)
+
+
+def title_of(namespace: str, name: str) -> str:
+    """The name of its job."""
+    return re.sub(r"[^A-Za-z0-9._-]", "-", f"{namespace}.{name}")[:128]
+
+
+def resources_of(pod: Pod) -> Resources:
+    return _resources(_needs_of(pod))
+
+
+_Needs = tuple[tuple[str, Any], ...]
+
+
+def _needs_of(pod: Pod) -> _Needs:
+    amounts = requests_of(pod.spec)
+    if amounts["gpu"] and pod.says(words.GPU):
+        raise unsupported(f"it asks for both {words.NVIDIA_GPU} and {words.GPU}")
+    del amounts["pods"]
+    return (
+        ("gpu", pod.says(words.GPU) or amounts["gpu"]),
+        ("gpu_memory", pod.says(words.GPU_MEMORY) or None),
+        ("cpu", f"{amounts['cpu']}m"),
+        ("memory", f"{amounts['memory']}B"),
+        ("disk", f"{amounts['disk']}B"),
+        ("custom", tuple(custom_in(amounts).items())),
+    )
+
+
+@lru_cache(maxsize=2**12)
+def _resources(needs: _Needs) -> Resources:
+    data = dict(needs)
+    data["custom"] = dict(data["custom"])
+    try:
+        return Resources.model_validate(data)
+    except ValidationError as error:
+        raise _bad(error, data) from None
+
+
+@lru_cache(maxsize=2**12)
+def _job(fields: tuple[tuple[str, Any], ...], shape: tuple[tuple[str, _Needs, int], ...]) -> Job:
+    roles = {name: {"resources": _resources(needs), "replicas": n} for name, needs, n in shape}
+    data = {"name": "guest", **dict(fields), **(roles.get(MAIN_ROLE) or {"roles": roles})}
+    try:
+        return Job.model_validate(data)
+    except ValidationError as error:
+        raise _bad(error, data) from None
+
+
+def _gpu_need(pod: Pod) -> GpuNeed:
+    if pod.says(words.GPU) not in ("", "0"):
+        return "exact"
+    needs = (each.resources for each in (*pod.spec.containers, *pod.spec.init_containers))
+    asks = any(str(each.limits.get(words.NVIDIA_GPU, 0)) != "0" for each in needs)
+    return "plugin" if asks else None
+
+
+def _bad(error: ValidationError, data: dict[str, Any]) -> RefusedError:
+    message = f"its requests or its tidecell.io/ keys are wrong: {first_fault(error, data)[1]}"
+    return RefusedError(Reason("bad_input", message))

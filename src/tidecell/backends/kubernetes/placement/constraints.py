@@ -1,0 +1,192 @@
+"""What a pod requires of its node and its neighbours, apart from resources."""
+
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, replace
+from itertools import product
+from typing import Literal, NamedTuple
+
+from tidecell.backends.kubernetes.client.objects import (
+    Key,
+    NodePreference,
+    NodeSelector,
+    Pod,
+    Requirement,
+    Toleration,
+)
+from tidecell.backends.kubernetes.client.selectors import (
+    Term,
+    WeightedTerm,
+    equal_to,
+    met_together,
+    term_of,
+)
+from tidecell.backends.kubernetes.external.foreign_gpus import foreign_request
+from tidecell.backends.kubernetes.placement.spread_constraints import Spread, spread_of
+from tidecell.backends.kubernetes.vocabulary import HOSTNAME, RACK
+from tidecell.backends.kubernetes.volumes.mounts import Mounts, mounts_of
+from tidecell.messages.reasons import Reason, RefusedError
+
+HostPort = tuple[int, str, str]  # With its protocol, and its address unless that is every one.
+GpuNeed = Literal["plugin", "exact", "either"] | None  # The pools whose GPUs it can use.
+Selects = Callable[[Term, Pod], bool]
+
+
+@dataclass(slots=True, frozen=True)
+class Siting:
+    """The part that no other pod bears on."""
+
+    selector: tuple[Requirement, ...]
+    affinity: NodeSelector | None
+    tolerations: tuple[Toleration, ...]
+    mounts: Mounts
+    gpus: GpuNeed
+    domains: tuple[Requirement, ...] = ()  # Those that were chosen for its gang.
+
+
+@dataclass(slots=True, frozen=True)
+class Constraints:
+    """One pod's selectors, ports, affinities and spreading. Equal pods have equal ones."""
+
+    siting: Siting
+    ports: tuple[HostPort, ...]
+    near: tuple[Term, ...]
+    away: tuple[Term, ...]
+    mutual: tuple[Term, ...] = ()  # Those of `near` that it, or its gang, can be first to meet.
+    spreads: tuple[Spread, ...] = ()
+    prefers: tuple[WeightedTerm, ...] = ()
+    prefers_nodes: tuple[NodePreference, ...] = ()
+
+
+@dataclass(slots=True, frozen=True)
+class Candidate:
+    """A pod that stands for all of a role."""
+
+    pod: Pod
+    constraints: Constraints
+
+
+class Ties(NamedTuple):
+    """What a gang's affinity among its own roles asks of one topology key."""
+
+    key: str
+    sets: list[list[int]]  # The roles of each, by position, share one domain.
+    apart: set[tuple[int, int]]  # These roles must not.
+
+
+def constraints_of(pod: Pod, gpus: GpuNeed = None) -> Constraints:
+    spec, affinity = pod.spec, pod.spec.affinity
+    sidecars = (each for each in spec.init_containers if each.restart_policy == "Always")
+    ports = (
+        (number, port.protocol, "" if port.host_ip in ("0.0.0.0", "::") else port.host_ip)
+        for container in (*spec.containers, *sidecars)
+        for port in container.ports
+        if (number := port.host_port or port.container_port * spec.host_network)
+    )
+    siting = Siting(
+        equal_to(spec.node_selector),
+        affinity.node_affinity.required,
+        spec.tolerations,
+        mounts_of(pod),
+        gpus,
+    )
+    prefers = (
+        WeightedTerm(term_of(each.pod_affinity_term, pod), sign * each.weight)
+        for sign, terms in ((1, affinity.pod_affinity), (-1, affinity.pod_anti_affinity))
+        for each in terms.preferred
+    )
+    return Constraints(
+        siting,
+        tuple(ports),
+        met_together([term_of(each, pod) for each in affinity.pod_affinity.required]),
+        tuple(term_of(each, pod) for each in affinity.pod_anti_affinity.required),
+        spreads=tuple(spread_of(each, pod) for each in spec.topology_spread_constraints),
+        prefers=tuple(prefers),
+        prefers_nodes=affinity.node_affinity.preferred,
+    )
+
+
+def with_mounts(constraints: Constraints, mounts: Mounts) -> Constraints:
+    if mounts == constraints.siting.mounts:
+        return constraints
+    return replace(constraints, siting=replace(constraints.siting, mounts=mounts))
+
+
+def candidates_of(roles: Sequence[tuple[Pod, GpuNeed]], selects: Selects) -> list[Candidate]:
+    found = []
+    for pod, gpus in roles:
+        own = constraints_of(pod, gpus)
+        mutual = tuple(term for term in own.near if any(selects(term, peer) for peer, _ in roles))
+        found.append(Candidate(pod, replace(own, mutual=mutual) if mutual else own))
+    return found
+
+
+def clash(ports: Iterable[HostPort], others: Iterable[HostPort]) -> HostPort | None:
+    for one, other in product(ports, others):
+        if one[:2] == other[:2] and (one[2] == other[2] or not (one[2] and other[2])):
+            return one
+    return None
+
+
+def check_supported(pod: Pod) -> None:
+    if pod.spec.resource_claims:
+        raise unsupported("resource claims (DRA) are not supported")
+    if foreign := foreign_request(pod):
+        raise unsupported(foreign)
+
+
+def ties_of(gang: Sequence[tuple[Candidate, int]], selects: Selects) -> list[Ties]:
+    """Those that need domains to be chosen, since no field of a job could say them."""
+    near: dict[str, set[tuple[int, int]]] = {}
+    away: dict[str, set[tuple[int, int]]] = {}
+    for (i, (one, count)), (j, (other, _)) in product(enumerate(gang), repeat=2):
+        for pairs, terms in ((near, one.constraints.near), (away, one.constraints.away)):
+            for term in terms:
+                if (i != j or count > 1) and selects(term, other.pod):
+                    pairs.setdefault(term.key, set()).update([(i, j), (j, i)])
+    found = []
+    for key in sorted(near.keys() | away.keys() - {HOSTNAME}):
+        apart = away.get(key, set())
+        set_of = {i: {i} for i, _ in near.get(key, set()) | apart}
+        for i, j in near.get(key, ()):
+            set_of |= dict.fromkeys(joined := set_of[i] | set_of[j], joined)
+        sets = sorted(map(list, {tuple(sorted(each)) for each in set_of.values()}))
+        is_a_level = key in (HOSTNAME, RACK) and len(sets[0]) == len(gang)
+        if not (is_a_level or any(j in set_of[i] for i, j in apart)):
+            found.append(Ties(key, sets, apart))
+    return found
+
+
+def layout_of(
+    gang: Sequence[tuple[Candidate, int]], selects: Selects, is_sole: Callable[[Key], bool]
+) -> dict[str, str]:
+    """The fields of a job that keep so many pods of each role true to each other's constraints."""
+    layout: dict[str, str] = {}
+    tied = {each.key for each in ties_of(gang, selects)}
+    for (one, count), (other, _) in product(gang, gang):
+        if one is other and count == 1:
+            continue
+        own, theirs = one.constraints, other.constraints
+        if any(map(is_sole, {*own.siting.mounts.claims} & {*theirs.siting.mounts.claims})):
+            raise unsupported("the pods of a gang cannot share a ReadWriteOncePod claim")
+        apart = {term.key for term in own.away if selects(term, other.pod)} - tied
+        together = {term.key for term in own.near if selects(term, other.pod)} - tied
+        if keys := apart - {HOSTNAME}:
+            raise unsupported(f"anti-affinity by {min(keys)} within a gang is not supported")
+        if apart or clash(own.ports, theirs.ports):
+            layout["strategy"] = "strict_spread"
+        if together and layout.get("within") != "node":
+            layout["within"] = "node" if HOSTNAME in together else "rack"
+    return layout
+
+
+def tightened(stated: dict[str, str], layout: dict[str, str]) -> dict[str, str]:
+    """What a user asked of a gang's layout, with what its constraints add."""
+    within = stated.get("within") or ("node" if stated.get("strategy") == "strict_pack" else "rack")
+    both = stated | layout | ({} if within == "rack" else {"within": within})
+    if layout and both.get("strategy") == "strict_spread" and both.get("within", "rack") != "rack":
+        raise unsupported("its pods must both share a node and keep apart")
+    return both if layout else stated
+
+
+def unsupported(message: str) -> RefusedError:
+    return RefusedError(Reason("unsupported", message))

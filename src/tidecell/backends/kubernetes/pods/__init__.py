@@ -1,0 +1,1 @@
+"""Making, binding, following and evicting pods."""

@@ -1,0 +1,137 @@
+"""Filling a node's cache of a dataset, in a pod of its own."""
+
+import logging
+from hashlib import sha256
+
+from tidecell.backends.kubernetes import vocabulary as words
+from tidecell.backends.kubernetes.client.api import Api, ApiError
+from tidecell.backends.kubernetes.client.objects import Key, Pod, pods_in
+from tidecell.backends.kubernetes.cluster.cache import ClusterCache
+from tidecell.backends.kubernetes.files.storage import DATASETS_DIR
+from tidecell.backends.kubernetes.pods.endings import ending_of_own, hitch_of
+from tidecell.backends.kubernetes.pods.evictor import Evictor
+from tidecell.backends.kubernetes.pods.render import datasets_volume, literal_argv
+from tidecell.backends.protocol import Tell
+from tidecell.backends.tasks import Tasks
+from tidecell.messages.actions import Fetch
+from tidecell.messages.inputs import Fetched
+
+_log = logging.getLogger(__name__)
+
+
+class Fetches:
+    """The pods that are fetching datasets."""
+
+    def __init__(
+        self,
+        api: Api,
+        cache: ClusterCache,
+        identity: str,
+        evictor: Evictor,
+        tasks: Tasks,
+        tell: Tell,
+    ) -> None:
+        self._api = api
+        self._cache = cache
+        self._identity = identity
+        self._evictor = evictor
+        self._tasks = tasks
+        self._tell = tell
+        self._wanted: dict[Key, Fetch] = {}
+        self._seen: set[Key] = set()  # This store's pods.
+        self._leaving: set[str] = set()
+        cache.pods.listeners.append(self._pod_changed)
+
+    def fetch(self, fetch: Fetch) -> None:
+        key = self._key(fetch.node, fetch.dataset.name)
+        self._wanted[key] = fetch
+        if pod := self._cache.pods.items.get(key):
+            if pod.metadata.deletion_timestamp:
+                self._leaving.add(pod.uid)
+            self._pod_changed(pod, pod)
+        else:
+            self._tasks.start(self._create(key, fetch))
+
+    def cancel(self, node: str, dataset: str) -> None:
+        self._wanted.pop(key := self._key(node, dataset), None)
+        if pod := self._cache.pods.items.get(key):
+            self._delete(pod)
+
+    def sweep(self) -> None:
+        """Delete those whose fetch ended while they were being made, or while no server ran."""
+        for key in self._seen - self._wanted.keys():
+            self._delete(self._cache.pods.items[key])
+
+    def _key(self, node: str, dataset: str) -> Key:
+        digest = sha256(f"{node} {dataset}".encode()).hexdigest()[:16]
+        return words.JOBS_NAMESPACE, f"fetch-{digest}-{self._identity}"
+
+    async def _create(self, key: Key, fetch: Fetch) -> None:
+        dataset = fetch.dataset
+        cache = f"{DATASETS_DIR}/{dataset.name}"
+        variables = {"TIDECELL_DATASET": dataset.name, words.VISIBLE_GPUS: "void"}
+        main = {
+            "name": words.MAIN_CONTAINER,
+            "image": dataset.image,
+            "command": literal_argv(dataset.fetch or "true"),
+            "workingDir": cache,
+            "env": [{"name": name, "value": value} for name, value in variables.items()],
+            "volumeMounts": [{"name": "cache", "mountPath": cache, "subPath": dataset.name}],
+        }
+        spec = {
+            "nodeName": fetch.node,
+            "restartPolicy": "Never",
+            "tolerations": [{"operator": "Exists"}],  # The work that it is for was let on.
+            "automountServiceAccountToken": False,
+            "containers": [main],
+            "volumes": [{"name": "cache"} | datasets_volume(self._cache, key[0])],
+        }
+        annotations = {words.DATASET: _edition_of(fetch), words.OWNER: self._identity}
+        metadata = {"name": key[1], "annotations": annotations}
+        pod = {"apiVersion": "v1", "kind": "Pod", "metadata": metadata, "spec": spec}
+        try:
+            await self._api.insist("POST", pods_in(key[0]), pod)
+        except ApiError as error:
+            if error.code != 409 or error.may_pass:
+                self._end(key, str(error))
+
+    def _pod_changed(self, old: Pod | None, new: Pod | None) -> None:
+        pod = new or old
+        assert pod
+        notes = pod.metadata.annotations
+        self._seen.discard(pod.key)
+        if new and words.DATASET in notes and notes.get(words.OWNER) == self._identity:
+            self._seen.add(pod.key)
+        if not (fetch := self._wanted.get(pod.key)):
+            if not new:
+                self._leaving.discard(pod.uid)
+        elif pod.uid in self._leaving:
+            if not new:  # It had the name that the next one needs.
+                self._leaving.discard(pod.uid)
+                self._tasks.start(self._create(pod.key, fetch))
+        elif not new:
+            self._end(pod.key, "its pod was deleted")
+        elif notes.get(words.DATASET) != _edition_of(fetch):
+            self._delete(new)  # It was cancelled before it was seen.
+        elif hitch := hitch_of(new):
+            self._end(pod.key, f"{hitch.reason}: {hitch.message}")
+            self._delete(new)
+        elif ending := ending_of_own(new):
+            _, code, remark = ending
+            self._end(pod.key, "" if code == 0 else remark or f"it exited with code {code}")
+            self._delete(new)
+
+    def _end(self, key: Key, fault: str) -> None:
+        if fetch := self._wanted.pop(key, None):
+            if fault:
+                _log.warning("cannot fetch %s to %s: %s", fetch.dataset.name, fetch.node, fault)
+            self._tell(Fetched(fetch.node, fetch.dataset.name, not fault))
+
+    def _delete(self, pod: Pod) -> None:
+        self._leaving.add(pod.uid)
+        self._evictor.delete(pod)
+
+
+def _edition_of(fetch: Fetch) -> str:
+    dataset = fetch.dataset
+    return f"{dataset.name} {sha256(repr(dataset.fetch).encode()).hexdigest()[:16]}"

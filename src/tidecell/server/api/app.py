@@ -1,0 +1,84 @@
+"""The HTTP API and the console."""
+
+from collections.abc import Collection
+from importlib.metadata import version
+
+from fastapi import Depends, FastAPI
+from fastapi.security import HTTPBearer
+
+from tidecell.server.api import (
+    archive_routes,
+    calendar_routes,
+    cluster_routes,
+    file_routes,
+    job_routes,
+    ledger_routes,
+    log_routes,
+    metrics,
+    quota_routes,
+    service_routes,
+    user_routes,
+)
+from tidecell.server.api.followers import Followers
+from tidecell.server.api.models import Problem
+from tidecell.server.api.problems import handle_problems
+from tidecell.server.api.redaction import note_reader, redacting
+from tidecell.server.auth.middleware import AuthMiddleware, Keys
+from tidecell.server.auth.route_roles import user_of
+from tidecell.server.auth.sessions import Sessions
+from tidecell.server.console import (
+    calendar,
+    cluster,
+    costs,
+    services,
+    signing_in,
+    single_sign_on,
+    workloads,
+)
+from tidecell.server.console.cache import PageCache
+from tidecell.server.services.serving import Serving
+from tidecell.server.writer import Writer
+
+_OF_WORK = job_routes, file_routes, service_routes, log_routes, calendar_routes, archive_routes
+_OF_THE_CLUSTER = cluster_routes, user_routes, quota_routes, ledger_routes
+_PAGES = signing_in, single_sign_on, cluster, workloads, services, calendar, costs
+ROUTERS = [
+    *((each.router, "/v1") for each in (*_OF_WORK, *_OF_THE_CLUSTER)),
+    *((each.router, "") for each in (metrics, *_PAGES)),
+]
+
+
+def create_app(
+    writer: Writer,
+    serving: Serving,
+    followers: Followers,
+    token: str,
+    sessions: Sessions,
+    names: Collection[str],
+) -> FastAPI:
+    app = FastAPI(
+        title="Tidecell",
+        version=version("tidecell"),
+        # The pages that FastAPI offers for the document load their scripts from the internet.
+        docs_url=None,
+        redoc_url=None,
+        responses={status: {"model": Problem} for status in ("4XX", "503")},
+        generate_unique_id_function=lambda route: route.name,
+        # The first is for the document, since the gate checks the token.
+        dependencies=[
+            Depends(HTTPBearer(auto_error=False)),
+            Depends(user_of),
+            Depends(note_reader),
+        ],
+    )
+    app.state.writer, app.state.serving, app.state.followers = writer, serving, followers
+    app.state.keys, app.state.sessions, app.state.page_cache = (
+        Keys(token, writer),
+        sessions,
+        PageCache(),
+    )
+    app.add_middleware(AuthMiddleware, keys=app.state.keys, sessions=sessions, names=names)
+    handle_problems(app)
+    for router, prefix in ROUTERS:
+        app.include_router(redacting(router), prefix=prefix)
+    return app

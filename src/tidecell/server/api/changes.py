@@ -1,0 +1,313 @@
+"""The writer's steps for submitting, applying and deleting documents, for real or as a dry run."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+from typing import Literal
+
+from tidecell.backends.protocol import AnyKind
+from tidecell.control import Core
+from tidecell.messages.access import OWNER, User
+from tidecell.messages.events import Decision, Notice
+from tidecell.messages.inputs import Apply
+from tidecell.messages.mentions import suggest_tenant
+from tidecell.messages.reasons import Reason, RefusedError, capped_grace
+from tidecell.messages.states import State
+from tidecell.server.api import quotas
+from tidecell.server.api.deployments import plan_deployments
+from tidecell.server.api.models import Change, Receipt
+from tidecell.server.api.submissions import check_job, number
+from tidecell.server.api.views import decision_view, why_view
+from tidecell.server.auth import permissions
+from tidecell.server.batch import Batch
+from tidecell.server.writer import Writer
+from tidecell.specs import (
+    AnyDocument,
+    Configuration,
+    Declaration,
+    Event,
+    Function,
+    InputError,
+    Job,
+    Nodes,
+    Pool,
+    QuotaRequest,
+    Service,
+)
+from tidecell.specs.profiles import SHIPPED
+from tidecell.store import UNFINISHED, Deployed, Store, Submitted
+
+_MAX_WAITS = 10
+
+
+@dataclass(slots=True)
+class _Wishes:
+    user: User
+    receipts: list[Receipt] = field(default_factory=list)
+    configuration: Configuration | None = None
+    jobs: list[Job] = field(default_factory=list)
+    services: list[Service | Function] = field(default_factory=list)
+    events: list[Event] = field(default_factory=list)
+    environment: dict[str, str] | None = None
+
+
+async def submit(
+    writer: Writer, job: Job, environment: dict[str, str] | None, dry_run: bool, user: User = OWNER
+) -> Change:
+    def step(batch: Batch) -> Change:
+        jobs = [_admitted(writer, job, user, batch.configuration)]
+        return _change(
+            writer.store, batch, _Wishes(user, jobs=jobs, environment=environment), dry_run
+        )
+
+    return await writer.perform(step, leads=dry_run or bool(job.after))
+
+
+async def apply(
+    writer: Writer,
+    documents: Sequence[AnyDocument],
+    environment: dict[str, str] | None,
+    dry_run: bool = False,
+    user: User = OWNER,
+) -> Change:
+    """Unlike `submit`, it leaves alone a job that is unfinished and was written just so."""
+    return await writer.perform(applying(writer, documents, environment, dry_run, user), leads=True)
+
+
+def applying(
+    writer: Writer,
+    documents: Sequence[AnyDocument],
+    environment: dict[str, str] | None,
+    dry_run: bool = False,
+    user: User = OWNER,
+) -> Callable[[Batch], Change]:
+    """The step of `apply`, which must lead its batch."""
+
+    def step(batch: Batch) -> Change:
+        before = batch.core.configuration
+        declarations = [each for each in documents if isinstance(each, Declaration)]
+        for each in declarations:
+            permissions.check_declaration(each.kind, each.name, each, user, before)
+        after = writer.backend.hardware.applying(before, declarations)
+        _check_unmanaged(batch, after)
+        quotas.check_expiries(batch, after)
+        admitted = [_admitted(writer, each, user, after) for each in documents]
+        _check_distinct(admitted)
+        requests = [each for each in admitted if isinstance(each, QuotaRequest)]
+        governance, asked = quotas.asked(batch, requests, user, after)
+        wishes = _Wishes(
+            user, _receipts(declarations, before, after) + asked, environment=environment
+        )
+        wishes.configuration = None if after == before else after
+        for document in admitted:
+            if isinstance(document, Service | Function):
+                wishes.services.append(document)
+            elif isinstance(document, Event):
+                wishes.events.append(document)
+            elif isinstance(document, Job) and (kept := _already_submitted(document, writer.store)):
+                wishes.receipts.append(kept)
+            elif isinstance(document, Job):
+                wishes.jobs.append(document)
+        wishes.events = [
+            permissions.claimed_event(each, user, batch.core, wishes.services)
+            for each in wishes.events
+        ]
+        change = _change(writer.store, batch, wishes, dry_run)
+        batch.governance = batch.governance if dry_run else governance
+        return change
+
+    return step
+
+
+async def delete(writer: Writer, kind: str, name: str, dry_run: bool, user: User = OWNER) -> Change:
+    def step(batch: Batch) -> Change:
+        permissions.check_declaration(kind, name, None, user, batch.configuration)
+        if kind == "Tenant" and name not in (known := declared(batch.configuration, kind)):
+            message = f"there is no Tenant {name!r}{suggest_tenant(name, known)}"
+            raise RefusedError(Reason("bad_input", message))
+        configuration = writer.backend.hardware.without(batch.core.configuration, kind, name)
+        _check_unmanaged(batch, configuration)
+        receipts = [Receipt(kind=kind, name=name, result="deleted")]
+        return _change(writer.store, batch, _Wishes(user, receipts, configuration), dry_run)
+
+    return await writer.perform(step, leads=True)
+
+
+def replace_declarations(
+    writer: Writer, batch: Batch, declarations: list[Declaration], removed: list[tuple[str, str]]
+) -> Change:
+    """Apply some and delete others, by kind and name, as one change. It must lead its batch."""
+    hardware, before = writer.backend.hardware, batch.configuration
+    after, deleted = before, []
+    for kind, name in removed:
+        with suppress(InputError):  # A NodeType may have gone with its last node.
+            after = hardware.without(after, kind, name)
+            deleted.append(Receipt(kind=kind, name=name, result="deleted"))
+    after = hardware.applying(after, declarations)
+    quotas.check_expiries(batch, after)
+    for each in declarations:
+        writer.backend.admit(each, after)
+    receipts = _receipts(declarations, before, after) + deleted
+    wishes = _Wishes(OWNER, receipts, None if after == before else after)
+    return _change(writer.store, batch, wishes, dry_run=False)
+
+
+def _check_unmanaged(batch: Batch, after: Configuration) -> None:
+    """Its source would silently undo such a change."""
+    managed = batch.governance.managed or []
+    kinds = {each.kind for each in managed}
+    old, new = ({k: declared(each, k) for k in kinds} for each in (batch.configuration, after))
+    for each in managed:
+        if old[each.kind].get(each.name) != new[each.kind].get(each.name):
+            message = f"{each.kind} {each.name} comes from the {each.source}; change it there"
+            raise RefusedError(Reason("managed", message), (each.kind, each.name))
+
+
+def _admitted(
+    writer: Writer, document: AnyKind, user: User, configuration: Configuration
+) -> AnyKind:
+    backend = writer.backend
+    claimed = permissions.claimed(document, user, configuration, backend.can_switch_accounts)
+    return backend.admit(claimed, configuration)
+
+
+def declared(configuration: Configuration, kind: str) -> dict[str, Declaration]:
+    """The documents of one kind that are in force, by name."""
+    if kind == "Nodes":
+        return {name: Nodes(names=name, **dict(node)) for name, node in configuration.nodes.items()}
+    documents: list[Declaration] = [
+        *configuration.node_types.values(),
+        *(Pool(name=name) for name in {node.pool for node in configuration.nodes.values()}),
+        *configuration.pools.values(),
+        *configuration.datasets.values(),
+        *configuration.tenants,
+        *configuration.windows.values(),
+        *configuration.prices.values(),
+        *(SHIPPED | configuration.profiles).values(),
+        configuration.settings,
+        *filter(None, [configuration.identity_provider]),
+    ]
+    return {each.name: each for each in documents if each.kind == kind}
+
+
+def _change(store: Store, batch: Batch, wishes: _Wishes, dry_run: bool) -> Change:
+    core = batch.core
+    # A pod's variables are its image's, so the submitter's are not even kept.
+    in_pods = any(each.has_image for each in (*wishes.jobs, *wishes.services))
+    environment = None if in_pods else wishes.environment
+    configuration = wishes.configuration or core.configuration
+    for job in wishes.jobs:
+        check_job(job, configuration)
+    for service in wishes.services:
+        check_job(service.as_service().replica(), configuration, service.kind)
+    numbered = number(wishes.jobs, store, batch.last_id, wishes.user.tenant)
+    submissions = tuple(each for *_, members in numbered for each in members)
+    last_id = batch.last_id + len(submissions)
+    deployments, deployed = plan_deployments(core, wishes.services, last_id)
+    message = Apply(submissions, wishes.configuration, tuple(deployments), tuple(wishes.events))
+    noted = wishes.receipts + [_event_receipt(core, event) for event in wishes.events]
+    created = [_job_receipt(job, ids, "created") for job, ids, _ in numbered]
+    change = Change(documents=noted + deployed + created, dry_run=dry_run)
+    change.warnings = list(_capped_graces(wishes, configuration))
+    if dry_run:
+        _rehearse(batch, message, change)
+        return change
+    revisions = {record.id: record.last_revision for record in core.services()}
+    raised = len(core.alerts())
+    batch.accept(message)
+    change.warnings += core.alerts()[raised:]
+    batch.last_id = max([last_id, *(deployment.id for deployment in deployments)])
+    batch.commit.submitted += [Submitted(job, ids, environment) for job, ids, _ in numbered]
+    for record in core.services() if deployments else ():
+        if record.last_revision != revisions.get(record.id):
+            batch.commit.deployed.append(Deployed(record.id, record.last_revision, environment))
+    for each in noted + [receipt for receipt in deployed if receipt.result == "changed"]:
+        if each.result != "unchanged":
+            text = f"{each.kind} {each.name} was {each.result}"
+            reason = Reason(each.result, text, {"kind": each.kind, "name": each.name})
+            batch.commit.events.append(Notice(batch.now, reason))
+    return change
+
+
+def _capped_graces(wishes: _Wishes, configuration: Configuration) -> Iterator[Reason]:
+    for job in (*wishes.jobs, *(each.as_service().replica() for each in wishes.services)):
+        cap = job.loan_grace(configuration.settings.max_loan_grace)
+        if job.borrow and cap is not None and configuration.settings.lending:
+            reason = capped_grace(job.grace, cap)
+            reason.reword(f"{job.name}: {reason}")
+            yield reason
+
+
+def _rehearse(batch: Batch, message: Apply, change: Change) -> None:
+    copy, events = batch.core.rehearse(message, batch.now)
+    change.plan = [
+        decision_view(None, event)
+        for event in events
+        if isinstance(event, Notice) or (isinstance(event, Decision) and event.kind != "submitted")
+    ]
+    explained: set[tuple[str, str]] = set()
+    for each in message.submissions:
+        document = (each.job.tenant, each.array or each.job.name)
+        record = None if document in explained else copy.record(each.id)
+        if record and record.state is State.WAITING:
+            change.waits.append(why_view(record, copy.explain(each.id, batch.now)))
+            explained.add(document)
+            if len(explained) == _MAX_WAITS:
+                break
+
+
+def _receipts(
+    documents: list[Declaration], before: Configuration, after: Configuration
+) -> list[Receipt]:
+    kinds = {document.kind for document in documents}
+    old, new = ({kind: declared(each, kind) for kind in kinds} for each in (before, after))
+    return [
+        Receipt(
+            kind=d.kind,
+            name=d.name,
+            result=_result(old[d.kind].get(d.name), new[d.kind].get(d.name)),
+        )
+        for d in documents
+    ]
+
+
+def _event_receipt(core: Core, event: Event) -> Receipt:
+    old = next((each.event for each in core.calendar() if each.event.name == event.name), None)
+    return Receipt(kind=event.kind, name=event.name, result=_result(old, event))
+
+
+def _result(old: object, new: object) -> Literal["created", "changed", "unchanged"]:
+    return "created" if old is None else "unchanged" if old == new else "changed"
+
+
+def _check_distinct(documents: Sequence[AnyDocument]) -> None:
+    """Workloads share their tenant's names, whatever their kinds."""
+    seen: set[tuple[str | None, str, bool]] = set()
+    for each in documents:
+        if not isinstance(each, Declaration):
+            key = (
+                None if isinstance(each, Event) else each.tenant,
+                each.name,
+                isinstance(each, QuotaRequest),
+            )
+            if key in seen:
+                raise InputError(
+                    f"{each.kind} {each.name!r} is declared twice", (each.kind, each.name)
+                )
+            seen.add(key)
+
+
+def _already_submitted(job: Job, store: Store) -> Receipt | None:
+    latest = store.latest_named(job.name).get(job.tenant)
+    unfinished = store.jobs(replace(latest, states=UNFINISHED), limit=1) if latest else []
+    if not unfinished or store.document_of(unfinished[0].id) != job:
+        return None
+    assert latest
+    first = latest.id or latest.document or 0
+    return _job_receipt(job, range(first, first + job.size), "unchanged")
+
+
+def _job_receipt(job: Job, ids: range, result: Literal["created", "unchanged"]) -> Receipt:
+    return Receipt(
+        kind=job.kind, name=job.name, result=result, tenant=job.tenant, id=ids[0], count=len(ids)
+    )

@@ -1,0 +1,161 @@
+"""The routes for jobs. Those that touch the core are async, so they run between batches."""
+
+import asyncio
+import time
+from dataclasses import replace
+from typing import Annotated
+
+from fastapi import APIRouter, Depends, Path, Query
+
+from tidecell.messages.inputs import Cancel
+from tidecell.messages.reasons import Reason, RefusedError
+from tidecell.messages.records import WorkloadRecord
+from tidecell.messages.states import FINISHED, State
+from tidecell.server.api import changes, views
+from tidecell.server.api.deletions import Deletion, deletion_of
+from tidecell.server.api.idempotency import IDEMPOTENT
+from tidecell.server.api.models import (
+    Affected,
+    Change,
+    DecisionView,
+    JobDetail,
+    JobView,
+    Page,
+    SubmitRequest,
+    Why,
+)
+from tidecell.server.api.names import find_jobs
+from tidecell.server.api.parameters import (
+    Paging,
+    TheFollower,
+    TheFollowers,
+    TheWriter,
+    decisions_page,
+)
+from tidecell.server.auth.route_roles import TheUser, scope_for
+from tidecell.server.batch import Batch
+from tidecell.store import UNFINISHED, JobFilter
+
+router = APIRouter(tags=["jobs"])
+
+_REFERENCE = "An id, or the name of a job or an array."
+
+
+async def _named(
+    writer: TheWriter,
+    user: TheUser,
+    job: Annotated[str, Path(description=_REFERENCE)],
+    tenant: Annotated[str | None, Query(description="Whose name it is.")] = None,
+) -> JobFilter:
+    return find_jobs(writer.store, f"{tenant}/{job}" if tenant else job, user.tenant, user.tenant)
+
+
+Named = Annotated[JobFilter, Depends(_named)]
+
+
+async def _one(writer: TheWriter, named: Named) -> WorkloadRecord:
+    """An array is stood for by its first job that waits, else by the first that needs a look."""
+    preferred = ((State.WAITING,), UNFINISHED, (State.FAILED,)) if named.document else ()
+    for states in (*preferred, ()):
+        if found := writer.store.jobs(replace(named, states=states), limit=1):
+            return found[0]
+    raise RefusedError(Reason("not_found", "the job has been deleted"))
+
+
+One = Annotated[WorkloadRecord, Depends(_one)]
+
+
+@router.post("/jobs", dependencies=IDEMPOTENT)
+async def submit_job(
+    writer: TheWriter,
+    user: TheUser,
+    followers: TheFollowers,
+    follower: TheFollower,
+    request: SubmitRequest,
+) -> Change:
+    """Submit a job or an array. It is durable once this answers."""
+    change = await changes.submit(writer, request.job, request.environment, request.dry_run, user)
+    if follower and not change.dry_run and (first := change.documents[0].id):
+        followers.expect(follower, range(first, first + change.documents[0].count))
+    return change
+
+
+@router.get("/jobs")
+def list_jobs(
+    writer: TheWriter,
+    user: TheUser,
+    paging: Paging,
+    name: Annotated[str | None, Query(description=f"{_REFERENCE} May be TENANT/NAME.")] = None,
+    tenant: Annotated[str | None, Query(description="With its descendants.")] = None,
+    state: Annotated[list[State] | None, Query()] = None,
+) -> Page[JobView]:
+    named = (
+        JobFilter()
+        if name is None
+        else find_jobs(writer.store, name, tenant or user.tenant, user.tenant)
+    )
+    wanted = replace(named, tenant=scope_for(user, tenant), states=state or ())
+    records = writer.store.jobs(wanted, paging.cursor, paging.limit + 1)
+    return paging.page_of([views.job_view(record) for record in records], lambda job: job.id)
+
+
+@router.get("/jobs/{job}")
+async def get_job(writer: TheWriter, record: One) -> JobDetail:
+    checkpoints = writer.backend.checkpoint_dir(record.id, record.job.account)
+    return views.job_detail(record, checkpoints, writer.core.configuration.settings)
+
+
+@router.get("/jobs/{job}/why")
+async def explain_job(writer: TheWriter, record: One) -> Why:
+    if writer.core.record(record.id):
+        return views.why_view(record, writer.core.explain(record.id, time.time()))
+    return views.why_view(record, None)
+
+
+@router.get("/jobs/{job}/decisions")
+def list_job_decisions(writer: TheWriter, record: One, paging: Paging) -> Page[DecisionView]:
+    return decisions_page(writer, record.id, paging)
+
+
+@router.get("/decisions")
+def list_decisions(writer: TheWriter, user: TheUser, paging: Paging) -> Page[DecisionView]:
+    """Every decision and notice. The `id` of one is a cursor for those after it."""
+    return decisions_page(writer, None, paging, user.tenant)
+
+
+@router.post("/jobs/{job}/cancel")
+async def cancel_job(writer: TheWriter, named: Named) -> Affected:
+    """Cancel a job, or all of an array. The answer names those that had not finished."""
+    ids = [record.id for record in writer.store.jobs(replace(named, states=UNFINISHED))]
+
+    def step(batch: Batch) -> Affected:
+        cancelled = []
+        for id_ in ids:
+            if batch.core.record(id_):
+                batch.accept(Cancel(id_))
+                cancelled.append(id_)
+        return Affected(jobs=cancelled)
+
+    return await writer.perform(step)
+
+
+@router.get("/jobs/{job}/deletion")
+async def assess_job_deletion(writer: TheWriter, user: TheUser, named: Named) -> Deletion:
+    """What deleting a job or array would remove. It is refused if the user may not."""
+    return deletion_of([(r.id, r.job) for r in writer.store.jobs(named)], user, writer.backend)
+
+
+@router.delete("/jobs/{job}")
+async def delete_job(
+    writer: TheWriter, user: TheUser, named: Named, dry_run: bool = False
+) -> Deletion:
+    """Remove a finished job or array from lists, with its logs, checkpoints and files."""
+    records = writer.store.jobs(named)
+    deletion = deletion_of([(each.id, each.job) for each in records], user, writer.backend)
+    if busy := next((record for record in records if record.state not in FINISHED), None):
+        message = f"{busy.job.name} ({busy.id}) is still {busy.state}; cancel it first"
+        raise RefusedError(Reason("in_use", message, {"job": busy.id}))
+    if not dry_run:
+        await writer.perform(lambda batch: batch.commit.deleted.extend(deletion.jobs))
+        await asyncio.to_thread(lambda: list(map(writer.backend.discard, deletion.jobs)))
+    return deletion

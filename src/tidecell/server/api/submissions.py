@@ -1,0 +1,118 @@
+"""Turning job documents into the core's submissions: checks, ids and dependencies."""
+
+from graphlib import CycleError, TopologicalSorter
+
+from tidecell.messages.inputs import Submission
+from tidecell.messages.mentions import suggest_tenant
+from tidecell.messages.reasons import Reason, RefusedError
+from tidecell.messages.states import FINISHED, State
+from tidecell.server.api.names import find_jobs
+from tidecell.specs import Configuration, Job
+from tidecell.store import Store
+
+MAX_JOBS = 200_000
+MAX_DEPENDENCIES = 2_000_000
+
+
+def check_job(job: Job, configuration: Configuration, kind: str = "Job") -> None:
+    """What a live job, or a service's replica, needs beyond what the core asks of it."""
+    for name, role in job.all_roles().items():
+        if not (role.command or job.command or role.image or job.image or job.driver):
+            who = f"role {name} of {job.name}" if job.roles else job.name
+            raise _refusal(job, "no_command", f"{who} needs a command", kind)
+    if job.workdir is not None and not job.workdir.startswith("/"):
+        raise _refusal(job, "relative_workdir", f"the workdir of {job.name} must be absolute", kind)
+    known = configuration.tenant_names()
+    if configuration.tenants and job.tenant not in known:
+        message = f"there is no tenant {job.tenant!r}{suggest_tenant(job.tenant, known)}"
+        raise _refusal(job, "unknown_tenant", message, kind)
+
+
+def number(
+    jobs: list[Job], store: Store, last_id: int, scope: str = ""
+) -> list[tuple[Job, range, list[Submission]]]:
+    """Each document with its ids and submissions, in an order that puts dependencies first."""
+    if sum(job.size for job in jobs) > MAX_JOBS:
+        raise RefusedError(Reason("too_many_jobs", f"submit at most {MAX_JOBS:,} jobs at once"))
+    members = [job.members() for job in jobs]
+    peers = _Peers(jobs, members)
+    ids: dict[int, range] = {}
+    numbered, dependencies = [], 0
+    for position in peers.in_order():
+        job = jobs[position]
+        ids[position] = range(last_id + 1, last_id + 1 + len(members[position]))
+        last_id = ids[position][-1]
+        needed: list[int] = []
+        for reference in job.after:
+            if peer := peers.find(job, reference):
+                needed += ids[peer[0]][peer[1]]
+            else:
+                needed += _unfinished(job, reference, store, scope)
+        dependencies += len(needed) * len(ids[position])
+        if dependencies > MAX_DEPENDENCIES:
+            message = f"that is over {MAX_DEPENDENCIES:,} dependencies; put one job between arrays"
+            raise _refusal(job, "too_many_dependencies", message)
+        after, array = tuple(dict.fromkeys(needed)), job.name if job.array else None
+        submissions = [
+            Submission(id_, member, after, array, index)
+            for id_, (index, member) in zip(ids[position], members[position], strict=True)
+        ]
+        numbered.append((job, ids[position], submissions))
+    return numbered
+
+
+class _Peers:
+    """The jobs of one request, which may name each other in any order."""
+
+    def __init__(self, jobs: list[Job], members: list[list[tuple[int | None, Job]]]) -> None:
+        self._jobs = jobs
+        self._named: dict[str, dict[str, tuple[int, slice]]] = {}
+        wanted = {reference.rpartition("/")[2] for job in jobs for reference in job.after}
+        for position, job in enumerate(jobs) if wanted else ():
+            parts = [(m.name, slice(i, i + 1)) for i, (_, m) in enumerate(members[position])]
+            for name, part in [*parts, (job.name, slice(None))]:
+                if name in wanted:
+                    self._named.setdefault(name, {})[job.tenant] = position, part
+
+    def find(self, job: Job, reference: str) -> tuple[int, slice] | None:
+        """The document that `job` means, and which of its members."""
+        tenant, _, name = reference.rpartition("/")
+        found = self._named.get(name, {})
+        if tenant or job.tenant in found:
+            return found.get(tenant or job.tenant)
+        if len(found) > 1:
+            candidates = ", ".join(f"{each}/{name}" for each in sorted(found))
+            raise _refusal(job, "ambiguous", f"after: {name!r} could be any of {candidates}")
+        return next(iter(found.values()), None)
+
+    def in_order(self) -> list[int]:
+        if not any(job.after for job in self._jobs):
+            return list(range(len(self._jobs)))
+        sorter = TopologicalSorter[int](dict.fromkeys(range(len(self._jobs)), ()))
+        for position, job in enumerate(self._jobs):
+            sorter.add(position, *(peer[0] for each in job.after if (peer := self.find(job, each))))
+        try:
+            return list(sorter.static_order())
+        except CycleError as error:
+            cycle = [self._jobs[position] for position in reversed(error.args[1])]
+            message = f"these would wait for ever: {' after '.join(job.name for job in cycle)}"
+            raise _refusal(cycle[0], "dependency_cycle", message) from None
+
+
+def _unfinished(job: Job, reference: str, store: Store, scope: str) -> list[int]:
+    try:
+        records = store.jobs(find_jobs(store, reference, job.tenant, scope))
+    except RefusedError as error:
+        raise _refusal(job, "unknown_job", f"after: {error}") from None
+    for record in records:
+        if record.state in FINISHED and record.state is not State.SUCCEEDED:
+            message = (
+                f"{job.name} runs after {record.job.name} ({record.id}), "
+                f"which has already ended as {record.state}"
+            )
+            raise _refusal(job, "dependency_failed", message)
+    return [record.id for record in records if record.state not in FINISHED]
+
+
+def _refusal(job: Job, code: str, message: str, kind: str = "Job") -> RefusedError:
+    return RefusedError(Reason(code, message), (kind, job.name))

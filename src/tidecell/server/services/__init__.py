@@ -1,0 +1,1 @@
+"""What the server does for running services: probes, samples and routes."""

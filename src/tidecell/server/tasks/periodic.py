@@ -1,0 +1,72 @@
+"""When the server does each of its periodic tasks."""
+
+import asyncio
+import logging
+import time
+from collections.abc import Awaitable, Callable
+from contextlib import suppress
+from pathlib import Path
+
+from tidecell.node.disks import LOOK_FOR_ROOM_EVERY
+from tidecell.server.api import quotas
+from tidecell.server.api.followers import Followers
+from tidecell.server.tasks.housekeeping import Housekeeping
+from tidecell.server.tasks.spending import Budgets
+from tidecell.server.tasks.webhooks import Webhooks
+from tidecell.server.writer import UnavailableError, Writer
+from tidecell.specs import Configuration
+from tidecell.store import StoreError
+
+_TICK = 0.25
+_SAMPLES_BETWEEN_BILLS = 6
+_HOUR = 3600.0
+
+_log = logging.getLogger(__name__)
+
+
+class PeriodicTasks:
+    """Runs the periodic tasks."""
+
+    def __init__(self, folder: Path, writer: Writer, followers: Followers) -> None:
+        self._folder = folder
+        self._writer = writer
+        self._followers = followers
+
+    async def run(self) -> None:
+        house = Housekeeping(self._folder, self._writer, self._followers)
+        await asyncio.gather(
+            self._every(lambda _: _TICK, self._tend_grants),
+            self._every(lambda every: every * _SAMPLES_BETWEEN_BILLS, Budgets(self._writer).check),
+            self._every(lambda _: 60.0, Webhooks(self._writer).send_due),
+            self._every(lambda every: every * 2, house.trim_logs),
+            self._every(lambda _: LOOK_FOR_ROOM_EVERY, house.watch_disk),
+            self._every(lambda _: _HOUR, house.forget),
+            self._every(lambda _: _HOUR, house.sum_days),
+        )
+
+    async def _every(
+        self, interval: Callable[[float], float], task: Callable[[Configuration], Awaitable[None]]
+    ) -> None:
+        """`interval` is given the time between samples. A new configuration calls it at once."""
+        last, seen = 0.0, None
+        while True:
+            with suppress(UnavailableError, StoreError):
+                configuration = self._writer.core.configuration
+                wishes = configuration.tenants, configuration.prices, configuration.settings
+                if wishes != seen or time.monotonic() > last + interval(
+                    configuration.settings.sample_every
+                ):
+                    last, seen = time.monotonic(), wishes
+                    try:
+                        await task(configuration)
+                    except (UnavailableError, StoreError):
+                        pass  # The writer tells of those.
+                    except Exception:  # It is done again at its next turn.
+                        _log.exception("a periodic task failed")
+            await asyncio.sleep(_TICK if task == self._tend_grants else 4 * _TICK)
+
+    async def _tend_grants(self, _: Configuration) -> None:
+        if quotas.next_due(self._writer.governance) <= time.time():
+            await self._writer.perform(quotas.tend)
+            if quotas.next_due(self._writer.governance) <= time.time():
+                await asyncio.sleep(10)

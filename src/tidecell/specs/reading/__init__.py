@@ -1,0 +1,1 @@
+"""Turning users' files into data, with the file and line of every fault."""
