@@ -7,7 +7,7 @@ from time import perf_counter
 
 from benchmarks.rig import SIZES, TENANTS, Rig
 from tidecell.messages.inputs import Apply, Deployment, Exited, Scale
-from tidecell.specs import Service
+from tidecell.specs import Nodes, Service
 
 PAIRS = 30_000
 REPEATS = 5
@@ -76,6 +76,22 @@ def grow_a_service():
     return seconds
 
 
+def change_beside_running_jobs():
+    """A service, and then a node, are added beside 4,000 running jobs."""
+    rig = Rig(8192, guarantees=False)
+    rig.step(Apply(tuple(rig.submission(TENANTS[0], 1) for _ in range(4000))))
+    service = Service(name="bots", resources={"gpu": 1}, replicas=2)
+    known = rig.core.configuration
+    joined = known.applying([Nodes(names="joined", type=next(iter(known.node_types)))])
+    for message in (Apply(deployments=(Deployment(10**6, service),)), Apply(configuration=joined)):
+        gc.collect()
+        began = perf_counter()
+        rig.core.accept(message, rig.now)
+        rig.core.decide(rig.now)
+        written = len(rig.core.take_changes().workloads)
+        yield perf_counter() - began, written
+
+
 def decide_with_a_long_queue(guarantees, cpus=(None,), exits=1_000):
     """Jobs exit one at a time from a full cluster, with 100,000 waiting."""
     rig, rng = Rig(8192, guarantees=guarantees), random.Random(0)
@@ -117,3 +133,7 @@ def main():
     usual, _ = decide_with_a_long_queue(False, cpus=[n / 4 for n in range(1, 33)], exits=100)
     print(f"the same in one commons, with 1,024 different requests: {usual * 1000:.0f} ms")
     print(f"a service grows by 400 replicas in a full cluster: {grow_a_service():.2f} s")
+    for what, (seconds, written) in zip(
+        ("service", "node"), change_beside_running_jobs(), strict=True
+    ):
+        print(f"a new {what} beside 4,000 jobs: {seconds * 1000:.0f} ms, {written} records written")

@@ -107,7 +107,7 @@ def _as_it_runs(engine: Engine, workload: Workload, message: Welcome) -> Replica
         for cards in choices or [*guesses, *room.choices(demand)]:
             if room.can_take(demand, cards):
                 return Replica(workload, role, 0, node, demand, cards)
-    raise RefusedError(Reason("no_room", f"the books of {node.name} have no place for it"))
+    raise RefusedError(Reason("no_room", f"{node.name} has no room left for it"))
 
 
 def _left_on(node: Node, workload: Workload) -> Room | None:

@@ -265,7 +265,7 @@ class NodeConstraint:
 
     barred: frozenset[str] = frozenset()
     why: str = ""
-    tied: bool = False  # Placing such a replica may change some node constraint.
+    tied: bool = False  # Placing such a replica may change some constraint.
     # For some nodes, how many replicas they can take, of all the roles that have such a quota.
     quotas: dict[str, int] = field(default_factory=dict)
     spreading: Spreading = field(default_factory=Spreading)

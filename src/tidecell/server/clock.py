@@ -1,4 +1,4 @@
-"""Noticing that the clock has jumped, and moving the stored times with it so that no time has passed."""
+"""Noticing that the clock has jumped, and moving the stored times so that no time has passed."""
 
 import time
 from dataclasses import replace

@@ -10,7 +10,7 @@ from tidecell.store import Discovery
 def adopt_hardware(
     batch: Batch, hardware: LocalHardware, uuids: tuple[str, ...], stored: Discovery | None
 ) -> None:
-    """Hardware that work or guarantees rest on stays in the configuration, with missing GPUs broken."""
+    """Hardware that work or guarantees rest on is kept, with missing GPUs broken."""
     core, found = batch.core, hardware.found
     if stored == Discovery(found, (), uuids):
         return
