@@ -8,10 +8,10 @@ from pathlib import Path
 
 import pytest
 from pydantic import TypeAdapter
-from tests.server.test_rules import KINDS, TABLE
 
 import tidecell
 from tests.live import Live, eventually
+from tests.server.test_route_roles import KINDS, TABLE
 from tidecell.messages.access import OWNER, User, UserRole
 from tidecell.messages.reasons import Reason, RefusedError
 from tidecell.messages.status import Waiter
