@@ -3,7 +3,7 @@
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
-from tests.harness import Pool, Settings, Tenant, World, nodes, owns
+from tests.harness import SHARED, Pool, Settings, Tenant, World, nodes, owns
 from tidecell.messages import inputs
 
 
@@ -216,3 +216,15 @@ def test_many_claimants_at_once_take_the_same_victims_as_they_would_one_by_one()
         return sorted(world.stopped())
 
     assert victims(batch=60) == victims(batch=1)
+
+
+def test_a_victim_that_is_put_back_in_another_cell_is_stored_there():
+    hardware = nodes(4, gpu=8, cpu=32, levels={"switch": 2}, labels=SHARED)
+    world = World(hardware, owns("c", 2, "switch"), Settings(lending=False), prompt_exits=False)
+    world.deploy("chat", gpu=0.5, replicas=2, tier="bronze", tenant="a")
+    roles = {"actor": {"replicas": "0..2", "resources": {"gpu": 0}}, "learner": {"resources": {"gpu": 0.3}}}
+    world.submit_many("small", 3, roles=roles, tenant="c", priority="P1")
+    world.submit_many("large", 4, gpu=4, replicas="2..6", tenant="c")
+    fields = {"strategy": "strict_pack", "tenant": "c", "priority": "P0"}
+    world.submit_many("urgent", 2, gpu=1, replicas=2, **fields)
+    assert all(record == world.records[record.id] for record in world.core.snapshot().workloads)

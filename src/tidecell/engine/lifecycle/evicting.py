@@ -63,6 +63,8 @@ def note_seats(ctx: Context, plan: Plan, claimant: Workload) -> None:
     # One may have been reseated twice, and only the seat that it began with matters.
     first_seats = dict(reversed(plan.reseated))
     for replica, cell in first_seats.items():
+        # A victim that was put back may have moved to another cell, with nothing to tell.
+        ctx.outbox.store(replica.workload)
         if cell:
             ctx.dirty.freed(replica.node, cell)
         if replica.node.loans:
