@@ -17,6 +17,8 @@ from tidecell.messages import inputs
 from tidecell.messages.guests import PriorityClass
 from tidecell.messages.reasons import RefusedError
 
+every_plan_is_minimal = plain.every_plan_is_minimal
+
 NODES = ["big0", "big1", "big2", "big3", "small0", "small1", "plain0"]
 constraints = st.lists(st.sampled_from(NODES), max_size=5)
 gangs = st.fixed_dictionaries(

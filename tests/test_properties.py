@@ -11,14 +11,15 @@ from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
 
 from tests.harness import Dataset, Nodes, NodeType, Pool, Settings, Tenant, World
+from tests.minimal_plans import Place, could_stay
 from tidecell.control import Core
 from tidecell.engine.explain.why import explain
 from tidecell.engine.placement.admission import admit
 from tidecell.engine.scheduling import settlement
 from tidecell.engine.scheduling.allocation import Allocation
-from tidecell.engine.state.plan import Plan
+from tidecell.engine.snapshot import snapshot_of
+from tidecell.engine.state.plan import EvictionCause, Plan
 from tidecell.engine.state.requests import P1, P3
-from tidecell.engine.state.workloads import usage_of
 from tidecell.messages import inputs
 from tidecell.messages.events import Decision, StayBegan, StayEnded
 from tidecell.messages.mentions import told
@@ -179,6 +180,17 @@ class Histories(RuleBasedStateMachine):
                     f"j{len(self.world.ids)}-", copies, **fields, **size, **waits
                 )
 
+    @precondition(lambda self: len(self.unfinished()) < 10)
+    @rule(
+        tenant=st.sampled_from(TENANTS),
+        priority=st.sampled_from(["P2", "P2", "P3"]),
+        sizes=st.lists(st.tuples(st.sampled_from([1, 2, 4]), replicas), min_size=2, max_size=3),
+    )
+    def crowd(self, tenant, priority, sizes):
+        """Nobody is evicted until the cluster is full, which single jobs seldom achieve."""
+        fields = {"tenant": tenant, "priority": priority}
+        self.submit([(fields, {"gpu": gpu, "replicas": n}, 4) for gpu, n in sizes], after=None)
+
     @rule(fields=services)
     def deploy(self, fields):
         with suppress(RefusedError):
@@ -192,7 +204,7 @@ class Histories(RuleBasedStateMachine):
         world, name = self.world, self.pick(self.serving(), which)
         with suppress(RefusedError):
             if how == "load":
-                self.has_samples = True
+                self.drop_the_twin()
                 world.load(name, 90 * size, seconds=20)
             elif how == "hand":
                 world.scale(name, size)
@@ -229,7 +241,7 @@ class Histories(RuleBasedStateMachine):
                 "disk": disk,
             }
             uses |= dict.fromkeys(SERVICES, own)
-            self.has_samples = True
+            self.drop_the_twin()
             world.measure(uses, times=12, p99=0.1 if hurt else 0.001, node=self.pick(hosts, which))
 
     @precondition(lambda self: self.jobs_alive())
@@ -290,18 +302,28 @@ class Histories(RuleBasedStateMachine):
         assert stored == {record.id: record for record in self.world.core.snapshot().workloads}
         rebuilt = Core(self.world.core.snapshot(), self.world.now)
         assert rebuilt.snapshot().workloads == sorted(stored.values(), key=lambda record: record.id)
-        # Samples are not stored, so a core that has had some knows more than a rebuilt one.
+        # These only tip close choices, which a short history may never come to.
+        assert lessons_of(rebuilt) == lessons_of(self.world.core)
+        jobs, attempts, seen = self.unfinished(), self.running_attempts(), len(self.world.events)
         self.world.restart(twin=not self.has_samples)
+        # A rebuilt core looks at every queue afresh, and may then evict for one that waits.
+        reasons = (getattr(event, "reason", None) for event in self.world.events[seen:])
+        if not any(reason and "claimant" in reason.facts for reason in reasons):
+            assert self.unfinished() == jobs
+            assert self.running_attempts() >= attempts
 
     @precondition(lambda self: self.unfinished())
     @rule(which=picks)
     def asking_why_changes_nothing(self, which):
-        before = self.world.core.snapshot().workloads
+        before = self.world.core.snapshot()
         name = self.pick(self.unfinished(), which)
         reason = self.world.why(name).reason
         assert reason.message
         self.check_mentions(name, reason)
-        assert self.world.core.snapshot().workloads == before
+        after = self.world.core.snapshot()
+        # A trial plan brings the decay of past usage up to date, which changes no share.
+        after.learned.usage = before.learned.usage
+        assert after == before
 
     @rule()
     def the_schedule_settles(self):
@@ -378,11 +400,19 @@ class Histories(RuleBasedStateMachine):
         words = set(re.findall(r"[\w-]+", told(f"{reason}", lambda _: False)))
         assert words & {*self.world.ids, *SERVICES} <= {own}, reason
 
+    def drop_the_twin(self):
+        """Samples are not stored, so a rebuilt core knows less of them and lends more warily."""
+        self.has_samples = True
+        self.world.core = getattr(self.world.core, "rebuilt", self.world.core)
+
     def has_excuse(self):
         return False
 
     def unfinished(self):
         return [name for name in self.world.ids if self.world.state(name) not in FINISHED]
+
+    def running_attempts(self):
+        return self.world.alive.keys() - self.world.stopping.keys()
 
     def jobs_alive(self):
         return [launch.job.name for launch in self.world.alive.values() if not launch.revision]
@@ -393,6 +423,12 @@ class Histories(RuleBasedStateMachine):
     @staticmethod
     def pick(choices, which):
         return choices[which % len(choices)] if choices else None
+
+
+def lessons_of(core):
+    """The mixes of requests that score placements, and the past usage that orders queues."""
+    learned = core.learned()
+    return sorted(map(repr, [*learned.requests, *(each for each in learned.usage if each.share)]))
 
 
 def was_unseated(world, workload):
@@ -417,30 +453,20 @@ def unreclaimable(owner):
     return False
 
 
-def is_needed(victim):
-    """Whether putting an evicted victim back would break a node, a limit or rule 9."""
-    workload, rooms = victim.workload, {}
-    for replica in victim.replicas:
-        node = replica.node
-        room = rooms.get(node, node.room.blocking(0))
-        if not room.can_take(replica.demand, replica.cards):
-            return True
-        if node.clashes(workload, node.seats | node.loans):
-            return True
-        rooms[node] = room.take(replica.demand, replica.cards)
-    return any(cap.excess(usage_of(victim.replicas)) for cap in workload.caps)
-
-
 @pytest.fixture(autouse=True)
 def every_plan_is_minimal(monkeypatch):
     commit = settlement.commit
 
     def checked(ctx, plan, claimant):
         seated = {replica for replica, cell in plan.reseated if cell}
+        snapshot = plan.victims and snapshot_of(ctx.cluster)
         for victim in plan.victims:
             # One that may not borrow stops for its seat alone; test_eviction.py covers those.
-            if plan.causes[victim] in ("call_back", "limit") or seated.isdisjoint(victim.replicas):
-                assert is_needed(victim), f"{victim.workload} could have stayed"
+            for_hardware = plan.causes[victim] in (EvictionCause.CALL_BACK, EvictionCause.LIMIT)
+            if for_hardware or seated.isdisjoint(victim.replicas):
+                own = victim.workload.record
+                places = [Place(own, r.role.name, r.node.name, r.gpus()) for r in victim.replicas]
+                assert not could_stay(places, snapshot, plan.now), f"{own.job.name} could stay"
         commit(ctx, plan, claimant)
 
     monkeypatch.setattr(settlement, "commit", checked)
@@ -462,7 +488,7 @@ def can_seat(world, tenant, kind):
 class RestartedHistories(Histories):
     """The core is rebuilt after every step, beside a twin that never is."""
 
-    measure_a_node = None
+    crowd = measure_a_node = None
 
     @invariant()
     def a_rebuilt_core_decides_as_its_twin(self):
