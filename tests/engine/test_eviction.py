@@ -222,7 +222,10 @@ def test_a_victim_that_is_put_back_in_another_cell_is_stored_there():
     hardware = nodes(4, gpu=8, cpu=32, levels={"switch": 2}, labels=SHARED)
     world = World(hardware, owns("c", 2, "switch"), Settings(lending=False), prompt_exits=False)
     world.deploy("chat", gpu=0.5, replicas=2, tier="bronze", tenant="a")
-    roles = {"actor": {"replicas": "0..2", "resources": {"gpu": 0}}, "learner": {"resources": {"gpu": 0.3}}}
+    roles = {
+        "actor": {"replicas": "0..2", "resources": {"gpu": 0}},
+        "learner": {"resources": {"gpu": 0.3}},
+    }
     world.submit_many("small", 3, roles=roles, tenant="c", priority="P1")
     world.submit_many("large", 4, gpu=4, replicas="2..6", tenant="c")
     fields = {"strategy": "strict_pack", "tenant": "c", "priority": "P0"}
