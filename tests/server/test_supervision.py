@@ -49,14 +49,15 @@ def test_a_failure_to_release_is_logged_and_the_server_goes_on(live):
 def test_the_work_of_a_callback_or_a_task_that_failed_is_done_later(live):
     start_with_fault_in(live, "backends.local.is_disk_full server.api.quotas.next_due")
     live.submit("delayed", "true")
-    for told in ("a callback failed", "cannot do a chore"):
+    for told in ("a callback failed", "a periodic task failed"):
         eventually(lambda told=told: told in live.printed())
     (live.folder / "broken").unlink()
     assert live.finished("delayed")["state"] == "succeeded"
 
 
 @pytest.mark.parametrize(
-    "target", ["backends.local.LocalBackend.survey", "server.services.gateway_link.GatewayLink.tend"]
+    "target",
+    ["backends.local.LocalBackend.survey", "server.services.gateway_link.GatewayLink.tend"],
 )
 def test_a_task_that_cannot_go_on_ends_the_server_and_frees_the_lease(live, postgresql, target):
     url = postgresql.new_database()
