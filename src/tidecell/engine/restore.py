@@ -16,20 +16,13 @@ from tidecell.engine.state.scoring import Mix, Seen
 from tidecell.engine.state.services import Fleet
 from tidecell.engine.state.traffic import Traffic
 from tidecell.engine.state.workloads import Replica, Workload
+from tidecell.messages import records
 from tidecell.messages.mentions import mention
 from tidecell.messages.reasons import Reason, RefusedError
-from tidecell.messages.records import (
-    Learned,
-    NodeCondition,
-    ReplicaRecord,
-    Seat,
-    Snapshot,
-    WorkloadRecord,
-)
 from tidecell.messages.services import ServiceRecord
 
 
-def restore(snapshot: Snapshot, now: float) -> Engine:
+def restore(snapshot: records.Snapshot, now: float) -> Engine:
     """Raises RefusedError if the configuration takes away something that work is using."""
     cluster = Cluster(snapshot.configuration, snapshot.conditions)
     engine = Engine(cluster, now)
@@ -41,7 +34,7 @@ def restore(snapshot: Snapshot, now: float) -> Engine:
         if name in cluster.nodes and any(stored_condition.harvest):
             harvest.grant(cluster.nodes[name], stored_condition.harvest)
             engine.dirty.recheck_harvest(cluster.nodes[name])
-    seats: dict[Replica, Seat | None] = {}
+    seats: dict[Replica, records.Seat | None] = {}
     for record in sorted(snapshot.workloads, key=lambda record: record.id):
         _add_workload(engine, record, seats)
     _seat_again(seats, now)
@@ -71,7 +64,7 @@ def _add_fleet(engine: Engine, service: ServiceRecord) -> None:
 
 
 def _add_workload(
-    engine: Engine, record: WorkloadRecord, seats: dict[Replica, Seat | None]
+    engine: Engine, record: records.WorkloadRecord, seats: dict[Replica, records.Seat | None]
 ) -> None:
     """Its replicas are all loans for now. The seats that they had are added to `seats`."""
     cluster, now = engine.cluster, engine.now
@@ -87,7 +80,7 @@ def _add_workload(
             seats[replica] = stored.seat
 
 
-def _set_condition(node: Node, condition: NodeCondition) -> None:
+def _set_condition(node: Node, condition: records.NodeCondition) -> None:
     # A broken GPU may since have been taken out of the machine.
     present = tuple(gpu for gpu in condition.broken_gpus if gpu in node.model.card_of)
     outside = tuple(gpu for gpu in condition.outside_gpus if gpu in node.model.card_of)
@@ -96,7 +89,7 @@ def _set_condition(node: Node, condition: NodeCondition) -> None:
         foreign_usage.settle(node)
 
 
-def _workload(cluster: Cluster, record: WorkloadRecord) -> Workload:
+def _workload(cluster: Cluster, record: records.WorkloadRecord) -> Workload:
     job = record.job
     if record.pool not in cluster.pools:
         raise _in_use("Pool", record.pool, _title(record))
@@ -115,7 +108,7 @@ def _workload(cluster: Cluster, record: WorkloadRecord) -> Workload:
     return workload
 
 
-def _replica(cluster: Cluster, workload: Workload, stored: ReplicaRecord) -> Replica:
+def _replica(cluster: Cluster, workload: Workload, stored: records.ReplicaRecord) -> Replica:
     node = cluster.nodes.get(stored.node)
     role = next(role for role in workload.shape.roles if role.name == stored.role)
     demand = node.model.demand(role.request) if node and node.pool is workload.queue.pool else None
@@ -125,7 +118,7 @@ def _replica(cluster: Cluster, workload: Workload, stored: ReplicaRecord) -> Rep
     return Replica(workload, role, stored.index, node, demand, cards)
 
 
-def _seat_again(seats: dict[Replica, Seat | None], now: float) -> None:
+def _seat_again(seats: dict[Replica, records.Seat | None], now: float) -> None:
     """Where a guarantee has shrunk, the highest priority and then the oldest keep their seats."""
     seated = dict.fromkeys(replica.workload for replica, seat in seats.items() if seat)
     ordered = sorted(seated, key=lambda workload: (workload.priority, workload.age, workload.id))
@@ -141,11 +134,11 @@ def _seat_again(seats: dict[Replica, Seat | None], now: float) -> None:
             inplace.take_seats(plan, workload)
 
 
-def _commons_of(workload: Workload, seat: Seat) -> Commons | None:
+def _commons_of(workload: Workload, seat: records.Seat) -> Commons | None:
     return next((c for c in workload.queue.chain if c.owner.name == seat.commons), None)
 
 
-def _resume(engine: Engine, workload: Workload, seats: dict[Replica, Seat | None]) -> None:
+def _resume(engine: Engine, workload: Workload, seats: dict[Replica, records.Seat | None]) -> None:
     """Set its timers again, and put it back in line or tell it of seats that it has lost."""
     outbox, member = engine.outbox, workload.record.member
     if member:
@@ -179,7 +172,7 @@ def _resume(engine: Engine, workload: Workload, seats: dict[Replica, Seat | None
             outbox.notice(Reason("guarantee_shrank", message, {"job": workload.id}), alert=True)
 
 
-def _recall(cluster: Cluster, learned: Learned) -> None:
+def _recall(cluster: Cluster, learned: records.Learned) -> None:
     for usage in learned.usage:
         pool = cluster.pools.get(usage.pool)
         # A deleted tenant stays deleted.
@@ -201,7 +194,7 @@ def _recall(cluster: Cluster, learned: Learned) -> None:
         mix.restore(known[key])
 
 
-def _title(record: WorkloadRecord) -> str:
+def _title(record: records.WorkloadRecord) -> str:
     job = record.job
     name = f"service {job.tenant}/{job.name}" if record.member else f"job {job.name} ({record.id})"
     return mention(name, job.tenant)

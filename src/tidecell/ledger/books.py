@@ -4,15 +4,7 @@ from bisect import bisect_left, bisect_right
 from dataclasses import dataclass, field
 from operator import attrgetter
 
-from tidecell.messages.events import (
-    Decision,
-    Event,
-    Gauge,
-    Notice,
-    StayBegan,
-    StayChanged,
-    StayEnded,
-)
+from tidecell.messages import events
 from tidecell.messages.states import Outcome
 
 
@@ -38,7 +30,7 @@ class Stay:
     """One replica's uninterrupted time on one node."""
 
     job: JobEntry
-    began: StayBegan
+    began: events.StayBegan
     since: float  # When it last became a seat or a loan.
     on_loan: bool
     end: float | None = None
@@ -57,7 +49,7 @@ class Eviction:
     claimant: int | None
 
 
-def eviction_in(event: Decision) -> Eviction | None:
+def eviction_in(event: events.Decision) -> Eviction | None:
     if event.outcome not in (Outcome.PREEMPTED, Outcome.SHRUNK, Outcome.LOST):
         return None
     cause, facts = (event.reason.code, event.reason.facts) if event.reason else ("", {})
@@ -76,36 +68,36 @@ class Ledger:
     jobs: dict[int, JobEntry] = field(default_factory=dict)
     stays: list[Stay] = field(default_factory=list)  # In the order that they began.
     evictions: list[Eviction] = field(default_factory=list)
-    alerts: list[Notice] = field(default_factory=list)
+    alerts: list[events.Notice] = field(default_factory=list)
     spans: dict[tuple[str, bool], list[Span]] = field(default_factory=dict)  # By tenant, and loan.
-    gauges: dict[int, list[Gauge]] = field(default_factory=dict)  # By service.
+    gauges: dict[int, list[events.Gauge]] = field(default_factory=dict)  # By service.
     _open: dict[str, Stay] = field(default_factory=dict)
 
-    def record(self, event: Event) -> None:
-        if isinstance(event, Decision):
+    def record(self, event: events.Event) -> None:
+        if isinstance(event, events.Decision):
             self._decided(event)
-        elif isinstance(event, StayBegan):
+        elif isinstance(event, events.StayBegan):
             stay = Stay(self.jobs[event.workload], event, event.time, event.on_loan)
             self._open[event.attempt] = stay
             self.stays.append(stay)
-        elif isinstance(event, StayEnded):
+        elif isinstance(event, events.StayEnded):
             stay = self._open.pop(event.attempt)
             self._charge(stay, event.time)
             stay.end, stay.outcome = event.time, event.outcome
-        elif isinstance(event, StayChanged):
+        elif isinstance(event, events.StayChanged):
             stay = self._open[event.attempt]
             self._charge(stay, event.time)
             stay.on_loan = event.on_loan
-        elif isinstance(event, Gauge):
+        elif isinstance(event, events.Gauge):
             self.gauges.setdefault(event.workload, []).append(event)
         elif event.alert:
             self.alerts.append(event)
 
-    def history(self, service: int, start: float, end: float) -> list[Gauge]:
+    def history(self, service: int, start: float, end: float) -> list[events.Gauge]:
         gauges, time = self.gauges.get(service, []), attrgetter("time")
         return gauges[bisect_left(gauges, start, key=time) : bisect_right(gauges, end, key=time)]
 
-    def _decided(self, event: Decision) -> None:
+    def _decided(self, event: events.Decision) -> None:
         if event.kind == "submitted":
             self.jobs[event.workload] = JobEntry(event.name, event.tenant)
             return
@@ -121,7 +113,7 @@ class Ledger:
             job.finished_at, job.outcome = event.time, event.outcome
             job.reason = event.reason.message if event.reason else ""
 
-    def _interrupted(self, job: JobEntry, event: Decision) -> None:
+    def _interrupted(self, job: JobEntry, event: events.Decision) -> None:
         since, stopped = job.running_since, event.kind != "shrank"
         job.running_since = None if stopped else since
         if since is None or not (eviction := eviction_in(event)):

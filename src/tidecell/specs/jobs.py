@@ -5,19 +5,7 @@ from typing import Annotated, Literal, Self
 
 from pydantic import AfterValidator, BeforeValidator, Discriminator, Field, Tag, model_validator
 
-from tidecell.specs.base import (
-    DEFAULT_TENANT,
-    Command,
-    Labels,
-    Name,
-    Priority,
-    Spec,
-    TenantName,
-    Text,
-    as_list,
-    as_word,
-    joined_by,
-)
+from tidecell.specs import base
 from tidecell.specs.containers import FromSecret, Image, PodTemplate, PullSecrets, Volumes
 from tidecell.specs.errors import quote
 from tidecell.specs.fields import Amount, Count, Rate, Seconds, Size, Span
@@ -72,34 +60,34 @@ def size_named(name: str) -> dict[str, str] | None:
     return {"cpu": match[1], "memory": f"{match[2]}Gi", "disk": f"{match[3] or 0}Gi"}
 
 
-class FromFile(Spec):
+class FromFile(base.Spec):
     """A variable's value, read from a file on the node when a replica starts."""
 
-    file: Text
+    file: base.Text
 
 
 def _source_of(value: object) -> str:
     """So that a fault is told of the form that was meant."""
-    if not isinstance(value, dict | Spec):
+    if not isinstance(value, dict | base.Spec):
         return "as_text"
     return "from_secret" if dict(value).keys() & {"secret", "key"} else "from_file"
 
 
 _Value = Annotated[
-    Annotated[Text, Tag("as_text")]
+    Annotated[base.Text, Tag("as_text")]
     | Annotated[FromFile, Tag("from_file")]
     | Annotated[FromSecret, Tag("from_secret")],
     Discriminator(_source_of),
 ]
 Replicas = Annotated[Span, AfterValidator(_replica_counts)]
-Environment = dict[Annotated[Text, AfterValidator(_variable_name)], _Value]
+Environment = dict[Annotated[base.Text, AfterValidator(_variable_name)], _Value]
 
 
-class Resources(Spec):
+class Resources(base.Spec):
     """What one replica needs. What is left out follows from its GPUs."""
 
     gpu: Annotated[Amount, AfterValidator(_whole_or_fraction)] = 0.0
-    gpu_model: Annotated[str, BeforeValidator(joined_by("|"))] = ""
+    gpu_model: Annotated[str, BeforeValidator(base.joined_by("|"))] = ""
     gpu_memory: Size | None = None
     cpu: Amount | None = None
     memory: Size | None = None
@@ -121,10 +109,10 @@ class Resources(Spec):
         return self
 
 
-class Role(Spec):
+class Role(base.Spec):
     """One group of a job's replicas. With no `command` it runs the job's."""
 
-    command: Command | None = None
+    command: base.Command | None = None
     replicas: Replicas = Range(1, 1)
     resources: Resources = Resources()
     env: Environment = Field(default_factory=dict)
@@ -133,24 +121,26 @@ class Role(Spec):
     pod: PodTemplate = Field(default_factory=dict)
 
 
-class Job(Spec):
+class Job(base.Spec):
     """Work that runs until it finishes."""
 
     kind: Literal["Job"] = "Job"
-    name: Name
-    tenant: TenantName = DEFAULT_TENANT
-    priority: Priority = "P2"
-    pool: Name | None = None
-    command: Command | None = None
-    workdir: Text | None = None
+    name: base.Name
+    tenant: base.TenantName = base.DEFAULT_TENANT
+    priority: base.Priority = "P2"
+    pool: base.Name | None = None
+    command: base.Command | None = None
+    workdir: base.Text | None = None
     env: Environment = Field(default_factory=dict)
     replicas: Replicas = Range(1, 1)
     resources: Resources = Resources()
-    roles: Annotated[dict[Name, Role], Field(max_length=MAX_ROLES)] = Field(default_factory=dict)
-    strategy: Annotated[Strategy, BeforeValidator(as_word)] = "pack"
-    within: Name | None = None
-    selector: Labels = Field(default_factory=dict)
-    datasets: Annotated[tuple[Name, ...], BeforeValidator(as_list)] = ()
+    roles: Annotated[dict[base.Name, Role], Field(max_length=MAX_ROLES)] = Field(
+        default_factory=dict
+    )
+    strategy: Annotated[Strategy, BeforeValidator(base.as_word)] = "pack"
+    within: base.Name | None = None
+    selector: base.Labels = Field(default_factory=dict)
+    datasets: Annotated[tuple[base.Name, ...], BeforeValidator(base.as_list)] = ()
     borrow: bool | None = None  # By default, if a loan would leave it its whole grace.
     time_limit: Annotated[Seconds, Field(gt=0)] | None = None
     max_wait: Seconds | None = None
@@ -158,12 +148,12 @@ class Job(Spec):
     grace: Seconds = DEFAULT_GRACE
     retries: Count = 0
     array: Annotated[str, BeforeValidator(_array_indexes)] | None = None
-    after: Annotated[tuple[str, ...], BeforeValidator(as_list)] = ()
+    after: Annotated[tuple[str, ...], BeforeValidator(base.as_list)] = ()
     image: Image | None = None
     pull_secrets: PullSecrets = ()
     volumes: Volumes = Field(default_factory=dict)
     pod: PodTemplate = Field(default_factory=dict)
-    profile: Name | None = None
+    profile: base.Name | None = None
     # The server sets these two, whatever they say: who submitted it, and whom it runs as.
     owner: str | None = None
     account: str | None = None

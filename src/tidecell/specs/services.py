@@ -6,19 +6,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
-from tidecell.specs.base import (
-    DEFAULT_TENANT,
-    Command,
-    Labels,
-    Name,
-    Priority,
-    Spec,
-    TenantName,
-    Text,
-    as_list,
-    as_word,
-    matching,
-)
+from tidecell.specs import base
 from tidecell.specs.colocation import Adopt, Interference
 from tidecell.specs.containers import CONTAINER_FIELDS, Image, PodTemplate, PullSecrets, Volumes
 from tidecell.specs.errors import quote
@@ -27,7 +15,7 @@ from tidecell.specs.jobs import MAX_REPLICAS, Environment, Job, Replicas, Resour
 from tidecell.specs.quantities import Range
 from tidecell.specs.ray import RAY_FIELDS, Digest, RuntimeEnv
 
-PRIORITY_OF_TIER: dict[str, Priority] = {"gold": "P0", "silver": "P1", "bronze": "P2"}
+PRIORITY_OF_TIER: dict[str, base.Priority] = {"gold": "P0", "silver": "P1", "bronze": "P2"}
 BUILT_IN_SIGNALS = ("requests", "in_flight", "cpu", "gpu")
 RUNNER_VARIABLE = "TIDECELL_RUNNER"
 
@@ -45,31 +33,36 @@ def _probe(text: str) -> str:
 
 Positive = Annotated[Count, Field(ge=1)]
 Period = Annotated[Seconds, Field(gt=0)]
-Metric = Annotated[str, AfterValidator(matching(r"[a-zA-Z_:][a-zA-Z0-9_:]*", "a metric's name"))]
+Metric = Annotated[
+    str, AfterValidator(base.matching(r"[a-zA-Z_:][a-zA-Z0-9_:]*", "a metric's name"))
+]
 Handler = Annotated[
-    str, AfterValidator(matching(r"[\w./ -]+:[A-Za-z_]\w*", "a handler such as score.py:handle"))
+    str,
+    AfterValidator(base.matching(r"[\w./ -]+:[A-Za-z_]\w*", "a handler such as score.py:handle")),
 ]
 
 
-class Slo(Spec):
+class Slo(base.Spec):
     """The latency and the share of unserved requests that a service must stay within."""
 
     p99: Period | None = None
     unserved: Annotated[Fraction, Field(gt=0)] = 0.001
 
 
-class Metrics(Spec):
+class Metrics(base.Spec):
     """Where a service's own Prometheus metrics are: a path on each replica, or one whole URL."""
 
     url: Annotated[
         str,
-        AfterValidator(matching(rf"{_PATH}|https?://[!-~]+", "a path such as /metrics, or a URL")),
+        AfterValidator(
+            base.matching(rf"{_PATH}|https?://[!-~]+", "a path such as /metrics, or a URL")
+        ),
     ] = "/metrics"
     requests: Metric | None = None  # A counter.
     latency: Metric | None = None  # A histogram, in seconds.
 
 
-class Rollout(Spec):
+class Rollout(base.Spec):
     """The steps by which a new revision replaces the old."""
 
     canary: Fraction = 0.0
@@ -80,17 +73,17 @@ class Rollout(Spec):
     max_errors: Fraction = 0.01
 
 
-class _Online(Spec):
-    name: Name
-    tenant: TenantName = DEFAULT_TENANT
-    tier: Annotated[Literal["gold", "silver", "bronze"], BeforeValidator(as_word)] = "bronze"
-    pool: Name | None = None
-    workdir: Text | None = None
+class _Online(base.Spec):
+    name: base.Name
+    tenant: base.TenantName = base.DEFAULT_TENANT
+    tier: Annotated[Literal["gold", "silver", "bronze"], BeforeValidator(base.as_word)] = "bronze"
+    pool: base.Name | None = None
+    workdir: base.Text | None = None
     env: Environment = Field(default_factory=dict)
     resources: Resources = Resources()
-    selector: Labels = Field(default_factory=dict)
-    datasets: Annotated[tuple[Name, ...], BeforeValidator(as_list)] = ()
-    version: Name | None = None
+    selector: base.Labels = Field(default_factory=dict)
+    datasets: Annotated[tuple[base.Name, ...], BeforeValidator(base.as_list)] = ()
+    version: base.Name | None = None
     port: Annotated[Count, Field(ge=1, le=65535)] | None = None
     public: bool = False
     queue: Count = 1000
@@ -99,7 +92,7 @@ class _Online(Spec):
     pull_secrets: PullSecrets = ()
     volumes: Volumes = Field(default_factory=dict)
     pod: PodTemplate = Field(default_factory=dict)
-    profile: Name | None = None
+    profile: base.Name | None = None
     owner: str | None = None
     account: str | None = None
     runtime_env: RuntimeEnv = Field(default_factory=dict)
@@ -124,12 +117,12 @@ class Service(_Online):
     """Replicas that answer requests until they are deleted."""
 
     kind: Literal["Service"] = "Service"
-    command: Command | None = None
+    command: base.Command | None = None
     replicas: Replicas = Range(1, 1)
     reserve: Count = 0
-    strategy: Annotated[Literal["pack", "spread", "strict_spread"], BeforeValidator(as_word)] = (
-        "pack"
-    )
+    strategy: Annotated[
+        Literal["pack", "spread", "strict_spread"], BeforeValidator(base.as_word)
+    ] = "pack"
     borrow: bool | None = None
     loans_only: bool = False
     warmup: Seconds = 0.0
@@ -265,7 +258,7 @@ class Function(_Online):
 
     kind: Literal["Function"] = "Function"
     handler: Handler
-    python: Text = "python3"
+    python: base.Text = "python3"
     replicas: Replicas = Range(0, 8)
     loans_only: bool = True
     concurrency: Positive = 1

@@ -4,18 +4,7 @@ from typing import Annotated, Literal, Self
 
 from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
-from tidecell.specs.base import (
-    DEFAULT_TENANT,
-    HostList,
-    Name,
-    Namespace,
-    Priority,
-    Spec,
-    TenantName,
-    as_list,
-    as_word,
-    matching,
-)
+from tidecell.specs import base
 from tidecell.specs.dates import Moment
 from tidecell.specs.fields import Amount, Count, Rate, Seconds, Size
 from tidecell.specs.hardware import Custom
@@ -25,19 +14,19 @@ from tidecell.specs.quantities import thousandths
 Weekday = Literal["monday", "tuesday", "wednesday", "thursday", "friday", "saturday", "sunday"]
 
 
-class Guarantee(Spec):
+class Guarantee(base.Spec):
     """Some cells of one level. `type` and `pool` may be left out where there is only one."""
 
-    type: Name | None = None
-    pool: Name | None = None
-    cell: Name
+    type: base.Name | None = None
+    pool: base.Name | None = None
+    cell: base.Name
     count: Count = 1
 
     def allows(self, pool: str, node_type: str) -> bool:
         return self.pool in (None, pool) and self.type in (None, node_type)
 
 
-class Limit(Spec):
+class Limit(base.Spec):
     """A cap on all that a tenant and its descendants use, loans included."""
 
     gpu: Amount | None = None
@@ -56,38 +45,38 @@ class Limit(Spec):
         return stated | self.custom
 
 
-class Report(Spec):
+class Report(base.Spec):
     """Where and when a tenant's weekly report is sent. The hour is in UTC."""
 
-    webhook: Annotated[str, AfterValidator(matching(r"https?://[!-~]+", "an HTTP URL"))]
-    day: Annotated[Weekday, BeforeValidator(as_word)] = "monday"
+    webhook: Annotated[str, AfterValidator(base.matching(r"https?://[!-~]+", "an HTTP URL"))]
+    day: Annotated[Weekday, BeforeValidator(base.as_word)] = "monday"
     hour: Annotated[Count, Field(le=23)] = 8
 
 
-class Tenant(Spec):
+class Tenant(base.Spec):
     """A team or project: its guarantee, its limit and its weight."""
 
     kind: Literal["Tenant"] = "Tenant"
-    name: TenantName
-    guarantee: Annotated[tuple[Guarantee, ...], BeforeValidator(as_list)] = ()
-    pinned: HostList | None = None
+    name: base.TenantName
+    guarantee: Annotated[tuple[Guarantee, ...], BeforeValidator(base.as_list)] = ()
+    pinned: base.HostList | None = None
     limit: Limit = Limit()
     weight: Annotated[float, Field(ge=0, le=1e12)] = 1.0
-    max_priority: Priority = "P0"
+    max_priority: base.Priority = "P0"
     max_queued: Count | None = None
     # On Kubernetes: their pods may use this tenant and those under it.
-    namespaces: Annotated[tuple[Namespace, ...], BeforeValidator(as_list)] = ()
+    namespaces: Annotated[tuple[base.Namespace, ...], BeforeValidator(base.as_list)] = ()
     budget: Budget | None = None
     report: Report | None = None
 
 
-class QuotaRequest(Spec):
+class QuotaRequest(base.Spec):
     """More cells, or a higher limit, for a while. With no `start` it begins once it is approved."""
 
     kind: Literal["QuotaRequest"] = "QuotaRequest"
-    name: Name
-    tenant: TenantName = DEFAULT_TENANT
-    guarantee: Annotated[tuple[Guarantee, ...], BeforeValidator(as_list)] = ()
+    name: base.Name
+    tenant: base.TenantName = base.DEFAULT_TENANT
+    guarantee: Annotated[tuple[Guarantee, ...], BeforeValidator(base.as_list)] = ()
     limit: Limit = Limit()  # On top of the tenant's own.
     start: Moment | None = None
     duration: Annotated[Seconds, Field(gt=0)]

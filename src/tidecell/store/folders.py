@@ -6,45 +6,39 @@ from sqlalchemy import Engine
 
 from tidecell.specs import InputError
 from tidecell.specs.places import beside_state
+from tidecell.store import soundness
 from tidecell.store.database import postgresql_at, sqlite_at
-from tidecell.store.soundness import (
-    PAIRING_FILE,
-    SQLITE_FILE,
-    check_database,
-    check_sqlite,
-    highest_id_in,
-)
 from tidecell.store.store import Store
 
-DATABASE_FILES = SQLITE_FILE, PAIRING_FILE
+DATABASE_FILES = soundness.SQLITE_FILE, soundness.PAIRING_FILE
 
 
 def engine_for(folder: Path, url: str | None) -> Engine:
-    if url and (folder / SQLITE_FILE).exists():
+    if url and (folder / soundness.SQLITE_FILE).exists():
         raise InputError(
             f"{folder} keeps its state in SQLite. `tidecell backup` and `restore` can move it"
         )
-    if not url and (folder / PAIRING_FILE).exists():
+    if not url and (folder / soundness.PAIRING_FILE).exists():
         raise InputError(
             f"{folder} keeps its state in PostgreSQL: set TIDECELL_DATABASE, or give --database"
         )
-    return postgresql_at(url) if url else sqlite_at(folder / SQLITE_FILE)
+    return postgresql_at(url) if url else sqlite_at(folder / soundness.SQLITE_FILE)
 
 
 def checked_engine_for(folder: Path, url: str | None) -> Engine:
     """Raises UnsoundError, with nothing changed, if a server must not start on that database."""
-    if not (url or (folder / PAIRING_FILE).exists()):
-        check_sqlite(folder)
+    if not (url or (folder / soundness.PAIRING_FILE).exists()):
+        soundness.check_sqlite(folder)
     engine = engine_for(folder, url)
     if url:
-        check_database(folder, engine)
+        soundness.check_database(folder, engine)
     return engine
 
 
 def begin_in(folder: Path, store: Store) -> None:
     """For the server that leads, before its first commit."""
     # Accounts' checkpoints are beside the folder, and outlive one that is deleted and made anew.
-    store.spend_ids(highest_id_in(beside_state(folder), "checkpoint-*"))
+    store.spend_ids(soundness.highest_id_in(beside_state(folder), "checkpoint-*"))
     store.note_progress_in(folder)
 
 
@@ -57,7 +51,7 @@ def pair(folder: Path, store: Store, backend: str) -> None:
         raise InputError(f"{where} holds the state of --backend {used}{advice}")
     if not store.lease:
         return
-    identity, file = store.identity(), folder / PAIRING_FILE
+    identity, file = store.identity(), folder / soundness.PAIRING_FILE
     if file.exists() and file.read_text().strip():
         return
     holding = store.lease.look()[0]

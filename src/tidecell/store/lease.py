@@ -2,18 +2,7 @@
 
 from dataclasses import dataclass
 
-from sqlalchemy import (
-    BigInteger,
-    ColumnElement,
-    Connection,
-    Double,
-    Engine,
-    cast,
-    func,
-    select,
-    text,
-    update,
-)
+import sqlalchemy as sa
 
 from tidecell.store.database import reading, writing
 from tidecell.store.errors import DeposedError
@@ -21,9 +10,9 @@ from tidecell.store.schema import lease
 
 LEASE_LASTS = 7.0
 
-_NOW = cast(func.extract("epoch", func.clock_timestamp()), Double)
-_SESSIONS = func.current_setting("application_name")
-_END_WRITING_SESSIONS = text("""
+_NOW = sa.cast(sa.func.extract("epoch", sa.func.clock_timestamp()), sa.Double)
+_SESSIONS = sa.func.current_setting("application_name")
+_END_WRITING_SESSIONS = sa.text("""
     SELECT pg_terminate_backend(pid) FROM pg_stat_activity
     WHERE application_name = :sessions AND backend_xid IS NOT NULL AND pid <> pg_backend_pid()
 """)
@@ -43,14 +32,14 @@ class Holding:
 class Lease:
     """The lease's row, and this server's term."""
 
-    def __init__(self, engine: Engine) -> None:
+    def __init__(self, engine: sa.Engine) -> None:
         self.term = 0  # This server's.
         self._engine = engine
 
     def look(self) -> tuple[Holding, bool]:
         """With whether it has run out."""
         with reading(self._engine) as connection:
-            *holding, is_over = connection.execute(select(lease, _is_over())).one()
+            *holding, is_over = connection.execute(sa.select(lease, _is_over())).one()
         return Holding(*holding), is_over
 
     def take(self, seen: Holding, host: str, seat: str) -> bool:
@@ -58,15 +47,15 @@ class Lease:
         is_free = _is_over() | (lease.c.seat == seat)
         is_unchanged = lease.c.term == seen.term, lease.c.renewed_at == seen.renewed_at
         # From the clock, so that terms go on rising in a database that was restored.
-        term = func.greatest(lease.c.term + 1, cast(_NOW, BigInteger))
+        term = sa.func.greatest(lease.c.term + 1, sa.cast(_NOW, sa.BigInteger))
         mine = {"term": term, "host": host, "seat": seat, "sessions": _SESSIONS, "renewed_at": _NOW}
         with writing(self._engine) as connection:
-            if not connection.scalar(select(func.count()).where(*is_unchanged, is_free)):
+            if not connection.scalar(sa.select(sa.func.count()).where(*is_unchanged, is_free)):
                 return False
             # One that froze in the middle of a commit would hold its locks for ever.
             connection.execute(_END_WRITING_SESSIONS, {"sessions": seen.sessions})
-            connection.execute(text("SET LOCAL lock_timeout = '1s'"))
-            change = update(lease).where(*is_unchanged).values(mine).returning(lease.c.term)
+            connection.execute(sa.text("SET LOCAL lock_timeout = '1s'"))
+            change = sa.update(lease).where(*is_unchanged).values(mine).returning(lease.c.term)
             taken = connection.scalar(change)
         self.term = taken or 0
         return bool(taken)
@@ -77,29 +66,29 @@ class Lease:
     def give_up(self) -> None:
         self._stamp(None)
 
-    def fence(self, connection: Connection) -> None:
+    def fence(self, connection: sa.Connection) -> None:
         """No other server can take over until this transaction has ended. Renewals go on."""
         self._lock(connection, read=True, key_share=True)
 
     def await_own_commits(self) -> None:
         """One whose connection broke has then been stored, or never will be."""
         with writing(self._engine) as connection:
-            own = connection.scalar(select(_SESSIONS))
+            own = connection.scalar(sa.select(_SESSIONS))
             connection.execute(_END_WRITING_SESSIONS, {"sessions": own})
             self._lock(connection)
 
-    def _lock(self, connection: Connection, read: bool = False, key_share: bool = False) -> None:
-        own = select(lease.c.term).where(lease.c.term == self.term)
+    def _lock(self, connection: sa.Connection, read: bool = False, key_share: bool = False) -> None:
+        own = sa.select(lease.c.term).where(lease.c.term == self.term)
         if connection.scalar(own.with_for_update(read=read, key_share=key_share)) is None:
             raise DeposedError
 
-    def _stamp(self, time: ColumnElement[float] | None) -> None:
-        own = update(lease).where(lease.c.term == self.term)
+    def _stamp(self, time: sa.ColumnElement[float] | None) -> None:
+        own = sa.update(lease).where(lease.c.term == self.term)
         with writing(self._engine) as connection:
             if not connection.execute(own.values(renewed_at=time)).rowcount:
                 raise DeposedError
 
 
-def _is_over() -> ColumnElement[bool]:
+def _is_over() -> sa.ColumnElement[bool]:
     """In either direction, or a clock that was set back would keep a dead server's lease."""
-    return lease.c.renewed_at.is_(None) | (func.abs(_NOW - lease.c.renewed_at) > LEASE_LASTS)
+    return lease.c.renewed_at.is_(None) | (sa.func.abs(_NOW - lease.c.renewed_at) > LEASE_LASTS)

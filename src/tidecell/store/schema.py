@@ -1,201 +1,188 @@
 """The tables as they are today. A change here needs a new file in `migrations/versions`."""
 
-from sqlalchemy import (
-    BigInteger,
-    Boolean,
-    Column,
-    Dialect,
-    Double,
-    ForeignKey,
-    Index,
-    Integer,
-    MetaData,
-    Table,
-    Text,
-    TypeDecorator,
-)
+import sqlalchemy as sa
 
 from tidecell.messages.metering import Amounts
 
 
-class Words(TypeDecorator[str]):
+class Words(sa.TypeDecorator[str]):
     """Text that a request may have chosen, less the NULs and half characters that SQL refuses."""
 
-    impl = Text
+    impl = sa.Text
     cache_ok = True
 
-    def process_bind_param(self, value: str | None, dialect: Dialect) -> str | None:
+    def process_bind_param(self, value: str | None, dialect: sa.Dialect) -> str | None:
         return value and value.replace("\0", "\ufffd").encode(errors="replace").decode()
 
 
-metadata = MetaData()
+metadata = sa.MetaData()
 
 # One row, of use only in PostgreSQL. The term is its key, so that a commit can lock just that.
-lease = Table(
+lease = sa.Table(
     "lease",
     metadata,
-    Column("term", BigInteger, primary_key=True, autoincrement=False),
-    *(Column(name, Words, nullable=False) for name in ("host", "seat", "sessions")),
-    Column("renewed_at", Double),
+    sa.Column("term", sa.BigInteger, primary_key=True, autoincrement=False),
+    *(sa.Column(name, Words, nullable=False) for name in ("host", "seat", "sessions")),
+    sa.Column("renewed_at", sa.Double),
 )
 
 # The parts of the cluster's state of which there is one, as JSON.
-singletons = Table(
+singletons = sa.Table(
     "singletons",
     metadata,
-    Column("name", Text, primary_key=True),
-    Column("body", Text, nullable=False),
+    sa.Column("name", sa.Text, primary_key=True),
+    sa.Column("body", sa.Text, nullable=False),
 )
 
 # Submitters' environments, each kept once however many jobs share it.
-environments = Table(
+environments = sa.Table(
     "environments",
     metadata,
-    Column("digest", Text, primary_key=True),
-    Column("body", Text, nullable=False),
+    sa.Column("digest", sa.Text, primary_key=True),
+    sa.Column("body", sa.Text, nullable=False),
 )
 
 # What was submitted, under the id of its first workload. An array is one document.
-documents = Table(
+documents = sa.Table(
     "documents",
     metadata,
-    Column("id", BigInteger, primary_key=True, autoincrement=False),
-    Column("kind", Text, nullable=False),
-    Column("body", Text, nullable=False),
-    Column("environment", Text, ForeignKey("environments.digest")),
+    sa.Column("id", sa.BigInteger, primary_key=True, autoincrement=False),
+    sa.Column("kind", sa.Text, nullable=False),
+    sa.Column("body", sa.Text, nullable=False),
+    sa.Column("environment", sa.Text, sa.ForeignKey("environments.digest")),
 )
 
 # A row is never removed, so an id is never used twice.
-workloads = Table(
+workloads = sa.Table(
     "workloads",
     metadata,
-    Column("id", BigInteger, primary_key=True, autoincrement=False),
-    Column("document", BigInteger, ForeignKey("documents.id"), nullable=False),
-    Column("name", Words, nullable=False),
-    Column("array_name", Words),
-    Column("tenant", Words, nullable=False),
-    Column("state", Text, nullable=False),
-    Column("deleted", Boolean, nullable=False),
-    Column("record", Text, nullable=False),
-    Index("workloads_by_document", "document", "id"),
-    Index("workloads_by_name", "name"),
-    Index("workloads_by_array", "array_name"),
-    Index("workloads_by_state", "state", "id"),
+    sa.Column("id", sa.BigInteger, primary_key=True, autoincrement=False),
+    sa.Column("document", sa.BigInteger, sa.ForeignKey("documents.id"), nullable=False),
+    sa.Column("name", Words, nullable=False),
+    sa.Column("array_name", Words),
+    sa.Column("tenant", Words, nullable=False),
+    sa.Column("state", sa.Text, nullable=False),
+    sa.Column("deleted", sa.Boolean, nullable=False),
+    sa.Column("record", sa.Text, nullable=False),
+    sa.Index("workloads_by_document", "document", "id"),
+    sa.Index("workloads_by_name", "name"),
+    sa.Index("workloads_by_array", "array_name"),
+    sa.Index("workloads_by_state", "state", "id"),
 )
 
-events = Table(
+events = sa.Table(
     "events",
     metadata,
-    Column("id", BigInteger().with_variant(Integer, "sqlite"), primary_key=True),
-    Column("time", Double, nullable=False),
-    Column("type", Text, nullable=False),
-    Column("workload", BigInteger),
-    Column("tenant", Words),
-    Column("body", Text, nullable=False),
-    Index("events_by_workload", "workload", "id"),
-    Index("events_by_time", "time"),
+    sa.Column("id", sa.BigInteger().with_variant(sa.Integer, "sqlite"), primary_key=True),
+    sa.Column("time", sa.Double, nullable=False),
+    sa.Column("type", sa.Text, nullable=False),
+    sa.Column("workload", sa.BigInteger),
+    sa.Column("tenant", Words),
+    sa.Column("body", sa.Text, nullable=False),
+    sa.Index("events_by_workload", "workload", "id"),
+    sa.Index("events_by_time", "time"),
 )
 
 # Services and functions share their ids with jobs. A row is never removed.
-services = Table(
+services = sa.Table(
     "services",
     metadata,
-    Column("id", BigInteger, primary_key=True, autoincrement=False),
-    Column("finished", Boolean, nullable=False),
-    Column("record", Text, nullable=False),
+    sa.Column("id", sa.BigInteger, primary_key=True, autoincrement=False),
+    sa.Column("finished", sa.Boolean, nullable=False),
+    sa.Column("record", sa.Text, nullable=False),
 )
 
 # The environment of a service's revisions from this one on.
-service_environments = Table(
+service_environments = sa.Table(
     "service_environments",
     metadata,
-    Column("service", BigInteger, ForeignKey("services.id"), primary_key=True),
-    Column("revision", Integer, primary_key=True),
-    Column("environment", Text, ForeignKey("environments.digest")),
+    sa.Column("service", sa.BigInteger, sa.ForeignKey("services.id"), primary_key=True),
+    sa.Column("revision", sa.Integer, primary_key=True),
+    sa.Column("environment", sa.Text, sa.ForeignKey("environments.digest")),
 )
 
 # Services' replicas, until they have exited.
-members = Table(
+members = sa.Table(
     "members",
     metadata,
-    Column("id", BigInteger, primary_key=True, autoincrement=False),
-    Column("record", Text, nullable=False),
+    sa.Column("id", sa.BigInteger, primary_key=True, autoincrement=False),
+    sa.Column("record", sa.Text, nullable=False),
 )
 
-gauges = Table(
+gauges = sa.Table(
     "gauges",
     metadata,
-    Column("service", BigInteger, primary_key=True),
-    Column("time", Double, primary_key=True),
-    *(Column(name, Double) for name in ("load", "forecast", "capacity", "p99")),
-    *(Column(name, BigInteger) for name in ("wanted", "booked", "running", "ready")),
+    sa.Column("service", sa.BigInteger, primary_key=True),
+    sa.Column("time", sa.Double, primary_key=True),
+    *(sa.Column(name, sa.Double) for name in ("load", "forecast", "capacity", "p99")),
+    *(sa.Column(name, sa.BigInteger) for name in ("wanted", "booked", "running", "ready")),
 )
 
 # What bills are made of. No row is ever removed.
-uses = Table(
+uses = sa.Table(
     "uses",
     metadata,
-    Column("kind", Text, primary_key=True),
-    Column("attempt", Text, primary_key=True),
-    Column("start", BigInteger, primary_key=True),  # In milliseconds, as are the next two.
-    Column("end", BigInteger),
-    Column("credited_at", BigInteger),
-    Column("workload", BigInteger, nullable=False),
+    sa.Column("kind", sa.Text, primary_key=True),
+    sa.Column("attempt", sa.Text, primary_key=True),
+    sa.Column("start", sa.BigInteger, primary_key=True),  # In milliseconds, as are the next two.
+    sa.Column("end", sa.BigInteger),
+    sa.Column("credited_at", sa.BigInteger),
+    sa.Column("workload", sa.BigInteger, nullable=False),
     *(
-        Column(name, Words, nullable=False)
+        sa.Column(name, Words, nullable=False)
         for name in ("name", "tenant", "priority", "gpu_model", "loses")
     ),
-    Column("on_loan", Boolean, nullable=False),
-    *(Column(name, Double, nullable=False) for name in Amounts._fields),
-    Index("uses_by_end", "kind", "end", "start"),
+    sa.Column("on_loan", sa.Boolean, nullable=False),
+    *(sa.Column(name, sa.Double, nullable=False) for name in Amounts._fields),
+    sa.Index("uses_by_end", "kind", "end", "start"),
 )
 
 # The sums of `uses` for each day that is over, so that a bill need not read them all.
-days = Table(
+days = sa.Table(
     "days",
     metadata,
-    Column("day", BigInteger, primary_key=True),  # Its first millisecond.
+    sa.Column("day", sa.BigInteger, primary_key=True),  # Its first millisecond.
     *(
-        Column(name, Words, primary_key=True)
+        sa.Column(name, Words, primary_key=True)
         for name in ("kind", "tenant", "priority", "gpu_model")
     ),
-    Column("on_loan", Boolean, primary_key=True),
-    *(Column(name, Double, nullable=False) for name in ("span", *Amounts._fields)),
+    sa.Column("on_loan", sa.Boolean, primary_key=True),
+    *(sa.Column(name, sa.Double, nullable=False) for name in ("span", *Amounts._fields)),
 )
 
-marks = Table(
+marks = sa.Table(
     "marks",
     metadata,
-    Column("time", Double, nullable=False),
-    *(Column(name, Words, nullable=False) for name in ("kind", "tenant", "priority")),
-    Column("value", Double, nullable=False),
-    Index("marks_by_time", "kind", "time"),
+    sa.Column("time", sa.Double, nullable=False),
+    *(sa.Column(name, Words, nullable=False) for name in ("kind", "tenant", "priority")),
+    sa.Column("value", sa.Double, nullable=False),
+    sa.Index("marks_by_time", "kind", "time"),
 )
 
-audit = Table(
+audit = sa.Table(
     "audit",
     metadata,
-    Column("id", BigInteger().with_variant(Integer, "sqlite"), primary_key=True),
-    Column("time", Double, nullable=False),
-    *(Column(name, Words, nullable=False) for name in ("user", "action", "target", "detail")),
+    sa.Column("id", sa.BigInteger().with_variant(sa.Integer, "sqlite"), primary_key=True),
+    sa.Column("time", sa.Double, nullable=False),
+    *(sa.Column(name, Words, nullable=False) for name in ("user", "action", "target", "detail")),
 )
 
 # What a request with an idempotency key was answered, so that it is done only once.
-answers = Table(
+answers = sa.Table(
     "answers",
     metadata,
-    *(Column(name, Words, primary_key=True) for name in ("user", "key")),
-    *(Column(name, Text, nullable=False) for name in ("fingerprint", "body")),
-    Column("expires_at", Double, nullable=False),
+    *(sa.Column(name, Words, primary_key=True) for name in ("user", "key")),
+    *(sa.Column(name, sa.Text, nullable=False) for name in ("fingerprint", "body")),
+    sa.Column("expires_at", sa.Double, nullable=False),
 )
 
-sessions = Table(
+sessions = sa.Table(
     "sessions",
     metadata,
-    Column("cookie", Text, primary_key=True),
-    *(Column(name, Text, nullable=False) for name in ("key", "token")),
-    Column("expires_at", Double, nullable=False),
+    sa.Column("cookie", sa.Text, primary_key=True),
+    *(sa.Column(name, sa.Text, nullable=False) for name in ("key", "token")),
+    sa.Column("expires_at", sa.Double, nullable=False),
 )
 
 # One row, whose count only ever rises.
-progress = Table("progress", metadata, Column("commits", BigInteger, nullable=False))
+progress = sa.Table("progress", metadata, sa.Column("commits", sa.BigInteger, nullable=False))

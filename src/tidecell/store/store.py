@@ -12,7 +12,17 @@ from tidecell.messages.events import Gauge
 from tidecell.messages.governance import Governance
 from tidecell.messages.records import Conditions, Learned, Snapshot
 from tidecell.specs import Configuration
-from tidecell.store import answers, environments, events, jobs, metering, schema, services, sessions
+from tidecell.store import (
+    answers,
+    environments,
+    events,
+    jobs,
+    metering,
+    schema,
+    services,
+    sessions,
+    singletons,
+)
 from tidecell.store.commits import ClockSetting, Commit, Discovery, Startup
 from tidecell.store.database import is_shared, reading, writing
 from tidecell.store.jobs import JobFilter
@@ -20,13 +30,6 @@ from tidecell.store.lease import Lease
 from tidecell.store.migrating import migrate, take_turn
 from tidecell.store.progress import Progress, noted_in, read_commits
 from tidecell.store.rows import UNFINISHED
-from tidecell.store.singletons import (
-    Calendar,
-    SpentIds,
-    first_word,
-    read_singleton,
-    write_singletons,
-)
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -104,19 +107,19 @@ class Store:
         return self._read(_snapshot)
 
     def discovery(self) -> Discovery | None:
-        return self._read(read_singleton, Discovery)
+        return self._read(singletons.read_singleton, Discovery)
 
     def access(self) -> Access:
-        return self._read(read_singleton, Access) or Access()
+        return self._read(singletons.read_singleton, Access) or Access()
 
     def governance(self) -> Governance:
-        return self._read(read_singleton, Governance) or Governance()
+        return self._read(singletons.read_singleton, Governance) or Governance()
 
     def clock(self) -> ClockSetting | None:
-        return self._read(read_singleton, ClockSetting)
+        return self._read(singletons.read_singleton, ClockSetting)
 
     def startup(self) -> Startup:
-        return self._read(read_singleton, Startup) or Startup()
+        return self._read(singletons.read_singleton, Startup) or Startup()
 
     def identity(self) -> str:
         """It tells what this store started on a platform from what another did."""
@@ -133,12 +136,12 @@ class Store:
         """No new workload gets one of these."""
         if through > self.last_id():
             with writing(self._engine) as connection:
-                write_singletons(connection, SpentIds(through))
+                singletons.write_singletons(connection, singletons.SpentIds(through))
 
     def _first(self, name: str, word: str) -> str:
         with writing(self._engine) as connection:
             take_turn(connection)
-            return first_word(connection, name, word)
+            return singletons.first_word(connection, name, word)
 
     def _read(
         self, query: Callable[Concatenate[Connection, P], T], *args: P.args, **kwargs: P.kwargs
@@ -148,7 +151,7 @@ class Store:
 
 
 def last_id(connection: Connection) -> int:
-    spent = read_singleton(connection, SpentIds)
+    spent = singletons.read_singleton(connection, singletons.SpentIds)
     tables = schema.workloads, schema.services
     given = (connection.scalar(select(func.max(table.c.id))) or 0 for table in tables)
     return max(spent.last if spent else 0, *given)
@@ -156,11 +159,11 @@ def last_id(connection: Connection) -> int:
 
 def _write(connection: Connection, commit: Commit) -> None:
     changes = commit.changes
-    write_singletons(
+    singletons.write_singletons(
         connection,
         changes.configuration,
         changes.conditions,
-        None if changes.calendar is None else Calendar(changes.calendar),
+        None if changes.calendar is None else singletons.Calendar(changes.calendar),
         *(commit.learned, commit.discovery, commit.access, commit.governance, commit.clock),
         commit.startup,
     )
@@ -189,10 +192,12 @@ def _write(connection: Connection, commit: Commit) -> None:
 def _snapshot(connection: Connection) -> Snapshot:
     records, members = services.read_services(connection)
     return Snapshot(
-        read_singleton(connection, Configuration) or Configuration(),
-        read_singleton(connection, Conditions) or Conditions(),
-        read_singleton(connection, Learned) or Learned(),
+        singletons.read_singleton(connection, Configuration) or Configuration(),
+        singletons.read_singleton(connection, Conditions) or Conditions(),
+        singletons.read_singleton(connection, Learned) or Learned(),
         jobs.read_jobs(connection, JobFilter(states=UNFINISHED)) + members,
         records,
-        (read_singleton(connection, Calendar) or Calendar([])).events,
+        (
+            singletons.read_singleton(connection, singletons.Calendar) or singletons.Calendar([])
+        ).events,
     )

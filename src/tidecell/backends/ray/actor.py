@@ -11,17 +11,9 @@ from typing import Any
 from platformdirs import user_state_path
 
 from tidecell.backends.archives import Archives
-from tidecell.backends.ray import raylet
+from tidecell.backends.ray import protocol, raylet
 from tidecell.backends.ray.folders import Folders
 from tidecell.backends.ray.outlets import Outlets
-from tidecell.backends.ray.protocol import (
-    OPEN_TO_ANY_STORE,
-    Description,
-    Errand,
-    News,
-    Sources,
-    failed_launch,
-)
 from tidecell.backends.ray.sites import Sites
 from tidecell.messages.inputs import Cause, Exited, Fetched, Started
 from tidecell.messages.signals import Check, NodeSignals
@@ -61,19 +53,21 @@ class NodeActor(Outlets):
 
     async def obey(self, term: int, method: str, *arguments: Any) -> Any:
         """A server's calls come this way. Once a server has been heard, none before it is."""
-        if method not in OPEN_TO_ANY_STORE:
+        if method not in protocol.OPEN_TO_ANY_STORE:
             if 0 < term < self._term:
                 raise PermissionError("another server has taken over")
             self._term = term
         return await getattr(self, method)(*arguments)
 
-    async def describe(self) -> Description:
+    async def describe(self) -> protocol.Description:
         self._station.survey()
         gpus, ids = self._gpus
         found = describe_machine(gpus, self._folder)
         levels = {name: [*map(list, cells)] for name, cells in found.groups().items()}
         sizes = len(gpus.devices), found.gpu_model, found.gpu_memory, found.disk
-        return Description(version("tidecell"), self._identity, *sizes, levels, found.custom, ids)
+        return protocol.Description(
+            version("tidecell"), self._identity, *sizes, levels, found.custom, ids
+        )
 
     async def ports(self, count: int) -> list[int]:
         return [self._ports.free() for _ in range(count)]
@@ -95,7 +89,7 @@ class NodeActor(Outlets):
     async def drop_spares(self, needed: set[str]) -> None:
         self._spares.sweep(needed)
 
-    async def launch(self, errand: Errand) -> None:
+    async def launch(self, errand: protocol.Errand) -> None:
         station, attempt = self._station, errand.launch.attempt
         if attempt not in self._states:
             self._set(attempt, None)
@@ -115,7 +109,7 @@ class NodeActor(Outlets):
         await self._sites.release(attempt)
         self._archives.sweep(needed=())
 
-    async def news(self, known: tuple[float, int], offsets: dict[str, int]) -> News:
+    async def news(self, known: tuple[float, int], offsets: dict[str, int]) -> protocol.News:
         """It waits a while for there to be any."""
         station, loop = self._station, asyncio.get_running_loop()
         if self._lapse:
@@ -137,7 +131,7 @@ class NodeActor(Outlets):
         states |= dict.fromkeys(held_back)
         has_more = held_back or sum(len(data) for data, _ in output.values()) > _OUTPUT_AT_ONCE / 8
         now = (self._began, -1 if has_more else self._changes)
-        return News(now, states, output, station.fetching(), list(self._fetched.values()))
+        return protocol.News(now, states, output, station.fetching(), list(self._fetched.values()))
 
     async def fetch(self, dataset: Dataset) -> None:
         self._fetched.pop(dataset.name, None)
@@ -157,7 +151,7 @@ class NodeActor(Outlets):
     async def joining(self, workload: int, start: int) -> dict[str, str]:
         return self._sites.joining(workload, start) if self._opened else {}
 
-    async def catch_up(self, workload: int, sources: Sources) -> None:
+    async def catch_up(self, workload: int, sources: protocol.Sources) -> None:
         if self._opened:
             await self._sites.catch_up(workload, sources)
 
@@ -205,14 +199,14 @@ class NodeActor(Outlets):
             self._sites.sweep(kept=self._states)
         return self._opened
 
-    async def _start(self, station: Station, errand: Errand) -> None:
+    async def _start(self, station: Station, errand: protocol.Errand) -> None:
         attempt = errand.launch.attempt
         try:
             site = await self._sites.prepare(errand)
             station.start(errand.launch, lambda: site)
         except Exception as error:
             self._sites.note(errand.launch, f"cannot prepare it: {error}")
-            self._tell(failed_launch(attempt, is_nodes_fault=isinstance(error, OSError)))
+            self._tell(protocol.failed_launch(attempt, is_nodes_fault=isinstance(error, OSError)))
         finally:
             self._preparing.pop(attempt, None)
 

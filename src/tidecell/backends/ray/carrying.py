@@ -14,20 +14,9 @@ from typing import Any
 import ray
 from ray.exceptions import RayError
 
+from tidecell.backends.ray import versions
 from tidecell.backends.ray.folders import Folder, Folders
 from tidecell.backends.ray.protocol import ACTOR_PREFIX, NAMESPACE, Sources
-from tidecell.backends.ray.versions import (
-    CHECKPOINT,
-    MOST_CARRIED,
-    Held,
-    Inventory,
-    by_holder,
-    merge,
-    some_of,
-    too_large,
-    top_of,
-    versions_in,
-)
 from tidecell.specs.quantities import format_size
 from tidecell.transfer.packing import END
 from tidecell.transfer.unpacking import unpack
@@ -56,7 +45,7 @@ class Carrier:
         self._sources = sources
         self._abandoned = abandoned
         self._note = note
-        self._inventories: dict[str, Inventory] | None = None
+        self._inventories: dict[str, versions.Inventory] | None = None
         self._absent: set[str] = set()
 
     def bring(self, folder: Folder, is_running: bool = False) -> None:
@@ -73,32 +62,33 @@ class Carrier:
                 self._inventories = None
 
     def _try(self, folder: Folder, is_running: bool, must_be_whole: bool) -> bool:
-        here, is_checkpoint = self._folders.node, folder.path.name == CHECKPOINT
+        here, is_checkpoint = self._folders.node, folder.path.name == versions.CHECKPOINT
         inventories, seen = self._gather(), folder.written()
         inventories = inventories | {here: inventories.get(here, {}) | {folder.path.name: seen}}
         # A job has one checkpoint folder, so the latest wins, unless a replica may have it open.
         author = "" if is_checkpoint and not is_running else folder.author
-        latest = merge(versions_in(inventories, is_checkpoint), author, here)
+        latest = versions.merge(versions.versions_in(inventories, is_checkpoint), author, here)
         wanted = {path: held for path, held in latest.items() if held.version != seen.get(path)}
-        left = too_large(wanted)
-        wanted = {path: held for path, held in wanted.items() if top_of(path) not in left}
+        left = versions.too_large(wanted)
+        wanted = {path: held for path, held in wanted.items() if versions.top_of(path) not in left}
         if wanted:
             with TemporaryDirectory(".staged", dir=folder.path.parent) as name:
                 lacking = self._stage(wanted, staged := Path(name))
                 if lacking and must_be_whole:  # A running replica has replaced them.
                     return False
-                versions = {p: held.version for p, held in wanted.items() if p not in lacking}
-                folder.update(versions, staged, seen)
+                arrived = {p: held.version for p, held in wanted.items() if p not in lacking}
+                folder.update(arrived, staged, seen)
         if left:
             what = "checkpoint folder" if is_checkpoint else "folder"
+            most, lacked = format_size(versions.MOST_CARRIED), versions.some_of(left)
             self._note(
-                f"at most {format_size(MOST_CARRIED)} of its {what} follows a job, so {here} lacks "
-                f"the latest {some_of(left)}. `tidecell cp` can fetch that, and with `tidecell up "
+                f"at most {most} of its {what} follows a job, so {here} lacks "
+                f"the latest {lacked}. `tidecell cp` can fetch that, and with `tidecell up "
                 "--checkpoints` all nodes share the checkpoint folder"
             )
         return True
 
-    def _gather(self) -> dict[str, Inventory]:
+    def _gather(self) -> dict[str, versions.Inventory]:
         if self._inventories is None:
             nodes, expected = self._sources.nodes, self._sources.expected
             asked, found = {}, {}
@@ -112,17 +102,18 @@ class Carrier:
                 if inventory is not None:
                     found[node] = inventory
             if absent := set(expected) - found.keys() - self._absent:
-                self._note(f"what it last wrote on {some_of(absent)} is missing: that node is gone")
+                gone = versions.some_of(absent)
+                self._note(f"what it last wrote on {gone} is missing: that node is gone")
             self._absent |= absent
             self._inventories = found
         return self._inventories
 
-    def _inventory(self, node: str, call: Any, until: float) -> Inventory | None:
+    def _inventory(self, node: str, call: Any, until: float) -> versions.Inventory | None:
         """An actor that is being restarted is waited for, for as long as its node lives."""
         while True:
             with suppress(RayError, ValueError):
                 call = call or self._actor(node).inventory.remote(self._workload)
-                found: Inventory | None = self._answer(call, until)
+                found: versions.Inventory | None = self._answer(call, until)
                 return found
             living = {row["NodeID"] for row in ray.nodes() if row["Alive"]}
             if time.monotonic() >= until or self._sources.nodes[node] not in living:
@@ -130,9 +121,9 @@ class Carrier:
             call = None
             self._abandoned.wait(_TRY_AGAIN)
 
-    def _stage(self, wanted: dict[str, Held], staged: Path) -> set[str]:
+    def _stage(self, wanted: dict[str, versions.Held], staged: Path) -> set[str]:
         """Returns the paths that their nodes did not send."""
-        asked = by_holder(wanted)
+        asked = versions.by_holder(wanted)
         for (node, folder), paths in asked.items():
             unpack(chain(self._chunks(node, folder, paths), [END]), staged)
         paths = list(chain(*asked.values()))

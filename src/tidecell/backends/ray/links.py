@@ -9,16 +9,10 @@ import ray
 from ray.exceptions import ActorDiedError, RayError, RayTaskError
 
 from tidecell.backends.leader_guard import LeaderGuard
+from tidecell.backends.ray import protocol
 from tidecell.backends.ray.actor import NodeActor
 from tidecell.backends.ray.holds import GPU, Holds
 from tidecell.backends.ray.nodes import RayNode
-from tidecell.backends.ray.protocol import (
-    ACTOR_PREFIX,
-    NAMESPACE,
-    NODE_ID,
-    OPEN_TO_ANY_STORE,
-    Description,
-)
 from tidecell.messages.signals import Check
 
 FOREIGN = "a Tidecell with another state folder holds it"
@@ -41,7 +35,7 @@ class Link:
         self.name = name
         self.node = node
         self.holds = holds
-        self.description: Description | None = None
+        self.description: protocol.Description | None = None
         self.fault = _STARTING  # Empty while that answers.
         self.checks: list[Check] = []
         self.outside: tuple[dict[str, float], tuple[int, ...]] | None = None  # Once it is known.
@@ -69,7 +63,7 @@ class Link:
         if self.is_gone:
             raise GoneError
         # Another store's actor has jobs and attempts with the same names.
-        if not (self.description or method in OPEN_TO_ANY_STORE):
+        if not (self.description or method in protocol.OPEN_TO_ANY_STORE):
             raise RayError(self.fault)
         actor = self._actor or await self._find_actor()
         await self._leader_guard.holds()
@@ -86,7 +80,7 @@ class Link:
 
     async def greet(self) -> None:
         """Raises RayError if the actor does not answer, or is not one that will do."""
-        found: Description = await self.try_call("describe")
+        found: protocol.Description = await self.try_call("describe")
         if found.identity != self._identity:
             raise RayError(FOREIGN)
         if found.version != _VERSION:
@@ -113,13 +107,13 @@ class Link:
 
     async def _find_actor(self) -> Any:
         options = {
-            "name": ACTOR_PREFIX + self.node.id,
-            "namespace": NAMESPACE,
+            "name": protocol.ACTOR_PREFIX + self.node.id,
+            "namespace": protocol.NAMESPACE,
             "lifetime": "detached",
             "get_if_exists": True,
             "max_restarts": -1,
             "num_cpus": 0,
-            "label_selector": {NODE_ID: self.node.id},
+            "label_selector": {protocol.NODE_ID: self.node.id},
         }
         arguments = self.name, self._identity, self.node.host, int(self.node.resources.get(GPU, 0))
         async with self._starting:
@@ -131,4 +125,4 @@ class Link:
 
 def kill_actor(node_id: str) -> None:
     with suppress(ValueError):  # It has none.
-        ray.kill(ray.get_actor(ACTOR_PREFIX + node_id, NAMESPACE))
+        ray.kill(ray.get_actor(protocol.ACTOR_PREFIX + node_id, protocol.NAMESPACE))

@@ -14,15 +14,10 @@ from dataclasses import dataclass, field
 from functools import partial
 from math import inf
 
+from tidecell.engine.placement import spreading
 from tidecell.engine.placement.filter import NodeFilter
 from tidecell.engine.placement.inplace import seat_again
 from tidecell.engine.placement.search import Space, Spot, node_of
-from tidecell.engine.placement.spreading import (
-    SpreadSearch,
-    goes_one_by_one,
-    must_wait_on,
-    nodes_to_shun,
-)
 from tidecell.engine.preemption.bind import Binder
 from tidecell.engine.preemption.limits import Capped, reclaim
 from tidecell.engine.preemption.policy import LoanPolicy, PreemptionPolicy, SeatPolicy
@@ -175,7 +170,7 @@ class Allocation:
 
     def _place_as_preferred(self) -> bool:
         node_filter = self._node_filter
-        if goes_one_by_one(self.workload):
+        if spreading.goes_one_by_one(self.workload):
             return self._place_harmlessly(partial(self._spread, prefers=True))
         if not (usual := node_filter.search(self.wanted)):
             return False
@@ -186,7 +181,7 @@ class Allocation:
             return spots if spots and self._tier_of(spots) <= tier else None
 
         try:
-            for node_filter.shunned in nodes_to_shun(self.workload):
+            for node_filter.shunned in spreading.nodes_to_shun(self.workload):
                 if self._place_harmlessly(search):
                     return True
         finally:
@@ -200,7 +195,7 @@ class Allocation:
         before = self.capped, self.waiting_on_hardware
         if self._place_by(search) and victims.issuperset(plan.victims):
             nodes = {replica.node for replica in plan.placed if replica.workload is self.workload}
-            if not any(must_wait_on(node, self.workload) for node in nodes):
+            if not any(spreading.must_wait_on(node, self.workload) for node in nodes):
                 return True
         plan.roll_back(mark)
         node_filter.excluded, (self.capped, self.waiting_on_hardware) = excluded, before
@@ -214,7 +209,7 @@ class Allocation:
         return self._in_one_rack(spots) if spots and len(spots) > 1 else spots
 
     def _spread(self, prefers: bool = False) -> list[Spot] | None:
-        return SpreadSearch(self._node_filter, prefers).run(self.wanted)
+        return spreading.SpreadSearch(self._node_filter, prefers).run(self.wanted)
 
     def _place_by(self, search: _Search) -> bool:
         """Take what the search finds. If a cell cannot get hardware, search again without it."""

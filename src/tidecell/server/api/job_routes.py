@@ -11,19 +11,9 @@ from tidecell.messages.inputs import Cancel
 from tidecell.messages.reasons import Reason, RefusedError
 from tidecell.messages.records import WorkloadRecord
 from tidecell.messages.states import FINISHED, State
-from tidecell.server.api import changes, views
+from tidecell.server.api import changes, models, views
 from tidecell.server.api.deletions import Deletion, deletion_of
 from tidecell.server.api.idempotency import IDEMPOTENT
-from tidecell.server.api.models import (
-    Affected,
-    Change,
-    DecisionView,
-    JobDetail,
-    JobView,
-    Page,
-    SubmitRequest,
-    Why,
-)
 from tidecell.server.api.names import find_jobs
 from tidecell.server.api.parameters import (
     Paging,
@@ -71,8 +61,8 @@ async def submit_job(
     user: TheUser,
     followers: TheFollowers,
     follower: TheFollower,
-    request: SubmitRequest,
-) -> Change:
+    request: models.SubmitRequest,
+) -> models.Change:
     """Submit a job or an array. It is durable once this answers."""
     change = await changes.submit(writer, request.job, request.environment, request.dry_run, user)
     if follower and not change.dry_run and (first := change.documents[0].id):
@@ -88,7 +78,7 @@ def list_jobs(
     name: Annotated[str | None, Query(description=f"{_REFERENCE} May be TENANT/NAME.")] = None,
     tenant: Annotated[str | None, Query(description="With its descendants.")] = None,
     state: Annotated[list[State] | None, Query()] = None,
-) -> Page[JobView]:
+) -> models.Page[models.JobView]:
     named = (
         JobFilter()
         if name is None
@@ -100,41 +90,45 @@ def list_jobs(
 
 
 @router.get("/jobs/{job}")
-async def get_job(writer: TheWriter, record: One) -> JobDetail:
+async def get_job(writer: TheWriter, record: One) -> models.JobDetail:
     checkpoints = writer.backend.checkpoint_dir(record.id, record.job.account)
     return views.job_detail(record, checkpoints, writer.core.configuration.settings)
 
 
 @router.get("/jobs/{job}/why")
-async def explain_job(writer: TheWriter, record: One) -> Why:
+async def explain_job(writer: TheWriter, record: One) -> models.Why:
     if writer.core.record(record.id):
         return views.why_view(record, writer.core.explain(record.id, time.time()))
     return views.why_view(record, None)
 
 
 @router.get("/jobs/{job}/decisions")
-def list_job_decisions(writer: TheWriter, record: One, paging: Paging) -> Page[DecisionView]:
+def list_job_decisions(
+    writer: TheWriter, record: One, paging: Paging
+) -> models.Page[models.DecisionView]:
     return decisions_page(writer, record.id, paging)
 
 
 @router.get("/decisions")
-def list_decisions(writer: TheWriter, user: TheUser, paging: Paging) -> Page[DecisionView]:
+def list_decisions(
+    writer: TheWriter, user: TheUser, paging: Paging
+) -> models.Page[models.DecisionView]:
     """Every decision and notice. The `id` of one is a cursor for those after it."""
     return decisions_page(writer, None, paging, user.tenant)
 
 
 @router.post("/jobs/{job}/cancel")
-async def cancel_job(writer: TheWriter, named: Named) -> Affected:
+async def cancel_job(writer: TheWriter, named: Named) -> models.Affected:
     """Cancel a job, or all of an array. The answer names those that had not finished."""
     ids = [record.id for record in writer.store.jobs(replace(named, states=UNFINISHED))]
 
-    def step(batch: Batch) -> Affected:
+    def step(batch: Batch) -> models.Affected:
         cancelled = []
         for id_ in ids:
             if batch.core.record(id_):
                 batch.accept(Cancel(id_))
                 cancelled.append(id_)
-        return Affected(jobs=cancelled)
+        return models.Affected(jobs=cancelled)
 
     return await writer.perform(step)
 

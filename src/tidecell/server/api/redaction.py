@@ -16,15 +16,8 @@ from fastapi.routing import APIRoute
 from pydantic import BaseModel
 
 from tidecell.ledger.books import Eviction
+from tidecell.messages import mentions
 from tidecell.messages.access import User
-from tidecell.messages.mentions import (
-    OTHER_TENANT,
-    OTHERS_WORK,
-    Mention,
-    has_mentions,
-    mentions_in,
-    told,
-)
 from tidecell.messages.reasons import Blocker, Reason, RefusedError
 from tidecell.messages.status import NodeStatus
 from tidecell.server.api.models import DecisionView, JobDetail, Problem, Why
@@ -94,7 +87,7 @@ class _Redactor:
         if type(value) in _PLAIN:
             return value
         if isinstance(value, str):
-            return told(value, self._sees) if has_mentions(value) else value
+            return mentions.told(value, self._sees) if mentions.has_mentions(value) else value
         if type(value) in (list, tuple):
             if _PLAIN.issuperset(map(type, value)):
                 return value
@@ -107,7 +100,7 @@ class _Redactor:
         if isinstance(tenant, str) and not self._covers(tenant):
             return self._anonymous(value)
         if isinstance(value, NodeStatus):
-            owners = (each if self._knows(each) else OTHER_TENANT for each in value.owners)
+            owners = (each if self._knows(each) else mentions.OTHER_TENANT for each in value.owners)
             return replace(value, owners=list(dict.fromkeys(owners)))
         if isinstance(value, Why) and value.remedy and not self._may_follow(value.remedy):
             value = value.model_copy(update={"remedy": None})
@@ -121,7 +114,7 @@ class _Redactor:
     def _reference(self, job: str) -> str:
         """An admin can make a tenant's job wait for another's `TENANT/NAME`."""
         tenant = job.rpartition("/")[0]
-        return OTHERS_WORK if tenant and not self._covers(tenant) else job
+        return mentions.OTHERS_WORK if tenant and not self._covers(tenant) else job
 
     def _record(self, record: Any) -> Any:
         kind: type = type(record)
@@ -141,8 +134,8 @@ class _Redactor:
             return reason
         shown = copy(reason)
         shown.wording = ""
-        if not all(map(self._sees, mentions_in(reason.wording))):
-            shown.message = told(reason.wording, self._sees)
+        if not all(map(self._sees, mentions.mentions_in(reason.wording))):
+            shown.message = mentions.told(reason.wording, self._sees)
             facts = reason.facts.items()
             shown.facts = {k: v for k, v in facts if k in _IMPERSONAL or isinstance(v, float)}
         return shown
@@ -150,14 +143,14 @@ class _Redactor:
     def _anonymous(self, record: Any) -> Any:
         """What is left of another tenant's record. Only the kinds here have anything left."""
         if isinstance(record, Blocker):
-            return Blocker(None, OTHERS_WORK, None, record.priority, record.gpus)
+            return Blocker(None, mentions.OTHERS_WORK, None, record.priority, record.gpus)
         if isinstance(record, Eviction):
-            return replace(record, name=OTHERS_WORK, tenant="")
+            return replace(record, name=mentions.OTHERS_WORK, tenant="")
         if not isinstance(record, DecisionView):
             return _UNSEEN
         update: dict[str, Any] = {"workload": None, "tenant": None}
         # Its reason is its own tenant's business, unless the reader's work is the cause.
-        named = mentions_in(record.reason.wording) if record.reason else []
+        named = mentions.mentions_in(record.reason.wording) if record.reason else []
         if not any(each.kind == "work" and self._sees(each) for each in named):
             update |= {"reason": None, "message": record.message.partition(": ")[0]}
         return self._record(record.model_copy(update=update))
@@ -168,7 +161,7 @@ class _Redactor:
             is_priority and self._user and str(remedy.facts["value"]) < self._user.max_priority
         )
 
-    def _sees(self, mention: Mention) -> bool:
+    def _sees(self, mention: mentions.Mention) -> bool:
         return (self._knows if mention.kind == "tenant" else self._covers)(mention.tenant)
 
     def _covers(self, tenant: str) -> bool:

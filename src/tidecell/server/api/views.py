@@ -11,15 +11,7 @@ from tidecell.messages.reasons import Explanation, Reason
 from tidecell.messages.records import WorkloadRecord
 from tidecell.messages.states import Outcome
 from tidecell.node.logs import Excerpt
-from tidecell.server.api.models import (
-    DecisionView,
-    JobDetail,
-    JobView,
-    LogPage,
-    OutputView,
-    ReplicaView,
-    Why,
-)
+from tidecell.server.api import models
 from tidecell.specs import Dataset, Declaration, Job, Runnable, Settings, Tenant, Window
 from tidecell.specs.identity import IdentityProvider
 from tidecell.specs.jobs import Role
@@ -65,10 +57,10 @@ _ENDINGS = {
 }
 
 
-def job_view(record: WorkloadRecord) -> JobView:
+def job_view(record: WorkloadRecord) -> models.JobView:
     job, roles = record.job, record.job.all_roles()
     running = time.time() - record.running_since if record.running_since else 0.0
-    return JobView(
+    return models.JobView(
         id=record.id,
         name=job.name,
         tenant=job.tenant,
@@ -81,7 +73,7 @@ def job_view(record: WorkloadRecord) -> JobView:
         after=list(record.after),
         gpu=round(sum(roles[replica.role].resources.gpu for replica in record.replicas), 3),
         replicas=[
-            ReplicaView(
+            models.ReplicaView(
                 role=replica.role,
                 replica=replica.index,
                 node=replica.node,
@@ -105,8 +97,8 @@ def job_view(record: WorkloadRecord) -> JobView:
     )
 
 
-def job_detail(record: WorkloadRecord, checkpoint_dir: str, settings: Settings) -> JobDetail:
-    return JobDetail(
+def job_detail(record: WorkloadRecord, checkpoint_dir: str, settings: Settings) -> models.JobDetail:
+    return models.JobDetail(
         **dict(job_view(record)),
         spec=record.job.model_copy(update=hidden(record.job)),
         checkpoint_dir=checkpoint_dir,
@@ -114,12 +106,12 @@ def job_detail(record: WorkloadRecord, checkpoint_dir: str, settings: Settings) 
     )
 
 
-def why_view(record: WorkloadRecord, explanation: Explanation | None) -> Why:
+def why_view(record: WorkloadRecord, explanation: Explanation | None) -> models.Why:
     """A finished job has no explanation from the core, so its stored reason serves."""
     if explanation is None:
         ending = Reason(str(record.outcome), f"it {_ENDINGS[record.outcome or Outcome.SUCCEEDED]}")
         explanation = Explanation(record.reason or ending)
-    return Why(
+    return models.Why(
         id=record.id,
         name=record.job.name,
         tenant=record.job.tenant,
@@ -132,10 +124,10 @@ def why_view(record: WorkloadRecord, explanation: Explanation | None) -> Why:
     )
 
 
-def decision_view(number: int | None, event: Decision | Notice) -> DecisionView:
+def decision_view(number: int | None, event: Decision | Notice) -> models.DecisionView:
     """An event with no number was never stored, so it is told as what would happen."""
     decision = event if isinstance(event, Decision) else None
-    return DecisionView(
+    return models.DecisionView(
         id=number,
         time=event.time,
         kind=event.kind if isinstance(event, Decision) else "alert" if event.alert else "notice",
@@ -179,9 +171,9 @@ def _wording(event: Decision | Notice, would: bool) -> str:
     return f"{mention(name, event.tenant, otherwise)} {what}{because}"
 
 
-def log_page(excerpt: Excerpt, finished: bool) -> LogPage:
+def log_page(excerpt: Excerpt, finished: bool) -> models.LogPage:
     items = [
-        OutputView(
+        models.OutputView(
             role=o.role,
             replica=o.replica,
             stream=o.stream,
@@ -190,7 +182,7 @@ def log_page(excerpt: Excerpt, finished: bool) -> LogPage:
         )
         for o in excerpt.outputs
     ]
-    return LogPage(
+    return models.LogPage(
         items=items,
         start=excerpt.start,
         next=excerpt.end,

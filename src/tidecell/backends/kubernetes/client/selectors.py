@@ -3,20 +3,10 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
-from tidecell.backends.kubernetes.client.objects import (
-    LabelSelector,
-    Node,
-    NodeSelector,
-    NodeTerm,
-    Pod,
-    PodTerm,
-    Requirement,
-    Taint,
-    Toleration,
-)
+from tidecell.backends.kubernetes.client import objects
 from tidecell.backends.kubernetes.vocabulary import DEDICATED
 
-Selector = tuple[Requirement, ...] | None  # None selects nothing.
+Selector = tuple[objects.Requirement, ...] | None  # None selects nothing.
 
 
 @dataclass(slots=True, frozen=True)
@@ -34,7 +24,7 @@ class Term:
     def reads_namespace_labels(self) -> bool:
         return any(each.namespace_selector for each in (self, *self.also))
 
-    def selects(self, pod: Pod, namespace_labels: Mapping[str, str]) -> bool:
+    def selects(self, pod: objects.Pod, namespace_labels: Mapping[str, str]) -> bool:
         metadata = pod.metadata
         is_in_namespace = metadata.namespace in self.namespaces or matches(
             self.namespace_selector, namespace_labels
@@ -60,38 +50,40 @@ def met_together(terms: Sequence[Term]) -> tuple[Term, ...]:
     return tuple(replace(term, also=tuple(t for t in terms if t != term)) for term in terms)
 
 
-def term_of(stated: PodTerm, pod: Pod) -> Term:
+def term_of(stated: objects.PodTerm, pod: objects.Pod) -> Term:
     selector, labels = selector_of(stated.label_selector), pod.metadata.labels
     keys = {"In": stated.match_label_keys, "NotIn": stated.mismatch_label_keys}
     if selector is not None:
         own = ((key, operator) for operator in keys for key in keys[operator] if key in labels)
         # The API server has added these to a stored pod's selector, with the values of that time.
         added = {(each.key, each.operator) for each in selector if pod.uid}
-        more = (Requirement(k, how, (labels[k],)) for k, how in own if (k, how) not in added)
+        more = (
+            objects.Requirement(k, how, (labels[k],)) for k, how in own if (k, how) not in added
+        )
         selector = tuple(dict.fromkeys((*selector, *more)))
     at_home = not stated.namespaces and stated.namespace_selector is None
     namespaces = (pod.metadata.namespace,) if at_home else stated.namespaces
     return Term(selector, namespaces, selector_of(stated.namespace_selector), stated.topology_key)
 
 
-def selector_of(stated: LabelSelector | None) -> Selector:
+def selector_of(stated: objects.LabelSelector | None) -> Selector:
     return None if stated is None else (*equal_to(stated.match_labels), *stated.match_expressions)
 
 
-def equal_to(labels: Mapping[str, str]) -> tuple[Requirement, ...]:
-    return tuple(Requirement(key, "In", (value,)) for key, value in sorted(labels.items()))
+def equal_to(labels: Mapping[str, str]) -> tuple[objects.Requirement, ...]:
+    return tuple(objects.Requirement(key, "In", (value,)) for key, value in sorted(labels.items()))
 
 
 def matches(selector: Selector, labels: Mapping[str, str]) -> bool:
     return selector is not None and all(_meets(each, labels.get(each.key)) for each in selector)
 
 
-def selects_node(selector: NodeSelector | None, node: Node) -> bool:
+def selects_node(selector: objects.NodeSelector | None, node: objects.Node) -> bool:
     """With no selector any node will do."""
     return selector is None or any(meets(term, node) for term in selector.node_selector_terms)
 
 
-def meets(term: NodeTerm, node: Node) -> bool:
+def meets(term: objects.NodeTerm, node: objects.Node) -> bool:
     """No node meets an empty term."""
     return (
         bool(term.match_expressions or term.match_fields)
@@ -101,10 +93,10 @@ def meets(term: NodeTerm, node: Node) -> bool:
 
 
 def untolerated(
-    node: Node,
-    tolerations: Sequence[Toleration],
+    node: objects.Node,
+    tolerations: Sequence[objects.Toleration],
     effects: Sequence[str] = ("NoSchedule", "NoExecute"),
-) -> list[Taint]:
+) -> list[objects.Taint]:
     """A node that is dedicated to Tidecell takes its pods, unless the kubelet would evict them."""
     return [
         taint
@@ -115,14 +107,14 @@ def untolerated(
     ]
 
 
-def tolerates(toleration: Toleration, taint: Taint) -> bool:
+def tolerates(toleration: objects.Toleration, taint: objects.Taint) -> bool:
     if toleration.effect not in ("", taint.effect) or toleration.key not in ("", taint.key):
         return False
     is_equal = toleration.operator in ("", "Equal") and toleration.value == taint.value
     return is_equal or toleration.operator == "Exists"
 
 
-def _meets(requirement: Requirement, value: str | None) -> bool:
+def _meets(requirement: objects.Requirement, value: str | None) -> bool:
     match requirement.operator:
         case "In":
             return value in requirement.values

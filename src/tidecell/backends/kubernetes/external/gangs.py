@@ -4,17 +4,10 @@ from collections import Counter
 from collections.abc import Collection
 from typing import NamedTuple
 
+from tidecell.backends.kubernetes import vocabulary as words
 from tidecell.backends.kubernetes.client.objects import BatchJob, JobSet, Object, Pod
 from tidecell.backends.kubernetes.cluster.cache import COSCHEDULING, NATIVE, VOLCANO, ClusterCache
 from tidecell.backends.kubernetes.external import owners
-from tidecell.backends.kubernetes.vocabulary import (
-    MIN_AVAILABLE,
-    POD_GROUP,
-    SCHEDULER,
-    STRATEGY,
-    VOLCANO_GROUP,
-    WITHIN,
-)
 from tidecell.messages.reasons import Reason, RefusedError
 from tidecell.specs.quantities import parse_count
 
@@ -23,9 +16,9 @@ WORKLOAD, NATIVE_GROUP = "workloadRef", "schedulingGroup"
 
 # The key that names a gang, and the key or the kind of PodGroup that gives its size.
 _CONVENTIONS = {
-    POD_GROUP: MIN_AVAILABLE,
+    words.POD_GROUP: words.MIN_AVAILABLE,
     "scheduling.x-k8s.io/pod-group": COSCHEDULING,
-    VOLCANO_GROUP: VOLCANO,
+    words.VOLCANO_GROUP: VOLCANO,
     "pod-group.scheduling.sigs.k8s.io/name": "pod-group.scheduling.sigs.k8s.io/min-available",
     "kueue.x-k8s.io/pod-group-name": "kueue.x-k8s.io/pod-group-total-count",
 }
@@ -50,10 +43,10 @@ class GangKey(NamedTuple):
 def family_of(pod: Pod) -> GangKey:
     """The pods that are reviewed together. `gang_of` may divide them further."""
     namespace, spec, job = pod.metadata.namespace, pod.spec, owners.job_of(pod)
-    if pod.says(MIN_AVAILABLE) == "1":
+    if pod.says(words.MIN_AVAILABLE) == "1":
         return GangKey(namespace, ALONE, pod.metadata.name)
     # Another convention would wait for pods that these two make only once their leader runs.
-    if not pod.says(POD_GROUP):
+    if not pod.says(words.POD_GROUP):
         if name := pod.says(owners.LWS + "name"):
             return GangKey(namespace, LWS, name)
         if job and follows_a_leader(pod):
@@ -96,7 +89,7 @@ def is_guessed(key: GangKey, pod: Pod) -> bool:
 
 def _speaks_of_its_gang(pod: Pod) -> bool:
     """Whether it states a size or a layout, which is then that of its own Job."""
-    return any(map(pod.says, (MIN_AVAILABLE, STRATEGY, WITHIN)))
+    return any(map(pod.says, (words.MIN_AVAILABLE, words.STRATEGY, words.WITHIN)))
 
 
 def follows_a_leader(pod: Pod) -> bool:
@@ -124,13 +117,13 @@ def size_of(
         return 1
     if key.convention == JOB_SET:
         jobs = [_job(key, name, cache) for name in _jobs_of(key, pod, cache)]
-        ours = (job for job in jobs if job.spec.template.spec.scheduler_name == SCHEDULER)
+        ours = (job for job in jobs if job.spec.template.spec.scheduler_name == words.SCHEDULER)
         return sum(_left_of(job, succeeded) for job in ours if _runs_whole(job))
     if key.convention == JOB:
         job = _job(key, key.name, cache)
-        if pod.says(MIN_AVAILABLE):
+        if pod.says(words.MIN_AVAILABLE):
             done = max(succeeded[key.name], job.status.succeeded)
-            return min(_left_of(job, succeeded), _count(pod, MIN_AVAILABLE) - done)
+            return min(_left_of(job, succeeded), _count(pod, words.MIN_AVAILABLE) - done)
         return _left_of(job, succeeded) if _runs_whole(job) else 1
     # With none running, those that succeeded were of an earlier run under the same name.
     return _stated_size(key, pod, cache) - (succeeded.total() if runs else 0)
@@ -138,8 +131,8 @@ def size_of(
 
 def _stated_size(key: GangKey, pod: Pod, cache: ClusterCache) -> int:
     where = key.namespace, key.name
-    if pod.says(MIN_AVAILABLE):
-        return _count(pod, MIN_AVAILABLE)
+    if pod.says(words.MIN_AVAILABLE):
+        return _count(pod, words.MIN_AVAILABLE)
     if key.convention == LWS:
         return _size_of_group(key, pod, cache)
     if key.convention == WORKLOAD:
@@ -156,18 +149,18 @@ def _stated_size(key: GangKey, pod: Pod, cache: ClusterCache) -> int:
             policy = group.spec.scheduling_policy
             return policy.gang.min_count if policy else group.spec.min_member
     source = source or "scheduling.k8s.io"
-    raise _unsized(f"there is no PodGroup {key.name} of {source}, and no {MIN_AVAILABLE}")
+    raise _unsized(f"there is no PodGroup {key.name} of {source}, and no {words.MIN_AVAILABLE}")
 
 
 def _size_of_group(key: GangKey, pod: Pod, cache: ClusterCache) -> int:
     """A LeaderWorkerSet's, less a leader or workers that name another scheduler."""
     owner = cache.leader_worker_sets.items.get((key.namespace, key.name))
     worker = owner and owner.spec.leader_worker_template.worker_template
-    if worker and worker.spec.scheduler_name != SCHEDULER:
+    if worker and worker.spec.scheduler_name != words.SCHEDULER:
         return 1
     leader = cache.pods.items.get((key.namespace, key.title))
     return _count(pod, owners.LWS + "size") - bool(
-        leader and leader.spec.scheduler_name != SCHEDULER
+        leader and leader.spec.scheduler_name != words.SCHEDULER
     )
 
 

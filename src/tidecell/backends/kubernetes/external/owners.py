@@ -2,34 +2,29 @@
 
 from collections.abc import Iterator
 
-from tidecell.backends.kubernetes.client.objects import (
-    BatchJob,
-    Deployment,
-    Key,
-    Object,
-    Pod,
-    StatefulSet,
-)
+from tidecell.backends.kubernetes.client import objects
 from tidecell.backends.kubernetes.cluster.cache import ClusterCache
 
 JOB_SET = "jobset.sigs.k8s.io/"
 LWS = "leaderworkerset.sigs.k8s.io/"
 
 
-def deployment_of(pod: Pod) -> Key | None:
+def deployment_of(pod: objects.Pod) -> objects.Key | None:
     owner, suffix = pod.controller, f"-{pod.metadata.labels.get('pod-template-hash')}"
     if owner and owner.kind == "ReplicaSet" and owner.name.endswith(suffix):
         return pod.metadata.namespace, owner.name.removesuffix(suffix)
     return None
 
 
-def job_of(pod: Pod) -> str:
+def job_of(pod: objects.Pod) -> str:
     """The name of its Job, if it has one."""
     owner = pod.controller
     return owner.name if owner and (owner.api_version, owner.kind) == ("batch/v1", "Job") else ""
 
 
-def maker_of(pod: Pod, cache: ClusterCache) -> BatchJob | Deployment | StatefulSet | None:
+def maker_of(
+    pod: objects.Pod, cache: ClusterCache
+) -> objects.BatchJob | objects.Deployment | objects.StatefulSet | None:
     namespace, owner = pod.metadata.namespace, pod.controller
     if job := job_of(pod):
         return cache.jobs.items.get((namespace, job))
@@ -40,7 +35,7 @@ def maker_of(pod: Pod, cache: ClusterCache) -> BatchJob | Deployment | StatefulS
     return None
 
 
-def owners_of(pod: Pod, cache: ClusterCache) -> Iterator[Object]:
+def owners_of(pod: objects.Pod, cache: ClusterCache) -> Iterator[objects.Object]:
     """The topmost first."""
     namespace = pod.metadata.namespace
     job_set = cache.job_sets.items.get((namespace, pod.says(JOB_SET + "jobset-name")))

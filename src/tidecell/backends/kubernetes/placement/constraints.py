@@ -5,14 +5,7 @@ from dataclasses import dataclass, replace
 from itertools import product
 from typing import Literal, NamedTuple
 
-from tidecell.backends.kubernetes.client.objects import (
-    Key,
-    NodePreference,
-    NodeSelector,
-    Pod,
-    Requirement,
-    Toleration,
-)
+from tidecell.backends.kubernetes.client import objects
 from tidecell.backends.kubernetes.client.selectors import (
     Term,
     WeightedTerm,
@@ -28,19 +21,19 @@ from tidecell.messages.reasons import Reason, RefusedError
 
 HostPort = tuple[int, str, str]  # With its protocol, and its address unless that is every one.
 GpuNeed = Literal["plugin", "exact", "either"] | None  # The pools whose GPUs it can use.
-Selects = Callable[[Term, Pod], bool]
+Selects = Callable[[Term, objects.Pod], bool]
 
 
 @dataclass(slots=True, frozen=True)
 class Siting:
     """The part that no other pod bears on."""
 
-    selector: tuple[Requirement, ...]
-    affinity: NodeSelector | None
-    tolerations: tuple[Toleration, ...]
+    selector: tuple[objects.Requirement, ...]
+    affinity: objects.NodeSelector | None
+    tolerations: tuple[objects.Toleration, ...]
     mounts: Mounts
     gpus: GpuNeed
-    domains: tuple[Requirement, ...] = ()  # Those that were chosen for its gang.
+    domains: tuple[objects.Requirement, ...] = ()  # Those that were chosen for its gang.
 
 
 @dataclass(slots=True, frozen=True)
@@ -54,14 +47,14 @@ class Constraints:
     mutual: tuple[Term, ...] = ()  # Those of `near` that it, or its gang, can be first to meet.
     spreads: tuple[Spread, ...] = ()
     prefers: tuple[WeightedTerm, ...] = ()
-    prefers_nodes: tuple[NodePreference, ...] = ()
+    prefers_nodes: tuple[objects.NodePreference, ...] = ()
 
 
 @dataclass(slots=True, frozen=True)
 class Candidate:
     """A pod that stands for all of a role."""
 
-    pod: Pod
+    pod: objects.Pod
     constraints: Constraints
 
 
@@ -73,7 +66,7 @@ class Ties(NamedTuple):
     apart: set[tuple[int, int]]  # These roles must not.
 
 
-def constraints_of(pod: Pod, gpus: GpuNeed = None) -> Constraints:
+def constraints_of(pod: objects.Pod, gpus: GpuNeed = None) -> Constraints:
     spec, affinity = pod.spec, pod.spec.affinity
     sidecars = (each for each in spec.init_containers if each.restart_policy == "Always")
     ports = (
@@ -111,7 +104,9 @@ def with_mounts(constraints: Constraints, mounts: Mounts) -> Constraints:
     return replace(constraints, siting=replace(constraints.siting, mounts=mounts))
 
 
-def candidates_of(roles: Sequence[tuple[Pod, GpuNeed]], selects: Selects) -> list[Candidate]:
+def candidates_of(
+    roles: Sequence[tuple[objects.Pod, GpuNeed]], selects: Selects
+) -> list[Candidate]:
     found = []
     for pod, gpus in roles:
         own = constraints_of(pod, gpus)
@@ -127,7 +122,7 @@ def clash(ports: Iterable[HostPort], others: Iterable[HostPort]) -> HostPort | N
     return None
 
 
-def check_supported(pod: Pod) -> None:
+def check_supported(pod: objects.Pod) -> None:
     if pod.spec.resource_claims:
         raise unsupported("resource claims (DRA) are not supported")
     if foreign := foreign_request(pod):
@@ -157,7 +152,7 @@ def ties_of(gang: Sequence[tuple[Candidate, int]], selects: Selects) -> list[Tie
 
 
 def layout_of(
-    gang: Sequence[tuple[Candidate, int]], selects: Selects, is_sole: Callable[[Key], bool]
+    gang: Sequence[tuple[Candidate, int]], selects: Selects, is_sole: Callable[[objects.Key], bool]
 ) -> dict[str, str]:
     """The fields of a job that keep so many pods of each role true to each other's constraints."""
     layout: dict[str, str] = {}

@@ -18,13 +18,8 @@ from tidecell.backends.kubernetes.events import Reporter
 from tidecell.backends.kubernetes.files.checkpoints import Checkpoints, Place
 from tidecell.backends.kubernetes.files.storage import Manifest
 from tidecell.backends.kubernetes.placement.predicates import Predicates
-from tidecell.backends.kubernetes.pods import pins
+from tidecell.backends.kubernetes.pods import pins, render
 from tidecell.backends.kubernetes.pods.attempts import Attempts, TrackedAttempt
-from tidecell.backends.kubernetes.pods.render import (
-    CHECKPOINT_DIR,
-    HEADLESS_SERVICE,
-    Renderer,
-)
 from tidecell.backends.kubernetes.pods.rendezvous import RendezvousError, RendezvousPods
 from tidecell.backends.kubernetes.vocabulary import GPUS, NODE_CHECKPOINTS
 from tidecell.backends.kubernetes.volumes.binding import BindingError, VolumeBinder
@@ -61,7 +56,7 @@ class Launcher:
         attempts: Attempts,
         assumed: AssumedPods,
         predicates: Predicates,
-        renderer: Renderer,
+        renderer: render.Renderer,
         reporter: Reporter,
         rendezvous: RendezvousPods,
         checkpoints: Checkpoints,
@@ -177,7 +172,7 @@ class Launcher:
 
     async def _bring_checkpoints(self, gang: list[_Parcel]) -> None:
         tracked, launch = gang[0].tracked, gang[0].launch
-        if tracked.record.guest or CHECKPOINT_DIR in launch.job.volumes:
+        if tracked.record.guest or render.CHECKPOINT_DIR in launch.job.volumes:
             return
         namespace, note = tracked.key[0], self._attempts.transcript(tracked).note
         if not (claim := self._renderer.checkpoints_claim(launch.job, bool(launch.revision))):
@@ -237,7 +232,7 @@ class Launcher:
         if first.manifest and first.launch.job.most_replicas > 1:
             path = f"/api/v1/namespaces/{first.tracked.key[0]}/services"
             with suppress(ApiError):  # It is there, or else its pods will be refused too.
-                await self._api.insist("POST", path, HEADLESS_SERVICE)
+                await self._api.insist("POST", path, render.HEADLESS_SERVICE)
         await (asyncio.gather(*map(self._send_one, gang)) if gang[1:] else self._send_one(first))
 
     def _fault_in(self, gang: list[_Parcel], pods: list[Pod]) -> str:

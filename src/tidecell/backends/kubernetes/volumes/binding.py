@@ -8,13 +8,8 @@ from collections.abc import Callable, Collection
 from tidecell.backends.kubernetes.client.api import MERGE_PATCH, Api, ApiError
 from tidecell.backends.kubernetes.client.objects import Key
 from tidecell.backends.kubernetes.cluster.cache import ClusterCache
+from tidecell.backends.kubernetes.volumes import objects as storage
 from tidecell.backends.kubernetes.volumes.matching import Choice, Matcher
-from tidecell.backends.kubernetes.volumes.objects import (
-    BOUND_BY_CONTROLLER,
-    SELECTED_NODE,
-    Claim,
-    Volume,
-)
 from tidecell.backends.tasks import Tasks
 from tidecell.specs.quantities import format_seconds
 
@@ -115,7 +110,9 @@ class VolumeBinder:
                 was_written = await self._write(target, claim, choice)
             await asyncio.sleep(_BETWEEN_LOOKS)
 
-    async def _write(self, target: Claim | Volume, claim: Claim, choice: Choice) -> bool:
+    async def _write(
+        self, target: storage.Claim | storage.Volume, claim: storage.Claim, choice: Choice
+    ) -> bool:
         """The version in the patch keeps two schedulers from giving out one volume."""
         namespace, name = claim.key
         metadata = {"resourceVersion": target.metadata.resource_version}
@@ -124,10 +121,10 @@ class VolumeBinder:
             holder = {"apiVersion": "v1", "kind": "PersistentVolumeClaim", "uid": claim.uid}
             rest = {"spec": {"claimRef": holder | {"namespace": namespace, "name": name}}}
             # With this the controller frees the volume again if the claim gets another.
-            notes = {BOUND_BY_CONTROLLER: "yes"} if _is_free(target) else {}
+            notes = {storage.BOUND_BY_CONTROLLER: "yes"} if _is_free(target) else {}
         else:
             path = f"/api/v1/namespaces/{namespace}/persistentvolumeclaims/{name}"
-            rest, notes = {}, {SELECTED_NODE: choice.node}
+            rest, notes = {}, {storage.SELECTED_NODE: choice.node}
         patch = {"metadata": {**metadata, "annotations": notes}, **rest}
         try:
             async with self._requests:
@@ -138,7 +135,7 @@ class VolumeBinder:
             return False
         return True
 
-    def _claim_changed(self, old: Claim | None, new: Claim | None) -> None:
+    def _claim_changed(self, old: storage.Claim | None, new: storage.Claim | None) -> None:
         """A provisioner that gives up on a node says so by removing the annotation."""
         if old and (not new or new.spec.volume_name):
             self._failures.pop(old.key, None)
@@ -154,19 +151,19 @@ class VolumeBinder:
         self._wake()
 
 
-def _is_written(target: Claim | Volume | None, claim: Claim) -> bool:
-    if isinstance(target, Volume):
+def _is_written(target: storage.Claim | storage.Volume | None, claim: storage.Claim) -> bool:
+    if isinstance(target, storage.Volume):
         return target.spec.claim_ref is not None and target.spec.claim_ref.uid == claim.uid
     # Another pod of the claim may have had it provisioned for its own node.
     return target is not None and bool(claim.selected_node)
 
 
-def _is_free(target: Claim | Volume) -> bool:
-    return isinstance(target, Volume) and target.is_free
+def _is_free(target: storage.Claim | storage.Volume) -> bool:
+    return isinstance(target, storage.Volume) and target.is_free
 
 
-def _is_open(target: Claim | Volume, claim: Claim) -> bool:
-    return isinstance(target, Claim) or target.is_free or target.is_reserved_for(claim)
+def _is_open(target: storage.Claim | storage.Volume, claim: storage.Claim) -> bool:
+    return isinstance(target, storage.Claim) or target.is_free or target.is_reserved_for(claim)
 
 
 def _fate_of(choice: Choice) -> str:
