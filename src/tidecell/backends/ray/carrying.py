@@ -6,6 +6,7 @@ import threading
 import time
 from collections.abc import Callable, Iterator
 from contextlib import suppress
+from dataclasses import dataclass
 from itertools import chain, count
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -29,22 +30,17 @@ class AbandonedError(Exception):
     """The replica was stopped before it started."""
 
 
+@dataclass(eq=False, repr=False)
 class Carrier:
     """It serves one replica's start, or one catching up. Its methods block."""
 
-    def __init__(
-        self,
-        folders: Folders,
-        workload: int,
-        sources: Sources,
-        abandoned: threading.Event,
-        note: Callable[[str], None],
-    ) -> None:
-        self._folders = folders
-        self._workload = workload
-        self._sources = sources
-        self._abandoned = abandoned
-        self._note = note
+    _folders: Folders
+    _workload: int
+    _sources: Sources
+    _abandoned: threading.Event
+    _note: Callable[[str], None]
+
+    def __post_init__(self) -> None:
         self._inventories: dict[str, versions.Inventory] | None = None
         self._absent: set[str] = set()
 

@@ -4,6 +4,7 @@ import asyncio
 import logging
 from collections.abc import Callable, Coroutine
 from contextlib import suppress
+from dataclasses import dataclass
 from math import ceil, floor, inf
 from typing import Any
 
@@ -31,27 +32,22 @@ _LOOK_EVERY, _TRY_AGAIN = 1.0, 30.0
 _log = logging.getLogger(__name__)
 
 
+@dataclass(eq=False, repr=False)
 class Membership:
     """The nodes of the Ray cluster, each with its link."""
 
-    def __init__(
-        self,
-        identity: str,
-        leader_guard: LeaderGuard,
-        selector: dict[str, str],
-        tasks: Tasks,
-        attend: Callable[[Link], Coroutine[Any, Any, None]],
-    ) -> None:
-        """`attend` follows a node's replicas for as long as it is there."""
-        self.prefix = f"tidecell {identity}"  # Of its placement groups' names.
+    _identity: str
+    leader_guard: LeaderGuard
+    _selector: dict[str, str]
+    _tasks: Tasks
+    # It follows a node's replicas for as long as the node is there.
+    _attend: Callable[[Link], Coroutine[Any, Any, None]]
+
+    def __post_init__(self) -> None:
+        self.prefix = f"tidecell {self._identity}"  # Of its placement groups' names.
         self.links: dict[str, Link] = {}
         self.hardware = DiscoveredHardware(self._machines, _ADVICE)
         self.wake: Callable[[], None] = lambda: None
-        self.leader_guard = leader_guard
-        self._identity = identity
-        self._selector = selector
-        self._tasks = tasks
-        self._attend = attend
         self._known = Configuration()
         self._task_of: dict[Link, asyncio.Task[None]] = {}
         self._told: dict[str, NodeReport] = {}

@@ -44,33 +44,26 @@ class _Attempt:
     is_wanted: bool = True
 
 
+@dataclass(eq=False, repr=False)
 class Replicas:
     """All the attempts whose exits have yet to be stored."""
 
-    def __init__(
-        self,
-        folder: Path,
-        links: dict[str, Link],
-        archives: Archives,
-        rendezvous: RendezvousHost,
-        checkpoints: str | None,
-        tasks: Tasks,
-        tell: Tell,
-    ) -> None:
+    _folder: Path
+    _links: dict[str, Link]
+    _archives: Archives
+    _rendezvous: RendezvousHost
+    _checkpoints: str | None
+    _tasks: Tasks
+    _tell: Tell
+
+    def __post_init__(self) -> None:
         self.attempts: dict[str, _Attempt] = {}
-        self._folder = folder
-        self._links = links
-        self._archives = archives
-        self._rendezvous = rendezvous
-        self._checkpoints = checkpoints
-        self._tasks = tasks
-        self._tell = tell
-        self.whereabouts = Whereabouts(folder, links)
-        self.spares = Spares(archives, links)
-        self._resizes = Resizes(self.whereabouts, links, tasks)
+        self.whereabouts = Whereabouts(self._folder, self._links)
+        self.spares = Spares(self._archives, self._links)
+        self._resizes = Resizes(self.whereabouts, self._links, self._tasks)
         self._on: dict[str, set[str]] = {}
         self._places: dict[int, Gang] = {}  # Of each job's gang.
-        self._gangs = Gangs(folder, self._link)
+        self._gangs = Gangs(self._folder, self._link)
         self._delivering = WeakValueDictionary[tuple[Link, str], asyncio.Lock]()
         self._parcels = WeakValueDictionary[str, asyncio.Task[Any]]()
 

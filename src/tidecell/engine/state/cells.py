@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from operator import sub
 from typing import TYPE_CHECKING
 
@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from tidecell.engine.state.workloads import Replica, Workload
 
 
+@dataclass(slots=True, eq=False, repr=False)
 class Cell:
     """A virtual piece of hardware that a tenant owns. `room` counts seats and holds, never loans.
 
@@ -25,31 +26,20 @@ class Cell:
     schedulers must have taken from it.
     """
 
-    __slots__ = (
-        "_lack",
-        "commons",
-        "filed",
-        "fixed",
-        "kind",
-        "node",
-        "number",
-        "offset",
-        "ordinal",
-        "room",
-        "seats",
-    )
+    commons: Commons
+    kind: CellKind
+    ordinal: int
+    number: int  # Among those of its kind.
+    room: Room = field(init=False)
+    filed: Room = field(init=False)
+    _lack: tuple[int, ...] = ()
+    seats: dict[Replica, None] = field(default_factory=dict)
+    node: Node | None = None
+    offset: int = 0
+    fixed: bool = False
 
-    def __init__(self, commons: Commons, kind: CellKind) -> None:
-        self.commons = commons
-        self.ordinal = len(commons.cells)
-        self.number = len(commons.kinds.get(kind, ()))  # Among those of its kind.
-        self.kind = kind
-        self.room = self.filed = kind.empty
-        self._lack: tuple[int, ...] = ()
-        self.seats: dict[Replica, None] = {}
-        self.node: Node | None = None
-        self.offset = 0
-        self.fixed = False
+    def __post_init__(self) -> None:
+        self.room = self.filed = self.kind.empty
 
     def set_room(self, room: Room) -> None:
         index = self.commons.index
@@ -127,7 +117,7 @@ class Commons:
         self.queues: dict[Queue, None] = {}  # The queues that may use it and have work to place.
 
     def add_cell(self, kind: CellKind) -> Cell:
-        cell = Cell(self, kind)
+        cell = Cell(self, kind, len(self.cells), len(self.kinds.get(kind, ())))
         self.cells.append(cell)
         self.index.add(cell.room, cell.ordinal)
         self.mix.supply[kind] += 1

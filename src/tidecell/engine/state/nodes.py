@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Iterator
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
 from tidecell import specs
@@ -23,53 +24,35 @@ if TYPE_CHECKING:
     from tidecell.engine.state.workloads import Replica, Workload
 
 
+@dataclass(slots=True, eq=False, repr=False)
 class Node:
     """One machine. `room` is what is free once the `leaving` replicas have exited."""
 
-    __slots__ = (
-        "cells",
-        "condition",
-        "entries",
-        "filed",
-        "has_harvested",
-        "labels",
-        "leaving",
-        "loans",
-        "model",
-        "name",
-        "ordinal",
-        "outside",
-        "overdrawn",
-        "pool",
-        "quarantined",
-        "rack",
-        "room",
-        "seats",
-        "stock",
-        "taken",
-    )
+    name: str
+    ordinal: int
+    pool: Pool
+    stock: Stock
+    rack: str | None
+    labels: dict[str, str]
+    model: Model = field(init=False)
+    room: Room = field(init=False)
+    condition: NodeCondition = field(default_factory=NodeCondition)
+    has_harvested: bool = False
+    outside: tuple[int, ...] = ()  # Other schedulers' use, which is out of its room.
+    overdrawn: bool = False
+    seats: dict[Replica, None] = field(default_factory=dict)
+    loans: dict[Replica, None] = field(default_factory=dict)
+    leaving: dict[Replica, None] = field(default_factory=dict)
+    quarantined: dict[Replica, None] = field(default_factory=dict)
+    cells: list[Cell] = field(default_factory=list)  # The virtual cells that are bound here.
+    taken: int = 0  # The cards of those cells, as a mask.
+    # Its free cells, as the stock lists them.
+    entries: list[tuple[int, FreeCell]] = field(default_factory=list)
+    filed: tuple[Index, Room] | None = None  # Where the pool lists it.
 
-    def __init__(self, name: str, spec: specs.Node, pool: Pool, stock: Stock) -> None:
-        self.name = name
-        self.ordinal = len(pool.nodes)
-        self.pool = pool
-        self.stock = stock
-        self.model = stock.model
-        self.rack = spec.rack
-        self.labels = spec.labels
-        self.condition = NodeCondition()
-        self.has_harvested = False
-        self.outside: tuple[int, ...] = ()  # Other schedulers' use, which is out of its room.
-        self.overdrawn = False
+    def __post_init__(self) -> None:
+        self.model = self.stock.model
         self.room = self.model.whole.empty
-        self.seats: dict[Replica, None] = {}
-        self.loans: dict[Replica, None] = {}
-        self.leaving: dict[Replica, None] = {}
-        self.quarantined: dict[Replica, None] = {}
-        self.cells: list[Cell] = []  # The virtual cells that are bound here.
-        self.taken = 0  # The cards of those cells, as a mask.
-        self.entries: list[tuple[int, FreeCell]] = []  # Its free cells, as the stock lists them.
-        self.filed: tuple[Index, Room] | None = None  # Where the pool lists it.
 
     def set_room(self, room: Room) -> None:
         self.room = room
@@ -153,7 +136,7 @@ class Pool:
         if stock is None:
             stock = self.stocks[model] = Stock(model, self.nodes)
             self.online += bool(model.time_sliced)
-        node = Node(name, spec, self, stock)
+        node = Node(name, len(self.nodes), self, stock, spec.rack, spec.labels)
         self.nodes.append(node)
         self.stale[node] = None
         stock.add(node)

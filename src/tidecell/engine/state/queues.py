@@ -10,6 +10,7 @@ from __future__ import annotations
 
 from bisect import bisect_left, insort
 from collections.abc import Hashable
+from dataclasses import dataclass, field
 from heapq import heapify, heappop, heappush
 from itertools import count
 from typing import TYPE_CHECKING, NamedTuple
@@ -36,20 +37,16 @@ class InLine(NamedTuple):
     workload: Workload
 
 
+@dataclass(slots=True, eq=False, repr=False)
 class Line:
     """Workloads of one tenant and priority that fit, or fail to, alike. Oldest first."""
 
-    __slots__ = ("band", "cells", "entries", "key", "lines", "queue")
-
-    def __init__(
-        self, queue: Queue, lines: dict[Hashable, Line], key: Hashable, band: Band, cells: int
-    ) -> None:
-        self.queue = queue
-        self.lines = lines
-        self.key = key
-        self.band = band
-        self.cells = cells  # For borrowers: each needs at least this many unbound cells.
-        self.entries: list[InLine] = []
+    queue: Queue
+    lines: dict[Hashable, Line]
+    key: Hashable
+    band: Band
+    cells: int  # For borrowers: each needs at least this many unbound cells.
+    entries: list[InLine] = field(default_factory=list)
 
     @property
     def head(self) -> Workload:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
 from tidecell.engine.state.capacity import Cards, Demand
@@ -17,6 +17,7 @@ from tidecell.specs.jobs import MAX_REPLICAS
 
 if TYPE_CHECKING:
     from tidecell.engine.state.cells import Cell, Hold
+    from tidecell.engine.state.limits import Cap
     from tidecell.engine.state.node_constraints import NodeConstraint
     from tidecell.engine.state.nodes import Node
     from tidecell.engine.state.queues import Line, Queue
@@ -61,87 +62,64 @@ class Replica:
         return self.node.model.usage(self.demand)
 
 
+@dataclass(slots=True, eq=False, repr=False)
 class Workload:
     """A job, or one replica of a service: the unit that is queued, placed and evicted.
 
     `record` and the replicas are stored. The rest is worked out again after a restart.
     """
 
-    __slots__ = (
-        "age",
-        "bounced_at",
-        "bounces",
-        "budget",
-        "caps",
-        "class_order",
-        "constraints",
-        "do_not_disrupt",
-        "ends_at",
-        "exited_at",
-        "fleet",
-        "group",
-        "halted_at",
-        "heavy",
-        "held_by",
-        "holds",
-        "id",
-        "last_exit",
-        "leaving",
-        "line",
-        "online",
-        "placed",
-        "priority",
-        "priority_class",
-        "queue",
-        "rank",
-        "record",
-        "replicas",
-        "seated",
-        "shape",
-        "takes_loans",
-    )
+    record: WorkloadRecord
+    shape: Shape
+    queue: Queue
+    fleet: Fleet | None = None  # Set if it is one replica of a service.
 
-    def __init__(
-        self, record: WorkloadRecord, shape: Shape, queue: Queue, fleet: Fleet | None = None
-    ) -> None:
-        self.record = record
+    id: int = field(init=False)
+    rank: int = field(init=False)  # Among its service's replicas, oldest first.
+    online: bool = field(init=False)
+    priority: int = field(init=False)
+    priority_class: PriorityClass | None = None  # A service's pods go by its tier.
+    class_order: ClassOrder | None = None
+    group: tuple[int, bool, Queue, ClassOrder | None] = field(init=False)
+    caps: tuple[Cap, ...] = field(init=False)
+    takes_loans: bool = field(init=False)
+
+    replicas: dict[Replica, None] = field(default_factory=dict)
+    leaving: dict[Replica, None] = field(default_factory=dict)
+    placed: list[int] = field(init=False)  # Replicas of each role.
+    seated: list[int] = field(init=False)
+    age: float = field(init=False)  # The queue takes it to have waited since then.
+    line: Line | None = None
+    heavy: int = 0  # Whether it uses the network or the disk heavily, as a mask.
+    holds: list[Hold] = field(default_factory=list)
+    ends_at: float | None = None
+    # News of an exit comes late when the server was down, so these are the real times.
+    exited_at: float | None = None  # Of the exit that is being handled just now.
+    last_exit: float = 0.0
+    halted_at: float = 0.0  # Up to when its last run is counted in its run time.
+    bounced_at: float = 0.0  # The last instant in which it lost its place.
+    bounces: int = 0  # How often it did then.
+    constraints: tuple[NodeConstraint, ...] = ()  # One for each role, or none.
+    budget: str = ""  # The disruption budget that forbids evicting it.
+    do_not_disrupt: bool = False
+    held_by: str | None = None  # The budget that it was last reported to wait for.
+
+    def __post_init__(self) -> None:
+        record, queue = self.record, self.queue
         self.id = record.id
-        self.shape = shape
-        self.queue = queue
-        self.fleet = fleet  # Set if it is one replica of a service.
-        self.rank = (
-            len(fleet.members) if fleet else 0
-        )  # Among its service's replicas, oldest first.
+        self.rank = len(self.fleet.members) if self.fleet else 0
         self.online = record.online
         self.priority = PRIORITIES[record.job.priority]
-        self.priority_class: PriorityClass | None = None  # A service's pods go by its tier.
-        self.class_order: ClassOrder | None = None
-        if record.guest and not fleet:
+        if record.guest and not self.fleet:
             own = record.priority_class or PriorityClass(record.job.priority, is_plain=True)
             self.priority_class, self.class_order = own, (PRIORITIES[own.priority], -own.rank)
         self.group = (self.priority, self.online, queue, self.class_order)
         ceiling = queue.pool.ceiling
         self.caps = (*queue.caps, ceiling) if ceiling and not self.online else queue.caps
-        self.replicas: dict[Replica, None] = {}
-        self.leaving: dict[Replica, None] = {}
-        self.placed = [0] * len(shape.roles)  # Replicas of each role.
-        self.seated = [0] * len(shape.roles)
-        self.age = record.submitted_at  # The queue takes it to have waited since then.
-        self.line: Line | None = None
-        self.heavy = 0  # Whether it uses the network or the disk heavily, as a mask.
-        self.holds: list[Hold] = []
-        self.ends_at: float | None = None
         self.takes_loans = record.lent_job.takes_loans(queue.pool.max_loan_grace)
-        # News of an exit comes late when the server was down, so these are the real times.
-        self.exited_at: float | None = None  # Of the exit that is being handled just now.
-        self.last_exit = 0.0
-        self.halted_at = 0.0  # Up to when its last run is counted in its run time.
-        self.bounced_at = 0.0  # The last instant in which it lost its place.
-        self.bounces = 0  # How often it did then.
-        self.constraints: tuple[NodeConstraint, ...] = ()  # One for each role, or none.
-        self.budget = ""  # The disruption budget that forbids evicting it.
-        self.do_not_disrupt = False
-        self.held_by: str | None = None  # The budget that it was last reported to wait for.
+        self.placed = [0] * len(self.shape.roles)
+        self.seated = [0] * len(self.shape.roles)
+        self.age = record.submitted_at
 
     def __str__(self) -> str:
         job = self.record.job

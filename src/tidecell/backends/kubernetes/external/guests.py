@@ -54,23 +54,18 @@ class _Family:
     fault: Reason | None = None  # Why it backs off.
 
 
+@dataclass(eq=False, repr=False)
 class Guests:
     """Takes pods into the core as workloads, and lets them go when they change."""
 
-    def __init__(
-        self,
-        cache: ClusterCache,
-        register: Register,
-        translator: Translator,
-        evict: Callable[[Pod, str], None],
-        tell: Callable[[Key, str, str, str], None],
-    ) -> None:
-        self._cache = cache
-        self._register = register
-        self._translator = translator
-        self._evict = evict
-        self._tell = tell
-        self._places = HeldPlaces(register, translator)
+    _cache: ClusterCache
+    _register: Register
+    _translator: Translator
+    _evict: Callable[[Pod, str], None]
+    _tell: Callable[[Key, str, str, str], None]
+
+    def __post_init__(self) -> None:
+        self._places = HeldPlaces(self._register, self._translator)
         self._families: dict[GangKey, _Family] = {}
         self._adopters: dict[Key, ServiceRecord] = {}
         self._dirty: dict[GangKey, None] = {}
@@ -81,13 +76,13 @@ class Guests:
         self._spared: dict[int, tuple[str, ...]] = {}  # The attempts of gangs that fall apart.
         self._recheck_at = 0.0
         self._held_back: Collection[str] | None = ()
-        cache.pods.listeners.append(self._pod_changed)
-        cache.budgets.listeners.append(self._budget_changed)
-        cache.jobs.listeners.append(partial(self._sized, gangs.JOB))
-        cache.job_sets.listeners.append(partial(self._sized, gangs.JOB_SET))
-        cache.leader_worker_sets.listeners.append(partial(self._sized, gangs.LWS))
-        cache.workloads.listeners.append(partial(self._sized, gangs.WORKLOAD))
-        for group, informer in cache.groups.items():
+        self._cache.pods.listeners.append(self._pod_changed)
+        self._cache.budgets.listeners.append(self._budget_changed)
+        self._cache.jobs.listeners.append(partial(self._sized, gangs.JOB))
+        self._cache.job_sets.listeners.append(partial(self._sized, gangs.JOB_SET))
+        self._cache.leader_worker_sets.listeners.append(partial(self._sized, gangs.LWS))
+        self._cache.workloads.listeners.append(partial(self._sized, gangs.WORKLOAD))
+        for group, informer in self._cache.groups.items():
             informer.listeners.append(partial(self._sized, group))
 
     @property

@@ -1,6 +1,7 @@
 """Letting go of guests whose booking is out of date, so that they are taken in anew."""
 
 from collections.abc import Callable
+from dataclasses import dataclass
 
 from tidecell.backends.kubernetes.client.amounts import requests_of
 from tidecell.backends.kubernetes.client.objects import Key, Pod
@@ -11,20 +12,17 @@ from tidecell.backends.protocol import CoreHandle
 from tidecell.messages.records import WorkloadRecord
 
 
+@dataclass(eq=False, repr=False)
 class Rebooker:
     """Finds the guests that have shrunk, or whose pool has gone."""
 
-    def __init__(
-        self,
-        cache: ClusterCache,
-        register: Register,
-        disown: Callable[[WorkloadRecord, CoreHandle, str], None],
-    ) -> None:
-        self._cache = cache
-        self._register = register
-        self._disown = disown
+    _cache: ClusterCache
+    _register: Register
+    _disown: Callable[[WorkloadRecord, CoreHandle, str], None]
+
+    def __post_init__(self) -> None:
         self._resized: set[Key] = set()
-        cache.pods.listeners.append(self._pod_changed)
+        self._cache.pods.listeners.append(self._pod_changed)
 
     def restored(self) -> None:
         """Any pod may have been resized meanwhile."""

@@ -3,6 +3,7 @@
 import re
 from collections import Counter
 from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any
 
@@ -41,22 +42,15 @@ _LAYOUT = {"strategy": words.STRATEGY, "within": words.WITHIN}
 _LONGEST_GRACE = 10**9
 
 
+@dataclass(eq=False, repr=False)
 class Translator:
     """Its methods raise RefusedError for pods that cannot be scheduled as they are."""
 
-    def __init__(
-        self,
-        cache: ClusterCache,
-        predicates: Predicates,
-        reporter: Reporter,
-        budgets: Budgets,
-        domains: Domains,
-    ) -> None:
-        self._budgets = budgets
-        self._domains = domains
-        self._reporter = reporter
-        self._cache = cache
-        self._predicates = predicates
+    _cache: ClusterCache
+    _predicates: Predicates
+    _reporter: Reporter
+    _budgets: Budgets
+    _domains: Domains
 
     def welcome(
         self,

@@ -31,25 +31,20 @@ class _Shared:
     told: NodeConstraint | None = None
 
 
+@dataclass(eq=False, repr=False)
 class TermsKeeper:
     """Works out the terms that have changed before each decision, and tells the core."""
 
-    def __init__(
-        self,
-        cache: ClusterCache,
-        predicates: Predicates,
-        budgets: Budgets,
-        undisturbed: DoNotDisrupt,
-        candidates: Callable[[WorkloadRecord], list[Candidate]],
-    ) -> None:
-        self._cache = cache
-        self._predicates = predicates
-        self._budgets = budgets
-        self._undisturbed = undisturbed
-        self._candidates_of = candidates
+    _cache: ClusterCache
+    _predicates: Predicates
+    _budgets: Budgets
+    _undisturbed: DoNotDisrupt
+    _candidates_of: Callable[[WorkloadRecord], list[Candidate]]
+
+    def __post_init__(self) -> None:
         self._numbers = count(1)
         self.reset()
-        cache.namespaces.listeners.append(self._namespace_changed)
+        self._cache.namespaces.listeners.append(self._namespace_changed)
 
     def reset(self) -> None:
         self._open: dict[int, tuple[WorkloadRecord, list[Candidate]]] = {}  # It may yet be placed.

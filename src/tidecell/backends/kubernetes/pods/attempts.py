@@ -66,34 +66,26 @@ class TrackedAttempt:
         return self.sending is not None and not self.sending.done()
 
 
+@dataclass(eq=False, repr=False)
 class Attempts:
     """All the attempts whose exits have yet to be stored."""
 
-    def __init__(
-        self,
-        folder: Path,
-        api: Api,
-        cache: ClusterCache,
-        renderer: Renderer,
-        assumed: AssumedPods,
-        tasks: Tasks,
-        tell: Tell,
-    ) -> None:
+    _folder: Path
+    _api: Api
+    _cache: ClusterCache
+    _renderer: Renderer
+    _assumed: AssumedPods
+    _tasks: Tasks
+    _tell: Tell
+
+    def __post_init__(self) -> None:
         self.by_attempt: dict[str, TrackedAttempt] = {}
         self.on_end: Callable[[str], None] = lambda _: None  # Given its node.
         self.setbacks: dict[int, BackOff] = {}  # Of jobs and services whose pods were turned away.
-        self._folder = folder
-        self._api = api
-        self._cache = cache
-        self._renderer = renderer
-        self._assumed = assumed
-        self._tasks = tasks
-        self._tell = tell
-        self._in: dict[
-            str, dict[str, TrackedAttempt]
-        ] = {}  # By namespace, and then by the pod's name.
+        # By namespace, and then by the pod's name.
+        self._in: dict[str, dict[str, TrackedAttempt]] = {}
         self._made: dict[Key, str] = {}  # The attempt of each pod that this store has made.
-        cache.pods.listeners.append(self._pod_changed)
+        self._cache.pods.listeners.append(self._pod_changed)
 
     def home(self, workload: int) -> Path:
         return home_in(self._folder, workload)

@@ -5,6 +5,7 @@ import logging
 import time
 from collections.abc import Callable, Iterable
 from contextlib import suppress
+from dataclasses import dataclass
 from math import ceil
 
 from tidecell.backends.kubernetes.client.api import MERGE_PATCH, Api, ApiError
@@ -27,26 +28,20 @@ _FOR_ANOTHER = (Outcome.PREEMPTED, Outcome.SHRUNK)
 _log = logging.getLogger(__name__)
 
 
+@dataclass(eq=False, repr=False)
 class Evictor:
     """Carries out the core's stops, by evicting or deleting pods."""
 
-    def __init__(
-        self,
-        api: Api,
-        attempts: Attempts,
-        budgets: Budgets,
-        reporter: Reporter,
-        tasks: Tasks,
-        tell: Tell,
-    ) -> None:
+    _api: Api
+    _attempts: Attempts
+    _budgets: Budgets
+    _reporter: Reporter
+    _tasks: Tasks
+    _tell: Tell
+
+    def __post_init__(self) -> None:
         # Given a victim and its pods by attempt, whether something else takes its eviction back.
         self.is_spared: Callable[[WorkloadRecord, dict[str, Pod]], bool] = lambda *_: False
-        self._api = api
-        self._attempts = attempts
-        self._budgets = budgets
-        self._reporter = reporter
-        self._tasks = tasks
-        self._tell = tell
         self._gathering: dict[int, dict[TrackedAttempt, float]] = {}
         self._removing: set[str] = set()
         self._requests = asyncio.Semaphore(_AT_ONCE)

@@ -1,6 +1,7 @@
 """Filling a node's cache of a dataset, in a pod of its own."""
 
 import logging
+from dataclasses import dataclass
 from hashlib import sha256
 
 from tidecell.backends.kubernetes import vocabulary as words
@@ -19,28 +20,22 @@ from tidecell.messages.inputs import Fetched
 _log = logging.getLogger(__name__)
 
 
+@dataclass(eq=False, repr=False)
 class Fetches:
     """The pods that are fetching datasets."""
 
-    def __init__(
-        self,
-        api: Api,
-        cache: ClusterCache,
-        identity: str,
-        evictor: Evictor,
-        tasks: Tasks,
-        tell: Tell,
-    ) -> None:
-        self._api = api
-        self._cache = cache
-        self._identity = identity
-        self._evictor = evictor
-        self._tasks = tasks
-        self._tell = tell
+    _api: Api
+    _cache: ClusterCache
+    _identity: str
+    _evictor: Evictor
+    _tasks: Tasks
+    _tell: Tell
+
+    def __post_init__(self) -> None:
         self._wanted: dict[Key, Fetch] = {}
         self._seen: set[Key] = set()  # This store's pods.
         self._leaving: set[str] = set()
-        cache.pods.listeners.append(self._pod_changed)
+        self._cache.pods.listeners.append(self._pod_changed)
 
     def fetch(self, fetch: Fetch) -> None:
         key = self._key(fetch.node, fetch.dataset.name)

@@ -46,34 +46,23 @@ class _Parcel:
     rendezvous: str | None = None
 
 
+@dataclass(eq=False, repr=False)
 class Launcher:
     """Carries out the core's launches."""
 
-    def __init__(
-        self,
-        api: Api,
-        cache: ClusterCache,
-        attempts: Attempts,
-        assumed: AssumedPods,
-        predicates: Predicates,
-        renderer: render.Renderer,
-        reporter: Reporter,
-        rendezvous: RendezvousPods,
-        checkpoints: Checkpoints,
-        binder: VolumeBinder,
-        tasks: Tasks,
-    ) -> None:
-        self._api = api
-        self._cache = cache
-        self._attempts = attempts
-        self._assumed = assumed
-        self._predicates = predicates
-        self._renderer = renderer
-        self._reporter = reporter
-        self._rendezvous = rendezvous
-        self._checkpoints = checkpoints
-        self._binder = binder
-        self._tasks = tasks
+    _api: Api
+    _cache: ClusterCache
+    _attempts: Attempts
+    _assumed: AssumedPods
+    _predicates: Predicates
+    _renderer: render.Renderer
+    _reporter: Reporter
+    _rendezvous: RendezvousPods
+    _checkpoints: Checkpoints
+    _binder: VolumeBinder
+    _tasks: Tasks
+
+    def __post_init__(self) -> None:
         self._gathering: dict[int, list[_Parcel]] = {}
         # A gang is checked only when its turn has come, so that the check is fresh.
         self._turns, self._requests = asyncio.Semaphore(_AT_ONCE), asyncio.Semaphore(_AT_ONCE)

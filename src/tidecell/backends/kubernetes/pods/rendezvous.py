@@ -2,6 +2,7 @@
 
 import asyncio
 from collections.abc import Callable
+from dataclasses import dataclass
 from functools import cache
 from importlib.resources import files
 
@@ -32,24 +33,19 @@ class RendezvousError(Exception):
     """A rendezvous could not be started."""
 
 
+@dataclass(eq=False, repr=False)
 class RendezvousPods:
     """The rendezvous pods, which are made on demand and removed when their start is over."""
 
-    def __init__(
-        self,
-        api: Api,
-        cache: ClusterCache,
-        attempts: Attempts,
-        identity: str,
-        delete: Callable[[Pod], None],
-    ) -> None:
-        self._api = api
-        self._cache = cache
-        self._attempts = attempts
-        self._identity = identity
-        self._delete = delete
+    _api: Api
+    _cache: ClusterCache
+    _attempts: Attempts
+    _identity: str
+    _delete: Callable[[Pod], None]
+
+    def __post_init__(self) -> None:
         self._seen: set[Key] = set()
-        cache.pods.listeners.append(self._pod_changed)
+        self._cache.pods.listeners.append(self._pod_changed)
 
     async def address_for(self, tracked: TrackedAttempt, replica: Manifest) -> str | None:
         """A new one goes beside that replica's pod. None if the stay ends first."""

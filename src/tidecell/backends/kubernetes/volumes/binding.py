@@ -4,6 +4,7 @@ import asyncio
 import time
 from collections import Counter
 from collections.abc import Callable, Collection
+from dataclasses import dataclass
 
 from tidecell.backends.kubernetes.client.api import MERGE_PATCH, Api, ApiError
 from tidecell.backends.kubernetes.client.objects import Key
@@ -25,28 +26,23 @@ class BindingError(Exception):
     """A claim did not get the volume that was chosen. Its pod must be placed anew."""
 
 
+@dataclass(eq=False, repr=False)
 class VolumeBinder:
     """Carries out the matcher's choices.
 
     All that it needs after a restart is on the claims and volumes themselves.
     """
 
-    def __init__(
-        self,
-        api: Api,
-        cache: ClusterCache,
-        matcher: Matcher,
-        tasks: Tasks,
-        wake: Callable[[], None],
-    ) -> None:
-        self._api = api
-        self._cache = cache
-        self._matcher = matcher
-        self._tasks = tasks
-        self._wake = wake
+    _api: Api
+    _cache: ClusterCache
+    _matcher: Matcher
+    _tasks: Tasks
+    _wake: Callable[[], None]
+
+    def __post_init__(self) -> None:
         self._failures = Counter[Key]()
         self._requests = asyncio.Semaphore(_AT_ONCE)
-        cache.claims.listeners.append(self._claim_changed)
+        self._cache.claims.listeners.append(self._claim_changed)
 
     def lacks_some(self, claims: Collection[Key]) -> bool:
         return any(key not in self._matcher.assumed for key in claims)
