@@ -146,9 +146,8 @@ class LocalBackend:
         home.mkdir(parents=True, exist_ok=True)
         port, addresses = self._ports_of(launch)
         if launch.job.needs_rendezvous:
-            rendezvous = Rendezvous(
-                self._rendezvous.address_for(launch.workload, home / "log"), HOST
-            )
+            address = self._rendezvous.address_for(launch.workload, home / "log")
+            rendezvous = Rendezvous(address, HOST)
         variables = variables_of(launch, environment, addresses, rendezvous)
         variables |= ray_token(home) if launch.job.ray else {}
         checkpoint = Path(self.checkpoint_dir(launch.workload, launch.job.account))

@@ -102,9 +102,8 @@ def _pool_row(pool: str, nodes: list[Data]) -> tuple[object, ...]:
         if n["state"] == "ready"
     )
     bar = ""
-    for mark, until in zip(
-        "#/.x", (seated, seated + lent, seated + lent + idle, gpus), strict=True
-    ):
+    ends = seated, seated + lent, seated + lent + idle, gpus
+    for mark, until in zip("#/.x", ends, strict=True):
         bar = bar.ljust(round(_BAR * until / (gpus or 1)), mark)
     states = ", ".join(f"{n:,} {state}" for state, n in Counter(n["state"] for n in nodes).items())
     return pool, bar, gpus, f"{seated:g}", f"{lent:g}", states

@@ -256,9 +256,8 @@ class Core:
 
     def gpus_on(self, node: str) -> dict[str, tuple[int, ...]]:
         """The GPUs of each attempt on a node."""
-        return {
-            r.attempt: r.gpus() for r in self._engine.cluster.node(node).replicas() if r.attempt
-        }
+        replicas = self._engine.cluster.node(node).replicas()
+        return {replica.attempt: replica.gpus() for replica in replicas if replica.attempt}
 
     def reading(self, node: str) -> NodeReading | None:
         """The node's latest signals."""
@@ -274,9 +273,8 @@ class Core:
         return status.layout(self._engine.cluster)
 
     def waiters(self, scope: str = "", most: int | None = None) -> list[Waiter]:
-        return list(
-            islice(status.waiters(self._engine.cluster, self._engine.outbox.now, scope), most)
-        )
+        waiters = status.waiters(self._engine.cluster, self._engine.outbox.now, scope)
+        return list(islice(waiters, most))
 
     def waiting_since(self) -> dict[str, list[float]]:
         """When each waiting job began to wait, by priority. It is far quicker than `waiters`."""

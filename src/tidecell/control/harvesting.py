@@ -91,9 +91,8 @@ def memory_hog(
             over[replica.workload] = over.get(replica.workload, 0.0) + beyond - excess
     # Jobs that are over their bookings go first. Among them it is the one that is taking the
     # memory, or else the one that is furthest over.
-    ranks = {
-        job: amount for job, amount in over.items() if amount >= _RESERVE * total / 5
-    } or threats
+    far_over = {job: amount for job, amount in over.items() if amount >= _RESERVE * total / 5}
+    ranks = far_over or threats
     leaks = {job: leaks[job] for job in ranks}
     by = leaks if 2 * max(leaks.values(), default=0.0) > -slope * horizon else ranks
     hog = max(by, key=by.__getitem__, default=None)

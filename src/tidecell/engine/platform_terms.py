@@ -58,9 +58,7 @@ def carry_over(old: Cluster, engine: Engine) -> None:
         constraint.tallies = known.tallies
         return constraint
 
-    known.numbered = {
-        number: own(constraint) for number, constraint in old.constraints.numbered.items()
-    }
+    known.numbered = {number: own(each) for number, each in old.constraints.numbered.items()}
     if known.in_force:
         known.shifted = {workloads[w.id] for w in old.constraints.shifted if w.id in workloads}
     for id_, was in old.workloads.items():
@@ -74,15 +72,10 @@ def carry_over(old: Cluster, engine: Engine) -> None:
 def _check(cluster: Cluster, told: inputs.SetTerms) -> None:
     for id_, terms in told.workloads.items():
         workload = cluster.workloads.get(id_)
-        if workload and terms.constraints:
-            known = all(
-                told.constraints.get(n, n in cluster.constraints.numbered)
-                for n in terms.constraints
-            )
-            if not known or len(terms.constraints) != len(workload.shape.roles):
-                message = (
-                    f"{workload} needs a known constraint for each role, not {terms.constraints}"
-                )
+        if workload and (numbers := terms.constraints):
+            known = all(told.constraints.get(n, n in cluster.constraints.numbered) for n in numbers)
+            if not known or len(numbers) != len(workload.shape.roles):
+                message = f"{workload} needs a known constraint for each role, not {numbers}"
                 raise RefusedError(Reason("bad_terms", message))
 
 

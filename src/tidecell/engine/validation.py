@@ -54,17 +54,13 @@ def _check_workload(cluster: Cluster, workload: Workload) -> None:
     for role in shape.roles if replicas else ():
         own = [replica for replica in replicas if replica.role is role]
         seated = sum(bool(replica.cell) for replica in own)
-        _expect(
-            (len(own), seated) == (workload.placed[role.position], workload.seated[role.position]),
-            "counts",
-        )
+        counted = workload.placed[role.position], workload.seated[role.position]
+        _expect((len(own), seated) == counted, "counts")
         _expect(len({replica.index for replica in own}) == len(own) <= role.most, "indexes")
         done = sum(name == role.name for name, _ in record.done)
         _expect(len(own) + done >= role.fewest, f"{workload} is below its minimum")
-        _expect(
-            not workload.has_seats or seated + done >= role.fewest,
-            f"{workload} has a mixed minimum",
-        )
+        if workload.has_seats:
+            _expect(seated + done >= role.fewest, f"{workload} has a mixed minimum")
     nodes = [replica.node for replica in replicas]
     _expect(all(node.pool is workload.queue.pool for node in nodes), f"{workload} left its pool")
     _expect(
@@ -127,10 +123,8 @@ def _check_node(node: Node, replicas: list[Replica]) -> None:
     alive = [r for r in replicas if r.phase is not Phase.PLACED] + list(node.leaving)
     # What is leaving may have run on a harvest that has since been taken back.
     most = node.room.kind.capacity[:2] if node.has_harvested or node.pool.online else (0, 0)
-    _expect(
-        room_with(harvest.shifted(node.room.kind.empty, *most), alive),
-        f"{node.name} runs more than it has",
-    )
+    stretched = harvest.shifted(node.room.kind.empty, *most)
+    _expect(room_with(stretched, alive), f"{node.name} runs more than it has")
     masks = [cell.kind.mask << cell.offset for cell in node.cells]
     _expect(sum(masks) == node.taken == _union(masks), f"cells overlap on {node.name}")
     damaged = node.room.blocked & node.model.whole.mask

@@ -79,9 +79,8 @@ class Gateway:
     async def _listen(self) -> None:
         """Open every port that is not open. One that is taken is tried with the next routes."""
         loop = asyncio.get_running_loop()
-        for frontend in [
-            frontend for frontend in self._frontends.values() if not frontend.listener
-        ]:
+        closed = [frontend for frontend in self._frontends.values() if not frontend.listener]
+        for frontend in closed:
             port = frontend.balancer.route.port or 0
             try:
                 frontend.listener = await loop.create_server(

@@ -172,9 +172,8 @@ def _shared_out(total: Decimal, charges: dict[tuple[int, str], _Charge]) -> list
     spare = int((total - sum(each.amount for each in costs)) / _CENT)
     order = sorted(costs, key=lambda each: each.amount - charges[each.id, each.name].amount)
     for cent in range(abs(spare)):
-        order[cent % len(order) if spare > 0 else ~(cent % len(order))].amount += _CENT.copy_sign(
-            spare
-        )
+        turn = cent % len(order)
+        order[turn if spare > 0 else ~turn].amount += _CENT.copy_sign(spare)
     return costs
 
 

@@ -148,9 +148,8 @@ class Termination:
         if waits and now < self._scanned_at + _SCAN_EVERY:
             return True
         # Reading /proc is costly, so a tree that lingers is looked at less and less often.
-        if not self._at_work and now < self._scanned_at + min(
-            _SCAN_EVERY, (now - self._news_at) / 4
-        ):
+        pause = min(_SCAN_EVERY, (now - self._news_at) / 4)
+        if not self._at_work and now < self._scanned_at + pause:
             return True
         self._scanned_at = now
         roots = self._scan()

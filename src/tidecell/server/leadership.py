@@ -106,10 +106,8 @@ class Leadership:
     def _take(self, holding: Holding) -> bool:
         asked_at = uptime()
         if is_taken := self._lease.take(holding, socket.gethostname(), self._seat):
-            self._leader_guard.term, self._leader_guard.previous_term = (
-                self._lease.term,
-                holding.term,
-            )
+            self._leader_guard.term = self._lease.term
+            self._leader_guard.previous_term = holding.term
             self._extend(asked_at)
         return is_taken
 

@@ -30,9 +30,8 @@ class Reading:
         for place, time, load in self.rows:
             other, known = loads.setdefault(self.timeline.seconds(time), (place, load))
             if known != load:
-                hint = "; if the clocks went back, give times in UTC" * (
-                    place.line != other.line + 1
-                )
+                are_adjacent = place.line == other.line + 1
+                hint = "" if are_adjacent else "; if the clocks went back, give times in UTC"
                 raise place.fault(f"line {other.line} has another value for this time{hint}")
         series = sorted((time, load) for time, (_, load) in loads.items())
         if series[-1][0] - series[0][0] < _LEAST_STEP * (len(series) - 1):

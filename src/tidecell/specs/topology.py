@@ -32,9 +32,8 @@ def levels_of(gpus: int, path: Callable[[int, int], int], nvlink: Together) -> d
         return lambda one, other: path(one, other) <= farthest
 
     found: dict[str, Cells] = {}
-    for name, together in (
-        {"nvlink": nvlink} | {n: within(p) for n, p in _FARTHEST.items()}
-    ).items():
+    levels = {"nvlink": nvlink} | {n: within(p) for n, p in _FARTHEST.items()}
+    for name, together in levels.items():
         cells = _even_groups(gpus, together)
         if cells and all(_nest(cells, other) for other in found.values()):
             found[name] = cells

@@ -103,9 +103,8 @@ def _summed_until(connection: Connection) -> int:
 def _sum_uses(connection: Connection, query: Query) -> list[Sum]:
     column, (start, end, now) = uses.c, map(_milliseconds, (query.start, query.end, query.now))
     last = func.coalesce(column.end, now)
-    span = case((last < end, last), else_=end) - case(
-        (column.start > start, column.start), else_=start
-    )
+    since = case((column.start > start, column.start), else_=start)
+    span = case((last < end, last), else_=end) - since
     own: tuple[ColumnElement[Any], ...] = (
         (column.workload, column.name) if query.by_workload else ()
     )

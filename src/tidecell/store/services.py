@@ -21,9 +21,8 @@ def write_services(connection: Connection, records: list[ServiceRecord]) -> None
     for record in records:
         finished = record.finished_at is not None
         row = {"finished": finished, "record": _SERVICE.dump_json(record).decode()}
-        if not connection.execute(
-            services.update().where(services.c.id == record.id), row
-        ).rowcount:
+        updated = connection.execute(services.update().where(services.c.id == record.id), row)
+        if not updated.rowcount:
             connection.execute(insert(services), row | {"id": record.id})
 
 

@@ -95,10 +95,8 @@ def check_database(folder: Path, engine: Engine) -> None:
         elif identity and identity != read_word(connection, "Identity"):
             fault = f"{name} was replaced, or {folder} belongs to another database"
         elif highest > last_id(connection):
-            fault, is_readable = (
-                f"{name} is older than {folder}, which has workload {highest}",
-                True,
-            )
+            fault = f"{name} is older than {folder}, which has workload {highest}"
+            is_readable = True
         elif (lost := commits - (read_commits(connection) if "progress" in tables else 0)) > 0:
             fault, is_readable = f"{name} is older than {folder}: it lacks {lost:,} changes", True
     if fault:

@@ -101,16 +101,14 @@ class Reporter:
         self._follow(register, core)
         found: dict[int, Reason] = {}
         stop_at, explained = time.monotonic() + _TIME_TO_EXPLAIN, set[str]()
-        for _, uid in sorted(
-            (w.due, uid) for uid, w in self._waits.items() if w.due <= core.steady
-        ):
+        due = sorted((w.due, uid) for uid, w in self._waits.items() if w.due <= core.steady)
+        for _, uid in due:
             wait, pod = self._waits[uid], self._cache.pod(waits[uid][0], uid)
             if isinstance(wait.subject, int) and wait.subject not in found:
                 if time.monotonic() > stop_at:
                     continue
-                found[wait.subject] = self._reason(
-                    wait.subject, core, node_constraints_of(wait.subject)
-                )
+                constraints = node_constraints_of(wait.subject)
+                found[wait.subject] = self._reason(wait.subject, core, constraints)
             wait.reason = found[wait.subject] if isinstance(wait.subject, int) else wait.subject
             wait.lacks_hardware = bool(pod and lacks_hardware(wait.reason, pod, wait.job, suits))
             explained.add(uid)
@@ -120,10 +118,8 @@ class Reporter:
     def _follow(self, register: Register, core: CoreHandle) -> None:
         """Look again soon at each wait that has changed, and at all if the cluster has."""
         known, self._waits = self._waits, {}
-        is_same, self._configuration = (
-            self._configuration is core.configuration,
-            core.configuration,
-        )
+        is_same = self._configuration is core.configuration
+        self._configuration = core.configuration
         for uid, (_, subject) in register.waits.items():
             wait = self._waits[uid] = known.get(uid) or _Wait(subject, core.steady + _EVERY)
             wait.job, nominee = register.jobs.get(uid), register.nominees.get(uid, "")

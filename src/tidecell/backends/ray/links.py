@@ -73,9 +73,8 @@ class Link:
             if self._actor is actor:
                 self._actor = None
             raise
-        await (
-            self._leader_guard.holds()
-        )  # Or two servers would copy the same output to a shared log.
+        # Without this, two servers would copy the same output to a shared log.
+        await self._leader_guard.holds()
         return answer
 
     async def greet(self) -> None:

@@ -36,10 +36,8 @@ class Spares:
     async def run(self, needed: Callable[[], set[str]]) -> None:
         while True:
             self._due.clear()
-            before, self._holders = (
-                self._holders,
-                {d: self._holders.get(d, set()) for d in needed()},
-            )
+            before = self._holders
+            self._holders = {digest: before.get(digest, set()) for digest in needed()}
             for digest, holders in self._holders.items():
                 try:
                     await self._spread(digest, holders)

@@ -22,9 +22,8 @@ _Change = tuple[str, object, Job]  # A field, its value as a user writes it, and
 
 def smallest_change(cluster: Cluster, workload: Workload, now: float) -> Reason | None:
     def starts(job: Job) -> bool:
-        variant = Workload(
-            replace(workload.record, job=job), shape_of(job, workload.online), workload.queue
-        )
+        record = replace(workload.record, job=job)
+        variant = Workload(record, shape_of(job, workload.online), workload.queue)
         variant.constraints = workload.constraints
         return try_minimum(cluster, variant, now)[0]
 

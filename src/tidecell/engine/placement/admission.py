@@ -69,9 +69,8 @@ def never_serves(cluster: Cluster, service: Service, pool: str, replicas: int) -
     """Why so many replicas of a service could never run."""
     job = service.replica(replicas)
     record = WorkloadRecord(0, job, pool, 0.0, online=True)
-    return never_fits(
-        cluster, Workload(record, shape_of(job, online=True), cluster.queue(job.tenant, pool))
-    )
+    workload = Workload(record, shape_of(job, online=True), cluster.queue(job.tenant, pool))
+    return never_fits(cluster, workload)
 
 
 def never_fits(cluster: Cluster, workload: Workload) -> Reason | None:
@@ -113,9 +112,8 @@ def why_no_loan(workload: Workload) -> str:
     """Why work that states no `borrow` gets no loan."""
     if why := workload.record.unrecallable:
         return f"{why}; borrow: true accepts being called back"
-    grace, cap = map(
-        format_seconds, (workload.record.job.grace, workload.queue.pool.max_loan_grace)
-    )
+    grace = format_seconds(workload.record.job.grace)
+    cap = format_seconds(workload.queue.pool.max_loan_grace)
     return f"its grace of {grace} is longer than a borrower's {cap}; borrow: true accepts that"
 
 
@@ -218,9 +216,8 @@ def _bare_cells(workload: Workload, nodes: list[Node] | None) -> Iterator[Offer]
                 ]
                 spreads = workload.shape.strategy == "strict_spread"
                 per_node = 1 if spreads else kind.model.whole.width // kind.width
-                floating = [cell.ordinal for cell in cells if not cell.fixed][
-                    : len(movable) * per_node
-                ]
+                most = len(movable) * per_node
+                floating = [cell.ordinal for cell in cells if not cell.fixed][:most]
                 members = [c.ordinal for c in cells if c.fixed and c.node in allowed] + floating
             if members:
                 yield Offer(kind.empty, members, commons.index, 0)
@@ -239,6 +236,5 @@ def _check_queues(cluster: Cluster, workloads: list[Workload]) -> None:
             message = f"the queue of {tenant} holds at most {most:,} jobs"
             if count > most:
                 raise RefusedError(Reason("too_many_jobs", f"{message}, not {count:,}", facts))
-            raise QueueFullError(
-                Reason("queue_full", f"{message}, and {tenant.waiting:,} wait", facts)
-            )
+            message += f", and {tenant.waiting:,} wait"
+            raise QueueFullError(Reason("queue_full", message, facts))

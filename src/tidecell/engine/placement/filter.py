@@ -75,9 +75,8 @@ class NodeFilter:
         self.excluded: set[Space] = set()
         self.shunned: Collection[Node] = ()  # While it tries the nodes that it prefers.
         self._caches = caches
-        self.barred: set[Space] = (
-            set()
-        )  # For the whole allocation, where `excluded` is for one try.
+        # For the whole allocation, where `excluded` is for one try.
+        self.barred: set[Space] = set()
         self.hosts = [replica.node for replica in workload.replicas]
         if workload.fleet and shape.strategy != "pack":
             kin = workload.fleet.peers_of(workload)

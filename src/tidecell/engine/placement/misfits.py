@@ -120,11 +120,7 @@ def _lack(
     name: str, wants: int, has: int, met: list[str], where: str, noun: str, bare: bool
 ) -> tuple[str, Facts]:
     scale = WHOLE if name in ("gpu", "cpu") else 1
-    facts: Facts = {
-        "resource": name,
-        "needs": wants / scale,
-        "largest": has / scale,
-    }
+    facts: Facts = {"resource": name, "needs": wants / scale, "largest": has / scale}
     text = format_resource(name, wants)
     if name == "gpu" and wants < WHOLE and not bare:
         return f"{text}, and in {where} the largest free share is {has / WHOLE:g}", facts

@@ -228,9 +228,8 @@ class Search:
         room = self._rooms.get(space, offer.room)
         demands = demands_on(room.kind.model, wanted)
         assert demands
-        for (role, index), demand, cards in zip(
-            wanted, demands, lay_out(room, demands, offer.index), strict=True
-        ):
+        layout = lay_out(room, demands, offer.index)
+        for (role, index), demand, cards in zip(wanted, demands, layout, strict=True):
             room = room.take(demand, cards)
             self.spots.append(Spot(role, index, space, demand, cards))
         self._rooms[space], self._used[space] = room, offer

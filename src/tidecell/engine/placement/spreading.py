@@ -104,10 +104,9 @@ def goes_one_by_one(workload: Workload) -> bool:
     """A gang that only prefers some nodes to others stays as compact as any other."""
     if workload.must_spread or workload.shape.most == 1:
         return True
-    own = {
-        tally for constraint in workload.constraints for tally in constraint.spreading.counted_in
-    }
-    return any(each.tally in own for f in workload.constraints for each in f.spreading.preferences)
+    rules = [constraint.spreading for constraint in workload.constraints]
+    own = {tally for rule in rules for tally in rule.counted_in}
+    return any(each.tally in own for rule in rules for each in rule.preferences)
 
 
 def nodes_to_shun(workload: Workload) -> Iterator[set[Node]]:

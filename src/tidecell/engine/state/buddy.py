@@ -46,9 +46,8 @@ class Stock:
         self.owners: list[Commons] = []  # In the order that they are charged for damage.
         self.damaged: dict[Node, None] = {}
         self.last_charged = -1  # The last of the owners that pays for damage.
-        self.squeezed: set[Tenant] = (
-            set()
-        )  # Owners whose CPU or memory other schedulers have taken.
+        # Owners whose CPU or memory other schedulers have taken.
+        self.squeezed: set[Tenant] = set()
         self._ranked: list[list[FreeCell]] = [[] for _ in model.kinds]
 
     def add(self, node: Node) -> None:

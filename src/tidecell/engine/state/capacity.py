@@ -77,13 +77,10 @@ class CellKind:
         self.size = size
         self.width = size or 1  # A node with no GPU still needs a bit to be bound by.
         self.mask = (1 << self.width) - 1
-        self.capacity = tuple(
-            amount * self.width // (model.gpus or 1) for amount in model.capacity.values()
-        )
+        whole = model.gpus or 1
+        self.capacity = tuple(amount * self.width // whole for amount in model.capacity.values())
         # What it has on even the smallest node of its type.
-        self.assured = tuple(
-            amount * self.width // (model.gpus or 1) for amount in model.least.values()
-        )
+        self.assured = tuple(amount * self.width // whole for amount in model.least.values())
         self.empty = Room(self, (UNUSED,) * size, self.capacity, 0)
         self._rooms = {(self.empty.cards, self.capacity, 0): self.empty}
 

@@ -218,9 +218,8 @@ class Cluster:
                     caps[cap] = None
             for name in window.pools:
                 if name not in self.pools:
-                    raise _bad_window(
-                        window, f"there is no pool {name!r}{suggest(name, self.pools)}"
-                    )
+                    hint = suggest(name, self.pools)
+                    raise _bad_window(window, f"there is no pool {name!r}{hint}")
                 pool = self.pools[name]
                 amounts = self._ceiling_of(pool)
                 if not pool.ceiling or not pool.ceiling.windows:

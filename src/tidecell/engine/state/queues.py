@@ -131,13 +131,8 @@ class Queue:
         priority, rank = workload.class_order or (workload.priority, 0)
         band = priority + AFTER_MINIMUMS * workload.has_seats, rank, True
         model = next(iter(workload.replicas)).node.model
-        self._join(
-            self.borrowers,
-            (band, model, workload.shape, workload.fleet, cells),
-            workload,
-            band,
-            cells,
-        )
+        key = (band, model, workload.shape, workload.fleet, cells)
+        self._join(self.borrowers, key, workload, band, cells)
 
     def remove(self, workload: Workload) -> None:
         line = workload.line

@@ -59,9 +59,8 @@ Reference = Annotated[str, Depends(_reference)]
 @router.get("/quota-requests")
 async def list_requests(writer: TheWriter, user: TheUser, paging: Paging) -> Page[RequestView]:
     records = writer.governance.requests.values()
-    return paging.slice_of(
-        [request_view(each) for each in records if user.covers(each.request.tenant)]
-    )
+    views = [request_view(each) for each in records if user.covers(each.request.tenant)]
+    return paging.slice_of(views)
 
 
 @router.get("/quota-requests/{request}")

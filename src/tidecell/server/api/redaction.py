@@ -106,9 +106,8 @@ class _Redactor:
             value = value.model_copy(update={"remedy": None})
         if isinstance(value, JobDetail) and value.spec.after:
             after = tuple(map(self._reference, value.spec.after))
-            value = value.model_copy(
-                update={"spec": value.spec.model_copy(update={"after": after})}
-            )
+            spec = value.spec.model_copy(update={"after": after})
+            value = value.model_copy(update={"spec": spec})
         return self._record(value)
 
     def _reference(self, job: str) -> str:

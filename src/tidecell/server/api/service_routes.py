@@ -84,9 +84,8 @@ async def list_services(
     records = services_within(core, scope) if name is None else services_named(core, name, scope)
     later = [record.id for record in records if record.id > paging.cursor][: paging.limit + 1]
     statuses = filter(None, map(core.service, later))
-    return paging.page_of(
-        [service_view(status, serving) for status in statuses], lambda view: view.id
-    )
+    views = [service_view(status, serving) for status in statuses]
+    return paging.page_of(views, lambda view: view.id)
 
 
 @router.get("/services/{service}")

@@ -38,9 +38,8 @@ def manages(manager: User, user: User) -> bool:
 def find_user(access: Access, name: str, asker: User) -> User:
     seen = {n: user for n, user in access.users.items() if user == asker or manages(asker, user)}
     if name not in seen:
-        raise RefusedError(
-            Reason("not_found", f"there is no user {quote(name)}{suggest(name, seen)}")
-        )
+        message = f"there is no user {quote(name)}{suggest(name, seen)}"
+        raise RefusedError(Reason("not_found", message))
     return seen[name]
 
 

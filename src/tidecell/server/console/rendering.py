@@ -38,9 +38,8 @@ def render(request: Request, page: str, status: int = 200, /, **values: object) 
 
 @cache
 def assets() -> dict[str, Path]:
-    return charts.ASSETS | {
-        path.name: path for path in Path(__file__).with_name("static").iterdir()
-    }
+    static = Path(__file__).with_name("static")
+    return charts.ASSETS | {path.name: path for path in static.iterdir()}
 
 
 @cache

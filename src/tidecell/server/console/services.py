@@ -36,9 +36,8 @@ async def show_services(
         ids = (each.id for each in services_within(writer.core, user.tenant))
         return [service_view(each, serving) for each in map(writer.core.service, ids) if each]
 
-    return render(
-        request, "services", services=await page_cache.at(("services", user.tenant), read)
-    )
+    services = await page_cache.at(("services", user.tenant), read)
+    return render(request, "services", services=services)
 
 
 @router.get("/services/{service}")

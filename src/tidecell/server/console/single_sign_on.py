@@ -59,10 +59,8 @@ async def finish_oidc(
     if not code:
         why = (told.get("error_description") or told.get("error") or "it sent no code")[:500]
         raise ForbiddenError(f"your identity provider did not sign you in: {why}")
-    provider, person = (
-        party.provider,
-        await party.person(_redirect_url(request, party), secret, code),
-    )
+    provider = party.provider
+    person = await party.person(_redirect_url(request, party), secret, code)
     user = identities.user_for(provider, *person, writer.access)
     ACTOR.set((user.name, "sign_in", provider.issuer))
     token = await writer.perform(lambda batch: identities.sign_in(batch, provider, user))

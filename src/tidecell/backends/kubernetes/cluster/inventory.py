@@ -33,9 +33,8 @@ class Inventory:
     def __init__(self, cache: ClusterCache, booked: Booked) -> None:
         self.hardware = DiscoveredHardware(self._machines, _ADVICE)
         self.dirty: set[str] = set()
-        self.on_emptied: Callable[[set[str], CoreHandle], None] = lambda *_: (
-            None
-        )  # Given the pools.
+        # It is given the pools.
+        self.on_emptied: Callable[[set[str], CoreHandle], None] = lambda *_: None
         self._cache = cache
         self._booked = booked
         self._levels: dict[str, dict[str, list[list[int]]]] = {}

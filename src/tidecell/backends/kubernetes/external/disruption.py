@@ -48,9 +48,8 @@ def _never_allows(budget: Budget, pod: Pod, cache: ClusterCache) -> bool:
         return False  # It may be the first of many.
     size = max(1, budget.status.expected_pods)
     if maker:
-        size = max(
-            size, maker.spec.parallelism if isinstance(maker, BatchJob) else maker.spec.replicas
-        )
+        stated = maker.spec.parallelism if isinstance(maker, BatchJob) else maker.spec.replicas
+        size = max(size, stated)
     return (ceil(int(least[:-1]) * size / 100) if isinstance(least, str) else least) >= size
 
 

@@ -159,9 +159,8 @@ def _size_of_group(key: GangKey, pod: Pod, cache: ClusterCache) -> int:
     if worker and worker.spec.scheduler_name != words.SCHEDULER:
         return 1
     leader = cache.pods.items.get((key.namespace, key.title))
-    return _count(pod, owners.LWS + "size") - bool(
-        leader and leader.spec.scheduler_name != words.SCHEDULER
-    )
+    has_foreign_leader = bool(leader and leader.spec.scheduler_name != words.SCHEDULER)
+    return _count(pod, owners.LWS + "size") - has_foreign_leader
 
 
 def _stage_of(pod: Pod, cache: ClusterCache) -> str:

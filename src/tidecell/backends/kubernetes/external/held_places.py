@@ -54,9 +54,8 @@ class HeldPlaces:
         """Returns the pods that took a place beside those that run, and how many are still held."""
         records = map(self._register.record_of, running if self._held else ())
         filled, left = [], 0
-        for record in {
-            each.id: each for each in records if each and each.id in self._held
-        }.values():
+        holders = {each.id: each for each in records if each and each.id in self._held}
+        for record in holders.values():
             held = self._held[record.id]
             for pod in pods:
                 uid = place_of(pod)

@@ -50,9 +50,8 @@ class Predicates:
     def pools(self, siting: Siting) -> set[str]:
         """Those with a node that suits it."""
         if siting.mounts:
-            return self._pools_beyond(
-                self.volumes.barred(siting.mounts) | self.fixed(siting), siting
-            )
+            barred = self.volumes.barred(siting.mounts) | self.fixed(siting)
+            return self._pools_beyond(barred, siting)
         if siting not in self._pools:
             self._pools[siting] = self._pools_beyond(self.fixed(siting), siting)
         return self._pools[siting]

@@ -107,9 +107,8 @@ class Spreader:
         weighed += [(g, g) for g in standing.selected_by if isinstance(g, WeightedTerm)]
         for group, each in sorted(weighed, key=lambda pair: numbers[pair[0]]):
             topology = topologies.over(each.term.key, Scope())
-            preferences.append(
-                Preference(numbers[group], topology, -each.weight * _AFFINITY_WEIGHT)
-            )
+            weight = -each.weight * _AFFINITY_WEIGHT
+            preferences.append(Preference(numbers[group], topology, weight))
         counted: set[Group] = {g for g in standing.selected_by if isinstance(g, Term)}
         counted.update(own.prefers, filter(None, [standing.owner]))
         # A domain that it can never use would only make the core look further for a better node.

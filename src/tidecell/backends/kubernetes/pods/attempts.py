@@ -190,9 +190,8 @@ class Attempts:
         tracked.exit = Exited(tracked.attempt, cause, code)
         if pod := self.pod_of(tracked):
             tracked.exit.at = endings.ended_at(pod)
-            tracked.exit.killed = cause in (Cause.STOPPED, Cause.TIMED_OUT) and endings.was_killed(
-                pod
-            )
+            was_stopped = cause in (Cause.STOPPED, Cause.TIMED_OUT)
+            tracked.exit.killed = was_stopped and endings.was_killed(pod)
         if tracked.record.guest:
             self._tell_exit(tracked)
             return

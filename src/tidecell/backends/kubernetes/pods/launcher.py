@@ -251,9 +251,8 @@ class Launcher:
             pod = self._attempts.pod_of(tracked)
             assert pod
             return pod
-        image = pins.pinned(
-            self._attempts.transcript(tracked).home, tracked.revision, tracked.image
-        )
+        home = self._attempts.transcript(tracked).home
+        image = pins.pinned(home, tracked.revision, tracked.image)
         parcel.manifest = self._renderer.pod(parcel.launch, image, parcel.rendezvous)
         parcel.manifest["metadata"]["namespace"] = tracked.key[0]
         return msgspec.convert(parcel.manifest, Pod)

@@ -19,9 +19,8 @@ class Attachments:
     def __init__(self, cache: ClusterCache) -> None:
         self.limits: dict[str, dict[str, int]] = {}  # By driver, and then by node.
         self._cache = cache
-        self._most_asked = (
-            0  # Changes on a node with more room than this matter to no node constraint.
-        )
+        # Changes on a node with more room than this matter to no node constraint.
+        self._most_asked = 0
         self._objects: dict[str, dict[str, Attachment]] = {}  # By node, and then by name.
         self._attached: dict[str, Attached] = {}  # By node, for those with a limit.
         cache.csi_nodes.listeners.append(self._limits_changed)
