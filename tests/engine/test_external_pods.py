@@ -49,7 +49,7 @@ def test_a_cordon_does_not_keep_out_a_pod_that_runs_but_outsiders_gpus_do():
     world = Hosted(nodes(1, gpu=2))
     world.report("n1", "cordoned", gpus=1)
     world.welcome("pod", gpu=1, node="n1")
-    with pytest.raises(RefusedError, match="no place for it"):
+    with pytest.raises(RefusedError, match="no room left for it"):
         world.welcome("second", gpu=1, node="n1")
 
 
