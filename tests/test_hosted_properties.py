@@ -18,6 +18,7 @@ from tidecell.messages.guests import PriorityClass
 from tidecell.messages.reasons import RefusedError
 
 every_plan_is_minimal = plain.every_plan_is_minimal
+seeds_alone_decide_the_histories = plain.seeds_alone_decide_the_histories
 
 NODES = ["big0", "big1", "big2", "big3", "small0", "small1", "plain0"]
 constraints = st.lists(st.sampled_from(NODES), max_size=5)

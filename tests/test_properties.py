@@ -8,6 +8,7 @@ from datetime import UTC, datetime
 import pytest
 from hypothesis import HealthCheck, settings
 from hypothesis import strategies as st
+from hypothesis.internal.conjecture.providers import HypothesisProvider
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
 
 from tests.harness import Dataset, Nodes, NodeType, Pool, Settings, Tenant, World
@@ -454,6 +455,12 @@ def unreclaimable(owner):
 
 
 @pytest.fixture(autouse=True)
+def seeds_alone_decide_the_histories(monkeypatch):
+    """Hypothesis also draws numbers from whichever modules the worker happens to have imported."""
+    monkeypatch.setattr(HypothesisProvider, "_maybe_draw_constant", lambda *_, **__: None)
+
+
+@pytest.fixture(autouse=True)
 def every_plan_is_minimal(monkeypatch):
     commit = settlement.commit
 
@@ -488,7 +495,7 @@ def can_seat(world, tenant, kind):
 class RestartedHistories(Histories):
     """The core is rebuilt after every step, beside a twin that never is."""
 
-    crowd = measure_a_node = None
+    measure_a_node = None
 
     @invariant()
     def a_rebuilt_core_decides_as_its_twin(self):

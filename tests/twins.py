@@ -22,7 +22,10 @@ class Twins:
             with pytest.raises(RefusedError):
                 self.original.accept(message, now)
             raise
-        self.original.accept(message, now)
+        try:
+            self.original.accept(message, now)
+        except RefusedError as error:
+            pytest.fail(f"only the core that was not rebuilt refuses: {error}")
 
     def decide(self, now):
         actions, events = self.rebuilt.decide(now)

@@ -106,3 +106,14 @@ def test_a_failed_fetch_is_tried_again_when_its_node_is_uncordoned_and_not_at_a_
     world.tell(inputs.Uncordon("n1"))
     world.submit("third", gpu=1, datasets="replays")
     assert world.fetches == [("n1", "replays")]
+
+
+def test_a_change_to_a_service_is_judged_by_what_its_bookings_lack_now():
+    world, sizes = World(nodes(2, 4)), {"tier": "gold", "replicas": "1..8", "autoscale": False}
+    world.deploy("chat", gpu=1, **sizes)
+    when = {"start": "+1h", "duration": "1h", "approved": True}
+    world.plan("launch", **when, services={"chat": {"replicas": 6}})
+    world.tell(inputs.Cordon("n2"))
+    world.tell(inputs.Uncordon("n2"))
+    with pytest.raises(RefusedError, match="would be short of 2 seats"):
+        world.deploy("chat", gpu=2, **sizes)

@@ -38,6 +38,8 @@ def _take_documents(
 ) -> Calendar:
     calendar, fleets = old.copy(), engine.cluster.fleets
     altered = [each.document for each in message.deployments if each.id in fleets]
+    if altered:
+        calendar.check_bookings(engine)  # So that only what this change costs is blamed on it.
     for deployment in message.deployments:
         before = _reserved(fleets[deployment.id].service) if deployment.id in fleets else None
         fleet = deployments.deploy(engine, deployment)

@@ -151,7 +151,7 @@ class Engine(Context):
         """Have the next decision try every queue, and check every limit that has a window."""
         self._must_trim = True
         for pool in self.cluster.pools.values():
-            self.dirty.wake_pool(pool)
+            self.dirty.start_afresh(pool)
 
     def _fire(self, timer: Timer, subject: Subject) -> None:
         """MAX_WAIT is handled after the cycle, and BACK_OFF has only to cause a decision."""

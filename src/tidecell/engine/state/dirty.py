@@ -80,6 +80,14 @@ class Dirty:
         for queue in pool.queues:
             self.wake(queue)
 
+    def start_afresh(self, pool: Pool) -> None:
+        """Wake every queue, and forget its retries. The pass sets those that it still needs."""
+        pool.waiting_on_fair_share.clear()
+        pool.waiting_on_hardware.clear()
+        for queue in pool.queues:
+            queue.wake_at = None
+            self.wake(queue)
+
     def wake_family(self, top: Commons) -> None:
         self.families[top] = None
 
