@@ -99,6 +99,7 @@ class Queue:
         for tenant, account in zip(reversed(self.tenant.lineage), self.accounts, strict=True):
             account.scale = tenant.scale(self.pool)
         self.hardware.clear()
+        self.admitted.clear()
 
     def standing(self, now: float) -> tuple[float, ...]:
         accounts = self.accounts if self.tenant.children else self.accounts[:-1]
