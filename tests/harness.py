@@ -210,8 +210,10 @@ class World:
         self.stored.learned = self.core.learned()
         original, self.core = getattr(self.core, "original", self.core), Core(self.stored, self.now)
         if twin:
-            # A rebuild looks at every queue once, and past usage has decayed since the last look.
+            # A rebuild looks at every queue and loan once, and past usage has decayed meanwhile.
             original._engine.wake_all()
+            for node in original._engine.cluster.nodes.values():
+                original._engine.dirty.offer_seats(node)
             self.core = Twins(self.core, original)
         self.tell(inputs.Reconcile(frozenset(self.alive)))
 
