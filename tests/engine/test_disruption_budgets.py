@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.harness import Tenant, nodes, owns
+from tests.harness import SHARED, Tenant, nodes, owns
 from tests.hosted import Hosted
 from tidecell.messages import inputs
 
@@ -90,6 +90,17 @@ def test_a_services_replica_that_is_spared_serves_on():
     world.spare("pod")
     world.restart()
     assert world.ready("lobby") == 1
+
+
+def test_a_replica_that_a_drain_could_not_evict_lends_its_idle_cpu_again():
+    world = Hosted(nodes(1, gpu=0, cpu=8, labels=SHARED), prompt_exits=False)
+    world.deploy("lobby", cpu=8, adopt={"deployment": "moba/lobby"})
+    world.welcome("pod", cpu=8, service="lobby")
+    world.measure({"pod": {"cpu": 1}}, times=12)
+    lent = world.stored.conditions.nodes["n1"].harvest
+    world.tell(inputs.Cordon("n1", drain=True))
+    world.spare("pod")
+    assert world.stored.conditions.nodes["n1"].harvest == lent != (0, 0)
 
 
 def test_a_cancellation_is_not_taken_back():

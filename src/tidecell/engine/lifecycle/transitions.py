@@ -220,7 +220,8 @@ def reprieve(ctx: Context, workload: Workload, replicas: Sequence[Replica]) -> N
         _stop_awaiting(replica)
         replica.outcome = replica.kill_at = None
         occupancy.occupy(replica, now)
-        ctx.dirty.rebound[replica.node] = ctx.dirty.shared[replica.node] = None
+        node, dirty = replica.node, ctx.dirty
+        dirty.rebound[node] = dirty.shared[node] = dirty.harvests[node] = None
         ctx.outbox.stay_changed(replica)
 
 
@@ -383,9 +384,8 @@ def _await_exit(ctx: Context, replica: Replica) -> None:
 
 
 def _stop_awaiting(replica: Replica) -> None:
-    node = replica.node
-    node.leaving.pop(replica, None)
-    node.stock.stale[node] = None
+    replica.node.leaving.pop(replica, None)
+    replica.node.stock.stale[replica.node] = None
     del replica.workload.leaving[replica]
 
 
