@@ -47,7 +47,7 @@ class Calendar:
         self.short: dict[str, int] = {}  # The seats that bookings lack, as last told.
 
     def copy(self) -> "Calendar":
-        """One that has yet to work out its bookings and floors."""
+        """A copy to try changes on. Its next `refresh` works out the bookings and floors again."""
         copy = Calendar(self.records.values(), self.epoch)
         copy.changed, copy.short = self.changed, self.short
         return copy
@@ -240,7 +240,7 @@ class Calendar:
 
 
 def _title(record: EventRecord, otherwise: str = OTHERS_WORK) -> str:
-    """An event is for those who may see all its services."""
+    """The event's name as a mention, shown only to readers who may see all its services."""
     above = [set(lineage_of(key)[1:]) for key in record.services.values()]
     tenant = max(set.intersection(*above), key=len, default="") if above else ""
     return mention(f"event {record.event.name}", tenant, otherwise)

@@ -36,7 +36,7 @@ class Colocation:
         return deepcopy(list(self._baselines.values()))
 
     def sampled(self, engine: Engine, signals: NodeSignals, samples: dict[int, Sampled]) -> None:
-        """`samples` are the services' latest."""
+        """Act on one node's signals. `samples` has each service's latest load and latency."""
         cluster, now = engine.cluster, engine.outbox.now
         if not (node := cluster.nodes.get(signals.node)):
             return
@@ -157,7 +157,7 @@ class Colocation:
             reason.facts |= {f"job_{name}": value for name, value in _facts(use).items()}
             _carry_out(engine, node, step, reason)
             return
-        # It may be that this is just how the service is now.
+        # Throttling did not help, so the service itself may have changed. Relearn its baseline.
         self._baselines = {k: b for k, b in self._baselines.items() if k[0] != fleet.record.id}
         message = f"restraining batch work does not help, so it is left alone: {reason}"
         engine.outbox.notice(Reason("interference_unexplained", message, reason.facts), alert=True)
@@ -207,7 +207,7 @@ def _check_gpus(engine: Engine, node: Node, signals: NodeSignals) -> None:
                 outside.add(each.gpu)
             else:
                 outside.discard(each.gpu)
-    # Where the platform counts them, it also knows of those that hold no memory yet.
+    # A platform's count of foreign GPUs wins, since it includes users that hold no memory yet.
     if "gpu" not in node.condition.outside:
         nodes.cede_gpus(engine, node, tuple(sorted(outside)))
 

@@ -13,9 +13,9 @@ from tidecell.policies.restraint import cpu_quota
 from tidecell.policies.slack import WINDOW, Trend
 from tidecell.specs.quantities import format_resource, format_seconds, format_size
 
-# Samples for which more may be lent than is on offer. CPU can be shared out meanwhile.
+# Loans are called back after this many samples over the offer. CPU waits, as it can be throttled.
 _PATIENCE = {"cpu": 60, "memory": 1}
-_SAMPLES_TO_LEARN = 10  # After a restart, until which what is on offer is not known.
+_SAMPLES_TO_LEARN = 10  # No loan is called back until a node has this many samples.
 _QUOTA_STEP = 0.05  # Of a loan's booking.
 _RESERVE, _TIGHT = 0.05, 0.25  # Of a node's memory.
 _SAMPLES_AHEAD = 12
@@ -23,7 +23,7 @@ _SAMPLES_AHEAD = 12
 
 def lend(engine: Engine, node: Node, watch: NodeWatch, measured: Measured, allowed: bool) -> None:
     margin, unused = engine.cluster.settings.harvest_margin, {}
-    # Such a loan would be left on the harvest when seats are taken.
+    # A platform admits by requests, so its loans must not come to depend on harvested room.
     allowed = allowed and not any(replica.workload.is_counted_by_platform for replica in node.loans)
     for replica in measured:
         cpu, memory = _lendable_part(replica) if allowed else (0, 0)
@@ -50,7 +50,7 @@ def lend(engine: Engine, node: Node, watch: NodeWatch, measured: Measured, allow
 
 
 def quotas_of(engine: Engine, node: Node, watch: NodeWatch) -> dict[str, float]:
-    """While services use some of what was lent, loans share the loss."""
+    """CPU quotas by attempt, which throttle all loans alike when services need lent CPU back."""
     margin, watches = engine.cluster.settings.harvest_margin, watch.replicas
     idle = sum(
         watches[replica.attempt].slack.idle_cpu(_lendable_part(replica)[0], margin)
@@ -80,7 +80,7 @@ def memory_hog(
     for replica, each in measured.items():
         used, booked = each.memory or 0, replica.demand.memory
         growth = max(0.0, watch.replicas[replica.attempt].memory.slope() or 0.0) * horizon
-        # What a limit will stop first is no threat.
+        # Growth beyond a memory limit is no threat, since the kernel kills the job first.
         limit = replica.role.request.memory
         beyond = max(0.0, used + growth - booked)
         excess = beyond if limit and signals.can_limit_memory else 0.0

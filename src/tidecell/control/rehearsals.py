@@ -6,7 +6,7 @@ from tidecell.messages.actions import Action, Stop
 from tidecell.messages.events import Event, StayBegan
 from tidecell.messages.inputs import Cause, Exited, Input
 
-_MAX_STEPS = 2_000  # Scheduling waits meanwhile.
+_MAX_STEPS = 2_000  # A rehearsal blocks real scheduling, so it is cut short.
 
 
 class _Core(Protocol):

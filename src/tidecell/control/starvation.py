@@ -13,7 +13,7 @@ _ENOUGH = 0.8  # Of its booking. Past that, a job that waits has more threads th
 
 
 def add_shortage(reason: Reason, job: Workload, watches: Mapping[str, NodeWatch]) -> None:
-    """It tells of the replica that gets the least CPU, of those that are throttled or starved."""
+    """Add to a running job's reason which throttled or starved replica gets the least CPU."""
     found = (
         _shortage(replica, watch)
         for replica in job.replicas

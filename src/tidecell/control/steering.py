@@ -140,7 +140,7 @@ class Steering:
             watch.wake_at = min(watch.wake_at, watch.expects_metrics_by)
         if not engine.cluster.paused:
             watch.wake_at = min(watch.wake_at, rollouts.next_step_at(record))
-        # Otherwise the engine has yet to act, and will then have it steered again.
+        # Report only once the engine has reconciled the service, which steers it again.
         if fleet not in engine.dirty.fleets:
             _forget_revisions(fleet, each)
             self._report(engine, fleet, total, floor)

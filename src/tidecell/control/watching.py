@@ -27,7 +27,7 @@ class ReplicaWatch:
 
 @dataclass(slots=True)
 class NodeWatch:
-    """None of it is stored. So after a restart every quota is lifted, and found again."""
+    """One node's recent samples and throttles. It is not stored, so a restart lifts every quota."""
 
     began: float
     reading: NodeReading | None = None
@@ -89,7 +89,7 @@ def served_by(replicas: Iterable[Replica], sample: Sampled | None) -> Figures:
 
 
 def health_of(measured: Measured, signals: NodeSignals) -> Figures:
-    """Of one service's replicas on a node."""
+    """The figures that show whether one service's replicas on a node are being disturbed."""
     figures = _combined(measured.values(), ("run_queue_delay", "cpi", "cache_misses"), max)
     figures |= _combined(measured.values(), ("cpu",), fmean) | _combined([signals], _PRESSURES, max)
     busy = _busy_gpus(measured, signals)
@@ -97,7 +97,7 @@ def health_of(measured: Measured, signals: NodeSignals) -> Figures:
 
 
 def use_of(measured: Measured, signals: NodeSignals) -> Figures:
-    """Of one job's replicas on a node."""
+    """What one job's replicas on a node use in all."""
     busy = _busy_gpus(measured, signals)
     return _combined(measured.values(), _USES, sum) | ({"gpu": max(busy)} if busy else {})
 

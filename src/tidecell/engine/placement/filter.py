@@ -73,9 +73,9 @@ class NodeFilter:
         self.rack: str | None = None
         self.zone = ANYWHERE  # The cards of its node that a workload within a cell keeps to.
         self.excluded: set[Space] = set()
-        self.shunned: Collection[Node] = ()  # While it tries the nodes that it prefers.
+        self.shunned: Collection[Node] = ()  # Left out for now, so that preferred ones are tried.
         self._caches = caches
-        # For the whole allocation, where `excluded` is for one try.
+        # These stay barred for the whole allocation, while `excluded` is cleared between tries.
         self.barred: set[Space] = set()
         self.hosts = [replica.node for replica in workload.replicas]
         if workload.fleet and shape.strategy != "pack":
@@ -148,7 +148,7 @@ class NodeFilter:
         return bool(self.roles_barred_from(space) >> role.position & 1)
 
     def distance(self, node: Node) -> int:
-        """From its data. Beside another heavy user of the network or disk is farthest of all."""
+        """How far a node is from its datasets. One with a rival for network or disk is farthest."""
         crowded = _CROWDED * node.is_crowded_for(self.workload)
         return crowded + self._caches.distance(node, self.workload.shape.datasets)
 
@@ -306,7 +306,7 @@ class NodeFilter:
         return _Site(self.distance(node), self.roles_barred_from(node), room, quota)
 
     def _sites(self, kind: CellKind) -> Iterator[_Site]:
-        """Nearest first. Roles that have different constraints share the nearest out."""
+        """Where an unbound cell could be bound, best first. Unlike roles take turns at the best."""
         roles, seen = self.workload.shape.roles, Counter[int]()
         demands = [demand for role in roles if (demand := kind.model.demand(role.request))]
 

@@ -121,7 +121,7 @@ def hold_spots(
 
 
 def _hold_spread(node_filter: NodeFilter, spoken_for: Container[Hardware]) -> None:
-    """It holds nothing if its constraints could not be met with all the cells free."""
+    """Hold cells that meet its spread constraints, or none if even empty cells would not."""
     workload = node_filter.workload
     for spot in SpreadSearch(node_filter).run(workload.shape.minimum, clearing=True) or ():
         cell = spot.space
@@ -156,7 +156,7 @@ def _hold_role(
     workload = node_filter.workload
     once = workload.shape.strategy == "strict_spread"
     held = {hold.cell for hold in workload.holds} if once else set()
-    # First the places that are free already, and then those nearest to it.
+    # Hold the places that are free already, and then those that are nearest to being free.
     for whole in (True, False):
         ranked = []
         for offer in _offers(node_filter, spoken_for):
@@ -233,7 +233,7 @@ def _hold(
     memory, sharer = demand.card_memory, demand.sharer
     parts = [(shared_demand(len(fitting), demand.share, memory, sharer, amounts), fitting)]
     for card in cards:
-        # All that is left of it, since what it lacks may be memory or a priority of its own.
+        # Hold all the rest of a shared GPU, since any new sharer could keep the workload off it.
         if card not in fitting and (share := WHOLE - room.cards[card].share):
             parts.append((shared_demand(1, share, 0, sharer, (0,) * len(amounts)), (card,)))
     for part, own in parts:

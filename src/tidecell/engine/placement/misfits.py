@@ -12,7 +12,7 @@ _WORDS = {"gpu": "GPUs", "cpu": "CPUs", "gpu_memory": "GPU memory"}
 
 
 def misfit(shape: Shape, offers: list[Offer], where: str, noun: str, bare: bool) -> Reason:
-    """`noun` is what a room is. With `bare`, the rooms are empty and this is for good."""
+    """Why a shape fits no offered "cell" or "node" (`noun`). `bare` ones are empty: never fits."""
     code = "never_fits" if bare else "no_room"
     offers = [offer for offer in offers if offer.room.blocked != CLOSED]
     if not offers:

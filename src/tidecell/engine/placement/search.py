@@ -174,7 +174,7 @@ class Search:
             for position in range(first, len(offer.members)):
                 space = offer.index.spaces[offer.members[position]]
                 if space not in self._used:
-                    # A crowded host says nothing about the next member.
+                    # The next space may have fewer of the workload's replicas, so offer it too.
                     crowded = self._spreads and self._crowd[node_of(space) or space]
                     push(space, offer, None if crowded else position)
                     if not crowded:
@@ -219,7 +219,7 @@ class Search:
         else:
             first, taken = space not in self._used, min(left, room.count(demand))
         if offer.barred:
-            # What other roles may not use comes first, since they may have little else.
+            # Prefer spaces that other roles may not use, and leave them those that they may.
             first -= offer.barred.bit_count() * MAX_REPLICAS
         span = room.span((demand,) * taken) if demand.cards and taken > 1 else rank.span
         return first, -taken, offer.tier, span, offer.distance, *rank[1:], space.ordinal

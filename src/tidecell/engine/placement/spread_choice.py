@@ -113,7 +113,7 @@ class Choice:
         return None
 
     def _look_through(self, room: Room, spaces: Iterable[Space], tier: int) -> None:
-        """They have equal rooms, so it stops at the first that none of them could beat."""
+        """Consider spaces that have equal rooms, and stop once one has the best possible score."""
         span, strands = self._merits_of(room, tier)
         ideal: _Key = (_HARMLESS, self._asked.least, 0, span, 0, strands, self._default.least)
         if self._best and self._best[0] <= ideal:

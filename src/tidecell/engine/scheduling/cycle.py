@@ -141,7 +141,7 @@ class Scheduler:
         holders: list[Workload],
         spoken_for: set[holds.Hardware],
     ) -> bool:
-        """Whether it, or one behind it, got seats. If not, cells may be held for it."""
+        """Seat the workload, or backfill one behind it. Else hold cells for it and return False."""
         ctx, allocation = self._ctx, self._allocation(workload, seats=True)
         made = allocation.make()
         spots = allocation.spots

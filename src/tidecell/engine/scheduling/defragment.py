@@ -21,7 +21,7 @@ from tidecell.messages.reasons import Reason
 from tidecell.specs.quantities import plural
 
 _MAX_TRIES = 4
-_REST = 0.1  # Of `min_run_time`, after a search that found nothing: it looks at every seat.
+_REST = 0.1  # A search scans every seat, so a futile one pauses for this part of `min_run_time`.
 
 
 @dataclass(slots=True)

@@ -17,7 +17,7 @@ from tidecell.engine.state.queues import Queue
 from tidecell.engine.state.requests import Role
 from tidecell.engine.state.workloads import Wanted, Workload
 
-_STEP = 16  # A large workload grows by one replica at a time for each so many that it has.
+_STEP = 16  # A large workload grows in steps of a sixteenth of its size, to save searches.
 
 
 def grow(ctx: Context, queues: Iterable[Queue]) -> None:
@@ -67,7 +67,7 @@ def _step(ctx: Context, workload: Workload) -> bool:
 
 
 def _kind(workload: Workload) -> object:
-    """Equal for workloads that grow, or fail to, alike."""
+    """A key shared by workloads that would all fail to grow if one of them did."""
     shape = workload.shape
     picky = workload.heavy or workload.record.kept_off or workload.is_constrained
     if shape.choosy or shape.together or picky:

@@ -51,7 +51,7 @@ class Fit:
 
 
 def moments_of(cluster: Cluster, bookings: list[Booking], now: float) -> list[Moment]:
-    """The first time of each different set of bookings. Later, time limits only free more."""
+    """Each distinct set of bookings at its earliest time, when the least has been freed."""
     found: dict[frozenset[tuple[Fleet, int]], Moment] = {}
     for time in sorted({max(now, booking.start) for booking in bookings}):
         active = sorted((b for b in bookings if b.start <= time < b.end), key=lambda b: b.replicas)

@@ -172,7 +172,7 @@ class Dirty:
                     self.stocks[stock] = None
 
     def no_longer_held(self, holds: Iterable[Hold]) -> None:
-        """Whoever borrows that hardware may now take a seat on it."""
+        """Some holds were dropped, so the borrowers on that hardware may now be given seats."""
         for hold in holds:
             if hold.cell.node and hold.cell.node.loans:
                 self.rebound[hold.cell.node] = None
@@ -184,7 +184,7 @@ class Dirty:
             if rival is not queue and rival.chain[-1:] == queue.chain[-1:]:
                 del queue.pool.waiting_on_fair_share[rival]
                 self.wake(rival)
-        # Its older replicas can be spared now, and one may be what a minimum needs.
+        # It now has replicas beyond its minimum, which a waiting workload may take.
         spares = len(workload.replicas) > len(workload.shape.minimum)
         if spares and any(each.waiting for each in queue.pool.queues):
             self.wake(queue)

@@ -39,7 +39,7 @@ class InLine(NamedTuple):
 
 @dataclass(slots=True, eq=False, repr=False)
 class Line:
-    """Workloads of one tenant and priority that fit, or fail to, alike. Oldest first."""
+    """One tenant's waiting workloads with equal requests, oldest first. Only the head is tried."""
 
     queue: Queue
     lines: dict[Hashable, Line]

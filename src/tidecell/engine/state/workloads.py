@@ -150,7 +150,7 @@ class Workload:
 
     @property
     def is_firm(self) -> bool:
-        """Whether its seats, or those of its minimum, are beyond anyone's reach."""
+        """Whether its minimum's seats are safe from preemption: it is P0, P1 or booked."""
         return self.priority == P0 or (self.priority == P1 and not self.is_spare) or self.is_booked
 
     @property
@@ -165,7 +165,7 @@ class Workload:
 
     @property
     def goes_by_class(self) -> bool:
-        """Whether its priority only follows from a class, and so comes with no promise."""
+        """Whether it is a pod ranked by its PriorityClass, which any higher class may preempt."""
         return self.priority_class is not None and not self.priority_class.is_plain
 
     @property
