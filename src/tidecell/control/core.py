@@ -27,7 +27,7 @@ from tidecell.engine.validation import validate
 from tidecell.messages import inputs
 from tidecell.messages.actions import Action
 from tidecell.messages.events import Event, Gauge, Notice
-from tidecell.messages.reasons import Explanation, Reason
+from tidecell.messages.reasons import Explanation, Reason, RefusedError
 from tidecell.messages.records import Changes, Learned, Snapshot, WorkloadRecord
 from tidecell.messages.services import EventRecord, ServiceRecord
 from tidecell.messages.signals import NodeReading, NodeSignals
@@ -83,9 +83,8 @@ class Core:
                 exits.exited(engine, message)
             case inputs.Started():
                 launching.started(engine, message.attempt, message.address)
-            case inputs.Apply():
-                with engine.cluster.queues_dropped_if_refused():
-                    self._engine, self._calendar = apply(engine, self._calendar, message)
+            case inputs.Apply() | inputs.Welcome():
+                self._admit(engine, message)
             case inputs.Probed():
                 readiness.probed(engine, message.attempt, message.answers)
             case inputs.Sampled():
@@ -121,9 +120,6 @@ class Core:
                 self._calendar.approve(engine, message.event, message.replicas)
             case inputs.DeleteEvent():
                 self._calendar.remove(message.event)
-            case inputs.Welcome():
-                with engine.cluster.queues_dropped_if_refused():
-                    external_pods.welcome(engine, message)
             case inputs.Substitute():
                 external_pods.substitute(engine, message)
             case inputs.Disown():
@@ -320,6 +316,17 @@ class Core:
     def validate(self) -> None:
         """Recompute every index and check the rules. It holds after each `decide`."""
         validate(self._engine.cluster)
+
+    def _admit(self, engine: Engine, message: inputs.Apply | inputs.Welcome) -> None:
+        mark = engine.cluster.mark()
+        try:
+            if isinstance(message, inputs.Apply):
+                self._engine, self._calendar = apply(engine, self._calendar, message)
+            else:
+                external_pods.welcome(engine, message)
+        except RefusedError:
+            engine.cluster.roll_back(mark)
+            raise
 
     def _at(self, now: float) -> Engine:
         """The engine, with its time moved up to `now`."""

@@ -175,7 +175,7 @@ class Job(base.Spec):
 
     @property
     def has_image(self) -> bool:
-        return bool(self.image or any(role.image for role in self.roles.values()))
+        return bool(self.image or (self.roles and any(role.image for role in self.roles.values())))
 
     @property
     def most_replicas(self) -> int:

@@ -40,14 +40,14 @@ def stop_victims(ctx: Context, plan: Plan, claimant: Workload) -> None:
         is_killed = workload.priority == P3 and not workload.record.guest
         grace = 0.0 if is_killed else workload.record.job.grace
         # A victim that was wholly on loan gets no more than a borrower's grace.
-        if seats.isdisjoint(replicas) and workload.loan_grace is not None:
-            grace = workload.loan_grace
+        if seats.isdisjoint(replicas) and (capped := workload.loan_grace) is not None:
+            grace = capped
         for replica in replicas:
             ctx.dirty.freed(replica.node, None)
             stopping.dismiss(ctx, replica, Outcome.PREEMPTED if stops else Outcome.SHRUNK, grace)
         for cap in workload.caps:
             ctx.dirty.relieve(cap)
-        if any(cap in claimant.caps for cap in workload.caps):
+        if workload.caps and any(cap in claimant.caps for cap in workload.caps):
             # Until they have exited, they still use what the claimant needs under that limit.
             awaited = (replica.attempt for replica in replicas if replica.attempt)
             claimant.record.awaits = tuple(sorted((*claimant.record.awaits, *awaited)))

@@ -3,6 +3,8 @@
 All the PLACED replicas of a workload launch together or not at all.
 """
 
+from operator import attrgetter
+
 from tidecell.engine.lifecycle import queueing, services, transitions
 from tidecell.engine.lifecycle.context import Context
 from tidecell.engine.state.dirty import Timer
@@ -14,6 +16,8 @@ from tidecell.messages.actions import Launch
 from tidecell.messages.events import Loss, StayBegan
 from tidecell.messages.reasons import Reason, capped_grace
 from tidecell.messages.states import Phase
+
+_BY_PRIORITY = attrgetter("priority", "id")
 
 
 def placed(ctx: Context, workload: Workload) -> None:
@@ -27,7 +31,7 @@ def placed(ctx: Context, workload: Workload) -> None:
 
 
 def launch_ready(ctx: Context) -> None:
-    for workload in sorted(ctx.dirty.launches, key=lambda each: (each.priority, each.id)):
+    for workload in sorted(ctx.dirty.launches, key=_BY_PRIORITY):
         replicas = [replica for replica in workload.replicas if replica.phase is Phase.PLACED]
         backs_off = workload.not_before > ctx.now
         unsure = workload in ctx.cluster.constraints.unknown
@@ -97,12 +101,13 @@ def launch_of(replica: Replica, peers: dict[str, list[str]], now: float) -> Laun
 
 def _launch(ctx: Context, workload: Workload, replicas: list[Replica]) -> None:
     outbox, record, now = ctx.outbox, workload.record, ctx.now
-    starts, ordered = record.running_since is None, in_order(replicas)
+    starts = record.running_since is None
+    ordered = in_order(replicas) if len(replicas) > 1 else replicas
     transitions.launch(ctx, workload, ordered)
     if not replicas:
         return
-    peers, job = peers_of(workload), record.job
-    datasets = sum(ctx.cluster.caches.specs[name].size for name in workload.shape.datasets)
+    peers, job, names = peers_of(workload), record.job, workload.shape.datasets
+    datasets = sum(ctx.cluster.caches.specs[n].size for n in names) if names else 0
     loses: Loss = "nothing" if workload.online else "all" if workload.priority == P3 else "some"
     for replica in ordered:
         launch, model = launch_of(replica, peers, now), replica.node.model

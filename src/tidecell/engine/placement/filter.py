@@ -118,7 +118,7 @@ class NodeFilter:
         shape = workload.shape
         if (self.rack and node.rack != self.rack) or not node.matches(shape.selector):
             return False
-        if any(name == node.name for name, _ in workload.record.kept_off):
+        if workload.record.kept_off and node.name in dict(workload.record.kept_off):
             return False
         if workload.constraints and (node in self.shunned or self._is_barred(node)):
             return False

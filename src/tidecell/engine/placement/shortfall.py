@@ -73,5 +73,6 @@ class LimitShortfall(Shortfall):
 
 def room_after(room: Room, replica: Replica, step: int) -> Room:
     """The room of a seat's cell, or of a loan's node, once the replica has left or returned."""
-    cards = replica.cell.own_cards(replica.cards) if replica.cell else replica.cards
-    return (room.give if step == LEAVE else room.take)(replica.demand, cards)
+    cell = replica.cell
+    key = replica.demand, cell.own_cards(replica.cards) if cell else replica.cards, -step
+    return room.answers.get(key) or room.change(*key)

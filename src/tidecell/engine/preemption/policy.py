@@ -21,7 +21,7 @@ from dataclasses import dataclass, field
 from math import inf
 
 from tidecell.engine.state.cells import Commons
-from tidecell.engine.state.eviction_cost import Shrinks, Victim, victims_among
+from tidecell.engine.state.eviction_cost import NO_SHRINKS, Shrinks, Victim, victims_among
 from tidecell.engine.state.index import Occupants
 from tidecell.engine.state.limits import Cap
 from tidecell.engine.state.plan import EvictionCause
@@ -53,7 +53,7 @@ class Policy:
         """Whether the whole gang may be stopped."""
         return True
 
-    def victims(self, replicas: Iterable[Replica], already: Shrinks | None = None) -> list[Victim]:
+    def victims(self, replicas: Iterable[Replica], already: Shrinks = NO_SHRINKS) -> list[Victim]:
         """Every way that the policy allows to remove some of the replicas, mildest first."""
         reached = filter(self.may_take, replicas)
         return victims_among(reached, self.may_shrink, self.may_stop, already)
@@ -68,12 +68,12 @@ class _ClaimantPolicy(Policy):
 
     claimant: Workload
 
-    def may_take(self, replica: Replica) -> bool:
+    def victims(self, replicas: Iterable[Replica], already: Shrinks = NO_SHRINKS) -> list[Victim]:
         """Nobody evicts the pods that its own affinity needs."""
         for constraint in self.claimant.constraints:
-            if constraint.spared and constraint.spares(replica.workload):
-                return False
-        return super().may_take(replica)
+            if constraint.spared:
+                replicas = [each for each in replicas if not constraint.spares(each.workload)]
+        return super().victims(replicas, already)
 
 
 @dataclass
@@ -141,7 +141,8 @@ class _FairPolicy(PreemptionPolicy):
 
     def lead_over(self, workload: Workload) -> int:
         """Positive if the claimant ranks higher, zero between equals, and else negative."""
-        return _lead(self.claimant, workload, workload.priority - self.priority)
+        by_priority = workload.priority - self.priority
+        return _lead(self.claimant, workload, by_priority) if workload.class_order else by_priority
 
     def may_shrink(self, workload: Workload) -> bool:
         if workload is self.claimant or not self.is_exposed(workload):
@@ -294,7 +295,7 @@ class CallBackPolicy(_ClaimantPolicy):
         return _lead(self.claimant, workload, 0) >= 0
 
 
-class LimitPolicy(Policy):
+class LimitPolicy(_ClaimantPolicy):
     """Who gives way so that a claimant stays under a limit.
 
     A claim for guaranteed seats takes back whatever is used beyond guarantees under the limit.
@@ -303,17 +304,17 @@ class LimitPolicy(Policy):
     """
 
     def __init__(self, room: PreemptionPolicy, cap: Cap, owners: set[Tenant]) -> None:
-        super().__init__(heeds_budgets=room.heeds_budgets)
-        self._room, self._claimant, self._cap, self._owners = room, room.claimant, cap, owners
+        super().__init__(room.claimant, heeds_budgets=room.heeds_budgets)
+        self._room, self._cap, self._owners = room, cap, owners
         self._guaranteed = bool(owners) and all(cap.tenant in owner.lineage for owner in owners)
         self.skips_the_line = self._guaranteed and all(owner.parent for owner in owners)
 
     def may_take(self, replica: Replica) -> bool:
-        own = replica.workload.public_id == self._claimant.public_id
-        return not own and self._covers(replica) and self._room.may_take(replica)
+        own = replica.workload.public_id == self.claimant.public_id
+        return not own and self._covers(replica) and super().may_take(replica)
 
     def may_stop(self, workload: Workload) -> bool:
-        claimant, lead = self._claimant, _lead_by_priority(self._claimant, workload)
+        claimant, lead = self.claimant, _lead_by_priority(self.claimant, workload)
         if claimant.replicas or (workload.has_seats and _is_firm_against(workload, claimant)):
             return False
         if self._guaranteed and all(map(self._is_beyond_guarantees, workload.replicas)):
@@ -328,11 +329,11 @@ class LimitPolicy(Policy):
     def is_for_fairness(self, victim: Victim) -> bool:
         if self._guaranteed or self._room.cause(victim) is not EvictionCause.FAIR_SHARE:
             return False
-        claimant = self._claimant
+        claimant = self.claimant
         return bool(claimant.replicas) or not _lead_by_priority(claimant, victim.workload)
 
     def _covers(self, replica: Replica) -> bool:
-        claimant, workload = self._claimant, replica.workload
+        claimant, workload = self.claimant, replica.workload
         if replica.cell and workload.priority == P0 and _is_firm_against(workload, claimant):
             return False
         if self._guaranteed and self._is_beyond_guarantees(replica):
@@ -346,7 +347,7 @@ class LimitPolicy(Policy):
 
     def _could_use(self, replica: Replica) -> bool:
         """A borrower takes no seat, since the seat's owner could call it straight back."""
-        chain = self._claimant.queue.chain if self._owners else ()
+        chain = self.claimant.queue.chain if self._owners else ()
         return not replica.cell or replica.cell.commons in chain
 
     def _is_beyond_guarantees(self, replica: Replica) -> bool:

@@ -36,7 +36,8 @@ def select_victims(
     while not shortfall.is_met():
         if not (batch := next(batches, None)):
             return None
-        _move(shortfall, batch, LEAVE)
+        for victim in batch:
+            shortfall.move(victim.replicas, LEAVE)
         removed += batch
     return put_back(removed, partial(_spare, shortfall), order) if len(removed) > 1 else removed
 
@@ -51,7 +52,8 @@ def put_back(
 
 def fewest_of(shortfall: Shortfall, options: Sequence[Victim]) -> list[Victim] | None:
     """Select one by one from options that are sorted mildest first."""
-    return select_victims(shortfall, zip(options), order=reversed)
+    # The last one taken cannot stay, since the claimant did not fit without it.
+    return select_victims(shortfall, zip(options), order=lambda taken: taken[-2::-1])
 
 
 def cheapest_of(shortfall: Shortfall, options: Sequence[Victim]) -> list[Victim] | None:
@@ -59,14 +61,14 @@ def cheapest_of(shortfall: Shortfall, options: Sequence[Victim]) -> list[Victim]
     victims = fewest_of(shortfall, options)
     if victims and len(victims) > 1:
         harm = harm_of(victims)
-        _move(shortfall, victims, RETURN)
-        for single in options:
-            if single.harm < harm and single not in victims:
+        if singles := [each for each in options if each.harm < harm and each not in victims]:
+            _move(shortfall, victims, RETURN)
+            for single in singles:
                 shortfall.move(single.replicas, LEAVE)
                 if shortfall.is_met():
                     return [single]
                 shortfall.move(single.replicas, RETURN)
-        _move(shortfall, victims, LEAVE)
+            _move(shortfall, victims, LEAVE)
     return victims
 
 

@@ -10,6 +10,7 @@ have used up what an elastic workload can spare. The selector then puts back all
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from functools import cache
 from heapq import heappop, heappush, nsmallest
 from itertools import count
 from typing import NamedTuple
@@ -90,6 +91,7 @@ class _Auction:
         self._shrunk: Shrinks = Counter()
         self._bids: dict[Role, list[_Bid]] = {}
         self._tickets = count()
+        self._count = cache(what_if.count)  # Equal nodes pass through the same few rooms.
 
     def run(self) -> list[Victim] | None:
         return select_victims(self._what_if, self._winners()) or None
@@ -120,7 +122,10 @@ class _Auction:
             old = heappop(bids)
             if not self._what_if.could_use(old.space):
                 passed_over.append(old)
-            elif (bid := self._bid(old.space, role, short)) and bid.price > old.price:
+                continue
+            # A bid is out of date only once some victim has been taken.
+            bid = self._bid(old.space, role, short) if self._taken else old
+            if bid and bid.price > old.price:
                 heappush(bids, bid)
             elif bid and self._may_add(bid.victims):
                 for each in passed_over:
@@ -145,19 +150,20 @@ class _Auction:
         present = {replica: None for replica in there if replica not in what_if.gone}
         if not what_if.node_filter.passes(space, present.keys() | what_if.gone.keys()):
             return None
-        options, had = policy.victims(present, self._shrunk), what_if.places(space, role)
+        options = policy.victims(present, self._shrunk)
         # Work that may not share a node with the claimant goes whatever the room (rule 9).
         clashing = set(node.clashes(policy.claimant, present) if node.pool.online else ())
-        forced = [each for each in options if clashing and clashing.intersection(each.replicas)]
+        forced = [v for v in options if not clashing.isdisjoint(v.replicas)] if clashing else []
         room = what_if.room(space)
-        shortfall = RoomShortfall(room, present, lambda left: what_if.count(left, role) > had)
-        for victim in forced:
-            shortfall.move(victim.replicas, LEAVE)
-            options.remove(victim)
+        had = 0 if clashing else self._count(room, role)
+        shortfall = RoomShortfall(room, present, lambda left: self._count(left, role) > had)
+        if forced:
+            shortfall.move([each for victim in forced for each in victim.replicas], LEAVE)
+            options = [victim for victim in options if victim not in forced]
         more = cheapest_of(shortfall, options) if clashing <= shortfall.gone.keys() else None
         if more is None or not (victims := forced + more):
             return None
-        won, harm = min(short, what_if.count(shortfall.room, role) - had), harm_of(victims)
+        won, harm = min(short, self._count(shortfall.room, role) - had), harm_of(victims)
         work, gangs = harm.work / won, harm.gangs / won
         costs = (gangs, work) if policy.fewest_gangs_first else (work, gangs)
         price = _Price(harm.step, costs, harm.age, space.ordinal)

@@ -379,7 +379,10 @@ def _stops_to_try(plan: Plan) -> list[list[Workload]]:
 def _could_stay(victim: Victim) -> bool:
     """Whether its limits and its nodes still have room for a victim that has been taken off."""
     caps, replicas = victim.workload.caps, victim.replicas
-    usage = usage_of(replicas) if caps else {}
-    if any(cap.excess(usage) for cap in caps):
+    if caps and any(cap.excess(usage_of(replicas)) for cap in caps):
+        return False
+    # A victim's GPUs are most often taken, which is quick to see.
+    first = replicas[0]
+    if not first.node.room.blocking(0).can_take(first.demand, first.cards):
         return False
     return all(occupancy.fit(replicas, node) for node in {replica.node for replica in replicas})

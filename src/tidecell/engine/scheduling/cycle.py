@@ -131,8 +131,11 @@ class Scheduler:
                     break
         else:
             self._end_pass(top.queues)
-        held = {(hold.cell, hold.cards, hold.demand) for each in holders for hold in each.holds}
-        ctx.dirty.no_longer_held(h for h in were_held if (h.cell, h.cards, h.demand) not in held)
+        if were_held:
+            held = {(h.cell, h.cards, h.demand) for each in holders for h in each.holds}
+            ctx.dirty.no_longer_held(
+                h for h in were_held if (h.cell, h.cards, h.demand) not in held
+            )
 
     def _seat(
         self,

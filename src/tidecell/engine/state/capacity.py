@@ -81,6 +81,7 @@ class CellKind:
         self.capacity = tuple(amount * self.width // whole for amount in model.capacity.values())
         # What it has on even the smallest node of its type.
         self.assured = tuple(amount * self.width // whole for amount in model.least.values())
+        self.nearest: dict[tuple[int, int], Cards] = {}  # By the idle cards and the number wanted.
         self.empty = Room(self, (UNUSED,) * size, self.capacity, 0)
         self._rooms = {(self.empty.cards, self.capacity, 0): self.empty}
 
@@ -97,6 +98,7 @@ class CellKind:
         """Bound the memory. A room that is made again only groups less well for a while."""
         for room in self._rooms.values():
             room.answers.clear()
+        self.nearest.clear()
         self._rooms = {(self.empty.cards, self.capacity, 0): self.empty}
 
 
@@ -139,10 +141,10 @@ class Room:
         self._zones: dict[tuple[Demand, ...], tuple[int, tuple[int, ...]]] = {}
 
     def take(self, demand: Demand, cards: Cards) -> Room:
-        return self.answers.get((demand, cards, 1)) or self._change(demand, cards, 1)
+        return self.answers.get((demand, cards, 1)) or self.change(demand, cards, 1)
 
     def give(self, demand: Demand, cards: Cards) -> Room:
-        return self.answers.get((demand, cards, -1)) or self._change(demand, cards, -1)
+        return self.answers.get((demand, cards, -1)) or self.change(demand, cards, -1)
 
     def blocking(self, blocked: int) -> Room:
         return self if blocked == self.blocked else self.kind.room(self.cards, self.free, blocked)
@@ -203,7 +205,8 @@ class Room:
         if not demand.cards:
             return [()]
         if demand.share == WHOLE:
-            return [tuple(sorted(self._nearest(self.idle, demand.cards)))]
+            known, key = self.kind.nearest, (self.idle, demand.cards)
+            return [known.get(key) or known.setdefault(key, tuple(sorted(self._nearest(*key))))]
         fitting = [card for card in range(len(self.cards)) if self.count_on(card, demand)]
         used = {self.cards[card]: card for card in reversed(fitting) if self.cards[card].share}
         found: list[Cards] = [(card,) for _, card in sorted(used.items(), reverse=True)]
@@ -281,7 +284,8 @@ class Room:
         fullest = max((zone & idle for zone in self.cells(smaller)), key=int.bit_count)
         return [*cards_in(fullest), *self._nearest(idle & ~fullest, wanted - fullest.bit_count())]
 
-    def _change(self, demand: Demand, cards: Cards, sign: int) -> Room:
+    def change(self, demand: Demand, cards: Cards, sign: int) -> Room:
+        """Take (1) or give (-1) a demand, and remember the result in `answers`."""
         uses = list(self.cards)
         for card in cards:
             share, memory, sharer = uses[card]

@@ -1,8 +1,6 @@
 """The state for one configuration: its nodes, tenants and commons, and the workloads in them."""
 
 from collections import Counter
-from collections.abc import Iterator
-from contextlib import contextmanager
 from itertools import islice
 
 from tidecell import specs
@@ -83,19 +81,17 @@ class Cluster:
             self._queues[tenant_name, pool_name] = tenant.queues[pool] = queue
         return queue
 
-    @contextmanager
-    def queues_dropped_if_refused(self) -> Iterator[None]:
+    def mark(self) -> tuple[int, int]:
+        return len(self.tenants), len(self._queues)
+
+    def roll_back(self, mark: tuple[int, int]) -> None:
         """Checking a request makes its tenant and queue, which a refusal must not leave behind."""
-        tenants, queues = len(self.tenants), len(self._queues)
-        try:
-            yield
-        except RefusedError:
-            while len(self._queues) > queues:
-                self._queues.popitem()[1].drop()
-            while len(self.tenants) > tenants:
-                tenant = self.tenants.popitem()[1]
-                tenant.lineage[1].children.remove(tenant)
-            raise
+        tenants, queues = mark
+        while len(self._queues) > queues:
+            self._queues.popitem()[1].drop()
+        while len(self.tenants) > tenants:
+            tenant = self.tenants.popitem()[1]
+            tenant.lineage[1].children.remove(tenant)
 
     def add_nodes(self, configuration: Configuration) -> list[Node]:
         """Take a configuration that differs only by further nodes. They are the root's."""

@@ -8,7 +8,7 @@ work that began last goes first. Who may be a victim at all is decided in `preem
 
 from __future__ import annotations
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from math import inf
@@ -23,6 +23,7 @@ if TYPE_CHECKING:
 
 # How many replicas a plan takes from each elastic role, on seats (True) or on loan.
 Shrinks = Counter[tuple["Workload", Role, bool]]
+NO_SHRINKS: Shrinks = Counter()
 
 
 class Harm(NamedTuple):
@@ -57,21 +58,23 @@ class Victim:
     harm: Harm = field(init=False)
 
     def __post_init__(self) -> None:
-        size, began = 0, inf
+        size, began, workload = 0, inf, self.workload
         for replica in self.replicas:
-            if replica.launched_at is not None:
+            if (launched := replica.launched_at) is not None:
                 size += replica.demand.gpu + replica.demand.cpu // _CPUS_WORTH_A_GPU
-                began = min(began, replica.launched_at)
+                began = launched if launched < began else began
         if size and self.stops:
             size += _COST_OF_A_STOP
-        steps = _STOP if self.stops and not self.workload.is_spare else _SHRINK
-        priority, order = self.workload.class_order or (self.workload.priority, 0)
+        steps = _STOP if self.stops and not (workload.fleet and workload.is_spare) else _SHRINK
+        priority, order = workload.class_order or (workload.priority, 0)
         self.harm = Harm(steps[priority] - order / _RANKS_IN_A_STEP, size, self.stops, -began)
 
 
 def harm_of(victims: Iterable[Victim]) -> Harm:
     if not (harms := [victim.harm for victim in victims]):
         return NO_HARM
+    if len(harms) == 1:
+        return harms[0]
     steps, work, gangs, ages = zip(*harms, strict=True)
     return Harm(max(steps), sum(work), sum(gangs), max(ages))
 
@@ -80,7 +83,7 @@ def victims_among(
     replicas: Iterable[Replica],
     may_shrink: Callable[[Workload], bool] = lambda _: True,
     may_stop: Callable[[Workload], bool] = lambda _: True,
-    already: Shrinks | None = None,
+    already: Shrinks = NO_SHRINKS,
 ) -> list[Victim]:
     """Every way to remove some of these replicas, mildest first, and loans before seats.
 
@@ -88,14 +91,13 @@ def victims_among(
     """
     ranks: dict[Victim, tuple[Harm, bool, int]] = {}
     stopped: set[Workload] = set()
-    shrunk: dict[tuple[Workload, Role, bool], int] = {}
+    shrunk: dict[tuple[Workload, Role, bool], int] = defaultdict(int)
     for replica in sorted(replicas, key=_newest_first):
         workload, seated = replica.workload, replica.cell is not None
-        key = (workload, replica.role, seated)
-        taken = shrunk.get(key) or (already.get(key, 0) if already else 0)
-        shrinks = workload.shape.elastic and may_shrink(workload)
-        if shrinks and taken < workload.spare(replica.role, seated):
-            shrunk[key] = taken + 1
+        key = (workload, replica.role, seated) if workload.shape.elastic else None
+        spare = workload.spare(replica.role, seated) if key and may_shrink(workload) else 0
+        if key and shrunk[key] + already[key] < spare:
+            shrunk[key] += 1
             victim = Victim(workload, (replica,), stops=False)
         elif workload not in stopped and may_stop(workload):
             stopped.add(workload)

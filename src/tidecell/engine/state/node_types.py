@@ -85,11 +85,13 @@ class Model:
         return demand.gpu * self.card_size // WHOLE + self.gpu_in_slices(demand.amounts)
 
     def gpu_in_slices(self, amounts: Sequence[int]) -> int:
-        return sum(amounts[position] * size for position, size, _ in self._slices)
+        return sum(amounts[at] * size for at, size, _ in self._slices) if self._slices else 0
 
     def gpu_memory_in(self, demand: Demand) -> int:
-        in_slices = sum(demand.amounts[position] * memory for position, _, memory in self._slices)
-        return demand.cards * demand.card_memory + in_slices
+        total = demand.cards * demand.card_memory
+        for position, _, memory in self._slices:
+            total += demand.amounts[position] * memory
+        return total
 
     def physical(self, gpus: Iterable[int]) -> tuple[int, ...]:
         """The physical cards that stand for some GPUs, where those are slices."""

@@ -75,7 +75,7 @@ class Node:
         return mask_of(cards.union(*(replica.cards for replica in self.quarantined)))
 
     def matches(self, selector: tuple[tuple[str, str], ...]) -> bool:
-        return all(self.labels.get(key) == value for key, value in selector)
+        return not selector or all(self.labels.get(key) == value for key, value in selector)
 
     def is_crowded_for(self, workload: Workload) -> bool:
         """Whether another heavy user of the same network or disk is here."""

@@ -54,6 +54,8 @@ class Plan:
         self._undo.clear()
 
     def is_for_fairness(self) -> bool:
+        if not (self.victims or self.unseated):
+            return False
         causes = [self.causes[victim] for victim in self.victims]
         return EvictionCause.FAIR_SHARE in causes + [cause for _, cause in self.unseated]
 
@@ -96,7 +98,8 @@ class Plan:
             for each in earlier:
                 self._strike(each)
             taken = (replica for each in earlier for replica in each.replicas)
-            victim = Victim(workload, (*workload.replicas, *taken), stops=True)
+            if (replicas := (*workload.replicas, *taken)) != victim.replicas:
+                victim = Victim(workload, replicas, stops=True)
         for replica in victim.replicas:
             if replica in workload.replicas:
                 if replica.cell:

@@ -44,7 +44,7 @@ class Mix:
         self.weights: dict[Request, float] = {}
         self.supply = Counter[CellKind]()  # The cells or nodes that it places on.
         self._total = 0.0
-        self._fresh = Counter[Request]()  # Seen since `relearn`.
+        self._fresh: dict[Request, int] = {}  # Seen since `relearn`.
         self._fresh_total = 0
         self._learned: dict[Request, float] = {}
         self._stranding = Stranding({}, self.supply)
@@ -61,14 +61,16 @@ class Mix:
             )
         self.weights[request] = self.weights.get(request, 0.0) + weight
         self._total += weight
-        self._fresh[request] += weight
+        self._fresh[request] = self._fresh.get(request, 0) + weight
         self._fresh_total += weight
         if self._fresh_total >= min(self._total * _RELEARN_AFTER, _RELEARN_AT_LEAST_EVERY):
             self.relearn()
 
     def export(self) -> dict[Request, Seen]:
         return {
-            each: Seen(self.weights.get(each, 0.0), self._learned.get(each, 0.0), self._fresh[each])
+            each: Seen(
+                self.weights.get(each, 0.0), self._learned.get(each, 0.0), self._fresh.get(each, 0)
+            )
             for each in self.weights | self._learned
         }
 
@@ -76,15 +78,15 @@ class Mix:
         """Take what `export` gave, so that scores are as they were."""
         self.weights = {request: each.weight for request, each in seen.items() if each.weight}
         self._learned = {request: each.share for request, each in seen.items() if each.share}
-        self._fresh = Counter({request: each.fresh for request, each in seen.items()})
-        self._total, self._fresh_total = sum(self.weights.values()), self._fresh.total()
+        self._fresh = {request: each.fresh for request, each in seen.items()}
+        self._total, self._fresh_total = sum(self.weights.values()), sum(self._fresh.values())
         self.forget_scores()
         if not self._learned:
             self.relearn()
 
     def relearn(self) -> None:
         """Scores hold still between calls, so that each is worked out once for many decisions."""
-        self._fresh, self._fresh_total = Counter(), 0
+        self._fresh, self._fresh_total = {}, 0
         if self._total > _MEMORY or len(self.weights) > _MAX_KINDS:
             fade = min(1.0, _MEMORY / self._total)
             kept = sorted(self.weights.items(), key=lambda item: -item[1])[:_MAX_KINDS]

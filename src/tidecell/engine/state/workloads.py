@@ -151,6 +151,8 @@ class Workload:
     @property
     def is_firm(self) -> bool:
         """Whether its minimum's seats are safe from preemption: it is P0, P1 or booked."""
+        if not self.fleet:
+            return self.priority <= P1
         return self.priority == P0 or (self.priority == P1 and not self.is_spare) or self.is_booked
 
     @property
