@@ -32,6 +32,7 @@ from tidecell.server.services.gateway_link import dismiss_gateway
 from tidecell.server.services.serving import Serving
 from tidecell.server.startup import StartupFiles
 from tidecell.server.supervision import Supervision
+from tidecell.server.tasks.housekeeping import Housekeeping
 from tidecell.server.tasks.periodic import PeriodicTasks
 from tidecell.server.tls import follow_renewals
 from tidecell.server.writer import Writer
@@ -109,7 +110,8 @@ class Server:
                 _log.info("the console is at %s", local_url + sessions.link_for(digest_of(token)))
             tasks.start(self._serving.run())
             tasks.start(self._leave(http))
-            tasks.start(PeriodicTasks(self._options.folder, self._writer, self._followers).run())
+            house = Housekeeping(self._options.folder, self._writer, self._followers)
+            tasks.start(PeriodicTasks(self._writer).run(house))
             tasks.start(self._serve_unix_login(app))
             if self._managed:
                 tasks.start(self._managed.run())

@@ -71,10 +71,8 @@ class Victim:
 
 
 def harm_of(victims: Iterable[Victim]) -> Harm:
-    if not (harms := [victim.harm for victim in victims]):
-        return NO_HARM
-    if len(harms) == 1:
-        return harms[0]
+    if len(harms := [victim.harm for victim in victims]) < 2:
+        return harms[0] if harms else NO_HARM
     steps, work, gangs, ages = zip(*harms, strict=True)
     return Harm(max(steps), sum(work), sum(gangs), max(ages))
 

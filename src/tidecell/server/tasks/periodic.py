@@ -5,11 +5,9 @@ import logging
 import time
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
-from pathlib import Path
 
 from tidecell.node.disks import LOOK_FOR_ROOM_EVERY
 from tidecell.server.api import quotas
-from tidecell.server.api.followers import Followers
 from tidecell.server.tasks.housekeeping import Housekeeping
 from tidecell.server.tasks.spending import Budgets
 from tidecell.server.tasks.webhooks import Webhooks
@@ -27,13 +25,10 @@ _log = logging.getLogger(__name__)
 class PeriodicTasks:
     """Runs the periodic tasks."""
 
-    def __init__(self, folder: Path, writer: Writer, followers: Followers) -> None:
-        self._folder = folder
+    def __init__(self, writer: Writer) -> None:
         self._writer = writer
-        self._followers = followers
 
-    async def run(self) -> None:
-        house = Housekeeping(self._folder, self._writer, self._followers)
+    async def run(self, house: Housekeeping) -> None:
         await asyncio.gather(
             self._every(lambda _: _TICK, self._tend_grants),
             self._every(lambda every: every * _SAMPLES_BETWEEN_BILLS, Budgets(self._writer).check),
