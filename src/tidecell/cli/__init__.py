@@ -63,7 +63,7 @@ def _tidecell(
 
 
 def collect_garbage_seldom() -> None:
-    """The core's books are large and long-lived, so frequent collections find nothing."""
+    """The core's state is large and long-lived, so frequent collections find nothing."""
     gc.set_threshold(200_000)
 
 

@@ -77,9 +77,8 @@ def disown(engine: Engine, workload: Workload, reason: Reason) -> None:
 
 def _check_pods(message: Welcome) -> None:
     pods = {role: (len(each), len(each)) for role, each in message.guest.items()}
-    wanted = {name: role.replicas for name, role in message.job.all_roles().items()}
     alone = message.node or message.service is not None
-    if pods != wanted or (alone and list(pods.values()) != [(1, 1)]):
+    if pods != message.job.replicas_by_role() or (alone and list(pods.values()) != [(1, 1)]):
         text = "one pod and one replica" if alone else "one pod for each replica"
         raise RefusedError(Reason("bad_guest", f"{message.job.name} must have {text}"))
 

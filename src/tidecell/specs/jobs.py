@@ -168,10 +168,10 @@ class Job(base.Spec):
     def needs_rendezvous(self) -> bool:
         if self.rendezvous is not None:
             return self.rendezvous
-        roles = self.all_roles().values()
-        commands = " ".join(str(role.command or self.command) for role in roles)
-        is_elastic = any(role.replicas.low < role.replicas.high for role in roles)
-        return is_elastic and not self.ray and _TORCHRUN.search(commands) is not None
+        if self.ray or all(low == high for low, high in self.replicas_by_role().values()):
+            return False
+        commands = (role.command or self.command for role in self.all_roles().values())
+        return _TORCHRUN.search(" ".join(map(str, commands))) is not None
 
     @property
     def has_image(self) -> bool:
@@ -200,6 +200,11 @@ class Job(base.Spec):
         """
         is_capped = self.grace > max_loan_grace and self.priority != "P3"
         return max_loan_grace if is_capped and self.takes_loans(max_loan_grace) else None
+
+    def replicas_by_role(self) -> dict[str, Range]:
+        """As `all_roles` has them, but far quicker."""
+        stated = {name: role.replicas for name, role in self.roles.items()}
+        return stated or {MAIN_ROLE: self.replicas}
 
     def all_roles(self) -> dict[str, Role]:
         """The job's roles. A job that states none has one, called `main`."""

@@ -42,7 +42,7 @@ def requests_of(spec: PodSpec) -> Amounts:
     """As a kubelet counts them."""
     total, peak = Amounts(), Amounts()
     for container in spec.init_containers:
-        with_sidecars = total + _asked_by(container)
+        with_sidecars = total + Counter(_asked_by(container))
         peak |= with_sidecars
         if container.restart_policy == "Always":
             total = with_sidecars
@@ -50,9 +50,10 @@ def requests_of(spec: PodSpec) -> Amounts:
         total.update(_asked_by(container))
     if peak:
         total |= peak
-    for name, amount in _asked(spec.resources.requests if spec.resources else {}).items():
+    for name, amount in _asked(spec.resources.requests).items() if spec.resources else ():
         total[name] = amount
-    total.update(_asked(spec.overhead))
+    if spec.overhead:
+        total.update(_asked(spec.overhead))
     total[PODS] = 1
     return total
 
@@ -80,9 +81,9 @@ def custom_in(amounts: Amounts) -> dict[str, int]:
     return {name: n for name, n in sorted(amounts.items()) if n and name not in BUILT_IN_RESOURCES}
 
 
-def _asked_by(container: Container) -> Amounts:
+def _asked_by(container: Container) -> dict[str, int]:
     # In a template, the API server has yet to make limits the default of requests.
-    return Counter(_asked(container.resources.limits | container.resources.requests))
+    return _asked(container.resources.limits | container.resources.requests)
 
 
 def _asked(quantities: Quantities) -> dict[str, int]:

@@ -96,8 +96,8 @@ class Informer(Generic[T]):
                 if not (isinstance(error, UnreachableError) or code in _NOT_NOW):
                     self._version = ""
                 if pause == _FIRST_PAUSE and code != 410:
-                    assumed = isinstance(error, ApiError | UnreachableError)
-                    _log.warning("cannot watch %s: %s", self._path, error, exc_info=not assumed)
+                    is_expected = isinstance(error, ApiError | UnreachableError)
+                    _log.warning("cannot watch %s: %s", self._path, error, exc_info=not is_expected)
                 pause = min(1.5 * pause, _LONGEST_PAUSE)
             await asyncio.sleep(pause)
 

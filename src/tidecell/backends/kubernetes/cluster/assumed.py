@@ -30,7 +30,7 @@ class AssumedPods:
             self._drop(place)
         if not (replicas and (found := self._candidates(record))):
             return
-        roles = dict(zip(record.job.all_roles(), found, strict=True))
+        roles = dict(zip(record.job.replicas_by_role(), found, strict=True))
         for replica in replicas:
             like = roles[replica.role]
             name = record.guest[replica.role][replica.index] if record.guest else None

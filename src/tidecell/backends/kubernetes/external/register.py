@@ -56,7 +56,7 @@ class Register:
     def firsts_of(self, record: WorkloadRecord) -> list[Pod]:
         """One pod of each role, or none if any has gone."""
         assert record.guest
-        names = (record.guest[role][0] for role in record.job.all_roles())
+        names = (record.guest[role][0] for role in record.job.replicas_by_role())
         found = [self._pod(name) or self.stand_ins.get(name.uid) for name in names]
         return [pod for pod in found if pod] if all(found) else []
 

@@ -110,11 +110,7 @@ class TermsKeeper:
             self._outdated.update(self._open)
         elif terms := {term for term in self._terms if term.reads_namespace_labels}:
             held = {each for each in self._users if not terms.isdisjoint(each.rule[1])}
-            were = {
-                id_
-                for id_, constraints in self._shared_by.items()
-                if held.intersection(constraints)
-            }
+            were = {id_ for id_, own in self._shared_by.items() if held.intersection(own)}
             self._outdated |= were.union(self._selected_by(terms))
 
     def _selected_by(self, terms: set[Term]) -> Iterator[int]:

@@ -124,7 +124,7 @@ class Attempts:
         return None
 
     def stored(self, record: WorkloadRecord) -> list[TrackedAttempt]:
-        """Returns the stays that are new."""
+        """Returns the attempts that are new."""
         new, coming = [], []
         for replica in record.replicas:
             tracked = self.by_attempt.get(replica.attempt)
