@@ -99,6 +99,12 @@ class Cluster:
         both = ("-n", "tidecell-jobs", f"pvc/{name}", f"pv/{name}")
         self._undo.append(lambda: self.kubectl("delete", *both))
 
+    def allow_workloads(self, namespace):
+        """Let the server run pods there. It keeps that right until it has stopped."""
+        role = ("--clusterrole=tidecell-workloads", "--serviceaccount=tidecell:tidecell")
+        self.kubectl("-n", namespace, "create", "rolebinding", "allowed", *role)
+        self._undo.append(lambda: self.kubectl("-n", namespace, "delete", "rolebinding", "allowed"))
+
     def label(self, namespace, labels=None, annotations=None):
         """For this test."""
         path, parts = (

@@ -145,9 +145,8 @@ def test_gangs_on_free_volumes_of_nodes_and_of_zones(cluster, provisioner):
 def test_tidecells_own_work_shares_a_claim_that_waits_for_it(cluster, provisioner):
     shared = {"allow-co-locate": "true"}
     zoned = [node(name, labels=shared | {ZONE: name[0]}) for name in ("x1", "y1", "x2", "y2")]
+    cluster.allow_workloads("default")
     cluster.up(zoned, "kind: Tenant\nname: lab\nnamespaces: [default]")
-    role = ("--clusterrole=tidecell-workloads", "--serviceaccount=tidecell:tidecell")
-    cluster.kubectl("create", "rolebinding", "volumes", *role)
     cluster.apply(
         storage_class("files", DRIVER),
         waiting_claim("tidecell-checkpoints", "files", accessModes=["ReadWriteMany"]),
@@ -169,4 +168,3 @@ def test_tidecells_own_work_shares_a_claim_that_waits_for_it(cluster, provisione
     chosen = provisioner.asked()["cache"]
     provisioner.provision("cache")
     assert cluster.runs("web", 2) == [chosen, chosen]
-    cluster.kubectl("delete", "rolebinding", "volumes")
