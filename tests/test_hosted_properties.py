@@ -12,7 +12,7 @@ from hypothesis.stateful import precondition, rule
 
 from tests import test_properties as plain
 from tests.hosted import Hosted
-from tests.test_properties import picks, resources, sometimes, stated
+from tests.strategies import picks, resources, sometimes, stated
 from tidecell.messages import inputs
 from tidecell.messages.guests import PriorityClass
 from tidecell.messages.reasons import RefusedError

@@ -174,8 +174,7 @@ def test_a_tenants_jobs_run_in_its_namespace_once_the_role_is_bound_there(cluste
     assert tidecell.finished("early")["exit_code"] == 126
     assert "forbidden" in tidecell.client.logs("early")
 
-    binding = ["--clusterrole=tidecell-workloads", "--serviceaccount=tidecell:tidecell"]
-    cluster.kubectl("-n", "a", "create", "rolebinding", "tidecell-workloads", *binding)
+    cluster.allow_workloads("a")
     tidecell.submit("late", image="local/sh", tenant="lab/vision")
     assert only_pod(cluster)["metadata"]["namespace"] == "a"
 

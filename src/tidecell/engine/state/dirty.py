@@ -86,7 +86,7 @@ class Dirty:
         pool.waiting_on_hardware.clear()
         for queue in pool.queues:
             queue.wake_at = None
-            self.wake(queue)
+        self.wake_pool(pool)
 
     def wake_family(self, top: Commons) -> None:
         self.families[top] = None
