@@ -190,6 +190,9 @@ class World:
     def cancel(self, name):
         self.tell(inputs.Cancel(self.ids[name]))
 
+    def checkpoint(self, *names):
+        self.tell(*(inputs.Checkpointed(self.ids[name]) for name in names))
+
     def break_node(self, node, *gpus, broken=True):
         self.tell(inputs.SetHealth(node, broken, gpus))
 

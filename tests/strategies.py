@@ -72,6 +72,7 @@ options = stated(
     selector=sometimes(sometimes(st.just({"zone": "0"}))),
     datasets=sometimes(sometimes(st.just("replays"))),
     borrow=sometimes(st.booleans()),
+    resumable=st.sampled_from([True, True, True, None, False]),
     grace=sometimes(st.just("10m")),
     time_limit=sometimes(st.sampled_from([100, 3000])),
     max_wait=sometimes(sometimes(st.sampled_from([0, 1000]))),

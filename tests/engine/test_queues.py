@@ -51,7 +51,7 @@ def test_past_usage_orders_the_queue_and_outlives_a_restart():
 
 def test_work_is_stopped_for_fairness_only_after_the_minimum_run_time_and_only_to_equality():
     world = World(nodes(1, gpu=8))
-    world.submit_many("a", 8, tenant="a", gpu=1)
+    world.submit_many("a", 8, tenant="a", gpu=1, resumable=True)
     world.submit_many("b", 8, tenant="b", gpu=1)
     world.advance(599)
     assert world.stopped() == []
@@ -130,7 +130,7 @@ def test_backfill_seats_only_what_ends_before_the_held_cells_are_needed():
 def scattered(*more):
     """Two 4-GPU nodes, with one small job on the first and two on the second."""
     world = World(nodes(2, gpu=4), *more)
-    jobs = world.submit_many("small", 8, gpu=1)
+    jobs = world.submit_many("small", 8, gpu=1, resumable=True)
     first, second = ([j for j in jobs if world.nodes_of(j) == [node]] for node in ("n1", "n2"))
     world.finish(*first[1:], *second[2:])
     world.submit("large", gpu=4)
@@ -245,7 +245,7 @@ def test_nothing_is_held_for_a_gang_that_can_only_ever_borrow():
 
 def test_a_limit_that_two_tenants_share_is_shared_fairly():
     world = World(nodes(4, gpu=8), Tenant(name="lab", limit={"gpu": 8}))
-    world.submit_many("a", 8, tenant="lab/a", gpu=1)
+    world.submit_many("a", 8, tenant="lab/a", gpu=1, resumable=True)
     world.submit_many("b", 8, tenant="lab/b", gpu=1)
     world.advance(599)
     assert world.stopped() == []

@@ -237,7 +237,7 @@ def test_a_job_with_a_spread_constraint_is_not_moved_to_defragment():
         world.must_spread()
         for node, other in (("x1", "x2"), ("x2", "x1")):
             world.constraint(f"{name}-{node}", other)
-            world.submit(f"{name}-{node}", gpu=1)
+            world.submit(f"{name}-{node}", gpu=1, resumable=True)
             world.constraint(f"{name}-{node}")
         world.submit("large", gpu=2)
         world.advance(3600)

@@ -83,6 +83,8 @@ class Core:
                 exits.exited(engine, message)
             case inputs.Started():
                 launching.started(engine, message.attempt, message.address)
+            case inputs.Checkpointed():
+                engine.note_checkpoint(message.workload)
             case inputs.Apply() | inputs.Welcome():
                 self._admit(engine, message)
             case inputs.Probed():

@@ -53,6 +53,16 @@ class Engine(Context):
         reason = Reason("cancelled", "it was cancelled")
         stopping.end(self, self.workload(id_), Outcome.CANCELLED, reason)
 
+    def note_checkpoint(self, id_: int) -> None:
+        workload = self.cluster.workloads.get(id_)
+        if not workload or workload.record.checkpointed_at is not None:
+            return
+        was_resumable = workload.is_resumable
+        workload.record.checkpointed_at = self.now
+        self.outbox.store(workload)
+        if workload.replicas and workload.is_resumable and not was_resumable:
+            self.dirty.became_evictable(workload)
+
     def service_changed(self, fleet: Fleet) -> None:
         """Its members may now be owed seats, or be ready at another time."""
         self.dirty.reconcile(fleet)

@@ -62,6 +62,13 @@ class Started:
     address: str | None = None
 
 
+@dataclass(slots=True)
+class Checkpointed:
+    """A job has written to its checkpoint folder. It is ignored if the job has finished since."""
+
+    workload: int
+
+
 CANNOT_START = 126  # The exit code, as a shell gives it, of what could not be run.
 
 
@@ -305,6 +312,7 @@ Input = (
     Apply
     | Cancel
     | Started
+    | Checkpointed
     | Exited
     | Reconcile
     | SetHealth

@@ -86,6 +86,18 @@ class WorkloadRecord:
     not_before: float = 0.0  # When its back-off after the last of those ends.
     priority_class: PriorityClass | None = None  # A guest's.
     unrecallable: str = ""  # Why a loan to it could not be called back, if that is so.
+    checkpointed_at: float | None = None  # When it was first seen to have written a checkpoint.
+
+    def is_resumable(self, assumed: bool) -> bool:
+        """Whether a stop would cost it little (rule 6). `assumed` is for a job that does not say.
+
+        A service's replica is replaced. A pod that something else made ends when it is stopped.
+        """
+        if self.member or self.guest:
+            return self.member is not None
+        if self.job.resumable is not None:
+            return self.job.resumable
+        return assumed or self.checkpointed_at is not None
 
     @property
     def lent_job(self) -> Job:

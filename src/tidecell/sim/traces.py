@@ -29,6 +29,7 @@ _JOB_COLUMNS = [
         "selector",
         "datasets",
         "borrow",
+        "resumable",
         "after",
     ),
     *_COUNTS_AND_TIMES,
@@ -130,6 +131,8 @@ class Trace:
                 data[column] = text.replace(" ", ",") if column in ("after", "datasets") else text
             else:
                 data.setdefault("resources", {}).setdefault("custom", {})[column] = text
+        if data.get("resumable") is None:
+            data["resumable"] = True  # A trace does not tell who wrote checkpoints (rule 6).
         try:
             job = Job.model_validate(data | {"name": name})
         except ValidationError as error:

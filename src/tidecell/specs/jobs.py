@@ -142,6 +142,7 @@ class Job(base.Spec):
     selector: base.Labels = Field(default_factory=dict)
     datasets: Annotated[tuple[base.Name, ...], BeforeValidator(base.as_list)] = ()
     borrow: bool | None = None  # By default, if a loan would leave it its whole grace.
+    resumable: bool | None = None  # By default, once it has written a checkpoint.
     time_limit: Annotated[Seconds, Field(gt=0)] | None = None
     max_wait: Seconds | None = None
     deadline: Seconds | None = None

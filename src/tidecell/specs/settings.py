@@ -17,6 +17,7 @@ class Settings(Spec):
     max_loan_grace: Seconds = 120.0
     exit_timeout: Seconds = 60.0
     min_run_time: Seconds = 600.0
+    assume_resumable: bool = False
     resize_cooldown: Seconds = 300.0
     promote_after: Seconds = 4 * 3600.0
     usage_half_life: Annotated[Seconds, Field(gt=0)] = 86400.0

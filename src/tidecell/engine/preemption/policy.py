@@ -128,6 +128,10 @@ class PreemptionPolicy(_ClaimantPolicy):
         since = workload.record.running_since
         return self.has_passed((self.now if since is None else since) + self.settings.min_run_time)
 
+    def may_be_interrupted(self, workload: Workload) -> bool:
+        """Whether it may be stopped for fairness or to defragment, by one that is no higher."""
+        return workload.is_resumable and self.has_run_enough(workload)
+
     def is_exposed(self, workload: Workload) -> bool:
         """Work that started by promotion is shielded for a while from all but P0 (rule 8)."""
         return self.priority == P0 or self.has_passed(workload.record.shielded_until)
@@ -150,7 +154,9 @@ class _FairPolicy(PreemptionPolicy):
         if not self.growing:
             return True
         lead = self.lead_over(workload)
-        if lead < 0 or (not lead and not self._is_fair(workload, _NOTHING)):
+        if lead < 0:
+            return False
+        if not lead and not (workload.survives_shrinking and self._is_fair(workload, _NOTHING)):
             return False
         cooled = self.has_passed(workload.cooled_at(self.settings.resize_cooldown, self.now))
         return cooled and (lead > 0 or self.has_run_enough(workload))
@@ -223,7 +229,7 @@ class SeatPolicy(_FairPolicy):
             and (not self.resists(workload) or self.claimant.is_booked)
             and not (workload.fleet and workload.fleet is self.claimant.fleet)
             and self.is_exposed(workload)
-            and (self.lead_over(workload) > 0 or self.has_run_enough(workload))
+            and (self.lead_over(workload) > 0 or self.may_be_interrupted(workload))
         )
 
 
@@ -245,7 +251,7 @@ class LoanPolicy(_FairPolicy):
 
 @dataclass
 class DefragmentPolicy(PreemptionPolicy):
-    """P2 jobs and services below gold are moved, if they are no larger and have run a while."""
+    """Resumable P2 jobs and services below gold are moved, if they are no larger."""
 
     immovable: set[Workload] = field(default_factory=set)  # They would find no other place.
 
@@ -266,7 +272,7 @@ class DefragmentPolicy(PreemptionPolicy):
             and not (workload.is_being_replaced or workload.loans)
             and workload.shape.gpu <= self.claimant.shape.gpu
             and self.is_exposed(workload)
-            and self.has_run_enough(workload)
+            and self.may_be_interrupted(workload)
         )
 
     def cause(self, victim: Victim) -> EvictionCause:

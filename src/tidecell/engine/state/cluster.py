@@ -138,11 +138,12 @@ class Cluster:
     def _add_nodes(self) -> None:
         configuration = self.configuration
         models = {name: Model(spec) for name, spec in configuration.node_types.items()}
-        grace = configuration.settings.max_loan_grace
-        self.pools = {name: Pool(spec, grace) for name, spec in configuration.pools.items()}
+        self.pools = {
+            name: Pool(spec, configuration.settings) for name, spec in configuration.pools.items()
+        }
         for name, spec in configuration.nodes.items():
             if spec.pool not in self.pools:
-                self.pools[spec.pool] = Pool(specs.Pool(name=spec.pool), grace)
+                self.pools[spec.pool] = Pool(specs.Pool(name=spec.pool), configuration.settings)
             self.nodes[name] = self.pools[spec.pool].add_node(name, spec, models[spec.type])
 
     def _add_commons(self, owner: Tenant, holding: Holding) -> None:

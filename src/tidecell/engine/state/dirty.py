@@ -189,6 +189,15 @@ class Dirty:
         if spares and any(each.waiting for each in queue.pool.queues):
             self.wake(queue)
 
+    def became_evictable(self, workload: Workload) -> None:
+        """Running work may now be stopped on more grounds, so whoever it holds up tries again."""
+        queue = workload.queue
+        if queue.chain:
+            queue.top.releases += 1  # A search for moves that found nothing is worth repeating.
+        self.wake(queue)
+        for cap in workload.caps:
+            self.relieve(cap)
+
     def retry(self, queue: Queue, time: float) -> None:
         """Wake it at that time, unless it is to be woken sooner."""
         if time < (inf if queue.wake_at is None else queue.wake_at):

@@ -107,12 +107,13 @@ class Node:
 class Pool:
     """A set of nodes that no workload leaves, with the indexes by which loans are placed."""
 
-    def __init__(self, spec: specs.Pool, max_loan_grace: float) -> None:
+    def __init__(self, spec: specs.Pool, settings: specs.Settings) -> None:
         self.name = spec.name
         self.spec = spec
         self.nodes: list[Node] = []
         self.stocks: dict[Model, Stock] = {}
-        self.max_loan_grace = max_loan_grace
+        self.max_loan_grace = settings.max_loan_grace
+        self.assume_resumable = settings.assume_resumable
         self.racks: dict[str, None] = {}
         self.mix = Mix()
         self.loans = Occupants()

@@ -156,6 +156,16 @@ class Workload:
         return self.priority == P0 or (self.priority == P1 and not self.is_spare) or self.is_booked
 
     @property
+    def is_resumable(self) -> bool:
+        """Whether it may be stopped for fairness, or moved to defragment (rule 6)."""
+        return self.record.is_resumable(self.queue.pool.assume_resumable)
+
+    @property
+    def survives_shrinking(self) -> bool:
+        """torchrun restarts every worker at a resize, which loses as much as a stop does."""
+        return self.is_resumable or not self.record.job.needs_rendezvous
+
+    @property
     def is_counted_by_platform(self) -> bool:
         """A kubelet or Ray admits it by its requests, and knows of no harvest."""
         return bool(self.record.guest or self.record.job.driver)
