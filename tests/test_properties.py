@@ -281,7 +281,7 @@ class Histories(RuleBasedStateMachine):
         for queue in engine.cluster.pools["default"].queues:
             for line in list(queue.waiting.values()):
                 head = line.entries[0][2]
-                assert explain(engine, head, remedy=False).reason.code != "next", head
+                assert explain(engine, head, lambda: False).reason.code != "next", head
 
     @invariant()
     def priorities_are_respected(self):

@@ -1,5 +1,7 @@
 """Restarts and changes of configuration disturb nothing, and most changes need no rebuild."""
 
+from itertools import count
+
 import pytest
 
 from tests.harness import Dataset, Nodes, Pool, Tenant, World, nodes, owns, service
@@ -117,3 +119,42 @@ def test_a_change_to_a_service_is_judged_by_what_its_bookings_lack_now():
     world.tell(inputs.Uncordon("n2"))
     with pytest.raises(RefusedError, match="would be short of 2 seats"):
         world.deploy("chat", gpu=2, **sizes)
+
+
+def test_a_rebuild_in_steps_misses_nothing_that_is_submitted_or_cancelled_between_them():
+    for steps_before in count():
+        world = World(nodes(1, 2), owns("a", 1), prompt_exits=False)
+        for name in ("runs", "stays", "waits"):
+            world.submit(name, tenant="a", gpu=1)
+        world.submit("follows", tenant="a", after=["waits"])
+        wanted = world.core.configuration.applying([Tenant(name="b")])
+        step = world.core.begin_rebuild(wanted)
+        has_more = all(step() for _ in range(steps_before))
+        world.cancel("runs")
+        world.cancel("waits")
+        world.core.accept(inputs.Apply((world.submission("late", tenant="a", gpu=1),)), world.now)
+        told = len(world.events)
+        world.tell(inputs.Apply(configuration=wanted))
+        assert [(each.name, each.kind) for each in world.events[told:]] == [("late", "submitted")]
+        assert len(world.stop_order) == 1
+        world.confirm_exits()
+        assert {each.job.name: each.state for each in world.core.snapshot().workloads} == {
+            "stays": "running",
+            "late": "running",
+        }
+        if not has_more:
+            break
+    assert steps_before > 10
+
+
+def test_a_tenant_that_gets_work_while_it_is_being_deleted_stays():
+    world = World(nodes(1, 2), Tenant(name="a"))
+    wanted = world.core.configuration.without("Tenant", "a")
+    step = world.core.begin_rebuild(wanted)
+    while step():
+        pass
+    world.core.accept(inputs.Apply((world.submission("late", tenant="a"),)), world.now)
+    with pytest.raises(RefusedError, match="still has work"):
+        world.tell(inputs.Apply(configuration=wanted))
+    world.tell()
+    assert [each.state for each in world.core.snapshot().workloads] == ["running"]

@@ -5,7 +5,8 @@ from contextlib import contextmanager
 
 from tidecell.control import deployments
 from tidecell.control.calendar import Calendar
-from tidecell.control.rebuilding import carry_outbox_over, rebuild
+from tidecell.control.promises import check_promised
+from tidecell.control.rebuilding import Rebuild, carry_outbox_over
 from tidecell.engine import joining
 from tidecell.engine.engine import Engine
 from tidecell.messages.inputs import Apply
@@ -13,21 +14,29 @@ from tidecell.messages.reasons import RefusedError
 from tidecell.specs import Service
 
 
-def apply(engine: Engine, calendar: Calendar, message: Apply) -> tuple[Engine, Calendar]:
+def needs_rebuild(engine: Engine, message: Apply) -> bool:
+    new = message.configuration
+    if new is None or new == engine.cluster.configuration:
+        return False
+    # Joining cannot be undone, so it is only for a message that nothing else could get refused.
+    return message != Apply(configuration=new) or not joining.is_enough(engine.cluster, new)
+
+
+def apply(
+    engine: Engine, calendar: Calendar, message: Apply, begun: Rebuild | None
+) -> tuple[Engine, Calendar]:
     """Returns the engine and calendar to go on with. After RefusedError the old ones are intact."""
     old, new = engine.cluster.configuration, message.configuration
-    has_services = bool(message.deployments or message.events)
     if new is None or new == old:
-        if not has_services:
-            engine.submit(message.submissions)
+        if not (message.deployments or message.events):
+            _submit(engine, message)
             return engine, calendar
         with _services_restored_if_refused(engine, message):
             return engine, _take_documents(engine, calendar, message, is_reconfigured=False)
-    # Joining cannot be undone, so it is only for a message that nothing else could get refused.
-    if not (has_services or message.submissions) and joining.is_enough(engine.cluster, new):
+    if not needs_rebuild(engine, message):
         joining.join(engine, new)
         return engine, _take_documents(engine, calendar, message, is_reconfigured=True)
-    rebuilt = rebuild(engine, new)
+    rebuilt = (begun if begun and begun.configuration == new else Rebuild(engine, new)).finish()
     calendar = _take_documents(rebuilt, calendar, message, is_reconfigured=True)
     carry_outbox_over(engine, rebuilt)
     return rebuilt, calendar
@@ -50,10 +59,16 @@ def _take_documents(
     # A new configuration may cost bookings their seats (rule 12), but a service's change may not.
     at_fault = altered[0] if altered and not is_reconfigured else None
     calendar.check_bookings(engine, (at_fault.kind, at_fault.name) if at_fault else None)
-    engine.submit(message.submissions)
+    _submit(engine, message)
     for deployment in message.deployments:
         engine.service_changed(fleets[deployment.id])
     return calendar
+
+
+def _submit(engine: Engine, message: Apply) -> None:
+    if message.promised:
+        check_promised(engine, message.promised)
+    engine.submit(message.submissions)
 
 
 @contextmanager

@@ -1,16 +1,17 @@
 """The one core that the server and the simulator both drive. It has no clock, I/O or threads."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
 from itertools import islice
 from math import inf
 from typing import assert_never
 
 from tidecell.control import deployments
-from tidecell.control.applying import apply
+from tidecell.control.applying import apply, needs_rebuild
 from tidecell.control.calendar import Calendar
 from tidecell.control.colocation import Colocation
 from tidecell.control.naming import members_of
+from tidecell.control.rebuilding import Rebuild
 from tidecell.control.rehearsals import foresee_start, play
 from tidecell.control.starvation import add_shortage
 from tidecell.control.steering import Steering
@@ -23,6 +24,7 @@ from tidecell.engine.lifecycle import exits, launching, nodes, readiness
 from tidecell.engine.restore import restore
 from tidecell.engine.scheduling import fetching
 from tidecell.engine.snapshot import conditions_of, learned_by, record_of, snapshot_of
+from tidecell.engine.state.cluster import Cluster
 from tidecell.engine.validation import validate
 from tidecell.messages import inputs
 from tidecell.messages.actions import Action
@@ -42,7 +44,7 @@ from tidecell.messages.status import (
 )
 from tidecell.specs import Configuration, Job
 
-# Playing the future through on a copy delays scheduling, so a large cluster gets no estimate.
+# Playing the future through on a copy is slow, so a large cluster gets only a rough estimate.
 _MAX_WORKLOADS_FORESEEN = 2_000
 
 
@@ -66,6 +68,12 @@ class Core:
         )
         self._colocation = Colocation(snapshot.learned.baselines, now)
         self._damaged = False  # A report has changed what is usable, since the last decision.
+        self._rebuild: Rebuild | None = None
+
+    @property
+    def size(self) -> int:
+        """Its unfinished workloads."""
+        return len(self._engine.cluster.workloads)
 
     @property
     def configuration(self) -> Configuration:
@@ -141,6 +149,8 @@ class Core:
         """The actions and events of every input since the last call, and of what they allow."""
         engine = self._at(now)
         outbox, calendar, steering = engine.outbox, self._calendar, self._steering
+        if self._rebuild:
+            return self._take_output()
         if self._damaged:
             self._damaged = False
             nodes.review(engine)
@@ -153,9 +163,32 @@ class Core:
             steering.steer(engine, calendar.floors)
             if engine.dirty.fleets:
                 engine.decide()
-        result = outbox.actions, outbox.events
-        outbox.actions, outbox.events = [], []
-        return result
+        return self._take_output()
+
+    def needs_rebuild(self, message: inputs.Input) -> bool:
+        """Whether taking the input would cost in proportion to `size`."""
+        return isinstance(message, inputs.Apply) and needs_rebuild(self._engine, message)
+
+    def begin_rebuild(self, configuration: Configuration) -> Callable[[], bool]:
+        """Returns a short step of the work that applying it needs, which says if there is more.
+
+        Until it is applied, or `drop_rebuild` is called, nothing is decided, and the core must be
+        given only what `takes_now` allows.
+        """
+        self._rebuild = Rebuild(self._engine, configuration)
+        return self._rebuild.step
+
+    def drop_rebuild(self) -> None:
+        self._rebuild = None
+
+    def takes_now(self, message: inputs.Input) -> bool:
+        if not self._rebuild or isinstance(message, inputs.Cancel):
+            return True
+        return isinstance(message, inputs.Apply) and message == inputs.Apply(message.submissions)
+
+    def check_fit(self, configuration: Configuration) -> None:
+        """Raises RefusedError if its guarantees and limits cannot hold. It looks at no work."""
+        Cluster(configuration, conditions_of(self._engine.cluster))
 
     def alerts(self) -> list[Reason]:
         """The alerts that inputs have raised since the last decision."""
@@ -210,23 +243,29 @@ class Core:
         found = self._engine.cluster.workloads.get(workload)
         return record_of(found) if found else None
 
-    def explain(self, workload: int, now: float) -> Explanation:
+    def unfinished_among(self, ids: Iterable[int]) -> list[int]:
+        return list(filter(self._engine.cluster.workloads.__contains__, ids))
+
+    def explain(
+        self, workload: int, now: float, has_time: Callable[[], bool] = lambda: True
+    ) -> Explanation:
+        """The search for a remedy and an estimate is given up once `has_time` says no."""
         engine = self._at(now)
         if fleet := engine.cluster.fleets.get(workload):
             return explain_service(engine, fleet)
         found = engine.workload(workload)
-        explanation = explain(engine, found)
+        explanation = explain(engine, found, has_time)
         if explanation.reason.code == "running":
             add_shortage(explanation.reason, found, self._colocation.watches)
-        if not found.replicas and len(engine.cluster.workloads) <= _MAX_WORKLOADS_FORESEEN:
+        if not found.replicas and self.size <= _MAX_WORKLOADS_FORESEEN and has_time():
             now = engine.outbox.now
-            explanation.estimated_start = foresee_start(self._copy(now), workload, now)
+            explanation.estimated_start = foresee_start(self._copy(now), workload, now, has_time)
         return explanation
 
     def reason(self, workload: int, now: float) -> Reason:
         """The part of `explain` that is quick to work out."""
         engine = self._at(now)
-        return explain(engine, engine.workload(workload), remedy=False).reason
+        return explain(engine, engine.workload(workload), has_time=lambda: False).reason
 
     def left_under_limits(self) -> dict[str, dict[str, int]]:
         """By tenant and resource, in the core's units."""
@@ -270,8 +309,8 @@ class Core:
         """Who is on each node. The core may take inputs between one node and the next."""
         return status.layout(self._engine.cluster)
 
-    def waiters(self, scope: str = "", most: int | None = None) -> list[Waiter]:
-        waiters = status.waiters(self._engine.cluster, self._engine.outbox.now, scope)
+    def waiters(self, scope: str = "", most: int | None = None, skip: int = 0) -> list[Waiter]:
+        waiters = status.waiters(self._engine.cluster, self._engine.outbox.now, scope, skip)
         return list(islice(waiters, most))
 
     def waiting_since(self) -> dict[str, list[float]]:
@@ -323,12 +362,20 @@ class Core:
         mark = engine.cluster.mark()
         try:
             if isinstance(message, inputs.Apply):
-                self._engine, self._calendar = apply(engine, self._calendar, message)
+                begun = self._rebuild if message.configuration else None
+                self._rebuild = None if begun else self._rebuild
+                self._engine, self._calendar = apply(engine, self._calendar, message, begun)
             else:
                 external_pods.welcome(engine, message)
         except RefusedError:
             engine.cluster.roll_back(mark)
             raise
+
+    def _take_output(self) -> tuple[list[Action], list[Event]]:
+        outbox = self._engine.outbox
+        result = outbox.actions, outbox.events
+        outbox.actions, outbox.events = [], []
+        return result
 
     def _at(self, now: float) -> Engine:
         """The engine, with its time moved up to `now`."""

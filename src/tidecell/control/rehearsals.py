@@ -1,12 +1,13 @@
 """Playing the future through on a copy of the core, with victims that exit at once."""
 
+from collections.abc import Callable
 from typing import Protocol
 
 from tidecell.messages.actions import Action, Stop
 from tidecell.messages.events import Event, StayBegan
 from tidecell.messages.inputs import Cause, Exited, Input
 
-_MAX_STEPS = 2_000  # A rehearsal blocks real scheduling, so it is cut short.
+_MAX_STEPS = 2_000  # Services and windows have timers without end.
 
 
 class _Core(Protocol):
@@ -29,14 +30,16 @@ def play(copy: _Core, now: float) -> list[Event]:
             copy.accept(Exited(stop.attempt, Cause.STOPPED, None), now)
 
 
-def foresee_start(copy: _Core, workload: int, now: float) -> float | None:
+def foresee_start(
+    copy: _Core, workload: int, now: float, has_time: Callable[[], bool]
+) -> float | None:
     """When it starts if nothing arrives, and every job runs until its time limit."""
     for action in copy.pending_actions():
         if isinstance(action, Stop) and action.grace:
             copy.accept(Exited(action.attempt, Cause.STOPPED, None), now)
     time: float | None = now
     for _ in range(_MAX_STEPS):
-        if time is None:
+        if time is None or not has_time():
             break
         for event in play(copy, time):
             if isinstance(event, StayBegan) and event.workload == workload:

@@ -1,5 +1,6 @@
 """Building an engine from stored records, after a restart or for a new configuration."""
 
+from collections.abc import Iterator
 from dataclasses import replace
 
 from tidecell.engine.engine import Engine
@@ -24,8 +25,15 @@ from tidecell.messages.services import ServiceRecord
 
 def restore(snapshot: records.Snapshot, now: float) -> Engine:
     """Raises RefusedError if the configuration takes away something that work is using."""
-    cluster = Cluster(snapshot.configuration, snapshot.conditions)
-    engine = Engine(cluster, now)
+    engine = Engine(Cluster(snapshot.configuration, snapshot.conditions), now)
+    for _ in fill(engine, snapshot):
+        pass
+    return engine
+
+
+def fill(engine: Engine, snapshot: records.Snapshot) -> Iterator[None]:
+    """Put the records into a new engine. It yields often, so that its caller can pause."""
+    cluster, now = engine.cluster, engine.now
     for service in snapshot.services:
         _add_fleet(engine, service)
     cluster.traffic = Traffic(snapshot.learned.traffic, cluster.settings.heavy_traffic)
@@ -37,7 +45,8 @@ def restore(snapshot: records.Snapshot, now: float) -> Engine:
     seats: dict[Replica, records.Seat | None] = {}
     for record in sorted(snapshot.workloads, key=lambda record: record.id):
         _add_workload(engine, record, seats)
-    _seat_again(seats, now)
+        yield
+    yield from _seat_again(seats, now)
     _recall(cluster, snapshot.learned)
     for node in cluster.nodes.values():
         if condition := snapshot.conditions.nodes.get(node.name):
@@ -48,7 +57,15 @@ def restore(snapshot: records.Snapshot, now: float) -> Engine:
             engine.dirty.recheck_squeeze(node.stock)
     for workload in list(cluster.workloads.values()):
         _resume(engine, workload, seats)
-    return engine
+        yield
+
+
+def add_waiting(engine: Engine, record: records.WorkloadRecord) -> None:
+    """Add a job that was submitted after the snapshot was taken."""
+    _add_workload(engine, record, {})
+    workload = engine.cluster.workloads[record.id]
+    workload.queue.observe(workload.shape)
+    _resume(engine, workload, {})
 
 
 def _add_fleet(engine: Engine, service: ServiceRecord) -> None:
@@ -118,7 +135,7 @@ def _replica(cluster: Cluster, workload: Workload, stored: records.ReplicaRecord
     return Replica(workload, role, stored.index, node, demand, cards)
 
 
-def _seat_again(seats: dict[Replica, records.Seat | None], now: float) -> None:
+def _seat_again(seats: dict[Replica, records.Seat | None], now: float) -> Iterator[None]:
     """Where a guarantee has shrunk, the highest priority and then the oldest keep their seats."""
     seated = dict.fromkeys(replica.workload for replica, seat in seats.items() if seat)
     ordered = sorted(seated, key=lambda workload: (workload.priority, workload.age, workload.id))
@@ -132,6 +149,7 @@ def _seat_again(seats: dict[Replica, records.Seat | None], now: float) -> None:
             plan.roll_back()
         if any(seats[replica] and not replica.cell for replica in workload.replicas):
             inplace.take_seats(plan, workload)
+        yield
 
 
 def _commons_of(workload: Workload, seat: records.Seat) -> Commons | None:

@@ -26,6 +26,7 @@ class Submission:
     guest: Guest | None = None
     priority_class: PriorityClass | None = None
     unrecallable: str = ""
+    counts_as: int = 1  # Against `max_queued`. A job that was promised has been counted already.
 
 
 @dataclass(slots=True)
@@ -45,6 +46,8 @@ class Apply:
     configuration: Configuration | None = None
     deployments: tuple[Deployment, ...] = ()
     events: tuple[Event, ...] = ()
+    # Documents that are only checked, each with its first id. Their jobs are submitted later.
+    promised: tuple[tuple[int, Job], ...] = ()
 
 
 @dataclass(slots=True)

@@ -19,6 +19,7 @@ MAX_ROLES = 32
 MAIN_ROLE = "main"
 DEFAULT_GRACE = 30.0
 
+_ALL = slice(None)
 _SIZE = re.compile(r"[Cc]([0-9]{1,6})-([0-9]{1,6})(?:-([0-9]{1,9}))?")
 _TORCHRUN = re.compile(r"torchrun|torch\.distributed\.run")
 
@@ -217,15 +218,22 @@ class Job(base.Spec):
         )
         return {MAIN_ROLE: main}
 
-    def members(self) -> list[tuple[int | None, "Job"]]:
+    def members(self, part: slice = _ALL) -> list[tuple[int | None, "Job"]]:
         """The jobs that this document stands for, each with its index in the array."""
         if self.array is None:
             return [(None, self)]
         low, high = parse_range(self.array)
         return [
             (index, self.model_copy(update={"name": f"{self.name}-{index}", "array": None}))
-            for index in range(low, high + 1)
+            for index in range(low, high + 1)[part]
         ]
+
+    def member_names(self) -> list[str]:
+        """As `members` has them, but far quicker."""
+        if self.array is None:
+            return [self.name]
+        low, high = parse_range(self.array)
+        return [f"{self.name}-{index}" for index in range(low, high + 1)]
 
     @model_validator(mode="after")
     def _check_gang(self) -> Self:

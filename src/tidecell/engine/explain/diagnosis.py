@@ -7,6 +7,7 @@ start is the reason. If none helps, there is no room, and the reason says what i
 in the way.
 """
 
+from collections.abc import Callable
 from dataclasses import replace
 
 from tidecell.engine.engine import Engine
@@ -46,14 +47,14 @@ class Diagnosis:
             self._borrows and (workload.shuns_seats or self._needs_a_loan())
         )
 
-    def explain(self, remedy: bool) -> Explanation:
+    def explain(self, has_time: Callable[[], bool]) -> Explanation:
         plan, workload = Plan(self._now), self._workload
         for hold in list(workload.holds):
             plan.lift_hold(hold)
         try:
             explanation = self._diagnose(plan)
-            if remedy and explanation.reason.code != "fetching" and not workload.fleet:
-                explanation.remedy = smallest_change(self._cluster, workload, self._now)
+            if has_time() and explanation.reason.code != "fetching" and not workload.fleet:
+                explanation.remedy = smallest_change(self._cluster, workload, self._now, has_time)
         finally:
             plan.roll_back()
         if held := sum(hold.demand.gpu for hold in workload.holds):

@@ -20,12 +20,14 @@ from tidecell.specs.quantities import Range, format_seconds, format_size, thousa
 _Change = tuple[str, object, Job]  # A field, its value as a user writes it, and the job with it.
 
 
-def smallest_change(cluster: Cluster, workload: Workload, now: float) -> Reason | None:
+def smallest_change(
+    cluster: Cluster, workload: Workload, now: float, has_time: Callable[[], bool]
+) -> Reason | None:
     def starts(job: Job) -> bool:
         record = replace(workload.record, job=job)
         variant = Workload(record, shape_of(job, workload.online), workload.queue)
         variant.constraints = workload.constraints
-        return try_minimum(cluster, variant, now)[0]
+        return has_time() and try_minimum(cluster, variant, now)[0]
 
     for field, value, job in _changes(workload, starts):
         if starts(job):

@@ -3,6 +3,7 @@
 from collections import Counter, defaultdict
 from collections.abc import Iterator
 from heapq import merge
+from itertools import islice
 
 from tidecell.engine.lifecycle.damage import shortfalls
 from tidecell.engine.state.capacity import CellKind, Demand
@@ -152,7 +153,7 @@ def _node_status(cluster: Cluster, node: Node, holds: list[Hold]) -> NodeStatus:
     )
 
 
-def waiters(cluster: Cluster, now: float, scope: str) -> Iterator[Waiter]:
+def waiters(cluster: Cluster, now: float, scope: str, skip: int) -> Iterator[Waiter]:
     """In the order in which they would be served, were nothing else to change."""
 
     def in_order(line: Line, standing: tuple[float, ...]) -> Iterator[tuple[Order, Workload]]:
@@ -165,7 +166,7 @@ def waiters(cluster: Cluster, now: float, scope: str) -> Iterator[Waiter]:
     queues = (q for pool in cluster.pools.values() for q in pool.queues)
     standings = {q: q.standing(now) for q in queues if is_within(q.tenant.name, scope)}
     lines = (in_order(line, s) for q, s in standings.items() for line in q.waiting.values())
-    for _, workload in merge(*lines):
+    for _, workload in islice(merge(*lines), skip, None):
         record, job = workload.record, workload.record.job
         who = workload.id, job.name, job.tenant, record.pool, job.priority
         yield Waiter(*who, workload.shape.gpu / WHOLE, record.waiting_since)

@@ -1,5 +1,7 @@
 """`tidecell why`: where a job or service stands, worked out on request (rule 13)."""
 
+from collections.abc import Callable
+
 from tidecell.engine.engine import Engine
 from tidecell.engine.explain.blockers import blockers_among, blockers_of, names_of
 from tidecell.engine.explain.diagnosis import Diagnosis
@@ -12,9 +14,9 @@ from tidecell.messages.states import Phase
 from tidecell.specs.quantities import format_seconds, plural
 
 
-def explain(engine: Engine, workload: Workload, remedy: bool = True) -> Explanation:
+def explain(engine: Engine, workload: Workload, has_time: Callable[[], bool]) -> Explanation:
     record = workload.record
-    explanation = _not_queued(engine, workload) or Diagnosis(engine, workload).explain(remedy)
+    explanation = _not_queued(engine, workload) or Diagnosis(engine, workload).explain(has_time)
     if not record.outcome:
         explanation.last_stop = record.reason
     return explanation
@@ -29,7 +31,7 @@ def explain_service(engine: Engine, fleet: Fleet) -> Explanation:
         message += f", as there is no process at its {' '.join(fleet.service.adopt.target())}"
     explanation = Explanation(Reason("stopping" if record.deleted else "serving", message, facts))
     if waiter := next((member for member in fleet.members if not member.replicas), None):
-        explanation = explain(engine, waiter)
+        explanation = explain(engine, waiter, lambda: False)
         reason = explanation.reason
         reason.reword(f"{message}. The next has no place: {reason}")
         reason.facts |= facts

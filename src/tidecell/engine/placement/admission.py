@@ -29,6 +29,7 @@ def admit(cluster: Cluster, submissions: Iterable[Submission], now: float) -> li
     """The workloads for some submissions, not yet in the cluster. Raises if any is refused."""
     admitted: dict[tuple[str, str], Workload] = {}
     ids: set[int] = set()
+    added: dict[Tenant, int] = {}
     for each in submissions:
         job = each.job
         subject = ("Job", each.array or job.name)
@@ -60,9 +61,10 @@ def admit(cluster: Cluster, submissions: Iterable[Submission], now: float) -> li
             workload.queue.admitted.add(key)
         admitted[name] = workload
         ids.add(each.id)
-    workloads = list(admitted.values())
-    _check_queues(cluster, workloads)
-    return workloads
+        for tenant in workload.queue.tenant.lineage[:-1] if each.counts_as else ():
+            added[tenant] = added.get(tenant, 0) + each.counts_as
+    _check_queues(cluster, added)
+    return list(admitted.values())
 
 
 def never_serves(cluster: Cluster, service: Service, pool: str, replicas: int) -> Reason | None:
@@ -223,11 +225,7 @@ def _bare_cells(workload: Workload, nodes: list[Node] | None) -> Iterator[Offer]
                 yield Offer(kind.empty, members, commons.index, 0)
 
 
-def _check_queues(cluster: Cluster, workloads: list[Workload]) -> None:
-    added: dict[Tenant, int] = {}
-    for workload in workloads:
-        for tenant in workload.queue.tenant.lineage[:-1]:
-            added[tenant] = added.get(tenant, 0) + 1
+def _check_queues(cluster: Cluster, added: dict[Tenant, int]) -> None:
     for tenant, count in added.items():
         stated = tenant.spec.max_queued if tenant.spec else None
         most = cluster.settings.max_queued if stated is None else stated
