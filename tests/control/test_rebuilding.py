@@ -14,7 +14,7 @@ from tidecell.specs import Event
 def served_lately():
     """B runs seven jobs. A has waited for 690 s, and got a seat 100 s ago."""
     world = World(nodes(1, 8), nodes(1, 1, name="other", pool="other"))
-    world.submit_many("b", 8, tenant="b", gpu=1)
+    world.submit_many("b", 8, tenant="b", gpu=1, resumable=True)
     world.submit_many("a", 8, tenant="a", gpu=1)
     world.advance(590)
     world.finish("b0")
