@@ -163,6 +163,7 @@ class Server:
         await self._writer.perform(self._platform.adopt)
         # So that no new job is put on a GPU that has failed, or that someone else is using.
         await self._serving.measure()
+        await self._writer.cleared()  # So that nobody sees part of what the last server began.
         await self._sync_managed()  # The files may need its tenants.
         try:
             await self._files.apply(self._options.tear_down)
@@ -205,7 +206,7 @@ class Server:
         self._leaving.set()
 
     async def _leave_when_done(self) -> None:
-        await self._until(lambda: not self._store.count_unfinished())
+        await self._until(lambda: not (self._writer.backlog or self._store.count_unfinished()))
         self._leaving.set()
 
     async def _leave(self, http: "_Http") -> None:
@@ -220,6 +221,7 @@ class Server:
             self._stop(http)
 
     def _tear_down(self, batch: Batch) -> int:
+        batch.postpone_if_busy()
         jobs = self._store.jobs(JobFilter(states=UNFINISHED))
         for job in reversed(jobs):
             if batch.core.record(job.id):

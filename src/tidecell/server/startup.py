@@ -95,7 +95,7 @@ class StartupFiles:
 
         acting = ACTOR.set((OWNER.name, "up", ""))
         try:
-            await writer.perform(step, leads=True)
+            await changes.completed(writer, step)
         finally:
             ACTOR.reset(acting)
 

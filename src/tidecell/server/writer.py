@@ -21,17 +21,20 @@ from tidecell.messages.signals import NodeSignals
 from tidecell.server.api.idempotency import KEY, Key
 from tidecell.server.auth.audit import ACTOR, Actor, deed_of
 from tidecell.server.auth.identities import follow_provider
-from tidecell.server.batch import Batch
+from tidecell.server.backlog import clear_a_slice
+from tidecell.server.batch import Batch, NeedsRebuildError, PostponedError
 from tidecell.server.clock import Clock
+from tidecell.server.lanes import Lanes
 from tidecell.specs import InputError
 from tidecell.specs.quantities import format_seconds
-from tidecell.store import Commit, DamagedError, DeposedError, Store, StoreError
+from tidecell.store import Backlog, Commit, DamagedError, DeposedError, Owed, Store, StoreError
 
 RECONCILE_EVERY = 10.0
 LEARN_EVERY = 60.0
 _MOMENTARY = (Reconcile, Sampled, NodeSignals)  # After a failed batch, new ones will come.
 RETRY_AFTER = 1.0
 _MOST_FAILURES = 5  # In a row, and through no fault of the database.
+_WORK_FOR, _REST_FOR = 0.05, 0.015  # Long work leaves the event loop to others between its slices.
 
 _log = logging.getLogger(__name__)
 T = TypeVar("T")
@@ -52,6 +55,13 @@ class _Request:
     answer: asyncio.Future[Any]
     actor: Actor | None
     key: Key | None
+    has_its_core: bool = False  # One has been built for the configuration that it applies.
+
+
+@dataclass(slots=True)
+class _Rebuild:
+    request: _Request
+    step: Callable[[], bool]
 
 
 class Writer:
@@ -65,12 +75,17 @@ class Writer:
     ) -> None:
         self.store = store
         self.access, self.governance, self.meter = store.access(), store.governance(), Meter()
-        self.clock = Clock(store)
+        self.clock, self.lanes = Clock(store), Lanes()
+        self.backlog: Backlog | None = None
         self._publish = publish
         self._core: Core | None = None
         self._last_id = 0
         self._attempts: set[str] = set()  # Those that the stored records know of.
         self._requests: deque[_Request] = deque()
+        self._postponed: list[_Request] = []
+        self._rebuild: _Rebuild | None = None
+        self._rest_until = 0.0
+        self._backlog_moved = asyncio.Event()
         self._news: list[Input] = []
         self._wake = asyncio.Event()
         self._reconcile_at = 0.0
@@ -102,12 +117,23 @@ class Writer:
             self._refuse_waiting()
         return answer
 
+    async def cleared(self, ids: range = range(2**63)) -> None:
+        """Wait until the backlog has none of those jobs."""
+        while self.backlog and self.backlog.overlaps(ids):
+            if self._core is None or self._has_ended:
+                raise UnsureError(self._fault)
+            self._backlog_moved.clear()
+            await self._backlog_moved.wait()
+
     async def run(self) -> None:
         """It raises the error from which it cannot recover. No request is left unanswered."""
         try:
             while True:
                 self._wake.clear()
-                if not self._write_batch():
+                if self._rebuild and time.monotonic() >= self._rest_until:
+                    self._rebuild_a_little(self._rebuild)
+                is_needed = self._requests or not self._rebuild
+                if is_needed and not self._write_batch():
                     await asyncio.sleep(RETRY_AFTER)
                 elif self._requests or self._wake.is_set():
                     await asyncio.sleep(0)
@@ -120,6 +146,8 @@ class Writer:
             raise
         finally:
             self._has_ended, self._fault = True, self._fault or "the server is stopping"
+            self._resume_postponed()
+            self._backlog_moved.set()
             self._refuse_waiting()
 
     def repeat_actions(self) -> None:
@@ -139,6 +167,8 @@ class Writer:
         self._wake.set()
 
     def _idle_time(self) -> float:
+        if self._rebuild or self.backlog:
+            return max(0.0, self._rest_until - time.monotonic())
         idle, timer = self._reconcile_at - time.monotonic(), self.core.next_timer()
         return max(0.0, idle if timer is None else min(idle, timer - time.time()))
 
@@ -150,11 +180,18 @@ class Writer:
             while not ((core := self._core) and (now := self.clock.now()) is not None):
                 with _no_collections():
                     self._restore()
-            batch = Batch(core, now, self._last_id, self.access, self.governance)
+            batch = Batch(core, now, self._last_id, self.access, self.governance, self.backlog)
+            batch.is_rebuilding = self._rebuild is not None
             provider = batch.configuration.identity_provider
+            has_slice = not (requests and requests[0].leads) and self._is_slice_due()
+            if has_slice:
+                clear_a_slice(batch, self.store)
             results = [self._result_of(request, batch) for request in requests if request.leads]
-            has_reconciled = self._reconcile_if_due()
-            news, self._news = self._news, []
+            has_reconciled = False
+            if not batch.is_rebuilding:  # Else the back end's news waits for the new core.
+                core.drop_rebuild()  # Its request may have been refused, or given up.
+                has_reconciled = self._reconcile_if_due()
+                news, self._news = self._news, []
             for message in news:
                 with suppress(InputError):  # Such as a sample of a node that has since gone.
                     batch.accept(message)
@@ -162,7 +199,7 @@ class Writer:
                         cards = core.gpus_on(message.node)
                         self.meter.sampled(batch.now, message, cards, core.configuration)
             results += [self._result_of(each, batch) for each in requests if not each.leads]
-            if self.backend.reconciler:
+            if self.backend.reconciler and not batch.is_rebuilding:
                 self.backend.reconciler.sync(batch)
             if batch.configuration.identity_provider != provider:
                 follow_provider(batch)
@@ -177,27 +214,75 @@ class Writer:
             self._undo(error)
             return False
         for request, result in zip(requests, results, strict=True):
-            _answer(request, result)
+            if not isinstance(result, PostponedError):
+                _answer(request, result)
+            elif not (self._rebuild and self._rebuild.request is request):
+                self._postponed.append(request)
+        if not (self.backlog or self._rebuild):
+            self._resume_postponed()
         self._tell_of_outage(now)
-        return self._act(actions, batch)
+        has_acted = self._act(actions, batch)
+        if has_slice:
+            self._rest_until = time.monotonic() + _REST_FOR
+            self._backlog_moved.set()
+        return has_acted
 
     def _take_requests(self) -> list[_Request]:
         taken: list[_Request] = []
-        while self._requests and not (self._requests[0].leads and taken):
+        is_led = self._is_slice_due()
+        while self._requests and not (self._requests[0].leads and (taken or is_led)):
             taken.append(self._requests.popleft())
         return taken
+
+    def _is_slice_due(self) -> bool:
+        return bool(self.backlog) and time.monotonic() >= self._rest_until
+
+    def _resume_postponed(self) -> None:
+        if self._rebuild:
+            self._postponed.insert(0, self._rebuild.request)
+        # One whose batch failed has been told that nothing was changed.
+        self._requests.extendleft(r for r in reversed(self._postponed) if not r.answer.done())
+        self._postponed, self._rebuild = [], None
+
+    def _rebuild_a_little(self, rebuild: _Rebuild) -> None:
+        until = time.monotonic() + _WORK_FOR
+        try:
+            while rebuild.step():
+                if time.monotonic() >= until:
+                    self._rest_until = time.monotonic() + _REST_FOR
+                    return
+        except Exception as error:
+            _answer(rebuild.request, UnavailableError(_told(error)))
+            self._rebuild = None
+            self._undo(error)
+        else:
+            rebuild.request.has_its_core = True
+            self._resume_postponed()
 
     def _refuse_waiting(self) -> None:
         while self._requests:
             _answer(self._requests.popleft(), UnavailableError(self._fault))
 
     def _result_of(self, request: _Request, batch: Batch) -> Any:
+        # A step may get some way before the core says that it must wait.
+        may_wait = request.leads or batch.is_rebuilding
+        before = batch.access, batch.governance, batch.commit.copy() if may_wait else batch.commit
+        batch.may_wait_for_rebuild = request.leads and not request.has_its_core
         try:
             if request.key and (first := request.key.recall(self.store, batch)):
                 return first
             result = request.step(batch)
         except InputError as error:
             return error
+        except PostponedError as error:
+            batch.access, batch.governance, batch.commit = before
+            if isinstance(error, NeedsRebuildError):
+                self._rebuild = _Rebuild(request, batch.core.begin_rebuild(error.configuration))
+                batch.is_rebuilding = True
+            return error
+        finally:
+            batch.may_wait_for_rebuild = False
+            request.has_its_core = False
         if request.key:
             request.key.remember(batch, result)
         if request.actor and (deed := deed_of(request.actor, batch.now, result)):
@@ -205,6 +290,7 @@ class Writer:
         return result
 
     def _restore(self) -> None:
+        self._resume_postponed()
         snapshot = self.store.snapshot()
         self._publish([*self.clock.align(snapshot)])
         if (now := self.clock.now()) is None:
@@ -212,6 +298,8 @@ class Writer:
             return
         core = Core(snapshot, now)
         self.access, self.governance = self.store.access(), self.store.governance()
+        self.backlog = self.store.backlog()
+        self._backlog_moved.set()
         self._last_id, self.meter = self.store.last_id(), Meter(self.store.unfinished_uses())
         self._attempts = {r.attempt for each in snapshot.workloads for r in each.replicas} - {""}
         self._core, self._reconcile_at = core, 0.0
@@ -240,7 +328,8 @@ class Writer:
         core, commit = batch.core, batch.commit
         actions, events = core.decide(batch.now)
         commit.events += events
-        commit.changes = core.take_changes()
+        unstarted, commit.changes = commit.changes.workloads, core.take_changes()
+        commit.changes.workloads += unstarted
         if time.monotonic() >= self._learn_at:
             self._learn_at, commit.learned = time.monotonic() + LEARN_EVERY, core.learned()
             self.meter.flush()
@@ -249,9 +338,10 @@ class Writer:
         commit.uses, commit.marks = self.meter.take()
         commit.access = None if batch.access is self.access else batch.access
         commit.governance = None if batch.governance is self.governance else batch.governance
+        commit.owed = None if batch.backlog is self.backlog else Owed(batch.backlog)
         if commit != Commit():
             self.store.commit(commit)
-        self.access, self.governance = batch.access, batch.governance
+        self.access, self.governance, self.backlog = batch.access, batch.governance, batch.backlog
         self._last_id, self._fault = batch.last_id, ""
         return actions
 
@@ -305,6 +395,8 @@ class Writer:
         if fault != self._fault and not isinstance(error, DeposedError):
             _log.error("alert: %s; running jobs are untouched", fault, exc_info=not expected)
         self._core, self._fault = None, fault
+        self._resume_postponed()
+        self._backlog_moved.set()
         if self._failures:
             self._refuse_waiting()
         self._failures = 0 if expected else self._failures + 1
@@ -341,7 +433,7 @@ def _told(error: Exception) -> str:
 
 
 def _answer(request: _Request, result: Any) -> None:
-    if request.answer.cancelled():
+    if request.answer.done():
         return
     if isinstance(result, Exception):
         request.answer.set_exception(result)

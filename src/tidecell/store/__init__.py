@@ -3,10 +3,12 @@
 from tidecell.store.commits import (
     Answer,
     Applied,
+    Backlog,
     ClockSetting,
     Commit,
     Deployed,
     Discovery,
+    Owed,
     Session,
     Startup,
     Submitted,
@@ -14,13 +16,15 @@ from tidecell.store.commits import (
 from tidecell.store.database import postgresql_at, sqlite_at
 from tidecell.store.errors import DamagedError, DeposedError, StoreError
 from tidecell.store.jobs import JobFilter
-from tidecell.store.rows import UNFINISHED
+from tidecell.store.rows import UNFINISHED, UNSUCCESSFUL
 from tidecell.store.store import Store
 
 __all__ = [
     "UNFINISHED",
+    "UNSUCCESSFUL",
     "Answer",
     "Applied",
+    "Backlog",
     "ClockSetting",
     "Commit",
     "DamagedError",
@@ -28,6 +32,7 @@ __all__ = [
     "DeposedError",
     "Discovery",
     "JobFilter",
+    "Owed",
     "Session",
     "Startup",
     "Store",

@@ -1,6 +1,8 @@
 """What one batch asks the store to write."""
 
-from dataclasses import dataclass, field
+from copy import copy
+from dataclasses import dataclass, field, fields
+from typing import Literal
 
 from tidecell.messages.access import Access, Deed
 from tidecell.messages.events import Event, Gauge
@@ -17,6 +19,28 @@ class Submitted:
     job: Job
     ids: range
     environment: dict[str, str] | None
+    document: int | None = None  # Its first id, if it is stored already and these are a slice.
+
+
+@dataclass(slots=True)
+class Backlog:
+    """The jobs that a large request has yet to submit or cancel, by their ids."""
+
+    kind: Literal["submit", "cancel"]
+    first: int
+    last: int
+    stems: dict[str, list[str]]  # Their names without indexes, by tenant.
+    after: dict[int, list[int]] = field(default_factory=dict)  # By each document's first id.
+
+    def overlaps(self, ids: range) -> bool:
+        return ids.start <= self.last and self.first < ids.stop
+
+
+@dataclass(slots=True)
+class Owed:
+    """The backlog, or that there is none."""
+
+    backlog: Backlog | None = None
 
 
 @dataclass(slots=True)
@@ -109,3 +133,12 @@ class Commit:
     sessions_ended: list[str] = field(default_factory=list)
     startup: Startup | None = None
     forget_before: float | None = None
+    owed: Owed | None = None
+
+    def copy(self) -> "Commit":
+        """One that keeps its lists as they are now."""
+        twin = copy(self)
+        for each in fields(self):
+            if isinstance(part := getattr(self, each.name), list):
+                setattr(twin, each.name, list(part))
+        return twin

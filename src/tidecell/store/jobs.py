@@ -2,6 +2,7 @@
 
 from collections.abc import Collection
 from dataclasses import dataclass
+from itertools import groupby
 from typing import Any
 
 from pydantic import TypeAdapter
@@ -13,7 +14,7 @@ from tidecell.messages.states import State
 from tidecell.specs import Job
 from tidecell.store.commits import Submitted
 from tidecell.store.environments import write_environments
-from tidecell.store.rows import UNFINISHED, stretch, within
+from tidecell.store.rows import UNFINISHED, UNSUCCESSFUL, Rows, stretch, within
 from tidecell.store.schema import documents, workloads
 
 _RECORD = TypeAdapter(WorkloadRecord)
@@ -35,8 +36,8 @@ class JobFilter:
 def write_jobs(
     connection: Connection, submitted: list[Submitted], records: list[WorkloadRecord]
 ) -> None:
-    _write_documents(connection, submitted)
-    document_of = {id_: each.ids[0] for each in submitted for id_ in each.ids}
+    _write_documents(connection, [each for each in submitted if each.document is None])
+    document_of = {id_: each.document or each.ids[0] for each in submitted for id_ in each.ids}
     new: list[dict[str, Any]] = []
     changed: list[dict[str, Any]] = []
     for record in {record.id: record for record in records}.values():
@@ -56,8 +57,10 @@ def write_jobs(
 
 
 def hide_jobs(connection: Connection, ids: list[int]) -> None:
-    if ids:
-        connection.execute(_UPDATE, [{"key": id_, "deleted": True} for id_ in ids])
+    for _, run in groupby(enumerate(ids), lambda pair: pair[1] - pair[0]):
+        consecutive = [id_ for _, id_ in run]
+        chosen = workloads.c.id.between(consecutive[0], consecutive[-1])
+        connection.execute(update(workloads).where(chosen).values(deleted=True))
 
 
 def read_jobs(
@@ -68,23 +71,29 @@ def read_jobs(
     backwards: bool = False,
 ) -> list[WorkloadRecord]:
     column = workloads.c
-    query = select(column.document, column.name, column.record).where(~column.deleted)
+    query = _matching(select(column.document, column.name, column.record), wanted)
     query = stretch(query, column.id, after, backwards).limit(limit)
-    if wanted.containing:
-        query = query.where(column.name.icontains(wanted.containing, autoescape=True))
-    if wanted.id is not None:
-        query = query.where(column.id == min(wanted.id, _LARGEST_ID))
-    if wanted.document is not None:
-        query = query.where(column.document == wanted.document)
-    if wanted.tenant is not None:
-        query = query.where(within(column.tenant, wanted.tenant))
-    if wanted.states:
-        query = query.where(column.state.in_(wanted.states))
     rows = connection.execute(query).all()
     used = documents.c.id.in_(select(query.subquery().c.document))
     bodies = connection.execute(select(documents.c.id, documents.c.body).where(used))
     jobs = {id_: Job.model_validate_json(body) for id_, body in bodies}
     return [_record(jobs[document], name, record) for document, name, record in rows]
+
+
+def read_ids(connection: Connection, wanted: JobFilter) -> list[int]:
+    query = _matching(select(workloads.c.id), wanted).order_by(workloads.c.id)
+    return list(connection.scalars(query))
+
+
+def first_unsuccessful(connection: Connection, ids: set[int]) -> WorkloadRecord | None:
+    """Among those jobs, deleted or not, one that has finished without success."""
+    column = workloads.c
+    setbacks = column.state.in_(UNSUCCESSFUL), column.id.between(min(ids), max(ids))
+    id_ = min(ids.intersection(connection.scalars(select(column.id).where(*setbacks))), default=0)
+    query = select(column.name, column.record).where(column.id == id_)
+    return (
+        _record(read_document(connection, id_), *connection.execute(query).one()) if id_ else None
+    )
 
 
 def read_unfinished_ids(connection: Connection) -> list[int]:
@@ -119,6 +128,14 @@ def read_document(connection: Connection, workload: int) -> Job:
     return Job.model_validate_json(connection.execute(query).scalar_one())
 
 
+def read_documents_between(connection: Connection, first: int, last: int) -> list[tuple[int, Job]]:
+    """Those that stand for the jobs with these ids, each with its own first id."""
+    id_ = documents.c.id
+    earliest = connection.scalar(select(func.max(id_)).where(id_ <= first))
+    query = select(id_, documents.c.body).where(id_.between(earliest, last)).order_by(id_)
+    return [(each, Job.model_validate_json(body)) for each, body in connection.execute(query)]
+
+
 def read_documents_named(
     connection: Connection, tenant: str, name: str, through: int
 ) -> dict[int, Job]:
@@ -128,6 +145,22 @@ def read_documents_named(
     used = documents.c.id.in_(select(column.document).where(named, column.id <= through))
     query = select(documents.c.id, documents.c.body).where(used).order_by(documents.c.id)
     return {id_: Job.model_validate_json(body) for id_, body in connection.execute(query)}
+
+
+def _matching(query: Rows, wanted: JobFilter) -> Rows:
+    column = workloads.c
+    query = query.where(~column.deleted)
+    if wanted.containing:
+        query = query.where(column.name.icontains(wanted.containing, autoescape=True))
+    if wanted.id is not None:
+        query = query.where(column.id == min(wanted.id, _LARGEST_ID))
+    if wanted.document is not None:
+        query = query.where(column.document == wanted.document)
+    if wanted.tenant is not None:
+        query = query.where(within(column.tenant, wanted.tenant))
+    if wanted.states:
+        query = query.where(column.state.in_(wanted.states))
+    return query
 
 
 def _write_documents(connection: Connection, submitted: list[Submitted]) -> None:

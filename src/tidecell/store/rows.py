@@ -9,6 +9,7 @@ from tidecell.messages.states import FINISHED, State
 Rows = TypeVar("Rows", bound=Select[*tuple[Any, ...]])
 
 UNFINISHED = tuple(state for state in State if state not in FINISHED)
+UNSUCCESSFUL = tuple(state for state in State if state in FINISHED and state != State.SUCCEEDED)
 
 
 def within(column: ColumnElement[str], tenant: str) -> ColumnElement[bool]:

@@ -13,7 +13,7 @@ from tidecell.messages.governance import Governance
 from tidecell.messages.records import Conditions, Learned
 from tidecell.messages.services import EventRecord
 from tidecell.specs import Configuration
-from tidecell.store.commits import ClockSetting, Discovery, Startup
+from tidecell.store.commits import ClockSetting, Discovery, Owed, Startup
 from tidecell.store.rows import replace_rows
 from tidecell.store.schema import singletons
 
@@ -44,6 +44,7 @@ KEYS: dict[type, str] = {
     Discovery: "Discovery",
     Governance: "Governance",
     Learned: "Learned",
+    Owed: "Owed",
     SpentIds: "SpentIds",
     Startup: "Startup",
 }

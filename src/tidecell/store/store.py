@@ -23,7 +23,7 @@ from tidecell.store import (
     sessions,
     singletons,
 )
-from tidecell.store.commits import ClockSetting, Commit, Discovery, Startup
+from tidecell.store.commits import Backlog, ClockSetting, Commit, Discovery, Owed, Startup
 from tidecell.store.database import is_shared, reading, writing
 from tidecell.store.jobs import JobFilter
 from tidecell.store.lease import Lease
@@ -51,6 +51,9 @@ class Store:
     latest_named = _reading(jobs.latest_named)
     recent_names = _reading(jobs.recent_names)
     document_of = _reading(jobs.read_document)
+    ids_of = _reading(jobs.read_ids)
+    first_unsuccessful = _reading(jobs.first_unsuccessful)
+    documents_between = _reading(jobs.read_documents_between)
     documents_named = _reading(jobs.read_documents_named)
     environment_of = _reading(environments.read_environment)
     count_services = _reading(services.count_services)
@@ -121,6 +124,9 @@ class Store:
     def startup(self) -> Startup:
         return self._read(singletons.read_singleton, Startup) or Startup()
 
+    def backlog(self) -> Backlog | None:
+        return self._read(_backlog)
+
     def identity(self) -> str:
         """It tells what this store started on a platform from what another did."""
         return self._first("Identity", token_hex(3))
@@ -154,7 +160,12 @@ def last_id(connection: Connection) -> int:
     spent = singletons.read_singleton(connection, singletons.SpentIds)
     tables = schema.workloads, schema.services
     given = (connection.scalar(select(func.max(table.c.id))) or 0 for table in tables)
-    return max(spent.last if spent else 0, *given)
+    backlog = _backlog(connection)
+    return max(spent.last if spent else 0, backlog.last if backlog else 0, *given)
+
+
+def _backlog(connection: Connection) -> Backlog | None:
+    return (singletons.read_singleton(connection, Owed) or Owed()).backlog
 
 
 def _write(connection: Connection, commit: Commit) -> None:
@@ -165,7 +176,7 @@ def _write(connection: Connection, commit: Commit) -> None:
         changes.conditions,
         None if changes.calendar is None else singletons.Calendar(changes.calendar),
         *(commit.learned, commit.discovery, commit.access, commit.governance, commit.clock),
-        commit.startup,
+        *(commit.startup, commit.owed),
     )
     answers.write_answers(connection, commit.answers)
     sessions.write_sessions(connection, commit.sessions_begun, commit.sessions_ended)
@@ -185,7 +196,8 @@ def _write(connection: Connection, commit: Commit) -> None:
         events.forget_events(connection, commit.forget_before)
         metering.forget_marks(connection, commit.forget_before)
         services.thin_gauges(connection, commit.forget_before)
-        environments.forget_environments(connection)
+        if not _backlog(connection):  # Its jobs have no rows yet to show what they need.
+            environments.forget_environments(connection)
         answers.forget_answers(connection)
 
 

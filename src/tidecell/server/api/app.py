@@ -21,6 +21,7 @@ from tidecell.server.api import (
 )
 from tidecell.server.api.followers import Followers
 from tidecell.server.api.models import Problem
+from tidecell.server.api.pacing import paced
 from tidecell.server.api.problems import handle_problems
 from tidecell.server.api.redaction import note_reader, redacting
 from tidecell.server.auth.middleware import AuthMiddleware, Keys
@@ -80,5 +81,5 @@ def create_app(
     app.add_middleware(AuthMiddleware, keys=app.state.keys, sessions=sessions, names=names)
     handle_problems(app)
     for router, prefix in ROUTERS:
-        app.include_router(redacting(router), prefix=prefix)
+        app.include_router(paced(redacting(router), writer.lanes), prefix=prefix)
     return app

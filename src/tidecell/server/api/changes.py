@@ -1,7 +1,7 @@
 """The writer's steps for submitting, applying and deleting documents, for real or as a dry run."""
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import suppress
+from contextlib import AbstractAsyncContextManager, nullcontext, suppress
 from dataclasses import dataclass, field, replace
 from typing import Literal
 
@@ -13,13 +13,15 @@ from tidecell.messages.inputs import Apply
 from tidecell.messages.mentions import suggest_tenant
 from tidecell.messages.reasons import Reason, RefusedError, capped_grace
 from tidecell.messages.states import State
+from tidecell.server import backlog
 from tidecell.server.api import quotas
 from tidecell.server.api.deployments import plan_deployments
 from tidecell.server.api.models import Change, Receipt
-from tidecell.server.api.submissions import check_job, number
+from tidecell.server.api.submissions import Numbered, check_job, number
 from tidecell.server.api.views import decision_view, why_view
 from tidecell.server.auth import permissions
 from tidecell.server.batch import Batch
+from tidecell.server.forks import Fork, search_time
 from tidecell.server.writer import Writer
 from tidecell.specs import (
     AnyDocument,
@@ -32,12 +34,17 @@ from tidecell.specs import (
     Nodes,
     Pool,
     QuotaRequest,
+    Runnable,
     Service,
 )
 from tidecell.specs.profiles import SHIPPED
 from tidecell.store import UNFINISHED, Deployed, Store, Submitted
 
 _MAX_WAITS = 10
+_FEW = 20  # Jobs or documents. A request for no more is as light as any.
+
+# A dry run's step adds the fork that plays it through.
+_Rehearsals = list[Fork[Change]]
 
 
 @dataclass(slots=True)
@@ -54,13 +61,16 @@ class _Wishes:
 async def submit(
     writer: Writer, job: Job, environment: dict[str, str] | None, dry_run: bool, user: User = OWNER
 ) -> Change:
+    rehearsals = _Rehearsals() if dry_run else None
+
     def step(batch: Batch) -> Change:
         jobs = [_admitted(writer, job, user, batch.configuration)]
-        return _change(
-            writer.store, batch, _Wishes(user, jobs=jobs, environment=environment), dry_run
-        )
+        backlog.postpone_if_in_the_way(batch, jobs)
+        wishes = _Wishes(user, jobs=jobs, environment=environment)
+        return _change(writer.store, batch, wishes, rehearsals)
 
-    return await writer.perform(step, leads=dry_run or bool(job.after))
+    async with _turn(writer, user, job.size, dry_run):
+        return await completed(writer, step, rehearsals, leads=dry_run or bool(job.after))
 
 
 async def apply(
@@ -71,14 +81,50 @@ async def apply(
     user: User = OWNER,
 ) -> Change:
     """Unlike `submit`, it leaves alone a job that is unfinished and was written just so."""
-    return await writer.perform(applying(writer, documents, environment, dry_run, user), leads=True)
+    rehearsals = _Rehearsals() if dry_run else None
+    size = sum(each.size if isinstance(each, Job) else 1 for each in documents)
+    async with _turn(writer, user, size, dry_run):
+        step = applying(writer, documents, environment, rehearsals, user)
+        return await completed(writer, step, rehearsals)
+
+
+async def completed(
+    writer: Writer,
+    step: Callable[[Batch], Change],
+    rehearsals: _Rehearsals | None = None,
+    leads: bool = True,
+) -> Change:
+    """The step's result, once all its jobs are in, or its dry run has been played through."""
+    try:
+        change = await writer.perform(step, leads)
+        if rehearsals:
+            return await rehearsals[0].answer()
+    finally:
+        for each in rehearsals or ():
+            each.close()
+    for receipt in change.documents if writer.backlog else ():
+        if receipt.kind == "Job" and receipt.id:
+            await writer.cleared(range(receipt.id, receipt.id + receipt.count))
+    return change
+
+
+def turn_for(writer: Writer, user: User, jobs: int) -> AbstractAsyncContextManager[None]:
+    """In the lane for a change to so many jobs."""
+    lane = writer.lanes.bulk if jobs > backlog.SLICE else writer.lanes.arrays
+    return lane.turn(user.name) if jobs > _FEW else nullcontext()
+
+
+def _turn(
+    writer: Writer, user: User, jobs: int, dry_run: bool
+) -> AbstractAsyncContextManager[None]:
+    return writer.lanes.rehearsals.turn(user.name) if dry_run else turn_for(writer, user, jobs)
 
 
 def applying(
     writer: Writer,
     documents: Sequence[AnyDocument],
     environment: dict[str, str] | None,
-    dry_run: bool = False,
+    rehearsals: _Rehearsals | None = None,
     user: User = OWNER,
 ) -> Callable[[Batch], Change]:
     """The step of `apply`, which must lead its batch."""
@@ -93,6 +139,7 @@ def applying(
         quotas.check_expiries(batch, after)
         admitted = [_admitted(writer, each, user, after) for each in documents]
         _check_distinct(admitted)
+        backlog.postpone_if_in_the_way(batch, (d for d in admitted if isinstance(d, Runnable)))
         requests = [each for each in admitted if isinstance(each, QuotaRequest)]
         governance, asked = quotas.asked(batch, requests, user, after)
         wishes = _Wishes(
@@ -112,14 +159,16 @@ def applying(
             permissions.claimed_event(each, user, batch.core, wishes.services)
             for each in wishes.events
         ]
-        change = _change(writer.store, batch, wishes, dry_run)
-        batch.governance = batch.governance if dry_run else governance
+        change = _change(writer.store, batch, wishes, rehearsals)
+        batch.governance = batch.governance if change.dry_run else governance
         return change
 
     return step
 
 
 async def delete(writer: Writer, kind: str, name: str, dry_run: bool, user: User = OWNER) -> Change:
+    rehearsals = _Rehearsals() if dry_run else None
+
     def step(batch: Batch) -> Change:
         permissions.check_declaration(kind, name, None, user, batch.configuration)
         if kind == "Tenant" and name not in (known := declared(batch.configuration, kind)):
@@ -128,9 +177,10 @@ async def delete(writer: Writer, kind: str, name: str, dry_run: bool, user: User
         configuration = writer.backend.hardware.without(batch.core.configuration, kind, name)
         _check_unmanaged(batch, configuration)
         receipts = [Receipt(kind=kind, name=name, result="deleted")]
-        return _change(writer.store, batch, _Wishes(user, receipts, configuration), dry_run)
+        return _change(writer.store, batch, _Wishes(user, receipts, configuration), rehearsals)
 
-    return await writer.perform(step, leads=True)
+    async with _turn(writer, user, 0, dry_run):
+        return await completed(writer, step, rehearsals)
 
 
 def replace_declarations(
@@ -149,7 +199,7 @@ def replace_declarations(
         writer.backend.admit(each, after)
     receipts = _receipts(declarations, before, after) + deleted
     wishes = _Wishes(OWNER, receipts, None if after == before else after)
-    return _change(writer.store, batch, wishes, dry_run=False)
+    return _change(writer.store, batch, wishes, None)
 
 
 def _check_unmanaged(batch: Batch, after: Configuration) -> None:
@@ -190,8 +240,8 @@ def declared(configuration: Configuration, kind: str) -> dict[str, Declaration]:
     return {each.name: each for each in documents if each.kind == kind}
 
 
-def _change(store: Store, batch: Batch, wishes: _Wishes, dry_run: bool) -> Change:
-    core = batch.core
+def _change(store: Store, batch: Batch, wishes: _Wishes, rehearsals: _Rehearsals | None) -> Change:
+    core, dry_run = batch.core, rehearsals is not None
     # A pod's variables are its image's, so the submitter's are not even kept.
     in_pods = any(each.has_image for each in (*wishes.jobs, *wishes.services))
     environment = None if in_pods else wishes.environment
@@ -201,20 +251,26 @@ def _change(store: Store, batch: Batch, wishes: _Wishes, dry_run: bool) -> Chang
     for service in wishes.services:
         check_job(service.as_service().replica(), configuration, service.kind)
     numbered = number(wishes.jobs, store, batch.last_id, wishes.user.tenant)
-    submissions = tuple(each for *_, members in numbered for each in members)
-    last_id = batch.last_id + len(submissions)
+    last_id = numbered[-1].ids[-1] if numbered else batch.last_id
     deployments, deployed = plan_deployments(core, wishes.services, last_id)
-    message = Apply(submissions, wishes.configuration, tuple(deployments), tuple(wishes.events))
+    message = Apply((), wishes.configuration, tuple(deployments), tuple(wishes.events))
     noted = wishes.receipts + [_event_receipt(core, event) for event in wishes.events]
     created = [_job_receipt(job, ids, "created") for job, ids, _ in numbered]
     change = Change(documents=noted + deployed + created, dry_run=dry_run)
     change.warnings = list(_capped_graces(wishes, configuration))
-    if dry_run:
-        _rehearse(batch, message, change)
+    if rehearsals is not None:
+        rehearsals.append(Fork(lambda: _rehearsed(batch, message, numbered, change)))
         return change
+    if is_large := backlog.is_large(numbered):
+        batch.postpone_if_busy()
+        message.promised = tuple((each.ids[0], each.job) for each in numbered)
+    else:
+        message.submissions = tuple(s for each in numbered for s in each.submissions())
     revisions = {record.id: record.last_revision for record in core.services()}
     raised = len(core.alerts())
     batch.accept(message)
+    if is_large:
+        backlog.promise_submission(batch, numbered)
     change.warnings += core.alerts()[raised:]
     batch.last_id = max([last_id, *(deployment.id for deployment in deployments)])
     batch.commit.submitted += [Submitted(job, ids, environment) for job, ids, _ in numbered]
@@ -238,7 +294,8 @@ def _capped_graces(wishes: _Wishes, configuration: Configuration) -> Iterator[Re
             yield reason
 
 
-def _rehearse(batch: Batch, message: Apply, change: Change) -> None:
+def _rehearsed(batch: Batch, message: Apply, numbered: list[Numbered], change: Change) -> Change:
+    message.submissions = tuple(s for each in numbered for s in each.submissions())
     copy, events = batch.core.rehearse(message, batch.now)
     change.plan = [
         decision_view(None, event)
@@ -246,14 +303,16 @@ def _rehearse(batch: Batch, message: Apply, change: Change) -> None:
         if isinstance(event, Notice) or (isinstance(event, Decision) and event.kind != "submitted")
     ]
     explained: set[tuple[str, str]] = set()
+    has_time = search_time()
     for each in message.submissions:
         document = (each.job.tenant, each.array or each.job.name)
         record = None if document in explained else copy.record(each.id)
         if record and record.state is State.WAITING:
-            change.waits.append(why_view(record, copy.explain(each.id, batch.now)))
+            change.waits.append(why_view(record, copy.explain(each.id, batch.now, has_time)))
             explained.add(document)
             if len(explained) == _MAX_WAITS:
                 break
+    return change
 
 
 def _receipts(

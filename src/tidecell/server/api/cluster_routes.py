@@ -110,7 +110,8 @@ async def list_tenants(writer: TheWriter, user: TheUser, paging: Paging) -> Page
 @router.get("/queue")
 async def list_queue(writer: TheWriter, user: TheUser, paging: Paging) -> Page[Waiter]:
     """The jobs that wait, in the order in which they stand now."""
-    return paging.slice_of(writer.core.waiters(user.tenant, paging.cursor + paging.limit + 1))
+    waiters = writer.core.waiters(user.tenant, paging.limit + 1, paging.cursor)
+    return paging.page_of(waiters, lambda _: paging.cursor + paging.limit)
 
 
 @router.post("/nodes/{node}/cordon")

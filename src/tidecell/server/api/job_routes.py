@@ -7,10 +7,10 @@ from typing import Annotated
 
 from fastapi import APIRouter, Depends, Path, Query
 
-from tidecell.messages.inputs import Cancel
 from tidecell.messages.reasons import Reason, RefusedError
 from tidecell.messages.records import WorkloadRecord
 from tidecell.messages.states import FINISHED, State
+from tidecell.server import backlog
 from tidecell.server.api import changes, models, views
 from tidecell.server.api.deletions import Deletion, deletion_of
 from tidecell.server.api.idempotency import IDEMPOTENT
@@ -23,7 +23,7 @@ from tidecell.server.api.parameters import (
     decisions_page,
 )
 from tidecell.server.auth.route_roles import TheUser, scope_for
-from tidecell.server.batch import Batch
+from tidecell.server.forks import Fork, search_time
 from tidecell.store import UNFINISHED, JobFilter
 
 router = APIRouter(tags=["jobs"])
@@ -31,7 +31,7 @@ router = APIRouter(tags=["jobs"])
 _REFERENCE = "An id, or the name of a job or an array."
 
 
-async def _named(
+def _named(
     writer: TheWriter,
     user: TheUser,
     job: Annotated[str, Path(description=_REFERENCE)],
@@ -43,7 +43,7 @@ async def _named(
 Named = Annotated[JobFilter, Depends(_named)]
 
 
-async def _one(writer: TheWriter, named: Named) -> WorkloadRecord:
+def _one(writer: TheWriter, named: Named) -> WorkloadRecord:
     """An array is stood for by its first job that waits, else by the first that needs a look."""
     preferred = ((State.WAITING,), UNFINISHED, (State.FAILED,)) if named.document else ()
     for states in (*preferred, ()):
@@ -96,10 +96,20 @@ async def get_job(writer: TheWriter, record: One) -> models.JobDetail:
 
 
 @router.get("/jobs/{job}/why")
-async def explain_job(writer: TheWriter, record: One) -> models.Why:
-    if writer.core.record(record.id):
-        return views.why_view(record, writer.core.explain(record.id, time.time()))
-    return views.why_view(record, None)
+async def explain_job(writer: TheWriter, user: TheUser, record: One) -> models.Why:
+    def explain() -> models.Why:
+        current = writer.core.record(record.id)
+        found = writer.core.explain(record.id, time.time(), search_time()) if current else None
+        return views.why_view(current or record, found)
+
+    if record.state is State.WAITING:
+        async with writer.lanes.explanations.turn(user.name):
+            if writer.core.unfinished_among([record.id]):
+                return await Fork(explain).answer()
+    if not (record.state in FINISHED or writer.core.unfinished_among([record.id])):
+        # It has finished since it was read.
+        record = next(iter(writer.store.jobs(JobFilter(id=record.id))), record)
+    return explain()
 
 
 @router.get("/jobs/{job}/decisions")
@@ -118,25 +128,25 @@ def list_decisions(
 
 
 @router.post("/jobs/{job}/cancel")
-async def cancel_job(writer: TheWriter, named: Named) -> models.Affected:
+async def cancel_job(writer: TheWriter, user: TheUser, named: Named) -> models.Affected:
     """Cancel a job, or all of an array. The answer names those that had not finished."""
-    ids = [record.id for record in writer.store.jobs(replace(named, states=UNFINISHED))]
-
-    def step(batch: Batch) -> models.Affected:
-        cancelled = []
-        for id_ in ids:
-            if batch.core.record(id_):
-                batch.accept(Cancel(id_))
-                cancelled.append(id_)
-        return models.Affected(jobs=cancelled)
-
-    return await writer.perform(step)
+    first = named.id or named.document or 0
+    document = writer.store.document_of(first)
+    ids = range(first, first + (1 if named.id else document.size))
+    async with changes.turn_for(writer, user, len(ids)):
+        affected = await writer.perform(
+            lambda batch: models.Affected(jobs=backlog.cancel(batch, ids, document))
+        )
+        if len(ids) > 1:
+            await writer.cleared(ids)
+    return affected
 
 
 @router.get("/jobs/{job}/deletion")
-async def assess_job_deletion(writer: TheWriter, user: TheUser, named: Named) -> Deletion:
+def assess_job_deletion(writer: TheWriter, user: TheUser, named: Named) -> Deletion:
     """What deleting a job or array would remove. It is refused if the user may not."""
-    return deletion_of([(r.id, r.job) for r in writer.store.jobs(named)], user, writer.backend)
+    first = _one(writer, JobFilter(id=min(ids := writer.store.ids_of(named), default=0)))
+    return deletion_of(ids, first.job, user, writer.backend)
 
 
 @router.delete("/jobs/{job}")
@@ -144,12 +154,15 @@ async def delete_job(
     writer: TheWriter, user: TheUser, named: Named, dry_run: bool = False
 ) -> Deletion:
     """Remove a finished job or array from lists, with its logs, checkpoints and files."""
-    records = writer.store.jobs(named)
-    deletion = deletion_of([(each.id, each.job) for each in records], user, writer.backend)
-    if busy := next((record for record in records if record.state not in FINISHED), None):
+    if first := named.document:
+        await writer.cleared(range(first, first + writer.store.document_of(first).size))
+    deletion = await asyncio.to_thread(assess_job_deletion, writer, user, named)
+    unfinished = replace(named, states=UNFINISHED)
+    for busy in await asyncio.to_thread(writer.store.jobs, unfinished, limit=1):
         message = f"{busy.job.name} ({busy.id}) is still {busy.state}; cancel it first"
         raise RefusedError(Reason("in_use", message, {"job": busy.id}))
     if not dry_run:
-        await writer.perform(lambda batch: batch.commit.deleted.extend(deletion.jobs))
-        await asyncio.to_thread(lambda: list(map(writer.backend.discard, deletion.jobs)))
+        async with changes.turn_for(writer, user, len(deletion.jobs)):
+            await writer.perform(lambda batch: batch.commit.deleted.extend(deletion.jobs))
+            await asyncio.to_thread(lambda: list(map(writer.backend.discard, deletion.jobs)))
     return deletion

@@ -12,6 +12,7 @@ from tidecell.server.api import quotas
 from tidecell.server.api.models import Assessment, Page, RequestBody
 from tidecell.server.api.parameters import Paging, TheWriter
 from tidecell.server.auth.route_roles import TheUser
+from tidecell.server.forks import Fork
 from tidecell.specs import QuotaRequest
 
 router = APIRouter(tags=["quota requests"])
@@ -71,9 +72,11 @@ async def get_request(writer: TheWriter, user: TheUser, reference: Reference) ->
 @router.get("/quota-requests/{request}/assessment")
 async def assess_request(writer: TheWriter, user: TheUser, reference: Reference) -> Assessment:
     """Whether it fits beside the other grants of its period, and who would be affected."""
-    record = quotas.find_request(writer.governance, reference, user)
-    quotas.check_judge(user, record.request, writer.core.configuration)
-    return quotas.assess(writer.core, writer.governance, record, time.time())
+    async with writer.lanes.rehearsals.turn(user.name):
+        core, governance = writer.core, writer.governance
+        record = quotas.find_request(governance, reference, user)
+        quotas.check_judge(user, record.request, core.configuration)
+        return await Fork(lambda: quotas.assess(core, governance, record, time.time())).answer()
 
 
 @router.post("/quota-requests/{request}/approve")
@@ -99,7 +102,9 @@ async def refuse_request(
 @router.delete("/quota-requests/{request}")
 async def delete_request(writer: TheWriter, user: TheUser, reference: Reference) -> RequestView:
     """Withdraw it. If it is in force, that ends at once."""
-    return await writer.perform(lambda batch: request_view(quotas.withdraw(batch, reference, user)))
+    return await writer.perform(
+        lambda batch: request_view(quotas.withdraw(batch, reference, user)), leads=True
+    )
 
 
 def request_view(record: RequestRecord) -> RequestView:

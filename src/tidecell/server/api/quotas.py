@@ -55,29 +55,38 @@ def asked(
 
 
 def assess(core: Core, governance: Governance, record: RequestRecord, now: float) -> Assessment:
-    """Beside every grant that overlaps it. Those affected are as if it began now."""
+    """Those affected are as if it began now. It plays that through, so call it in a fork."""
+    try:
+        first, *_ = _configurations_with(core, governance, record, now)
+        _, events = core.rehearse(Apply(configuration=first), now)
+    except RefusedError as error:
+        return Assessment(fits=False, reason=error.reason)
+    told = (event for event in events if isinstance(event, Decision | Notice))
+    return Assessment(fits=True, plan=[decision_view(None, event) for event in told])
+
+
+def _configurations_with(
+    core: Core, governance: Governance, record: RequestRecord, now: float
+) -> list[Configuration]:
+    """Beside every grant that overlaps it, in order. Raises RefusedError if any does not fit."""
     request = record.request
     start, end = _period(record, now)
     if end <= now:
-        return Assessment(fits=False, reason=Reason("over", "its period is over"))
+        raise RefusedError(Reason("over", "its period is over"))
     if fault := _misfit(request, core.configuration):
-        return Assessment(fits=False, reason=Reason("misfit", fault))
+        raise RefusedError(Reason("misfit", fault))
     others = [r for r in governance.requests.values() if r.state in _GRANTED and r is not record]
     spans = [(each.request, *_period(each, now)) for each in others]
     # It may lean on a grant to its own tenant or an ancestor, so their ends count too.
     edges = [first for _, first, _ in spans]
     edges += [last for each, _, last in spans if is_within(request.tenant, each.tenant)]
     moments = sorted({max(start, now), *(edge for edge in edges if max(start, now) < edge < end)})
-    plans = []
+    found = []
     for moment in moments:
         grants = (*(each for each, first, last in spans if first <= moment < last), request)
-        try:
-            wanted = Apply(configuration=core.configuration.model_copy(update={"grants": grants}))
-            plans.append(core.rehearse(wanted, now)[1])
-        except RefusedError as error:
-            return Assessment(fits=False, reason=error.reason)
-    told = (event for event in plans[0] if isinstance(event, Decision | Notice))
-    return Assessment(fits=True, plan=[decision_view(None, event) for event in told])
+        found.append(core.configuration.model_copy(update={"grants": grants}))
+        core.check_fit(found[-1])
+    return found
 
 
 def check_expiries(batch: Batch, after: Configuration) -> None:
@@ -91,7 +100,7 @@ def check_expiries(batch: Batch, after: Configuration) -> None:
         if not left or any(is_within(each.tenant, ended.tenant) for each in left):
             later = after.model_copy(update={"grants": tuple(left)})
             try:
-                batch.core.rehearse(Apply(configuration=later), batch.now)
+                batch.core.check_fit(later)
             except RefusedError as error:
                 reason = replace(error.reason, message=f"{error.reason}, once grants have expired")
                 raise RefusedError(reason, error.subject) from None
@@ -107,8 +116,12 @@ def decide(
         raise RefusedError(Reason("in_use", f"{request.key} is already {record.state}"))
     if asked_at not in (None, record.asked_at):
         raise RefusedError(Reason("in_use", f"{request.key} has changed; read it again"))
-    if approves and (reason := assess(batch.core, batch.governance, record, batch.now).reason):
-        raise RefusedError(replace(reason, message=f"{request.key} does not fit: {reason}"))
+    try:
+        if approves:
+            _configurations_with(batch.core, batch.governance, record, batch.now)
+    except RefusedError as error:
+        message = f"{request.key} does not fit: {error.reason}"
+        raise RefusedError(replace(error.reason, message=message)) from None
     start = _period(record, batch.now)[0] if approves else None
     _move(
         batch,
@@ -120,7 +133,8 @@ def decide(
             start=start,
         ),
     )
-    tend(batch)
+    if approves:
+        tend(batch)
     return batch.governance.requests[request.key]
 
 
@@ -146,7 +160,8 @@ def next_due(governance: Governance) -> float:
 
 
 def tend(batch: Batch) -> None:
-    """Those that expire go first, since others may need their cells."""
+    """Those that expire go first, since others may need their cells. It must lead its batch."""
+    before = batch.configuration
     due = [each for each in batch.governance.requests.values() if _due(each) <= batch.now]
     for record in sorted(due, key=lambda each: each.state != "active"):
         begins = batch.now < (record.end or 0.0)
@@ -159,6 +174,8 @@ def tend(batch: Batch) -> None:
                 message = f"the grant {request.key} cannot {verb} yet: {fault}"
                 batch.alert(Reason("grant_stuck", message, {"tenant": request.tenant}))
                 _store(batch, replace(record, fault=fault))
+        # The core may have changed, so the step can no longer be done again.
+        batch.may_wait_for_rebuild &= batch.configuration is before
 
 
 def _check_request(

@@ -59,6 +59,13 @@ async def note_reader(request: Request) -> None:
     _READER.set(request.scope["user"])
 
 
+def reader() -> User:
+    """Who asked, in a route that is only for users."""
+    user = _READER.get()
+    assert user
+    return user
+
+
 def redacting(router: APIRouter) -> APIRouter:
     """The same routes, with all that they return filtered."""
     filtered = APIRouter()

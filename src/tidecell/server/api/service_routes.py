@@ -30,6 +30,7 @@ from tidecell.server.auth.audit import Done
 from tidecell.server.auth.permissions import check_sizing
 from tidecell.server.auth.route_roles import TheUser
 from tidecell.server.batch import Batch
+from tidecell.server.forks import Fork
 from tidecell.server.services import traefik
 from tidecell.server.services.serving import Serving
 from tidecell.specs import InputError
@@ -103,9 +104,15 @@ async def resolve_service(status: Status, serving: TheServing, paging: Paging) -
 
 
 @router.get("/services/{service}/why")
-async def explain_service(writer: TheWriter, serving: TheServing, status: Status) -> Why:
+async def explain_service(
+    writer: TheWriter, user: TheUser, serving: TheServing, status: Status
+) -> Why:
     view = service_view(status, serving)
-    found = writer.core.explain(view.id, time.time())
+    if any(member.state == "waiting" for member in status.members):
+        async with writer.lanes.explanations.turn(user.name):
+            found = await Fork(lambda: writer.core.explain(view.id, time.time())).answer()
+    else:
+        found = writer.core.explain(view.id, time.time())
     if fault := serving.faults.get(view.id):
         message = f"{found.reason}, but the gateway {fault}"
         found.reason = Reason(found.reason.code, message, found.reason.facts)
@@ -165,7 +172,7 @@ async def import_history(writer: TheWriter, status: Sizable, request: HistoryReq
 @router.get("/services/{service}/deletion")
 async def assess_service_deletion(writer: TheWriter, user: TheUser, status: Status) -> Deletion:
     """What deleting it would remove. It is refused if the user may not."""
-    return deletion_of([(status.record.id, status.record.document)], user, writer.backend)
+    return deletion_of([status.record.id], status.record.document, user, writer.backend)
 
 
 @router.delete("/services/{service}")

@@ -1,17 +1,34 @@
 """Turning job documents into the core's submissions: checks, ids and dependencies."""
 
+from dataclasses import replace
 from graphlib import CycleError, TopologicalSorter
+from typing import NamedTuple
 
 from tidecell.messages.inputs import Submission
 from tidecell.messages.mentions import suggest_tenant
 from tidecell.messages.reasons import Reason, RefusedError
-from tidecell.messages.states import FINISHED, State
 from tidecell.server.api.names import find_jobs
 from tidecell.specs import Configuration, Job
-from tidecell.store import Store
+from tidecell.store import UNFINISHED, UNSUCCESSFUL, Store
 
 MAX_JOBS = 200_000
 MAX_DEPENDENCIES = 2_000_000
+
+
+class Numbered(NamedTuple):
+    """A document with its jobs' ids, and those of the unfinished jobs that they run after."""
+
+    job: Job
+    ids: range
+    after: tuple[int, ...]
+
+    def submissions(self, part: range | None = None) -> list[Submission]:
+        ids, array = part or self.ids, self.job.name if self.job.array else None
+        members = self.job.members(slice(ids.start - self.ids.start, ids.stop - self.ids.start))
+        return [
+            Submission(id_, member, self.after, array, index)
+            for id_, (index, member) in zip(ids, members, strict=True)
+        ]
 
 
 def check_job(job: Job, configuration: Configuration, kind: str = "Job") -> None:
@@ -28,19 +45,16 @@ def check_job(job: Job, configuration: Configuration, kind: str = "Job") -> None
         raise _refusal(job, "unknown_tenant", message, kind)
 
 
-def number(
-    jobs: list[Job], store: Store, last_id: int, scope: str = ""
-) -> list[tuple[Job, range, list[Submission]]]:
-    """Each document with its ids and submissions, in an order that puts dependencies first."""
+def number(jobs: list[Job], store: Store, last_id: int, scope: str = "") -> list[Numbered]:
+    """Each document with its ids, in an order that puts dependencies first."""
     if sum(job.size for job in jobs) > MAX_JOBS:
         raise RefusedError(Reason("too_many_jobs", f"submit at most {MAX_JOBS:,} jobs at once"))
-    members = [job.members() for job in jobs]
-    peers = _Peers(jobs, members)
+    peers = _Peers(jobs)
     ids: dict[int, range] = {}
     numbered, dependencies = [], 0
     for position in peers.in_order():
         job = jobs[position]
-        ids[position] = range(last_id + 1, last_id + 1 + len(members[position]))
+        ids[position] = range(last_id + 1, last_id + 1 + job.size)
         last_id = ids[position][-1]
         needed: list[int] = []
         for reference in job.after:
@@ -52,24 +66,19 @@ def number(
         if dependencies > MAX_DEPENDENCIES:
             message = f"that is over {MAX_DEPENDENCIES:,} dependencies; put one job between arrays"
             raise _refusal(job, "too_many_dependencies", message)
-        after, array = tuple(dict.fromkeys(needed)), job.name if job.array else None
-        submissions = [
-            Submission(id_, member, after, array, index)
-            for id_, (index, member) in zip(ids[position], members[position], strict=True)
-        ]
-        numbered.append((job, ids[position], submissions))
+        numbered.append(Numbered(job, ids[position], tuple(dict.fromkeys(needed))))
     return numbered
 
 
 class _Peers:
     """The jobs of one request, which may name each other in any order."""
 
-    def __init__(self, jobs: list[Job], members: list[list[tuple[int | None, Job]]]) -> None:
+    def __init__(self, jobs: list[Job]) -> None:
         self._jobs = jobs
         self._named: dict[str, dict[str, tuple[int, slice]]] = {}
         wanted = {reference.rpartition("/")[2] for job in jobs for reference in job.after}
         for position, job in enumerate(jobs) if wanted else ():
-            parts = [(m.name, slice(i, i + 1)) for i, (_, m) in enumerate(members[position])]
+            parts = [(n, slice(i, i + 1)) for i, n in enumerate(job.member_names()) if n in wanted]
             for name, part in [*parts, (job.name, slice(None))]:
                 if name in wanted:
                     self._named.setdefault(name, {})[job.tenant] = position, part
@@ -101,17 +110,16 @@ class _Peers:
 
 def _unfinished(job: Job, reference: str, store: Store, scope: str) -> list[int]:
     try:
-        records = store.jobs(find_jobs(store, reference, job.tenant, scope))
+        named = find_jobs(store, reference, job.tenant, scope)
     except RefusedError as error:
         raise _refusal(job, "unknown_job", f"after: {error}") from None
-    for record in records:
-        if record.state in FINISHED and record.state is not State.SUCCEEDED:
-            message = (
-                f"{job.name} runs after {record.job.name} ({record.id}), "
-                f"which has already ended as {record.state}"
-            )
-            raise _refusal(job, "dependency_failed", message)
-    return [record.id for record in records if record.state not in FINISHED]
+    for record in store.jobs(replace(named, states=UNSUCCESSFUL), limit=1):
+        message = (
+            f"{job.name} runs after {record.job.name} ({record.id}), "
+            f"which has already ended as {record.state}"
+        )
+        raise _refusal(job, "dependency_failed", message)
+    return store.ids_of(replace(named, states=UNFINISHED))
 
 
 def _refusal(job: Job, code: str, message: str, kind: str = "Job") -> RefusedError:

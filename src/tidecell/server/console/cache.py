@@ -8,6 +8,8 @@ from typing import Annotated, Any, TypeVar, overload
 
 from fastapi import Depends, Request
 
+from tidecell.server.forks import Fork
+
 T = TypeVar("T")
 
 _KEPT_FOR = 30  # Times as long as it took to work out, so a small cluster's is always fresh.
@@ -32,11 +34,11 @@ class PageCache:
 
     async def _read(self, key: Hashable, read: Callable[[], Any]) -> Any:
         # Not by the clock, or a busy server would keep a cheap answer for long.
-        began, took = time.process_time(), 0.0
+        began, took = time.process_time() + Fork.cpu_spent, 0.0
         try:
             found = read()
             found = await found if isawaitable(found) else found
-            took = time.process_time() - began
+            took = time.process_time() + Fork.cpu_spent - began
             return found
         finally:
             asyncio.get_running_loop().call_later(

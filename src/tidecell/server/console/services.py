@@ -44,6 +44,7 @@ async def show_services(
 async def show_service(
     request: Request,
     writer: TheWriter,
+    user: TheUser,
     serving: TheServing,
     page_cache: ThePageCache,
     status: Status,
@@ -51,7 +52,7 @@ async def show_service(
 ) -> Response:
     id_, length, now = status.record.id, parse_seconds(last), time.time()
     step = max(1.0, min(length, now - status.record.submitted_at)) / _POINTS
-    why = await page_cache.at(("why", id_), lambda: explain_service(writer, serving, status))
+    why = await page_cache.at(("why", id_), lambda: explain_service(writer, user, serving, status))
     gauges = await page_cache.at(
         ("gauges", id_, last),
         lambda: asyncio.to_thread(writer.store.peaks, id_, now - length, step),

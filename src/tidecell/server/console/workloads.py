@@ -72,7 +72,8 @@ async def show_workload(
     # A job's id comes before a service whose name is a number.
     if services and (not workload.isdigit() or str(services[0].id) == workload):
         return RedirectResponse(f"/services/{services[0].id}", 303)
-    [record] = writer.store.jobs(find_jobs(writer.store, workload, user.tenant, user.tenant), 0, 1)
+    named = await asyncio.to_thread(find_jobs, writer.store, workload, user.tenant, user.tenant)
+    [record] = writer.store.jobs(named, 0, 1)
     if record.state in FINISHED:
         usage = await asyncio.to_thread(mean_usage, writer.store, record)
     else:
@@ -83,7 +84,7 @@ async def show_workload(
         job=await get_job(writer, record),
         is_finished=record.state in FINISHED,
         why=await page_cache.at(
-            ("why", record.id, record.state), lambda: explain_job(writer, record)
+            ("why", record.id, record.state), lambda: explain_job(writer, user, record)
         ),
         story=await story_of(writer.store, record.id),
         usage=usage,

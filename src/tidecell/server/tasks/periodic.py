@@ -62,6 +62,6 @@ class PeriodicTasks:
 
     async def _tend_grants(self, _: Configuration) -> None:
         if quotas.next_due(self._writer.governance) <= time.time():
-            await self._writer.perform(quotas.tend)
+            await self._writer.perform(quotas.tend, leads=True)
             if quotas.next_due(self._writer.governance) <= time.time():
                 await asyncio.sleep(10)

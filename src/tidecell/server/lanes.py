@@ -1,0 +1,49 @@
+"""Running only a few costly requests at once, so that a flood of them delays only its sender."""
+
+import asyncio
+from collections import Counter, defaultdict
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+from dataclasses import dataclass, field
+
+from tidecell.messages.reasons import QueueFullError, Reason
+
+MOST_WAITING = 100  # Of one user's requests, in one lane.
+_REST = 0.01  # Between them. A light request takes several turns of the event loop.
+
+
+class Lane:
+    """Requests of one kind. Each user has one at a time in it, so users take turns."""
+
+    def __init__(self, width: int) -> None:
+        self._room = asyncio.Semaphore(width)
+        self._locks: dict[str, asyncio.Lock] = defaultdict(asyncio.Lock)
+        self._requests = Counter[str]()
+
+    @asynccontextmanager
+    async def turn(self, user: str) -> AsyncIterator[None]:
+        """Raises QueueFullError if too many of the user's requests wait already."""
+        if (ahead := self._requests[user]) > MOST_WAITING:
+            message = f"{MOST_WAITING} requests like this one of {user}'s are waiting already"
+            raise QueueFullError(Reason("queue_full", message, {"requests": MOST_WAITING}))
+        self._requests[user] += 1
+        try:
+            async with self._locks[user], self._room:
+                await asyncio.sleep(_REST if ahead else 0)
+                yield
+        finally:
+            self._requests[user] -= 1
+            if not self._requests[user]:
+                del self._requests[user], self._locks[user]
+
+
+@dataclass(slots=True)
+class Lanes:
+    """Each kind has its own, so that a quick request never waits behind a slow one."""
+
+    listings: Lane = field(default_factory=lambda: Lane(3))
+    reports: Lane = field(default_factory=lambda: Lane(2))
+    explanations: Lane = field(default_factory=lambda: Lane(2))  # These two fork the server.
+    rehearsals: Lane = field(default_factory=lambda: Lane(1))
+    arrays: Lane = field(default_factory=lambda: Lane(2))  # Changes that fit in one batch.
+    bulk: Lane = field(default_factory=lambda: Lane(2))  # Changes that take many.
