@@ -5,13 +5,14 @@ after a back-off that doubles with each crash in a row. To move a member, its re
 first, and it is stopped only when that is ready.
 """
 
-from collections import Counter
 from collections.abc import Iterator
+from heapq import heappop, heappush
 from itertools import count, islice
 from typing import NamedTuple
 
 from tidecell.engine.lifecycle import queueing, stopping, transitions
 from tidecell.engine.lifecycle.context import Context
+from tidecell.engine.state.nodes import Node
 from tidecell.engine.state.requests import P0, shape_of
 from tidecell.engine.state.services import Fleet
 from tidecell.engine.state.workloads import Workload
@@ -119,19 +120,34 @@ def _recruit(
 
 
 def _retire(ctx: Context, fleet: Fleet, members: list[Workload], number: int) -> None:
-    """Those that serve least go first, and then those whose going frees the most."""
-    beside = Counter(replica.node for each in members for replica in each.replicas)
-    sign = 1 if fleet.service.strategy == "pack" else -1
-
-    def worth(workload: Workload) -> tuple[bool, bool, bool, int, int]:
-        crowd = sum(beside[replica.node] for replica in workload.replicas)
-        ready = fleet.members[workload].ready
-        return ready, bool(workload.replicas), workload.has_seats, sign * crowd, -workload.id
-
     halted = ctx.cluster.paused and not fleet.record.deleted
-    for workload in sorted(members, key=worth)[:number]:
+    for workload in list(islice(_least_needed_first(fleet, members), number)):
         if not (halted and workload.record.running_since is not None):
             stopping.end(ctx, workload, Outcome.CANCELLED)
+
+
+def _least_needed_first(fleet: Fleet, members: list[Workload]) -> Iterator[Workload]:
+    """Those that serve least go first. Among equals, those that stay keep to the strategy.
+
+    So `pack` empties the node that has fewest, and `spread` thins out whichever has most by then.
+    """
+    sign = 1 if fleet.service.strategy == "pack" else -1
+
+    def service_by(workload: Workload) -> tuple[bool, bool, bool]:
+        return fleet.members[workload].ready, bool(workload.replicas), workload.has_seats
+
+    def entry(there: list[Workload]) -> tuple[tuple[bool, ...], int, int, list[Workload]]:
+        return service_by(there[-1]), sign * len(there), -there[-1].id, there
+
+    by_node: dict[Node | None, list[Workload]] = {}
+    for workload in sorted(members, key=lambda each: (service_by(each), -each.id), reverse=True):
+        by_node.setdefault(next((r.node for r in workload.replicas), None), []).append(workload)
+    heap = sorted(map(entry, by_node.values()))
+    while heap:
+        *_, there = heappop(heap)
+        yield there.pop()
+        if there:
+            heappush(heap, entry(there))
 
 
 def _settle_moves(ctx: Context, fleet: Fleet) -> set[int]:

@@ -222,7 +222,7 @@ def _bare_cells(workload: Workload, nodes: list[Node] | None) -> Iterator[Offer]
                 floating = [cell.ordinal for cell in cells if not cell.fixed][:most]
                 members = [c.ordinal for c in cells if c.fixed and c.node in allowed] + floating
             if members:
-                yield Offer(kind.empty, members, commons.index, 0)
+                yield Offer(kind.empty, members, commons.index, 0, is_bare=True)
 
 
 def _check_queues(cluster: Cluster, added: dict[Tenant, int]) -> None:

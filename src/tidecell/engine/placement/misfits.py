@@ -9,6 +9,7 @@ from tidecell.messages.reasons import Facts, Reason
 from tidecell.specs.quantities import format_resource, plural
 
 _WORDS = {"gpu": "GPUs", "cpu": "CPUs", "gpu_memory": "GPU memory"}
+_MOST_SEARCHED_AGAIN = 64  # Replicas. For a larger gang an exact figure would hold up the server.
 
 
 def misfit(shape: Shape, offers: list[Offer], where: str, noun: str, bare: bool) -> Reason:
@@ -33,6 +34,8 @@ def misfit(shape: Shape, offers: list[Offer], where: str, noun: str, bare: bool)
     search = Search(shape, offers)
     search.run(shape.minimum)
     role, short = search.stuck or (shape.roles[0], 0)
+    if bare and len(shape.roles) > 1 and len(shape.minimum) <= _MOST_SEARCHED_AGAIN:
+        short = min(short, role.fewest - _most_beside_the_rest(shape, offers, role))
     scope = " in one rack" if shape.within == "rack" else ""
     scope += " on distinct nodes" if shape.strategy == "strict_spread" else ""
     message = f"it needs {_replicas(shape, role)}{scope}, and there is "
@@ -58,6 +61,14 @@ def _replicas(shape: Shape, role: Role) -> str:
 def _count(room: Room, request: Request) -> int:
     demand = room.kind.model.demand(request)
     return room.count(demand) if demand else 0
+
+
+def _most_beside_the_rest(shape: Shape, offers: list[Offer], role: Role) -> int:
+    def fit(count: int) -> bool:
+        wanted = tuple((each, i) for each, i in shape.minimum if each is not role or i < count)
+        return bool(Search(shape, offers).run(wanted))
+
+    return largest_below(role.fewest, fit)
 
 
 def _most_together(shape: Shape, rooms: list[Room]) -> int:

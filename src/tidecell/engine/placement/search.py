@@ -3,15 +3,18 @@
 The search is greedy, and takes the roles that are hardest to fit first. Replicas that must share a
 node go to the best room that holds them all. Otherwise a heap orders the spaces by `Search._key`:
 `pack` prefers those already used and then those that take the most replicas, and `spread` the least
-crowded. Ties go to the score of `state/scoring.py`.
+crowded. Ties go to the score of `state/scoring.py`. If an early role has taken the room that a
+later one needs, `packing` looks for another way to fit them all.
 """
 
 from collections import Counter
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from heapq import heappop, heappush
-from itertools import count, groupby
+from itertools import count, groupby, islice
+from types import MappingProxyType
 
+from tidecell.engine.placement.packing import Bin, pack
 from tidecell.engine.state.capacity import ANYWHERE, Cards, Demand, Room
 from tidecell.engine.state.cells import Cell
 from tidecell.engine.state.index import Index
@@ -23,6 +26,7 @@ from tidecell.specs.jobs import MAX_REPLICAS
 
 Space = Cell | Node
 _Key = tuple[float, ...]
+_EVERY_ROLE = -1  # As a mask.
 
 
 @dataclass(slots=True, eq=False)
@@ -36,6 +40,13 @@ class Offer:
     distance: int = 0  # From the workload's data.
     barred: int = 0  # The roles that may not use them, as a mask of their positions.
     quota: int = MAX_REPLICAS  # Of each space's node, for the roles that have quotas.
+    is_bare: bool = False  # They stand for empty cells, which are bound only if they are fixed.
+
+    def host(self, space: Space) -> Space:
+        """The node that one of them is on, or else the cell itself."""
+        if isinstance(space, Node):
+            return space
+        return space if self.is_bare and not space.fixed else space.node or space
 
     def bars(self, role: Role) -> bool:
         return bool(self.barred >> role.position & 1)
@@ -102,12 +113,15 @@ class Search:
     `limited` are the roles that count towards the offers' quotas, as a mask of their positions.
     """
 
+    pins: Mapping[Role, str] = MappingProxyType({})  # The GPU model that a role must get.
+    may_unpin = False  # Whether what does not fit that model may get another.
+
     def __init__(
         self,
         shape: Shape,
         offers: list[Offer],
         beside: dict[Space, Offer] | None = None,
-        hosts: Iterable[Node] = (),
+        hosts: Sequence[Node] = (),
         limited: int = 0,
     ) -> None:
         self.spots: list[Spot] = []
@@ -116,6 +130,7 @@ class Search:
         self._offers = offers
         self._used = dict(beside or {})
         self._rooms = {space: offer.room for space, offer in self._used.items()}
+        self._hosts = hosts
         self._crowd = Counter[Space](hosts)
         self._limited = limited
         self._counted = Counter[Space]()  # Towards each node's quota.
@@ -131,10 +146,61 @@ class Search:
                 return None
         for role, replicas in groupby(wanted, key=lambda each: each[0]):
             indexes = [index for _, index in replicas]
-            if short := self._place_role(role, indexes):
+            model = self.pins.get(role)
+            short = self._place_role(role, indexes, model)
+            if short and model is not None and self.may_unpin:
+                short = self._place_role(role, indexes[-short:], None)
+            if short:
+                # The first role had all the room to itself, so no packing would find it more.
+                if role is not wanted[0][0] and self._pack(wanted):
+                    break
                 self.stuck = (role, short)
                 return None
         return self.spots
+
+    def _pack(self, wanted: Wanted) -> bool:
+        """Begin again, and place all the roles at once."""
+        indexes = {role: [i for _, i in each] for role, each in groupby(wanted, lambda w: w[0])}
+        is_strict = self._shape.strategy == "strict_spread"
+        offers = sorted(
+            (offer for offer in self._offers if offer.members),
+            key=lambda o: (o.tier, o.distance, -o.room.gpu, -o.room.cpu, o.members[0]),
+        )
+        spaces = list(self._one_on_each_node(offers)) if is_strict else [o.members for o in offers]
+        bins = tuple(
+            Bin(
+                offer.room, len(members), self._barred_from(offer), _EVERY_ROLE, min(1, offer.quota)
+            )
+            if is_strict
+            else Bin(offer.room, len(members), self._barred_from(offer), self._limited, offer.quota)
+            for offer, members in zip(offers, spaces, strict=True)
+        )
+        if not (fillings := pack(bins, tuple(indexes), tuple(map(len, indexes.values())))):
+            return False
+        self.spots, self._rooms = [], {}
+        unused, unplaced = list(map(iter, spaces)), [iter(each) for each in indexes.values()]
+        for position, counts in fillings:
+            offer, parts = offers[position], zip(indexes, unplaced, counts, strict=True)
+            replicas = tuple((role, i) for role, left, n in parts for i in islice(left, n))
+            self._put(offer.index.spaces[next(unused[position])], offer, replicas)
+        return True
+
+    def _one_on_each_node(self, offers: list[Offer]) -> Iterator[Sequence[int]]:
+        """The members of each offer, less those whose node an earlier one or a replica is on."""
+        taken = set[Space](self._hosts)
+        for offer in offers:
+            spaces = (offer.index.spaces[ordinal] for ordinal in offer.members)
+            firsts: dict[Space, int] = {}
+            for space in spaces:
+                if (host := offer.host(space)) not in taken:
+                    firsts.setdefault(host, space.ordinal)
+            taken.update(firsts)
+            yield list(firsts.values())
+
+    def _barred_from(self, offer: Offer) -> int:
+        """The roles that may not use the offer, or are pinned to another model, as a mask."""
+        model, pins = offer.room.kind.model.gpu_model, {} if self.may_unpin else self.pins
+        return offer.barred | sum(1 << role.position for role in pins if pins[role] != model)
 
     def _place_together(self, wanted: Wanted) -> bool:
         gpu = sum(role.request.gpu for role, _ in wanted)
@@ -144,7 +210,8 @@ class Search:
             room, model = offer.room, offer.room.kind.model
             if room.gpu < gpu or not (rank := offer.index.mix.rank(room, wanted[0][0].request)):
                 continue
-            if offer.barred and any(offer.bars(role) for role, _ in wanted):
+            barred = self._barred_from(offer) if self.pins else offer.barred
+            if barred and any(barred >> role.position & 1 for role, _ in wanted):
                 continue
             if self._limited and self._count_of(wanted) > offer.quota:
                 continue
@@ -160,7 +227,7 @@ class Search:
             self._put(offer.index.spaces[offer.members[0]], offer, wanted)
         return best is not None
 
-    def _place_role(self, role: Role, indexes: list[int]) -> int:
+    def _place_role(self, role: Role, indexes: list[int], model: str | None) -> int:
         """Returns how many found no place. Keys only worsen, so they are refreshed when popped."""
         heap: list[tuple[_Key, int, Space, Offer, int | None]] = []
         ticket, done = count(), 0
@@ -175,16 +242,20 @@ class Search:
                 space = offer.index.spaces[offer.members[position]]
                 if space not in self._used:
                     # The next space may have fewer of the workload's replicas, so offer it too.
-                    crowded = self._spreads and self._crowd[node_of(space) or space]
+                    crowded = self._spreads and self._crowd[offer.host(space)]
                     push(space, offer, None if crowded else position)
                     if not crowded:
                         return
 
-        for offer in self._offers:
+        offers, used = self._offers, self._used
+        if model is not None:
+            offers = [offer for offer in offers if offer.room.kind.model.gpu_model == model]
+            used = {space: o for space, o in used.items() if o.room.kind.model.gpu_model == model}
+        for offer in offers:
             room = offer.room
             if room.gpu >= role.request.gpu and offer.index.mix.rank(room, role.request):
                 push_member(offer, 0)
-        for space, offer in self._used.items():
+        for space, offer in used.items():
             push(space, offer, None)
         while heap and done < len(indexes):
             key, _, space, offer, position = heappop(heap)
@@ -209,11 +280,11 @@ class Search:
         if not rank or not demand or (offer.barred and offer.bars(role)):
             return None
         if self._limited >> role.position & 1:
-            left = min(left, offer.quota - self._counted[node_of(space) or space])
+            left = min(left, offer.quota - self._counted[offer.host(space)])
             if left <= 0:
                 return None
         if self._spreads:
-            first, taken = self._crowd[node_of(space) or space], 1
+            first, taken = self._crowd[offer.host(space)], 1
             if first and self._shape.strategy == "strict_spread":
                 return None
         else:
@@ -233,9 +304,9 @@ class Search:
             room = room.take(demand, cards)
             self.spots.append(Spot(role, index, space, demand, cards))
         self._rooms[space], self._used[space] = room, offer
-        self._crowd[node_of(space) or space] += len(wanted)
+        self._crowd[offer.host(space)] += len(wanted)
         if self._limited:
-            self._counted[node_of(space) or space] += self._count_of(wanted)
+            self._counted[offer.host(space)] += self._count_of(wanted)
 
     def _count_of(self, wanted: Wanted) -> int:
         return sum(self._limited >> role.position & 1 for role, _ in wanted)
@@ -246,8 +317,6 @@ def lay_out(room: Room, demands: tuple[Demand, ...], index: Index) -> list[Cards
     if len(demands) == 1:
         return [index.mix.cards(room, demands[0])]
     zone = room.zones(demands)[1][0] if any(demand.cards for demand in demands) else ANYWHERE
-    room, found = room.only(zone), []
-    for demand in demands:
-        found.append(room.tightest(demand))
-        room = room.take(demand, found[-1])
+    found = room.only(zone).layout(demands)
+    assert found
     return found

@@ -24,6 +24,7 @@ ANYWHERE = -1  # As a zone: every card.
 
 _MAX_ROOMS = 100_000
 _MAX_ANSWERS = 2_000
+_MAX_DEALS = 300
 
 
 class CardUse(NamedTuple):
@@ -233,12 +234,40 @@ class Room:
     def holds(self, demands: tuple[Demand, ...]) -> bool:
         if len(set(demands)) == 1:
             return self.count(demands[0]) >= len(demands)
-        room = self
+        return self.layout(demands) is not None
+
+    def layout(self, demands: tuple[Demand, ...]) -> list[Cards] | None:
+        """The cards for each demand, if they all fit. Each gets the tightest that lets the rest."""
+        room, found = self, []
         for demand in demands:
             if not room.count(demand):
-                return False
-            room = room.take(demand, room.tightest(demand))
-        return True
+                return self._deal_shares(demands)
+            found.append(room.tightest(demand))
+            room = room.take(demand, found[-1])
+        return found
+
+    def _deal_shares(self, demands: tuple[Demand, ...]) -> list[Cards] | None:
+        """Unlike fractions may fit the cards in another way, so a bounded search tries those."""
+        kinds = set(demands)
+        if len(kinds) < 2 or not any(0 < demand.share < WHOLE for demand in kinds):
+            return None
+        totals = map(sum, zip(*((d.gpu, *d.amounts) for d in demands), strict=True))
+        if not all(map(le, totals, (self.gpu, *self.free))):
+            return None
+        stack: list[tuple[Room, list[Cards]]] = [(self, [])]
+        seen: set[object] = set()
+        while stack and len(seen) < _MAX_DEALS + len(demands):
+            room, found = stack.pop()
+            if len(found) == len(demands):
+                return found
+            # Rooms that differ only in the order of their cards hold the same.
+            usable = (use for card, use in enumerate(room.cards) if not room.blocked >> card & 1)
+            key, demand = (len(found), *sorted(usable)), demands[len(found)]
+            if key not in seen and room.count(demand):
+                seen.add(key)
+                for cards in reversed(room.choices(demand)):
+                    stack.append((room.take(demand, cards), [*found, cards]))
+        return None
 
     def _find_zones(self, demands: tuple[Demand, ...]) -> tuple[int, tuple[int, ...]]:
         gpu = sum(demand.gpu for demand in demands)
