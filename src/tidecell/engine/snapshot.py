@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 
+from tidecell.engine.state.cells import Cell, Span
 from tidecell.engine.state.cluster import Cluster
 from tidecell.engine.state.scoring import Mix
 from tidecell.engine.state.workloads import Replica, Workload
@@ -12,6 +13,7 @@ from tidecell.messages.records import (
     PastUsage,
     ReplicaRecord,
     Seat,
+    SeatPart,
     SeenRequest,
     Snapshot,
     WorkloadRecord,
@@ -75,9 +77,15 @@ def _seen(pool: str, commons: str | None, mix: Mix) -> list[SeenRequest]:
     ]
 
 
+def _seat(cell: Cell) -> Seat:
+    owner = cell.commons.owner.name
+    if not isinstance(cell, Span):
+        return Seat(owner, cell.kind.size, cell.offset, cell.number)
+    parts = (SeatPart(c.kind.size, at, c.number, part.amounts) for c, at, part, _ in cell.parts)
+    return Seat(owner, 0, 0, parts=tuple(parts))
+
+
 def _replica_record(replica: Replica) -> ReplicaRecord:
-    cell = replica.cell
-    seat = Seat(cell.commons.owner.name, cell.kind.size, cell.offset, cell.number) if cell else None
     return ReplicaRecord(
         attempt=replica.attempt,
         role=replica.role.name,
@@ -85,7 +93,7 @@ def _replica_record(replica: Replica) -> ReplicaRecord:
         node=replica.node.name,
         gpus=replica.gpus(),
         phase=replica.phase,
-        seat=seat,
+        seat=_seat(replica.cell) if replica.cell else None,
         launched_at=replica.launched_at,
         kill_at=replica.kill_at,
         outcome=replica.outcome,

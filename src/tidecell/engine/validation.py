@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from tidecell.engine.state import foreign_usage, harvest
 from tidecell.engine.state.buddy import Stock
 from tidecell.engine.state.capacity import CLOSED, Cards, Demand, Room, mask_of
-from tidecell.engine.state.cells import Cell, Commons, Hold
+from tidecell.engine.state.cells import Cell, Commons, Hold, Span, add_up_to
 from tidecell.engine.state.cluster import Cluster
 from tidecell.engine.state.index import Index, Occupants
 from tidecell.engine.state.nodes import Node, Pool
@@ -161,10 +161,13 @@ def _check_commons(commons: Commons, replicas: list[Replica], holds: list[Hold])
     seats = [replica for replica in replicas if replica.cell and replica.cell.commons is commons]
     _check_occupants(commons.seats, seats)
     _check_index(commons.index, commons.cells)
+    for replica in seats:
+        if isinstance(replica.cell, Span):
+            _check_span(replica, replica.cell)
     for cell in commons.cells:
         where = f"cell {cell.ordinal} of {commons.owner}"
-        here = [replica for replica in seats if replica.cell is cell]
-        uses = [(replica.demand, cell.own_cards(replica.cards)) for replica in here]
+        here = [replica for replica in seats if replica.cell and cell in replica.cell.members]
+        uses = [cell.use_of(replica) for replica in here]
         _check_room(cell.room, uses + [(h.demand, h.cards) for h in holds if h.cell is cell], where)
         _expect(set(here) == cell.seats.keys(), where)
         _expect(cell.filed is cell.room or (cell.node and cell.node.outside), f"{where}: outsiders")
@@ -172,13 +175,23 @@ def _check_commons(commons: Commons, replicas: list[Replica], holds: list[Hold])
             bool(cell.node) == bool(here or cell.fixed or cell.room.blocked), f"{where}: binding"
         )
         _expect((cell in commons.unbound[cell.kind]) == (not cell.node), where)
-        for replica in here:
+        for replica in (each for each in here if each.cell is cell):
             inside = not mask_of(replica.cards) & ~(cell.kind.mask << cell.offset)
             _expect(replica.node is cell.node and inside, f"a seat lies outside {where}")
         if cell.node:
             blocked = cell.node.room.blocked
             blocked = blocked if blocked == CLOSED else blocked >> cell.offset & cell.kind.mask
             _expect(cell.room.blocked == blocked, f"{where}: damage")
+
+
+def _check_span(replica: Replica, span: Span) -> None:
+    where = f"the cells that {replica.workload} spans"
+    cards = [part.offset + card for part in span.parts for card in part.cards]
+    _expect(sorted(cards) == sorted(replica.cards), where)
+    _expect(add_up_to(replica.demand, span.parts) and list(span.seats) == [replica], where)
+    for cell, offset, _, _ in span.parts:
+        site = cell.commons, cell.node, cell.offset
+        _expect(site == (span.commons, replica.node, offset), where)
 
 
 def _check_index(index: Index, spaces: Iterable[Cell | Node]) -> None:

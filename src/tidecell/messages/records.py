@@ -12,6 +12,16 @@ from tidecell.specs import Configuration, Job
 
 
 @dataclass(slots=True)
+class SeatPart:
+    """What a replica that spans several cells takes of one, which is named as in a `Seat`."""
+
+    cell_gpus: int
+    cell_offset: int
+    cell_number: int
+    amounts: tuple[int, ...]  # CPU, memory and the rest, in the order of the node type's.
+
+
+@dataclass(slots=True)
 class Seat:
     """With the replica's node and GPUs, this is the whole binding."""
 
@@ -19,6 +29,7 @@ class Seat:
     cell_gpus: int
     cell_offset: int  # Its first GPU, counting in the order of the node's cells.
     cell_number: int | None = None  # Among the commons' cells of that kind. Ties are broken by it.
+    parts: tuple[SeatPart, ...] = ()  # If it spans cells. The fields above then name none.
 
 
 @dataclass(slots=True)

@@ -14,14 +14,17 @@ from tidecell.engine.engine import Engine
 from tidecell.engine.explain.blockers import MAX_NAMED, blockers_among, blockers_of, names_of
 from tidecell.engine.explain.remedies import smallest_change
 from tidecell.engine.explain.status import state_of
+from tidecell.engine.placement import spanning
 from tidecell.engine.placement.admission import never_fits, why_no_loan
 from tidecell.engine.placement.filter import NodeFilter
 from tidecell.engine.placement.holds import foresee
 from tidecell.engine.placement.misfits import misfit
 from tidecell.engine.placement.search import node_of, offers_in
+from tidecell.engine.placement.span_misfits import span_misfit
 from tidecell.engine.placement.what_if import WhatIf
 from tidecell.engine.preemption.limits import Capped
 from tidecell.engine.preemption.policy import PreemptionPolicy
+from tidecell.engine.preemption.span_victims import choose_span_victims
 from tidecell.engine.preemption.victims import choose_victims
 from tidecell.engine.scheduling.allocation import try_minimum
 from tidecell.engine.scheduling.disruption_budgets import holding_up
@@ -120,7 +123,10 @@ class Diagnosis:
         noun = "cell" if self._seats and small else "node"
         what_if = WhatIf(node_filter, shape.minimum)
         has_room = what_if.is_met()
-        if what_if.is_skewed:
+        if self._seats and spanning.parts(workload) and not has_room:
+            stuck = spanning.search(node_filter, shape.minimum, queue.chain).stuck
+            reason = span_misfit(workload, stuck or shape.minimum, where, bare=False)
+        elif what_if.is_skewed:
             message = f"there is room in {where}, but not where its topology spread allows"
             reason = Reason("no_hardware", message)
         elif has_room:
@@ -130,6 +136,8 @@ class Diagnosis:
             reason = misfit(shape, node_filter.offers(full_too=True), where, noun, bare=False)
         anyone = PreemptionPolicy(workload, cluster.settings, self._now)
         victims = choose_victims(node_filter, shape.minimum, anyone) or []
+        if not victims and self._seats and spanning.parts(workload):
+            victims = choose_span_victims(node_filter, shape.minimum, anyone) or []
         blockers = blockers_among(replica for victim in victims for replica in victim.replicas)
         notes = [_constraints(workload), _damage(node_filter)]
         if victims and not workload.preempts:

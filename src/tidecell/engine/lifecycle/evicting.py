@@ -65,8 +65,8 @@ def note_seats(ctx: Context, plan: Plan, claimant: Workload) -> None:
     for replica, cell in first_seats.items():
         # A victim that was put back may have moved to another cell, with nothing to tell.
         ctx.outbox.store(replica.workload)
-        if cell:
-            ctx.dirty.freed(replica.node, cell)
+        for freed in cell.members if cell else ():
+            ctx.dirty.freed(replica.node, freed)
         if replica.node.loans:
             ctx.dirty.offer_seats(replica.node)
         if replica in replica.workload.replicas and bool(cell) != bool(replica.cell):

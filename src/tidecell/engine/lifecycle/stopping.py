@@ -26,7 +26,8 @@ def release(ctx: Context, replica: Replica) -> None:
     cell = replica.cell
     occupancy.vacate(replica, ctx.now)
     replica.cell = None
-    ctx.dirty.freed(replica.node, cell)
+    for freed in cell.members if cell else (None,):
+        ctx.dirty.freed(replica.node, freed)
     if cell and occupancy.is_releasable(cell):
         cell.unbind()
     for cap in replica.workload.caps:
@@ -187,7 +188,8 @@ def unseat_all(ctx: Context, workload: Workload, reason: Reason) -> None:
     for replica in workload.replicas:
         if cell := replica.cell:
             occupancy.reseat(replica, None, ctx.now)
-            ctx.dirty.freed(replica.node, cell)
+            for freed in cell.members:
+                ctx.dirty.freed(replica.node, freed)
             if occupancy.is_releasable(cell):
                 cell.unbind()
             ctx.outbox.stay_changed(replica)

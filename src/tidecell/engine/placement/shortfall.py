@@ -4,7 +4,9 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Container, Iterable
 
 from tidecell.engine.state.capacity import Room
+from tidecell.engine.state.cells import Cell
 from tidecell.engine.state.limits import Cap
+from tidecell.engine.state.nodes import Node
 from tidecell.engine.state.workloads import Replica
 
 LEAVE, RETURN = 1, -1
@@ -40,9 +42,14 @@ class RoomShortfall(Shortfall):
     """Too little room in one cell or on one node, where the replicas in `present` are."""
 
     def __init__(
-        self, room: Room, present: Container[Replica], fits: Callable[[Room], object]
+        self,
+        room: Room,
+        present: Container[Replica],
+        fits: Callable[[Room], object],
+        space: Cell | Node | None = None,
     ) -> None:
         super().__init__()
+        self._space = space
         self.room, self._present, self._fits = room, present, fits
 
     def is_met(self) -> bool:
@@ -51,7 +58,7 @@ class RoomShortfall(Shortfall):
     def move(self, replicas: Iterable[Replica], step: int) -> None:
         for replica in replicas:
             if replica in self._present and self._turns(replica, step):
-                self.room = room_after(self.room, replica, step)
+                self.room = room_after(self.room, self._space, replica, step)
 
 
 class LimitShortfall(Shortfall):
@@ -71,8 +78,10 @@ class LimitShortfall(Shortfall):
                 self._excess = {k: n - step * freed.get(k, 0) for k, n in self._excess.items()}
 
 
-def room_after(room: Room, replica: Replica, step: int) -> Room:
+def room_after(room: Room, space: Cell | Node | None, replica: Replica, step: int) -> Room:
     """The room of a seat's cell, or of a loan's node, once the replica has left or returned."""
-    cell = replica.cell
-    key = replica.demand, cell.own_cards(replica.cards) if cell else replica.cards, -step
+    if isinstance(space, Cell):
+        key = *space.use_of(replica), -step
+    else:
+        key = replica.demand, replica.cards, -step
     return room.answers.get(key) or room.change(*key)

@@ -69,11 +69,11 @@ class WhatIf(Shortfall):
         passes = node_filter.passes(space, self.gone) and not node_filter.bars(space, role)
         return self.count(self.room(space), role) if passes else 0
 
-    def space_of(self, replica: Replica) -> Space | None:
+    def spaces_of(self, replica: Replica) -> tuple[Space, ...]:
         if not self.node_filter.seats:
-            return None if replica.cell else replica.node
-        cell = replica.cell
-        return cell if cell and cell.commons in self.node_filter.workload.queue.chain else None
+            return () if replica.cell else (replica.node,)
+        cell, chain = replica.cell, self.node_filter.workload.queue.chain
+        return cell.members if cell and cell.commons in chain else ()
 
     def is_met(self) -> bool:
         workload, self._spread = self.node_filter.workload, None
@@ -90,12 +90,12 @@ class WhatIf(Shortfall):
         """Returns the spaces whose room has changed."""
         touched: dict[Space, None] = {}
         for replica in replicas:
-            if not (space := self.space_of(replica)):
-                continue
-            if space not in self._counted:
-                self._counted[space] = {role: self.places(space, role) for role in self._short}
-            if self._turns(replica, step):
-                self._rooms[space] = room_after(self.room(space), replica, step)
+            spaces = self.spaces_of(replica)
+            for space in spaces:
+                if space not in self._counted:
+                    self._counted[space] = {role: self.places(space, role) for role in self._short}
+            for space in spaces if spaces and self._turns(replica, step) else ():
+                self._rooms[space] = room_after(self.room(space), space, replica, step)
                 touched[space] = None
         for space in touched:
             counted = self._counted[space]

@@ -13,8 +13,10 @@ from functools import partial
 from itertools import islice
 
 from tidecell.engine.placement.filter import NodeFilter
+from tidecell.engine.placement.inplace import seat_of
 from tidecell.engine.placement.search import Spot, lay_out
-from tidecell.engine.placement.shortfall import RoomShortfall
+from tidecell.engine.placement.shortfall import LEAVE, RoomShortfall
+from tidecell.engine.placement.spanning import Spanned
 from tidecell.engine.preemption.policy import CallBackPolicy
 from tidecell.engine.preemption.selector import cheapest_of
 from tidecell.engine.state.binding import Site, sites_in, sources
@@ -67,6 +69,45 @@ class Binder:
             if not self._seat_in(cell, group):
                 return cell
         return None
+
+    def seat_spanning(self, places: list[Spanned]) -> bool:
+        """Place replicas whose sites and cards are chosen already."""
+        plan, by_node = self._plan, dict[Node, list[Spanned]]()
+        for place in places:
+            by_node.setdefault(place.node, []).append(place)
+        for here in by_node.values():
+            if (victims := self._in_the_way(here)) is None:
+                return False
+            for victim in victims:
+                plan.evict(victim, EvictionCause.CALL_BACK)
+        for place in places:
+            role, index, node, demand, parts = place
+            seat = seat_of(plan, node, parts, demand)
+            plan.place(Replica(self._workload, role, index, node, demand, place.cards, seat))
+        return True
+
+    def price(self, places: list[Spanned]) -> Harm | None:
+        """The harm of clearing some places on one node, or None if they cannot be cleared."""
+        victims = self._in_the_way(places)
+        return None if victims is None else harm_of(victims)
+
+    def _in_the_way(self, places: list[Spanned]) -> list[Victim] | None:
+        node = places[0].node
+        layout = partial(_on_cards, tuple(p.demand for p in places), [p.cards for p in places])
+        by_commons = {place.parts[0].cell.commons: place.parts[0].cell for place in places}
+        options, *others = (self._victims(cell, node.loans) for cell in by_commons.values())
+        for allowed in others:
+            reached = {victim.replicas for victim in allowed}
+            options = [victim for victim in options if victim.replicas in reached]
+        # Loans that may not share a node with the claimant go whatever the room (rule 9).
+        clashing = set(node.clashes(self._workload, node.loans) if node.pool.online else ())
+        forced = [victim for victim in options if not clashing.isdisjoint(victim.replicas)]
+        shortfall = RoomShortfall(node.room, node.loans, layout)
+        shortfall.move([replica for victim in forced for replica in victim.replicas], LEAVE)
+        if not clashing <= shortfall.gone.keys():
+            return None
+        more = cheapest_of(shortfall, [victim for victim in options if victim not in forced])
+        return None if more is None else sorted(forced + more, key=lambda victim: victim.stops)
 
     def _turn(self, cell: Cell, spots: list[Spot]) -> tuple[bool, int]:
         """Bound cells first, and then those whose constraints leave them the fewest nodes."""

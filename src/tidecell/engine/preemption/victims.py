@@ -72,6 +72,8 @@ def choose_victims(
         candidates = (replica for replica in candidates if replica.node.rack == node_filter.rack)
     if not (spaces := {replica.cell or replica.node: None for replica in candidates}):
         return None
+    if seats and queue.pool.has_small_cells:
+        spaces = {cell: None for each in spaces if isinstance(each, Cell) for cell in each.members}
     auction = _Auction(WhatIf(node_filter, wanted), policy, list(spaces))
     victims = auction.run()
     if shortlist and len(auction.opening) > _SHORTLISTED:
@@ -107,7 +109,7 @@ class _Auction:
             self._shrunk.update((r.workload, r.role, bool(r.cell)) for r in shrunk)
             leaving = [r for each in bid.victims for r in each.replicas if r not in what_if.gone]
             yield bid.victims
-            for space in filter(None, dict.fromkeys(map(what_if.space_of, leaving))):
+            for space in {space: None for r in leaving for space in what_if.spaces_of(r)}:
                 for role in self._bids:
                     self._offer(space, role, short)
 
@@ -156,7 +158,7 @@ class _Auction:
         forced = [v for v in options if not clashing.isdisjoint(v.replicas)] if clashing else []
         room = what_if.room(space)
         had = 0 if clashing else self._count(room, role)
-        shortfall = RoomShortfall(room, present, lambda left: self._count(left, role) > had)
+        shortfall = RoomShortfall(room, present, lambda left: self._count(left, role) > had, space)
         if forced:
             shortfall.move([each for victim in forced for each in victim.replicas], LEAVE)
             options = [victim for victim in options if victim not in forced]

@@ -14,7 +14,7 @@ from dataclasses import dataclass, field
 from functools import partial
 from math import inf
 
-from tidecell.engine.placement import spreading
+from tidecell.engine.placement import spanning, spreading
 from tidecell.engine.placement.filter import NodeFilter
 from tidecell.engine.placement.inplace import seat_again
 from tidecell.engine.placement.search import Space, Spot, node_of
@@ -22,10 +22,11 @@ from tidecell.engine.preemption.bind import Binder
 from tidecell.engine.preemption.limits import Capped, reclaim
 from tidecell.engine.preemption.policy import LoanPolicy, PreemptionPolicy, SeatPolicy
 from tidecell.engine.preemption.selector import put_back
+from tidecell.engine.preemption.span_victims import choose_span_victims
 from tidecell.engine.preemption.victims import Shortlist, choose_victims
 from tidecell.engine.state import occupancy
 from tidecell.engine.state.bookings import Booking, guard_for
-from tidecell.engine.state.cells import Cell
+from tidecell.engine.state.cells import Cell, Commons, Span
 from tidecell.engine.state.cluster import Cluster
 from tidecell.engine.state.eviction_cost import Harm, Victim, harm_of
 from tidecell.engine.state.nodes import Node
@@ -145,7 +146,11 @@ class Allocation:
     def _evict_and_place(self) -> bool:
         """A victim that loses its seat becomes a loan, which the claimant may then call back."""
         plan, policy = self.plan, self.policy()
-        if not (victims := choose_victims(self._node_filter, self.wanted, policy, self.shortlist)):
+        victims = choose_victims(self._node_filter, self.wanted, policy, self.shortlist)
+        if self._may_span():
+            others = choose_span_victims(self._node_filter, self.wanted, policy)
+            victims = min(filter(None, (victims, others)), key=harm_of, default=None)
+        if not victims:
             return False
         mark = plan.mark()
         for victim in sorted(victims, key=lambda victim: victim.stops):
@@ -160,7 +165,36 @@ class Allocation:
         plan.roll_back(mark)
         return False
 
+    def _may_span(self) -> bool:
+        return self.seats and spanning.parts(self.workload) is not None
+
     def _place(self) -> bool:
+        """It spans cells only for want of a single one, but prefers its own to an ancestor's."""
+        if not self._may_span():
+            return self._place_whole()
+        chain, usual = self.workload.queue.chain, self._node_filter.search(self.wanted)
+        nearer = chain[: self._tier_of(usual)] if usual else ()
+        return self._span(nearer) or self._place_whole() or self._span(chain)
+
+    def _span(self, among: Sequence[Commons]) -> bool:
+        plan, wanted = self.plan, self.wanted
+        if not among or spanning.gpu_lacking(wanted, among) > 0:
+            return False
+        binder, mark = Binder(plan, self._node_filter, self._paused), plan.mark()
+        found = spanning.search(self._node_filter, wanted, among, binder.price)
+        if found.stuck:
+            self.waiting_on_hardware = True
+            return False
+        self.spots = [spot for place in found.places for spot in place.spots()]
+        whole = [Spot(*p[:2], Span(p.node, p.parts), p.demand, p.cards) for p in found.places]
+        is_capped = self.workload.caps and not self._get_under_caps(whole)
+        if is_capped or not binder.seat_spanning(found.places):
+            plan.roll_back(mark)
+            return False
+        self._put_back()
+        return True
+
+    def _place_whole(self) -> bool:
         workload = self.workload
         if not workload.constraints:
             return self._place_by(self._search)

@@ -9,11 +9,13 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
+from itertools import islice
 from math import inf
 from typing import TYPE_CHECKING
 
-from tidecell.engine.state.capacity import Room
-from tidecell.engine.state.cells import Cell, Commons
+from tidecell.engine.state.capacity import CLOSED, Demand, Room
+from tidecell.engine.state.cells import Cell, Commons, share_out
+from tidecell.engine.state.node_types import Model
 from tidecell.engine.state.nodes import Node
 from tidecell.engine.state.requests import P0, P1, Shape, shape_of
 from tidecell.engine.state.services import Fleet
@@ -69,20 +71,22 @@ def fit(moment: Moment, now: float, top: Commons | None = None) -> Fit:
     seated, offline = Counter[Fleet | None](), set[Node]()
     every = dict.fromkeys(commons for fleet in fleets for commons in fleet.queue.chain)
     for replica in _firm_seats(every, moment.time, now):
-        cell, workload = replica.cell, replica.workload
-        assert cell
-        room = rooms.get(cell) or cell.room.bare()
-        rooms[cell] = room.take(replica.demand, cell.own_cards(replica.cards))
+        workload = replica.workload
+        assert replica.cell
+        for cell in replica.cell.members:
+            rooms[cell] = (rooms.get(cell) or cell.room.bare()).take(*cell.use_of(replica))
         seated[workload.fleet] += 1
         if not workload.online and not replica.node.allows_colocation:
             offline.add(replica.node)
-    result = Fit()
+    result, firm = Fit(), set(rooms)
     for fleet in sorted(fleets, key=lambda f: (len(f.queue.chain), -shapes[f].gpu, f.record.id)):
         booking = moment.bookings[fleet]
         left = booking.replicas - seated[fleet]
         for commons in fleet.queue.chain:
-            cells = (cell for cell in commons.cells if cell.node not in offline)
+            cells = [cell for cell in commons.cells if cell.node not in offline]
             left = _fill(cells, rooms, shapes[fleet], left, result.cells)
+            if left > 0 and commons.pool.has_small_cells:
+                left = _span(cells, rooms, shapes[fleet], left, result.cells, firm)
         if left > 0:
             result.short[booking] = left
     return result
@@ -157,3 +161,59 @@ def _fill(
                 used.add(cell)
                 left -= 1
     return left
+
+
+def _span(
+    cells: list[Cell],
+    rooms: dict[Cell, Room],
+    shape: Shape,
+    left: int,
+    used: set[Cell],
+    firm: set[Cell],
+) -> int:
+    """As `_fill`, for replicas that span cells. A cell with a `firm` seat stays on its node."""
+    groups: dict[Node | Model, list[Cell]] = {}
+    for cell in sorted(cells, key=lambda cell: -cell.kind.size):
+        node, model = cell.node, cell.kind.model
+        is_usable = cell.room.blocked != CLOSED and (not node or node.matches(shape.selector))
+        if is_usable and cell.kind is not model.whole:
+            groups.setdefault(node if node and cell in firm else model, []).append(cell)
+    # Cells that may be bound anywhere go beside those that stay, and then fill nodes of their own.
+    for place in sorted(groups, key=lambda each: isinstance(each, Model)):
+        model = place if isinstance(place, Model) else place.model
+        loose = groups.get(model, [])
+        staying = [] if place is model else groups[place]
+        demand = model.demand(shape.roles[0].request)
+        while demand and left > 0 and (staying or loose):
+            offsets, width = {}, 0
+            for cell in (*staying, *loose):
+                if width + cell.kind.width <= model.whole.width:
+                    offsets[cell], width = width, width + cell.kind.width
+            most = 1 if shape.strategy == "strict_spread" else left
+            spans = [*islice(_spans_in(offsets, rooms, demand), most)]
+            left -= len(spans)
+            used.update(*spans)
+            loose[:] = [cell for cell in loose if not any(cell in span for span in spans)]
+            if staying or not spans:
+                break
+    return left
+
+
+def _spans_in(
+    offsets: dict[Cell, int], rooms: dict[Cell, Room], demand: Demand
+) -> Iterator[list[Cell]]:
+    """Take room for one replica after another from cells that lie side by side."""
+    while True:
+        free = {cell: rooms.get(cell) or cell.room.bare() for cell in offsets}
+        cards = [
+            offsets[cell] + card
+            for cell, room in free.items()
+            for card in range(cell.kind.size if demand.cards else 0)
+            if room.count_on(card, demand)
+        ][: demand.cards]
+        parts = len(cards) == demand.cards and share_out(demand, tuple(cards), free, offsets)
+        if not parts:
+            return
+        for cell, _, part, own in parts:
+            rooms[cell] = free[cell].take(part, own)
+        yield [part.cell for part in parts]

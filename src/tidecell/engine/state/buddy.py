@@ -30,63 +30,40 @@ class FreeCell(NamedTuple):
     offset: int  # Its first card.
 
 
-class Stock:
-    """The free physical cells of one node type in one pool.
+class Counts:
+    """How many cells of one node type are free, and how many are still to be bound.
 
-    Every card belongs to some commons' cell, so the free cells tile the unbound ones exactly.
+    A node is known here only by `taken`, the mask of the cards in its bound cells.
     """
 
-    def __init__(self, model: Model, nodes: list[Node]) -> None:
+    def __init__(self, model: Model) -> None:
         self.model = model
-        self.nodes = nodes  # All of the pool's, by ordinal.
-        self.ordinals: list[int] = []  # Those of this type.
         self.free = [0] * len(model.kinds)  # Largest free cells, by level.
         self.unbound = [0] * len(model.kinds)  # Virtual cells that may yet need one.
-        self.stale: dict[Node, None] = {}
-        self.owners: list[Commons] = []  # In the order that they are charged for damage.
-        self.damaged: dict[Node, None] = {}
-        self.last_charged = -1  # The last of the owners that pays for damage.
-        # Owners whose CPU or memory other schedulers have taken.
-        self.squeezed: set[Tenant] = set()
-        self._ranked: list[list[FreeCell]] = [[] for _ in model.kinds]
 
-    def add(self, node: Node) -> None:
-        self.free[-1] += 1
-        self.ordinals.append(node.ordinal)
-        self.stale[node] = None
+    def copy(self) -> Counts:
+        counts = Counts(self.model)
+        counts.free, counts.unbound = self.free.copy(), self.unbound.copy()
+        return counts
 
-    def set_taken(self, node: Node, taken: int) -> None:
-        free, free_cells = self.free, self.model.free_cells
-        for level, _ in free_cells(node.taken):
-            free[level] -= 1
-        for level, _ in free_cells(taken):
-            free[level] += 1
-        node.taken = taken
-        self.stale[node] = None
-        node.pool.stale[node] = None
+    def count_binding(self, taken: int, offset: int, kind: CellKind) -> None:
+        self._recount(taken, taken | kind.mask << offset)
+        self.unbound[kind.level] -= 1
 
-    def ranked(self) -> list[list[FreeCell]]:
-        """The free cells of each level, least borrowed first."""
-        ranked, kinds = self._ranked, self.model.kinds
-        for node in self.stale:
-            for level, entry in node.entries:
-                del ranked[level][bisect_left(ranked[level], entry)]
-            node.entries = []
-            for level, offset in self.model.free_cells(node.taken):
-                entry = FreeCell(harm_of_binding(node, kinds[level], offset), node.ordinal, offset)
-                node.entries.append((level, entry))
-                insort(ranked[level], entry)
-        self.stale.clear()
-        return ranked
+    def count_unbinding(self, taken: int, offset: int, kind: CellKind) -> None:
+        self._recount(taken, taken & ~(kind.mask << offset))
+        self.unbound[kind.level] += 1
 
-    def can_bind(self, node: Node, offset: int, kind: CellKind) -> bool:
+    def source_of(self, taken: int, card: int) -> int:
+        """The level of the largest free cell around a card that is not taken."""
+        kinds, cells = self.model.kinds, self.model.free_cells(taken)
+        return next(level for level, first in cells if first <= card < first + kinds[level].width)
+
+    def can_take(self, taken: int, offset: int, kind: CellKind) -> bool:
         """Whether this very cell is free, and taking it leaves every guarantee possible."""
-        if node.taken & kind.mask << offset:
+        if taken & kind.mask << offset:
             return False
-        for level, start in self.model.free_cells(node.taken):
-            if start <= offset < start + self.model.kinds[level].width:
-                return self.can_split(level, kind.level)
-        return False
+        return self.can_split(self.source_of(taken, offset), kind.level)
 
     def can_split(self, source: int, level: int) -> bool:
         """Whether a cell of `level` may be cut from a free one of level `source`."""
@@ -106,3 +83,67 @@ class Stock:
                 return False
             spare *= kinds[level].width // kinds[max(level - 1, 0)].width
         return spare == 0
+
+    def _recount(self, before: int, after: int) -> None:
+        free, free_cells = self.free, self.model.free_cells
+        for level, _ in free_cells(before):
+            free[level] -= 1
+        for level, _ in free_cells(after):
+            free[level] += 1
+
+
+class Stock(Counts):
+    """The free physical cells of one node type in one pool.
+
+    Every card belongs to some commons' cell, so the free cells tile the unbound ones exactly.
+    """
+
+    def __init__(self, model: Model, nodes: list[Node]) -> None:
+        super().__init__(model)
+        self.nodes = nodes  # All of the pool's, by ordinal.
+        self.ordinals: list[int] = []  # Those of this type.
+        self.stale: dict[Node, None] = {}
+        self.owners: list[Commons] = []  # In the order that they are charged for damage.
+        self.damaged: dict[Node, None] = {}
+        self.last_charged = -1  # The last of the owners that pays for damage.
+        # Owners whose CPU or memory other schedulers have taken.
+        self.squeezed: set[Tenant] = set()
+        self._ranked: list[list[FreeCell]] = [[] for _ in model.kinds]
+
+    def add(self, node: Node) -> None:
+        self.free[-1] += 1
+        self.ordinals.append(node.ordinal)
+        self.stale[node] = None
+
+    def set_taken(self, node: Node, taken: int) -> None:
+        self._recount(node.taken, taken)
+        node.taken = taken
+        self.stale[node] = None
+        node.pool.stale[node] = None
+
+    def ranked(self) -> list[list[FreeCell]]:
+        """The free cells of each level, least borrowed first."""
+        ranked, kinds = self._ranked, self.model.kinds
+        for node in self.stale:
+            for level, entry in node.entries:
+                del ranked[level][bisect_left(ranked[level], entry)]
+            node.entries = []
+            for level, offset in self.model.free_cells(node.taken):
+                entry = FreeCell(harm_of_binding(node, kinds[level], offset), node.ordinal, offset)
+                node.entries.append((level, entry))
+                insort(ranked[level], entry)
+        self.stale.clear()
+        return ranked
+
+    def can_bind(self, node: Node, offset: int, kind: CellKind) -> bool:
+        return self.can_take(node.taken, offset, kind)
+
+    def when_bare(self) -> Counts:
+        """The counts if no cell had a seat."""
+        bare = Counts(self.model)
+        for commons in self.owners:
+            for kind in self.model.kinds:
+                bare.unbound[kind.level] += len(commons.kinds.get(kind, ()))
+        cards = sum(kind.width * bare.unbound[kind.level] for kind in self.model.kinds)
+        bare.free[-1] = cards // self.model.whole.width
+        return bare

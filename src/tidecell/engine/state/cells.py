@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from operator import sub
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
-from tidecell.engine.state.capacity import CLOSED, Cards, CellKind, Demand, Room
+from tidecell.engine.state.capacity import CLOSED, Cards, CellKind, Demand, Room, shared_demand
 from tidecell.engine.state.index import Index, Occupants
+from tidecell.engine.state.requests import WHOLE
 from tidecell.engine.state.scoring import Mix
 
 if TYPE_CHECKING:
@@ -47,6 +49,28 @@ class Cell:
         index.remove(self.filed, self.ordinal)
         index.add(filed, self.ordinal)
         self.room, self.filed = room, filed
+
+    @property
+    def members(self) -> tuple[Cell, ...]:
+        """The cells of the commons that a seat in this one is in."""
+        return (self,)
+
+    def add(self, replica: Replica) -> None:
+        self.set_room(self.room.take(*self.use_of(replica)))
+        self.seats[replica] = None
+
+    def remove(self, replica: Replica) -> None:
+        self.set_room(self.room.give(*self.use_of(replica)))
+        del self.seats[replica]
+
+    def use_of(self, replica: Replica) -> tuple[Demand, Cards]:
+        """What a replica that is seated here takes of this cell."""
+        seat, offset = replica.cell, self.offset
+        if seat is self:
+            cards = replica.cards
+            return replica.demand, tuple([card - offset for card in cards]) if offset else cards
+        assert isinstance(seat, Span)
+        return next((part.demand, part.cards) for part in seat.parts if part.cell is self)
 
     def own_cards(self, cards: Cards) -> Cards:
         """A node's cards, counted from the start of this cell."""
@@ -89,6 +113,104 @@ class Cell:
         self.set_room(self.room.blocking(blocked))
 
 
+class Part(NamedTuple):
+    """What a replica takes of one cell, which is bound at `offset` on its node."""
+
+    cell: Cell
+    offset: int
+    demand: Demand
+    cards: Cards  # Counted from the start of the cell.
+
+
+class Span(Cell):
+    """One replica's seat in several cells of one commons, which are bound on its node (rule 1).
+
+    It is in no index and has no room of its own. Each member cell counts the replica's part, and
+    lists the replica among its seats.
+    """
+
+    __slots__ = ("parts",)
+
+    def __init__(self, node: Node, parts: tuple[Part, ...]) -> None:
+        first = parts[0].cell
+        super().__init__(first.commons, node.model.whole, first.ordinal, first.number, node=node)
+        self.parts = parts
+
+    @property
+    def members(self) -> tuple[Cell, ...]:
+        return tuple(part.cell for part in self.parts)
+
+    def add(self, replica: Replica) -> None:
+        for part in self.parts:
+            part.cell.add(replica)
+        self.seats[replica] = None
+
+    def remove(self, replica: Replica) -> None:
+        for part in self.parts:
+            part.cell.remove(replica)
+        del self.seats[replica]
+
+    def bind(self, node: Node, offset: int) -> None:
+        """Undo `unbind`."""
+        for part in self.parts:
+            if not part.cell.node:
+                part.cell.bind(node, part.offset)
+
+    def unbind(self) -> None:
+        """Give back the hardware of the members that nothing else keeps bound."""
+        for cell in self.members:
+            if not (cell.seats or cell.fixed or cell.room.blocked):
+                cell.unbind()
+
+
+def share_out(
+    demand: Demand, cards: Cards, rooms: Mapping[Cell, Room], offsets: Mapping[Cell, int]
+) -> tuple[Part, ...] | None:
+    """Divide a demand for some free cards of a node among cells, or None if they have too little.
+
+    The cells that it leaves the least GPU in give their CPU and memory first, since no other seat
+    could use those.
+    """
+    own = {
+        cell: tuple(card - at for card in cards if at <= card < at + cell.kind.size)
+        for cell, at in offsets.items()
+    }
+    left, parts = _charged(demand, own.items()), []
+    for cell in sorted(own, key=lambda c: (not own[c], rooms[c].gpu - len(own[c]) * demand.share)):
+        amounts = tuple(map(min, left, rooms[cell].free))
+        left = tuple(map(sub, left, amounts))
+        if own[cell] or any(amounts):
+            parts.append(part_of(demand, cell, offsets[cell], own[cell], amounts))
+    return None if any(left) else tuple(sorted(parts, key=lambda part: part.offset))
+
+
+def part_of(demand: Demand, cell: Cell, offset: int, own: Cards, amounts: tuple[int, ...]) -> Part:
+    part = shared_demand(len(own), demand.share, demand.card_memory, demand.sharer, amounts)
+    return Part(cell, offset, part, own)
+
+
+def add_up_to(demand: Demand, parts: tuple[Part, ...]) -> bool:
+    totals = tuple(map(sum, zip(*(part.demand.amounts for part in parts), strict=True)))
+    charged = _charged(demand, ((part.cell, part.cards) for part in parts))
+    return totals == charged and sum(len(part.cards) for part in parts) == demand.cards
+
+
+def _charged(demand: Demand, cards: Iterable[tuple[Cell, Cards]]) -> tuple[int, ...]:
+    """A cell's share of its node is rounded down. What that cut off comes with each whole card."""
+    kinds = [cell.kind for cell, own in cards for _ in own] if demand.share == WHOLE else []
+    if not kinds:
+        return demand.amounts
+    whole = kinds[0].model.whole
+    cut_off = (
+        sum(has * kind.width % whole.width * (whole.width // kind.width) for kind in kinds)
+        for has in whole.capacity
+    )
+    return tuple(
+        max(0, amount - cut // whole.width**2)
+        for amount, cut in zip(demand.amounts, cut_off, strict=True)
+    )
+
+
 @dataclass(slots=True, eq=False)
 class Hold:
     """The free part of what a waiting workload needs in one cell."""
@@ -121,6 +243,7 @@ class Commons:
         self.cells.append(cell)
         self.index.add(cell.room, cell.ordinal)
         self.mix.supply[kind] += 1
+        self.pool.has_small_cells |= kind is not kind.model.whole
         self.kinds.setdefault(kind, []).append(cell.ordinal)
         self.unbound.setdefault(kind, {})[cell] = None
         self.pool.stocks[kind.model].unbound[kind.level] += 1

@@ -123,6 +123,8 @@ class Pool:
         self.queues: dict[Queue, None] = {}  # The queues that have work waiting or growing.
         self.ends: list[tuple[float, int, Workload]] = []  # Time limits, soonest first.
         self.minimums: dict[Shape, Counter[str]] = {}  # A cache for `least_usage`.
+        self.has_small_cells = False  # With none, no replica spans cells.
+        self.spans: dict[tuple[Commons, Shape], Shape | None] = {}  # A cache for `spanning.parts`.
         self.waiting_on_hardware: dict[Commons, None] = {}  # To retry when any node frees.
         self.waiting_on_fair_share: dict[Queue, None] = {}  # To retry when a share grows.
         self.shared: set[Node] = set()  # The nodes that other schedulers use too.
@@ -141,6 +143,7 @@ class Pool:
         self.nodes.append(node)
         self.stale[node] = None
         stock.add(node)
+        self.spans.clear()
         self.mix.supply[model.whole] += 1
         if spec.rack:
             self.racks[spec.rack] = None

@@ -88,8 +88,8 @@ def _enter(replica: Replica, now: float) -> None:
     workload, node, cell, demand = replica.workload, replica.node, replica.cell, replica.demand
     accounts = workload.queue.accounts
     if cell:
-        cell.set_room(cell.room.take(demand, cell.own_cards(replica.cards)))
-        cell.seats[replica] = node.seats[replica] = None
+        cell.add(replica)
+        node.seats[replica] = None
         cell.commons.seats.add(replica)
         workload.seated[replica.role.position] += 1
         accounts = accounts[cell.commons.owner.depth :]
@@ -104,8 +104,8 @@ def _leave(replica: Replica, now: float) -> None:
     workload, node, cell, demand = replica.workload, replica.node, replica.cell, replica.demand
     accounts = workload.queue.accounts
     if cell:
-        cell.set_room(cell.room.give(demand, cell.own_cards(replica.cards)))
-        del cell.seats[replica], node.seats[replica]
+        cell.remove(replica)
+        del node.seats[replica]
         cell.commons.seats.remove(replica)
         workload.seated[replica.role.position] -= 1
         accounts = accounts[cell.commons.owner.depth :]
