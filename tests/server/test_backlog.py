@@ -123,7 +123,7 @@ async def test_jobs_come_and_go_while_a_configuration_is_applied(rig):
     pause = rig.perform(lambda batch: batch.accept(SetPaused(True)))
     await rig.apply(job("late"))
     await rig.perform(lambda batch: [batch.accept(Cancel(id_)) for id_ in (1, 2)])
-    assert not (tenant.done() or pause.done())
+    assert [tenant.done(), pause.done()] == [False, False]
     await rig.go_on(tenant, pause)
     await soon(lambda: rig.records()["late"].state == "running")
     stored = rig.store.snapshot()
