@@ -7,8 +7,10 @@ workload may not borrow. A request that has passed is remembered for its queue.
 from collections import Counter
 from collections.abc import Iterable, Iterator
 
+from tidecell.engine.placement import spanning
 from tidecell.engine.placement.misfits import misfit
 from tidecell.engine.placement.search import Offer, Search
+from tidecell.engine.placement.span_misfits import has_cells_to_span, span_misfit
 from tidecell.engine.state.capacity import CLOSED
 from tidecell.engine.state.cells import Cell
 from tidecell.engine.state.cluster import Cluster
@@ -135,7 +137,9 @@ def fits_its_cells(workload: Workload, healthy: bool = False) -> bool:
         if constraint.quotas and sum(map(workload.quota_on, nodes)) < len(wanted):
             return False
         if wanted and not Search(shape, list(_bare_cells(workload, nodes))).run(wanted):
-            return False
+            return (
+                bool(spanning.parts(workload)) and not spanning.search_bare(workload, nodes).stuck
+            )
     return True
 
 
@@ -191,6 +195,13 @@ def _unfit(workload: Workload, seats: bool, healthy: bool = False) -> Reason | N
         tried.append(list(_bare_cells(workload, scope) if seats else _bare_nodes(workload, scope)))
         if Search(shape, tried[-1]).run(shape.minimum):
             return None
+    if seats and has_cells_to_span(workload):
+        stuck = min((spanning.search_bare(workload, scope).stuck for scope in scopes), key=len)
+        spans = spanning.parts(workload) is not None
+        if spans and not stuck:
+            return None
+        if stuck and (spans or nodes is None):
+            return span_misfit(workload, stuck, f"the cells open to {queue.tenant}", bare=True)
     largest = max(tried, key=lambda offers: sum(o.room.gpu * len(o.members) for o in offers))
     where = f"the cells open to {queue.tenant}" if seats else f"pool {queue.pool.name}"
     return misfit(shape, largest, where, "cell" if seats else "node", bare=True)
