@@ -3,7 +3,8 @@ from dataclasses import replace
 import pytest
 from alembic.autogenerate import compare_metadata
 from alembic.migration import MigrationContext
-from sqlalchemy import event
+from sqlalchemy import MetaData, event
+from sqlalchemy.schema import CreateColumn
 
 from tests.harness import Dataset, World, nodes, owns
 from tidecell.messages.access import Deed
@@ -14,6 +15,7 @@ from tidecell.messages.records import Changes, WorkloadRecord
 from tidecell.messages.states import State
 from tidecell.specs import InputError, Job
 from tidecell.store import Commit, JobFilter, Store, StoreError, Submitted
+from tidecell.store.migrating import LATEST, migrate, run_migrations, schema_of
 from tidecell.store.schema import metadata
 
 
@@ -28,9 +30,33 @@ def submitting(job, first, environment=None):
 
 
 def test_the_migrations_build_the_schema_that_the_code_uses(engine):
-    Store(engine)
-    with engine.connect() as connection:
+    with engine.begin() as connection:
+        run_migrations(connection, "head")
         assert compare_metadata(MigrationContext.configure(connection), metadata) == []
+        assert schema_of(connection) == LATEST
+
+
+def test_a_new_database_has_what_the_migrations_would_make(engine):
+    def contents(connection):
+        found = MetaData()
+        found.reflect(connection)
+        return {
+            name: (
+                sorted(str(CreateColumn(each).compile(connection)) for each in table.c),
+                sorted(str(each.name) for each in (*table.constraints, *table.indexes)),
+                [dict(row) for row in connection.execute(table.select()).mappings()],
+            )
+            for name, table in found.tables.items()
+        }
+
+    with engine.connect() as connection:
+        connection.begin()  # Or Alembic would commit.
+        run_migrations(connection, "head")
+        migrated = contents(connection)
+        connection.rollback()
+        assert contents(connection) == {}
+        migrate(connection)
+        assert contents(connection) == migrated
 
 
 def test_a_newer_schema_is_refused(engine):

@@ -12,8 +12,7 @@ from tidecell.messages.forecasts import ForecastState
 from tidecell.messages.inputs import ReplicaSample, Sampled
 from tidecell.messages.reasons import Reason
 from tidecell.policies import rollouts
-from tidecell.policies.headroom import Planner
-from tidecell.policies.scaling import PERIOD, Autoscaler, Standing
+from tidecell.policies.scaling import PERIOD, Autoscaler, Standing, planner_class
 from tidecell.specs.quantities import plural
 
 _REPEAT_NOTES_AFTER = 600.0
@@ -54,7 +53,7 @@ class Steering:
         return self.watches[service]
 
     def train(self, fleet: Fleet, state: ForecastState) -> None:
-        self.watch(fleet.record.id).scaler.planner = Planner(state)
+        self.watch(fleet.record.id).scaler.planner = planner_class()(state)
 
     def forecasts(self) -> dict[int, ForecastState]:
         planners = ((id_, watch.scaler.planner) for id_, watch in self.watches.items())

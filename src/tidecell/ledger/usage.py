@@ -2,8 +2,6 @@
 
 from dataclasses import dataclass
 
-import numpy as np
-
 from tidecell.ledger.books import Ledger, Span
 
 
@@ -17,6 +15,8 @@ class Usage:
 
 
 def usage_over_time(ledger: Ledger, start: float, end: float, periods: int) -> Usage:
+    import numpy as np  # It is slow to import, and a server starts without it.
+
     edges = np.linspace(start, max(end, start + 1), periods + 1)
     usage = Usage(edges[:-1].tolist(), {}, {})
     for (tenant, on_loan), spans in sorted(ledger.spans.items()):
@@ -25,6 +25,8 @@ def usage_over_time(ledger: Ledger, start: float, end: float, periods: int) -> U
 
 
 def _means(spans: list[Span], edges: list[float]) -> list[float]:
+    import numpy as np
+
     starts, ends, gpus = np.array(spans).T
     times, steps = np.concatenate([starts, ends]), np.concatenate([gpus, -gpus])
     order = np.argsort(times, kind="stable")

@@ -9,8 +9,8 @@ from statistics import median
 from tidecell.messages.events import Gauge
 from tidecell.messages.services import EventRecord
 from tidecell.messages.status import Step
-from tidecell.policies.forecast import DAY, WEEK
 from tidecell.policies.rollouts import duration_of
+from tidecell.policies.sizing import DAY, WEEK
 from tidecell.specs import Service
 from tidecell.specs.quantities import plural
 

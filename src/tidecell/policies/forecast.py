@@ -11,8 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tidecell.messages.forecasts import Tides
-
-DAY, WEEK = 86400, 7 * 86400
+from tidecell.policies.sizing import DAY, WEEK
 
 _BUCKET = 300
 _ERROR_BUCKET = 1800

@@ -13,7 +13,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tidecell.messages.forecasts import ForecastState, Scores, Tides
-from tidecell.policies.forecast import DAY, Forecast, Guess
+from tidecell.policies.forecast import Forecast, Guess
+from tidecell.policies.sizing import DAY, Terms
 
 _MARGINS = np.concatenate([[0.0], np.geomspace(0.1, 1000, 127)])
 _USUAL_ERROR = 0.05  # So that margins mean about the same in every rule.
@@ -38,16 +39,6 @@ class Cover:
     expected: float
     load: float
     until: float  # Before `time`, if later forecasts may take it back.
-
-
-@dataclass(slots=True)
-class Terms:
-    """What a service's size must achieve, and how fast it can change."""
-
-    capacity: float  # Of one replica.
-    lead: float  # From asking for a replica until it serves.
-    linger: float  # How long replicas are kept after they were needed.
-    unserved: float
 
 
 class Planner:

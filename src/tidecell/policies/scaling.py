@@ -5,13 +5,17 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from math import ceil, inf
 from statistics import fmean, median
+from typing import TYPE_CHECKING
 
 from tidecell.messages.forecasts import ForecastState
 from tidecell.messages.inputs import Sampled
 from tidecell.messages.reasons import Facts, Reason
-from tidecell.policies.headroom import Planner, Terms
+from tidecell.policies.sizing import Terms
 from tidecell.policies.strain import Strain, without_hot_replica
 from tidecell.specs import Service
+
+if TYPE_CHECKING:
+    from tidecell.policies.headroom import Planner
 
 PERIOD = 60.0  # Samples that come faster are pooled for the forecast.
 
@@ -43,7 +47,7 @@ class Autoscaler:
     """It grows at once, and keeps each size for `shrink_after` once the need has passed."""
 
     def __init__(self, state: ForecastState | None = None) -> None:
-        self.planner = Planner(state) if state else None
+        self.planner = planner_class()(state) if state else None
         self.capacity: float | None = None  # Of one replica, as last worked out.
         self._strain = Strain()
         self._wishes: list[_Wish] = []
@@ -125,7 +129,7 @@ class Autoscaler:
         self._pooled.append(load)
         if now - self._planned_at < PERIOD - 1:
             return
-        self.planner = self.planner or Planner.new(terms.capacity)
+        self.planner = self.planner or planner_class().new(terms.capacity)
         cover = self.planner.observe(now, fmean(self._pooled), terms)
         idle = not any(self._pooled) and cover.expected < _NEGLIGIBLE * terms.capacity
         self._pooled, self._planned_at = [], now
@@ -135,6 +139,13 @@ class Autoscaler:
             self._wishes.append(
                 _Wish(cover.time - terms.lead, until, replicas, "forecast", cover.load)
             )
+
+
+def planner_class() -> "type[Planner]":
+    """It needs numpy, which is slow to import, and many clusters have no service to forecast."""
+    from tidecell.policies.headroom import Planner
+
+    return Planner
 
 
 def _terms_of(service: Service, capacity: float, start_time: float = 0.0) -> Terms:
@@ -147,7 +158,7 @@ def learn_from(history: Iterable[tuple[float, float]], service: Service) -> Fore
     capacity = service.load_for_one()
     if not capacity:
         return None
-    planner, terms, last = Planner.new(capacity), _terms_of(service, capacity), -inf
+    planner, terms, last = planner_class().new(capacity), _terms_of(service, capacity), -inf
     for time, load in history:
         if time - last >= PERIOD - 1:
             planner.observe(time, load, terms)
