@@ -35,11 +35,13 @@ def quantity_of(name: str, amount: int) -> str:
 
 
 def offered(quantities: Quantities) -> Amounts:
-    return Counter(dict(_amount(key, text, floor) for key, text in quantities.items()))
+    return Counter(_amounts(tuple(quantities.items()), floor))
 
 
 def requests_of(spec: PodSpec) -> Amounts:
     """As a kubelet counts them."""
+    if len(spec.containers) == 1 and not (spec.init_containers or spec.resources or spec.overhead):
+        return Counter(_asked_by(spec.containers[0]) | {PODS: 1})
     total, peak = Amounts(), Amounts()
     for container in spec.init_containers:
         with_sidecars = total + Counter(_asked_by(container))
@@ -87,7 +89,15 @@ def _asked_by(container: Container) -> dict[str, int]:
 
 
 def _asked(quantities: Quantities) -> dict[str, int]:
-    return dict(_amount(key, text, ceil) for key, text in quantities.items())
+    return _amounts(tuple(quantities.items()), ceil)
+
+
+@lru_cache(maxsize=2**12)
+def _amounts(
+    quantities: tuple[tuple[str, str | float], ...], rounded: Callable[[Fraction], int]
+) -> dict[str, int]:
+    """The result is shared, so it must not be changed."""
+    return dict(_amount(key, text, rounded) for key, text in quantities)
 
 
 @lru_cache(maxsize=2**14)

@@ -183,9 +183,16 @@ class Inventory:
             self._outdate()
 
     def _moved(self, resident: Resident) -> None:
-        self.dirty.add(resident.node)
+        has_come = self._cache.resident(resident.pod.uid) is resident
+        if not (has_come and self._is_as_booked(resident)):
+            self.dirty.add(resident.node)
         if _is_daemon(resident):
             self._outdate()
+
+    def _is_as_booked(self, resident: Resident) -> bool:
+        """Whether the core already counts all that it holds."""
+        booked, held = self._booked(resident.pod), resident.amounts
+        return bool(booked and held and held["cpu"] <= booked[0] and held["memory"] <= booked[1])
 
 
 def gpus_of(pod: Pod) -> tuple[int, ...]:

@@ -64,6 +64,11 @@ class Register:
         """The pods of each role that are still there."""
         return [[*filter(None, map(self._pod, names))] for names in (record.guest or {}).values()]
 
+    def can_let_go(self, record: WorkloadRecord) -> bool:
+        # A binding that is on its way would be sent twice.
+        pods = self.pods_of(record.guest)
+        return not (record.outcome or (record.starts and any(p and p.is_pending for p in pods)))
+
     def clear(self) -> None:
         tables = (self._entries, self.records, self.waits, self.jobs, self.nominees, self.stand_ins)
         for table in tables:
@@ -78,7 +83,7 @@ class Register:
                 self._entries[name.uid] = entry
                 if (pod := self._pod(name)) and pod.is_pending:
                     self.jobs[name.uid] = job
-                if is_new:
+                elif is_new:
                     self._changed(name)
 
     def stored(self, record: WorkloadRecord) -> None:
@@ -130,6 +135,6 @@ class Register:
         return self._cache.pod((name.namespace, name.name), name.uid)
 
 
-def _names_in(guest: Guest | None) -> Iterator[PodName]:
-    names = (name for role in (guest or {}).values() for name in role)
-    return (name for name in names if not name.uid.startswith(STAND_IN))
+def _names_in(guest: Guest | None) -> list[PodName]:
+    roles = guest.values() if guest else ()
+    return [name for role in roles for name in role if not name.uid.startswith(STAND_IN)]

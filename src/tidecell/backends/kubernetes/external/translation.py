@@ -2,11 +2,13 @@
 
 import re
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
-from typing import Any
+from typing import Any, NamedTuple
 
+import msgspec
+from msgspec.structs import replace
 from pydantic import ValidationError
 
 from tidecell.backends.kubernetes import vocabulary as words
@@ -29,6 +31,7 @@ from tidecell.backends.kubernetes.placement.constraints import (
 from tidecell.backends.kubernetes.placement.disruption_budgets import Budgets
 from tidecell.backends.kubernetes.placement.domains import Domains
 from tidecell.backends.kubernetes.placement.predicates import Predicates
+from tidecell.backends.kubernetes.volumes.mounts import mounts_of
 from tidecell.messages.guests import Guest, PodName, PriorityClass
 from tidecell.messages.inputs import Welcome
 from tidecell.messages.reasons import Reason, RefusedError
@@ -42,6 +45,16 @@ _LAYOUT = {"strategy": words.STRATEGY, "within": words.WITHIN}
 _LONGEST_GRACE = 10**9
 
 
+class _Draft(NamedTuple):
+    """A guest, apart from the names and the age of its pods."""
+
+    job: Job
+    online: bool
+    priority_class: PriorityClass | None
+    unrecallable: str
+    remarks: list[list[tuple[str, str]]]  # For each real pod, the kind and message of its events.
+
+
 @dataclass(eq=False, repr=False)
 class Translator:
     """Its methods raise RefusedError for pods that cannot be scheduled as they are."""
@@ -52,6 +65,13 @@ class Translator:
     _budgets: Budgets
     _domains: Domains
 
+    def __post_init__(self) -> None:
+        self._drafts: dict[Hashable, _Draft] = {}  # For single pods, by their template.
+
+    def forget(self) -> None:
+        """Call it before `welcome` whenever the cache may have changed."""
+        self._drafts.clear()
+
     def welcome(
         self,
         name: str,
@@ -61,42 +81,26 @@ class Translator:
     ) -> Welcome:
         real = [pod for pod in pods if not pod.uid.startswith(words.STAND_IN)]
         first, roles = real[0], self._roles_of(pods)
-        node = first.spec.node_name or None
-        for pod in () if node else pods:
-            check_supported(pod)
-        grace = min(_LONGEST_GRACE, max(p.spec.termination_grace_period_seconds for p in pods))
-        candidates = self.candidates([own[0] for own in roles.values()])
-        rank: PriorityClass | None
         if service:
-            own = {"resources": resources_of(first), "grace": float(grace), "pool": service.pool}
-            job, online = service.document.as_service().replica().model_copy(update=own), True
-            rank, unrecallable = priorities.adopted_class_of(first), ""
-            self._tell(first, priorities.remarks_on_adopted(first, job.priority))
+            draft = _draft_for_service(first, service)
+        elif len(pods) > 1 or is_guessed:
+            draft = self._draft(pods, real, roles, is_guessed)
+        elif (template := _template_of(first)) in self._drafts:
+            draft = self._drafts[template]
         else:
-            standing = standing_of(real, self._cache, self._budgets)
-            tenant, priority, online, rank, unrecallable = standing
-            ceiling = self._cache.tenancy.ceiling_of(first.metadata.namespace, tenant)
-            for pod in real:
-                self._tell(pod, priorities.remarks_on(pod, *ceiling))
-            gang = list(zip(candidates, map(len, roles.values()), strict=True))
-            stated = {key: first.says(word) for key, word in _LAYOUT.items() if first.says(word)}
-            layout = layout_of(gang, self._cache.selects, self._predicates.volumes.is_contested)
-            fields: dict[str, Any] = {"tenant": tenant, "priority": priority}
-            fields["pool"] = self._pool_for(candidates)
-            if first.says(words.BORROW):
-                fields["borrow"] = priorities.is_true(first, words.BORROW)
-            shape = tuple((role, _needs_of(own[0]), len(own)) for role, own in roles.items())
-            fixed = tuple((fields | tightened(stated, layout) | {"grace": grace}).items())
-            title = title_of(first.metadata.namespace, name)
-            job = _job(fixed, shape).model_copy(update={"name": title})
-            if is_guessed and self._domains.is_too_large(job, candidates):
-                raise RefusedError(Reason("never_fits", "too few nodes suit it"))
+            draft = self._drafts[template] = self._draft(pods, real, roles, is_guessed)
+        for pod, remarks in zip(real, draft.remarks, strict=True):
+            for kind, remark in remarks:
+                self._reporter.tell(pod.key, pod.uid, kind, remark)
+        job = draft.job
+        if not service:
+            job = job.model_copy(update={"name": title_of(first.metadata.namespace, name)})
         guest: Guest = {
             role: tuple(PodName(*pod.key, pod.uid) for pod in own) for role, own in roles.items()
         }
-        since = min(pod.created_at for pod in pods)
-        message = Welcome(job, guest, online, since, service.id if service else None, node)
-        message.priority_class, message.unrecallable = rank, unrecallable
+        since, node = min(pod.created_at for pod in pods), first.spec.node_name or None
+        message = Welcome(job, guest, draft.online, since, service.id if service else None, node)
+        message.priority_class, message.unrecallable = draft.priority_class, draft.unrecallable
         return message
 
     def still_holds(
@@ -130,9 +134,32 @@ class Translator:
                 return False
         return resources_of(pod) == booked and node not in self._predicates.fixed(own.siting)
 
-    def _tell(self, pod: Pod, events: Iterable[tuple[str, str]]) -> None:
-        for kind, message in events:
-            self._reporter.tell(pod.key, pod.uid, kind, message)
+    def _draft(
+        self,
+        pods: Sequence[Pod],
+        real: Sequence[Pod],
+        roles: dict[str, list[Pod]],
+        is_guessed: bool,
+    ) -> _Draft:
+        first, grace = real[0], _grace_of(pods)
+        for pod in () if first.spec.node_name else pods:
+            check_supported(pod)
+        candidates = self.candidates([own[0] for own in roles.values()])
+        tenant, priority, online, rank, unrecallable = standing_of(real, self._cache, self._budgets)
+        ceiling = self._cache.tenancy.ceiling_of(first.metadata.namespace, tenant)
+        remarks = [list(priorities.remarks_on(pod, *ceiling)) for pod in real]
+        gang = list(zip(candidates, map(len, roles.values()), strict=True))
+        stated = {key: first.says(word) for key, word in _LAYOUT.items() if first.says(word)}
+        layout = layout_of(gang, self._cache.selects, self._predicates.volumes.is_contested)
+        fields: dict[str, Any] = {"tenant": tenant, "priority": priority}
+        fields["pool"] = self._pool_for(candidates)
+        if first.says(words.BORROW):
+            fields["borrow"] = priorities.is_true(first, words.BORROW)
+        shape = tuple((role, _needs_of(own[0]), len(own)) for role, own in roles.items())
+        job = _job(tuple((fields | tightened(stated, layout) | {"grace": grace}).items()), shape)
+        if is_guessed and self._domains.is_too_large(job, candidates):
+            raise RefusedError(Reason("never_fits", "too few nodes suit it"))
+        return _Draft(job, online, rank, unrecallable, remarks)
 
     def _roles_of(self, pods: Sequence[Pod]) -> dict[str, list[Pod]]:
         """Pods that could take each other's place make a role."""
@@ -161,6 +188,28 @@ class Translator:
             *(self._predicates.pools(c.constraints.siting) for c in candidates)
         )
         return pools.pop() if len(pools) == 1 else None
+
+
+def _draft_for_service(pod: Pod, service: ServiceRecord) -> _Draft:
+    if not pod.spec.node_name:
+        check_supported(pod)
+    own = {"resources": resources_of(pod), "grace": float(_grace_of([pod])), "pool": service.pool}
+    job = service.document.as_service().replica().model_copy(update=own)
+    remarks = list(priorities.remarks_on_adopted(pod, job.priority))
+    return _Draft(job, True, priorities.adopted_class_of(pod), "", [remarks])
+
+
+def _grace_of(pods: Sequence[Pod]) -> int:
+    return min(_LONGEST_GRACE, max(pod.spec.termination_grace_period_seconds for pod in pods))
+
+
+def _template_of(pod: Pod) -> Hashable:
+    """It is equal for pods that differ only in their identity, as a controller's mostly do."""
+    metadata = replace(pod.metadata, name="", uid="", resource_version="", creation_timestamp=None)
+    # The volume for a service account's token has a random name in each pod.
+    return msgspec.json.encode((metadata, replace(pod.spec, volumes=()), pod.status)), mounts_of(
+        pod
+    )
 
 
 def by_turns(pods: Sequence[Pod]) -> list[Pod]:

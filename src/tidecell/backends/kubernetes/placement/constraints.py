@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
+from functools import lru_cache
 from itertools import product
 from typing import Literal, NamedTuple
 
@@ -22,6 +23,8 @@ from tidecell.messages.reasons import Reason, RefusedError
 HostPort = tuple[int, str, str]  # With its protocol, and its address unless that is every one.
 GpuNeed = Literal["plugin", "exact", "either"] | None  # The pools whose GPUs it can use.
 Selects = Callable[[Term, objects.Pod], bool]
+
+_NO_TERMS = objects.PodAffinity()
 
 
 @dataclass(slots=True, frozen=True)
@@ -68,34 +71,46 @@ class Ties(NamedTuple):
 
 def constraints_of(pod: objects.Pod, gpus: GpuNeed = None) -> Constraints:
     spec, affinity = pod.spec, pod.spec.affinity
-    sidecars = (each for each in spec.init_containers if each.restart_policy == "Always")
-    ports = (
+    sidecars = [each for each in spec.init_containers if each.restart_policy == "Always"]
+    ports = [
         (number, port.protocol, "" if port.host_ip in ("0.0.0.0", "::") else port.host_ip)
         for container in (*spec.containers, *sidecars)
         for port in container.ports
         if (number := port.host_port or port.container_port * spec.host_network)
-    )
-    siting = Siting(
-        equal_to(spec.node_selector),
-        affinity.node_affinity.required,
-        spec.tolerations,
-        mounts_of(pod),
-        gpus,
-    )
+    ]
+    selector = equal_to(spec.node_selector) if spec.node_selector else ()
+    basic = _basic(selector, affinity.node_affinity, spec.tolerations, mounts_of(pod), gpus, *ports)
+    has_pod_terms = not affinity.pod_affinity == affinity.pod_anti_affinity == _NO_TERMS
+    if not (has_pod_terms or spec.topology_spread_constraints):
+        return basic
     prefers = (
         WeightedTerm(term_of(each.pod_affinity_term, pod), sign * each.weight)
         for sign, terms in ((1, affinity.pod_affinity), (-1, affinity.pod_anti_affinity))
         for each in terms.preferred
     )
     return Constraints(
-        siting,
-        tuple(ports),
+        basic.siting,
+        basic.ports,
         met_together([term_of(each, pod) for each in affinity.pod_affinity.required]),
         tuple(term_of(each, pod) for each in affinity.pod_anti_affinity.required),
         spreads=tuple(spread_of(each, pod) for each in spec.topology_spread_constraints),
         prefers=tuple(prefers),
-        prefers_nodes=affinity.node_affinity.preferred,
+        prefers_nodes=basic.prefers_nodes,
     )
+
+
+@lru_cache(maxsize=2**10)
+def _basic(
+    selector: tuple[objects.Requirement, ...],
+    affinity: objects.NodeAffinity,
+    tolerations: tuple[objects.Toleration, ...],
+    mounts: Mounts,
+    gpus: GpuNeed,
+    *ports: HostPort,
+) -> Constraints:
+    """Those that select no other pod. Most pods have no more, and many have the same."""
+    siting = Siting(selector, affinity.required, tolerations, mounts, gpus)
+    return Constraints(siting, ports, (), (), prefers_nodes=affinity.preferred)
 
 
 def with_mounts(constraints: Constraints, mounts: Mounts) -> Constraints:

@@ -27,6 +27,7 @@ _MOST_NAMED = 4
 _MOST_REMEMBERED = 1024
 
 _Test = tuple[str, Callable[[Node], bool]]  # An obstacle, and whether it is on a node.
+_Counts = Callable[[Resident], bool]
 
 
 class Predicates:
@@ -132,7 +133,7 @@ class Predicates:
     ) -> Iterator[_Test]:
         cache = self._cache
 
-        def others(where: Where, counts_itself: Callable[[Resident], bool]) -> Where:
+        def others(where: Where, counts_itself: _Counts) -> Where:
             return where - Counter([itself.node]) if itself and counts_itself(itself) else where
 
         def selected(term: Term) -> Where:
@@ -197,7 +198,7 @@ class Predicates:
             self.forget()
 
 
-def _holding(term: Term) -> Callable[[Resident], bool]:
+def _holding(term: Term) -> _Counts:
     return lambda resident: term in resident.constraints.away
 
 
