@@ -16,7 +16,7 @@ from tests.live import Live
 from tests.pretended import program_in
 
 JOBS, FEW_JOBS, DOCUMENTS, NODES, TENANTS, FLOOD = 50_000, 600, 5_000, 512, 16, 12
-TARGET = 0.5
+SAMPLES, TARGET = 100_000, 0.5
 CLUSTER = [
     "{kind: NodeType, name: h, cpu: 96, memory: 1Ti, gpu: 8, gpu_memory: 80Gi}",
     "{kind: Prices, gpu: 2}",
@@ -27,6 +27,9 @@ CLUSTER = [
     ),
     "{kind: Tenant, name: other, guarantee: {cell: node}}",
     "{kind: QuotaRequest, name: more, tenant: t0, guarantee: {cell: node}, duration: 1d}",
+    "{kind: Service, name: chat, tenant: t1, command: x, gateway: false, replicas: 1..4,"
+    " autoscale: false, capacity: 1000, resources: {cpu: 1}}",
+    "{kind: Event, name: rush, start: +1d, duration: 2h, repeat: daily, services: {chat: {}}}",
 ]
 
 
@@ -156,6 +159,14 @@ def among_many():
         measure("deleting it", "DELETE", "/v1/jobs/big")
         documents = [job(f"d{n}", kind="Job") for n in range(DOCUMENTS)]
         measure(f"applying {DOCUMENTS:,} documents", "POST", "/v1/apply", {"documents": documents})
+        measure("applying them again", "POST", "/v1/apply", {"documents": documents})
+        now = int(time.time())
+        history = {"samples": [(now - 60 * n, 100 + n % 1440) for n in range(1, SAMPLES + 1)]}
+        measure(f"importing {SAMPLES:,} samples", "POST", "/v1/services/chat/history", history)
+        measure("an event's plan from them", "GET", "/v1/events/rush")
+        bench.admin("POST", "/v1/jobs", {"job": job("first")})
+        bench.admin("POST", "/v1/jobs", {"job": job("then", array=JOBS, after="first")})
+        measure(f"cancelling a job that {JOBS:,} run after", "POST", "/v1/jobs/first/cancel")
 
 
 def main():

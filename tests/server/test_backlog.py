@@ -108,6 +108,17 @@ async def test_a_dependency_that_ends_meanwhile_ends_the_rest_too(rig):
     assert [(r.state, r.reason.code) for r in rest] == [("cancelled", "dependency_failed")] * 9
 
 
+async def test_a_large_array_is_deleted_in_slices_and_nothing_else_with_it(rig):
+    array = job("big", array=20)
+    await rig.go_on(rig.apply(job("before"), array, job("after")))
+    writer._REST_FOR = 3600
+    await rig.perform(lambda batch: backlog.delete(batch, list(range(2, 22)), array))
+    rig.writer._rest_until = 0
+    await soon(lambda: len(rig.records()) == 7)
+    await rig.go_on(rig.writer.cleared())
+    assert list(rig.records()) == ["before", "after"]
+
+
 async def test_housekeeping_keeps_the_environment_of_jobs_that_are_yet_to_come(rig):
     request = rig.apply(job("a", array=4), job("b"))
     await soon(lambda: "a-0" in rig.records())

@@ -1,4 +1,4 @@
-"""Submitting and cancelling many jobs, a slice in each batch.
+"""Submitting, cancelling and deleting many jobs, a slice in each batch.
 
 The request's own batch checks all of it, and stores a `Backlog`. From then on it is bound to be
 done: each slice stores how far it has got, and a new server goes on from there. There is one
@@ -23,7 +23,8 @@ from tidecell.specs.tenants import lineage_of
 from tidecell.store import Backlog, Store, Submitted
 
 SLICE = 500  # Jobs.
-_DEPENDENCIES_LIKE_A_JOB = 100  # In cost.
+# So many cost as much as submitting one job.
+_DEPENDENCIES_LIKE_A_JOB, _DELETIONS_LIKE_A_JOB = 100, 5
 _INDEXES = re.compile(r"(-[0-9]+)+$")
 
 
@@ -50,6 +51,15 @@ def cancel(batch: Batch, ids: range, document: Job) -> list[int]:
     return unfinished
 
 
+def delete(batch: Batch, ids: list[int], document: Job) -> None:
+    """Delete a finished job, or all that is left of a finished array, or promise to."""
+    if len(ids) <= SLICE * _DELETIONS_LIKE_A_JOB:
+        batch.commit.deleted += ids
+    else:
+        batch.postpone_if_busy()
+        batch.backlog = Backlog("delete", ids[0], ids[-1], _stems([document]))
+
+
 def postpone_if_in_the_way(batch: Batch, documents: Iterable[Runnable]) -> None:
     """If they may need the backlog's jobs, or take their names or their room in a queue."""
     if not (backlog := batch.backlog):
@@ -74,6 +84,10 @@ def clear_a_slice(batch: Batch, store: Store) -> None:
     assert backlog
     if backlog.kind == "submit":
         backlog = replace(backlog, first=_submit_slice(batch, backlog, store))
+    elif backlog.kind == "delete":
+        ids = range(backlog.first, backlog.last + 1)[: SLICE * _DELETIONS_LIKE_A_JOB]
+        batch.commit.deleted += ids
+        backlog = replace(backlog, first=ids.stop)
     else:
         # From the last, so that those which wait do not start in the room that others leave.
         ids = range(backlog.last, backlog.first - 1, -1)[:SLICE]

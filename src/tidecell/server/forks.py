@@ -26,7 +26,7 @@ T = TypeVar("T")
 
 MOST_CPU_SECONDS = 60  # The kernel then kills the child, also one whose server has died.
 _SEARCH_FOR = 5.0  # Seconds of CPU, for what an answer can do without.
-_NICENESS = 5
+_NICENESS = 2
 
 
 def search_time() -> Callable[[], bool]:

@@ -1,6 +1,7 @@
 """Running only a few costly requests at once, so that a flood of them delays only its sender."""
 
 import asyncio
+import time
 from collections import Counter, defaultdict
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
@@ -9,7 +10,8 @@ from dataclasses import dataclass, field
 from tidecell.messages.reasons import QueueFullError, Reason
 
 MOST_WAITING = 100  # Of one user's requests, in one lane.
-_REST = 0.01  # Between them. A light request takes several turns of the event loop.
+# Others need several turns of the event loop, so a rest as long as one request follows it.
+_LONGEST_REST = 0.03
 
 
 class Lane:
@@ -19,6 +21,7 @@ class Lane:
         self._room = asyncio.Semaphore(width)
         self._locks: dict[str, asyncio.Lock] = defaultdict(asyncio.Lock)
         self._requests = Counter[str]()
+        self._rest = 0.0
 
     @asynccontextmanager
     async def turn(self, user: str) -> AsyncIterator[None]:
@@ -29,8 +32,10 @@ class Lane:
         self._requests[user] += 1
         try:
             async with self._locks[user], self._room:
-                await asyncio.sleep(_REST if ahead else 0)
+                await asyncio.sleep(self._rest if ahead else 0)
+                began = time.monotonic()
                 yield
+                self._rest = min(_LONGEST_REST, time.monotonic() - began)
         finally:
             self._requests[user] -= 1
             if not self._requests[user]:

@@ -5,6 +5,7 @@ import gc
 import logging
 import signal
 import socket
+import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AsyncExitStack, contextmanager, nullcontext, suppress
 from dataclasses import dataclass, field
@@ -301,6 +302,10 @@ def serve(options: Options, ready: Callable[[], None], stand_by: Callable[[], No
     """The exit code. `stand_by` is called if another server leads, and `ready` once this does."""
     # A full collection would otherwise walk every module, and stall scheduling while it did.
     gc.freeze()
+    # Young objects are collected before they are many, and a replaced core before there are two.
+    gc.set_threshold(gc.get_threshold()[0], 0, 0)
+    # The event loop waits this long for a busy thread, after each system call.
+    sys.setswitchinterval(0.001)
     health = Health()
     with health.served_at(options.probes) if options.probes else nullcontext():
         store = Store(checked_engine_for(options.folder, options.database))

@@ -186,7 +186,7 @@ class Job(base.Spec):
     @property
     def size(self) -> int:
         """How many jobs this document stands for."""
-        low, high = parse_range(self.array or 0)
+        low, high = parse_range(self.array) if self.array else (0, 0)
         return high - low + 1
 
     def takes_loans(self, max_loan_grace: float) -> bool:

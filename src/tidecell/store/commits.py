@@ -24,9 +24,9 @@ class Submitted:
 
 @dataclass(slots=True)
 class Backlog:
-    """The jobs that a large request has yet to submit or cancel, by their ids."""
+    """The jobs that a large request has yet to submit, cancel or delete, by their ids."""
 
-    kind: Literal["submit", "cancel"]
+    kind: Literal["submit", "cancel", "delete"]
     first: int
     last: int
     stems: dict[str, list[str]]  # Their names without indexes, by tenant.

@@ -19,6 +19,7 @@ from tidecell.store.schema import documents, workloads
 
 _RECORD = TypeAdapter(WorkloadRecord)
 _UPDATE = update(workloads).where(workloads.c.id == bindparam("key"))
+_NAMES_AT_ONCE = 400  # An old SQLite takes 999 parameters.
 _LARGEST_ID = 2**63 - 1
 
 
@@ -126,6 +127,22 @@ def recent_names(connection: Connection, count: int, scope: str = "") -> set[str
 def read_document(connection: Connection, workload: int) -> Job:
     query = select(documents.c.body).join(workloads).where(workloads.c.id == workload)
     return Job.model_validate_json(connection.execute(query).scalar_one())
+
+
+def read_unfinished_documents(connection: Connection, names: list[str]) -> list[tuple[int, Job]]:
+    """Those of these names that have an unfinished job, each with its first id."""
+    column, found = workloads.c, set[int]()
+    for start in range(0, len(names), _NAMES_AT_ONCE):
+        some = names[start : start + _NAMES_AT_ONCE]
+        # The state is not left to the database, which would scan every unfinished job for it.
+        named = or_(column.name.in_(some), column.array_name.in_(some))
+        rows = connection.execute(select(column.document, column.state).where(named).distinct())
+        found.update(document for document, state in rows if state in UNFINISHED)
+    ids, bodies = sorted(found), list[Any]()
+    for start in range(0, len(ids), _NAMES_AT_ONCE):
+        wanted = documents.c.id.in_(ids[start : start + _NAMES_AT_ONCE])
+        bodies += connection.execute(select(documents.c.id, documents.c.body).where(wanted))
+    return [(id_, Job.model_validate_json(body)) for id_, body in bodies]
 
 
 def read_documents_between(connection: Connection, first: int, last: int) -> list[tuple[int, Job]]:

@@ -53,6 +53,7 @@ class Store:
     document_of = _reading(jobs.read_document)
     ids_of = _reading(jobs.read_ids)
     first_unsuccessful = _reading(jobs.first_unsuccessful)
+    unfinished_documents = _reading(jobs.read_unfinished_documents)
     documents_between = _reading(jobs.read_documents_between)
     documents_named = _reading(jobs.read_documents_named)
     environment_of = _reading(environments.read_environment)

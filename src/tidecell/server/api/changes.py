@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractAsyncContextManager, nullcontext, suppress
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import Literal
 
 from tidecell.backends.protocol import AnyKind
@@ -38,7 +38,7 @@ from tidecell.specs import (
     Service,
 )
 from tidecell.specs.profiles import SHIPPED
-from tidecell.store import UNFINISHED, Deployed, Store, Submitted
+from tidecell.store import Deployed, Store, Submitted
 
 _MAX_WAITS = 10
 _FEW = 20  # Jobs or documents. A request for no more is as light as any.
@@ -146,13 +146,14 @@ def applying(
             user, _receipts(declarations, before, after) + asked, environment=environment
         )
         wishes.configuration = None if after == before else after
+        kept = _already_submitted(admitted, writer.store)
         for document in admitted:
             if isinstance(document, Service | Function):
                 wishes.services.append(document)
             elif isinstance(document, Event):
                 wishes.events.append(document)
-            elif isinstance(document, Job) and (kept := _already_submitted(document, writer.store)):
-                wishes.receipts.append(kept)
+            elif isinstance(document, Job) and (document.tenant, document.name) in kept:
+                wishes.receipts.append(kept[document.tenant, document.name])
             elif isinstance(document, Job):
                 wishes.jobs.append(document)
         wishes.events = [
@@ -356,14 +357,16 @@ def _check_distinct(documents: Sequence[AnyDocument]) -> None:
             seen.add(key)
 
 
-def _already_submitted(job: Job, store: Store) -> Receipt | None:
-    latest = store.latest_named(job.name).get(job.tenant)
-    unfinished = store.jobs(replace(latest, states=UNFINISHED), limit=1) if latest else []
-    if not unfinished or store.document_of(unfinished[0].id) != job:
-        return None
-    assert latest
-    first = latest.id or latest.document or 0
-    return _job_receipt(job, range(first, first + job.size), "unchanged")
+def _already_submitted(
+    documents: Sequence[AnyDocument], store: Store
+) -> dict[tuple[str, str], Receipt]:
+    """By tenant and name, the jobs that are unfinished and were written just so."""
+    jobs = {(each.tenant, each.name): each for each in documents if isinstance(each, Job)}
+    return {
+        (job.tenant, job.name): _job_receipt(job, range(first, first + job.size), "unchanged")
+        for first, job in store.unfinished_documents([name for _, name in jobs])
+        if jobs.get((job.tenant, job.name)) == job
+    }
 
 
 def _job_receipt(job: Job, ids: range, result: Literal["created", "unchanged"]) -> Receipt:

@@ -24,6 +24,8 @@ from tidecell.server.api.parameters import (
 )
 from tidecell.server.auth.route_roles import TheUser, scope_for
 from tidecell.server.forks import Fork, search_time
+from tidecell.server.writer import Writer
+from tidecell.specs import Job
 from tidecell.store import UNFINISHED, JobFilter
 
 router = APIRouter(tags=["jobs"])
@@ -130,9 +132,7 @@ def list_decisions(
 @router.post("/jobs/{job}/cancel")
 async def cancel_job(writer: TheWriter, user: TheUser, named: Named) -> models.Affected:
     """Cancel a job, or all of an array. The answer names those that had not finished."""
-    first = named.id or named.document or 0
-    document = writer.store.document_of(first)
-    ids = range(first, first + (1 if named.id else document.size))
+    document, ids = _document_of(writer, named)
     async with changes.turn_for(writer, user, len(ids)):
         affected = await writer.perform(
             lambda batch: models.Affected(jobs=backlog.cancel(batch, ids, document))
@@ -154,8 +154,8 @@ async def delete_job(
     writer: TheWriter, user: TheUser, named: Named, dry_run: bool = False
 ) -> Deletion:
     """Remove a finished job or array from lists, with its logs, checkpoints and files."""
-    if first := named.document:
-        await writer.cleared(range(first, first + writer.store.document_of(first).size))
+    document, ids = _document_of(writer, named)
+    await writer.cleared(ids)
     deletion = await asyncio.to_thread(assess_job_deletion, writer, user, named)
     unfinished = replace(named, states=UNFINISHED)
     for busy in await asyncio.to_thread(writer.store.jobs, unfinished, limit=1):
@@ -163,6 +163,14 @@ async def delete_job(
         raise RefusedError(Reason("in_use", message, {"job": busy.id}))
     if not dry_run:
         async with changes.turn_for(writer, user, len(deletion.jobs)):
-            await writer.perform(lambda batch: batch.commit.deleted.extend(deletion.jobs))
+            await writer.perform(lambda batch: backlog.delete(batch, deletion.jobs, document))
+            await writer.cleared(ids)
             await asyncio.to_thread(lambda: list(map(writer.backend.discard, deletion.jobs)))
     return deletion
+
+
+def _document_of(writer: Writer, named: JobFilter) -> tuple[Job, range]:
+    """With the ids that the name stands for, though some may not be in the store yet."""
+    first = named.id or named.document or 0
+    document = writer.store.document_of(first)
+    return document, range(first, first + (1 if named.id else document.size))

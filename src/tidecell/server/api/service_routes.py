@@ -2,6 +2,7 @@
 
 import asyncio
 import time
+from functools import partial
 from typing import Annotated, Any
 
 from fastapi import APIRouter, Depends, Path, Query, Request
@@ -26,18 +27,20 @@ from tidecell.server.api.service_models import (
     ServiceDetail,
     ServiceView,
 )
-from tidecell.server.auth.audit import Done
+from tidecell.server.auth.audit import ACTOR, Done
 from tidecell.server.auth.permissions import check_sizing
 from tidecell.server.auth.route_roles import TheUser
 from tidecell.server.batch import Batch
 from tidecell.server.forks import Fork
 from tidecell.server.services import traefik
 from tidecell.server.services.serving import Serving
+from tidecell.server.writer import Writer
 from tidecell.specs import InputError
 from tidecell.specs.quantities import plural
 
 router = APIRouter(tags=["services"])
 
+_SAMPLES_AT_ONCE = 2000
 _LEARNED_FROM = 56 * 86400  # The latest history that is replayed into the forecast.
 _REFERENCE = "An id, or the name of a service or a function."
 
@@ -147,16 +150,16 @@ async def scale_service(
 
 
 @router.post("/services/{service}/history")
-async def import_history(writer: TheWriter, status: Sizable, request: HistoryRequest) -> Imported:
+async def import_history(
+    writer: TheWriter, user: TheUser, status: Sizable, request: HistoryRequest
+) -> Imported:
     """Add to its history, and learn its forecast anew from the latest eight weeks of that."""
     id_, store, now = status.record.id, writer.store, time.time()
-    loads = dict(sorted(request.samples))
-    if max(loads) > now + 86400:
-        raise InputError("some of its times are in the future; they are seconds since 1970")
     first = store.first_measured(id_) or now
-    history = [Gauge(at, id_, load) for at, load in loads.items() if at < first]
+    history, samples = await asyncio.to_thread(_history_in, request, id_, first, now)
     if history:
-        await writer.perform(lambda batch: batch.commit.history.append(history))
+        async with writer.lanes.bulk.turn(user.name):
+            await _store_history(writer, history)
         recent = await asyncio.to_thread(store.gauges, id_, history[-1].time - _LEARNED_FROM, now)
         known = [(gauge.time, gauge.load) for gauge in recent if gauge.load is not None]
         if state := await asyncio.to_thread(learn_from, known, status.service):
@@ -166,7 +169,28 @@ async def import_history(writer: TheWriter, status: Sizable, request: HistoryReq
                 batch.commit.learned = batch.core.learned()
 
             await writer.perform(learn)
-    return Imported(samples=len(history), skipped=len(loads) - len(history))
+    return Imported(samples=len(history), skipped=samples - len(history))
+
+
+def _history_in(
+    request: HistoryRequest, service: int, before: float, now: float
+) -> tuple[list[Gauge], int]:
+    """The gauges to store, in order, and the number of different times that it has."""
+    loads = dict(sorted(request.samples))
+    if max(loads) > now + 86400:
+        raise InputError("some of its times are in the future; they are seconds since 1970")
+    return [Gauge(at, service, load) for at, load in loads.items() if at < before], len(loads)
+
+
+async def _store_history(writer: Writer, history: list[Gauge]) -> None:
+    """In slices that overlap, since each replaces its span. Importing it again repairs a part."""
+
+    def step(part: list[Gauge], batch: Batch) -> None:
+        batch.commit.history.append(part)
+
+    for start in range(0, len(history), _SAMPLES_AT_ONCE):
+        await writer.perform(partial(step, history[start : start + _SAMPLES_AT_ONCE + 1]))
+        ACTOR.set(None)  # The audit log has it once.
 
 
 @router.get("/services/{service}/deletion")
