@@ -36,9 +36,9 @@ def inputs_of(folder, trace=None, more="", failures=None, traffic=None):
     return configuration, read_inputs(configuration, documents, *paths[:2], series)
 
 
-def replay(folder, trace=None, more="", **others):
+def replay(folder, trace=None, more="", checkpoint_every=0, **others):
     configuration, given = inputs_of(folder, trace, more, **others)
-    result = Simulation(configuration, given, 60).run()
+    result = Simulation(configuration, given, 60, checkpoint_every).run()
     write_outputs(folder, configuration, result)
     return SimpleNamespace(**vars(outputs_in(folder)), result=result)
 

@@ -1,3 +1,5 @@
+import pytest
+
 from tests.sim.replays import replay
 
 OWNERS = """\
@@ -18,6 +20,56 @@ def test_a_stopped_job_keeps_its_progress_and_pays_for_its_restart(tmp_path):
     assert out.stays["guest"] == [(0, 400, "preempted"), (500, 1160, "succeeded")]
     assert (out.jobs["guest"]["wait"], out.jobs["guest"]["stops"]) == ("160", "1")
     assert out.summary["tenants"]["a"]["gpu_hours_borrowed"] == round(4 * 1060 / 3600, 3)
+
+
+@pytest.mark.parametrize(
+    ("cells", "option", "lost"),
+    [
+        (",,", 0, 0),
+        (",,", 300, 100),
+        (",,2m", 300, 40),
+        (",,200", 0, 0),
+        (",,0", 300, 0),
+        (",,1h", 0, 400),
+        (",false,10", 0, 400),
+    ],
+)
+def test_a_stop_throws_away_the_work_since_the_last_checkpoint(tmp_path, cells, option, lost):
+    trace = f"{HEADER},tenant,priority,resumable,checkpoint_every\nhome,0,5000,4,a,,,\n"
+    trace += f"guest,0,1000,4,a,{cells}\nowner,400,100,4,b,,,\n"
+    out = replay(tmp_path, trace, OWNERS, checkpoint_every=option)
+    assert out.stays["guest"] == [(0, 400, "preempted"), (500, 1160 + lost, "succeeded")]
+    assert float(out.jobs["guest"]["gpu_hours_lost"]) == round(4 * lost / 3600, 6)
+    assert out.summary["cluster"]["gpu_hours_lost"] == round(4 * lost / 3600, 3)
+
+
+def test_a_fault_loses_work_and_a_killed_job_all_of_it_but_a_time_limit_none(tmp_path):
+    trace = f"{HEADER},priority,time_limit\nsaves,0,9000,2,,\nkilled,0,9000,2,P3,\n"
+    failures = "node,start,end\nn[1-2],4500,4600\n"
+    trace += "late,0,9000,2,,1000\n"
+    out = replay(tmp_path, trace, failures=failures, checkpoint_every=3600)
+    lost = {name: job["gpu_hours_lost"] for name, job in out.jobs.items()}
+    assert lost == {"saves": "0.5", "killed": "2.5", "late": "0"}
+
+
+@pytest.mark.parametrize(("command", "lost"), [("python3 play.py", 0), ("torchrun train.py", 400)])
+def test_a_resize_loses_work_only_if_it_restarts_every_worker(tmp_path, command, lost):
+    trace = f"{HEADER},replicas,resumable\nwide,0,1000,4,1..2,no\nother,200,460,4,,\n"
+    out = replay(tmp_path, trace, f"kind: Job\nname: wide\ncommand: {command}\n")
+    assert float(out.jobs["wide"]["end"]) == 1320 + lost
+    assert float(out.jobs["wide"]["gpu_hours_lost"]) == round(8 * lost / 3600, 6)
+
+
+def test_a_job_that_a_nightly_window_never_lets_finish_is_given_up(tmp_path):
+    nightly = """\
+{kind: Tenant, name: a, limit: {gpu: 0}}
+---
+{kind: Window, name: night, start: "22:00", duration: 8h, limits: {a: {gpu: 4}}}
+"""
+    trace = f"{HEADER},tenant,resumable\nlong,2027-01-01T12:00,9h,1,a,no\n"
+    job = replay(tmp_path, trace, nightly).jobs["long"]
+    assert job["outcome"] == "cancelled"
+    assert "before it had saved anything" in job["reason"]
 
 
 def test_a_replica_keeps_its_row_when_its_loan_becomes_a_seat(tmp_path):

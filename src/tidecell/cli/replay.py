@@ -51,6 +51,7 @@ def replay(
     failures: Path | None = None,
     traffic: Sequence[tuple[str, Path]] = (),
     reported: Sequence[str] = (),
+    checkpoint_every: float = 0.0,
 ) -> list[JobFigures]:
     try:
         given = read_inputs(configuration, documents, trace, failures, traffic)
@@ -60,7 +61,7 @@ def replay(
             raise InputError(
                 f"--report: there is no tenant {quote(tenant)}{suggest(tenant, known)}"
             )
-        simulation = Simulation(configuration, given, restart_cost)
+        simulation = Simulation(configuration, given, restart_cost, checkpoint_every)
     except InputError as error:
         raise documents.locate(error) from None
     print_notes(given.notes)
@@ -169,3 +170,5 @@ def _show(summary: Summary) -> None:
         f"{summary.utilization:.0%} of {plural(summary.gpus, 'GPU')} "
         f"over {format_seconds(summary.end - summary.start)}."
     )
+    if lost := summary.cluster.gpu_hours_lost:
+        print(f"Stops and faults threw away {lost:,.{1 if lost >= 1 else 3}f} GPU hours.")

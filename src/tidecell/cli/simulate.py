@@ -11,6 +11,12 @@ from tidecell.specs.quantities import parse_seconds
 RestartCostOption = Annotated[
     str, typer.Option(metavar="TIME", help="What each resume or resize costs a job.")
 ]
+CheckpointEveryOption = Annotated[
+    str,
+    typer.Option(
+        metavar="TIME", help="How often a job saves its progress. With 0, a stop loses nothing."
+    ),
+]
 
 
 def simulate(
@@ -30,6 +36,7 @@ def simulate(
         bool, typer.Option("--no-lending", help="Keep each tenant to its own cells.")
     ] = False,
     restart_cost: RestartCostOption = "60s",
+    checkpoint_every: CheckpointEveryOption = "0",
     report: Annotated[
         list[str] | None, typer.Option(metavar="TENANT", help="Write its weekly reports too.")
     ] = None,
@@ -39,9 +46,10 @@ def simulate(
 
     series = [(name, Path(path)) for name, path in pairs("traffic", traffic or [], "SERVICE=FILE")]
     cost = parsed("restart-cost", parse_seconds, restart_cost)
+    every = parsed("checkpoint-every", parse_seconds, checkpoint_every)
     documents, configuration = read_cluster(files)
     if no_lending:
         settings = configuration.settings.model_copy(update={"lending": False})
         configuration = configuration.applying([settings])
-    replay(documents, configuration, out, cost, trace, failures, series, report or ())
+    replay(documents, configuration, out, cost, trace, failures, series, report or (), every)
     print(f"The report is {out / 'report.html'}")

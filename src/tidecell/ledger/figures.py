@@ -29,6 +29,7 @@ class JobFigures:
     gpu_hours_seated: float
     gpu_hours_borrowed: float
     reason: str
+    gpu_hours_lost: float  # The work that stops and faults threw away.
 
 
 @dataclass(slots=True)
@@ -45,6 +46,7 @@ class Totals:
     shrinks: int
     gpu_hours_seated: float
     gpu_hours_borrowed: float
+    gpu_hours_lost: float
 
 
 def percentile(ordered: Sequence[float], fraction: float) -> float | None:
@@ -65,6 +67,7 @@ def totals_of(jobs: Sequence[JobFigures]) -> Totals:
         shrinks=sum(job.shrinks for job in jobs),
         gpu_hours_seated=round(fsum(job.gpu_hours_seated for job in jobs), 3),
         gpu_hours_borrowed=round(fsum(job.gpu_hours_borrowed for job in jobs), 3),
+        gpu_hours_lost=round(fsum(job.gpu_hours_lost for job in jobs), 3),
     )
 
 

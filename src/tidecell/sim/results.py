@@ -23,6 +23,7 @@ class Result:
     ids: dict[Arrival, int] = field(default_factory=dict)
     skipped: dict[Arrival, str] = field(default_factory=dict)  # With the reason.
     stranded: dict[Arrival, str] = field(default_factory=dict)  # Left waiting when all else ended.
+    lost: dict[Arrival, float] = field(default_factory=dict)  # Seconds of work thrown away.
     services: dict[int, str] = field(default_factory=dict)
     reviews: list[Review] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
@@ -54,7 +55,8 @@ def figures_of(arrival: Arrival, result: Result) -> JobFigures:
         shrinks=entry.shrinks,
         gpu_hours_seated=round(entry.gpu_seconds_seated / 3600, 6),
         gpu_hours_borrowed=round(entry.gpu_seconds_borrowed / 3600, 6),
-        reason=entry.reason or result.skipped.get(arrival) or result.stranded.get(arrival, ""),
+        reason=result.stranded.get(arrival) or entry.reason or result.skipped.get(arrival, ""),
+        gpu_hours_lost=round(gpu * result.lost.get(arrival, 0.0) / 3600, 6),
     )
 
 

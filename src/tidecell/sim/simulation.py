@@ -26,6 +26,7 @@ from tidecell.specs.hostlists import expand_hosts
 DEFAULT_BANDWIDTH = 10**10  # Bits a second, for a node type that states none.
 
 _PATIENCE = 40 * 86400  # With only timers left, jobs that still wait after this never start.
+_MAX_FUTILE_RUNS = 100
 
 _Outage = tuple[Failure, int]  # 1 as it begins, and -1 as it ends.
 
@@ -33,10 +34,17 @@ _Outage = tuple[Failure, int]  # 1 as it begins, and -1 as it ends.
 class Simulation:
     """One run of the core over some inputs."""
 
-    def __init__(self, configuration: Configuration, given: Inputs, restart_cost: float) -> None:
+    def __init__(
+        self,
+        configuration: Configuration,
+        given: Inputs,
+        restart_cost: float,
+        checkpoint_every: float = 0.0,
+    ) -> None:
+        """`checkpoint_every` is for the jobs whose rows do not say."""
         self.core = Core(Snapshot(configuration), 0.0, given.epoch)
         self._configuration = configuration
-        self._restart_cost = restart_cost
+        self._restart_cost, self._checkpoint_every = restart_cost, checkpoint_every
         services = {id_: each.key for id_, (each, _) in enumerate(given.services, 1)}
         self._result = Result(given.arrivals, services=services, start=given.start)
         self._result.epoch, self._result.meter = given.epoch, Meter(epoch=given.epoch)
@@ -48,6 +56,7 @@ class Simulation:
         self._touched: dict[Progress, None] = {}
         self._events: list[tuple[float, int, Progress | inputs.Fetched | _Outage]] = []
         self._ticket = count()
+        self._news = 0  # How many arrivals, ends of jobs and outages there have been.
         self._outages = Counter[tuple[str, int | None]]()
         self._cached = {
             (node, dataset.name)
@@ -106,15 +115,40 @@ class Simulation:
             self._happen(heappop(events)[2], now)
         while coming and coming[0].submit <= now:
             arrival = coming.popleft()
+            self._news += 1
             if arrival.job.tenant in self._pushed_back or not self._submit(arrival, now):
                 self._pushed_back.setdefault(arrival.job.tenant, deque()).append(arrival)
         while self._decide(now) or (self._pushed_back and self._submit_again(now)):
             pass
         self.core.forget_changes()
-        for progress in self._touched:
-            if progress.settle(now, self._restart_cost) and progress.finish is not None:
-                self._schedule(progress.finish, progress)
-        self._touched.clear()
+        touched, self._touched = self._touched, {}
+        for progress in touched:
+            self._settle(progress, now)
+        if [each for each in touched if self._give_up_on(each, now)]:
+            self._instant(now)
+
+    def _settle(self, progress: Progress, now: float) -> None:
+        result, arrival, lost = self._result, progress.arrival, progress.lost
+        if progress.settle(now, self._restart_cost) and progress.finish is not None:
+            self._schedule(progress.finish, progress)
+        entry = None if progress.attempts else result.ledger.jobs.get(result.ids[arrival])
+        if entry and entry.outcome in (Outcome.PREEMPTED, Outcome.LOST):
+            # It is never resumed, so its checkpoints are of no use.
+            result.lost[arrival] = progress.lost + progress.done
+        elif progress.lost != lost and not (entry and entry.outcome is Outcome.TIMED_OUT):
+            result.lost[arrival] = progress.lost
+
+    def _give_up_on(self, progress: Progress, now: float) -> bool:
+        """A window that repeats could stop a job for ever. Other news restarts the count."""
+        id_ = self._result.ids[progress.arrival]
+        if progress.news != self._news or self._tides.has_traffic:
+            progress.news, progress.futile_runs = self._news, 0
+        if progress.futile_runs < _MAX_FUTILE_RUNS or id_ not in self._unfinished:
+            return False
+        why = f"it was stopped {progress.futile_runs} times in a row before it had saved anything"
+        self._result.stranded[progress.arrival], progress.futile_runs = why, 0
+        self.core.accept(inputs.Cancel(id_), now)
+        return True
 
     def _decide(self, now: float) -> bool:
         """Whether the core has been told something that calls for another decision."""
@@ -123,6 +157,7 @@ class Simulation:
             self._record(event)
             if isinstance(event, Decision) and event.kind == "finished" and not event.online:
                 del self._unfinished[event.workload]
+                self._news += 1
         return sum(self._perform(action, now) for action in actions) > 0
 
     def _record(self, event: Event) -> None:
@@ -159,6 +194,7 @@ class Simulation:
             self._cached.add((event.node, event.dataset))
             self.core.accept(event, now)
         else:
+            self._news += 1
             self._change_health(*event, now)
 
     def _change_health(self, failure: Failure, step: int, now: float) -> None:
@@ -204,7 +240,9 @@ class Simulation:
             result.skipped[arrival] = str(refusal)
             return True
         result.ids[arrival] = id_
-        self._unfinished[id_] = Progress(arrival, job.most_replicas)
+        own = arrival.checkpoint_every
+        every = self._checkpoint_every if own is None else own
+        self._unfinished[id_] = Progress(arrival, job.most_replicas, every)
         return True
 
     def _has_succeeded(self, id_: int, now: float) -> bool:

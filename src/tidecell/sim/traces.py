@@ -17,6 +17,7 @@ from tidecell.specs.quantities import parse_seconds
 from tidecell.specs.reading.faults import first_fault
 
 _MOST_REMEMBERED = 10_000
+_EVERY = "checkpoint_every"
 _RESOURCE_COLUMNS = [name for name in Resources.model_fields if name != "custom"]
 _COUNTS_AND_TIMES = ["replicas", "array", "time_limit", "max_wait", "deadline"]
 _JOB_COLUMNS = [
@@ -46,6 +47,7 @@ class Arrival:
     array: str | None = None
     array_index: int | None = None
     after: list["Arrival"] = field(default_factory=list)
+    checkpoint_every: float | None = None  # None for that of the whole simulation.
 
 
 class Trace:
@@ -60,11 +62,12 @@ class Trace:
         self._declared = configuration.tenant_names()
         self._tenants = {name.lower(): name for name in sorted(self._declared)}
         amounts = [*self._custom, *_RESOURCE_COLUMNS]
-        numbers = {"submit", "duration", *_COUNTS_AND_TIMES, *amounts} - {"gpu_model"}
-        table = Table(path, ("job", "submit", "duration"), [*amounts, *_JOB_COLUMNS], numbers)
+        numbers = {"submit", "duration", _EVERY, *_COUNTS_AND_TIMES, *amounts} - {"gpu_model"}
+        optional = [*amounts, *_JOB_COLUMNS, _EVERY]
+        table = Table(path, ("job", "submit", "duration"), optional, numbers)
         table.check_room("jobs", memory.JOB)
         self.notes = table.notes()
-        self._rows: list[tuple[Place, Job, Time, float]] = []
+        self._rows: list[tuple[Place, Job, Time, float, float | None]] = []
         # Traces repeat a few requests many times, so each is checked once.
         checked: dict[object, tuple[Job, int]] = {}
         jobs = taken = 0
@@ -72,6 +75,8 @@ class Trace:
             submit, duration = timeline.read(row, "submit"), row.read("duration", parse_seconds)
             name = row.read("job", check_name)
             del row.cells["job"], row.cells["submit"], row.cells["duration"]
+            every = row.read(_EVERY, parse_seconds) if _EVERY in row.cells else None
+            row.cells.pop(_EVERY, None)
             is_special = name in self._templates or "array" in row.cells
             if (key := (name if is_special else None, *row.cells.items())) not in checked:
                 job = self._job(row, name)
@@ -85,7 +90,8 @@ class Trace:
             if taken > memory.room():
                 things = "jobs like those so far, with their arrays and replicas,"
                 raise row.place.fault(memory.too_many(things, -(-taken // jobs)))
-            self._rows.append((row.place, job.model_copy(update={"name": name}), submit, duration))
+            named = job.model_copy(update={"name": name})
+            self._rows.append((row.place, named, submit, duration, every))
 
     def arrivals(self) -> list[Arrival]:
         """In order of submission. Call this only once every table of the timeline has been read."""
@@ -97,7 +103,8 @@ class Trace:
             if other is not place:
                 raise place.fault(f"job {job.name} is on line {other.line} too; names must differ")
 
-        for place, job, submit, duration in sorted(self._rows, key=lambda row: seconds(row[2])):
+        rows = sorted(self._rows, key=lambda row: seconds(row[2]))
+        for place, job, submit, duration, every in rows:
             after: list[Arrival] = []
             for name in job.after:
                 if (job.tenant, name) not in named:
@@ -107,7 +114,7 @@ class Trace:
                 after += named[job.tenant, name][1]
             array = job.name if job.array else None
             members = [
-                Arrival(member, seconds(submit), duration, array, index, after)
+                Arrival(member, seconds(submit), duration, array, index, after, every)
                 for index, member in job.members()
             ]
             claim_name(place, job, members)
