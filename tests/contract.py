@@ -79,6 +79,19 @@ class Contract:
         host.live.writes(job, "found True False")
         assert [host.live.client.job(job)[key] for key in ("evictions", "failures")] == [1, 0]
 
+    def test_a_job_counts_as_resumable_once_it_has_written_a_checkpoint(self, host):
+        client, folder = host.live.client, "$TIDECELL_CHECKPOINT_DIR/steps"
+        [settings] = client.documents("settings") or [{"kind": "Settings"}]
+        host.live.apply(json.dumps(settings | {"sample_every": 0.2}))
+        prepare = f"mkdir {folder}; ln -s /etc/passwd {folder}/link; echo prepared"
+        idler = host.submit("idler", f"{prepare}; sleep 600")
+        host.live.writes(idler, "prepared")
+        saver = host.submit("saver", f"{prepare}; echo 1 > {folder}/1; sleep 600")
+        eventually(lambda: client.job(saver)["resumable"])
+        assert "yes: it has written a checkpoint" in host.live.cli("describe", saver).stdout
+        assert not client.job(idler)["resumable"]
+        host.live.apply(json.dumps(settings))
+
     def test_one_that_ignores_its_time_limit_is_killed_after_its_grace(self, host):
         job = host.submit("stubborn", "trap '' TERM; sleep 600", time_limit=1, grace=1)
         assert host.live.finished(job)["outcome"] == "timed_out"

@@ -56,6 +56,9 @@ class Pretended(Platform):
 
     cancel_fetch = discard = fetch
 
+    async def find_checkpoints(self, _):
+        return set()
+
     async def measure(self):
         return []
 

@@ -12,3 +12,7 @@ class TestKubernetes(Contract):
         yield Host(live, everything={"gpu": 8}, fields={"image": "local/python"})
         live.clear()
         eventually(lambda: not cluster.pods())
+
+    def test_a_job_counts_as_resumable_once_it_has_written_a_checkpoint(self, host, cluster):
+        cluster.start_agents("n1")
+        super().test_a_job_counts_as_resumable_once_it_has_written_a_checkpoint(host)

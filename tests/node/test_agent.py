@@ -1,15 +1,17 @@
 """The agent on folders that stand in for each layout of the kubelet's groups."""
 
+import asyncio
 import errno
 import os
+import subprocess
 from types import SimpleNamespace
 
 import pynvml
 import pytest
 
-from tests.live import soon
+from tests.live import PATIENCE, soon
 from tests.node.pods import Folders, check, hosted
-from tidecell.messages.agents import Roster
+from tidecell.messages.agents import CheckpointPlace, Roster
 from tidecell.messages.signals import ReplicaSignals
 from tidecell.node.agent import network
 from tidecell.node.agent.agent import Agent
@@ -204,3 +206,26 @@ def test_a_nodes_traffic_is_counted_once_on_its_cards(monkeypatch):
     carried = dict.fromkeys(relays, 1000) | {"eth0": 1, "ens5": 2, "enp3s0f1": 4, "ib0": 8}
     monkeypatch.setattr(network, "_by_interface", lambda _: carried)
     assert network.node_bytes(1) == 15
+
+
+async def test_a_checkpoint_on_a_volume_that_only_the_pod_mounts_is_seen(folders, start, tmp_path):
+    (mount := tmp_path / "volume").mkdir()
+    script = f"mount -t tmpfs none {mount} && cd {mount} && touch -d @100 old && echo || exit"
+    command = ["unshare", "-Urm", "sh", "-c", f"{script}; read _; touch new; read _"]
+    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, bufsize=0) as pod:
+        if not pod.stdout.readline():
+            pytest.skip("no mount namespace can be made here")
+        for name in ("any", "own"):
+            folders.group(folders.pod(name) / "main", {"cgroup.procs": str(pod.pid)})
+        sample, since = start(folders), {"any": 0, "own": 200}
+        pods = [hosted(n, checkpoints=CheckpointPlace(str(mount), None, since[n])) for n in since]
+
+        async def more_than(count):
+            async with asyncio.timeout(PATIENCE):
+                while len(found := (await sample(*pods)).checkpointed) <= count:
+                    await asyncio.sleep(0.01)
+            return found
+
+        assert await more_than(0) == ["any"]
+        pod.stdin.write(b"\n")
+        assert (await more_than(1), list(mount.iterdir())) == (["any", "own"], [])

@@ -3,7 +3,7 @@
 import asyncio
 import os
 import shutil
-from collections.abc import AsyncGenerator
+from collections.abc import AsyncGenerator, Sequence
 from contextlib import suppress
 from itertools import chain
 from pathlib import Path
@@ -17,7 +17,9 @@ from tidecell.messages.actions import CancelFetch, Fetch, Launch, Stop, Throttle
 from tidecell.messages.inputs import Cause, Exited
 from tidecell.messages.records import WorkloadRecord
 from tidecell.messages.signals import Check, NodeSignals
+from tidecell.messages.status import RunningJob
 from tidecell.node.accounts import give_folder, open_folder
+from tidecell.node.checkpoints import with_checkpoints
 from tidecell.node.disks import LOOK_FOR_ROOM_EVERY, is_disk_full
 from tidecell.node.downloads import pack_as
 from tidecell.node.gpus import Gpus
@@ -101,6 +103,10 @@ class LocalBackend:
         if account:
             return str(beside_state(self._folder) / f"checkpoint-{workload}-{account}")
         return str(self._home(workload) / "checkpoint")
+
+    async def find_checkpoints(self, jobs: Sequence[RunningJob]) -> set[int]:
+        folders = {each.id: Path(self.checkpoint_dir(each.id, each.job.account)) for each in jobs}
+        return await asyncio.to_thread(with_checkpoints, folders)
 
     def read_files(
         self, record: WorkloadRecord, selection: Selection

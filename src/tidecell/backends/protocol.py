@@ -10,6 +10,7 @@ from tidecell.messages.reasons import Reason
 from tidecell.messages.records import Snapshot, WorkloadRecord
 from tidecell.messages.services import ServiceRecord
 from tidecell.messages.signals import Check, NodeSignals
+from tidecell.messages.status import RunningJob
 from tidecell.node.logs import Excerpt
 from tidecell.specs import AnyDocument, Configuration, Declaration, Job
 from tidecell.transfer.selection import Selection
@@ -115,6 +116,9 @@ class Backend(Protocol):
         """What the node can enforce and measure."""
 
     def checkpoint_dir(self, workload: int, account: str | None) -> str: ...
+
+    async def find_checkpoints(self, jobs: Sequence[RunningJob]) -> set[int]:
+        """The ids of those that have a file in a checkpoint folder that outlasts a stop."""
 
     def read_files(
         self, record: WorkloadRecord, selection: Selection

@@ -140,12 +140,13 @@ def _facts(job: Data) -> Iterator[tuple[str, object]]:
         if key == "roles":
             for name, role in value.items():
                 yield from ((f"{name}.{k}", _shown(k, v)) for k, v in role.items())
-        elif key not in ("name", "tenant", "priority", "pool"):
+        elif key not in ("name", "tenant", "priority", "pool", "resumable"):
             yield key, _shown(key, value)
     if job["loan_grace"] is not None:
         yield "grace_on_loan", format_seconds(job["loan_grace"])
     if job["spec"].get("archive"):
         yield "files", f"on the nodes where it ran; `tidecell cp {job['id']}:. DIR` fetches them"
+    yield "resumable", f"{'yes' if job['resumable'] else 'no'}: {job['resumable_because']}"
     yield "checkpoints", job["checkpoint_dir"]
     if job["starts"]:
         yield "ran", format_seconds(job["run_time"])

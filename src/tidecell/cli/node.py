@@ -50,7 +50,8 @@ def node(
 
         logging.basicConfig(format="tidecell: %(message)s")
         allow_open_files()
-        agent, port = Agent(name, cgroup_root, find_gpus()), listener.getsockname()[1]
+        agent = Agent(name, cgroup_root, find_gpus(), checkpoints=checkpoints)
+        port = listener.getsockname()[1]
         greeting = f"the agent of {name} is listening on {host} port {port}"
         asyncio.run(serve(agent, listener, token_file, checkpoints, lambda: note(greeting)))
 

@@ -66,6 +66,14 @@ def run(
     borrow: Annotated[
         bool | None, _field("Whether it may run on loan.", "", "--borrow/--no-borrow")
     ] = None,
+    resumable: Annotated[
+        bool | None,
+        _field(
+            "Whether it resumes after a stop; by default, once it has a checkpoint.",
+            "",
+            "--resumable/--no-resumable",
+        ),
+    ] = None,
     time_limit: Annotated[Text, _field("Stop it after running this long.", "TIME")] = None,
     max_wait: Annotated[Text, _field("Give up if it has not started by then.", "TIME")] = None,
     deadline: Annotated[Text, _field("Move it up the queue to meet this.", "TIME")] = None,

@@ -37,6 +37,7 @@ from tidecell.messages.status import (
     NodeStatus,
     Occupant,
     Proposal,
+    RunningJob,
     ServiceStatus,
     Step,
     TenantStatus,
@@ -274,6 +275,19 @@ class Core:
     def usage_of(self, job: Job) -> dict[str, int]:
         """The least that it would count against a limit, even if no node can hold it."""
         return allowances.usage_of_minimum(self._engine.cluster, job)
+
+    def lacking_checkpoints(self) -> list[RunningJob]:
+        """The running jobs that do not say whether they are resumable, and have yet to show it."""
+        found: dict[int, RunningJob] = {}
+        for replica in self._engine.cluster.attempts.values():
+            record = replica.workload.record
+            job = record.job
+            is_known = job.resumable is not None or record.checkpointed_at is not None
+            if not (is_known or record.online or record.guest or job.driver):
+                if record.id not in found:
+                    found[record.id] = RunningJob(record.id, job, record.submitted_at, set())
+                found[record.id].nodes.add(replica.node.name)
+        return list(found.values())
 
     def lacking_terms(self) -> list[WorkloadRecord]:
         """The workloads that `SetTerms` has yet to name. Read the records, and keep none."""

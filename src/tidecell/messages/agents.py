@@ -10,6 +10,15 @@ MAX_ROSTER_BYTES = 2**20
 
 
 @dataclass(slots=True)
+class CheckpointPlace:
+    """Where a pod's checkpoint folder is."""
+
+    mount: str  # In the pod.
+    on_node: str | None  # Under the agent's own folder of checkpoints, if it is there.
+    since: float  # A volume of the user's may hold older files, which are not this job's.
+
+
+@dataclass(slots=True)
 class HostedPod:
     """A pod that the agent is to measure, and perhaps to hold to a quota."""
 
@@ -22,6 +31,7 @@ class HostedPod:
     quota: float | None = None  # The CPUs that the core holds it to.
     gpus: list[int] = field(default_factory=list)  # Empty unless Tidecell picked them.
     memory: int | None = None  # What the core has booked for it.
+    checkpoints: CheckpointPlace | None = None  # Set until its job is seen to have written one.
 
 
 @dataclass(slots=True)
@@ -38,3 +48,4 @@ class AgentReport:
     signals: NodeSignals
     checks: list[Check]
     levels: dict[str, list[list[int]]]  # The GPUs in each cell.
+    checkpointed: list[str] = field(default_factory=list)  # Attempts.

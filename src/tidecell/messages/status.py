@@ -5,7 +5,7 @@ from typing import Literal
 
 from tidecell.messages.events import Gauge
 from tidecell.messages.services import ServiceRecord
-from tidecell.specs import Service
+from tidecell.specs import Job, Service
 
 Place = Literal["seat", "loan", "leaving", "held"]
 
@@ -128,3 +128,13 @@ class Occupant:
     kind: Place
     gpus: tuple[int, ...]
     share: float  # Of each.
+
+
+@dataclass(slots=True)
+class RunningJob:
+    """A job that would count as resumable if a back end found that it has written a checkpoint."""
+
+    id: int
+    job: Job
+    submitted_at: float
+    nodes: set[str]

@@ -17,7 +17,7 @@ from tidecell.backends.kubernetes.cluster.inventory import Booked
 from tidecell.backends.kubernetes.pods.attempts import Attempts
 from tidecell.backends.kubernetes.pods.endings import hitch_of
 from tidecell.backends.kubernetes.vocabulary import HOME
-from tidecell.messages.agents import AGENT_PORT, AgentReport, HostedPod, Roster
+from tidecell.messages.agents import AGENT_PORT, AgentReport, CheckpointPlace, HostedPod, Roster
 from tidecell.messages.signals import Check
 
 _NAME = "tidecell-node"  # Of the DaemonSet, and of the Secret with its token.
@@ -36,6 +36,9 @@ class Agents:
     def __init__(self, api: Api, cache: ClusterCache, attempts: Attempts, booked: Booked) -> None:
         self.quotas: dict[str, dict[str, float]] = {}
         self.by_node: dict[str, Pod] = {}
+        # The jobs whose first checkpoint the agents watch for, and those that they have seen.
+        self.watched: dict[int, CheckpointPlace] = {}
+        self.checkpointed: set[int] = set()
         self._api = api
         self._cache = cache
         self._attempts = attempts
@@ -113,6 +116,7 @@ class Agents:
             quota=self.quotas.get(node, {}).get(tracked.attempt),
             gpus=list(tracked.replica.gpus) if self._cache.is_exact(node) else [],
             memory=booked[1],
+            checkpoints=self.watched.get(record.id),
         )
 
     async def _call(self, node: str, address: str) -> AgentReport | None:
@@ -137,6 +141,9 @@ class Agents:
             self._checks[node] = [Check("Node agent", False, detail)]
             return None
         self._checks[node] = [Check("Node agent", True, address), *report.checks]
+        for tracked in filter(None, map(self._attempts.by_attempt.get, report.checkpointed)):
+            if tracked.replica.node == node:
+                self.checkpointed.add(tracked.record.id)
         return report
 
     def _pod_changed(self, old: Pod | None, new: Pod | None) -> None:

@@ -3,7 +3,7 @@
 import asyncio
 import shutil
 import time
-from collections.abc import AsyncGenerator, Callable, Collection
+from collections.abc import AsyncGenerator, Callable, Collection, Sequence
 from contextlib import aclosing
 from math import inf
 from pathlib import Path
@@ -37,14 +37,16 @@ from tidecell.backends.kubernetes.pods.fetches import Fetches
 from tidecell.backends.kubernetes.pods.launcher import Launcher
 from tidecell.backends.kubernetes.pods.render import CHECKPOINT_DIR, Renderer
 from tidecell.backends.kubernetes.pods.rendezvous import RendezvousPods
-from tidecell.backends.kubernetes.vocabulary import CLAIMS
+from tidecell.backends.kubernetes.vocabulary import CLAIMS, NODE_CHECKPOINTS
 from tidecell.backends.kubernetes.volumes.binding import VolumeBinder
 from tidecell.backends.kubernetes.volumes.objects import Claim
 from tidecell.backends.protocol import AnyKind, CoreHandle, Tell
 from tidecell.backends.tasks import Tasks
 from tidecell.messages.actions import CancelFetch, Fetch, Launch, Stop, Throttle
+from tidecell.messages.agents import CheckpointPlace
 from tidecell.messages.records import Snapshot, WorkloadRecord
 from tidecell.messages.signals import Check, NodeSignals
+from tidecell.messages.status import RunningJob
 from tidecell.node.logs import Excerpt, read_log
 from tidecell.specs import Configuration, InputError
 from tidecell.transfer.selection import NoSuchFileError, Selection
@@ -237,6 +239,23 @@ class KubernetesBackend:
 
     def checkpoint_dir(self, workload: int, account: str | None) -> str:
         return CHECKPOINT_DIR
+
+    async def find_checkpoints(self, jobs: Sequence[RunningJob]) -> set[int]:
+        """The agents look as they sample, so a checkpoint shows at a later call."""
+        agents, places = self._agents, ((job.id, self._checkpoint_place(job)) for job in jobs)
+        agents.watched = {id_: place for id_, place in places if place}
+        agents.checkpointed &= agents.watched.keys()
+        return set(agents.checkpointed)
+
+    def _checkpoint_place(self, running: RunningJob) -> CheckpointPlace | None:
+        """None if the folder is the pod's own, so that a stop would take its checkpoints too."""
+        job, renderer = running.job, self._renderer
+        if CHECKPOINT_DIR in job.volumes:
+            return CheckpointPlace(CHECKPOINT_DIR, None, running.submitted_at)
+        if not (claim := renderer.checkpoints_claim(job, is_online=False)):
+            return None
+        folder = f"{self._cache.tenancy.namespace_of(job.tenant)}/{renderer.identity}/{running.id}"
+        return CheckpointPlace(CHECKPOINT_DIR, folder if claim == NODE_CHECKPOINTS else None, 0.0)
 
     async def read_files(
         self, record: WorkloadRecord, selection: Selection

@@ -15,8 +15,10 @@ from tidecell.backends.ray import protocol, raylet
 from tidecell.backends.ray.folders import Folders
 from tidecell.backends.ray.outlets import Outlets
 from tidecell.backends.ray.sites import Sites
+from tidecell.backends.ray.versions import CHECKPOINT
 from tidecell.messages.inputs import Cause, Exited, Fetched, Started
 from tidecell.messages.signals import Check, NodeSignals
+from tidecell.node.checkpoints import with_checkpoints
 from tidecell.node.logs import trim, whole_entries
 from tidecell.node.machine import describe_machine
 from tidecell.node.ports import Ports
@@ -154,6 +156,10 @@ class NodeActor(Outlets):
     async def catch_up(self, workload: int, sources: protocol.Sources) -> None:
         if self._opened:
             await self._sites.catch_up(workload, sources)
+
+    async def find_checkpoints(self, workloads: list[int]) -> set[int]:
+        folders = {each: home_in(self._folder, each) / CHECKPOINT for each in workloads}
+        return await asyncio.to_thread(with_checkpoints, folders)
 
     async def discard(self, workload: int) -> None:
         await asyncio.to_thread(shutil.rmtree, home_in(self._folder, workload), True)

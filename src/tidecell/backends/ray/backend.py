@@ -5,9 +5,10 @@ import logging
 import shutil
 import socket
 import time
-from collections.abc import AsyncGenerator, Callable
+from collections.abc import AsyncGenerator, Callable, Sequence
 from contextlib import suppress
 from dataclasses import replace
+from itertools import starmap
 from math import inf
 from pathlib import Path
 
@@ -31,6 +32,8 @@ from tidecell.messages.actions import CancelFetch, Fetch, Launch, Stop, Throttle
 from tidecell.messages.records import Snapshot, WorkloadRecord
 from tidecell.messages.signals import Check, NodeSignals
 from tidecell.messages.states import FINISHED
+from tidecell.messages.status import RunningJob
+from tidecell.node.checkpoints import with_checkpoints
 from tidecell.node.logs import Excerpt, read_log
 from tidecell.node.ports import Ports
 from tidecell.node.rendezvous_host import RendezvousHost
@@ -199,6 +202,16 @@ class RayBackend:
         root = self._checkpoints or Path("(on each node) jobs")
         return str(root / str(workload) / "checkpoint")
 
+    async def find_checkpoints(self, jobs: Sequence[RunningJob]) -> set[int]:
+        if self._checkpoints:
+            folders = {each.id: Path(self.checkpoint_dir(each.id, None)) for each in jobs}
+            return await asyncio.to_thread(with_checkpoints, folders)
+        by_node: dict[str, list[int]] = {}
+        for each in jobs:
+            for node in each.nodes:
+                by_node.setdefault(node, []).append(each.id)
+        return set().union(*await asyncio.gather(*starmap(self._checkpoints_on, by_node.items())))
+
     def read_files(
         self, record: WorkloadRecord, selection: Selection
     ) -> AsyncGenerator[bytes, None]:
@@ -279,6 +292,13 @@ class RayBackend:
         for gpu in signals.gpus:
             gpu.outside_memory = 0 if gpu.gpu in granted else gpu.outside_memory
         return signals
+
+    async def _checkpoints_on(self, node: str, jobs: list[int]) -> set[int]:
+        if (link := self._links.get(node)) and not link.fault:
+            with suppress(GoneError, RayError, TimeoutError):
+                asking = link.try_call("find_checkpoints", jobs)
+                return set(await asyncio.wait_for(asking, _TIME_TO_MEASURE))
+        return set()
 
     def _ask_all(self, method: str, *arguments: object) -> None:
         for node, link in self._links.items():

@@ -7,6 +7,7 @@ from pathlib import Path
 
 from tidecell.messages.agents import AGENT_PATIENCE, AgentReport, Roster
 from tidecell.messages.signals import GPU_SHARES, Check
+from tidecell.node.agent.checkpoints import CheckpointWatcher
 from tidecell.node.agent.holds import Holds, Placed
 from tidecell.node.agent.overrides import value_of
 from tidecell.node.agent.pod_meter import PodMeter
@@ -23,13 +24,21 @@ _log = logging.getLogger(__name__)
 class Agent:
     """The agent's work on one Kubernetes node."""
 
-    def __init__(self, node: str, root: Path, gpus: Gpus, patience: float = AGENT_PATIENCE) -> None:
+    def __init__(
+        self,
+        node: str,
+        root: Path,
+        gpus: Gpus,
+        patience: float = AGENT_PATIENCE,
+        checkpoints: Path | None = None,
+    ) -> None:
         self._tree = Tree(root)
         self._holds = Holds(self._tree)
         self._tree.refresh()
         self._holds.recover()
         self._meter = PodMeter(node, self._tree, gpus)
         self._levels = {name: [*map(list, cells)] for name, cells in gpus.levels.items()}
+        self._checkpoints = CheckpointWatcher(self._tree, checkpoints)
         self._patience = patience
         self._lapse: asyncio.TimerHandle | None = None
         # Apart from the holds, so that a GPU driver that hangs keeps nobody throttled.
@@ -55,7 +64,8 @@ class Agent:
             self._measuring, self._meter.measure, roster.pods, groups
         )
         signals.can_throttle, signals.can_limit_memory = can_throttle, memory.works
-        return AgentReport(signals, enforced + measured, self._levels)
+        checkpointed = self._checkpoints.found(roster.pods, groups)
+        return AgentReport(signals, enforced + measured, self._levels, checkpointed)
 
     def close(self) -> None:
         if self._lapse:

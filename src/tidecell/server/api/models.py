@@ -133,6 +133,8 @@ class JobDetail(JobView):
     spec: Job = Field(description="As submitted, with the values of `env` hidden.")
     checkpoint_dir: str
     loan_grace: float | None = Field(description="Its grace on loan, if that is shorter.")
+    resumable: bool = Field(description="Whether it may be stopped for fairness or to defragment.")
+    resumable_because: str = Field(description="Why it counts as resumable, or does not.")
 
 
 class Why(BaseModel):

@@ -103,7 +103,21 @@ def job_detail(record: WorkloadRecord, checkpoint_dir: str, settings: Settings) 
         spec=record.job.model_copy(update=hidden(record.job)),
         checkpoint_dir=checkpoint_dir,
         loan_grace=record.lent_job.loan_grace(settings.max_loan_grace),
+        resumable=record.is_resumable(settings.assume_resumable),
+        resumable_because=_resumable_because(record, settings),
     )
+
+
+def _resumable_because(record: WorkloadRecord, settings: Settings) -> str:
+    if record.guest:
+        return "its pods end if they are stopped"
+    if record.job.resumable is not None:
+        return "it says so"
+    if record.checkpointed_at is not None:
+        return "it has written a checkpoint"
+    if record.is_resumable(settings.assume_resumable):
+        return "the setting assume_resumable is on"
+    return "it does not say that it is, and no checkpoint has been seen"
 
 
 def why_view(record: WorkloadRecord, explanation: Explanation | None) -> models.Why:

@@ -6,6 +6,7 @@ import time
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
 
+from tidecell.messages.inputs import Checkpointed
 from tidecell.node.disks import LOOK_FOR_ROOM_EVERY
 from tidecell.server.api import quotas
 from tidecell.server.tasks.housekeeping import Housekeeping
@@ -34,6 +35,7 @@ class PeriodicTasks:
             self._every(lambda every: every * _SAMPLES_BETWEEN_BILLS, Budgets(self._writer).check),
             self._every(lambda _: 60.0, Webhooks(self._writer).send_due),
             self._every(lambda every: every * 2, house.trim_logs),
+            self._every(lambda every: every * 2, self._notice_checkpoints),
             self._every(lambda _: LOOK_FOR_ROOM_EVERY, house.watch_disk),
             self._every(lambda _: _HOUR, house.forget),
             self._every(lambda _: _HOUR, house.sum_days),
@@ -59,6 +61,11 @@ class PeriodicTasks:
                     except Exception:  # It is done again at its next turn.
                         _log.exception("a periodic task failed")
             await asyncio.sleep(_TICK if task == self._tend_grants else 4 * _TICK)
+
+    async def _notice_checkpoints(self, _: Configuration) -> None:
+        writer = self._writer
+        for job in await writer.backend.find_checkpoints(writer.core.lacking_checkpoints()):
+            writer.tell(Checkpointed(job))
 
     async def _tend_grants(self, _: Configuration) -> None:
         if quotas.next_due(self._writer.governance) <= time.time():
