@@ -6,6 +6,7 @@ from tidecell.engine.lifecycle import (
     colocation,
     draining,
     exits,
+    holding,
     launching,
     nodes,
     queueing,
@@ -161,6 +162,7 @@ class Engine(Context):
         """Have the next decision try every queue, and check every limit that has a window."""
         self._must_trim = True
         for pool in self.cluster.pools.values():
+            holding.release_all(self, pool)
             self.dirty.start_afresh(pool)
 
     def _fire(self, timer: Timer, subject: Subject) -> None:
@@ -169,7 +171,7 @@ class Engine(Context):
         if isinstance(subject, Queue):
             if subject.wake_at is not None and subject.wake_at <= now:
                 subject.wake_at = None
-                self.dirty.wake(subject)
+                self.dirty.nudge(subject)
         elif isinstance(subject, Replica):
             # An eviction that was refused leaves its timer behind.
             overdue = (subject.kill_at or 0.0) + self.cluster.settings.exit_timeout <= now

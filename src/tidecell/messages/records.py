@@ -77,6 +77,7 @@ class WorkloadRecord:
     served_at: float | None = None  # When it last got seats without evicting for fairness.
     first_since: float | None = None  # Since when it has been first in its tenant's queue.
     promoted: bool = False
+    blocked_since: float | None = None  # And first among those that want the same hardware.
     shielded_until: float = 0.0
     attempts: int = 0
     starts: int = 0

@@ -17,6 +17,7 @@ _AN_INSTANT = 0.1
 _DOUBTED_FOR = 86400.0
 _OF_A_WORKLOAD = (
     *("submitted_at", "started_at", "running_since", "resized_at"),
+    "blocked_since",
     *("waiting_since", "first_since", "served_at", "shielded_until", "alerted_for", "not_before"),
 )
 

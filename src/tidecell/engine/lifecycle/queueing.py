@@ -5,11 +5,11 @@ The first P2 and the first P3 job of each queue are timed. One that stays first 
 is promoted by one priority until its next start (rule 8).
 """
 
+from tidecell.engine.lifecycle import holding
 from tidecell.engine.lifecycle.context import Context
-from tidecell.engine.state import occupancy
 from tidecell.engine.state.dirty import Timer, take_all
 from tidecell.engine.state.limits import Cap
-from tidecell.engine.state.queues import InLine, Queue
+from tidecell.engine.state.queues import UNTRIED, InLine, Queue
 from tidecell.engine.state.requests import P2
 from tidecell.engine.state.workloads import Workload
 from tidecell.messages.reasons import Facts, Reason
@@ -28,16 +28,16 @@ def enqueue(ctx: Context, workload: Workload) -> None:
     workload.queue.remove(workload)
     workload.age = age_of(workload, ctx.cluster.settings)
     workload.heavy = ctx.cluster.traffic.heavy_in(record.job)
-    workload.queue.add_waiting(workload)
+    workload.queue.add_waiting(workload, ctx.now)
     ctx.dirty.queued(workload)
 
 
 def offer_growth(ctx: Context, workload: Workload) -> None:
     """Put an elastic workload in line for more replicas, if it can use any."""
     if workload.shape.elastic and workload.can_grow:
-        workload.queue.growing[workload] = None
+        workload.queue.growing[workload] = UNTRIED
         workload.queue.announce()
-        ctx.dirty.wake(workload.queue)
+        ctx.dirty.nudge(workload.queue)
 
 
 def retry(ctx: Context, workload: Workload) -> None:
@@ -63,14 +63,14 @@ def dequeue(ctx: Context, workload: Workload) -> None:
     """Take it out of any line, and give up what was held for it."""
     queue = workload.queue
     queue.remove(workload)
-    if workload.holds:
-        ctx.dirty.wake(queue)
-        ctx.dirty.no_longer_held(workload.holds)
-        occupancy.drop_holds(workload)
+    if queue.holders and (holder := queue.holders.get(workload)):
+        holding.release(ctx, holder)
+    if queue.pool.loan_holders and (holder := queue.pool.loan_holders.get(workload)):
+        holding.release(ctx, holder)
     for cap in workload.caps:
         if cap.first and cap.first[0] is workload:
             put_first(ctx, cap, None)
-    if queue.first:
+    if queue.first or queue.lanes:
         ctx.dirty.review(queue)
 
 
@@ -87,10 +87,14 @@ def put_first(ctx: Context, cap: Cap, first: tuple[Workload, str] | None) -> Non
 
 
 def review(ctx: Context, queue: Queue) -> None:
-    """Note who is first of each priority that can be promoted."""
+    """Note who is first in each lane, and of each priority that can be promoted."""
     heads: dict[int, InLine] = {}
-    for line in queue.waiting.values():
-        entry = line.entries[0]
+    for lane in queue.lanes.values():
+        entry = lane.lines[0].entries[0]
+        if entry.workload.record.blocked_since is None:
+            entry.workload.record.blocked_since = ctx.now
+            ctx.outbox.store(entry.workload)
+            ctx.dirty.retry(queue, ctx.now + queue.pool.promote_after)
         if (priority := entry.workload.priority) >= P2 and not entry.workload.fleet:
             heads[priority] = min(heads.get(priority, entry), entry)
     firsts = {priority: entry.workload for priority, entry in heads.items()}

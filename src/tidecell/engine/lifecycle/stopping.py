@@ -14,7 +14,7 @@ from tidecell.engine.state import occupancy
 from tidecell.engine.state.dirty import Timer
 from tidecell.engine.state.eviction_cost import Victim
 from tidecell.engine.state.requests import P3, Role
-from tidecell.engine.state.workloads import MAX_BOUNCES, Replica, Workload, in_order
+from tidecell.engine.state.workloads import MAX_BOUNCES, Replica, Workload, in_order, is_shared
 from tidecell.messages.actions import Stop
 from tidecell.messages.reasons import Reason
 from tidecell.messages.states import Outcome, Phase
@@ -30,6 +30,8 @@ def release(ctx: Context, replica: Replica) -> None:
         ctx.dirty.freed(replica.node, freed)
     if cell and occupancy.is_releasable(cell):
         cell.unbind()
+    if replica.node.pool.waiting_on_fair_share and is_shared(replica.workload, cell):
+        ctx.dirty.share_changed(replica.workload.queue)
     for cap in replica.workload.caps:
         ctx.dirty.relieve(cap)
 

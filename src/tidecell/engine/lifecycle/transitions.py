@@ -142,7 +142,7 @@ def launch(ctx: Context, workload: Workload, replicas: Sequence[Replica]) -> Non
     record.awaits, workload.held_by = (), None
     if record.running_since is None:
         _start_clocks(ctx, workload)
-        record.running_since, record.promoted = now, False
+        record.running_since, record.promoted, record.blocked_since = now, False, None
         record.starts += 1
         if record.started_at is None:
             record.started_at = now

@@ -9,6 +9,7 @@ from collections import Counter
 from collections.abc import Callable, Collection, Container, Iterator, Sequence
 from functools import cache
 from itertools import islice
+from operator import sub
 from typing import NamedTuple
 
 from tidecell.engine.placement.search import (
@@ -22,11 +23,12 @@ from tidecell.engine.placement.search import (
 )
 from tidecell.engine.state import harvest
 from tidecell.engine.state.binding import free_sites, left_for_seats
-from tidecell.engine.state.capacity import ANYWHERE, CellKind, Room
+from tidecell.engine.state.capacity import ANYWHERE, CellKind, Room, mask_of
 from tidecell.engine.state.cells import Cell
 from tidecell.engine.state.datasets import Caches
 from tidecell.engine.state.index import Index
 from tidecell.engine.state.nodes import Node
+from tidecell.engine.state.queues import Place
 from tidecell.engine.state.requests import WHOLE, Role
 from tidecell.engine.state.workloads import Replica, Wanted, Workload
 
@@ -53,6 +55,7 @@ class NodeFilter:
         "barred",
         "excluded",
         "heeds_budgets",
+        "held",
         "hosts",
         "indexes",
         "rack",
@@ -73,7 +76,11 @@ class NodeFilter:
         self.rack: str | None = None
         self.zone = ANYWHERE  # The cards of its node that a workload within a cell keeps to.
         self.excluded: set[Space] = set()
-        self.shunned: Collection[Node] = ()  # Left out for now, so that preferred ones are tried.
+        self.shunned: Collection[Node] = ()  # Left out for now, so that others are tried first.
+        self.held: dict[Space, list[Place]] = {}  # For other borrowers.
+        for holder in () if seats else queue.pool.loan_holders.values():
+            if holder.hardware and must_heed(workload, holder.workload):
+                self.held |= holder.places
         self._caches = caches
         # These stay barred for the whole allocation, while `excluded` is cleared between tries.
         self.barred: set[Space] = set()
@@ -103,6 +110,7 @@ class NodeFilter:
             or self.excluded
             or self.barred
             or self.shunned
+            or self.held
             or self.rack
             or (self.hosts and shape.together)
         )
@@ -120,7 +128,7 @@ class NodeFilter:
             return False
         if workload.record.kept_off and node.name in dict(workload.record.kept_off):
             return False
-        if workload.constraints and (node in self.shunned or self._is_barred(node)):
+        if node in self.shunned or (workload.constraints and self._is_barred(node)):
             return False
         if self.hosts and shape.together and node is not self.hosts[0]:
             return False
@@ -155,24 +163,31 @@ class NodeFilter:
     def trim(self, space: Space) -> Room:
         """The part of a space's room that is on offer."""
         room = space.room
-        if isinstance(space, Node) and space.has_harvested:
-            room = harvest.room_for(self.workload, space, room)
-        elif isinstance(space, Cell) and space.node:
+        if isinstance(space, Node):
+            if space.has_harvested:
+                room = harvest.room_for(self.workload, space, room)
+            if space in self.held:
+                room = _left_beside(room, self.held[space])
+        elif space.node:
             room = left_for_seats(space.filed, space.node, space.offset, self.heeds_budgets)
         if self.zone == ANYWHERE:
             return room
         return room.only(self.zone >> space.offset if isinstance(space, Cell) else self.zone)
 
     def offers(self, full_too: bool = False) -> list[Offer]:
-        offers = offers_in(self.fresh_indexes())
+        least = 0 if full_too else min(role.request.gpu for role in self.workload.shape.roles)
+        offers = [
+            Offer(room, members, index, tier)
+            for tier, index in enumerate(self.fresh_indexes())
+            for room, members in index.groups.items()
+            if room.gpu >= least and (room.idle or least < WHOLE)
+        ]
         if not self.is_choosy:
             return offers
-        least = 0 if full_too else min(role.request.gpu for role in self.workload.shape.roles)
         sites: dict[CellKind, Iterator[_Site]] = {}
         narrowed = []
         for offer in sorted(offers, key=lambda offer: (offer.tier, -offer.room.gpu)):
-            if offer.room.gpu >= least:
-                narrowed += self._narrow(offer, sites)
+            narrowed += self._narrow(offer, sites)
         return narrowed
 
     def search(self, wanted: Wanted) -> list[Spot] | None:
@@ -186,12 +201,13 @@ class NodeFilter:
             # Rule 9 seldom rejects the best spot, and filtering would scan the cluster.
             if not spot or not self.is_choosy or self._is_on_offer(spot):
                 return [spot] if spot else None
-        offers = self.offers()
+        if not (offers := self.offers()):
+            return None
         if self.seats:
             # Its own cells before its ancestors'.
             for tier in range(1, len(self.indexes)):
                 nearer = [offer for offer in offers if offer.tier < tier]
-                if spots := self.new_search(nearer, tier).run(wanted):
+                if nearer and (spots := self.new_search(nearer, tier).run(wanted)):
                     return spots
         return self.new_search(offers, len(self.indexes)).run(wanted)
 
@@ -330,6 +346,25 @@ class NodeFilter:
             )
 
         return iter(sorted(sites, key=turn))
+
+
+def must_heed(borrower: Workload, holder: Workload) -> bool:
+    """Whether hardware that is held for another borrower is closed to it (rule 3)."""
+    if borrower is holder or (borrower.online and not holder.online):
+        return False
+    return bool(borrower.replicas) or borrower.band[:2] >= holder.band[:2]
+
+
+def _left_beside(room: Room, places: list[Place]) -> Room:
+    """The room without the cards, and the other resources, of some places that are held."""
+    free = room.free
+    for place in places:
+        free = tuple(map(sub, free, place.demand.amounts))
+    return room.at_most(free).only(~cards_of(places))
+
+
+def cards_of(places: list[Place]) -> int:
+    return mask_of({card for place in places for card in place.cards})
 
 
 def _zone_of(workload: Workload) -> int:

@@ -19,6 +19,7 @@ shrunk, but is stopped only for a guarantee, a booking or a service's own CPU an
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from math import inf
+from typing import NamedTuple
 
 from tidecell.engine.state.cells import Commons
 from tidecell.engine.state.eviction_cost import NO_SHRINKS, Shrinks, Victim, victims_among
@@ -28,7 +29,7 @@ from tidecell.engine.state.plan import EvictionCause
 from tidecell.engine.state.queues import Queue
 from tidecell.engine.state.requests import P0, P1, P2, P3
 from tidecell.engine.state.tenants import Account, Tenant, Totals
-from tidecell.engine.state.workloads import Replica, Workload
+from tidecell.engine.state.workloads import ClassOrder, Replica, Workload
 from tidecell.specs import Settings
 
 _NOTHING: Totals = (0, 0, 0)
@@ -85,6 +86,7 @@ class PreemptionPolicy(_ClaimantPolicy):
 
     fewest_gangs_first = False  # Whether to break few gangs rather than to lose little work.
     retry_at = inf  # When time alone will allow an eviction that was refused.
+    fair_at = inf  # When it will have waited long enough to stop others for fairness.
     compared_shares = False  # If so, a change in shares may allow one that was refused.
 
     def __post_init__(self) -> None:
@@ -110,6 +112,8 @@ class PreemptionPolicy(_ClaimantPolicy):
                 if self.reaches(next(iter(replicas)).workload):
                     yield from replicas
             for (workload, role), replicas in each.elastic.items():
+                if workload.placed[role.position] <= role.fewest and not workload.record.done:
+                    continue
                 if workload.spare(role, seats) > 0 and self.may_shrink(workload):
                     one = Victim(workload, (next(iter(replicas)),), stops=False)
                     if self.allows([one]):
@@ -138,10 +142,12 @@ class PreemptionPolicy(_ClaimantPolicy):
 
 
 @dataclass
-class _FairPolicy(PreemptionPolicy):
+class FairPolicy(PreemptionPolicy):
     """Rank decides. Between equals, minimums come first, and then fair share (rule 6)."""
 
     wants: Totals  # What the claim would add to the claimant's share.
+    # By tenant, as it was before the plan took anybody. `allows` has the last word.
+    _is_richer: dict[Queue, bool] = field(default_factory=dict, init=False)
 
     def lead_over(self, workload: Workload) -> int:
         """Positive if the claimant ranks higher, zero between equals, and else negative."""
@@ -172,10 +178,37 @@ class _FairPolicy(PreemptionPolicy):
             if self.cause(victim) is EvictionCause.FAIR_SHARE:
                 workload = victim.workload
                 own = workload.queue is self.claimant.queue
-                rival = workload if own else self._accounts(workload.queue)[1]
+                rival = workload if own else self.claimant.queue.against(workload.queue)[1]
                 _, lost = losers.setdefault(rival, (workload, {}))
                 lost.update(dict.fromkeys(victim.replicas))
         return all(self._is_fair(workload, _totals_of(lost)) for workload, lost in losers.values())
+
+    def rivals(self, occupants: Iterable[Occupants]) -> Iterator[tuple[Account, Account]]:
+        """The claimant's account, and that of each tenant that could be stopped for fairness."""
+        for each in occupants:
+            for (_, _, queue, _), replicas in each.groups.items():
+                first = next(iter(replicas)).workload
+                if queue is self.claimant.queue or first.class_order or self.lead_over(first):
+                    continue
+                if self._is_fair(first, _NOTHING) and any(
+                    self.may_be_interrupted(replica.workload) for replica in replicas
+                ):
+                    yield self.claimant.queue.against(queue)
+
+    def _has_more_than_its_share(self, equal: Workload) -> bool:
+        """Nobody is stopped for a tenant that keeps getting its turn as others finish."""
+        claimant = self.claimant
+        if equal.queue is claimant.queue:
+            return False
+        # Only the head of a line is tried, so those behind it have waited just as long.
+        waiter = claimant.line.head if claimant.line and not claimant.replicas else claimant
+        fair_at = fair_from(waiter, self.settings)
+        if fair_at > self.now:
+            self.fair_at = fair_at
+            return False
+        if (known := self._is_richer.get(equal.queue)) is None:
+            known = self._is_richer[equal.queue] = self._is_fair(equal, _NOTHING)
+        return known
 
     def _is_fair(self, workload: Workload, lost: Totals) -> bool:
         """Whether the claimant's weighted share would not exceed its rival's after that loss.
@@ -186,19 +219,14 @@ class _FairPolicy(PreemptionPolicy):
             mine, theirs = _account_of(self.claimant), _account_of(workload)
         else:
             self.compared_shares = True
-            mine, theirs = self._accounts(workload.queue)
+            mine, theirs = self.claimant.queue.against(workload.queue)
         gpu, cpu, memory = lost
         left = theirs.share(-gpu, -cpu, -memory) / theirs.weight
         # The strict half keeps two equals from taking turns for ever.
         return mine.share() / mine.weight < left and mine.share(*self.wants) / mine.weight <= left
 
-    def _accounts(self, queue: Queue) -> tuple[Account, Account]:
-        """The two accounts that compete where the tenants' paths part."""
-        pairs = zip(self.claimant.queue.accounts, queue.accounts, strict=False)
-        return next((mine, theirs) for mine, theirs in pairs if mine is not theirs)
 
-
-class SeatPolicy(_FairPolicy):
+class SeatPolicy(FairPolicy):
     """Seats are taken from lower priorities, from elastic replicas, or for a fair share."""
 
     def reaches(self, workload: Workload) -> bool:
@@ -211,13 +239,7 @@ class SeatPolicy(_FairPolicy):
         # Fairness stops neither a silver service nor a pod, which may be unable to resume.
         if lead or workload.priority == P1 or workload.class_order:
             return lead > 0
-        # Nobody is stopped for a tenant that keeps getting seats as others finish.
-        unserved = max(claimant.record.waiting_since, claimant.queue.served_at)
-        return (
-            workload.queue is not claimant.queue
-            and self.has_passed(unserved + self.settings.min_run_time)
-            and self._is_fair(workload, _NOTHING)
-        )
+        return self._has_more_than_its_share(workload)
 
     def may_shrink(self, workload: Workload) -> bool:
         return workload.priority != P0 and super().may_shrink(workload)
@@ -233,20 +255,31 @@ class SeatPolicy(_FairPolicy):
         )
 
 
-class LoanPolicy(_FairPolicy):
-    """A borrower stops only borrowers of lower rank: services come first, and P3 last."""
+class LoanPolicy(FairPolicy):
+    """A borrower stops those of lower rank, or equals for a fair share. Services rank first."""
 
     def lead_over(self, workload: Workload) -> int:
         return _lead(self.claimant, workload, _loan_rank(workload) - _loan_rank(self.claimant))
 
     def reaches(self, workload: Workload) -> bool:
-        return not self.growing and self.lead_over(workload) > 0
+        lead = self.lead_over(workload)
+        if self.growing or lead < 0:
+            return False
+        # Fairness stops no pod, no service, and no P0 or P1 job whose guarantee has shrunk.
+        if lead or workload.class_order or not workload.is_batch:
+            return lead > 0
+        return self._has_more_than_its_share(workload)
 
     def may_shrink(self, workload: Workload) -> bool:
         return self.lead_over(workload) >= 0 and super().may_shrink(workload)
 
     def may_stop(self, workload: Workload) -> bool:
-        return self.reaches(workload) and not self.resists(workload) and self.is_exposed(workload)
+        return (
+            self.reaches(workload)
+            and not self.resists(workload)
+            and self.is_exposed(workload)
+            and (self.lead_over(workload) > 0 or self.may_be_interrupted(workload))
+        )
 
 
 @dataclass
@@ -404,6 +437,49 @@ class HarvestPolicy(Policy):
 
     def may_take(self, replica: Replica) -> bool:
         return not (replica.cell or replica.workload.online) and super().may_take(replica)
+
+
+def fair_from(claimant: Workload, settings: Settings) -> float:
+    """When it will have waited long enough to stop others for a fair share (rule 6)."""
+    return max(claimant.record.waiting_since, claimant.queue.served_at) + settings.min_run_time
+
+
+def may_be_fair(grower: Workload, spare: Replica) -> bool:
+    """False only if shares surely forbid an elastic workload to take this replica of its equal."""
+    donor = spare.workload
+    if (grower.priority, grower.online, None) != (donor.priority, donor.online, donor.class_order):
+        return True
+    if grower.queue is donor.queue:
+        return len(donor.replicas) > 1 or bool(donor.record.done)
+    mine, theirs = grower.queue.against(donor.queue)
+    lost = spare.demand
+    left = theirs.share(-lost.counted, -lost.cpu, -lost.memory) / theirs.weight
+    return mine.share() / mine.weight < left
+
+
+class Reach(NamedTuple):
+    """All that a claimant might evict other than for fairness. It errs on the side of too much."""
+
+    seats: bool
+    rank: float
+    class_order: ClassOrder | None
+
+    @classmethod
+    def of(cls, claimant: Workload, seats: bool) -> "Reach":
+        if claimant.replicas:
+            return cls(seats, inf, None)
+        if not seats:
+            return cls(seats, _loan_rank(claimant), claimant.class_order)
+        is_booked = claimant.fleet and claimant.fleet.booked
+        return cls(seats, P0 if is_booked else claimant.priority, claimant.class_order)
+
+    def covers(self, replica: Replica) -> bool:
+        workload, role = replica.workload, replica.role
+        if role.most > role.fewest and workload.spare(role, self.seats) > 0:
+            return True
+        if self.class_order and workload.class_order:
+            return self.class_order < workload.class_order
+        return (workload.priority if self.seats else _loan_rank(workload)) > self.rank
 
 
 def may_be_moved(workload: Workload) -> bool:

@@ -8,7 +8,7 @@ have used up what an elastic workload can spare. The selector then puts back all
 """
 
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from functools import cache
 from heapq import heappop, heappush, nsmallest
@@ -25,7 +25,7 @@ from tidecell.engine.state.cells import Cell
 from tidecell.engine.state.eviction_cost import Shrinks, Victim, harm_of
 from tidecell.engine.state.plan import EvictionCause
 from tidecell.engine.state.requests import Role
-from tidecell.engine.state.workloads import Wanted
+from tidecell.engine.state.workloads import Replica, Wanted
 
 _SHORTLISTED = 24
 
@@ -143,12 +143,24 @@ class _Auction:
         if bid := self._bid(space, role, short):
             heappush(self._bids[role], bid)
 
+    def _has_enough(self, space: Space, there: Iterable[Replica], role: Role) -> bool:
+        """Whether all that might be taken there would free the GPUs of one replica."""
+        lacking = role.request.gpu - space.room.gpu
+        for replica in there:
+            if lacking <= 0:
+                break
+            if replica.role.most > replica.role.fewest or self._policy.reaches(replica.workload):
+                lacking -= replica.demand.gpu
+        return lacking <= 0
+
     def _bid(self, space: Space, role: Role, short: int) -> _Bid | None:
         """The cheapest way to one more place in the space, for a role that is `short` of places."""
         what_if, policy, node = self._what_if, self._policy, node_of(space)
         if not node or what_if.node_filter.bars(space, role):
             return None
         there = space.seats if isinstance(space, Cell) else node.loans
+        if not self._has_enough(space, there, role):
+            return None
         present = {replica: None for replica in there if replica not in what_if.gone}
         if not what_if.node_filter.passes(space, present.keys() | what_if.gone.keys()):
             return None

@@ -9,7 +9,7 @@ commit or roll back.
 """
 
 from collections import Counter
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from math import inf
@@ -31,6 +31,7 @@ from tidecell.engine.state.cluster import Cluster
 from tidecell.engine.state.eviction_cost import Harm, Victim, harm_of
 from tidecell.engine.state.nodes import Node
 from tidecell.engine.state.plan import EvictionCause, Plan
+from tidecell.engine.state.queues import Holder
 from tidecell.engine.state.workloads import Replica, Wanted, Workload, least_usage, usage_of
 
 _MAX_CELLS_REFUSED = 8
@@ -57,6 +58,7 @@ class Allocation:
     capped: Capped | None = None  # The limit that blocked it.
     booking: Booking | None = None  # The booking that it would have broken.
     waiting_on_hardware: bool = False  # If so, a change to other tenants' cells may help it.
+    lifted: tuple[Holder, ...] = ()
     _policy: PreemptionPolicy | None = None
     _node_filter: NodeFilter = field(init=False)
 
@@ -67,6 +69,10 @@ class Allocation:
     @property
     def retry_at(self) -> float:
         return self._policy.retry_at if self._policy else inf
+
+    @property
+    def fair_at(self) -> float:
+        return self._policy.fair_at if self._policy else inf
 
     @property
     def compared_shares(self) -> bool:
@@ -93,6 +99,15 @@ class Allocation:
 
     def bar(self, spaces: Iterable[Space]) -> None:
         self._node_filter.barred.update(spaces)
+
+    def lift(self, holder: Holder) -> None:
+        """Let it have the cells that are held for another, or for itself."""
+        self.lifted += (holder,)
+        for hold in list(holder.workload.holds):
+            self.plan.lift_hold(hold)
+
+    def shun(self, nodes: Collection[Node]) -> None:
+        self._node_filter.shunned = nodes
 
     def _make(self, evicting: bool) -> bool:
         node_filter, workload = self._node_filter, self.workload
@@ -214,12 +229,14 @@ class Allocation:
             spots = self._search()
             return spots if spots and self._tier_of(spots) <= tier else None
 
+        shunned = node_filter.shunned
         try:
-            for node_filter.shunned in spreading.nodes_to_shun(self.workload):
+            for dearer in spreading.nodes_to_shun(self.workload):
+                node_filter.shunned = dearer.union(shunned)
                 if self._place_harmlessly(search):
                     return True
         finally:
-            node_filter.shunned = ()
+            node_filter.shunned = shunned
         return False
 
     def _place_harmlessly(self, search: _Search) -> bool:
@@ -312,7 +329,8 @@ class Allocation:
 
         def retry(stopped: list[Workload]) -> bool:
             plan.roll_back(mark)
-            for gang in stopped:
+            # One that an earlier claim of the same plan has stopped has no replicas left.
+            for gang in filter(lambda each: each.replicas, stopped):
                 plan.evict(Victim(gang, tuple(gang.replicas), stops=True), EvictionCause.CALL_BACK)
             seated = not self._seat(spots)
             self._put_back()

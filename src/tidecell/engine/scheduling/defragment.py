@@ -7,6 +7,7 @@ cells are held for the workload meanwhile.
 """
 
 from dataclasses import dataclass
+from math import inf
 
 from tidecell.engine.lifecycle import services
 from tidecell.engine.lifecycle.context import Context
@@ -15,6 +16,7 @@ from tidecell.engine.preemption.policy import DefragmentPolicy
 from tidecell.engine.scheduling.allocation import Allocation
 from tidecell.engine.scheduling.settlement import settle
 from tidecell.engine.state.plan import EvictionCause, Plan
+from tidecell.engine.state.queues import Holder
 from tidecell.engine.state.requests import P2
 from tidecell.engine.state.workloads import Workload
 from tidecell.messages.reasons import Reason
@@ -55,8 +57,9 @@ class Defragmenter:
                 del self._clearings[claimant]
         return self._clearings[workload].spots if workload in self._clearings else None
 
-    def start(self, workload: Workload) -> bool:
+    def start(self, holder: Holder) -> bool:
         """Whether it has seats now. If service replicas are in the way, it gets them later."""
+        workload, holder.retry_at = holder.workload, inf
         cluster, record = self._ctx.cluster, workload.record
         may_move = workload.priority <= P2 and workload.preempts and not cluster.paused
         if not (may_move and _is_scattered(workload)):
@@ -64,7 +67,7 @@ class Defragmenter:
         policy = DefragmentPolicy(workload, cluster.settings, self._ctx.now)
         has_waited = policy.has_passed(record.waiting_since + cluster.settings.min_run_time)
         found = self._plan_moves_unless_resting(policy) if has_waited else None
-        self._ctx.dirty.retry(workload.queue, policy.retry_at)
+        holder.retry_at = policy.retry_at
         if not found:
             return False
         allocation, movers = found
@@ -84,7 +87,11 @@ class Defragmenter:
         return False
 
     def _allocation(self, workload: Workload, plan: Plan) -> Allocation:
-        return Allocation(self._ctx.cluster, workload, workload.shape.minimum, plan, seats=True)
+        cluster, wanted = self._ctx.cluster, workload.shape.minimum
+        allocation = Allocation(cluster, workload, wanted, plan, seats=True)
+        if holder := workload.queue.holders.get(workload):
+            allocation.lift(holder)
+        return allocation
 
     def _plan_moves_unless_resting(
         self, policy: DefragmentPolicy
@@ -111,6 +118,7 @@ class Defragmenter:
             plan = Plan(policy.now)
             allocation = self._allocation(policy.claimant, plan)
             if not allocation.make(policy=policy):
+                plan.roll_back()
                 return None
             moved = (v for v in plan.victims if plan.causes[v] is EvictionCause.DEFRAGMENT)
             movers = [victim.workload for victim in moved]
@@ -160,4 +168,5 @@ class Defragmenter:
 def _is_scattered(workload: Workload) -> bool:
     """Whether there is enough free GPU in its commons, if only it were together."""
     groups = (group for index in workload.queue.indexes for group in index.groups.items())
-    return 0 < workload.shape.gpu <= sum(room.gpu * len(members) for room, members in groups)
+    held = sum(hold.demand.gpu for hold in workload.holds)
+    return 0 < workload.shape.gpu <= held + sum(room.gpu * len(each) for room, each in groups)

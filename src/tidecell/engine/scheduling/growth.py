@@ -2,18 +2,20 @@
 
 They take turns, a step at a time: the highest priority first, then the tenant with the smallest
 share, then the smallest workload. Each step tries free hardware before it evicts, and seats before
-loans. Once one is refused, so are all that would ask for the same.
+loans. Once one is refused, so are all that would ask for the same. One that has been refused looks
+for free hardware again only when some has opened, and evicts only if there is a donor for it.
 """
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from heapq import heapify, heappop, heappush
 from itertools import count, islice
 
 from tidecell.engine.lifecycle.context import Context
 from tidecell.engine.scheduling.allocation import Allocation
+from tidecell.engine.scheduling.growth_chances import Chances
 from tidecell.engine.scheduling.settlement import settle
 from tidecell.engine.state.plan import Plan
-from tidecell.engine.state.queues import Queue
+from tidecell.engine.state.queues import UNTRIED, Queue
 from tidecell.engine.state.requests import Role
 from tidecell.engine.state.workloads import Wanted, Workload
 
@@ -21,48 +23,80 @@ _STEP = 16  # A large workload grows in steps of a sixteenth of its size, to sav
 
 
 def grow(ctx: Context, queues: Iterable[Queue]) -> None:
-    now = ctx.now
-    turns = [_turn(workload, now) for queue in queues for workload in queue.growing]
+    now, chances, turns = ctx.now, Chances(ctx), []
+    for queue in queues:
+        if queue.is_doubted:
+            queue.forget_failures()
+        turns += [_turn(each, now) for each in list(queue.growing) if _is_due(ctx, each, chances)]
     heapify(turns)
-    refused: set[object] = set()
+    refused: dict[object, int] = {}  # The stamp of each kind's failure.
     while turns:
         _, workload = heappop(turns)
         queue = workload.queue
         if ctx.cluster.constraints.are_stale:
             ctx.dirty.wake(queue)
-            continue
-        if not workload.can_grow:
-            queue.growing.pop(workload, None)
-            continue
-        cooled = workload.cooled_at(ctx.cluster.settings.resize_cooldown, now)
-        if cooled > now:
-            ctx.dirty.retry(queue, cooled)
-            continue
-        kind = _kind(workload)
-        if kind not in refused and _step(ctx, workload):
-            heappush(turns, _turn(workload, now))
-        else:
-            refused.add(kind)
+        elif _is_ready(ctx, workload):
+            kind = _kind(workload)
+            if kind not in refused and _step(ctx, workload, chances):
+                chances = Chances(ctx)
+                heappush(turns, _turn(workload, now))
+            else:
+                queue.growing[workload] = refused.setdefault(kind, queue.growing[workload])
 
 
-def _step(ctx: Context, workload: Workload) -> bool:
-    placed = workload.placed
-    roles = [role for role in workload.shape.roles if placed[role.position] < role.most]
-    roles.sort(key=lambda role: (placed[role.position] - role.fewest) / (role.most - role.fewest))
+def _is_ready(ctx: Context, workload: Workload) -> bool:
+    if not workload.can_grow:
+        workload.queue.growing.pop(workload, None)
+        return False
+    cooled = workload.cooled_at(ctx.cluster.settings.resize_cooldown, ctx.now)
+    if cooled > ctx.now:
+        ctx.dirty.retry(workload.queue, cooled)
+    return cooled <= ctx.now
+
+
+def _is_due(ctx: Context, workload: Workload, chances: Chances) -> bool:
+    if not _is_ready(ctx, workload):
+        return False
+    if next(_tries(ctx, workload, chances), None):
+        return True
+    workload.queue.growing[workload] = workload.queue.pool.openings.count
+    return False
+
+
+def _tries(ctx: Context, workload: Workload, chances: Chances) -> Iterator[tuple[bool, bool]]:
+    """Whether to evict, and whether to ask for seats, for each attempt that could succeed."""
     # Seats for extras need a seated minimum, or a call-back could strand them.
     ways = [True] if workload.has_seats else []
     if ctx.cluster.settings.lending and workload.may_grow_on_loan:
         ways.append(False)
+    for seats in ways:
+        if workload.caps or chances.has_opening(workload, seats):
+            yield False, seats
+    for seats in ways:
+        if chances.has_donor(workload, seats):
+            yield True, seats
+
+
+def _step(ctx: Context, workload: Workload, chances: Chances) -> bool:
+    placed, queue, pool = workload.placed, workload.queue, workload.queue.pool
+    roles = [role for role in workload.shape.roles if placed[role.position] < role.most]
+    roles.sort(key=lambda role: (placed[role.position] - role.fewest) / (role.most - role.fewest))
+    tries, stamp = list(_tries(ctx, workload, chances)), pool.openings.count
     for role in roles:
         size = placed[role.position]
         stride = min(size // _STEP, role.most - size)
         for step in (stride, 1) if stride > 1 else (1,):
             wanted = _next_replicas(workload, role, step)
-            for evicting in (False, True):
-                for seats in ways:
-                    allocation = Allocation(ctx.cluster, workload, wanted, Plan(ctx.now), seats)
-                    if settle(ctx, allocation, allocation.make(evicting)):
-                        return True
+            for evicting, seats in tries:
+                allocation = Allocation(ctx.cluster, workload, wanted, Plan(ctx.now), seats)
+                if seats and pool.needed:
+                    allocation.shun(pool.needed)
+                if settle(ctx, allocation, made := allocation.make(evicting)):
+                    queue.growing[workload] = UNTRIED
+                    return True
+                if made or allocation.booking:
+                    stamp = UNTRIED  # No opening will tell when its data or its booking changes.
+    queue.growing[workload] = stamp
     return False
 
 

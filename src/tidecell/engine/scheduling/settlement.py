@@ -1,6 +1,6 @@
 """What follows an attempt to allocate: its plan is committed, or rolled back and retried later."""
 
-from tidecell.engine.lifecycle import evicting, launching, queueing
+from tidecell.engine.lifecycle import evicting, holding, launching, queueing
 from tidecell.engine.lifecycle.context import Context
 from tidecell.engine.placement import inplace
 from tidecell.engine.scheduling.allocation import Allocation
@@ -8,7 +8,7 @@ from tidecell.engine.scheduling.fetching import fetch_for
 from tidecell.engine.state.bookings import guard_for
 from tidecell.engine.state.plan import Plan
 from tidecell.engine.state.queues import order_of
-from tidecell.engine.state.workloads import Workload
+from tidecell.engine.state.workloads import Workload, is_shared
 
 
 def settle(ctx: Context, allocation: Allocation, made: bool) -> bool:
@@ -17,9 +17,11 @@ def settle(ctx: Context, allocation: Allocation, made: bool) -> bool:
     queue = workload.queue
     if made and not (workload.shape.datasets and fetch_for(ctx, allocation)):
         starts = len(workload.replicas) == len(plan.placed)
-        if starts and allocation.seats and not plan.is_for_fairness():
+        if starts and not plan.is_for_fairness() and _has_shared(plan, workload):
             queue.served_at = workload.record.served_at = plan.now
         commit(ctx, plan, workload)
+        for holder in allocation.lifted:
+            holding.fill(holder)
         if workload.is_tied:
             ctx.cluster.constraints.note_tied(workload)
             ctx.dirty.wake(queue)
@@ -27,11 +29,11 @@ def settle(ctx: Context, allocation: Allocation, made: bool) -> bool:
             seat_in_place(ctx, workload)
         return True
     plan.roll_back()
-    ctx.dirty.retry(queue, allocation.retry_at)
+    ctx.dirty.retry(queue, min(allocation.retry_at, allocation.fair_at))
     if allocation.waiting_on_hardware and allocation.seats:
         queue.pool.waiting_on_hardware[queue.top] = None
-    if allocation.compared_shares and allocation.seats and not workload.replicas:
-        queue.pool.waiting_on_fair_share[queue] = None
+    if allocation.compared_shares and not workload.replicas:
+        ctx.dirty.await_shares(queue, anywhere=not allocation.seats)
     if workload.caps:
         _note_caps(ctx, allocation)
     return False
@@ -47,8 +49,11 @@ def commit(ctx: Context, plan: Plan, claimant: Workload) -> None:
     for replica in plan.placed:
         if replica.cell and replica.node.loans:
             ctx.dirty.offer_seats(replica.node)
-    if claimant.shape.elastic or claimant.queue.pool.waiting_on_fair_share:
-        ctx.dirty.gained(claimant)
+    moves_others = plan.victims or plan.reseated
+    if claimant.queue.pool.waiting_on_fair_share and (moves_others or _has_shared(plan, claimant)):
+        ctx.dirty.share_changed(claimant.queue)
+    if claimant.shape.elastic and len(claimant.replicas) > len(claimant.shape.minimum):
+        ctx.dirty.became_evictable(claimant)
     if plan.placed:
         launching.placed(ctx, claimant)
 
@@ -59,6 +64,11 @@ def seat_in_place(ctx: Context, workload: Workload) -> bool:
     Returns False if a booking keeps it on loan, as it will those behind it.
     """
     plan, queue = Plan(ctx.now), workload.queue
+    needed = queue.pool.needed
+    if needed and any(replica.node in needed and not replica.cell for replica in workload.replicas):
+        # A seat would keep another owner off a node that it needs, and a loan does not.
+        queue.remove(workload)
+        return True
     guard = guard_for(ctx.cluster, workload, plan.now)
     cells = inplace.take_seats(plan, workload)
     if guard and plan.reseated and guard.broken():
@@ -67,13 +77,16 @@ def seat_in_place(ctx: Context, workload: Workload) -> bool:
         return False
     if plan.reseated:
         commit(ctx, plan, workload)
-        if workload in queue.growing:
-            ctx.dirty.wake(queue)
+        queueing.offer_growth(ctx, workload)
     if cells is None:
         queue.remove(workload)
     elif not workload.line or workload.line.cells != cells or plan.reseated:
         queue.add_borrower(workload, cells)
     return True
+
+
+def _has_shared(plan: Plan, claimant: Workload) -> bool:
+    return any(is_shared(claimant, replica.cell) for replica in plan.placed)
 
 
 def _note_caps(ctx: Context, allocation: Allocation) -> None:

@@ -219,7 +219,6 @@ class Hold:
     cell: Cell
     demand: Demand
     cards: Cards
-    until: float | None = None  # When time limits will have cleared the rest.
 
 
 class Commons:

@@ -2,10 +2,12 @@
 
 Each attribute is a work queue, kept as a dict so that it is ordered and has no duplicates. Only the
 methods here and `lifecycle.transitions` add to them. Whoever does the work takes it off.
+
+A queue is *nudged* when room has opened, or one of its lines is new. Only the lines that this could
+help are then tried. It is *woken* for any other cause, and then forgets all of its failures.
 """
 
 from collections import Counter
-from collections.abc import Iterable
 from enum import Enum, auto
 from heapq import heappop, heappush
 from itertools import count
@@ -13,7 +15,7 @@ from math import inf
 from typing import TypeVar
 
 from tidecell.engine.state.buddy import Stock
-from tidecell.engine.state.cells import Cell, Commons, Hold
+from tidecell.engine.state.cells import Cell, Commons
 from tidecell.engine.state.limits import Cap
 from tidecell.engine.state.nodes import Node, Pool
 from tidecell.engine.state.queues import Queue
@@ -64,17 +66,23 @@ class Dirty:
     def queued(self, workload: Workload) -> None:
         if workload.priority == P0 and not (workload.fleet or workload.goes_by_class):
             self.urgent[workload] = None
-        self.wake(workload.queue)
+        self.nudge(workload.queue)
         self.reviews[workload.queue] = None
 
     def review(self, queue: Queue) -> None:
         self.reviews[queue] = None
 
-    def wake(self, queue: Queue) -> None:
-        """Try its workloads again, for seats and for loans."""
+    def nudge(self, queue: Queue) -> None:
+        """Have a pass look at it, for seats and for loans."""
+        queue.is_nudged = [True, True]
         if queue.chain:
-            self.families[queue.top] = None
+            self.families[queue.chain[-1]] = None
         self.pools[queue.pool] = None
+
+    def wake(self, queue: Queue) -> None:
+        """Try all of its workloads again."""
+        queue.is_doubted = True
+        self.nudge(queue)
 
     def wake_pool(self, pool: Pool) -> None:
         for queue in pool.queues:
@@ -90,8 +98,13 @@ class Dirty:
 
     def wake_family(self, top: Commons) -> None:
         self.families[top] = None
+        for queue in top.queues:
+            queue.is_doubted = True
 
-    def wake_borrowers(self, pool: Pool) -> None:
+    def nudge_family(self, top: Commons) -> None:
+        self.families[top] = None
+
+    def nudge_borrowers(self, pool: Pool) -> None:
         self.pools[pool] = None
 
     def next_family(self) -> Commons:
@@ -120,7 +133,8 @@ class Dirty:
 
     def condition_changed(self, node: Node) -> None:
         """More or less of the node is usable."""
-        self.families |= {cell.commons.top: None for cell in node.cells}
+        for top in (*(cell.commons.top for cell in node.cells), *node.pool.waiting_on_hardware):
+            self.wake_family(top)
         self.stocks[node.stock] = self.rebound[node] = None
         self.freed(node, None)
         if node.condition.outside:
@@ -135,7 +149,8 @@ class Dirty:
     def foreign_usage_settled(self, node: Node, has_changed: bool) -> None:
         if has_changed:
             self.freed(node, None)
-            self.families |= {cell.commons.top: None for cell in node.cells}
+            for cell in node.cells:
+                self.opened(cell)
             self.recheck_squeeze(node.stock)
         self.shared.pop(node, None)
 
@@ -156,13 +171,15 @@ class Dirty:
             self.shared[node] = None
         if pool.queues:
             self.pools[pool] = None
+            pool.openings.note(node)
         if pool.waiting_on_hardware:
             self.families |= pool.waiting_on_hardware
             pool.waiting_on_hardware.clear()
         if cell:
             cell.commons.top.releases += 1
-            if cell.commons.top.queues:
+            if cell.commons.queues:
                 self.families[cell.commons.top] = None
+                pool.openings.note(cell)
             if node.loans:
                 self.rebound[node] = None
             stock = node.stock
@@ -171,35 +188,46 @@ class Dirty:
                 if earlier or cell.room.blocked:
                     self.stocks[stock] = None
 
-    def no_longer_held(self, holds: Iterable[Hold]) -> None:
-        """Some holds were dropped, so the borrowers on that hardware may now be given seats."""
-        for hold in holds:
-            if hold.cell.node and hold.cell.node.loans:
-                self.rebound[hold.cell.node] = None
+    def opened(self, space: Cell | Node) -> None:
+        """More of a cell's room, or of a node's, can be had than before."""
+        if isinstance(space, Node):
+            if space.pool.queues:
+                self.pools[space.pool] = None
+                space.pool.openings.note(space)
+        elif space.commons.queues:
+            self.families[space.commons.top] = None
+            space.commons.pool.openings.note(space)
 
-    def gained(self, workload: Workload) -> None:
-        """A workload has more hardware or seats than it had, so others may now evict from it."""
-        queue = workload.queue
-        for rival in list(queue.pool.waiting_on_fair_share):
-            if rival is not queue and rival.chain[-1:] == queue.chain[-1:]:
-                del queue.pool.waiting_on_fair_share[rival]
-                self.wake(rival)
-        # It now has replicas beyond its minimum, which a waiting workload may take.
-        spares = len(workload.replicas) > len(workload.shape.minimum)
-        if spares and any(each.waiting for each in queue.pool.queues):
-            self.wake(queue)
+    def no_longer_held(self, space: Cell | Node) -> None:
+        """Others may now use it, and the borrowers on a cell's hardware may be given seats."""
+        self.opened(space)
+        if isinstance(space, Cell) and space.node and space.node.loans:
+            self.rebound[space.node] = None
+
+    def await_shares(self, queue: Queue, anywhere: bool) -> None:
+        """Nudge it when a share changes in its family, or `anywhere` in its pool."""
+        waiting = queue.pool.waiting_on_fair_share
+        waiting[queue] = anywhere or waiting.get(queue, False)
+
+    def share_changed(self, queue: Queue) -> None:
+        """Its share, or a rival's, may now be small enough for a stop for fairness."""
+        waiting = queue.pool.waiting_on_fair_share
+        for other in [each for each in waiting if waiting[each] or each.top in queue.chain]:
+            del waiting[other]
+            self.nudge(other)
 
     def became_evictable(self, workload: Workload) -> None:
-        """Running work may now be stopped on more grounds, so whoever it holds up tries again."""
+        """Running work may now be shrunk or stopped on more grounds."""
         queue = workload.queue
         if queue.chain:
             queue.top.releases += 1  # A search for moves that found nothing is worth repeating.
-        self.wake(queue)
+        for space in dict.fromkeys(space for each in workload.replicas for space in each.spaces):
+            self.opened(space)
         for cap in workload.caps:
             self.relieve(cap)
 
     def retry(self, queue: Queue, time: float) -> None:
-        """Wake it at that time, unless it is to be woken sooner."""
+        """Nudge it at that time, unless it is to be nudged sooner."""
         if time < (inf if queue.wake_at is None else queue.wake_at):
             queue.wake_at = time
             self.set(time, Timer.RETRY, queue)

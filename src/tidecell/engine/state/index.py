@@ -118,6 +118,30 @@ class _Ranking:
     rooms: dict[Rank, set[Room]] = field(default_factory=dict)
 
 
+class Openings:
+    """The cells and nodes of a pool in which room has opened, each with a stamp of when."""
+
+    __slots__ = ("_stamps", "count")
+
+    def __init__(self) -> None:
+        self.count = 0
+        self._stamps: dict[Cell | Node, int] = {}  # Oldest first.
+
+    def note(self, space: Cell | Node) -> None:
+        self.count += 1
+        self._stamps.pop(space, None)
+        self._stamps[space] = self.count
+
+    def since(self, stamp: int) -> list[tuple[Cell | Node, int]]:
+        """Those that have opened after that, the latest first."""
+        found = []
+        for each in reversed(self._stamps.items()):
+            if each[1] <= stamp:
+                break
+            found.append(each)
+        return found
+
+
 class Occupants:
     """The replicas in one commons, or on loan in one pool, grouped by who could evict them."""
 

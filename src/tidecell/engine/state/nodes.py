@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 from tidecell import specs
 from tidecell.engine.state.buddy import FreeCell, Stock
 from tidecell.engine.state.capacity import CLOSED, Room, mask_of
-from tidecell.engine.state.index import Index, Occupants
+from tidecell.engine.state.index import Index, Occupants, Openings
 from tidecell.engine.state.node_types import Model
 from tidecell.engine.state.requests import Request, Shape
 from tidecell.engine.state.scoring import Mix
@@ -20,8 +20,11 @@ from tidecell.specs.hardware import CO_LOCATE_LABEL
 if TYPE_CHECKING:
     from tidecell.engine.state.cells import Cell, Commons
     from tidecell.engine.state.limits import Cap
-    from tidecell.engine.state.queues import Queue
+    from tidecell.engine.state.queues import Holder, Queue
     from tidecell.engine.state.workloads import Replica, Workload
+
+
+_MAX_USAGES = 10_000
 
 
 @dataclass(slots=True, eq=False, repr=False)
@@ -113,20 +116,26 @@ class Pool:
         self.nodes: list[Node] = []
         self.stocks: dict[Model, Stock] = {}
         self.max_loan_grace = settings.max_loan_grace
+        self.promote_after = settings.promote_after
         self.assume_resumable = settings.assume_resumable
-        self.racks: dict[str, None] = {}
+        self.racks: dict[str, list[Node]] = {}
         self.mix = Mix()
         self.loans = Occupants()
         self.ceiling: Cap | None = None
         # Unfinished online workloads, and time-sliced types. With none, rule 9 costs nothing.
         self.online = 0
         self.queues: dict[Queue, None] = {}  # The queues that have work waiting or growing.
+        self.openings = Openings()  # They are noted only while there are such queues.
+        self.loan_holders: dict[Workload, Holder] = {}
+        self.held: dict[Cell | Node, Holder] = {}  # Each has at most one.
+        self.needed: dict[Node, Holder] = {}  # An owner waits for others to unbind these.
         self.ends: list[tuple[float, int, Workload]] = []  # Time limits, soonest first.
-        self.minimums: dict[Shape, Counter[str]] = {}  # A cache for `least_usage`.
         self.has_small_cells = False  # With none, no replica spans cells.
         self.spans: dict[tuple[Commons, Shape], Shape | None] = {}  # A cache for `spanning.parts`.
+        self._usages: dict[Request, Counter[str]] = {}
         self.waiting_on_hardware: dict[Commons, None] = {}  # To retry when any node frees.
-        self.waiting_on_fair_share: dict[Queue, None] = {}  # To retry when a share grows.
+        # To retry when a share changes: in their own family, or anywhere if True, for loans.
+        self.waiting_on_fair_share: dict[Queue, bool] = {}
         self.shared: set[Node] = set()  # The nodes that other schedulers use too.
         self.budgeted: set[Workload] = set()  # Those that a disruption budget protects.
         self.stale: dict[Node, None] = {}  # The nodes whose entries in the indexes are out of date.
@@ -146,14 +155,19 @@ class Pool:
         self.spans.clear()
         self.mix.supply[model.whole] += 1
         if spec.rack:
-            self.racks[spec.rack] = None
+            self.racks.setdefault(spec.rack, []).append(node)
         return node
 
-    def least_usage(self, request: Request) -> dict[str, int]:
-        usages = [model.usage(d) for model in self.stocks if (d := model.demand(request))]
-        if not usages:
-            return {}
-        return {name: min(usage.get(name, 0) for usage in usages) for name in usages[0]}
+    def least_usage(self, request: Request) -> Counter[str]:
+        """It is empty if no node type suits. The answer is shared, so must not be changed."""
+        if (least := self._usages.get(request)) is None:
+            if len(self._usages) > _MAX_USAGES:
+                self._usages.clear()
+            usages = [model.usage(d) for model in self.stocks if (d := model.demand(request))]
+            least = self._usages[request] = Counter()
+            for name in usages[0] if usages else ():
+                least[name] = min([usage.get(name, 0) for usage in usages])
+        return least
 
     def indexes(self) -> tuple[Index, ...]:
         """Where to look for a loan, least likely to be called back first."""

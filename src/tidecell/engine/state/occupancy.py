@@ -65,23 +65,18 @@ def is_releasable(cell: Cell) -> bool:
 
 def add_hold(hold: Hold) -> None:
     hold.cell.set_room(hold.cell.room.take(hold.demand, hold.cards))
-    hold.workload.holds.append(hold)
-    hold.workload.queue.holders[hold.workload] = None
+    hold.workload.holds[hold] = None
 
 
 def drop_hold(hold: Hold) -> None:
     hold.cell.set_room(hold.cell.room.give(hold.demand, hold.cards))
-    workload = hold.workload
-    workload.holds.remove(hold)
-    if not workload.holds:
-        del workload.queue.holders[workload]
+    del hold.workload.holds[hold]
 
 
 def drop_holds(workload: Workload) -> None:
     for hold in workload.holds:
         hold.cell.set_room(hold.cell.room.give(hold.demand, hold.cards))
-    workload.holds = []
-    workload.queue.holders.pop(workload, None)
+    workload.holds = {}
 
 
 def _enter(replica: Replica, now: float) -> None:

@@ -1,9 +1,9 @@
 """Who is next (rule 8).
 
 Workloads are ordered by priority, then by their tenant's fair share, then by age. Those of one
-tenant that would fit or fail alike stand in one line, and only its head is tried. A pass merges the
-lines' heads in a heap, so its cost depends on the number of different requests and not on the
-length of the queue.
+tenant that would fit or fail alike stand in one *line*, and only its head is tried. Lines that
+differ only in size form a *lane*: they may use the same nodes and evict the same work. A line
+remembers when it last failed, and is tried again only if room has opened for it since.
 """
 
 from __future__ import annotations
@@ -11,22 +11,25 @@ from __future__ import annotations
 from bisect import bisect_left, insort
 from collections.abc import Hashable
 from dataclasses import dataclass, field
-from heapq import heapify, heappop, heappush
-from itertools import count
+from math import inf
 from typing import TYPE_CHECKING, NamedTuple
 
 from tidecell.engine.state.tenants import Account, Tenant
 
 if TYPE_CHECKING:
-    from tidecell.engine.state.cells import Commons
+    from tidecell.engine.state.capacity import Cards, Demand
+    from tidecell.engine.state.cells import Cell, Commons
     from tidecell.engine.state.node_types import Model
-    from tidecell.engine.state.nodes import Pool
+    from tidecell.engine.state.nodes import Node, Pool
     from tidecell.engine.state.requests import Shape
     from tidecell.engine.state.workloads import Band, Workload
 
 Order = tuple["Band", tuple[float, ...], float, int]  # Priority, fair share, age and id.
 
+Hardware = tuple["Commons | Pool", "Model"]  # The cells of a commons, or nodes, of one type.
+
 AFTER_MINIMUMS = 10  # Added to a band, for elastic replicas.
+UNTRIED = -1  # In place of the stamp of a failure, when none is known that still holds.
 
 
 class InLine(NamedTuple):
@@ -47,6 +50,11 @@ class Line:
     band: Band
     cells: int  # For borrowers: each needs at least this many unbound cells.
     entries: list[InLine] = field(default_factory=list)
+    lane: Lane | None = None  # Borrowers have none.
+    gpu: int = 0  # The least that one of its replicas needs, in thousandths.
+    shortest: float = inf  # No entry has less of its time limit left.
+    # The pool's count of openings when it last failed to get loans, and to get seats.
+    failed: list[int] = field(default_factory=lambda: [UNTRIED, UNTRIED])
 
     @property
     def head(self) -> Workload:
@@ -55,6 +63,55 @@ class Line:
     def behind(self, workload: Workload) -> int:
         """The position of the first entry after the workload's."""
         return bisect_left(self.entries, (workload.age, workload.id + 1))
+
+
+@dataclass(slots=True, eq=False, repr=False)
+class Lane:
+    """One tenant's waiting lines that differ only in size, with the oldest head first."""
+
+    key: Hashable
+    gpu: int  # None of its lines has less.
+    lines: list[Line] = field(default_factory=list)
+    # Whether a line may be untried for loans, and for seats.
+    has_untried: list[bool] = field(default_factory=lambda: [True, True])
+    on_hardware: bool = False  # If so, a change to other tenants' cells may give it seats.
+    retry_at: float = inf  # When time alone allows an eviction that was refused.
+    hardware: list[Hardware] | None = None  # A cache for holds.
+
+    @property
+    def head(self) -> Workload:
+        return self.lines[0].entries[0].workload
+
+    def forget_failures(self) -> None:
+        self.has_untried, self.on_hardware, self.retry_at = [True, True], False, inf
+        for line in self.lines:
+            line.failed = [UNTRIED, UNTRIED]
+
+
+class Place(NamedTuple):
+    """Where one replica of a blocked workload is to go, once others have left."""
+
+    demand: Demand
+    cards: Cards
+
+
+@dataclass(slots=True, eq=False, repr=False)
+class Holder:
+    """A blocked workload for which cells are held against seats, or nodes against loans."""
+
+    workload: Workload
+    seats: bool
+    claimed: set[Hardware] = field(default_factory=set)  # It is first in line for this.
+    hardware: set[Hardware] = field(default_factory=set)  # The same, or none if waiting is futile.
+    is_partial: bool = False  # Whether others are first for more that it could use.
+    places: dict[Cell | Node, list[Place]] = field(default_factory=dict)
+    until: float | None = None  # When time limits will have cleared all of those.
+    nodes: list[Node] = field(default_factory=list)  # Other owners keep off these (rule 1).
+    rack: str | None = None
+    chosen_at: float | None = None  # When it last looked beyond its places and the openings.
+    review_at: float = inf  # The hold has stalled if it is not met by then.
+    retry_at: float = inf  # When time alone may allow a defragmentation.
+    seen: int = UNTRIED  # The pool's count of openings at its last turn.
 
 
 class Queue:
@@ -73,13 +130,20 @@ class Queue:
         ancestors = (each.accounts[pool] for each in reversed(tenant.lineage[:-1]))
         self.accounts = (*ancestors, Account(1.0, tenant.scale(pool), half_life))
         self.waiting: dict[Hashable, Line] = {}
+        self.lanes: dict[Hashable, Lane] = {}
         self.borrowers: dict[Hashable, Line] = {}  # Lines of loans that may become seats.
-        self.growing: dict[Workload, None] = {}
-        self.holders: dict[Workload, None] = {}
+        self.growing: dict[Workload, int] = {}  # Each with the stamp of its last failure.
+        self.holders: dict[Workload, Holder] = {}  # Of cells.
+        self.seen = [0, 0]  # The pool's count of openings at its last pass for loans, and seats.
+        self.is_nudged = [False, False]  # Whether those passes must look at it even with none.
+        self.is_doubted = False  # If so, its failures must be forgotten before the next pass.
+        self.may_lack_holders = False  # If so, cells may be open to it that nobody is first for.
         self.first: dict[int, Workload] = {}  # The oldest waiting job of each priority.
-        self.served_at = float("-inf")  # When it last got seats without evicting for fairness.
+        self.served_at = float(
+            "-inf"
+        )  # When it last got shared hardware without a fair-share stop.
         self.wake_at: float | None = None
-        self.hardware: dict[Shape, list[tuple[Commons, Model]]] = {}  # A cache for holds.
+        self.hardware: dict[Shape, list[Hardware]] = {}  # A cache for holds.
         self.admitted: set[tuple[Shape, int, bool, bool]] = set()  # What is known to fit.
 
     @property
@@ -99,6 +163,8 @@ class Queue:
         for tenant, account in zip(reversed(self.tenant.lineage), self.accounts, strict=True):
             account.scale = tenant.scale(self.pool)
         self.hardware.clear()
+        for lane in self.lanes.values():
+            lane.hardware = None
         self.admitted.clear()
 
     def standing(self, now: float) -> tuple[float, ...]:
@@ -108,6 +174,13 @@ class Queue:
         while shares and not shares[-1]:
             shares.pop()
         return tuple(shares)
+
+    def against(self, other: Queue) -> tuple[Account, Account]:
+        """Its account and the other's that compete where the two tenants' paths part."""
+        for mine, theirs in zip(self.accounts, other.accounts, strict=False):
+            if mine is not theirs:
+                break
+        return mine, theirs
 
     def note_served(self, time: float | None) -> None:
         if time is not None:
@@ -120,28 +193,76 @@ class Queue:
             for commons in self.chain:
                 commons.mix.observe(role.request, count * role.fewest)
 
-    def add_waiting(self, workload: Workload) -> None:
-        record = workload.record
-        key = (workload.group, record.promoted, workload.shape, workload.may_borrow, workload.fleet)
-        timed = record.job.time_limit is not None
-        where = (workload.heavy, record.kept_off, workload.constraints, not record.guest)
-        own = record.priority_class
-        self._join(self.waiting, (key, timed, where, own), workload, workload.band, 0)
+    def forget_failures(self) -> None:
+        self.is_doubted, self.is_nudged, self.may_lack_holders = False, [True, True], True
+        for lane in self.lanes.values():
+            lane.forget_failures()
+        self.growing = dict.fromkeys(self.growing, UNTRIED)
+        for holder in self.holders.values():
+            holder.seen = UNTRIED
+
+    def add_waiting(self, workload: Workload, now: float) -> None:
+        if workload.line:
+            self.remove(workload)
+        record, shape = workload.record, workload.shape
+        hardest, least = shape.minimum[0][0].request, shape.minimum[-1][0].request
+        who = (workload.group, record.promoted, workload.may_borrow, workload.fleet)
+        where = (shape.selector, hardest.models, not hardest.gpu, workload.heavy, record.kept_off)
+        lane_key = (who, where, workload.constraints, not record.guest, record.priority_class)
+        lane = self.lanes.get(lane_key)
+        if lane is None:
+            lane = self.lanes[lane_key] = Lane(lane_key, least.gpu)
+        elif least.gpu < lane.gpu:
+            lane.gpu = least.gpu
+        left = workload.time_left(now)
+        key = (lane, shape, left is None)
+        entry, line = InLine(workload.age, workload.id, workload), self.waiting.get(key)
+        if line is None:
+            line = Line(self, self.waiting, key, workload.band, 0, [entry], lane, least.gpu)
+            self.waiting[key] = line
+            insort(lane.lines, line, key=_head_of)
+        elif entry < line.entries[0]:
+            _leave_lane(line, lane)
+            line.entries.insert(0, entry)
+            insort(lane.lines, line, key=_head_of)
+        else:
+            insort(line.entries, entry)
+        if left is not None and left < line.shortest:
+            line.shortest = left
+        line.failed, lane.has_untried = [UNTRIED, UNTRIED], [True, True]
+        workload.line = line
+        self.announce()
 
     def add_borrower(self, workload: Workload, cells: int = 0) -> None:
         priority, rank = workload.class_order or (workload.priority, 0)
         band = priority + AFTER_MINIMUMS * workload.has_seats, rank, True
         model = next(iter(workload.replicas)).node.model
         key = (band, model, workload.shape, workload.fleet, cells)
-        self._join(self.borrowers, key, workload, band, cells)
+        self.remove(workload)
+        line = self.borrowers.get(key)
+        if line is None:
+            line = self.borrowers[key] = Line(self, self.borrowers, key, band, cells)
+        insort(line.entries, InLine(workload.age, workload.id, workload))
+        workload.line = line
+        self.announce()
 
     def remove(self, workload: Workload) -> None:
-        line = workload.line
-        if line:
-            del line.entries[line.behind(workload) - 1]
-            workload.line = None
-            if not line.entries:
-                del line.lines[line.key]
+        if not (line := workload.line):
+            return
+        workload.line, lane, entries = None, line.lane, line.entries
+        if lane and entries[0].workload is workload:
+            _leave_lane(line, lane)
+            del entries[0]
+            if entries:
+                # Its failures were those of the head that has gone.
+                line.failed, lane.has_untried = [UNTRIED, UNTRIED], [True, True]
+                insort(lane.lines, line, key=_head_of)
+            elif not lane.lines:
+                del self.lanes[lane.key]
+        else:
+            del entries[line.behind(workload) - 1]
+        if not entries:
+            del line.lines[line.key]
 
     def announce(self) -> None:
         """Have passes over its commons and pool look at this queue."""
@@ -156,64 +277,15 @@ class Queue:
             for commons in self.chain:
                 del commons.queues[self]
 
-    def _join(
-        self, lines: dict[Hashable, Line], key: Hashable, workload: Workload, band: Band, cells: int
-    ) -> None:
-        if workload.line:
-            self.remove(workload)
-        line = lines.get(key)
-        if line is None:
-            line = lines[key] = Line(self, lines, key, band, cells)
-        insort(line.entries, InLine(workload.age, workload.id, workload))
-        workload.line = line
-        self.announce()
+
+def _head_of(line: Line) -> InLine:
+    return line.entries[0]
+
+
+def _leave_lane(line: Line, lane: Lane) -> None:
+    lines = lane.lines
+    del lines[0 if lines[0] is line else bisect_left(lines, line.entries[0], key=_head_of)]
 
 
 def order_of(workload: Workload, now: float) -> Order:
     return workload.band, workload.queue.standing(now), workload.age, workload.id
-
-
-class Turns:
-    """One pass over some lines in queue order. A line is dropped unless it is given `another`."""
-
-    __slots__ = ("_heap", "_now", "_one_queue", "_standings", "_ticket")
-
-    def __init__(self, lines: list[Line], now: float) -> None:
-        self._now = now
-        self._standings: dict[Queue, tuple[float, ...]] = {}
-        self._ticket = count()
-        # Fair share cannot order one tenant's lines, so it is not worked out for them.
-        self._one_queue = len(lines) < 2 or all(line.queue is lines[0].queue for line in lines)
-        self._heap = [self._turn(line, 0) for line in lines]
-        heapify(self._heap)
-
-    def take(self) -> tuple[Line, Workload] | None:
-        while self._heap:
-            _, standing, _, _, _, line, workload = heappop(self._heap)
-            if workload.line is not line:
-                self.another(line, workload)
-            elif standing < self._standing(line.queue):
-                heappush(self._heap, self._turn(line, line.behind(workload) - 1))
-            else:
-                return line, workload
-        return None
-
-    def another(self, line: Line, after: Workload) -> None:
-        """Keep the line in this pass, from the entry behind `after`. Shares may have changed."""
-        self._standings.clear()
-        if line.entries and (position := line.behind(after)) < len(line.entries):
-            heappush(self._heap, self._turn(line, position))
-
-    def _standing(self, queue: Queue) -> tuple[float, ...]:
-        if self._one_queue:
-            return ()
-        standing = self._standings.get(queue)
-        if standing is None:
-            standing = self._standings[queue] = queue.standing(self._now)
-        return standing
-
-    def _turn(
-        self, line: Line, position: int
-    ) -> tuple[Band, tuple[float, ...], float, int, int, Line, Workload]:
-        age, id_, workload = line.entries[position]
-        return line.band, self._standing(line.queue), age, id_, next(self._ticket), line, workload

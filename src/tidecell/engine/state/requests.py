@@ -76,8 +76,34 @@ def _request_of(resources: Resources, sharer: int) -> Request:
     return shared_request(gpu, resources.gpu_memory, cpu, resources.memory, models, others, sharer)
 
 
+def sharer_of(priority: int, online: bool) -> int:
+    return 1 + priority + len(PRIORITIES) * online
+
+
+def is_no_larger(small: Shape, large: Shape) -> bool:
+    """Whether the first surely fits wherever the second does, given the same selector."""
+    if len(small.roles) > 1 or len(large.roles) > 1:
+        return small is large
+    if len(small.minimum) > len(large.minimum) or small.within not in (None, large.within):
+        return False
+    less, more = small.roles[0].request, large.roles[0].request
+    return (
+        less.gpu <= more.gpu
+        and _is_at_most(less.cpu, more.cpu)
+        and _is_at_most(less.memory, more.memory)
+        and _is_at_most(less.gpu_memory, more.gpu_memory)
+        and (less.models, less.others, not less.gpu) == (more.models, more.others, not more.gpu)
+        and (small.strategy, small.datasets) == (large.strategy, large.datasets)
+    )
+
+
+def _is_at_most(less: int | None, more: int | None) -> bool:
+    """An amount that is not stated follows the GPUs, so it compares only with another such."""
+    return less is more if less is None or more is None else less <= more
+
+
 def shape_of(job: Job, online: bool = False) -> Shape:
-    sharer = 1 + PRIORITIES[job.priority] + len(PRIORITIES) * online
+    sharer = sharer_of(PRIORITIES[job.priority], online)
     roles: tuple[_RoleKey, ...]
     if job.roles:
         roles = tuple(

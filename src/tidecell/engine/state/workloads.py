@@ -54,6 +54,11 @@ class Replica:
     def position(self) -> tuple[int, int, int]:
         return self.workload.id, self.role.position, self.index
 
+    @property
+    def spaces(self) -> tuple[Cell | Node, ...]:
+        """The cells of its seat, or else the node of its loan."""
+        return self.cell.members if self.cell else (self.node,)
+
     def gpus(self) -> tuple[int, ...]:
         gpu_at = self.node.model.gpu_at
         return tuple([gpu_at[card] for card in self.cards])
@@ -91,7 +96,7 @@ class Workload:
     age: float = field(init=False)  # The queue takes it to have waited since then.
     line: Line | None = None
     heavy: int = 0  # Whether it uses the network or the disk heavily, as a mask.
-    holds: list[Hold] = field(default_factory=list)
+    holds: dict[Hold, None] = field(default_factory=dict)
     ends_at: float | None = None
     # News of an exit comes late when the server was down, so these are the real times.
     exited_at: float | None = None  # Of the exit that is being handled just now.
@@ -232,6 +237,11 @@ class Workload:
             return *self.class_order, not promoted
         return max(P1, self.priority - 1) if promoted else self.priority, 0, True
 
+    def has_long_been_first(self, now: float) -> bool:
+        """Whether it has led its lane for so long that fair share no longer overrules its hold."""
+        since = self.record.blocked_since
+        return since is not None and since + self.queue.pool.promote_after <= now
+
     @property
     def waits_for_seats(self) -> bool:
         """Whether its priority keeps its minimum off loans. A pod's high class alone does not."""
@@ -312,6 +322,12 @@ def in_order(replicas: Iterable[Replica]) -> list[Replica]:
     return sorted(replicas, key=lambda replica: replica.position)
 
 
+def is_shared(workload: Workload, seat: Cell | None) -> bool:
+    """Whether other tenants compete for a place, so that it counts towards a fair share."""
+    tenant = workload.queue.tenant
+    return not seat or seat.commons.owner is not tenant or bool(tenant.children)
+
+
 def usage_of(replicas: Iterable[Replica]) -> dict[str, int]:
     total: dict[str, int] = {}
     for replica in replicas:
@@ -323,12 +339,12 @@ def usage_of(replicas: Iterable[Replica]) -> dict[str, int]:
 def least_usage(workload: Workload, wanted: Wanted) -> Counter[str]:
     """What the replicas would count against a limit, on the hardware where they take least."""
     pool, shape = workload.queue.pool, workload.shape
-    total = pool.minimums.get(shape) if wanted is shape.minimum else None
-    if total is None:
-        total = Counter[str]()
-        for role, count in Counter(role for role, _ in wanted).items():
-            for name, amount in pool.least_usage(role.request).items():
-                total[name] += count * amount
-        if wanted is shape.minimum:
-            pool.minimums[shape] = total
+    if len(wanted) == 1:
+        return pool.least_usage(wanted[0][0].request)
+    total = Counter[str]()
+    is_minimum = wanted is shape.minimum
+    counts = {r: r.fewest for r in shape.roles} if is_minimum else Counter(r for r, _ in wanted)
+    for role, count in counts.items():
+        for name, amount in pool.least_usage(role.request).items() if count else ():
+            total[name] += count * amount
     return total

@@ -1,0 +1,200 @@
+"""Bringing one holder's places up to date, at a cost that follows what has changed (rule 8).
+
+A new holder looks at a few of the emptiest spaces. After that it looks only at its own places and
+at those where room has opened. If it has still not started at its *review*, the hold has stalled,
+and it looks at every space with what it has learned of how long the work there runs. Each review
+comes twice as late as the last, so the time between two grows until a cell can drain in it.
+"""
+
+from collections.abc import Iterable, Iterator, Sequence
+from heapq import nlargest
+from itertools import islice
+from operator import attrgetter
+
+from tidecell.engine.lifecycle import holding
+from tidecell.engine.lifecycle.context import Context
+from tidecell.engine.placement import spanning
+from tidecell.engine.placement.filter import NodeFilter
+from tidecell.engine.placement.search import Search, Space, Spot, node_of
+from tidecell.engine.placement.spreading import SpreadSearch
+from tidecell.engine.preemption.policy import LoanPolicy, SeatPolicy
+from tidecell.engine.scheduling.hold_choice import Choice, Chooser
+from tidecell.engine.scheduling.holders import displaced_by, take_over
+from tidecell.engine.scheduling.outlook import SHORTEST_STAY, Outlook
+from tidecell.engine.state import occupancy
+from tidecell.engine.state.cells import Cell
+from tidecell.engine.state.index import Index
+from tidecell.engine.state.queues import UNTRIED, Hardware, Holder, Place
+
+_SPARE_SPACES = 7  # A first look is at so many more spaces than the workload has replicas.
+_RACKS_AT_FIRST, _RACKS_AT_REVIEW = 3, 32
+
+
+def hold_spots(ctx: Context, holder: Holder, spots: list[Spot]) -> None:
+    """Hold places that a search has found, as far as they are on its own hardware."""
+    held, choice = holder.workload.queue.pool.held, Choice(is_sure=False)
+    take_over(ctx, holder)
+    for spot in spots:
+        if _hardware_of(spot.space) in holder.claimed and held.get(spot.space, holder) is holder:
+            choice.places.setdefault(spot.space, []).append(Place(spot.demand, spot.cards))
+    _settle_on(ctx, holder, choice)
+    holder.chosen_at = None
+
+
+class HoldReview:
+    """One turn of a holder that is still blocked."""
+
+    def __init__(self, ctx: Context, holder: Holder) -> None:
+        self._ctx, self._holder, self._workload = ctx, holder, holder.workload
+        self._displaced: list[Holder] = []
+        self._is_crowded = holder.is_partial  # Whether others hold what it could use.
+
+    def run(self) -> None:
+        ctx, holder, workload = self._ctx, self._holder, self._workload
+        pool, now = workload.queue.pool, ctx.now
+        news = [] if holder.seen == UNTRIED else pool.openings.since(holder.seen)
+        opened = [space for space, _ in news if _hardware_of(space) in holder.claimed]
+        is_new = holder.chosen_at is None
+        if not (is_new or opened or (holder.nodes and news)):
+            holder.seen = pool.openings.count
+            return
+        is_stalled = now >= holder.review_at
+        if is_new or is_stalled:
+            since = workload.record.blocked_since
+            holder.chosen_at = now
+            holder.review_at = now + max(SHORTEST_STAY, 0 if since is None else now - since)
+        self._displaced = displaced_by(holder, now) if holder.hardware != holder.claimed else []
+        for each in (holder, *self._displaced) if holder.seats else ():
+            occupancy.drop_holds(each.workload)
+        choice = self._choose(opened, is_new, is_stalled)
+        if choice.short and not self._is_crowded:
+            # Waiting would not start it, so it holds nothing and lets the next be first.
+            holding.give_up(ctx, holder, set(holder.hardware))
+            for each in self._displaced:
+                holding.fill(each)
+            choice.nodes = []
+        else:
+            take_over(ctx, holder)
+        _settle_on(ctx, holder, choice)
+
+    def _choose(self, opened: list[Space], is_new: bool, is_stalled: bool) -> Choice:
+        ctx, holder, workload = self._ctx, self._holder, self._workload
+        node_filter = NodeFilter(workload, ctx.cluster.caches, holder.seats)
+        node_filter.held = {}
+        if workload.must_spread and holder.seats:
+            return self._spread(node_filter)
+        kind = SeatPolicy if holder.seats else LoanPolicy
+        policy = kind(workload, ctx.cluster.settings, ctx.now, (0, 0, 0))
+        outlook = Outlook(policy, holder.seats, holder.chosen_at or 0.0)
+        shapes = [workload.shape]
+        if holder.seats and (parts := spanning.parts(workload)):
+            shapes.insert(0, parts)
+        known = [*holder.places, *opened]
+
+        def best_among(spaces: Iterable[Space], racks: int) -> Choice:
+            usable = list(filter(self._may_hold, dict.fromkeys(spaces)))
+            choices = []
+            for rack in self._racks(node_filter, racks):
+                node_filter.rack = rack
+                there = filter(self._may_hold, self._spaces_in(node_filter) if racks else ())
+                among = dict.fromkeys((*usable, *there))
+                for shape in shapes:
+                    choices.append(Chooser(shape, node_filter, outlook, holder.places).among(among))
+            return min(choices, key=lambda each: (each.short, each.wait))
+
+        if not (is_new or is_stalled):
+            choice = best_among(known, racks=0)
+            if not (choice.short and holder.hardware and not self._is_crowded):
+                return choice
+        elif not is_stalled:
+            choice = best_among((*known, *self._emptiest(node_filter)), _RACKS_AT_FIRST)
+            if not choice.short:
+                return choice
+        every = (space for index in node_filter.fresh_indexes() for space in _spaces_of(index))
+        choice = best_among(every, _RACKS_AT_REVIEW)
+        if choice.short and len(workload.shape.roles) > 1:
+            return self._packed(node_filter) or choice
+        return choice
+
+    def _may_hold(self, space: Space) -> bool:
+        holder = self._holder
+        if _hardware_of(space) not in holder.claimed:
+            return False
+        other = self._workload.queue.pool.held.get(space, holder)
+        if other is holder or other in self._displaced:
+            return True
+        self._is_crowded = True
+        return False
+
+    def _emptiest(self, node_filter: NodeFilter) -> Iterator[Space]:
+        """Those with the most free, and those where a time limit ends first."""
+        shape, seats = self._workload.shape, self._holder.seats
+        most, free = len(shape.minimum) + _SPARE_SPACES, attrgetter("gpu" if shape.gpu else "cpu")
+        for index in node_filter.fresh_indexes():
+            rooms = nlargest(2 * most, index.groups, key=free)
+            spaces = (index.spaces[ordinal] for room in rooms for ordinal in index.groups[room])
+            usable = (s for s in spaces if self._may_hold(s) and node_filter.passes(s))
+            yield from islice(usable, most)
+        ending = (r for _, _, other in self._workload.queue.pool.ends for r in other.replicas)
+        spaces = (r.spaces[0] for r in islice(ending, 64 * most) if bool(r.cell) == seats)
+        yield from islice(filter(self._may_hold, spaces), most)
+
+    def _racks(self, node_filter: NodeFilter, most: int) -> Sequence[str | None]:
+        """The rack that it holds, and so many of those with the most free."""
+        if self._workload.shape.within != "rack":
+            return [None]
+        racks, own = self._workload.queue.pool.racks, self._holder.rack
+        roomy = node_filter.roomy_racks_when_bare() if most else []
+        return list(dict.fromkeys(filter(None, (own, *roomy, *racks))))[: most + bool(own)] or [
+            None
+        ]
+
+    def _spaces_in(self, node_filter: NodeFilter) -> Iterable[Space]:
+        nodes = self._workload.queue.pool.racks.get(node_filter.rack or "", ())
+        return [cell for node in nodes for cell in node.cells] if node_filter.seats else nodes
+
+    def _spread(self, node_filter: NodeFilter) -> Choice:
+        """Cells that meet its spread constraints, or none if even empty cells would not."""
+        spots = SpreadSearch(node_filter).run(self._workload.shape.minimum, clearing=True)
+        return self._of_spots(spots or []) if spots else Choice(short=1)
+
+    def _packed(self, node_filter: NodeFilter) -> Choice | None:
+        """Roles that were placed one by one did not all fit, so pack them into empty spaces."""
+        offers = node_filter.offers(full_too=True)
+        for offer in offers:
+            spaces, offer.room = offer.index.spaces, offer.room.bare()
+            offer.members = [m for m in offer.members if _is_transient(spaces[m], node_filter)]
+        shape = self._workload.shape
+        spots = Search(shape, [offer for offer in offers if offer.members]).run(shape.minimum)
+        return self._of_spots(spots) if spots else None
+
+    def _of_spots(self, spots: list[Spot]) -> Choice:
+        choice = Choice(is_sure=False)
+        for spot in filter(lambda spot: self._may_hold(spot.space), spots):
+            choice.places.setdefault(spot.space, []).append(Place(spot.demand, spot.cards))
+        return choice
+
+
+def _settle_on(ctx: Context, holder: Holder, choice: Choice) -> None:
+    is_sure = choice.is_sure and not choice.short and holder.chosen_at is not None
+    until = max(ctx.now, (holder.chosen_at or 0.0) + choice.wait) if is_sure else None
+    holding.move(ctx, holder, choice.places, until if choice.wait else None)
+    holding.need(ctx, holder, choice.nodes)
+    holder.rack, holder.seen = choice.rack, holder.workload.queue.pool.openings.count
+
+
+def _is_transient(space: Space, node_filter: NodeFilter) -> bool:
+    """Whether all the work in it will leave, and no seats will be left on a node."""
+    node = node_of(space)
+    there = space.seats if isinstance(space, Cell) else (*space.seats, *space.loans)
+    return not node or not any(r.workload.fleet or bool(r.cell) != node_filter.seats for r in there)
+
+
+def _spaces_of(index: Index) -> Iterator[Space]:
+    return (index.spaces[ordinal] for members in index.groups.values() for ordinal in members)
+
+
+def _hardware_of(space: Space) -> Hardware:
+    if isinstance(space, Cell):
+        return space.commons, space.kind.model
+    return space.pool, space.model

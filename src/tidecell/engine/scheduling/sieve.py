@@ -1,0 +1,180 @@
+"""Which lines of one lane are worth an attempt, so that a pass costs what has changed.
+
+A line is tried if it never has been, if one of its replicas fits under the ceiling of a space that
+has opened since it failed, or if its tenant could stop another's work for a fair share. Within a
+pass, one failure also rules out the larger requests behind it. None of this changes a decision: it
+only skips attempts that would fail.
+"""
+
+from collections.abc import Callable, Iterator
+from math import inf
+from typing import NamedTuple
+
+from tidecell.engine.placement import spanning
+from tidecell.engine.placement.filter import cards_of, must_heed
+from tidecell.engine.placement.search import Space, node_of
+from tidecell.engine.preemption.policy import Reach, fair_from
+from tidecell.engine.scheduling.allocation import Allocation
+from tidecell.engine.scheduling.ceilings import Ceiling, Ceilings, ceiling_of
+from tidecell.engine.scheduling.holders import yields
+from tidecell.engine.state.queues import UNTRIED, Lane, Line
+from tidecell.engine.state.requests import Shape, is_no_larger, sharer_of
+from tidecell.engine.state.workloads import Workload
+from tidecell.specs import Settings
+
+News = list[tuple[Space, int]]  # Spaces that have opened, with their stamps.
+
+_ANY_GPU = 2**31
+
+
+class View(NamedTuple):
+    """What all the sieves of one pass share."""
+
+    seats: bool
+    now: float
+    settings: Settings
+    ceilings: Ceilings
+
+
+class _Bounds(NamedTuple):
+    gpu: int  # The most that one replica could have in the spaces that have opened.
+    backfill_gpu: int  # The same, with the cells that are held until a known time.
+    backfill_time: float  # The longest that a job could run in those.
+
+
+class _Failure(NamedTuple):
+    shape: Shape
+    fair_from: float
+    is_capped: bool
+
+
+class Sieve:
+    """One lane's part in one pass.
+
+    `fair_gpu` is the most that its tenant could claim by stops for fairness, or negative.
+    """
+
+    __slots__ = ("_failures", "_fair_gpu", "_lane", "_news", "_reach", "_view")
+
+    def __init__(self, view: View, lane: Lane, news: News, fair_gpu: float) -> None:
+        self._view, self._lane, self._fair_gpu = view, lane, fair_gpu
+        self._failures: list[_Failure] = []
+        head = lane.head
+        if selector := head.shape.selector:
+            news = [each for each in news if not (n := node_of(each[0])) or n.matches(selector)]
+        self._news = news
+        self._reach = Reach.of(head, view.seats)
+
+    @property
+    def has_news(self) -> bool:
+        return bool(self._news)
+
+    def lines(self, lacks_holder: Callable[[Lane, Workload, float], bool] | None) -> Iterator[Line]:
+        """In order: those that may be first for some hardware, and those that may fit."""
+        lane, way = self._lane, self._view.seats
+        rest = lane.lines[::-1]
+        while rest and lacks_holder:
+            if rest[-1].entries and not lacks_holder(lane, rest[-1].head, self._view.now):
+                break
+            yield rest.pop()
+        bounds = None
+        while rest and lane.lines:
+            # Each start leaves less, and most often too little for any of the others.
+            if (now := self._bounds()) != bounds:
+                gpu, backfill_gpu, backfill_time = bounds = now
+                most = max(gpu, self._fair_gpu)
+                if max(most, backfill_gpu) < lane.gpu and not lane.has_untried[way]:
+                    return
+                rest = [
+                    line
+                    for line in rest
+                    if line.gpu <= most
+                    or line.failed[way] == UNTRIED
+                    or (line.gpu <= backfill_gpu and line.shortest <= backfill_time)
+                ]
+            if rest:
+                yield rest.pop()
+
+    def is_hopeful(self, line: Line, workload: Workload) -> bool:
+        view = self._view
+        if (failed := line.failed[view.seats]) == UNTRIED:
+            return True
+        if line.gpu <= self._fair_gpu and fair_from(workload, view.settings) <= view.now:
+            return True
+        for space, stamp in self._news:
+            if stamp > failed and self._fits(workload, self._ceiling(space, workload)):
+                return True
+        return False
+
+    def may_backfill(self, line: Line) -> bool:
+        if line.shortest == inf:
+            return False
+        if (failed := line.failed[True]) == UNTRIED:
+            return True
+        held, view = line.queue.pool.held, self._view
+        latest = max((h.until for h in held.values() if h.until is not None), default=-inf)
+        if view.now + line.shortest > latest:
+            return False
+        # A gang may take some held cells and some that have just come free.
+        return any(
+            stamp > failed
+            and self._fits(line.head, view.ceilings.of(space, self._reach, held.get(space)))
+            for space, stamp in self._news
+        )
+
+    def ruled_out(self, workload: Workload) -> _Failure | None:
+        """The failure of a request ahead of it that was no larger, and had no less right."""
+        if not self._failures or workload.has_long_been_first(self._view.now):
+            return None
+        if workload in workload.queue.holders or workload in workload.queue.pool.loan_holders:
+            return None
+        waited = max(self._view.now, fair_from(workload, self._view.settings))
+        for failure in self._failures:
+            if failure.fair_from <= waited and is_no_larger(failure.shape, workload.shape):
+                return failure
+        return None
+
+    def note_failure(self, allocation: Allocation) -> None:
+        lane, workload, view = self._lane, allocation.workload, self._view
+        lane.on_hardware |= allocation.waiting_on_hardware and view.seats
+        lane.retry_at = min(lane.retry_at, allocation.retry_at)
+        if not allocation.booking and workload.may_evict(view.now):
+            since = fair_from(workload, view.settings)
+            self._failures.append(_Failure(workload.shape, since, bool(allocation.capped)))
+
+    def keep_trying(self, line: Line) -> None:
+        """Something other than room holds it up, so no opening will tell when that is over."""
+        line.failed[self._view.seats], self._lane.has_untried[self._view.seats] = UNTRIED, True
+
+    def _fits(self, workload: Workload, ceiling: Ceiling) -> bool:
+        """Any part of a small cell may complete a seat that spans several."""
+        for role in workload.shape.roles:
+            if role.fewest and ceiling.fits(role.request):
+                return True
+        return self._view.seats and spanning.parts(workload) is not None
+
+    def _bounds(self) -> _Bounds:
+        head, view = self._lane.head, self._view
+        sharer, held = sharer_of(head.priority, head.online), head.queue.pool.held
+        gpu, backfill_gpu, latest = -1, -1, -inf
+        for space, _ in self._news:
+            gpu = max(gpu, self._ceiling(space, head).gpu_for(sharer))
+            if view.seats and (holder := held.get(space)) and holder.until is not None:
+                ceiling = view.ceilings.of(space, self._reach, holder)
+                backfill_gpu = max(backfill_gpu, ceiling.gpu_for(sharer))
+                latest = max(latest, holder.until)
+        if self._news and view.seats and head.queue.pool.has_small_cells:
+            gpu = max(gpu, _ANY_GPU)
+        return _Bounds(gpu, backfill_gpu, latest - view.now)
+
+    def _ceiling(self, space: Space, workload: Workload) -> Ceiling:
+        view = self._view
+        if not (holder := workload.queue.pool.held.get(space)):
+            return view.ceilings.of(space, self._reach)
+        if view.seats:
+            lifted = holder if yields(holder.workload, workload, view.now) else None
+            return view.ceilings.of(space, self._reach, lifted)
+        ceiling = view.ceilings.of(space, self._reach)
+        if must_heed(workload, holder.workload):
+            return ceiling_of(ceiling.room.only(~cards_of(holder.places[space])))
+        return ceiling
