@@ -177,6 +177,31 @@ def test_nothing_is_bound_lost_or_repeated_while_the_store_fails(cluster):
     assert tidecell.gpus_in_use() == 24
 
 
+def test_a_backlog_is_decided_whole_and_each_pod_is_bound_only_once_it_is_stored(cluster):
+    tidecell = cluster.up(nodes(5))
+    tidecell.down()
+    # The last to come must go first, and then the last two of the others have no GPU.
+    backlog = [*pods("early", 10, gpu=4, cpu="10m"), *pods("small", 240, cpu="10m")]
+    cluster.apply(*backlog, pod("urgent", gpu=8, priorityClassName="tidecell-p2"))
+
+    with closing(sqlite3.connect(next(tidecell.state.glob("*.db")), timeout=30)) as store:
+        store.execute(
+            "CREATE TRIGGER f BEFORE INSERT ON workloads WHEN NEW.id = 230 "
+            "BEGIN SELECT RAISE(ABORT, 'full'); END"
+        )
+        tidecell.up()
+        eventually(lambda: "full" in tidecell.printed() and len(cluster.audit.bound) >= 200)
+        stored = store.execute("SELECT name FROM workloads WHERE state != 'waiting'")
+        bound = {f"default.{name}" for name in cluster.accepted("binding")}
+        assert bound <= {name for (name,) in stored}
+        store.execute("DROP TRIGGER f")
+
+    for app, count in (("urgent", 1), ("early", 8), ("small", 240)):
+        cluster.runs(app, count)
+    assert (len(cluster.accepted("binding")), cluster.accepted("eviction")) == (249, [])
+    assert (len(tidecell.client.jobs()), tidecell.gpus_in_use()) == (251, 40)
+
+
 def test_a_new_server_takes_in_bound_pods_and_deletes_only_its_own_orphans(cluster):
     tidecell = cluster.up(nodes(2))
     tidecell.submit("job", image="trainer")

@@ -7,7 +7,7 @@ import time
 from collections import deque
 from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, TypeVar, assert_never
 
 from tidecell.backends import Backend, Tell
@@ -24,6 +24,7 @@ from tidecell.server.auth.identities import follow_provider
 from tidecell.server.backlog import clear_a_slice
 from tidecell.server.batch import Batch, NeedsRebuildError, PostponedError
 from tidecell.server.clock import Clock
+from tidecell.server.instalments import instalments_of
 from tidecell.server.lanes import Lanes
 from tidecell.specs import InputError
 from tidecell.specs.quantities import format_seconds
@@ -65,7 +66,10 @@ class _Rebuild:
 
 
 class Writer:
-    """A batch runs without yielding, so others in the event loop only ever see stored state."""
+    """A batch runs without yielding, so others in the event loop only ever see stored state.
+
+    The exception is new guests that are stored in instalments, which the core shows a little early.
+    """
 
     def __init__(
         self,
@@ -84,6 +88,7 @@ class Writer:
         self._requests: deque[_Request] = deque()
         self._postponed: list[_Request] = []
         self._rebuild: _Rebuild | None = None
+        self._instalments: deque[tuple[Batch, list[Action]]] = deque()  # Left of the last batch.
         self._rest_until = 0.0
         self._backlog_moved = asyncio.Event()
         self._news: list[Input] = []
@@ -133,7 +138,7 @@ class Writer:
                 if self._rebuild and time.monotonic() >= self._rest_until:
                     self._rebuild_a_little(self._rebuild)
                 is_needed = self._requests or not self._rebuild
-                if is_needed and not self._write_batch():
+                if is_needed and not (self._write_batch() and await self._write_instalments()):
                     await asyncio.sleep(RETRY_AFTER)
                 elif self._requests or self._wake.is_set():
                     await asyncio.sleep(0)
@@ -204,7 +209,7 @@ class Writer:
             if batch.configuration.identity_provider != provider:
                 follow_provider(batch)
             actions = self._decide_and_store(batch)
-            if has_reconciled and self._should_repeat:
+            if has_reconciled and self._should_repeat and not self._instalments:
                 self._should_repeat, actions = False, actions + core.pending_actions()
         except Exception as error:
             self._news[:0] = [message for message in news if not isinstance(message, _MOMENTARY)]
@@ -226,6 +231,19 @@ class Writer:
             self._rest_until = time.monotonic() + _REST_FOR
             self._backlog_moved.set()
         return has_acted
+
+    async def _write_instalments(self) -> bool:
+        while self._instalments:
+            await asyncio.sleep(0 if self._requests else _REST_FOR)
+            batch, actions = self._instalments.popleft()
+            try:
+                self._store(batch)
+            except Exception as error:
+                self._undo(error)
+                return False
+            if not self._act(actions, batch):
+                return False
+        return True
 
     def _take_requests(self) -> list[_Request]:
         taken: list[_Request] = []
@@ -333,17 +351,23 @@ class Writer:
         if time.monotonic() >= self._learn_at:
             self._learn_at, commit.learned = time.monotonic() + LEARN_EVERY, core.learned()
             self.meter.flush()
-        for event in events:
-            self.meter.record(event, core.configuration)
-        commit.uses, commit.marks = self.meter.take()
         commit.access = None if batch.access is self.access else batch.access
         commit.governance = None if batch.governance is self.governance else batch.governance
         commit.owed = None if batch.backlog is self.backlog else Owed(batch.backlog)
-        if commit != Commit():
-            self.store.commit(commit)
+        first, *later = instalments_of(commit, actions)
+        self._store(batch)
+        self._instalments += ((replace(batch, commit=each.commit), each.actions) for each in later)
         self.access, self.governance, self.backlog = batch.access, batch.governance, batch.backlog
         self._last_id, self._fault = batch.last_id, ""
-        return actions
+        return first.actions
+
+    def _store(self, batch: Batch) -> None:
+        commit, configuration = batch.commit, batch.configuration
+        for event in commit.events:
+            self.meter.record(event, configuration)
+        commit.uses, commit.marks = self.meter.take()
+        if commit != Commit():
+            self.store.commit(commit)
 
     def _act(self, actions: list[Action], batch: Batch) -> bool:
         commit, events = batch.commit, batch.commit.events
@@ -395,6 +419,7 @@ class Writer:
         if fault != self._fault and not isinstance(error, DeposedError):
             _log.error("alert: %s; running jobs are untouched", fault, exc_info=not expected)
         self._core, self._fault = None, fault
+        self._instalments.clear()
         self._resume_postponed()
         self._backlog_moved.set()
         if self._failures:
