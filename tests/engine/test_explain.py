@@ -1,5 +1,7 @@
 """Rule 13: every wait and refusal has a reason, with numbers."""
 
+import re
+
 import pytest
 
 from tests.harness import Tenant, World, nodes, owns
@@ -96,3 +98,66 @@ def test_a_rehearsal_shows_what_would_happen_and_changes_nothing():
     story = [(event.name, event.kind) for event in events if hasattr(event, "kind")]
     assert story == [("urgent", "submitted"), ("training", "stopped"), ("urgent", "started")]
     assert world.core.snapshot() == before
+
+
+@pytest.mark.parametrize(
+    ("tenant", "cause"),
+    [("guest", "no cells are open to guest"), ("b", "it does not fit in the cells open to b")],
+)
+def test_a_borrower_is_told_that_it_can_only_borrow_and_who_is_in_the_way(tenant, cause):
+    world = World(nodes(3, gpu=4), owns("a", 2), owns("b", 1))
+    world.submit("whole", tenant="a", gpu=4)
+    world.submit("part", tenant="a", gpu=1)
+    world.submit("job", tenant=tenant, gpu=4, replicas=2)
+    why = world.why("job")
+    assert why.reason.message.startswith(f"it can only borrow, as {cause}. It needs 2 replicas")
+    assert [(each.name, each.gpus) for each in why.blockers] == [("part", 1)]
+
+
+def test_a_job_that_is_stopping_is_told_why_before_why_it_will_wait():
+    world = World(nodes(1, gpu=4), prompt_exits=False)
+    world.submit("low", gpu=4)
+    world.advance(10)
+    world.submit("high", gpu=4, priority="P1")
+    why = world.why("low")
+    assert (why.reason.code, why.last_stop) == ("stopping", None)
+    assert re.match(
+        r"it is stopping: it gave way to high .*\. After that, it needs 4 GPUs", why.reason.message
+    )
+    world.confirm_exits()
+    why = world.why("low")
+    assert (why.reason.code, why.last_stop.message[:11]) == ("no_room", "it gave way")
+
+
+def test_only_rivals_for_the_same_hardware_are_ahead():
+    small, large = nodes(1, gpu=2, gpu_model="T4"), nodes(1, gpu=4, name="h", gpu_model="H100")
+    world = World(small, large)
+    world.submit("on-t4", gpu=2, gpu_model="T4")
+    world.submit("on-h100", gpu=1, gpu_model="H100")
+    world.submit("for-t4", gpu=2, gpu_model="T4")
+    world.submit_many("for-h100-", 2, gpu=4, gpu_model="H100")
+    first, second = (world.why(f"for-h100-{index}").reason for index in (0, 1))
+    assert "ahead" not in first.message
+    assert first.message.endswith("It is first in line, with 3 GPUs held")
+    assert second.facts["ahead"] == 1
+
+
+def test_a_job_with_a_rival_ahead_is_not_called_first():
+    world = World(nodes(1, gpu=4, gpu_model="T4"), nodes(1, gpu=4, name="h", gpu_model="H100"))
+    world.submit("on-t4", gpu=3, gpu_model="T4")
+    world.submit("on-h100", gpu=2, gpu_model="H100")
+    world.submit("for-t4", gpu=4, gpu_model="T4")
+    world.submit("for-any", gpu=4)
+    message = world.why("for-any").reason.message
+    assert message.endswith("1 job is ahead of it. It has 2 GPUs held for it")
+
+
+def test_a_node_that_it_is_kept_off_is_the_reason_only_if_it_would_start_there():
+    world = World(nodes(2, gpu=1))
+    world.submit_many("runs", 2, gpu=1)
+    world.submit("job", gpu=1)
+    world.record("job").kept_off = ((world.nodes_of("runs0")[0], 600.0),)
+    world.restart()
+    assert world.why("job").reason.code == "no_room"
+    world.finish("runs0")
+    assert world.why("job").reason.code == "kept_off"

@@ -77,7 +77,7 @@ def print_event(event: Data) -> None:
         ordered = sorted(steps, key=lambda each: each[0])
         print_table(((clock(at, zone=True), what) for at, what in ordered), indent="  ")
     if event["state"] == "proposed":
-        say(f"`tidecell approve {event['name']}` books the seats.")
+        say(f"An admin of its tenant books the seats with `tidecell approve {event['name']}`.")
 
 
 def exit_code(jobs: list[Data]) -> int:

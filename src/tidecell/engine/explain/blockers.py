@@ -3,6 +3,8 @@
 from collections import Counter
 from collections.abc import Iterable
 
+from tidecell.engine.placement.filter import NodeFilter
+from tidecell.engine.placement.search import node_of
 from tidecell.engine.state.requests import WHOLE
 from tidecell.engine.state.workloads import Replica, Workload
 from tidecell.messages.reasons import Blocker
@@ -29,6 +31,26 @@ def blockers_among(replicas: Iterable[Replica]) -> list[Blocker]:
     for replica in dict.fromkeys(replicas):
         gpus[replica.workload] += replica.demand.counted
     return _listed(gpus)
+
+
+def occupants_in_the_way(node_filter: NodeFilter) -> list[Replica]:
+    """What runs on the emptiest of the nodes that a borrower may use, and would need cleared."""
+    shape, found = node_filter.workload.shape, list[Replica]()
+    offers = sorted(node_filter.offers(full_too=True), key=lambda offer: -offer.room.gpu)
+    for role in shape.roles:
+        left = role.fewest
+        for offer in offers:
+            demand = offer.room.kind.model.demand(role.request)
+            if not demand or not (room := offer.room.bare().count(demand)):
+                continue
+            for ordinal in offer.members:
+                if left <= 0:
+                    break
+                taken = min(left, 1 if shape.strategy == "strict_spread" else room)
+                node, left = node_of(offer.index.spaces[ordinal]), left - taken
+                if node and offer.room.count(demand) < taken:
+                    found += (*node.seats, *node.loans)
+    return found
 
 
 def _listed(gpus: dict[Workload, int]) -> list[Blocker]:

@@ -11,13 +11,19 @@ from collections.abc import Callable
 from dataclasses import replace
 
 from tidecell.engine.engine import Engine
-from tidecell.engine.explain.blockers import MAX_NAMED, blockers_among, blockers_of, names_of
+from tidecell.engine.explain.blockers import (
+    MAX_NAMED,
+    blockers_among,
+    blockers_of,
+    names_of,
+    occupants_in_the_way,
+)
 from tidecell.engine.explain.remedies import smallest_change
 from tidecell.engine.explain.status import state_of
 from tidecell.engine.placement import spanning
 from tidecell.engine.placement.admission import never_fits, why_no_loan
 from tidecell.engine.placement.filter import NodeFilter
-from tidecell.engine.placement.holds import foresee
+from tidecell.engine.placement.holds import foresee, usable_hardware
 from tidecell.engine.placement.misfits import misfit
 from tidecell.engine.placement.search import node_of, offers_in
 from tidecell.engine.placement.span_misfits import span_misfit
@@ -29,6 +35,8 @@ from tidecell.engine.preemption.victims import choose_victims
 from tidecell.engine.scheduling.allocation import try_minimum
 from tidecell.engine.scheduling.disruption_budgets import holding_up
 from tidecell.engine.state.capacity import CLOSED
+from tidecell.engine.state.cells import Commons
+from tidecell.engine.state.node_types import Model
 from tidecell.engine.state.nodes import Node
 from tidecell.engine.state.plan import Plan
 from tidecell.engine.state.queues import order_of
@@ -61,8 +69,9 @@ class Diagnosis:
         finally:
             plan.roll_back()
         if held := sum(hold.demand.gpu for hold in workload.holds):
-            first = f"It is first in line, with {format_resource('gpu', held)} held"
-            explanation.reason.reword(f"{explanation.reason}. {first}")
+            gpus = format_resource("gpu", held)
+            first, behind = f"It is first in line, with {gpus} held", f"It has {gpus} held for it"
+            explanation.reason.reword(f"{explanation.reason}. {behind if self._ahead() else first}")
             explanation.reason.facts["gpu_held"] = held / WHOLE
         return explanation
 
@@ -81,7 +90,7 @@ class Diagnosis:
             return Explanation(Reason("fetching", message, {"dataset": name}))
         if made:
             return Explanation(Reason("next", "it fits, and starts at the next decision"))
-        if kept_off := workload.record.kept_off:
+        if (kept_off := workload.record.kept_off) and self._starts_if_let_back():
             names, times = zip(*kept_off, strict=True)
             nodes, left = ", ".join(names), times[0] - self._now
             message = (
@@ -104,6 +113,14 @@ class Diagnosis:
             facts = {"gpu_held": sum(hold.demand.gpu for hold in holds) / WHOLE, "ahead": ahead}
             return Explanation(Reason("held", message, facts), blockers_of(holders))
         return self._no_room(ahead)
+
+    def _starts_if_let_back(self) -> bool:
+        record = self._workload.record
+        kept_off, record.kept_off = record.kept_off, ()
+        try:
+            return try_minimum(self._cluster, self._workload, self._now)[0]
+        finally:
+            record.kept_off = kept_off
 
     def _holders(self) -> list[Workload]:
         """The workloads for which cells are held in a commons that is open to this one."""
@@ -139,6 +156,10 @@ class Diagnosis:
         if not victims and self._seats and spanning.parts(workload):
             victims = choose_span_victims(node_filter, shape.minimum, anyone) or []
         blockers = blockers_among(replica for victim in victims for replica in victim.replicas)
+        if not self._seats:
+            # Victims are sought only among loans, but owners' work is in a borrower's way too.
+            blockers = blockers or blockers_among(occupants_in_the_way(node_filter))
+            reason.reword(f"it can only borrow, as {self._why_no_seats()}. {_sentence(reason)}")
         notes = [_constraints(workload), _damage(node_filter)]
         if victims and not workload.preempts:
             notes.append("Its priority class never preempts")
@@ -154,6 +175,14 @@ class Diagnosis:
         reason.facts["ahead"] = ahead
         foreseen = None if ahead else foresee(node_filter)
         return Explanation(reason, blockers, estimated_start=foreseen[0] if foreseen else None)
+
+    def _why_no_seats(self) -> str:
+        queue = self._workload.queue
+        if self._workload.shuns_seats:
+            return "it has loans_only"
+        if not queue.chain:
+            return f"no cells are open to {queue.tenant}"
+        return f"it does not fit in the cells open to {queue.tenant}"
 
     def _needs_a_loan(self) -> bool:
         """Whether the workload could never fit in seats alone."""
@@ -187,18 +216,35 @@ class Diagnosis:
         return None
 
     def _ahead(self) -> int:
-        """How many wait before it, among those who compete for the same cells."""
+        """How many wait before it, among those who compete for the same hardware."""
         workload = self._workload
         queue, mine = workload.queue, order_of(workload, self._now)
-        ahead = 0
+        ahead, wanted = 0, set(usable_hardware(workload) if self._seats else ())
         for rival in queue.top.queues if self._seats else queue.pool.queues:
             standing = rival.standing(self._now)
             for line in rival.waiting.values():
+                if not (line is workload.line or _competes(line.head, workload, wanted)):
+                    continue
                 if (line.band, standing) < mine[:2]:
                     ahead += len(line.entries)
                 elif (line.band, standing) == mine[:2]:
                     ahead += line.behind(workload) - (line is workload.line)
         return ahead
+
+
+def _competes(rival: Workload, workload: Workload, cells: set[tuple[Commons, Model]]) -> bool:
+    """For those cells, or with none for loans on a type of node that suits both."""
+    if cells:
+        return not (rival.shuns_seats or cells.isdisjoint(usable_hardware(rival)))
+    return rival.may_borrow and any(
+        all(any(model.demand(role.request) for role in w.shape.roles) for w in (rival, workload))
+        for model in workload.queue.pool.stocks
+    )
+
+
+def _sentence(reason: Reason) -> str:
+    text = f"{reason}"
+    return text[:1].upper() + text[1:]
 
 
 def _constraints(workload: Workload) -> str:

@@ -80,8 +80,8 @@ def _changes(workload: Workload, starts: Callable[[Job], bool]) -> Iterator[_Cha
         yield "gpu", share / WHOLE, using(gpu=share / WHOLE)
     if workload.priority_class:
         return  # A pod's priority is not a field that can be changed.
+    if not workload.may_borrow and workload.takes_loans:
+        yield "priority", "P2", having(priority="P2")
     names = list(PRIORITIES)
     for priority in reversed(names[workload.queue.tenant.max_priority : workload.priority]):
         yield "priority", priority, having(priority=priority)
-    if not workload.may_borrow and workload.takes_loans:
-        yield "priority", "P2", having(priority="P2")

@@ -10,14 +10,17 @@ from tidecell.engine.placement.admission import never_fits
 from tidecell.engine.state.services import Fleet
 from tidecell.engine.state.workloads import Workload
 from tidecell.messages.reasons import Explanation, Facts, Reason
-from tidecell.messages.states import Phase
+from tidecell.messages.states import Outcome, Phase, State
 from tidecell.specs.quantities import format_seconds, plural
 
 
 def explain(engine: Engine, workload: Workload, has_time: Callable[[], bool]) -> Explanation:
     record = workload.record
     explanation = _not_queued(engine, workload) or Diagnosis(engine, workload).explain(has_time)
-    if not record.outcome:
+    if record.state is State.STOPPING and not (record.outcome or workload.is_stuck):
+        message = f"{_stopping(workload)}. After that, {explanation.reason}"
+        explanation.reason = Reason("stopping", message, {"replicas": len(workload.leaving)})
+    elif not record.outcome:
         explanation.last_stop = record.reason
     return explanation
 
@@ -52,7 +55,7 @@ def _not_queued(engine: Engine, workload: Workload) -> Explanation | None:
         message += " once it is gone"
         return Explanation(Reason("quarantined", message, {"node": node}))
     if record.outcome:
-        message = f"it is stopping: {record.reason}" if record.reason else "it is stopping"
+        message = _stopping(workload)
         return Explanation(Reason("stopping", message, {"replicas": len(workload.leaving)}))
     if record.after:
         others = [cluster.workloads[other] for other in record.after]
@@ -70,13 +73,21 @@ def _not_queued(engine: Engine, workload: Workload) -> Explanation | None:
         start = max((replica.kill_at or 0.0 for replica in leaving), default=engine.outbox.now)
         reason = Reason("victims_exiting", message, {"replicas": len(leaving)})
         return Explanation(reason, blockers_among(leaving), estimated_start=start)
-    if spent := cluster.holding_back(workload):
-        message = f"{spent} has spent its budget for this month, which holds back new jobs"
-        return Explanation(Reason("over_budget", message, {"tenant": spent.name}))
     if never := never_fits(cluster, workload):
         never.reword(f"it can no longer run: {never}")
         return Explanation(never)
+    if spent := cluster.holding_back(workload):
+        message = f"{spent} has spent its budget for this month, which holds back new jobs"
+        return Explanation(Reason("over_budget", message, {"tenant": spent.name}))
     return None
+
+
+def _stopping(workload: Workload) -> str:
+    record = workload.record
+    if record.outcome is Outcome.SUCCEEDED:
+        left = plural(len(workload.leaving), "replica")
+        return f"it is stopping: it has succeeded, with {left} yet to exit"
+    return f"it is stopping: {record.reason}" if record.reason else "it is stopping"
 
 
 def _running(workload: Workload) -> Reason:

@@ -102,9 +102,12 @@ async def explain_job(writer: TheWriter, user: TheUser, record: One) -> models.W
     def explain() -> models.Why:
         current = writer.core.record(record.id)
         found = writer.core.explain(record.id, time.time(), search_time()) if current else None
+        keeps_priority = found and found.remedy and found.remedy.facts["field"] != "priority"
+        if found and keeps_priority and record.job.priority < user.max_priority:
+            found.remedy = None  # This user could not submit the changed job.
         return views.why_view(current or record, found)
 
-    if record.state is State.WAITING:
+    if record.state in (State.WAITING, State.STOPPING):
         async with writer.lanes.explanations.turn(user.name):
             if writer.core.unfinished_among([record.id]):
                 return await Fork(explain).answer()

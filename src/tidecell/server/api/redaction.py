@@ -17,7 +17,7 @@ from pydantic import BaseModel
 
 from tidecell.ledger.books import Eviction
 from tidecell.messages import mentions
-from tidecell.messages.access import User
+from tidecell.messages.access import User, UserRole
 from tidecell.messages.reasons import Blocker, Reason, RefusedError
 from tidecell.messages.status import NodeStatus
 from tidecell.server.api.models import DecisionView, JobDetail, Problem, Why
@@ -162,10 +162,10 @@ class _Redactor:
         return self._record(record.model_copy(update=update))
 
     def _may_follow(self, remedy: Reason) -> bool:
+        if not (self._user and self._user.is_at_least(UserRole.MEMBER)):
+            return False
         is_priority = remedy.facts.get("field") == "priority"
-        return not (
-            is_priority and self._user and str(remedy.facts["value"]) < self._user.max_priority
-        )
+        return not (is_priority and str(remedy.facts["value"]) < self._user.max_priority)
 
     def _sees(self, mention: mentions.Mention) -> bool:
         return (self._knows if mention.kind == "tenant" else self._covers)(mention.tenant)

@@ -84,7 +84,8 @@ async def show_workload(
         job=await get_job(writer, record),
         is_finished=record.state in FINISHED,
         why=await page_cache.at(
-            ("why", record.id, record.state), lambda: explain_job(writer, user, record)
+            ("why", record.id, record.state, user.max_priority),
+            lambda: explain_job(writer, user, record),
         ),
         story=await story_of(writer.store, record.id),
         usage=usage,
