@@ -8,7 +8,7 @@ import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
-from tests.harness import Nodes, NodeType, World, nodes, owns
+from tests.harness import SHARED, Nodes, NodeType, World, nodes, owns
 from tidecell.messages.reasons import RefusedError
 
 # Two of either fill a node's GPUs, but each leaves room only for one of the other.
@@ -152,9 +152,92 @@ def test_a_gang_starts_if_any_packing_holds_it_and_is_refused_if_none_does(gang,
             world.submit("job", roles=roles, strategy=strategy)
 
 
+def two_models(way, old=1, new=2):
+    hardware = [nodes(old, 4, "old", gpu_model="V100"), nodes(new, 4, "new", gpu_model="H100")]
+    return world_of(way, *hardware)
+
+
+@ways
+@pytest.mark.parametrize("model", ["", "V100|H100"])
+@pytest.mark.parametrize("strategy", ["pack", "spread"])
+def test_a_gang_gets_one_model_while_it_can_and_then_takes_what_there_is(way, model, strategy):
+    for replicas, expected in ((2, {"new": 2}), (3, {"new": 2, "old": 1})):
+        world = two_models(way)
+        world.submit("job", gpu=4, replicas=replicas, gpu_model=model, strategy=strategy)
+        assert places(world, "job") == expected
+
+
+def test_roles_that_cannot_share_a_model_get_one_each():
+    world = two_models("commons", old=1, new=2)
+    roles = {"learner": role(2, gpu=4), "actor": role(2, gpu=2), "logger": role(1, cpu=0)}
+    world.submit("job", roles=roles)
+    found = {(each.role, each.node[:3]) for each in world.replicas("job") if each.gpus}
+    assert found == {("learner", "new"), ("actor", "old")}
+
+
+@ways
+def test_an_elastic_job_starts_on_the_model_that_it_can_grow_on_and_keeps_to_it(way):
+    world = two_models(way, old=2, new=3)
+    world.submit("job", gpu=4, replicas="1..3")
+    assert places(world, "job") == {"new": 3}
+
+
+@pytest.mark.parametrize("within", [None, "rack"])
+def test_one_model_counts_for_more_than_the_tightest_rack(within):
+    mixed = Nodes(names="a2", type="new", rack="a")
+    others = [rack("b", 3, "new")] if within else [rack("b", 1, "new")]
+    world = World(kind("old", "V100"), kind("new", "H100"), rack("a", 1, "old"), mixed, *others)
+    world.submit("job", gpu=4, replicas=2, within=within)
+    assert world.size("job") == 2
+    assert "a1" not in world.nodes_of("job")
+
+
+@ways
+@pytest.mark.parametrize("fields", [{}, {"strategy": "strict_pack"}, {"within": "node"}])
+def test_an_elastic_job_starts_on_the_node_where_it_can_grow(way, fields):
+    world = world_of(way, nodes(2, gpu=4))
+    world.submit("other", gpu=3)
+    world.submit("job", gpu=1, replicas="1..4", **fields)
+    assert world.nodes_of("job") == ["n2"] * 4
+
+
+def test_an_elastic_job_starts_in_the_cell_and_the_rack_where_it_can_grow_most():
+    world = World(nodes(1, gpu=8, levels={"numa": 4}))
+    world.submit("other", gpu=2)
+    world.submit("job", gpu=1, replicas="1..6", within="numa")
+    assert world.gpus_of("job") == [4, 5, 6, 7]
+    world = World(kind(), rack("a", 1), rack("b", 3), rack("c", 4))
+    world.submit("job", gpu=4, replicas="1..3", within="rack")
+    assert places(world, "job") == {"b": 3}
+
+
 @pytest.mark.parametrize(("strategy", "counts"), [("spread", [1, 1, 1]), ("pack", [3])])
 def test_a_service_keeps_to_its_strategy_when_it_shrinks(strategy, counts):
     world = World(nodes(3, gpu=4))
     world.deploy("web", gpu=1, replicas=12, strategy=strategy)
     world.scale("web", 3)
     assert sorted(Counter(each.node for each in world.members("web")).values()) == counts
+
+
+@pytest.mark.parametrize(
+    ("way", "is_service"),
+    [("commons", False), ("guarantee", False), ("loan", False), ("commons", True)],
+)
+def test_what_is_spread_stays_so_when_others_shrink_it(way, is_service):
+    world = world_of(way, nodes(3, gpu=4, labels=SHARED))
+    if is_service:
+        world.deploy("wide", gpu=1, replicas="3..12", strategy="spread", autoscale=False)
+        world.scale("wide", 12)
+    else:
+        world.submit("wide", gpu=1, replicas="3..12", strategy="spread")
+    world.submit_many("other", 6, gpu=1, priority="P2" if way == "loan" else "P1")
+    on = [m.node for m in world.members("wide", "ready")] if is_service else world.nodes_of("wide")
+    assert Counter(on) == {"n1": 2, "n2": 2, "n3": 2}
+
+
+def test_roles_evict_what_keeps_them_from_fitting_side_by_side():
+    world = World(nodes(2, gpu=4))
+    world.submit("small", gpu=1, cpu=1, memory="1Gi")
+    roles = {"compute": role(2, **COMPUTE), "cache": role(2, **CACHE)}
+    world.submit("job", roles=roles, priority="P1")
+    assert (world.stopped(), world.size("job")) == (["small"], 4)

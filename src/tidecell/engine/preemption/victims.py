@@ -13,6 +13,7 @@ from dataclasses import dataclass, field
 from functools import cache
 from heapq import heappop, heappush, nsmallest
 from itertools import count
+from math import inf
 from typing import NamedTuple
 
 from tidecell.engine.placement.filter import NodeFilter
@@ -22,7 +23,7 @@ from tidecell.engine.placement.what_if import WhatIf
 from tidecell.engine.preemption.policy import PreemptionPolicy
 from tidecell.engine.preemption.selector import cheapest_of, select_victims
 from tidecell.engine.state.cells import Cell
-from tidecell.engine.state.eviction_cost import Shrinks, Victim, harm_of
+from tidecell.engine.state.eviction_cost import Shrinks, Victim, harm_of, kin_beside
 from tidecell.engine.state.plan import EvictionCause
 from tidecell.engine.state.requests import Role
 from tidecell.engine.state.workloads import Replica, Wanted
@@ -35,7 +36,9 @@ class _Price(NamedTuple):
 
     step: float = 0
     costs: tuple[float, ...] = ()  # Work lost and gangs broken, in the policy's order.
+    spread: int = 0  # What spreads is thinned out where it has most replicas.
     age: float = 0
+    packed: int = 0  # What packs is taken off the node where it has fewest.
     ordinal: int = 0  # Of the space.
 
 
@@ -112,6 +115,19 @@ class _Auction:
             for space in {space: None for r in leaving for space in what_if.spaces_of(r)}:
                 for role in self._bids:
                     self._offer(space, role, short)
+        if len(self._policy.claimant.shape.roles) > 1:
+            yield self._all_the_rest()
+
+    def _all_the_rest(self) -> list[Victim]:
+        """A victim that wins no role a place may still keep the roles from fitting together."""
+        there = (r for s in self._spaces for r in (s.seats if isinstance(s, Cell) else s.loans))
+        present = {replica: None for replica in there if replica not in self._what_if.gone}
+        self.paid, victims = _Price(inf), self._policy.victims(present, self._shrunk)
+        if self._may_add(victims):
+            return victims
+        return [
+            each for each in victims if self._policy.cause(each) is not EvictionCause.FAIR_SHARE
+        ]
 
     def _cheapest(self, role: Role, short: int) -> _Bid | None:
         if role not in self._bids:
@@ -180,5 +196,7 @@ class _Auction:
         won, harm = min(short, self._count(shortfall.room, role) - had), harm_of(victims)
         work, gangs = harm.work / won, harm.gangs / won
         costs = (gangs, work) if policy.fewest_gangs_first else (work, gangs)
-        price = _Price(harm.step, costs, harm.age, space.ordinal)
+        kin = kin_beside(victims[0], node, what_if.gone)
+        spread, packed = (0, kin) if victims[0].workload.shape.strategy == "pack" else (-kin, 0)
+        price = _Price(harm.step, costs, spread, harm.age, packed, space.ordinal)
         return _Bid(price, next(self._tickets), space, victims)

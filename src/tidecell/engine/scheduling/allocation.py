@@ -14,7 +14,7 @@ from dataclasses import dataclass, field
 from functools import partial
 from math import inf
 
-from tidecell.engine.placement import spanning, spreading
+from tidecell.engine.placement import gangs, spanning, spreading
 from tidecell.engine.placement.filter import NodeFilter
 from tidecell.engine.placement.inplace import seat_again
 from tidecell.engine.placement.search import Space, Spot, node_of
@@ -112,7 +112,9 @@ class Allocation:
     def _make(self, evicting: bool) -> bool:
         node_filter, workload = self._node_filter, self.workload
         by_rack = workload.shape.within == "rack" and not workload.replicas
-        placed = self._best_of(node_filter.roomy_racks(), self._place) if by_rack else self._place()
+        placed = (
+            self._best_of(gangs.racks_for(node_filter), self._place) if by_rack else self._place()
+        )
         if placed:
             return True
         self.waiting_on_hardware |= node_filter.is_choosy
@@ -256,7 +258,7 @@ class Allocation:
         return max(self._node_filter.tier_of(spot.space) or 0 for spot in spots)
 
     def _search(self) -> list[Spot] | None:
-        spots = self._node_filter.search(self.wanted)
+        spots = gangs.search(self._node_filter, self.wanted)
         return self._in_one_rack(spots) if spots and len(spots) > 1 else spots
 
     def _spread(self, prefers: bool = False) -> list[Spot] | None:
@@ -308,9 +310,13 @@ class Allocation:
         try:
             for rack in node_filter.roomy_racks(fixed_only=True)[:_MAX_RACKS_TRIED]:
                 node_filter.rack = rack
-                found = node_filter.search(self.wanted)
-                if found and all(
-                    _is_fixed(s) and (node_filter.tier_of(s.space) or 0) <= tier for s in found
+                found = gangs.search(node_filter, self.wanted)
+                if (
+                    found
+                    and gangs.is_as_good(found, spots)
+                    and all(
+                        _is_fixed(s) and (node_filter.tier_of(s.space) or 0) <= tier for s in found
+                    )
                 ):
                     return found
         finally:

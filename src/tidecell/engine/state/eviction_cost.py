@@ -9,7 +9,7 @@ work that began last goes first. Who may be a victim at all is decided in `preem
 from __future__ import annotations
 
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Container, Iterable
 from dataclasses import dataclass, field
 from math import inf
 from typing import TYPE_CHECKING, NamedTuple
@@ -108,6 +108,15 @@ def victims_among(
 
 def _newest_first(replica: Replica) -> tuple[bool, int, int]:
     return replica.launched_at is not None, -replica.index, -replica.role.position
+
+
+def kin_beside(victim: Victim, node: Node, gone: Container[Replica]) -> int:
+    """How many replicas a job or service that only shrinks by this victim has on the node."""
+    workload = victim.workload
+    if victim.stops and not workload.fleet:
+        return 0
+    there, whole = (*node.seats, *node.loans), workload.public_id
+    return sum(each.workload.public_id == whole and each not in gone for each in there)
 
 
 def harm_of_binding(node: Node, kind: CellKind, offset: int) -> Harm:
