@@ -161,3 +161,15 @@ def test_a_node_that_it_is_kept_off_is_the_reason_only_if_it_would_start_there()
     assert world.why("job").reason.code == "no_room"
     world.finish("runs0")
     assert world.why("job").reason.code == "kept_off"
+
+
+def test_a_borrower_is_told_for_whom_idle_hardware_is_held():
+    world = World(nodes(1, gpu=4), owns("a", 1))
+    world.submit("small", tenant="b", gpu=1)
+    world.submit("large", tenant="c", gpu=4)
+    world.advance(5 * 3600)
+    world.submit("late", tenant="b", gpu=1)
+    why = world.why("late")
+    assert (why.reason.code, [each.name for each in why.blockers]) == ("held", ["large"])
+    assert "the idle hardware that it could borrow is held for large" in why.reason.message
+    assert world.why("large").reason.message.endswith("Other borrowers are kept off 1 node for it")

@@ -22,7 +22,7 @@ from tidecell.engine.explain.remedies import smallest_change
 from tidecell.engine.explain.status import state_of
 from tidecell.engine.placement import spanning
 from tidecell.engine.placement.admission import never_fits, why_no_loan
-from tidecell.engine.placement.filter import NodeFilter
+from tidecell.engine.placement.filter import NodeFilter, must_heed
 from tidecell.engine.placement.holds import foresee, usable_hardware
 from tidecell.engine.placement.misfits import misfit
 from tidecell.engine.placement.search import node_of, offers_in
@@ -35,11 +35,9 @@ from tidecell.engine.preemption.victims import choose_victims
 from tidecell.engine.scheduling.allocation import try_minimum
 from tidecell.engine.scheduling.disruption_budgets import holding_up
 from tidecell.engine.state.capacity import CLOSED
-from tidecell.engine.state.cells import Commons
-from tidecell.engine.state.node_types import Model
 from tidecell.engine.state.nodes import Node
 from tidecell.engine.state.plan import Plan
-from tidecell.engine.state.queues import order_of
+from tidecell.engine.state.queues import Hardware, order_of
 from tidecell.engine.state.requests import P3, WHOLE
 from tidecell.engine.state.workloads import Workload, least_usage
 from tidecell.messages.reasons import Explanation, Facts, Reason
@@ -73,6 +71,10 @@ class Diagnosis:
             first, behind = f"It is first in line, with {gpus} held", f"It has {gpus} held for it"
             explanation.reason.reword(f"{explanation.reason}. {behind if self._ahead() else first}")
             explanation.reason.facts["gpu_held"] = held / WHOLE
+        holder = workload.queue.pool.loan_holders.get(workload)
+        if holder and holder.hardware and holder.places:
+            kept = f"Other borrowers are kept off {plural(len(holder.places), 'node')} for it"
+            explanation.reason.reword(f"{explanation.reason}. {kept}")
         return explanation
 
     def _diagnose(self, plan: Plan) -> Explanation:
@@ -112,7 +114,21 @@ class Diagnosis:
             )
             facts = {"gpu_held": sum(hold.demand.gpu for hold in holds) / WHOLE, "ahead": ahead}
             return Explanation(Reason("held", message, facts), blockers_of(holders))
+        if self._borrows and (first := self._borrowers_first()):
+            message = f"the idle hardware that it could borrow is held for {names_of(first)}"
+            reason = Reason("held", f"{message}, which has long been first", {"ahead": ahead})
+            return Explanation(reason, blockers_of(first))
         return self._no_room(ahead)
+
+    def _borrowers_first(self) -> list[Workload]:
+        """Those for which idle hardware is held, if it would start but for that."""
+        workload, pool = self._workload, self._workload.queue.pool
+        holders, pool.loan_holders = pool.loan_holders, {}
+        first = [w for w, h in holders.items() if h.hardware and must_heed(workload, w)]
+        try:
+            return first if first and try_minimum(self._cluster, workload, self._now)[0] else []
+        finally:
+            pool.loan_holders = holders
 
     def _starts_if_let_back(self) -> bool:
         record = self._workload.record
@@ -232,7 +248,7 @@ class Diagnosis:
         return ahead
 
 
-def _competes(rival: Workload, workload: Workload, cells: set[tuple[Commons, Model]]) -> bool:
+def _competes(rival: Workload, workload: Workload, cells: set[Hardware]) -> bool:
     """For those cells, or with none for loans on a type of node that suits both."""
     if cells:
         return not (rival.shuns_seats or cells.isdisjoint(usable_hardware(rival)))
