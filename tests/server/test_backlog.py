@@ -119,6 +119,22 @@ async def test_a_large_array_is_deleted_in_slices_and_nothing_else_with_it(rig):
     assert list(rig.records()) == ["before", "after"]
 
 
+async def test_the_many_jobs_that_run_after_a_cancelled_one_end_in_slices(rig):
+    first = job("first")
+    chain = first, job("big", array=8, after="first"), job("sum", after="big"), job("other")
+    await rig.go_on(rig.apply(*chain))
+    writer._REST_FOR = 3600
+    ids = {name: record.id for name, record in rig.records().items()}
+    own = range(ids["first"], ids["first"] + 1)
+    assert await rig.perform(lambda batch: backlog.cancel(batch, own, first)) == [*own]
+    await soon(lambda: rig.records()["sum"].state == "cancelled")
+    assert rig.records()["big-0"].state == "waiting"
+    await rig.go_on(rig.writer.cleared(own))
+    causes = {name: each.reason and each.reason.message for name, each in rig.records().items()}
+    assert (causes.pop("first"), causes.pop("other")) == ("it was cancelled", None)
+    assert set(causes.values()) == {"it runs after first, which was cancelled"}
+
+
 async def test_housekeeping_keeps_the_environment_of_jobs_that_are_yet_to_come(rig):
     request = rig.apply(job("a", array=4), job("b"))
     await soon(lambda: "a-0" in rig.records())

@@ -103,7 +103,7 @@ class Core:
             case NodeSignals():
                 self._colocation.sampled(engine, message, self._steering.latest(engine))
             case inputs.Cancel():
-                engine.cancel(message.workload)
+                engine.cancel(message.workload, message.reason)
             case inputs.Reconcile():
                 engine.reconcile(message.attempts)
             case inputs.SetHealth():
@@ -246,6 +246,16 @@ class Core:
 
     def unfinished_among(self, ids: Iterable[int]) -> list[int]:
         return list(filter(self._engine.cluster.workloads.__contains__, ids))
+
+    def dependents_of(self, ids: Iterable[int]) -> list[int]:
+        """In order, the jobs that wait for any of those, directly or through others."""
+        found, left = set[int](), list(ids)
+        while left:
+            for each in self._engine.dependents.get(left.pop(), ()):
+                if each.id not in found and not each.record.outcome:
+                    found.add(each.id)
+                    left.append(each.id)
+        return sorted(found)
 
     def explain(
         self, workload: int, now: float, has_time: Callable[[], bool] = lambda: True

@@ -101,7 +101,7 @@ class Rebuild:
         for record in added:
             add_waiting(new, record)
         del outbox.events[told:], outbox.actions[sent:]
-        outbox.changed = {each: None for each in outbox.changed if each.id not in gone}
+        outbox.stored_elsewhere(gone)
 
     def _deleted_tenants(self) -> list[str]:
         kept = {tenant.name for tenant in self.configuration.tenants}

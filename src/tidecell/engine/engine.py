@@ -50,8 +50,8 @@ class Engine(Context):
             self.outbox.tell(workload, "submitted")
             queueing.enqueue(self, workload)
 
-    def cancel(self, id_: int) -> None:
-        reason = Reason("cancelled", "it was cancelled")
+    def cancel(self, id_: int, reason: Reason | None = None) -> None:
+        reason = reason or Reason("cancelled", "it was cancelled")
         stopping.end(self, self.workload(id_), Outcome.CANCELLED, reason)
 
     def note_checkpoint(self, id_: int) -> None:

@@ -55,6 +55,7 @@ class Cancel:
     """End a job, whether it waits or runs."""
 
     workload: int
+    reason: Reason | None = None  # If it is not the job that was named.
 
 
 @dataclass(slots=True)

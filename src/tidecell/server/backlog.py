@@ -43,11 +43,17 @@ def cancel(batch: Batch, ids: range, document: Job) -> list[int]:
     if batch.backlog and batch.backlog.overlaps(ids) and len(ids) > 1:
         raise PostponedError
     unfinished = batch.core.unfinished_among(ids)
-    if len(unfinished) <= SLICE:
+    dependents = batch.core.dependents_of(unfinished)
+    if len(unfinished) + len(dependents) <= SLICE:
         _cancel(batch, unfinished)
     else:
         batch.postpone_if_busy()
-        batch.backlog = Backlog("cancel", unfinished[0], unfinished[-1], _stems([document]))
+        is_member = document.array and len(ids) == 1
+        name = f"job {ids[0]}" if is_member else document.name
+        message = f"it runs after {mention(name, document.tenant)}, which was cancelled"
+        reason = Reason("dependency_failed", message, {"job": unfinished[0]})
+        span = unfinished[0], unfinished[-1]
+        batch.backlog = Backlog("cancel", *span, _stems([document]), {}, dependents, reason)
     return unfinished
 
 
@@ -88,6 +94,10 @@ def clear_a_slice(batch: Batch, store: Store) -> None:
         ids = range(backlog.first, backlog.last + 1)[: SLICE * _DELETIONS_LIKE_A_JOB]
         batch.commit.deleted += ids
         backlog = replace(backlog, first=ids.stop)
+    elif backlog.dependents:
+        # A job comes after all that it needs, so ending the last ends no other.
+        _cancel(batch, reversed(backlog.dependents[-SLICE:]), backlog.reason)
+        backlog = replace(backlog, dependents=backlog.dependents[:-SLICE])
     else:
         # From the last, so that those which wait do not start in the room that others leave.
         ids = range(backlog.last, backlog.first - 1, -1)[:SLICE]
@@ -96,10 +106,10 @@ def clear_a_slice(batch: Batch, store: Store) -> None:
     batch.backlog = backlog if backlog.first <= backlog.last else None
 
 
-def _cancel(batch: Batch, ids: Iterable[int]) -> None:
+def _cancel(batch: Batch, ids: Iterable[int], reason: Reason | None = None) -> None:
     for id_ in ids:
         if batch.core.unfinished_among((id_,)):
-            batch.accept(Cancel(id_))
+            batch.accept(Cancel(id_, reason))
 
 
 def _submit_slice(batch: Batch, backlog: Backlog, store: Store) -> int:

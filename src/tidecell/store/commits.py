@@ -8,6 +8,7 @@ from tidecell.messages.access import Access, Deed
 from tidecell.messages.events import Event, Gauge
 from tidecell.messages.governance import Governance
 from tidecell.messages.metering import Mark, Sum, Use
+from tidecell.messages.reasons import Reason
 from tidecell.messages.records import Changes, Learned
 from tidecell.specs import Job, NodeType
 
@@ -31,6 +32,8 @@ class Backlog:
     last: int
     stems: dict[str, list[str]]  # Their names without indexes, by tenant.
     after: dict[int, list[int]] = field(default_factory=dict)  # By each document's first id.
+    dependents: list[int] = field(default_factory=list)  # They are cancelled first, for `reason`.
+    reason: Reason | None = None
 
     def overlaps(self, ids: range) -> bool:
         return ids.start <= self.last and self.first < ids.stop

@@ -1,6 +1,6 @@
 """What the engine has to tell its driver: actions, events, and the records that changed."""
 
-from collections.abc import Iterable
+from collections.abc import Container, Iterable
 from itertools import islice
 
 from tidecell.engine.state.services import Fleet
@@ -40,6 +40,10 @@ class Outbox:
         self.changed.clear()
         self.fleets.clear()
         self.conditions_changed = self.configuration_changed = False
+
+    def stored_elsewhere(self, ids: Container[int]) -> None:
+        """Another engine has had these workloads' last records stored."""
+        self.changed = {each: None for each in self.changed if each.id not in ids}
 
     def steer(self, fleet: Fleet) -> None:
         self.unsteered[fleet] = None

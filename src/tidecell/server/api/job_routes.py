@@ -140,7 +140,7 @@ async def cancel_job(writer: TheWriter, user: TheUser, named: Named) -> models.A
         affected = await writer.perform(
             lambda batch: models.Affected(jobs=backlog.cancel(batch, ids, document))
         )
-        if len(ids) > 1:
+        if affected.jobs and writer.backlog and writer.backlog.kind == "cancel":
             await writer.cleared(ids)
     return affected
 
