@@ -1,7 +1,6 @@
 """One run of the server, from adopting what is there to leaving it for the next."""
 
 import asyncio
-import gc
 import logging
 import signal
 import socket
@@ -33,6 +32,7 @@ from tidecell.server.services.gateway_link import dismiss_gateway
 from tidecell.server.services.serving import Serving
 from tidecell.server.startup import StartupFiles
 from tidecell.server.supervision import Supervision
+from tidecell.server.tasks.garbage import take_over_collections
 from tidecell.server.tasks.housekeeping import Housekeeping
 from tidecell.server.tasks.periodic import PeriodicTasks
 from tidecell.server.tls import follow_renewals
@@ -300,10 +300,7 @@ class _Http(uvicorn.Server):
 
 def serve(options: Options, ready: Callable[[], None], stand_by: Callable[[], None]) -> int:
     """The exit code. `stand_by` is called if another server leads, and `ready` once this does."""
-    # A full collection would otherwise walk every module, and stall scheduling while it did.
-    gc.freeze()
-    # Young objects are collected before they are many, and a replaced core before there are two.
-    gc.set_threshold(gc.get_threshold()[0], 0, 0)
+    take_over_collections()
     # The event loop waits this long for a busy thread, after each system call.
     sys.setswitchinterval(0.001)
     health = Health()

@@ -9,6 +9,7 @@ from contextlib import suppress
 from tidecell.messages.inputs import Checkpointed
 from tidecell.node.disks import LOOK_FOR_ROOM_EVERY
 from tidecell.server.api import quotas
+from tidecell.server.tasks.garbage import Collector
 from tidecell.server.tasks.housekeeping import Housekeeping
 from tidecell.server.tasks.spending import Budgets
 from tidecell.server.tasks.webhooks import Webhooks
@@ -28,6 +29,7 @@ class PeriodicTasks:
 
     def __init__(self, writer: Writer) -> None:
         self._writer = writer
+        self._collector: Collector | None = None
 
     async def run(self, house: Housekeeping) -> None:
         await asyncio.gather(
@@ -37,6 +39,7 @@ class PeriodicTasks:
             self._every(lambda every: every * 2, house.trim_logs),
             self._every(lambda every: every * 2, self._notice_checkpoints),
             self._every(lambda _: LOOK_FOR_ROOM_EVERY, house.watch_disk),
+            self._every(lambda _: 1.0, self._collect_garbage),
             self._every(lambda _: _HOUR, house.forget),
             self._every(lambda _: _HOUR, house.sum_days),
         )
@@ -66,6 +69,11 @@ class PeriodicTasks:
         writer = self._writer
         for job in await writer.backend.find_checkpoints(writer.core.lacking_checkpoints()):
             writer.tell(Checkpointed(job))
+
+    async def _collect_garbage(self, _: Configuration) -> None:
+        size = self._writer.core.size
+        self._collector = self._collector or Collector(size)
+        self._collector.collect_if_due(size)
 
     async def _tend_grants(self, _: Configuration) -> None:
         if quotas.next_due(self._writer.governance) <= time.time():
