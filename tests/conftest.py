@@ -24,7 +24,7 @@ from tidecell.cli import main
 main()
 """
 
-collect_ignore = ["vm"]  # `make test-vm` runs those.
+collect_ignore = ["vm", "gpu"]  # `make test-vm` and `make test-gpu` run those.
 collect_garbage_seldom()
 Live.slackens = 0.05  # Of a wait so far, which `eventually` adds to its next pause.
 pytest.register_assert_rewrite("tests.contract")

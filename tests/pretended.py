@@ -59,7 +59,7 @@ class Pretended(Platform):
     async def find_checkpoints(self, _):
         return set()
 
-    async def measure(self):
+    async def measure(self, set_aside):
         return []
 
     async def open(self, _):

@@ -1,4 +1,4 @@
-import os
+from dataclasses import replace
 from types import SimpleNamespace
 from unittest.mock import ANY
 
@@ -6,11 +6,9 @@ import pynvml
 import pytest
 
 from tests.harness import Nodes, World, nodes
-from tidecell.messages.signals import GpuSignals
 from tidecell.node.gpu_sharing import gpu_variables, instances_for
 from tidecell.node.gpus import find_gpus, numbered_as
 from tidecell.node.machine import describe_machine
-from tidecell.node.measuring.gpu_meter import GpuMeter
 from tidecell.specs.topology import short_model
 
 GI = 2**30
@@ -56,6 +54,7 @@ def found(monkeypatch):
             "nvmlDeviceGetTopologyCommonAncestor": ancestor,
             "nvmlDeviceGetP2PStatus": UNSUPPORTED,
             "nvmlDeviceGetMigMode": UNSUPPORTED,
+            "nvmlDeviceGetCpuAffinity": UNSUPPORTED,
         }
         for name, function in (functions | overrides).items():
             monkeypatch.setattr(pynvml, name, function)
@@ -91,7 +90,7 @@ def test_the_servers_own_cuda_visible_devices_is_honoured(found, monkeypatch, vi
 
 
 def test_unlike_cards_are_counted_as_the_smallest(found):
-    gpus = found([card(0), card(1, name="Tesla T4", memory=16 * GI), None])
+    gpus = found([card(0), card(1, name="Tesla T4", memory=16 * GI)])
     assert (gpus.devices, gpus.model, gpus.memory) == ((0, 1), "mixed", 16 * GI)
 
 
@@ -149,77 +148,64 @@ def test_mig_instances_are_resources_and_each_goes_to_one_replica(found, tmp_pat
     assert (taken, given["CUDA_VISIBLE_DEVICES"]) == (["GPU-0bab-cdef"], "GPU-0cab-cdef")
 
 
-def test_a_fraction_is_enforced_only_where_mps_runs(found, monkeypatch, tmp_path):
-    gpus, world = found([card(0)]), World(nodes(1, gpu=1))
-    world.submit("job", gpu=0.25, gpu_memory="8Gi")
+def visible(gpus, *numbers, faulty=()):
+    world = World(nodes(1, gpu=8))
+    world.submit("job", gpu=1)
     [launch] = world.alive.values()
-    monkeypatch.setenv("CUDA_MPS_PIPE_DIRECTORY", str(tmp_path))
-    assert not any("MPS" in name for name in gpu_variables(launch, gpus, []))
-    (tmp_path / "nvidia-cuda-mps-control.pid").write_text(f"{os.getpid()}\n")
-    given = gpu_variables(launch, gpus, [])
-    assert given["CUDA_MPS_ACTIVE_THREAD_PERCENTAGE"] == "25"
-    assert given["CUDA_MPS_PINNED_DEVICE_MEM_LIMIT"] == "0=8192MB"
-    assert given["CUDA_VISIBLE_DEVICES"] == "GPU-00ab-cdef"
+    return gpu_variables(replace(launch, gpus=numbers), gpus, [], faulty)["CUDA_VISIBLE_DEVICES"]
 
 
-@pytest.fixture
-def measured(found):
-    def measure(users, **answers):
-        queries = ("UtilizationRates", "MemoryInfo", "ComputeRunningProcesses", "RemappedRows")
-        functions = dict.fromkeys((*queries, "TotalEccErrors"), UNSUPPORTED)
-        functions |= {k: v if callable(v) else lambda *_, v=v: v for k, v in answers.items()}
-        named = {f"nvmlDeviceGet{name}": function for name, function in functions.items()}
-        gpus = found([card(0)], nvmlDeviceGetHandleByUUID=str, **named)
-        return GpuMeter(gpus.uuids).measure(users)[0]
+@pytest.mark.parametrize("query", ["HandleByIndex", "PciInfo", "UUID", "Name"])
+def test_a_card_that_fails_at_start_hides_no_other(found, query):
+    found(EIGHT)
+    answer = getattr(pynvml, f"nvmlDeviceGet{query}")
 
-    return measure
+    def ask(which):
+        return failing(pynvml.NVML_ERROR_UNKNOWN)() if which in (2, EIGHT[2]) else answer(which)
 
-
-def test_what_a_card_will_not_say_is_missing(measured):
-    assert measured({}) == GpuSignals(0)
-    signals = measured({}, UtilizationRates=SimpleNamespace(gpu=95, memory=40))
-    assert (signals.busy, signals.memory_busy) == (0.95, 0.4)
+    gpus = found(EIGHT, **{f"nvmlDeviceGet{query}": ask})
+    assert (gpus.model, gpus.memory) == ("A100", 80 * GI)
+    assert [bool(uuid) for uuid in gpus.uuids] == [True, True, False, *[True] * 5]
+    assert (visible(gpus, 0, 1), visible(gpus, 3)) == ("0,1", "GPU-03ab-cdef")
+    with pytest.raises(OSError, match="GPU 2 is missing"):
+        visible(gpus, 2)
 
 
-@pytest.mark.parametrize(("users", "outside"), [({}, 20), ({0: {7}}, 16), ({0: {99}}, None)])
-def test_memory_that_no_replica_holds_is_outside_use(measured, users, outside):
-    listed = [SimpleNamespace(pid=7, usedGpuMemory=4), SimpleNamespace(pid=8, usedGpuMemory=16)]
-    memory = SimpleNamespace(total=24, used=20)
-    assert (
-        measured(users, MemoryInfo=memory, ComputeRunningProcesses=listed).outside_memory == outside
+def test_a_card_that_a_container_may_not_open_is_not_counted(found):
+    refuse = failing(pynvml.NVML_ERROR_NO_PERMISSION)
+    gpus = found(EIGHT, nvmlDeviceGetHandleByIndex=lambda i: EIGHT[i] if i > 5 else refuse())
+    assert visible(gpus, 0, 1) == "0,1"
+
+
+def test_a_node_keeps_its_type_when_a_card_fails_at_a_later_start(found, tmp_path):
+    before = found(EIGHT)
+    kind = describe_machine(before, tmp_path)
+    after = numbered_as(found([*EIGHT[:7], None]), before.uuids, kind)
+    assert (describe_machine(after, tmp_path), after.uuids) == (kind, before.uuids)
+
+
+def test_jobs_get_numbers_as_far_as_cudas_are_sure(found):
+    gpus = found(
+        EIGHT,
+        nvmlDeviceGetMigMode=lambda c: [int(c.bus == 4)] * 2,
+        nvmlDeviceGetMaxMigDeviceCount=lambda c: 1,
+        nvmlDeviceGetMigDeviceHandleByIndex=lambda c, _: card(11, name="A100 MIG 7g.80gb"),
     )
+    assert (visible(gpus, 2, 3), visible(gpus, 4)) == ("2,3", "GPU-05ab-cdef")
+    assert (visible(gpus, 0, faulty=[1]), visible(gpus, 2, faulty=[1])) == ("0", "GPU-02ab-cdef")
 
 
-@pytest.mark.parametrize(
-    ("answers", "fatal"),
-    [
-        ({"UtilizationRates": failing(pynvml.NVML_ERROR_GPU_IS_LOST)}, True),
-        ({"RemappedRows": (0, 9, 0, 1)}, True),
-        ({"TotalEccErrors": 1}, True),
-        ({"TotalEccErrors": 1, "RemappedRows": (0, 1, 1, 0)}, False),
-        ({"TotalEccErrors": 0}, False),
-    ],
-)
-def test_only_a_fatal_fault_is_one(measured, answers, fatal):
-    assert bool(measured({}, **answers).fault) == fatal
+def test_cpu_affinity_gives_numa_nodes_where_every_link_reads_sys(found):
+    gpus = found(
+        EIGHT,
+        nvmlDeviceGetTopologyCommonAncestor=lambda *_: pynvml.NVML_TOPOLOGY_SYSTEM,
+        nvmlDeviceGetCpuAffinity=lambda c, words: [0xFF << 8 * c.numa] + [0] * (words - 1),
+    )
+    assert gpus.levels == {"numa": ((0, 1, 2, 3), (4, 5, 6, 7))}
 
 
 def test_cards_keep_their_numbers_when_one_is_lost_under_running_work(found, tmp_path):
-    def by_uuid(uuid):
-        return UNSUPPORTED() if uuid == "GPU-00ab-cdef" else card(1)
-
     before = found(EIGHT)
     kind = describe_machine(before, tmp_path)
-    after = numbered_as(found([None, *EIGHT[1:]]), before.uuids, kind)
+    after = numbered_as(found(EIGHT[1:]), before.uuids, kind)
     assert (after.devices, describe_machine(after, tmp_path)) == ((-1, *range(7)), kind)
-    queries = (
-        "UtilizationRates",
-        "MemoryInfo",
-        "ComputeRunningProcesses",
-        "RemappedRows",
-        "TotalEccErrors",
-    )
-    found(
-        [], nvmlDeviceGetHandleByUUID=by_uuid, **{f"nvmlDeviceGet{q}": UNSUPPORTED for q in queries}
-    )
-    assert [bool(each.fault) for each in GpuMeter(after.uuids).measure({})] == [True] + [False] * 7

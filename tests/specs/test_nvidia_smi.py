@@ -99,3 +99,9 @@ def test_a_damaged_matrix_is_refused_or_gives_a_valid_type(changes):
     except InputError:
         return
     assert NodeType(**{"name": "t", "cpu": 1, "memory": 0} | found).gpu <= 4
+
+
+def test_cpu_affinity_gives_numa_nodes_where_every_link_reads_sys():
+    links = [["X" if other == gpu else "SYS" for other in range(8)] for gpu in range(8)]
+    rows = [f"GPU{i} {' '.join(row)} {'0-31' if i < 4 else '32-63'}" for i, row in enumerate(links)]
+    assert node_type_in("\n".join(rows), "matrix")["levels"] == {"numa": 4}

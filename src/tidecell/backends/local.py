@@ -3,7 +3,7 @@
 import asyncio
 import os
 import shutil
-from collections.abc import AsyncGenerator, Sequence
+from collections.abc import AsyncGenerator, Mapping, Sequence
 from contextlib import suppress
 from itertools import chain
 from pathlib import Path
@@ -93,8 +93,8 @@ class LocalBackend:
     def throttle(self, throttle: Throttle) -> None:
         self._station.throttle(throttle.quotas)
 
-    async def measure(self) -> list[NodeSignals]:
-        return [await self._station.measure()]
+    async def measure(self, set_aside: Mapping[str, Sequence[int]]) -> list[NodeSignals]:
+        return [await self._station.measure(set_aside.get(NODE, ()))]
 
     def checks(self, node: str) -> list[Check]:
         return self._station.checks()

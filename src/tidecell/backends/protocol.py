@@ -1,6 +1,6 @@
 """What the server needs from a back end. No call blocks, unless it says so."""
 
-from collections.abc import AsyncGenerator, Callable, Sequence
+from collections.abc import AsyncGenerator, Callable, Mapping, Sequence
 from typing import Protocol, TypeVar
 
 from tidecell.backends.archives import Archives
@@ -109,8 +109,11 @@ class Backend(Protocol):
 
     def throttle(self, throttle: Throttle) -> None: ...
 
-    async def measure(self) -> list[NodeSignals]:
-        """A sample of each node, since the call before."""
+    async def measure(self, set_aside: Mapping[str, Sequence[int]]) -> list[NodeSignals]:
+        """A sample of each node, since the call before.
+
+        `set_aside` has the GPUs that are out of service, which a node must leave free for a reset.
+        """
 
     def checks(self, node: str) -> list[Check]:
         """What the node can enforce and measure."""

@@ -201,7 +201,8 @@ def _check_gpus(engine: Engine, node: Node, signals: NodeSignals) -> None:
     outside = set(node.condition.outside_gpus)
     for each in (each for each in signals.gpus if each.gpu in node.model.card_of):
         if each.fault and each.gpu not in node.condition.broken_gpus:
-            nodes.set_health(engine, SetHealth(node.name, True, (each.gpu,)), each.fault)
+            change = SetHealth(node.name, True, (each.gpu,))
+            nodes.set_health(engine, change, each.fault, kill=not each.work_may_finish)
         if each.outside_memory is not None and node.model.card_memory:
             if each.outside_memory > most:
                 outside.add(each.gpu)

@@ -320,6 +320,10 @@ class Core:
         replicas = self._engine.cluster.node(node).replicas()
         return {replica.attempt: replica.gpus() for replica in replicas if replica.attempt}
 
+    def gpus_set_aside(self) -> dict[str, list[int]]:
+        """By node, the GPUs that are out of service and that an admin may want to reset."""
+        return nodes.gpus_set_aside(self._engine.cluster)
+
     def reading(self, node: str) -> NodeReading | None:
         """The node's latest signals."""
         watch = self._colocation.watches.get(self._engine.cluster.node(node).name)

@@ -12,7 +12,7 @@ from tidecell.engine.state.cluster import Cluster
 from tidecell.engine.state.dirty import Timer
 from tidecell.engine.state.nodes import Node
 from tidecell.engine.state.plan import Plan
-from tidecell.engine.state.requests import P1, Request, shape_of, shared_request
+from tidecell.engine.state.requests import P1, SHARER_CLASSES, Request, shape_of, shared_request
 from tidecell.engine.state.scoring import Mix, Seen
 from tidecell.engine.state.services import Fleet
 from tidecell.engine.state.traffic import Traffic
@@ -132,6 +132,13 @@ def _replica(cluster: Cluster, workload: Workload, stored: records.ReplicaRecord
     if not node or not demand or not node.model.card_of.keys() >= set(stored.gpus):
         raise _in_use("Nodes", stored.node, _title(workload.record))
     cards = tuple(node.model.card_of[gpu] for gpu in stored.gpus)
+    if demand.sharer and (sharer := node.room.cards[cards[0]].sharer) not in (0, demand.sharer):
+        # What version 0.1 stored may have several accounts on one card.
+        demand = (
+            replace(demand, sharer=sharer)
+            if not (sharer - demand.sharer) % SHARER_CLASSES
+            else demand
+        )
     return Replica(workload, role, stored.index, node, demand, cards)
 
 

@@ -39,6 +39,7 @@ class Roster:
     """The body of `POST /sample`: every pod that the core has on the node."""
 
     pods: list[HostedPod]
+    set_aside: list[int] = field(default_factory=list)  # GPUs that may need a reset.
 
 
 @dataclass(slots=True)

@@ -31,6 +31,7 @@ class GpuSignals:
     memory_used: int | None = None
     outside_memory: int | None = None  # Held by processes that Tidecell did not start.
     fault: str | None = None  # A fatal one.
+    work_may_finish: bool = False  # Despite that fault, what runs on it is safe.
 
 
 @dataclass(slots=True)

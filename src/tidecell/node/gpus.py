@@ -3,7 +3,7 @@
 import os
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import pynvml
 
@@ -11,6 +11,7 @@ from tidecell.specs import NodeType
 from tidecell.specs.topology import Cells, Path, levels_of, mig_resource, short_model
 
 _PRETENDED_MEMORY = 24 * 2**30
+_CPU_WORDS = 32  # Of 64 bits, in a mask of CPUs.
 
 
 @dataclass(slots=True)
@@ -23,8 +24,20 @@ class Gpus:
     levels: dict[str, Cells] = field(default_factory=dict)
     pretended: bool = False
     fault: str | None = None  # Why a driver that is installed gave no GPUs.
-    uuids: tuple[str, ...] = ()
+    uuids: tuple[str, ...] = ()  # It is empty for a card that does not answer.
+    # The first card that is split or has failed. CUDA may number those after it otherwise.
+    first_doubtful: int | None = None
     mig: dict[str, list[str]] = field(default_factory=dict)  # Instances, by their resource's name.
+
+
+class _Card(NamedTuple):
+    """What discovery reads of one card. One that has failed has none of it."""
+
+    bus: str = ""
+    uuid: str = ""
+    model: str = ""
+    instances: list[tuple[str, str]] | None = None
+    handle: Any = None
 
 
 def pretend_gpus(count: int) -> Gpus:
@@ -33,12 +46,12 @@ def pretend_gpus(count: int) -> Gpus:
 
 def numbered_as(gpus: Gpus, uuids: tuple[str, ...], before: NodeType) -> Gpus:
     """If some cards have gone, the rest under the numbers that they had. Those get device -1."""
-    if not set(gpus.uuids) < set(uuids):
+    if not set(gpus.uuids) - {""} < set(uuids):
         return gpus
     devices = dict(zip(gpus.uuids, gpus.devices, strict=True))
     return replace(
         gpus,
-        devices=tuple(devices.get(uuid, -1) for uuid in uuids),
+        devices=tuple(devices.get(uuid, -1) if uuid else -1 for uuid in uuids),
         uuids=uuids,
         model=before.gpu_model,
         memory=before.gpu_memory,
@@ -58,34 +71,43 @@ def find_gpus() -> Gpus:
         return Gpus(fault=None if absent else str(error))
 
 
-def _handles() -> list[Any]:
-    handles = []
+def _cards() -> list[_Card]:
+    """In the order of the bus. A card that has failed keeps the place that NVML gives it."""
+    cards, failed = [], list[int]()
     for index in range(pynvml.nvmlDeviceGetCount()):
-        # NVML counts GPUs that have fallen off the bus, and those that we may not open.
-        with suppress(pynvml.NVMLError):
-            handles.append(pynvml.nvmlDeviceGetHandleByIndex(index))
-    return sorted(handles, key=lambda handle: pynvml.nvmlDeviceGetPciInfo(handle).busId)
+        try:
+            handle = pynvml.nvmlDeviceGetHandleByIndex(index)
+            bus, uuid = pynvml.nvmlDeviceGetPciInfo(handle).busId, pynvml.nvmlDeviceGetUUID(handle)
+            model = short_model(pynvml.nvmlDeviceGetName(handle))
+            cards.append(_Card(bus, uuid, model, _instances(handle), handle))
+        except pynvml.NVMLError as error:
+            # NVML also counts those that a container may not open, and CUDA does not.
+            if error.value != pynvml.NVML_ERROR_NO_PERMISSION:
+                failed.append(len(cards) + len(failed))
+    cards.sort(key=lambda card: card.bus)
+    for place in failed:
+        cards.insert(place, _Card())
+    return cards
 
 
 def _describe() -> Gpus:
-    handles = _handles()
-    uuids = [pynvml.nvmlDeviceGetUUID(handle) for handle in handles]
-    found, whole, split = Gpus(), [], []
-    for device in _visible(uuids):
-        instances = _instances(handles[device])
-        whole += [device] if instances is None else []
-        split += [handles[device]] if instances else []
-        for name, uuid in instances or ():
-            found.mig.setdefault(name, []).append(uuid)
-    if cards := [handles[device] for device in whole]:
-        models = {short_model(pynvml.nvmlDeviceGetName(card)) for card in cards}
-        found.devices, found.uuids = tuple(whole), tuple(uuids[device] for device in whole)
+    cards, found = _cards(), Gpus()
+    doubtful = (i for i, card in enumerate(cards) if not card.uuid or card.instances is not None)
+    found.first_doubtful = next(doubtful, None)
+    visible = _visible([card.uuid for card in cards])
+    for name, uuid in (each for device in visible for each in cards[device].instances or ()):
+        found.mig.setdefault(name, []).append(uuid)
+    found.devices = tuple(device for device in visible if cards[device].instances is None)
+    whole = [cards[device] for device in found.devices]
+    found.uuids = tuple(card.uuid for card in whole)
+    sound = [card for card in whole if card.uuid]
+    # An instance is billed at its card's price, and counted by that card's memory.
+    if known := sound or [cards[device] for device in visible if cards[device].instances][:1]:
+        models = {card.model for card in known}
         found.model = models.pop() if len(models) == 1 else "mixed"
-        found.memory, found.levels = min(map(_memory, cards)), _levels(cards)
-    elif split:
-        # An instance is billed at its card's price, and counted by that card's memory.
-        found.model = short_model(pynvml.nvmlDeviceGetName(split[0]))
-        found.memory = _memory(split[0])
+        found.memory = min(_memory(card.handle) for card in known)
+    if len(sound) == len(whole):
+        found.levels = _levels([card.handle for card in whole])
     return found
 
 
@@ -130,6 +152,13 @@ def _memory(handle: Any) -> int:
         return 0  # It shares the machine's memory, or will not say.
 
 
+def _near_cpus(handle: Any) -> tuple[int, ...] | None:
+    try:
+        return tuple(pynvml.nvmlDeviceGetCpuAffinity(handle, _CPU_WORDS))
+    except pynvml.NVMLError:
+        return None
+
+
 def _levels(handles: list[Any]) -> dict[str, Cells]:
     def path(one: int, other: int) -> int:
         # NVML's levels have the values of `Path`.
@@ -144,4 +173,4 @@ def _levels(handles: list[Any]) -> dict[str, Cells]:
             return bool(status == pynvml.NVML_P2P_STATUS_OK)
         return False
 
-    return levels_of(len(handles), path, nvlink)
+    return levels_of(path, nvlink, [*map(_near_cpus, handles)])

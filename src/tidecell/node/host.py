@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+from collections.abc import Collection
 from contextlib import suppress
 from pathlib import Path
 
@@ -11,10 +12,11 @@ from tidecell.messages.signals import GPU_SHARES, Check, NodeSignals
 from tidecell.node import isolation, oom, systemd, watcher
 from tidecell.node.cgroups import Cgroups, label_of
 from tidecell.node.crowding import Crowding
-from tidecell.node.gpu_sharing import mps_folder
+from tidecell.node.gpu_sharing import is_mps_on
 from tidecell.node.gpus import Gpus
 from tidecell.node.isolation import Confinement, Isolation, physical_cores
 from tidecell.node.machine import killable_memory
+from tidecell.node.measuring import processes
 from tidecell.node.measuring.gpu_meter import GpuMeter
 from tidecell.node.measuring.meter import Meter, Target
 from tidecell.node.runs import Runs
@@ -35,7 +37,8 @@ class Host:
         self._memory = killable_memory()
         self._over_booking: set[str] = set()  # In memory, at the last sample.
         self._isolation.cgroups.sweep(kept=runs.confinements())
-        self._meter, self._gpu_meter = Meter(node), GpuMeter(gpus.uuids)
+        self._meter, self._gpu_meter = Meter(node), GpuMeter(gpus.uuids, processes.sees_all())
+        self.faulty_gpus: list[int] = []  # At the last sample.
         self._gpus = gpus
         self._runs = runs
         self._targets: dict[str, Target] = {}
@@ -77,12 +80,13 @@ class Host:
     def throttle(self, quotas: dict[str, float]) -> None:
         self._isolation.throttle(self._runs.confinements(), quotas)
 
-    async def measure(self) -> NodeSignals:
+    async def measure(self, set_aside: Collection[int]) -> NodeSignals:
         held = self._runs.confinements()
         known = {attempt: t for attempt, t in self._targets.items() if t.is_supervisor}
         found = ((a, known.get(a) or self._target(a, each)) for a, each in held.items())
         self._targets = {attempt: target for attempt, target in found if target}
-        signals, maimed = await asyncio.to_thread(self._measure, held)
+        signals, maimed = await asyncio.to_thread(self._measure, held, set_aside)
+        self.faulty_gpus = [each.gpu for each in signals.gpus if each.fault]
         # What the kernel left of them would wait for ever for the processes that it took.
         for attempt in maimed & self._runs.confinements().keys():
             self._runs.stop(attempt, 0.0)
@@ -111,12 +115,16 @@ class Host:
             _log.error("cannot put jobs behind services: %s", error)
         self._isolation.renice(held, self._meter.pids)
 
-    def _measure(self, held: dict[str, Confinement]) -> tuple[NodeSignals, set[str]]:
+    def _measure(
+        self, held: dict[str, Confinement], set_aside: Collection[int]
+    ) -> tuple[NodeSignals, set[str]]:
         signals, users = self._meter.measure(self._targets), dict[int, set[int]]()
         for attempt, each in held.items():
             for gpu in each.gpus:
                 users.setdefault(gpu, set()).update(self._meter.pids.get(attempt, ()))
-        signals.gpus = self._gpu_meter.measure(users)
+        # Graphics take no notice of CUDA_VISIBLE_DEVICES, so a replica may draw on any card.
+        insiders = {pid for pids in self._meter.pids.values() for pid in pids}
+        signals.gpus = self._gpu_meter.measure(users, insiders, set_aside)
         used = {each.attempt: each.memory or 0 for each in signals.replicas}
         oom.put_in_order(held, used, self._meter.pids, self._memory)
         unlimited = (a for a in used if held[a].priority and not held[a].has_memory_limit)
@@ -143,7 +151,7 @@ def checks_here(gpus: Gpus) -> list[Check]:
 
 
 def _checks(enforced: list[Check], meter: Meter, gpus: Gpus) -> list[Check]:
-    mps = bool(gpus.uuids) and mps_folder() is not None
+    mps = bool(gpus.uuids) and is_mps_on()
     none = gpus.fault or ("the GPUs are pretended" if gpus.pretended else "there is no GPU")
     none = "MIG instances are not measured" if gpus.mig else none
     return [
@@ -151,7 +159,9 @@ def _checks(enforced: list[Check], meter: Meter, gpus: Gpus) -> list[Check]:
         Check(
             GPU_SHARES,
             mps,
-            "enforced by MPS" if mps else "booked, not enforced: MPS is not running",
+            "MPS holds each process to its replica's share, but not their sum"
+            if mps
+            else "booked, not enforced: MPS is not running",
         ),
         *meter.checks(),
         Check("GPU use and faults", bool(gpus.uuids), "NVML" if gpus.uuids else none),

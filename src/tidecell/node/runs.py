@@ -47,6 +47,7 @@ class Order:
     account: str | None = None
     time_limit: float | None = None
     inherited: dict[str, int] = field(default_factory=dict)  # The submitter's umask and limits.
+    mps: tuple[str, str] | None = None  # The folder and the UUID of a card that it shares.
 
 
 @dataclass(slots=True)
@@ -229,6 +230,7 @@ def _spawn(folder: Path, order: Order) -> subprocess.Popen[bytes]:
         "account": order.account,
         "time_limit": order.time_limit,
         "inherited": order.inherited,
+        "mps": order.mps,
         "memory": (held.has_memory_limit, held.memory),
     }
     folder.mkdir()

@@ -1,7 +1,7 @@
 """One machine's part in hosting: it starts, stops and measures replicas, and fetches datasets."""
 
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from dataclasses import dataclass, replace
 from importlib.resources import files
 from pathlib import Path
@@ -11,7 +11,7 @@ from tidecell.messages.actions import Launch
 from tidecell.messages.inputs import Cause, Exited, Fetched, Started
 from tidecell.messages.signals import Check, NodeSignals
 from tidecell.node.commands import command_of
-from tidecell.node.gpu_sharing import gpu_variables, instances_for
+from tidecell.node.gpu_sharing import gpu_variables, instances_for, shared_card
 from tidecell.node.gpus import Gpus
 from tidecell.node.host import Host
 from tidecell.node.runs import Order, Runs
@@ -103,8 +103,8 @@ class Station:
         except OSError as error:
             _log.error("cannot set a CPU quota: %s", error)
 
-    async def measure(self) -> NodeSignals:
-        return await self._host.measure()
+    async def measure(self, set_aside: Collection[int]) -> NodeSignals:
+        return await self._host.measure(set_aside)
 
     def checks(self) -> list[Check]:
         return self._host.checks()
@@ -123,7 +123,7 @@ class Station:
         workdir = site.workdir or str(site.checkpoint)
         variables = site.variables | {
             "PWD": workdir,
-            **gpu_variables(launch, self._gpus, instances),
+            **gpu_variables(launch, self._gpus, instances, self._host.faulty_gpus),
             "TIDECELL_PORT": str(site.port),
             "TIDECELL_HOST": site.host,
             "TIDECELL_CHECKPOINT_DIR": str(site.checkpoint),
@@ -132,6 +132,7 @@ class Station:
         if launch.revision:
             variables |= {"PORT": str(site.port), RUNNER_VARIABLE: str(_RUNNER)}
         inherited = inheritance.decoded(variables.pop(inheritance.VARIABLE, None))
+        card = shared_card(launch, self._gpus)
         return Order(
             command_of(launch, site.addresses),
             workdir,
@@ -147,6 +148,7 @@ class Station:
             None if launch.adopt else launch.job.account,  # The watcher is our own program.
             launch.time_left,
             inherited,
+            (str(self._folder / "running/mps" / card), card) if card else None,
         )
 
     def _exited(self, exited: Exited) -> None:

@@ -15,9 +15,10 @@ import sys
 import time
 
 if __package__:
-    from tidecell.node import process_setup, termination
+    from tidecell.node import mps, process_setup, termination
 else:
     sys.path.append(os.path.dirname(__file__))
+    import mps  # type: ignore[import-not-found,no-redef]
     import process_setup  # type: ignore[import-not-found,no-redef]
     import termination  # type: ignore[import-not-found,no-redef]
 
@@ -120,6 +121,7 @@ class Supervisor:
         self._ties = [open_process(order["tied_to"])] if order["tied_to"] else []
         self._log = Log(order["log"], order["label"])
         self._child = 0
+        self._sharer = mps.Sharer(*order["mps"]) if order["mps"] else None
         self._termination: termination.Termination | None = None
         self._kill_at = self._late_at = self._limit_at = _NEVER
         if order["time_limit"] is not None:
@@ -131,6 +133,11 @@ class Supervisor:
             signal.signal(number, lambda *_: None)
 
     def start(self) -> None:
+        if self._sharer:
+            # First, so that the card's daemon is no part of this replica's tree.
+            self._order["env"] |= self._sharer.join()
+            if not self._sharer.pipes:
+                self._log.write(b"stderr", b"tidecell: MPS did not start, so it has no limits\n")
         # Daemons then become our children when their parents exit, so none escapes the tree.
         ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
         out, err = os.pipe(), os.pipe()
@@ -170,6 +177,8 @@ class Supervisor:
         while ready := select.select(list(self._streams), [], [], 0)[0]:
             self._copy(ready)
         self._log.write(b"stderr", b"")
+        if self._sharer:
+            self._sharer.leave()
 
     def _reap(self) -> bool:
         """Whether any process is left."""
@@ -189,6 +198,8 @@ class Supervisor:
         if not self._termination:
             self.cause = cause if self.code is None else self.cause
             self._termination = termination.Termination(self._child, os.getpid())
+            if self._sharer:
+                self._termination.before_death = self._sharer.terminate
         self._kill_at = min(self._kill_at, time.monotonic() + grace)
         self._late_at = min(self._late_at, time.monotonic() + grace / 2)
 

@@ -12,6 +12,10 @@ import os
 import signal
 import time
 
+TYPE_CHECKING = False  # Importing more would slow every start.
+if TYPE_CHECKING:
+    from collections.abc import Callable
+
 # `tidecell.stop_requested` handles this signal too, by which its callers can be told from helpers.
 MARK = signal.SIGRTMAX - 1
 LOOK_EVERY = 0.02
@@ -124,6 +128,8 @@ class Termination:
     """
 
     def __init__(self, command: int, reaper: int | None = None) -> None:
+        # It is given the processes that the next signal will end at once.
+        self.before_death: Callable[[list[int]], None] = lambda _: None
         self._command, self._reaper = command, reaper
         self._known = {each.identity for each in [_process(command)] if each}
         tree = [each for root in self._scan() for each in root.family()]
@@ -170,7 +176,9 @@ class Termination:
         return bool(roots)
 
     def kill(self) -> None:
-        for each in [each for root in self._scan() for each in root.family()]:
+        tree = [each for root in self._scan() for each in root.family()]
+        self.before_death([each.pid for each in tree])
+        for each in tree:
             each.send(signal.SIGKILL)
 
     def _restrain_torchrun(self) -> None:
@@ -265,6 +273,8 @@ class Termination:
         self._told.update(new)
         self._news_at = time.monotonic() if new else self._news_at
         self._at_work.update(identity for identity, each in new.items() if each.handles_sigterm())
+        # One that handles the signal keeps its GPU, since it may have to save from there.
+        self.before_death([p.pid for identity, p in new.items() if identity not in self._at_work])
         for each in new.values():
             each.send(signal.SIGTERM, signal.SIGCONT)
 

@@ -17,6 +17,7 @@ def adopt_hardware(
     # A mark belongs to a card, whose number may have changed.
     marks = core.nodes()[0].broken_gpus if stored and stored.uuids and uuids else []
     marked = {uuid for gpu, uuid in enumerate(stored.uuids if stored else ()) if gpu in marks}
+    marked -= {""}  # A card that does not answer is marked anew by the first sample.
     if marks:
         batch.accept(SetHealth(NODE, False, tuple(marks)))
     if stored and (back := tuple(gpu for gpu in stored.missing_gpus if gpu < found.gpu)):

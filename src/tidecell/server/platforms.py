@@ -78,8 +78,12 @@ class _Local(Platform):
         self._gpus = find_gpus() if fake_gpus is None else pretend_gpus(fake_gpus)
         stored = self._stored = store.discovery()
         is_changed = stored and stored.uuids and stored.uuids != self._gpus.uuids
-        if stored and is_changed and any(each.replicas for each in store.snapshot().workloads):
-            # The core knows their GPUs by number.
+        if (
+            stored
+            and is_changed
+            and ("" in self._gpus.uuids or any(w.replicas for w in store.snapshot().workloads))
+        ):
+            # The core knows replicas' GPUs by number, and a card that has failed tells no wiring.
             self._gpus = numbered_as(self._gpus, stored.uuids, stored.node_type)
 
     def connect(self, tell: Tell) -> Backend:

@@ -1,7 +1,7 @@
 """What a node type takes from its GPUs: levels from their links, and names."""
 
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from enum import IntEnum
 
 Cells = tuple[tuple[int, ...], ...]
@@ -22,19 +22,28 @@ _BRANDS = {"NVIDIA", "GEFORCE", "TESLA", "QUADRO"}
 _FARTHEST = {"numa": Path.NODE, "switch": Path.PXB, "host_bridge": Path.PHB, "bridge": Path.PIX}
 
 
-def levels_of(gpus: int, path: Callable[[int, int], int], nvlink: Together) -> dict[str, Cells]:
+def levels_of(
+    path: Callable[[int, int], int], nvlink: Together, near_cpus: Sequence[object]
+) -> dict[str, Cells]:
     """Each way of splitting the GPUs into equal groups, smallest first.
 
     Of two that are the same, or that do not nest, the one that matters more to speed is kept.
+    `near_cpus` has each GPU's CPU affinity, or None if that is not known.
     """
 
     def within(farthest: Path) -> Together:
         return lambda one, other: path(one, other) <= farthest
 
-    found: dict[str, Cells] = {}
+    def share_cpus(one: int, other: int) -> bool:
+        return near_cpus[one] is not None and near_cpus[one] == near_cpus[other]
+
+    gpus, found = len(near_cpus), dict[str, Cells]()
     levels = {"nvlink": nvlink} | {n: within(p) for n, p in _FARTHEST.items()}
     for name, together in levels.items():
         cells = _even_groups(gpus, together)
+        if name == "numa" and not cells:
+            # On some machines every link reads SYS, though the cards are near different CPUs.
+            cells = _even_groups(gpus, share_cpus)
         if cells and all(_nest(cells, other) for other in found.values()):
             found[name] = cells
     return dict(sorted(found.items(), key=lambda level: len(level[1][0])))

@@ -4,6 +4,7 @@ import asyncio
 import logging
 import time
 from base64 import b64decode
+from collections.abc import Mapping, Sequence
 from secrets import token_urlsafe
 
 import aiohttp
@@ -35,6 +36,7 @@ class Agents:
 
     def __init__(self, api: Api, cache: ClusterCache, attempts: Attempts, booked: Booked) -> None:
         self.quotas: dict[str, dict[str, float]] = {}
+        self.set_aside: Mapping[str, Sequence[int]] = {}
         self.by_node: dict[str, Pod] = {}
         # The jobs whose first checkpoint the agents watch for, and those that they have seen.
         self.watched: dict[int, CheckpointPlace] = {}
@@ -98,7 +100,8 @@ class Agents:
 
     def _roster(self, node: str) -> bytes:
         found = map(self._hosted, self._cache.on.get(node, {}).values())
-        return msgspec.json.encode(Roster([each for each in found if each]))
+        roster = Roster([each for each in found if each], [*self.set_aside.get(node, ())])
+        return msgspec.json.encode(roster)
 
     def _hosted(self, resident: Resident) -> HostedPod | None:
         pod, node = resident.pod, resident.node

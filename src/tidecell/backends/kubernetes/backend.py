@@ -3,7 +3,7 @@
 import asyncio
 import shutil
 import time
-from collections.abc import AsyncGenerator, Callable, Collection, Sequence
+from collections.abc import AsyncGenerator, Callable, Collection, Mapping, Sequence
 from contextlib import aclosing
 from math import inf
 from pathlib import Path
@@ -221,8 +221,8 @@ class KubernetesBackend:
         self._agents.quotas[throttle.node] = throttle.quotas
         self._tasks.start(push())
 
-    async def measure(self) -> list[NodeSignals]:
-        found = []
+    async def measure(self, set_aside: Mapping[str, Sequence[int]]) -> list[NodeSignals]:
+        found, self._agents.set_aside = [], set_aside
         for node, report in (await self._agents.sample()).items():
             self._inventory.measured(node, report.levels)
             signals = report.signals

@@ -4,6 +4,7 @@ import asyncio
 import os
 import shutil
 import time
+from collections.abc import Sequence
 from contextlib import suppress
 from importlib.metadata import version
 from typing import Any
@@ -146,8 +147,8 @@ class NodeActor(Outlets):
     async def throttle(self, quotas: dict[str, float]) -> None:
         self._station.throttle(quotas)
 
-    async def measure(self) -> tuple[NodeSignals, list[Check]]:
-        signals = await self._station.measure()
+    async def measure(self, set_aside: Sequence[int]) -> tuple[NodeSignals, list[Check]]:
+        signals = await self._station.measure(set_aside)
         return signals, [*self._station.checks(), self._priority]
 
     async def joining(self, workload: int, start: int) -> dict[str, str]:

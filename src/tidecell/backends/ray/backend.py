@@ -5,7 +5,7 @@ import logging
 import shutil
 import socket
 import time
-from collections.abc import AsyncGenerator, Callable, Sequence
+from collections.abc import AsyncGenerator, Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from itertools import starmap
@@ -186,9 +186,10 @@ class RayBackend:
     def throttle(self, throttle: Throttle) -> None:
         self._tasks.start(self._ask(throttle.node, "throttle", throttle.quotas))
 
-    async def measure(self) -> list[NodeSignals]:
+    async def measure(self, set_aside: Mapping[str, Sequence[int]]) -> list[NodeSignals]:
         links = [link for link in self._links.values() if not link.fault]
-        return [each for each in await asyncio.gather(*map(self._measure, links)) if each]
+        samples = (self._measure(link, set_aside.get(link.name, ())) for link in links)
+        return [each for each in await asyncio.gather(*samples) if each]
 
     def checks(self, node: str) -> list[Check]:
         link = self._links.get(node)
@@ -281,9 +282,9 @@ class RayBackend:
             elif key in self._fetches and key[1] not in news.fetching:
                 self.fetch(fetch)
 
-    async def _measure(self, link: Link) -> NodeSignals | None:
+    async def _measure(self, link: Link, set_aside: Sequence[int]) -> NodeSignals | None:
         try:
-            answer = await asyncio.wait_for(link.try_call("measure"), _TIME_TO_MEASURE)
+            answer = await asyncio.wait_for(link.try_call("measure", set_aside), _TIME_TO_MEASURE)
         except (GoneError, RayError, TimeoutError):
             return None
         signals: NodeSignals = answer[0]

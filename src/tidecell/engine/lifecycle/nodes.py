@@ -17,7 +17,8 @@ from tidecell.messages.states import Phase
 from tidecell.specs.quantities import plural
 
 
-def set_health(ctx: Context, change: SetHealth, cause: str = "") -> None:
+def set_health(ctx: Context, change: SetHealth, cause: str = "", kill: bool = True) -> None:
+    """Without `kill`, what runs on broken hardware goes on."""
     node = ctx.cluster.node(change.node)
     condition, gpus = node.condition, set(change.gpus)
     if unknown := gpus - node.model.card_of.keys():
@@ -33,9 +34,20 @@ def set_health(ctx: Context, change: SetHealth, cause: str = "") -> None:
     state = "broken" if change.broken else "mended"
     message = f"{what} is {state} ({cause})" if cause else f"{what} is {state}"
     reason = about(node, state, message)
-    if change.broken:
+    if change.broken and kill:
         _lose_work(ctx, node, reason)
     damage.node_changed(ctx, node, reason, alert=change.broken)
+
+
+def gpus_set_aside(cluster: Cluster) -> dict[str, list[int]]:
+    found = {}
+    for stock in (stock for pool in cluster.pools.values() for stock in pool.stocks.values()):
+        for node in stock.damaged:
+            condition = node.condition
+            is_out = condition.broken or (condition.cordoned and not (node.seats or node.loans))
+            if gpus := node.model.card_of if is_out else condition.broken_gpus:
+                found[node.name] = sorted(gpus)
+    return found
 
 
 def report(ctx: Context, report: NodeReport) -> None:

@@ -12,7 +12,7 @@ from tidecell.engine.preemption.policy import Reach
 from tidecell.engine.state.capacity import CLOSED, Room
 from tidecell.engine.state.cells import Cell
 from tidecell.engine.state.queues import Holder
-from tidecell.engine.state.requests import WHOLE, Request
+from tidecell.engine.state.requests import SHARER_CLASSES, WHOLE, Request
 
 
 class Ceiling(NamedTuple):
@@ -20,10 +20,10 @@ class Ceiling(NamedTuple):
 
     room: Room
     idle: int  # In whole cards.
-    shares: dict[int, int]  # The most of one card that is shared already, by its sharer.
+    shares: dict[int, int]  # The most of one card that is shared already, by its sharer's class.
 
     def gpu_for(self, sharer: int) -> int:
-        return self.idle or self.shares.get(sharer, -(self.room.blocked == CLOSED))
+        return self.idle or self.shares.get(sharer % SHARER_CLASSES, -(self.room.blocked == CLOSED))
 
     def fits(self, request: Request) -> bool:
         if request.gpu > self.gpu_for(request.sharer):
@@ -58,6 +58,7 @@ def ceiling_of(room: Room) -> Ceiling:
     shares: dict[int, int] = {}
     if room.gpu and not room.idle:
         for card, (share, _, sharer) in enumerate(room.cards):
+            sharer %= SHARER_CLASSES
             if WHOLE - share > shares.get(sharer, 0) and not room.blocked >> card & 1:
                 shares[sharer] = WHOLE - share
     return Ceiling(room, room.idle.bit_count() * WHOLE, shares)

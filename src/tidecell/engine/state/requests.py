@@ -13,6 +13,7 @@ from tidecell.specs.quantities import Range, thousandths
 WHOLE = 1000  # One GPU, in thousandths.
 P0, P1, P2, P3 = range(4)
 PRIORITIES = {"P0": P0, "P1": P1, "P2": P2, "P3": P3}
+SHARER_CLASSES = 16  # Modulo this, a `sharer` is that of its priority and kind, in any account.
 
 
 @dataclass(slots=True, eq=False, frozen=True)
@@ -76,8 +77,10 @@ def _request_of(resources: Resources, sharer: int) -> Request:
     return shared_request(gpu, resources.gpu_memory, cpu, resources.memory, models, others, sharer)
 
 
-def sharer_of(priority: int, online: bool) -> int:
-    return 1 + priority + len(PRIORITIES) * online
+def sharer_of(priority: int, online: bool, account: str | None = None) -> int:
+    """A card's sharers also have one Unix account, since its MPS server serves only one."""
+    whose = int.from_bytes(account.encode()) if account else 0
+    return 1 + priority + len(PRIORITIES) * online + SHARER_CLASSES * whose
 
 
 def is_no_larger(small: Shape, large: Shape) -> bool:
@@ -89,6 +92,7 @@ def is_no_larger(small: Shape, large: Shape) -> bool:
     less, more = small.roles[0].request, large.roles[0].request
     return (
         less.gpu <= more.gpu
+        and more.sharer in (0, less.sharer)
         and _is_at_most(less.cpu, more.cpu)
         and _is_at_most(less.memory, more.memory)
         and _is_at_most(less.gpu_memory, more.gpu_memory)
@@ -103,7 +107,7 @@ def _is_at_most(less: int | None, more: int | None) -> bool:
 
 
 def shape_of(job: Job, online: bool = False) -> Shape:
-    sharer = sharer_of(PRIORITIES[job.priority], online)
+    sharer = sharer_of(PRIORITIES[job.priority], online, job.account)
     roles: tuple[_RoleKey, ...]
     if job.roles:
         roles = tuple(

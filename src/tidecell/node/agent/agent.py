@@ -61,7 +61,7 @@ class Agent:
             Check(GPU_SHARES, False, "booked, not enforced"),
         ]
         signals, measured = await loop.run_in_executor(
-            self._measuring, self._meter.measure, roster.pods, groups
+            self._measuring, self._meter.measure, roster, groups
         )
         signals.can_throttle, signals.can_limit_memory = can_throttle, memory.works
         checkpointed = self._checkpoints.found(roster.pods, groups)

@@ -3,9 +3,8 @@
 import os
 import re
 from contextlib import suppress
-from pathlib import Path
 
-from tidecell.messages.agents import HostedPod
+from tidecell.messages.agents import HostedPod, Roster
 from tidecell.messages.signals import Check, NodeSignals
 from tidecell.node.agent import network
 from tidecell.node.agent.tree import PodGroup, Tree
@@ -15,7 +14,6 @@ from tidecell.node.measuring.gpu_meter import GpuMeter
 from tidecell.node.measuring.meter import NETWORK, Meter, Usage, memory_of
 
 _INIT = 1  # With hostPID it is the node's, and in the node's network.
-_HOST_PID_NAMESPACE = "pid:[4026531836]"  # Fixed in the kernel.
 
 # By version: a controller, its file, the amounts to add up, and their unit.
 _TOTALS: dict[int, dict[str, tuple[str, str, bytes, float]]] = {
@@ -39,21 +37,21 @@ class PodMeter:
         self._sees_host = _has_host_pids()
 
     def measure(
-        self, pods: list[HostedPod], groups: dict[str, PodGroup]
+        self, roster: Roster, groups: dict[str, PodGroup]
     ) -> tuple[NodeSignals, list[Check]]:
         """`groups` has every pod on the node. One that has no group is left out."""
-        found = [pod for pod in pods if pod.uid in groups]
+        found = [pod for pod in roster.pods if pod.uid in groups]
         wanted = groups if self._gpus.uuids else {pod.uid for pod in found}
         members = {uid: self._tree.members(groups[uid]) for uid in wanted}
         usages = {p.attempt: self._usage(p, groups[p.uid], members[p.uid]) for p in found}
         carried = network.node_bytes(_INIT) if self._sees_host else None
         signals = self._meter.compare(usages, carried)
         insiders = {pid for own in members.values() for pids in own.values() for pid in pids}
-        used = {gpu for pod in pods for gpu in pod.gpus}
+        used = {gpu for pod in roster.pods for gpu in pod.gpus}
         if not (self._sees_host and groups):
             # No process can be told from an outsider.
             used, insiders = set(range(len(self._gpus.uuids))), set()
-        signals.gpus = self._gpu_meter.measure(dict.fromkeys(used, ()), insiders)
+        signals.gpus = self._gpu_meter.measure(dict.fromkeys(used, ()), insiders, roster.set_aside)
         return signals, self._checks()
 
     def _usage(self, pod: HostedPod, group: PodGroup, members: dict[str, list[int]]) -> Usage:
@@ -100,6 +98,4 @@ class PodMeter:
 
 def _has_host_pids() -> bool:
     """Where the node is itself a container, as in kind, the sign is that process 1 is systemd."""
-    if str(Path("/proc/self/ns/pid").readlink()) == _HOST_PID_NAMESPACE:
-        return True
-    return b"init.scope" in processes.read(f"/proc/{_INIT}/cgroup")
+    return processes.sees_all() or b"init.scope" in processes.read(f"/proc/{_INIT}/cgroup")

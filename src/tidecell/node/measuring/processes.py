@@ -3,8 +3,10 @@
 import os
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass
+from pathlib import Path
 
 _TICKS, _PAGE = os.sysconf("SC_CLK_TCK"), os.sysconf("SC_PAGE_SIZE")
+_HOST_PID_NAMESPACE = "pid:[4026531836]"  # Fixed in the kernel.
 
 
 @dataclass(slots=True)
@@ -85,6 +87,11 @@ def sockets_of(pid: int) -> set[int] | None:
         if target.startswith("socket:["):
             found.add(int(target[8:-1]))
     return found
+
+
+def sees_all() -> bool:
+    """Whether this process is in the machine's first namespace of process ids."""
+    return str(Path("/proc/self/ns/pid").readlink()) == _HOST_PID_NAMESPACE
 
 
 def read(path: str) -> bytes:

@@ -35,6 +35,7 @@ class Serving:
         self._sampling: dict[int, asyncio.Task[None]] = {}
         self._sample_every = 5.0
         self._nodes: list[NodeSignals] = []
+        self._set_aside: dict[str, list[int]] = {}
         writer.on_services, writer.drain = self._follow, self._gateway.drain
 
     async def run(self) -> None:
@@ -51,7 +52,9 @@ class Serving:
 
     async def measure(self) -> None:
         """Sample the nodes and the services. The core judges a node by its services' latest."""
-        self._nodes = await self._writer.backend.measure()
+        with suppress(UnavailableError):
+            self._set_aside = self._writer.core.gpus_set_aside()
+        self._nodes = await self._writer.backend.measure(self._set_aside)
         for service in self._samplers:
             self._sample_soon(service)
         if self._sampling:

@@ -67,7 +67,7 @@ def _described(rows: list[list[str]]) -> dict[str, Any]:
         near_cpus = cpus[one] and cpus[one] == cpus[other]
         return min([Path.NODE if near_cpus else Path.SYS, *by_card])
 
-    levels = levels_of(gpus, path, lambda a, b: bool(_NVLINK.fullmatch(rows[a][b])))
+    levels = levels_of(path, lambda a, b: bool(_NVLINK.fullmatch(rows[a][b])), cpus)
     fields: dict[str, Any] = {"gpu": gpus, "levels": {}}
     for name, cells in levels.items():
         in_order = [gpu for cell in cells for gpu in cell] == list(range(gpus))
