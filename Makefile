@@ -8,7 +8,7 @@ PROGRAMS += $(HELM)
 PROGRAMS += $(if $(shell command -v apt-get),$(VENV)/debian/usr/bin/promtool)
 export PATH := $(CURDIR)/$(VENV)/bin:$(PATH):$(CURDIR)/$(TOOLS)/bin:$(CURDIR)/$(VENV)/debian/usr/bin
 
-.PHONY: up test test-vm lint bench pin manifests
+.PHONY: up test test-gpu test-vm lint bench pin manifests
 
 # The example keeps its own state, apart from yours. Try `make up ARGS=--until-done`.
 up: $(VENV)/bin/tidecell
@@ -19,6 +19,10 @@ test: $(INSTALLED) $(PROGRAMS)
 	$(VENV)/bin/python -m compileall -q src
 	tests/offline $(VENV)/bin/pytest -n auto --maxprocesses 4 --dist loadfile \
 		--no-loadscope-reorder $(ARGS)
+
+# This machine's own GPUs, which should be idle. With none, it says that it tried nothing.
+test-gpu: $(INSTALLED)
+	$(VENV)/bin/pytest tests/gpu/test_hardware.py $(ARGS)
 
 # systemd, cgroup v2 and a kubelet, in an emulated guest. Try `make test-vm RELEASE=trixie`.
 RELEASE ?= bookworm
