@@ -1,5 +1,6 @@
 """`tidecell up`."""
 
+import gc
 import logging
 import os
 import shlex
@@ -134,12 +135,13 @@ def up(
         _printing(),
     ):
         # After the claim, so that a client started just after us waits out these slow imports.
-        from tidecell.node.measuring.counters import allow_open_files
-        from tidecell.node.systemd import notify_ready
-        from tidecell.server.platforms import Choice
-        from tidecell.server.serve import Options, serve
-        from tidecell.server.writer import UnavailableError
-        from tidecell.store import StoreError
+        with _uncollected():
+            from tidecell.node.measuring.counters import allow_open_files
+            from tidecell.node.systemd import notify_ready
+            from tidecell.server.platforms import Choice
+            from tidecell.server.serve import Options, serve
+            from tidecell.server.writer import UnavailableError
+            from tidecell.store import StoreError
 
         url = f"http://{_HOST}:{listener.getsockname()[1]}"
 
@@ -235,6 +237,17 @@ class _Timed(logging.Formatter):
         when = self.formatTime(record, "%H:%M:%S")
         lines = record.getMessage(), *getattr(record, "more", ())
         return "\n".join(f"{when} {line}" for line in lines)
+
+
+@contextmanager
+def _uncollected() -> Iterator[None]:
+    """All that imports make is kept, so a collection would only walk it again and again."""
+    gc.disable()
+    try:
+        yield
+        gc.freeze()
+    finally:
+        gc.enable()
 
 
 @contextmanager
