@@ -22,7 +22,7 @@ from tidecell.engine.explain.cautions import cautions_of
 from tidecell.engine.explain.why import explain, explain_service
 from tidecell.engine.lifecycle import exits, launching, nodes, readiness
 from tidecell.engine.restore import restore
-from tidecell.engine.scheduling import fetching
+from tidecell.engine.scheduling import arrivals, fetching
 from tidecell.engine.snapshot import conditions_of, learned_by, record_of, snapshot_of
 from tidecell.engine.state.cluster import Cluster
 from tidecell.engine.validation import validate
@@ -151,20 +151,22 @@ class Core:
         engine = self._at(now)
         outbox, calendar, steering = engine.outbox, self._calendar, self._steering
         if self._rebuild:
-            return self._take_output()
+            arrivals.put_in_line(engine)
+            return outbox.take()
         if self._damaged:
             self._damaged = False
             nodes.review(engine)
             calendar.check_bookings(engine)
         if calendar.next_edge <= outbox.now:
             calendar.refresh(engine)
-        steering.steer(engine, calendar.floors)
+        if outbox.unsteered or steering.wake_at <= outbox.now:
+            steering.steer(engine, calendar.floors)
         engine.decide()
         while outbox.unsteered:
             steering.steer(engine, calendar.floors)
             if engine.dirty.fleets:
                 engine.decide()
-        return self._take_output()
+        return outbox.take()
 
     def needs_rebuild(self, message: inputs.Input) -> bool:
         """Whether taking the input would cost in proportion to `size`."""
@@ -199,10 +201,8 @@ class Core:
     def next_timer(self) -> float | None:
         if self._engine.cluster.constraints.are_stale:
             return self._engine.outbox.now
-        timer = self._engine.dirty.next_time()
-        soonest = min(
-            self._steering.wake_at, self._calendar.next_edge, inf if timer is None else timer
-        )
+        timer = self._engine.dirty.next_time
+        soonest = min(self._steering.wake_at, self._calendar.next_edge, timer)
         return None if soonest == inf else max(soonest, self._engine.outbox.now)
 
     def take_changes(self) -> Changes:
@@ -399,17 +399,12 @@ class Core:
             engine.cluster.roll_back(mark)
             raise
 
-    def _take_output(self) -> tuple[list[Action], list[Event]]:
-        outbox = self._engine.outbox
-        result = outbox.actions, outbox.events
-        outbox.actions, outbox.events = [], []
-        return result
-
     def _at(self, now: float) -> Engine:
         """The engine, with its time moved up to `now`."""
-        if now > self._engine.now:
-            self._engine.advance(now)
-        return self._engine
+        engine = self._engine
+        if now > engine.now:
+            engine.advance(now)
+        return engine
 
     def _copy(self, now: float) -> "Core":
         """No back end tells a copy any node constraints, so it keeps the present ones."""

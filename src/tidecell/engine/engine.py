@@ -17,6 +17,7 @@ from tidecell.engine.lifecycle import (
 )
 from tidecell.engine.lifecycle.context import Context
 from tidecell.engine.placement.admission import admit
+from tidecell.engine.scheduling import arrivals
 from tidecell.engine.scheduling.cycle import Scheduler
 from tidecell.engine.state.bookings import Booking, moments_of
 from tidecell.engine.state.cluster import Cluster
@@ -48,7 +49,7 @@ class Engine(Context):
             workload.queue.observe(workload.shape)
             transitions.enter(self, workload)
             self.outbox.tell(workload, "submitted")
-            queueing.enqueue(self, workload)
+            arrivals.receive(self, workload)
 
     def cancel(self, id_: int, reason: Reason | None = None) -> None:
         reason = reason or Reason("cancelled", "it was cancelled")
@@ -113,29 +114,19 @@ class Engine(Context):
     def decide(self) -> None:
         """Fire timers, free what must be freed and schedule, until all is settled. Then launch."""
         dirty = self.dirty
-        due = dirty.due(self.now)
         while True:
+            due = dirty.due(self.now) if dirty.next_time <= self.now else ()
             for timer, subject in due:
                 self._fire(timer, subject)
             if dirty.shared or dirty.damaged or dirty.squeezed:
                 nodes.review(self)
-            may_evict = not (self.cluster.paused or self.cluster.constraints.are_stale)
-            if self.draining and may_evict:
-                draining.drain(self)
-            if self._must_trim and may_evict:
-                self._must_trim = False
-                for cap in self.cluster.timed_caps:
-                    windows.trim(self, cap)
+            if self.draining or self._must_trim:
+                self._clear_out()
             self._scheduler.run()
-            # Jobs expire after the cycle, so that a job with `max_wait: 0` gets its one chance.
-            expired = False
-            for timer, subject in due:
-                if timer is Timer.MAX_WAIT and isinstance(subject, Workload):
-                    expired |= stopping.expire(self, subject)
+            expired = due and self._expire(due)
             while dirty.reviews:
                 queueing.review(self, dirty.reviews.popitem()[0])
-            due = dirty.due(self.now)
-            if not (due or expired or dirty.shared):
+            if not (expired or dirty.shared or dirty.next_time <= self.now):
                 break
         if dirty.urgent and not self.cluster.constraints.are_stale:
             queueing.alert_of_urgent(self)
@@ -164,6 +155,25 @@ class Engine(Context):
         for pool in self.cluster.pools.values():
             holding.release_all(self, pool)
             self.dirty.start_afresh(pool)
+
+    def _clear_out(self) -> None:
+        """Evict from draining nodes, and what is above a cap that a window no longer raises."""
+        if self.cluster.paused or self.cluster.constraints.are_stale:
+            return
+        if self.draining:
+            draining.drain(self)
+        if self._must_trim:
+            self._must_trim = False
+            for cap in self.cluster.timed_caps:
+                windows.trim(self, cap)
+
+    def _expire(self, due: Iterable[tuple[Timer, Subject]]) -> bool:
+        """Jobs expire after the cycle, so that a job with `max_wait: 0` gets its one chance."""
+        expired = False
+        for timer, subject in due:
+            if timer is Timer.MAX_WAIT and isinstance(subject, Workload):
+                expired |= stopping.expire(self, subject)
+        return expired
 
     def _fire(self, timer: Timer, subject: Subject) -> None:
         """MAX_WAIT is handled after the cycle, and BACK_OFF has only to cause a decision."""

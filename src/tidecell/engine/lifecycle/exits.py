@@ -171,9 +171,11 @@ def _pod_left(ctx: Context, replica: Replica, outcome: Outcome, code: int | None
 def _succeeded(ctx: Context, replica: Replica, at: float) -> None:
     workload, role, record = replica.workload, replica.role, replica.workload.record
     # If it finished before its role shrank, it cannot have taken over the work of those that left.
-    record.cut_short |= at < dict(record.shrank_at).get(role.name, at)
-    running = [r for r in workload.replicas if r.launched_at is not None]
-    is_last = not running or (role.leader and not any(r.role is role for r in running))
+    if record.shrank_at:
+        record.cut_short |= at < dict(record.shrank_at).get(role.name, at)
+    is_last = not workload.replicas or not any(
+        r.launched_at is not None and (r.role is role or not role.leader) for r in workload.replicas
+    )
     if is_last and record.cut_short:
         message = "a replica was stopped after another had finished, so its work is undone"
         reason = Reason("unfinished", message)

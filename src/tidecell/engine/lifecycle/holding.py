@@ -77,6 +77,10 @@ def give_up(ctx: Context, holder: Holder, hardware: set[Hardware]) -> None:
             ctx.dirty.nudge_family(owner.top)
             for queue in owner.queues:
                 queue.may_lack_holders = True
+        else:
+            ctx.dirty.nudge_borrowers(owner)
+            for queue in owner.queues:
+                queue.is_nudged[False] = True
 
 
 def release_all(ctx: Context, pool: Pool) -> None:

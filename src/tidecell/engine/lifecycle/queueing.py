@@ -26,10 +26,15 @@ def enqueue(ctx: Context, workload: Workload) -> None:
         dequeue(ctx, workload)
         return
     workload.queue.remove(workload)
-    workload.age = age_of(workload, ctx.cluster.settings)
-    workload.heavy = ctx.cluster.traffic.heavy_in(record.job)
+    appraise(ctx, workload)
     workload.queue.add_waiting(workload, ctx.now)
     ctx.dirty.queued(workload)
+
+
+def appraise(ctx: Context, workload: Workload) -> None:
+    """Work out how long it counts as having waited, and whether it loads network or disk."""
+    workload.age = age_of(workload, ctx.cluster.settings)
+    workload.heavy = ctx.cluster.traffic.heavy_in(workload.record.job)
 
 
 def offer_growth(ctx: Context, workload: Workload) -> None:
@@ -62,7 +67,8 @@ def alert_of_urgent(ctx: Context) -> None:
 def dequeue(ctx: Context, workload: Workload) -> None:
     """Take it out of any line, and give up what was held for it."""
     queue = workload.queue
-    queue.remove(workload)
+    if workload.line:
+        queue.remove(workload)
     if queue.holders and (holder := queue.holders.get(workload)):
         holding.release(ctx, holder)
     if queue.pool.loan_holders and (holder := queue.pool.loan_holders.get(workload)):

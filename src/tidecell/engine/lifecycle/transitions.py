@@ -64,6 +64,7 @@ def _move(replica: Replica, event: Event) -> bool:
     """Returns False if the replica is gone. It then keeps its last phase."""
     moves = PHASES[replica.phase]
     assert event in moves, f"replica {replica.position} is {replica.phase}, so cannot {event}"
+    replica.workload.unstarted += (event == "launch") - (replica.phase is Phase.LAUNCHED)
     if phase := moves[event]:
         replica.phase = phase
     return phase is not None
@@ -75,9 +76,7 @@ def update_state(ctx: Context, workload: Workload) -> None:
     if record.finished_at is not None and record.outcome:
         state = FINAL_STATE[record.outcome]
     elif record.running_since is not None:
-        starting = record.state is not State.RUNNING and any(
-            replica.phase is Phase.LAUNCHED for replica in workload.replicas
-        )
+        starting = workload.unstarted and record.state is not State.RUNNING
         state = State.STARTING if starting else State.RUNNING
     elif workload.leaving:
         state = State.STOPPING
@@ -85,8 +84,8 @@ def update_state(ctx: Context, workload: Workload) -> None:
         state = State.STARTING if workload.replicas else State.WAITING
     if state is not record.state:
         assert state in STATES.get(record.state, ()), f"{workload.id}: {record.state} to {state}"
-        if State.WAITING in (state, record.state):
-            _count_waiting(workload, 1 if state is State.WAITING else -1)
+        if step := (state is State.WAITING) - (record.state is State.WAITING):
+            _count_waiting(workload, step)
         record.state = state
     ctx.outbox.changed[workload] = None
 
@@ -232,6 +231,7 @@ def recall(ctx: Context, replica: Replica, stored: ReplicaRecord) -> None:
     replica.address, replica.grace = stored.address, stored.grace
     if stored.attempt:
         ctx.cluster.attempts[stored.attempt] = replica
+    replica.workload.unstarted += stored.phase is Phase.LAUNCHED
     if stored.phase is Phase.PLACED:
         ctx.dirty.launches[replica.workload] = None
     elif stored.phase is Phase.STOPPING:

@@ -26,6 +26,8 @@ from tidecell.specs.base import DEFAULT_POOL
 from tidecell.specs.errors import suggest
 from tidecell.specs.quantities import format_resource, format_seconds
 
+_MAX_REMEMBERED = 10_000
+
 
 def admit(cluster: Cluster, submissions: Iterable[Submission], now: float) -> list[Workload]:
     """The workloads for some submissions, not yet in the cluster. Raises if any is refused."""
@@ -60,6 +62,8 @@ def admit(cluster: Cluster, submissions: Iterable[Submission], now: float) -> li
             if reason := never_fits(cluster, workload):
                 reason.reword(f"{subject[1]} can never run: {reason}")
                 raise RefusedError(reason, subject)
+            if len(workload.queue.admitted) > _MAX_REMEMBERED:
+                workload.queue.admitted.clear()
             workload.queue.admitted.add(key)
         admitted[name] = workload
         ids.add(each.id)

@@ -33,6 +33,7 @@ from tidecell.engine.state.workloads import ClassOrder, Replica, Workload
 from tidecell.specs import Settings
 
 _NOTHING: Totals = (0, 0, 0)
+_SLACK = 1 + 1e-9  # So that rounding never makes a bound too tight.
 
 
 @dataclass
@@ -444,17 +445,31 @@ def fair_from(claimant: Workload, settings: Settings) -> float:
     return max(claimant.record.waiting_since, claimant.queue.served_at) + settings.min_run_time
 
 
-def may_be_fair(grower: Workload, spare: Replica) -> bool:
-    """False only if shares surely forbid an elastic workload to take this replica of its equal."""
+def most_to_gain(grower: Workload, spare: Replica, seats: bool) -> float:
+    """A bound on the GPUs that an elastic workload's tenant may grow by, by taking this replica."""
     donor = spare.workload
-    if (grower.priority, grower.online, None) != (donor.priority, donor.online, donor.class_order):
-        return True
-    if grower.queue is donor.queue:
-        return len(donor.replicas) > 1 or bool(donor.record.done)
+    if donor.class_order or grower.is_booked:
+        return inf
+    lead = donor.priority - grower.priority if seats else _loan_rank(donor) - _loan_rank(grower)
+    if lead or grower.queue is donor.queue:
+        return inf if lead >= 0 else 0
     mine, theirs = grower.queue.against(donor.queue)
     lost = spare.demand
-    left = theirs.share(-lost.counted, -lost.cpu, -lost.memory) / theirs.weight
-    return mine.share() / mine.weight < left
+    left = theirs.share(-lost.counted, -lost.cpu, -lost.memory) / theirs.weight * mine.weight
+    return left * mine.scale[0] - mine.gpu + 1 if mine.share() < left * _SLACK else 0
+
+
+def may_be_fair(grower: Workload, spare: Replica, most: float) -> bool:
+    """False only if shares surely forbid it to take the replica. `most` is `most_to_gain`."""
+    donor, roles = spare.workload, grower.shape.roles
+    if len(roles) > 1:
+        return True
+    wants = grower.queue.pool.least_usage(roles[0].request)["gpu"]
+    if donor.group != grower.group:
+        return wants <= most
+    mine, theirs = _account_of(grower), _account_of(donor)
+    lost = spare.demand
+    return mine.share(wants) <= theirs.share(-lost.counted, -lost.cpu, -lost.memory)
 
 
 class Reach(NamedTuple):
@@ -519,5 +534,8 @@ def _account_of(workload: Workload) -> Account:
 
 
 def _totals_of(replicas: Iterable[Replica]) -> Totals:
-    each = [replica.demand for replica in replicas]
-    return sum(d.counted for d in each), sum(d.cpu for d in each), sum(d.memory for d in each)
+    gpu = cpu = memory = 0
+    for replica in replicas:
+        demand = replica.demand
+        gpu, cpu, memory = gpu + demand.counted, cpu + demand.cpu, memory + demand.memory
+    return gpu, cpu, memory

@@ -60,7 +60,8 @@ class Claims:
             sieve.keep_trying(line)
         elif is_tried and workload is line.head:
             line.failed[seats] = queue.pool.openings.count
-        if seats or workload.has_long_been_first(ctx.now):
+        may_be_first = seats and (is_tried or queue.may_lack_holders)
+        if holder or may_be_first or workload.has_long_been_first(ctx.now):
             return self._hold(workload, seats, spots)
         return False
 

@@ -9,7 +9,7 @@ Upkeep comes first, so that nothing is placed from an outdated picture:
 
 Then placing, from the strongest claim to the weakest:
 
-5. *Give seats,* one family of tenants at a time. They come first because they can call loans back.
+5. *Give seats,* to a lone arrival or to one family of tenants at a time. They can call loans back.
 6. *Give loans,* from what no guarantee is using.
 7. *Grow* elastic workloads, into what all minimums have left (rule 7).
 
@@ -17,12 +17,13 @@ A phase can make work for an earlier one, as when a victim goes back in line. Pl
 while the platform has yet to tell some workload's node constraints, so that none overtakes it.
 """
 
-from collections.abc import Callable, Iterable, Sized
+from collections.abc import Callable, Iterable
 
 from tidecell.engine.lifecycle import services
 from tidecell.engine.lifecycle.context import Context
 from tidecell.engine.lifecycle.damage import recharge
 from tidecell.engine.placement import inplace
+from tidecell.engine.scheduling import arrivals
 from tidecell.engine.scheduling.claims import Claims
 from tidecell.engine.scheduling.growth import grow
 from tidecell.engine.scheduling.passes import Pass
@@ -32,44 +33,43 @@ from tidecell.engine.state.dirty import take_all
 from tidecell.engine.state.nodes import Pool
 from tidecell.engine.state.queues import Queue
 
-_Phases = tuple[tuple[Sized, Callable[[], None]], ...]
-
 
 class Scheduler:
     """Runs the phases of a cycle."""
 
     def __init__(self, ctx: Context) -> None:
-        self._ctx, dirty = ctx, ctx.dirty
+        self._ctx = ctx
         self._claims = Claims(ctx)
         self._growing: dict[Queue, None] = {}  # Queues with elastic workloads that want more.
-        # Each phase, with the work queue that it takes from.
-        self._upkeep: _Phases = (
-            (dirty.fleets, self._reconcile_service),
-            (dirty.harvests, self._settle_harvest),
-            (dirty.stocks, self._charge_damage),
-            (dirty.rebound, self._queue_borrowers),
-        )
-        self._all: _Phases = (
-            *self._upkeep,
-            (dirty.families, self._give_seats),
-            (dirty.pools, self._give_loans),
-            (self._growing, self._grow),
-        )
 
     def run(self) -> None:
-        self._claims.shortlists.clear()
-        constraints = self._ctx.cluster.constraints
+        ctx = self._ctx
+        dirty, constraints = ctx.dirty, ctx.cluster.constraints
         while True:
-            for pending, phase in self._upkeep if constraints.are_stale else self._all:
-                if pending:
-                    phase()
-                    break
+            if dirty.fleets:
+                self._reconcile_service()
+            elif dirty.harvests:
+                self._settle_harvest()
+            elif dirty.stocks:
+                self._charge_damage()
+            elif dirty.rebound:
+                self._queue_borrowers()
+            elif dirty.arrival:
+                arrivals.seat_or_enqueue(ctx)
+            elif constraints.in_force and constraints.are_stale:
+                # Some may have yet to grow, so the next cycle must look at them again.
+                for queue in take_all(self._growing):
+                    dirty.nudge(queue)
+                break
+            elif dirty.families:
+                self._give_seats()
+            elif dirty.pools:
+                self._give_loans()
+            elif self._growing:
+                self._grow()
             else:
                 break
-        if self._growing:
-            # Placing was suspended before they could grow, so the next cycle must look again.
-            for queue in take_all(self._growing):
-                self._ctx.dirty.nudge(queue)
+        self._claims.shortlists.clear()
 
     def _reconcile_service(self) -> None:
         services.reconcile(self._ctx, next(iter(self._ctx.dirty.fleets)))
@@ -130,7 +130,7 @@ class Scheduler:
                 continue
             if workload in blocked:
                 continue
-            if self._claims.take_turn(each.sieves[line.lane], line, workload, seats):
+            if self._claims.take_turn(each.sieve_of(line.queue, line.lane), line, workload, seats):
                 turns.another(line, workload)
             else:
                 blocked.add(workload)

@@ -23,7 +23,7 @@ from tidecell.messages.reasons import Reason
 from tidecell.specs.quantities import plural
 
 _MAX_TRIES = 4
-_REST = 0.1  # A search scans every seat, so a futile one pauses for this part of `min_run_time`.
+_REST = 0.1  # A search scans every seat, so a futile one pauses for this part of the wait so far.
 
 
 @dataclass(slots=True)
@@ -105,7 +105,8 @@ class Defragmenter:
             return None
         self._rests = {other: each for other, each in self._rests.items() if now < each.until}
         if not (found := self._plan_moves(policy)):
-            until = now + _REST * self._ctx.cluster.settings.min_run_time
+            waited = now - claimant.record.waiting_since
+            until = now + min(_REST * waited, self._ctx.cluster.settings.min_run_time)
             self._rests[claimant] = _Rest(until, top.releases, policy.retry_at)
         return found
 

@@ -14,6 +14,7 @@ from tidecell.engine.lifecycle.context import Context
 from tidecell.engine.scheduling.allocation import Allocation
 from tidecell.engine.scheduling.growth_chances import Chances
 from tidecell.engine.scheduling.settlement import settle
+from tidecell.engine.scheduling.share_reviews import may_compare_shares
 from tidecell.engine.state.plan import Plan
 from tidecell.engine.state.queues import UNTRIED, Queue
 from tidecell.engine.state.requests import Role
@@ -72,9 +73,11 @@ def _tries(ctx: Context, workload: Workload, chances: Chances) -> Iterator[tuple
     for seats in ways:
         if workload.caps or chances.has_opening(workload, seats):
             yield False, seats
-    for seats in ways:
-        if chances.has_donor(workload, seats):
-            yield True, seats
+    queue = workload.queue
+    if queue.growing[workload] == UNTRIED or may_compare_shares(ctx, queue):
+        for seats in ways:
+            if chances.has_donor(workload, seats):
+                yield True, seats
 
 
 def _step(ctx: Context, workload: Workload, chances: Chances) -> bool:

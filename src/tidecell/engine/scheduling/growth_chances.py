@@ -1,11 +1,18 @@
 """Whether an elastic workload could grow at all, which is cheaper to see than to try."""
 
 from math import inf
+from typing import NamedTuple
 
 from tidecell.engine.lifecycle.context import Context
 from tidecell.engine.placement import spanning
 from tidecell.engine.placement.search import Space, node_of
-from tidecell.engine.preemption.policy import LoanPolicy, Reach, SeatPolicy, may_be_fair
+from tidecell.engine.preemption.policy import (
+    LoanPolicy,
+    Reach,
+    SeatPolicy,
+    may_be_fair,
+    most_to_gain,
+)
 from tidecell.engine.scheduling.ceilings import Ceiling, Ceilings, ceiling_of
 from tidecell.engine.state.cells import Cell
 from tidecell.engine.state.index import Occupants
@@ -14,13 +21,22 @@ from tidecell.engine.state.queues import UNTRIED
 from tidecell.engine.state.workloads import Replica, Workload
 
 
+class _Donor(NamedTuple):
+    """One role of an elastic workload that has replicas to spare."""
+
+    replica: Replica
+    replicas: dict[Replica, None]
+    most: float  # The GPUs that fairness would let the grower's tenant gain from it.
+
+
 class Chances:
     """What has opened, and who has replicas to spare. It holds until something is placed."""
 
     def __init__(self, ctx: Context) -> None:
         self._ctx, self._ceilings = ctx, Ceilings()
         self._news: dict[tuple[Pool, int], list[tuple[Space, Ceiling]]] = {}
-        self._donors: dict[Occupants, list[dict[Replica, None]]] = {}
+        self._spares: dict[Occupants, list[tuple[Replica, dict[Replica, None]]]] = {}
+        self._donors: dict[object, list[_Donor]] = {}
 
     def has_opening(self, workload: Workload, seats: bool) -> bool:
         """Whether room has opened since it last failed."""
@@ -45,31 +61,39 @@ class Chances:
     def has_donor(self, workload: Workload, seats: bool) -> bool:
         """Whether it may shrink another workload where that would make room for it."""
         ctx, queue, policy = self._ctx, workload.queue, None
-        every = [commons.seats for commons in queue.chain] if seats else [queue.pool.loans]
-        for replicas in (each for occupants in every for each in self._spares(occupants, seats)):
-            replica = next(iter(replicas))
-            donor = replica.workload
-            if donor is workload or not may_be_fair(workload, replica):
+        if (donors := self._donors.get((workload.group, seats))) is None:
+            donors = self._donors[workload.group, seats] = self._donors_for(workload, seats)
+        for donor in donors:
+            other = donor.replica.workload
+            if other is workload or not may_be_fair(workload, donor.replica, donor.most):
                 continue
-            kind = SeatPolicy if seats else LoanPolicy
-            policy = policy or kind(workload, ctx.cluster.settings, ctx.now, (0, 0, 0))
-            if policy.may_shrink(donor):
-                reach = Reach(seats, inf, None)
-                for space in dict.fromkeys(space for each in replicas for space in each.spaces):
-                    if _could_use(workload, space, self._ceilings.of(space, reach)):
-                        return True
+            reach = Reach(seats, inf, None)
+            spaces = dict.fromkeys(space for each in donor.replicas for space in each.spaces)
+            if any(_could_use(workload, s, self._ceilings.of(s, reach)) for s in spaces):
+                kind = SeatPolicy if seats else LoanPolicy
+                policy = policy or kind(workload, ctx.cluster.settings, ctx.now, (0, 0, 0))
+                if policy.may_shrink(other):
+                    return True
         if policy:
             ctx.dirty.retry(queue, policy.retry_at)
         return False
 
-    def _spares(self, occupants: Occupants, seats: bool) -> list[dict[Replica, None]]:
-        if (found := self._donors.get(occupants)) is None:
-            found = self._donors[occupants] = [
-                replicas
-                for (workload, role), replicas in occupants.elastic.items()
-                if workload.placed[role.position] > role.fewest or workload.record.done
-                if workload.spare(role, seats) > 0
-            ]
+    def _donors_for(self, workload: Workload, seats: bool) -> list[_Donor]:
+        """They are the same for all workloads of one tenant and priority."""
+        queue, found = workload.queue, []
+        for occupants in (
+            [commons.seats for commons in queue.chain] if seats else [queue.pool.loans]
+        ):
+            if (spares := self._spares.get(occupants)) is None:
+                spares = self._spares[occupants] = [
+                    (next(iter(replicas)), replicas)
+                    for (each, role), replicas in occupants.elastic.items()
+                    if each.placed[role.position] > role.fewest or each.record.done
+                    if each.spare(role, seats) > 0
+                ]
+            for replica, replicas in spares:
+                if (most := most_to_gain(workload, replica, seats)) > 0:
+                    found.append(_Donor(replica, replicas, most))
         return found
 
     def _has_cell_for(self, workload: Workload, node: Node) -> bool:

@@ -103,8 +103,11 @@ class Chooser:
             barred = any(self._filter.bars(space, role) for role, _ in unit)
             if bidder.left > 0 and (bidder.needs_vacancy or not barred):
                 tie = (bidder.needs_vacancy, space not in self._held, bidder.tier, space.ordinal)
-                wait = bidder.stage.least_wait(gpu * (1 + 8 * bidder.is_whole))
-                heap.append((wait, tie, number))
+                wait = bidder.stage.least_wait(gpu)
+                if bidder.is_whole and bidder.stage.stays:
+                    wait = max(wait, bidder.stage.stays[-1].seconds)
+                if wait < inf:
+                    heap.append((wait, tie, number))
         heapify(heap)
         while heap and count:
             bid, tie, number = heappop(heap)

@@ -9,6 +9,7 @@ comes twice as late as the last, so the time between two grows until a cell can 
 from collections.abc import Iterable, Iterator, Sequence
 from heapq import nlargest
 from itertools import islice
+from math import inf
 from operator import attrgetter
 
 from tidecell.engine.lifecycle import holding
@@ -20,11 +21,12 @@ from tidecell.engine.placement.spreading import SpreadSearch
 from tidecell.engine.preemption.policy import LoanPolicy, SeatPolicy
 from tidecell.engine.scheduling.hold_choice import Choice, Chooser
 from tidecell.engine.scheduling.holders import displaced_by, take_over
-from tidecell.engine.scheduling.outlook import SHORTEST_STAY, Outlook
+from tidecell.engine.scheduling.outlook import SHORTEST_STAY, Outlook, Stage
 from tidecell.engine.state import occupancy
 from tidecell.engine.state.cells import Cell
 from tidecell.engine.state.index import Index
-from tidecell.engine.state.queues import UNTRIED, Hardware, Holder, Place
+from tidecell.engine.state.queues import UNTRIED, Holder, Place
+from tidecell.engine.state.requests import WHOLE
 
 _SPARE_SPACES = 7  # A first look is at so many more spaces than the workload has replicas.
 _RACKS_AT_FIRST, _RACKS_AT_REVIEW = 3, 32
@@ -35,7 +37,7 @@ def hold_spots(ctx: Context, holder: Holder, spots: list[Spot]) -> None:
     held, choice = holder.workload.queue.pool.held, Choice(is_sure=False)
     take_over(ctx, holder)
     for spot in spots:
-        if _hardware_of(spot.space) in holder.claimed and held.get(spot.space, holder) is holder:
+        if spot.space.hardware in holder.claimed and held.get(spot.space, holder) is holder:
             choice.places.setdefault(spot.space, []).append(Place(spot.demand, spot.cards))
     _settle_on(ctx, holder, choice)
     holder.chosen_at = None
@@ -47,18 +49,21 @@ class HoldReview:
     def __init__(self, ctx: Context, holder: Holder) -> None:
         self._ctx, self._holder, self._workload = ctx, holder, holder.workload
         self._displaced: list[Holder] = []
+        self._filter = NodeFilter(holder.workload, ctx.cluster.caches, holder.seats)
+        self._filter.held = {}
         self._is_crowded = holder.is_partial  # Whether others hold what it could use.
 
     def run(self) -> None:
         ctx, holder, workload = self._ctx, self._holder, self._workload
         pool, now = workload.queue.pool, ctx.now
         news = [] if holder.seen == UNTRIED else pool.openings.since(holder.seen)
-        opened = [space for space, _ in news if _hardware_of(space) in holder.claimed]
-        is_new = holder.chosen_at is None
-        if not (is_new or opened or (holder.nodes and news)):
-            holder.seen = pool.openings.count
-            return
-        is_stalled = now >= holder.review_at
+        opened = [space for space, _ in news if space.hardware in holder.claimed]
+        is_new, is_stalled = holder.chosen_at is None, bool(opened) and now >= holder.review_at
+        holder.seen = pool.openings.count
+        if not (is_new or is_stalled):
+            opened = list(filter(self._may_be_sooner, opened))
+            if not (opened or any(space in holder.nodes for space, _ in news)):
+                return
         if is_new or is_stalled:
             since = workload.record.blocked_since
             holder.chosen_at = now
@@ -78,14 +83,10 @@ class HoldReview:
         _settle_on(ctx, holder, choice)
 
     def _choose(self, opened: list[Space], is_new: bool, is_stalled: bool) -> Choice:
-        ctx, holder, workload = self._ctx, self._holder, self._workload
-        node_filter = NodeFilter(workload, ctx.cluster.caches, holder.seats)
-        node_filter.held = {}
+        holder, workload, node_filter = self._holder, self._workload, self._filter
         if workload.must_spread and holder.seats:
             return self._spread(node_filter)
-        kind = SeatPolicy if holder.seats else LoanPolicy
-        policy = kind(workload, ctx.cluster.settings, ctx.now, (0, 0, 0))
-        outlook = Outlook(policy, holder.seats, holder.chosen_at or 0.0)
+        outlook = self._outlook()
         shapes = [workload.shape]
         if holder.seats and (parts := spanning.parts(workload)):
             shapes.insert(0, parts)
@@ -106,6 +107,10 @@ class HoldReview:
             choice = best_among(known, racks=0)
             if not (choice.short and holder.hardware and not self._is_crowded):
                 return choice
+        elif not (is_stalled or holder.places or self._has_idle_cards()):
+            # There is nothing to hold yet, and it will look at each space as that opens.
+            self._is_crowded = True
+            return Choice(short=1)
         elif not is_stalled:
             choice = best_among((*known, *self._emptiest(node_filter)), _RACKS_AT_FIRST)
             if not choice.short:
@@ -116,9 +121,40 @@ class HoldReview:
             return self._packed(node_filter) or choice
         return choice
 
+    def _has_idle_cards(self) -> bool:
+        """Only one replica of whole GPUs is sure that nothing else could be held for it."""
+        shape = self._workload.shape
+        if len(shape.minimum) > 1 or shape.gpu < WHOLE or self._filter.is_choosy:
+            return True
+        return any(
+            room.idle and index.spaces[members[0]].hardware in self._holder.claimed
+            for index in self._filter.fresh_indexes()
+            for room, members in index.groups.items()
+        )
+
+    def _outlook(self) -> Outlook:
+        ctx, holder = self._ctx, self._holder
+        kind = SeatPolicy if holder.seats else LoanPolicy
+        policy = kind(self._workload, ctx.cluster.settings, ctx.now, (0, 0, 0))
+        return Outlook(policy, holder.seats, holder.chosen_at or 0.0)
+
+    def _may_be_sooner(self, space: Space) -> bool:
+        """False if the space surely has no place that is free before the last of those held."""
+        holder, shape, node = self._holder, self._workload.shape, node_of(space)
+        if space in holder.places or self._workload.queue.pool.has_small_cells:
+            return True
+        if node and not (node.matches(shape.selector) and holder.rack in (None, node.rack)):
+            return False
+        there = space.seats if isinstance(space, Cell) else space.loans
+        gpu = shape.gpu if shape.together else shape.minimum[-1][0].request.gpu
+        if space.room.gpu + sum([replica.demand.gpu for replica in there]) < gpu:
+            return False
+        stage = Stage(space, space.room, self._outlook().stays(there, is_held=False))
+        return stage.least_wait(gpu) < holder.wait
+
     def _may_hold(self, space: Space) -> bool:
         holder = self._holder
-        if _hardware_of(space) not in holder.claimed:
+        if space.hardware not in holder.claimed:
             return False
         other = self._workload.queue.pool.held.get(space, holder)
         if other is holder or other in self._displaced:
@@ -180,6 +216,7 @@ def _settle_on(ctx: Context, holder: Holder, choice: Choice) -> None:
     until = max(ctx.now, (holder.chosen_at or 0.0) + choice.wait) if is_sure else None
     holding.move(ctx, holder, choice.places, until if choice.wait else None)
     holding.need(ctx, holder, choice.nodes)
+    holder.wait = inf if choice.short else choice.wait
     holder.rack, holder.seen = choice.rack, holder.workload.queue.pool.openings.count
 
 
@@ -192,9 +229,3 @@ def _is_transient(space: Space, node_filter: NodeFilter) -> bool:
 
 def _spaces_of(index: Index) -> Iterator[Space]:
     return (index.spaces[ordinal] for members in index.groups.values() for ordinal in members)
-
-
-def _hardware_of(space: Space) -> Hardware:
-    if isinstance(space, Cell):
-        return space.commons, space.kind.model
-    return space.pool, space.model

@@ -62,7 +62,7 @@ def elect(ctx: Context, workload: Workload, seats: bool) -> Holder | None:
     if hardware and seats and waits_for_repairs(workload):
         queue.pool.waiting_on_hardware[queue.top], hardware = None, set()
         if workload.line and workload.line.lane:
-            workload.line.lane.on_hardware = True
+            workload.line.lane.on_hardware = queue.on_hardware = True
     if not hardware or not (holder or _is_worth_adding(workload, hardware, seats)):
         if holder:
             holding.release(ctx, holder)

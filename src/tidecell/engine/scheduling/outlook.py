@@ -6,6 +6,7 @@ very long. A service's minimum never leaves.
 """
 
 from collections.abc import Callable
+from math import inf
 from operator import le
 from typing import NamedTuple
 
@@ -57,7 +58,7 @@ class Stage(NamedTuple):
             if lacking <= 0:
                 break
             lacking, wait = lacking - stay.replica.demand.gpu, max(wait, stay.seconds)
-        return wait
+        return wait if lacking <= 0 else inf
 
     def until(self, demands: tuple[Demand, ...], fits: Callable[[Room], bool]) -> "Stage | None":
         """The first stage at which the demands fit."""

@@ -1,19 +1,21 @@
 """One pass over some queues, for seats or for loans: who gets a turn, and in what order."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from math import inf
 
 from tidecell.engine.lifecycle.context import Context
 from tidecell.engine.placement import inplace
-from tidecell.engine.preemption.policy import LoanPolicy, SeatPolicy, fair_from
+from tidecell.engine.placement.search import node_of
+from tidecell.engine.preemption.policy import LoanPolicy, Reach, SeatPolicy, fair_from
 from tidecell.engine.scheduling.ceilings import Ceilings
 from tidecell.engine.scheduling.holders import lacks_holder
+from tidecell.engine.scheduling.share_reviews import may_compare_shares
 from tidecell.engine.scheduling.sieve import News, Sieve, View
 from tidecell.engine.scheduling.turns import Turns
 from tidecell.engine.state.cells import Cell
 from tidecell.engine.state.nodes import Node, Pool
-from tidecell.engine.state.queues import UNTRIED, Holder, Lane, Queue
-from tidecell.engine.state.requests import P2, WHOLE
+from tidecell.engine.state.queues import UNTRIED, Holder, Lane, Line, Queue
+from tidecell.engine.state.requests import P2, WHOLE, sharer_of
 from tidecell.engine.state.workloads import Workload
 
 
@@ -27,7 +29,8 @@ class Pass:
         self._stamp = pool.openings.count
         self._opened: dict[int, News] = {}  # By the stamp that they are later than.
         self._fair: dict[object, float] = {}
-        self.sieves: dict[Lane, Sieve] = {}
+        self._sieves: dict[Lane, Sieve] = {}
+        self._news: dict[Queue, News] = {}  # Of the queues that it looks at.
         self.turns = Turns(ctx.now, one_queue=len(self._queues) < 2)
         for queue in self._queues:
             if queue.is_doubted:
@@ -37,77 +40,134 @@ class Pass:
             if queue.lanes:
                 self._add_queue(queue)
 
+    def sieve_of(self, queue: Queue, lane: Lane) -> Sieve:
+        if (sieve := self._sieves.get(lane)) is None:
+            news, fair_gpu = self._news_for(queue, lane), self._fair_gpu(queue, lane)
+            sieve = self._sieves[lane] = Sieve(self._view, lane, news, fair_gpu)
+        return sieve
+
     def finish(self) -> None:
         """Every line has had its turn, and nothing has changed that the pass did not see."""
         seats, pool = self._seats, self._pool
         for queue in self._queues:
             queue.seen[seats], queue.is_nudged[seats] = self._stamp, False
-            queue.may_lack_holders &= not seats
-            for lane in queue.lanes.values():
-                if lane.has_untried[seats] and lane in self.sieves:
-                    lane.has_untried[seats] = UNTRIED in [line.failed[seats] for line in lane.lines]
-                if seats and lane.on_hardware:
+            if seats:
+                queue.may_lack_holders = False
+                if queue.on_hardware:
                     pool.waiting_on_hardware[queue.top] = None
+        for lane in self._sieves:
+            if lane.has_untried[seats]:
+                lane.has_untried[seats] = UNTRIED in [line.failed[seats] for line in lane.lines]
 
     def _add_borrowers(self, queue: Queue) -> None:
-        spare = inplace.spare_cells(queue.chain)
+        spare = None
         for line in queue.borrowers.values():
-            if line.cells <= spare:
+            if line.cells and spare is None:
+                spare = inplace.spare_cells(queue.chain)
+            if line.cells <= (spare or 0):
                 self.turns.add(line, line.head)
 
     def _add_queue(self, queue: Queue) -> None:
-        seats, now, dirty = self._seats, self._ctx.now, self._ctx.dirty
+        seats, turns = self._seats, self.turns
         news = opened = self._opened_since(queue.seen[seats])
-        if opened:
-            news = [each for each in opened if self._is_open_to(queue, each[0])]
-        is_nudged, elects = queue.is_nudged[seats], seats and queue.may_lack_holders
-        lending = self._view.settings.lending
-        for lane in queue.lanes.values():
-            own = news
-            if seats and lane.on_hardware and opened:
-                own = news + self._through_hardware(queue, lane, opened)
-            if not (own or is_nudged or elects or lane.has_untried[seats]):
-                continue
-            head = lane.head
-            if (head.shuns_seats and lending) if seats else not head.may_borrow:
-                continue
-            if is_nudged:
-                if lane.retry_at <= now:
-                    lane.forget_failures()
-                dirty.retry(queue, min(lane.retry_at, self._senior_at(head)))
-            sieve = self.sieves[lane] = Sieve(self._view, lane, own, self._fair_gpu(queue, lane))
-            self.turns.add_lane(sieve.lines(lacks_holder if elects else None))
-            holders = queue.holders if seats else self._pool.loan_holders
-            if head.has_long_been_first(now) and head not in holders:
-                self.turns.add(lane.lines[0], head)
-        for holder in (queue.holders if seats else self._pool.loan_holders).values():
-            if holder.workload.queue is queue:
-                self._add_holder(holder, bool(news))
-
-    def _add_holder(self, holder: Holder, has_news: bool) -> None:
-        workload = holder.workload
-        line, now = workload.line, self._ctx.now
-        if not (line and (sieve := line.lane and self.sieves.get(line.lane))):
+        if seats and opened:
+            chain = queue.chain
+            news = [
+                each for each in opened if isinstance(each[0], Cell) and each[0].commons in chain
+            ]
+        is_due = queue.is_nudged[seats] or (seats and queue.may_lack_holders)
+        if not (is_due or news or (seats and opened and queue.on_hardware)):
             return
-        if has_news or sieve.has_news or holder.seen == UNTRIED or holder.retry_at <= now:
-            self.turns.add(line, workload)
-        else:
-            self._ctx.dirty.retry(workload.queue, holder.retry_at)
+        self._news[queue] = news
+        if is_due:
+            self._check_times(queue)
+        lends = self._view.settings.lending
+        for lane in queue.lanes.values():
+            if (lane.shuns_seats and lends) if seats else not lane.may_borrow:
+                continue
+            if is_due or news or lane.on_hardware:
+                turns.add_lane(lane, self._lines(queue, lane))
+        for holder in (queue.holders if seats else self._pool.loan_holders).values():
+            workload = holder.workload
+            if workload.queue is queue and workload.line and self._concerns(holder, opened):
+                turns.add(workload.line, workload)
+
+    def _check_times(self, queue: Queue) -> None:
+        """Act on the times that have come, and set a timer for the first of the others."""
+        now, soonest, pool = self._ctx.now, inf, self._pool
+        holders = queue.holders if self._seats else pool.loan_holders
+        for lane in queue.lanes.values():
+            if lane.retry_at <= now:
+                lane.forget_failures()
+            soonest, head = min(soonest, lane.retry_at), lane.head
+            if (since := head.record.blocked_since) is None:
+                continue
+            if since + pool.promote_after > now:
+                soonest = min(soonest, since + pool.promote_after)
+            elif head not in holders and self._may_claim(lane):
+                self.turns.add(lane.lines[0], head)
+        for holder in queue.holders.values():
+            soonest = holder.retry_at if now < holder.retry_at < soonest else soonest
+        self._ctx.dirty.retry(queue, soonest)
+
+    def _may_claim(self, lane: Lane) -> bool:
+        if self._seats:
+            return not (lane.shuns_seats and self._view.settings.lending)
+        return lane.may_borrow
+
+    def _concerns(self, holder: Holder, opened: News) -> bool:
+        if holder.seen == UNTRIED or holder.retry_at <= self._ctx.now:
+            return True
+        for space, stamp in opened:
+            if stamp > holder.seen and (space.hardware in holder.claimed or space in holder.nodes):
+                return True
+        return False
+
+    def _lines(self, queue: Queue, lane: Lane) -> Iterator[Line]:
+        """By the time of its turn, those before it have most often taken what had opened."""
+        if not lane.lines:
+            return
+        may_elect = self._seats and queue.may_lack_holders
+        elects = may_elect and lacks_holder(lane, lane.head, self._ctx.now)
+        if elects or lane.has_untried[self._seats] or self._may_fit(queue, lane):
+            yield from self.sieve_of(queue, lane).lines(lacks_holder if elects else None)
+
+    def _may_fit(self, queue: Queue, lane: Lane) -> bool:
+        if self._fair_gpu(queue, lane) >= lane.gpu:
+            return True
+        if not (news := self._news_for(queue, lane)):
+            return False
+        if self._seats and self._pool.has_small_cells:
+            return True
+        head, ceilings = lane.head, self._view.ceilings
+        reach, sharer = Reach.of(head, self._seats), sharer_of(head.priority, head.online)
+        for space, _ in news:
+            lifted = self._pool.held.get(space) if self._seats else None
+            if ceilings.of(space, reach, lifted).gpu_for(sharer) >= lane.gpu:
+                return True
+        return False
+
+    def _news_for(self, queue: Queue, lane: Lane) -> News:
+        news = self._news[queue]
+        if self._seats and lane.on_hardware:
+            opened = self._opened_since(queue.seen[True])
+            news = news + self._through_hardware(queue, lane, opened)
+        if selector := lane.selector:
+            news = [each for each in news if not (n := node_of(each[0])) or n.matches(selector)]
+        return news
 
     def _opened_since(self, stamp: int) -> News:
         if stamp not in self._opened:
-            self._opened[stamp] = self._pool.openings.since(stamp)
+            opened = self._pool.openings.since(stamp)
+            if not self._seats:
+                opened = [each for each in opened if isinstance(each[0], Node)]
+            self._opened[stamp] = opened
         return self._opened[stamp]
-
-    def _is_open_to(self, queue: Queue, space: Cell | Node) -> bool:
-        if isinstance(space, Node):
-            return not self._seats
-        return self._seats and space.commons in queue.chain
 
     def _through_hardware(self, queue: Queue, lane: Lane, opened: News) -> News:
         """Its cells on the nodes that have changed, and those that could now be bound there."""
         found: News = []
-        latest, selector = UNTRIED, lane.head.shape.selector
+        latest, selector = UNTRIED, lane.selector
         for node, stamp in opened:
             if isinstance(node, Node) and node.matches(selector):
                 found += [(cell, stamp) for cell in node.cells if cell.commons in queue.chain]
@@ -119,18 +179,17 @@ class Pass:
             found += [(cell, latest) for cell in cells if cell and cell.commons is commons]
         return found
 
-    def _senior_at(self, head: Workload) -> float:
-        since = head.record.blocked_since
-        at = inf if since is None else since + self._pool.promote_after
-        return at if at > self._ctx.now else inf
-
     def _fair_gpu(self, queue: Queue, lane: Lane) -> float:
         """The most that a line could claim by stops for fairness. It also sets their timers."""
-        ctx, head, settings = self._ctx, lane.head, self._view.settings
-        if len(ctx.cluster.tenants) < 2 or (self._seats and head.priority < P2):
+        ctx, settings = self._ctx, self._view.settings
+        if len(ctx.cluster.tenants) < 2:
             return -1
         if (served := queue.served_at + settings.min_run_time) > ctx.now:
             ctx.dirty.retry(queue, served)
+            return -1
+        if (head := lane.head).priority < P2 and self._seats:
+            return -1
+        if not may_compare_shares(ctx, queue):
             return -1
         key = head.group, head.fleet
         if key not in self._fair:

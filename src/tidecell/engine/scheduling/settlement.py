@@ -16,9 +16,8 @@ def settle(ctx: Context, allocation: Allocation, made: bool) -> bool:
     workload, plan = allocation.workload, allocation.plan
     queue = workload.queue
     if made and not (workload.shape.datasets and fetch_for(ctx, allocation)):
-        starts = len(workload.replicas) == len(plan.placed)
-        if starts and not plan.is_for_fairness() and _has_shared(plan, workload):
-            queue.served_at = workload.record.served_at = plan.now
+        if len(workload.replicas) == len(plan.placed) and not plan.is_for_fairness():
+            note_served(plan, workload)
         commit(ctx, plan, workload)
         for holder in allocation.lifted:
             holding.fill(holder)
@@ -39,6 +38,12 @@ def settle(ctx: Context, allocation: Allocation, made: bool) -> bool:
     return False
 
 
+def note_served(plan: Plan, claimant: Workload) -> None:
+    """A tenant that gets shared hardware in its turn has no cause to stop others for a while."""
+    if _has_shared(plan, claimant):
+        claimant.queue.served_at = claimant.record.served_at = plan.now
+
+
 def commit(ctx: Context, plan: Plan, claimant: Workload) -> None:
     """Make a plan final. Its victims are told to stop, and its replicas launch once they exit."""
     plan.keep()
@@ -49,8 +54,8 @@ def commit(ctx: Context, plan: Plan, claimant: Workload) -> None:
     for replica in plan.placed:
         if replica.cell and replica.node.loans:
             ctx.dirty.offer_seats(replica.node)
-    moves_others = plan.victims or plan.reseated
-    if claimant.queue.pool.waiting_on_fair_share and (moves_others or _has_shared(plan, claimant)):
+    is_watched = claimant.queue.pool.waiting_on_fair_share
+    if is_watched and (plan.victims or plan.reseated or _has_shared(plan, claimant)):
         ctx.dirty.share_changed(claimant.queue)
     if claimant.shape.elastic and len(claimant.replicas) > len(claimant.shape.minimum):
         ctx.dirty.became_evictable(claimant)
@@ -86,7 +91,9 @@ def seat_in_place(ctx: Context, workload: Workload) -> bool:
 
 
 def _has_shared(plan: Plan, claimant: Workload) -> bool:
-    return any(is_shared(claimant, replica.cell) for replica in plan.placed)
+    if len(placed := plan.placed) == 1:
+        return is_shared(claimant, placed[0].cell)
+    return any(is_shared(claimant, replica.cell) for replica in placed)
 
 
 def _note_caps(ctx: Context, allocation: Allocation) -> None:

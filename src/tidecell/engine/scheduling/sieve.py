@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 from tidecell.engine.placement import spanning
 from tidecell.engine.placement.filter import cards_of, must_heed
-from tidecell.engine.placement.search import Space, node_of
+from tidecell.engine.placement.search import Space
 from tidecell.engine.preemption.policy import Reach, fair_from
 from tidecell.engine.scheduling.allocation import Allocation
 from tidecell.engine.scheduling.ceilings import Ceiling, Ceilings, ceiling_of
@@ -59,15 +59,7 @@ class Sieve:
     def __init__(self, view: View, lane: Lane, news: News, fair_gpu: float) -> None:
         self._view, self._lane, self._fair_gpu = view, lane, fair_gpu
         self._failures: list[_Failure] = []
-        head = lane.head
-        if selector := head.shape.selector:
-            news = [each for each in news if not (n := node_of(each[0])) or n.matches(selector)]
-        self._news = news
-        self._reach = Reach.of(head, view.seats)
-
-    @property
-    def has_news(self) -> bool:
-        return bool(self._news)
+        self._news, self._reach = news, Reach.of(lane.head, view.seats)
 
     def lines(self, lacks_holder: Callable[[Lane, Workload, float], bool] | None) -> Iterator[Line]:
         """In order: those that may be first for some hardware, and those that may fit."""
@@ -136,7 +128,8 @@ class Sieve:
 
     def note_failure(self, allocation: Allocation) -> None:
         lane, workload, view = self._lane, allocation.workload, self._view
-        lane.on_hardware |= allocation.waiting_on_hardware and view.seats
+        if allocation.waiting_on_hardware and view.seats:
+            lane.on_hardware = workload.queue.on_hardware = True
         lane.retry_at = min(lane.retry_at, allocation.retry_at)
         if not allocation.booking and workload.may_evict(view.now):
             since = fair_from(workload, view.settings)

@@ -4,11 +4,11 @@ from collections.abc import Iterator
 from heapq import heappop, heappush
 from itertools import count
 
-from tidecell.engine.state.queues import Line, Queue
+from tidecell.engine.state.queues import Lane, Line, Queue
 from tidecell.engine.state.workloads import Band, Workload
 
 _Standing = tuple[float, ...]
-_Turn = tuple[Band, _Standing, float, int, int, Line, Workload, Iterator[Line] | None]
+_Turn = tuple[Band, _Standing, float, int, int, Line, Workload | None, Iterator[Line] | None]
 
 
 class Turns:
@@ -28,34 +28,40 @@ class Turns:
         order = line.band, self._standing(line.queue), workload.age, workload.id
         heappush(self._heap, (*order, next(self._ticket), line, workload, rest))
 
-    def add_lane(self, lines: Iterator[Line]) -> None:
-        """Each line is drawn only once the one before it has had its turn."""
-        for line in lines:
-            if line.entries:
-                self.add(line, line.entries[0].workload, lines)
-                return
+    def add_lane(self, lane: Lane, lines: Iterator[Line]) -> None:
+        """Each line is drawn only once those before it, in any lane, have had their turns."""
+        line = lane.lines[0]
+        order = line.band, self._standing(line.queue), *line.entries[0][:2]
+        heappush(self._heap, (*order, next(self._ticket), line, None, lines))
 
     def take(self) -> tuple[Line, Workload] | None:
-        if self._rest:
-            self.add_lane(self._rest)
-        while self._heap:
+        while True:
+            if self._rest:
+                self._draw(self._rest)
+            if not self._heap:
+                return None
             _, standing, _, _, _, line, workload, self._rest = heappop(self._heap)
+            if not workload:
+                continue
             if workload.line is not line:
                 self.another(line, workload)
-                if self._rest:
-                    self.add_lane(self._rest)
             elif standing < self._standing(line.queue):
                 self.add(line, workload, self._rest)
+                self._rest = None
             else:
                 return line, workload
-        self._rest = None
-        return None
 
     def another(self, line: Line, after: Workload) -> None:
         """Keep the line in this pass, from the entry behind `after`. Shares may have changed."""
         self._standings.clear()
         if line.entries and (position := line.behind(after)) < len(line.entries):
             self.add(line, line.entries[position].workload)
+
+    def _draw(self, lines: Iterator[Line]) -> None:
+        for line in lines:
+            if line.entries:
+                self.add(line, line.entries[0].workload, lines)
+                return
 
     def _standing(self, queue: Queue) -> _Standing:
         if self._one_queue:

@@ -14,7 +14,7 @@ from tidecell.engine.state.scoring import Mix
 
 if TYPE_CHECKING:
     from tidecell.engine.state.nodes import Node, Pool
-    from tidecell.engine.state.queues import Queue
+    from tidecell.engine.state.queues import Hardware, Queue
     from tidecell.engine.state.tenants import Tenant
     from tidecell.engine.state.workloads import Replica, Workload
 
@@ -49,6 +49,10 @@ class Cell:
         index.remove(self.filed, self.ordinal)
         index.add(filed, self.ordinal)
         self.room, self.filed = room, filed
+
+    @property
+    def hardware(self) -> Hardware:
+        return self.commons, self.kind.model
 
     @property
     def members(self) -> tuple[Cell, ...]:

@@ -47,6 +47,7 @@ class Dirty:
     """The work that is pending, and the timers that will bring more."""
 
     def __init__(self) -> None:
+        self.arrival: Workload | None = None  # A new job that is not in line yet.
         self.families: dict[Commons, None] = {}  # Top commons whose queues may get seats.
         self.pools: dict[Pool, None] = {}  # Pools whose queues may get loans.
         self.rebound: dict[Node, None] = {}  # Nodes whose borrowers may get seats where they run.
@@ -60,8 +61,14 @@ class Dirty:
         self.fleets: dict[Fleet, None] = {}  # Services that may have too many members or too few.
         self.launches: dict[Workload, None] = {}  # Workloads with replicas that have yet to launch.
         self.urgent: dict[Workload, None] = {}  # P0 jobs, which raise an alert if they must wait.
+        self.next_time = inf  # Of the first timer.
         self._timers: list[_Alarm] = []
         self._ticket = count()
+
+    def swap_arrival(self, workload: Workload | None) -> Workload | None:
+        """Returns the one that was there."""
+        earlier, self.arrival = self.arrival, workload
+        return earlier
 
     def queued(self, workload: Workload) -> None:
         if workload.priority == P0 and not (workload.fleet or workload.goes_by_class):
@@ -238,15 +245,14 @@ class Dirty:
         if not isinstance(subject, Queue):
             order = subject.position if isinstance(subject, Replica) else (subject.id,)
         heappush(self._timers, (time, order, next(self._ticket), timer, subject))
-
-    def next_time(self) -> float | None:
-        return self._timers[0][0] if self._timers else None
+        self.next_time = self._timers[0][0]
 
     def due(self, now: float) -> list[tuple[Timer, Subject]]:
         timers, found = self._timers, []
         while timers and timers[0][0] <= now:
             _, _, _, timer, subject = heappop(timers)
             found.append((timer, subject))
+        self.next_time = timers[0][0] if timers else inf
         return found
 
 

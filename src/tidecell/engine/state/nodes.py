@@ -20,7 +20,7 @@ from tidecell.specs.hardware import CO_LOCATE_LABEL
 if TYPE_CHECKING:
     from tidecell.engine.state.cells import Cell, Commons
     from tidecell.engine.state.limits import Cap
-    from tidecell.engine.state.queues import Holder, Queue
+    from tidecell.engine.state.queues import Hardware, Holder, Queue
     from tidecell.engine.state.workloads import Replica, Workload
 
 
@@ -56,6 +56,10 @@ class Node:
     def __post_init__(self) -> None:
         self.model = self.stock.model
         self.room = self.model.whole.empty
+
+    @property
+    def hardware(self) -> Hardware:
+        return self.pool, self.model
 
     def set_room(self, room: Room) -> None:
         self.room = room

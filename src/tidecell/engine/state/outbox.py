@@ -2,6 +2,7 @@
 
 from collections.abc import Container, Iterable
 from itertools import islice
+from operator import attrgetter
 
 from tidecell.engine.state.services import Fleet
 from tidecell.engine.state.workloads import Replica, Workload
@@ -9,6 +10,8 @@ from tidecell.messages.actions import Action
 from tidecell.messages.events import Decision, DecisionKind, Event, Notice, StayChanged, StayEnded
 from tidecell.messages.reasons import Reason
 from tidecell.messages.states import Outcome
+
+_NODE_NAME = attrgetter("node.name")
 
 
 class Outbox:
@@ -34,6 +37,11 @@ class Outbox:
 
     def store_configuration(self) -> None:
         self.configuration_changed = True
+
+    def take(self) -> tuple[list[Action], list[Event]]:
+        taken = self.actions, self.events
+        self.actions, self.events = [], []
+        return taken
 
     def stored(self) -> None:
         """The driver has taken all that had to be stored."""
@@ -76,9 +84,6 @@ class Outbox:
             self.service_changed(workload.fleet)
             return
         job, size = workload.record.job, len(workload.replicas)
-        nodes = tuple({replica.node.name: None for replica in replicas}) if replicas else ()
-        loans = workload.loans if size else 0
-        waited = self.now - workload.record.waiting_since if kind == "started" else 0.0
         self.events.append(
             Decision(
                 self.now if workload.exited_at is None else workload.last_exit,
@@ -89,10 +94,11 @@ class Outbox:
                 reason,
                 outcome,
                 size,
-                loans,
-                nodes,
-                priority=job.priority,
-                waited=waited,
+                size - sum(workload.seated) if size else 0,
+                tuple(dict.fromkeys(map(_NODE_NAME, replicas))) if replicas else (),
+                False,
+                job.priority,
+                self.now - workload.record.waiting_since if kind == "started" else 0.0,
             )
         )
 

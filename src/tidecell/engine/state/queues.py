@@ -71,6 +71,9 @@ class Lane:
 
     key: Hashable
     gpu: int  # None of its lines has less.
+    selector: tuple[tuple[str, str], ...]
+    may_borrow: bool
+    shuns_seats: bool
     lines: list[Line] = field(default_factory=list)
     # Whether a line may be untried for loans, and for seats.
     has_untried: list[bool] = field(default_factory=lambda: [True, True])
@@ -105,6 +108,7 @@ class Holder:
     hardware: set[Hardware] = field(default_factory=set)  # The same, or none if waiting is futile.
     is_partial: bool = False  # Whether others are first for more that it could use.
     places: dict[Cell | Node, list[Place]] = field(default_factory=dict)
+    wait: float = inf  # How long the last of those was expected to take, from `chosen_at`.
     until: float | None = None  # When time limits will have cleared all of those.
     nodes: list[Node] = field(default_factory=list)  # Other owners keep off these (rule 1).
     rack: str | None = None
@@ -137,11 +141,11 @@ class Queue:
         self.seen = [0, 0]  # The pool's count of openings at its last pass for loans, and seats.
         self.is_nudged = [False, False]  # Whether those passes must look at it even with none.
         self.is_doubted = False  # If so, its failures must be forgotten before the next pass.
+        self.on_hardware = False  # Whether any of its lanes is.
         self.may_lack_holders = False  # If so, cells may be open to it that nobody is first for.
         self.first: dict[int, Workload] = {}  # The oldest waiting job of each priority.
-        self.served_at = float(
-            "-inf"
-        )  # When it last got shared hardware without a fair-share stop.
+        self.served_at = -inf  # When it last got shared hardware without a fair-share stop.
+        self.compared_at: float | None = None  # When it last looked for work to take for fairness.
         self.wake_at: float | None = None
         self.hardware: dict[Shape, list[Hardware]] = {}  # A cache for holds.
         self.admitted: set[tuple[Shape, int, bool, bool]] = set()  # What is known to fit.
@@ -195,6 +199,7 @@ class Queue:
 
     def forget_failures(self) -> None:
         self.is_doubted, self.is_nudged, self.may_lack_holders = False, [True, True], True
+        self.on_hardware, self.compared_at = False, None
         for lane in self.lanes.values():
             lane.forget_failures()
         self.growing = dict.fromkeys(self.growing, UNTRIED)
@@ -206,12 +211,14 @@ class Queue:
             self.remove(workload)
         record, shape = workload.record, workload.shape
         hardest, least = shape.minimum[0][0].request, shape.minimum[-1][0].request
-        who = (workload.group, record.promoted, workload.may_borrow, workload.fleet)
+        borrows = workload.may_borrow
+        who = (workload.group, record.promoted, borrows, workload.fleet, workload.shuns_seats)
         where = (shape.selector, hardest.models, not hardest.gpu, workload.heavy, record.kept_off)
         lane_key = (who, where, workload.constraints, not record.guest, record.priority_class)
         lane = self.lanes.get(lane_key)
         if lane is None:
-            lane = self.lanes[lane_key] = Lane(lane_key, least.gpu)
+            lane = Lane(lane_key, least.gpu, shape.selector, borrows, workload.shuns_seats)
+            self.lanes[lane_key] = lane
         elif least.gpu < lane.gpu:
             lane.gpu = least.gpu
         left = workload.time_left(now)
@@ -259,6 +266,8 @@ class Queue:
                 insort(lane.lines, line, key=_head_of)
             elif not lane.lines:
                 del self.lanes[lane.key]
+                if lane.on_hardware:
+                    self.on_hardware = any(each.on_hardware for each in self.lanes.values())
         else:
             del entries[line.behind(workload) - 1]
         if not entries:

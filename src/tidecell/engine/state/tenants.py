@@ -94,7 +94,8 @@ class Account:
 
     def charge(self, now: float, gpu: int, cpu: int, memory: int) -> None:
         if now != self.time:
-            self.past, self.time = self.past_at(now, self.share()), now
+            is_used = self.gpu or self.cpu or self.memory
+            self.past, self.time = self.past_at(now, self.share() if is_used else 0.0), now
         self.gpu += gpu
         self.cpu += cpu
         self.memory += memory

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass, field
+from operator import countOf, itemgetter
 from typing import TYPE_CHECKING
 
 from tidecell.engine.state.capacity import Cards, Demand
@@ -93,6 +94,7 @@ class Workload:
     leaving: dict[Replica, None] = field(default_factory=dict)
     placed: list[int] = field(init=False)  # Replicas of each role.
     seated: list[int] = field(init=False)
+    unstarted: int = 0  # Replicas that are launched, and not yet known to run.
     age: float = field(init=False)  # The queue takes it to have waited since then.
     line: Line | None = None
     heavy: int = 0  # Whether it uses the network or the disk heavily, as a mask.
@@ -286,7 +288,7 @@ class Workload:
     @property
     def is_stuck(self) -> bool:
         """Whether an old replica may still run. Nothing new starts, or it could run twice."""
-        return any(replica.phase is Phase.QUARANTINED for replica in self.leaving)
+        return bool(self.leaving) and any(r.phase is Phase.QUARANTINED for r in self.leaving)
 
     @property
     def can_grow(self) -> bool:
@@ -297,7 +299,7 @@ class Workload:
         position = role.position
         if not seats and self.has_seats:
             return self.placed[position] - self.seated[position]
-        done = sum(name == role.name for name, _ in self.record.done) if self.record.done else 0
+        done = countOf(map(itemgetter(0), self.record.done), role.name) if self.record.done else 0
         return (self.seated if seats else self.placed)[position] + done - role.fewest
 
     def may_evict(self, now: float) -> bool:
