@@ -10,6 +10,7 @@ from benchmarks import (
     kubernetes,
     on_ray,
     reading,
+    release,
     scaling,
     server,
     serving,
@@ -22,6 +23,7 @@ from tidecell.cli import collect_garbage_seldom
 
 PARTS = {
     "core": core,
+    "release": release,
     "scaling": scaling,
     "reading": reading,
     "server": server,

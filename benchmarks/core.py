@@ -6,7 +6,7 @@ from statistics import median, quantiles
 from time import perf_counter
 
 from benchmarks.rig import SIZES, TENANTS, Rig
-from tidecell.messages.inputs import Apply, Deployment, Exited, Scale
+from tidecell.messages.inputs import Apply, Deployment, Exited, Scale, Started
 from tidecell.specs import Nodes, Service
 
 PAIRS = 30_000
@@ -60,6 +60,20 @@ def reclaim(guarantees):
     seconds = perf_counter() - began
     assert sum(len(launch.gpus) for launch in launches if launch.job.priority == "P1") == 1024
     return seconds
+
+
+def start_and_end_a_gang(replicas):
+    """Each replica's start, and then its exit, is a decision of its own."""
+    rig = Rig(8192, guarantees=False)
+    gang = Apply((rig.submission(TENANTS[0], 1, replicas=replicas),))
+    began = perf_counter()
+    launches = rig.step(gang)
+    for news in (Started, Exited):
+        for launch in launches:
+            rig.step(news(launch.attempt))
+    assert len(launches) == replicas
+    assert not rig.core.size
+    return perf_counter() - began
 
 
 def grow_a_service():
@@ -131,7 +145,9 @@ def main():
             f"p99 {p99 * 1000:.2f} ms"
         )
     usual, _ = decide_with_a_long_queue(False, cpus=[n / 4 for n in range(1, 33)], exits=100)
-    print(f"the same in one commons, with 1,024 different requests: {usual * 1000:.0f} ms")
+    print(f"the same in one commons, with 1,024 different requests: {usual * 1000:.2f} ms")
+    small, large = map(start_and_end_a_gang, (800, 8000))
+    print(f"a gang of 800 starts and ends in {small:.2f} s, and one of 8,000 in {large:.2f} s")
     print(f"a service grows by 400 replicas in a full cluster: {grow_a_service():.2f} s")
     for what, (seconds, written) in zip(
         ("service", "node"), change_beside_running_jobs(), strict=True

@@ -9,7 +9,7 @@ from collections.abc import Iterable, Iterator
 
 from tidecell.engine.placement import spanning
 from tidecell.engine.placement.misfits import misfit
-from tidecell.engine.placement.search import Offer, Search
+from tidecell.engine.placement.search import Offer, Search, would_fit
 from tidecell.engine.placement.span_misfits import has_cells_to_span, span_misfit
 from tidecell.engine.state.capacity import CLOSED
 from tidecell.engine.state.cells import Cell
@@ -176,8 +176,9 @@ def _unknown_level(workload: Workload) -> Reason | None:
 
 def _unfit(workload: Workload, seats: bool, healthy: bool = False) -> Reason | None:
     shape, queue = workload.shape, workload.queue
-    usable = (node for node in queue.pool.nodes if not (healthy and node.room.blocked == CLOSED))
-    nodes = [node for node in usable if node.matches(shape.selector)] if shape.choosy else None
+    nodes = queue.pool.matching(shape.selector) if shape.choosy else None
+    if nodes and healthy:
+        nodes = [node for node in nodes if node.room.blocked != CLOSED]
     if shape.selector and not nodes:
         labels = ", ".join(f"{key}={value}" for key, value in shape.selector)
         return Reason("no_such_labels", f"no node in pool {queue.pool.name} has {labels}")
@@ -197,7 +198,7 @@ def _unfit(workload: Workload, seats: bool, healthy: bool = False) -> Reason | N
     tried = []
     for scope in scopes:
         tried.append(list(_bare_cells(workload, scope) if seats else _bare_nodes(workload, scope)))
-        if Search(shape, tried[-1]).run(shape.minimum):
+        if would_fit(shape, tried[-1]):
             return None
     if seats and has_cells_to_span(workload):
         stuck = min((spanning.search_bare(workload, scope).stuck for scope in scopes), key=len)

@@ -90,6 +90,17 @@ def holds_together(room: Room, shape: Shape, demands: tuple[Demand, ...] | None)
     return bool(zones) and span <= room.kind.model.level_sizes.get(level, -1)
 
 
+def would_fit(shape: Shape, offers: list[Offer]) -> bool:
+    """Whether a search would place the minimum. For replicas that are alike, a count tells."""
+    if len(shape.roles) > 1 or shape.together or shape.strategy == "strict_spread":
+        return bool(Search(shape, offers).run(shape.minimum))
+    request, places = shape.roles[0].request, 0
+    for offer in offers:
+        if demand := offer.room.kind.model.demand(request):
+            places += offer.room.count(demand) * len(offer.members)
+    return places >= len(shape.minimum)
+
+
 def best_spot(
     indexes: Iterable[Index], role: Role, replica: int, lets_in: Callable[[Space], bool] | None
 ) -> Spot | None:

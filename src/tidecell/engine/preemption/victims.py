@@ -10,7 +10,7 @@ have used up what an elastic workload can spare. The selector then puts back all
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
-from functools import cache
+from functools import cache, cached_property
 from heapq import heappop, heappush, nsmallest
 from itertools import count
 from math import inf
@@ -24,8 +24,9 @@ from tidecell.engine.preemption.policy import PreemptionPolicy
 from tidecell.engine.preemption.selector import cheapest_of, select_victims
 from tidecell.engine.state.cells import Cell
 from tidecell.engine.state.eviction_cost import Shrinks, Victim, harm_of, kin_beside
+from tidecell.engine.state.nodes import Node
 from tidecell.engine.state.plan import EvictionCause
-from tidecell.engine.state.requests import Role
+from tidecell.engine.state.requests import WHOLE, Role
 from tidecell.engine.state.workloads import Replica, Wanted
 
 _SHORTLISTED = 24
@@ -57,27 +58,62 @@ class Shortlist:
     dearest: _Price = field(default_factory=_Price)
 
 
+class Prospects:
+    """The spaces in which a claimant may evict, each with the most GPU that it could win there."""
+
+    def __init__(self, node_filter: NodeFilter, policy: PreemptionPolicy) -> None:
+        self._filter, self._policy = node_filter, policy
+
+    @cached_property
+    def gpu(self) -> dict[Space, int]:
+        queue, seats = self._filter.workload.queue, self._filter.seats
+        occupants = [commons.seats for commons in queue.chain] if seats else [queue.pool.loans]
+        found: dict[Space, int] = {}
+        for replica in dict.fromkeys(self._policy.candidates(occupants, seats)):
+            for space in replica.spaces:
+                found[space] = found.get(space, 0) + replica.demand.gpu
+        return found
+
+    @cached_property
+    def by_rack(self) -> dict[str | None, list[Space]]:
+        found: dict[str | None, list[Space]] = {}
+        for space in self.gpu:
+            if node := node_of(space):
+                found.setdefault(node.rack, []).append(space)
+        return found
+
+    def may_hold(self, nodes: Iterable[Node], wanted: Wanted) -> bool:
+        """False if the nodes would lack GPUs even with all gone that the claimant could move."""
+        least = wanted[-1][0].request.gpu
+        lacking, gpu = sum(role.request.gpu for role, _ in wanted), self.gpu
+        for node in nodes:
+            if self._filter.seats:
+                most = node.model.gpus * WHOLE - sum([seat.demand.gpu for seat in node.seats])
+                most += sum([gpu.get(cell, 0) for cell in node.cells])
+            else:
+                most = node.room.gpu + gpu.get(node, 0)
+            lacking -= most if most >= least else 0
+        return lacking <= 0
+
+
 def choose_victims(
     node_filter: NodeFilter,
     wanted: Wanted,
     policy: PreemptionPolicy,
     shortlist: Shortlist | None = None,
+    prospects: Prospects | None = None,
 ) -> list[Victim] | None:
     """Victims whose going lets the replicas fit, such that none of them could stay."""
     if shortlist and shortlist.spaces:
         auction = _Auction(WhatIf(node_filter, wanted), policy, shortlist.spaces)
         if (victims := auction.run()) and auction.paid <= shortlist.dearest:
             return victims
-    queue, seats = node_filter.workload.queue, node_filter.seats
-    occupants = [commons.seats for commons in queue.chain] if seats else [queue.pool.loans]
-    candidates = policy.candidates(occupants, seats)
-    if node_filter.rack:
-        candidates = (replica for replica in candidates if replica.node.rack == node_filter.rack)
-    if not (spaces := {replica.cell or replica.node: None for replica in candidates}):
+    prospects = prospects or Prospects(node_filter, policy)
+    gpu, least = prospects.gpu, wanted[-1][0].request.gpu
+    spaces = prospects.by_rack.get(node_filter.rack, ()) if node_filter.rack else gpu
+    if not (spaces := [space for space in spaces if space.room.gpu + gpu[space] >= least]):
         return None
-    if seats and queue.pool.has_small_cells:
-        spaces = {cell: None for each in spaces if isinstance(each, Cell) for cell in each.members}
-    auction = _Auction(WhatIf(node_filter, wanted), policy, list(spaces))
+    auction = _Auction(WhatIf(node_filter, wanted), policy, spaces)
     victims = auction.run()
     if shortlist and len(auction.opening) > _SHORTLISTED:
         cheapest = nsmallest(_SHORTLISTED, auction.opening)

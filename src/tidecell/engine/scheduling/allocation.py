@@ -23,7 +23,7 @@ from tidecell.engine.preemption.limits import Capped, reclaim
 from tidecell.engine.preemption.policy import LoanPolicy, PreemptionPolicy, SeatPolicy
 from tidecell.engine.preemption.selector import put_back
 from tidecell.engine.preemption.span_victims import choose_span_victims
-from tidecell.engine.preemption.victims import Shortlist, choose_victims
+from tidecell.engine.preemption.victims import Prospects, Shortlist, choose_victims
 from tidecell.engine.state import occupancy
 from tidecell.engine.state.bookings import Booking, guard_for
 from tidecell.engine.state.cells import Cell, Commons, Span
@@ -123,8 +123,16 @@ class Allocation:
         if not (evicting and workload.preempts) or self.capped or not self._may_evict():
             return False
         node_filter.excluded.clear()
-        racks = list(workload.queue.pool.racks)
-        return self._best_of(racks, self._evict_and_place) if by_rack else self._evict_and_place()
+        prospects = Prospects(node_filter, self.policy())
+        if not by_rack:
+            return self._evict_and_place(prospects)
+        racks = workload.queue.pool.racks
+        hopeful = [
+            rack
+            for rack, nodes in racks.items()
+            if rack in prospects.by_rack and prospects.may_hold(nodes, self.wanted)
+        ]
+        return self._best_of(hopeful, partial(self._evict_and_place, prospects))
 
     def least_usage(self) -> Counter[str]:
         return least_usage(self.workload, self.wanted)
@@ -152,7 +160,8 @@ class Allocation:
             node_filter.rack = rack
             node_filter.excluded.clear()
             if attempt():
-                if not (plan.unseated or plan.victims):
+                is_only = rack == racks[-1] and not harms
+                if is_only or not (plan.unseated or plan.victims):
                     return True
                 harms[rack] = harm_of(each for each, _ in plan.unseated), harm_of(plan.victims)
                 plan.roll_back(mark)
@@ -160,10 +169,10 @@ class Allocation:
         node_filter.rack = min(sorted(harms), key=harms.__getitem__, default=None)
         return bool(harms) and attempt()
 
-    def _evict_and_place(self) -> bool:
+    def _evict_and_place(self, prospects: Prospects) -> bool:
         """A victim that loses its seat becomes a loan, which the claimant may then call back."""
         plan, policy = self.plan, self.policy()
-        victims = choose_victims(self._node_filter, self.wanted, policy, self.shortlist)
+        victims = choose_victims(self._node_filter, self.wanted, policy, self.shortlist, prospects)
         if self._may_span():
             others = choose_span_victims(self._node_filter, self.wanted, policy)
             victims = min(filter(None, (victims, others)), key=harm_of, default=None)

@@ -15,7 +15,7 @@ from tidecell.engine.scheduling.turns import Turns
 from tidecell.engine.state.cells import Cell
 from tidecell.engine.state.nodes import Node, Pool
 from tidecell.engine.state.queues import UNTRIED, Holder, Lane, Line, Queue
-from tidecell.engine.state.requests import P2, WHOLE, sharer_of
+from tidecell.engine.state.requests import P2, WHOLE, Selector, sharer_of
 from tidecell.engine.state.workloads import Workload
 
 
@@ -29,6 +29,8 @@ class Pass:
         self._stamp = pool.openings.count
         self._opened: dict[int, News] = {}  # By the stamp that they are later than.
         self._fair: dict[object, float] = {}
+        self._compares: dict[Queue, bool] = {}
+        self._indirect: dict[tuple[Queue, Selector], News] = {}
         self._sieves: dict[Lane, Sieve] = {}
         self._news: dict[Queue, News] = {}  # Of the queues that it looks at.
         self.turns = Turns(ctx.now, one_queue=len(self._queues) < 2)
@@ -81,11 +83,11 @@ class Pass:
         self._news[queue] = news
         if is_due:
             self._check_times(queue)
-        lends = self._view.settings.lending
+        lends, may_elect = self._view.settings.lending, seats and queue.may_lack_holders
         for lane in queue.lanes.values():
             if (lane.shuns_seats and lends) if seats else not lane.may_borrow:
                 continue
-            if is_due or news or lane.on_hardware:
+            if may_elect or lane.has_untried[seats] or self._may_fit(queue, lane):
                 turns.add_lane(lane, self._lines(queue, lane))
         for holder in (queue.holders if seats else self._pool.loan_holders).values():
             workload = holder.workload
@@ -133,25 +135,32 @@ class Pass:
             yield from self.sieve_of(queue, lane).lines(lacks_holder if elects else None)
 
     def _may_fit(self, queue: Queue, lane: Lane) -> bool:
-        if self._fair_gpu(queue, lane) >= lane.gpu:
+        if self._compares_shares(queue) and self._fair_gpu(queue, lane) >= lane.gpu:
             return True
-        if not (news := self._news_for(queue, lane)):
-            return False
-        if self._seats and self._pool.has_small_cells:
+        seats = self._seats
+        news = self._news_for(queue, lane) if seats and lane.on_hardware else self._news[queue]
+        if news and seats and self._pool.has_small_cells:
             return True
-        head, ceilings = lane.head, self._view.ceilings
-        reach, sharer = Reach.of(head, self._seats), sharer_of(head.priority, head.online)
+        head, ceilings, held = (
+            lane.lines[0].entries[0].workload,
+            self._view.ceilings,
+            self._pool.held,
+        )
         for space, _ in news:
-            lifted = self._pool.held.get(space) if self._seats else None
-            if ceilings.of(space, reach, lifted).gpu_for(sharer) >= lane.gpu:
+            if lane.selector and (node := node_of(space)) and not node.matches(lane.selector):
+                continue
+            ceiling = ceilings.of(space, Reach.of(head, seats), held.get(space) if seats else None)
+            if (ceiling.idle or ceiling.gpu_for(sharer_of(head.priority, head.online))) >= lane.gpu:
                 return True
         return False
 
     def _news_for(self, queue: Queue, lane: Lane) -> News:
         news = self._news[queue]
         if self._seats and lane.on_hardware:
-            opened = self._opened_since(queue.seen[True])
-            news = news + self._through_hardware(queue, lane, opened)
+            if (key := (queue, lane.selector)) not in self._indirect:
+                opened = self._opened_since(queue.seen[True])
+                self._indirect[key] = self._through_hardware(queue, lane, opened)
+            news = news + self._indirect[key]
         if selector := lane.selector:
             news = [each for each in news if not (n := node_of(each[0])) or n.matches(selector)]
         return news
@@ -179,17 +188,21 @@ class Pass:
             found += [(cell, latest) for cell in cells if cell and cell.commons is commons]
         return found
 
+    def _compares_shares(self, queue: Queue) -> bool:
+        """Whether it may look for work to stop for fairness. If not yet, it sets a timer."""
+        if (known := self._compares.get(queue)) is None:
+            ctx, known = self._ctx, len(self._ctx.cluster.tenants) > 1
+            served = queue.served_at + self._view.settings.min_run_time
+            if known and served > ctx.now:
+                ctx.dirty.retry(queue, served)
+            known = known and served <= ctx.now and may_compare_shares(ctx, queue)
+            self._compares[queue] = known
+        return known
+
     def _fair_gpu(self, queue: Queue, lane: Lane) -> float:
         """The most that a line could claim by stops for fairness. It also sets their timers."""
-        ctx, settings = self._ctx, self._view.settings
-        if len(ctx.cluster.tenants) < 2:
-            return -1
-        if (served := queue.served_at + settings.min_run_time) > ctx.now:
-            ctx.dirty.retry(queue, served)
-            return -1
-        if (head := lane.head).priority < P2 and self._seats:
-            return -1
-        if not may_compare_shares(ctx, queue):
+        ctx, settings, head = self._ctx, self._view.settings, lane.head
+        if (head.priority < P2 and self._seats) or not self._compares_shares(queue):
             return -1
         key = head.group, head.fleet
         if key not in self._fair:

@@ -12,7 +12,7 @@ from tidecell.engine.state.buddy import FreeCell, Stock
 from tidecell.engine.state.capacity import CLOSED, Room, mask_of
 from tidecell.engine.state.index import Index, Occupants, Openings
 from tidecell.engine.state.node_types import Model
-from tidecell.engine.state.requests import Request, Shape
+from tidecell.engine.state.requests import Request, Selector, Shape
 from tidecell.engine.state.scoring import Mix
 from tidecell.messages.records import NodeCondition
 from tidecell.specs.hardware import CO_LOCATE_LABEL
@@ -25,6 +25,7 @@ if TYPE_CHECKING:
 
 
 _MAX_USAGES = 10_000
+_MAX_SELECTORS = 256
 
 
 @dataclass(slots=True, eq=False, repr=False)
@@ -81,8 +82,8 @@ class Node:
         cards = {self.model.card_of[gpu] for gpu in gpus}
         return mask_of(cards.union(*(replica.cards for replica in self.quarantined)))
 
-    def matches(self, selector: tuple[tuple[str, str], ...]) -> bool:
-        return not selector or all(self.labels.get(key) == value for key, value in selector)
+    def matches(self, selector: Selector) -> bool:
+        return not selector or all(map(self.labels.items().__contains__, selector))
 
     def is_crowded_for(self, workload: Workload) -> bool:
         """Whether another heavy user of the same network or disk is here."""
@@ -137,6 +138,7 @@ class Pool:
         self.has_small_cells = False  # With none, no replica spans cells.
         self.spans: dict[tuple[Commons, Shape], Shape | None] = {}  # A cache for `spanning.parts`.
         self._usages: dict[Request, Counter[str]] = {}
+        self._matching: dict[Selector, list[Node]] = {}
         self.waiting_on_hardware: dict[Commons, None] = {}  # To retry when any node frees.
         # To retry when a share changes: in their own family, or anywhere if True, for loans.
         self.waiting_on_fair_share: dict[Queue, bool] = {}
@@ -157,10 +159,19 @@ class Pool:
         self.stale[node] = None
         stock.add(node)
         self.spans.clear()
+        self._matching.clear()
         self.mix.supply[model.whole] += 1
         if spec.rack:
             self.racks.setdefault(spec.rack, []).append(node)
         return node
+
+    def matching(self, selector: Selector) -> list[Node]:
+        """The answer is shared, so must not be changed."""
+        if (found := self._matching.get(selector)) is None:
+            if len(self._matching) > _MAX_SELECTORS:
+                self._matching.clear()
+            found = self._matching[selector] = [n for n in self.nodes if n.matches(selector)]
+        return found
 
     def least_usage(self, request: Request) -> Counter[str]:
         """It is empty if no node type suits. The answer is shared, so must not be changed."""

@@ -15,6 +15,8 @@ P0, P1, P2, P3 = range(4)
 PRIORITIES = {"P0": P0, "P1": P1, "P2": P2, "P3": P3}
 SHARER_CLASSES = 16  # Modulo this, a `sharer` is that of its priority and kind, in any account.
 
+Selector = tuple[tuple[str, str], ...]  # The labels that a node must have, sorted.
+
 
 @dataclass(slots=True, eq=False, frozen=True)
 class Request:
@@ -48,7 +50,7 @@ class Shape:
     roles: tuple[Role, ...]
     strategy: str
     within: str | None
-    selector: tuple[tuple[str, str], ...]
+    selector: Selector
     datasets: tuple[str, ...]
     minimum: tuple[tuple[Role, int], ...]  # Each replica's role and index, hardest to fit first.
     most: int
@@ -125,7 +127,7 @@ def _shared_shape(
     keys: tuple[_RoleKey, ...],
     strategy: str,
     within: str | None,
-    selector: tuple[tuple[str, str], ...],
+    selector: Selector,
     datasets: tuple[str, ...],
 ) -> Shape:
     roles = tuple(

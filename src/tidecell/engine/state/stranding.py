@@ -11,7 +11,6 @@ A request weighs more the less hardware can run it, so rare hardware is kept for
 from bisect import bisect_right
 from collections.abc import Mapping
 from math import inf
-from operator import mul
 
 from tidecell.engine.state.capacity import Cards, CellKind, Demand, Room
 from tidecell.engine.state.node_types import Model
@@ -19,7 +18,9 @@ from tidecell.engine.state.requests import WHOLE, Request
 
 _Ask = tuple[int, int, int]  # Cards, and the share and memory of each.
 _Free = tuple[tuple[int, int], ...]  # The share and memory left on each usable card, sorted.
-_Left = tuple[int, list[int]]  # All the free GPU, and how much of it each ask could reach.
+_Need = tuple[int, int, float]  # A request's CPU, memory and weight.
+# All the free GPU, and how much of it each ask could reach.
+_Left = tuple[int, list[tuple["_Appetite", int]]]
 
 
 class Stranding:
@@ -68,6 +69,26 @@ class Stranding:
         return found
 
 
+class _Appetite:
+    """The CPU and memory that the requests of one ask come with."""
+
+    def __init__(self, needs: list[_Need]) -> None:
+        self._needs = needs
+        self._cpus = sorted({cpu for cpu, _, _ in needs})
+        self._memories = sorted({memory for _, memory, _ in needs})
+        self.most_cpu, self.most_memory = self._cpus[-1], self._memories[-1]
+        self.weight = sum(weight for _, _, weight in needs)
+        self._fed: dict[tuple[int, int], float] = {}
+
+    def fed_by(self, cpu: int, memory: int) -> float:
+        """The weight of those that need no more than this."""
+        key = bisect_right(self._cpus, cpu), bisect_right(self._memories, memory)
+        if (found := self._fed.get(key)) is None:
+            weights = [weight for c, m, weight in self._needs if c <= cpu and m <= memory]
+            found = self._fed[key] = sum(weights)
+        return found
+
+
 class _View:
     """The mix as one node type sees it. Cards and CPU are worked out apart, so both are reused."""
 
@@ -79,13 +100,10 @@ class _View:
         self._asks: list[_Ask] = sorted(
             {(d.cards, d.share, d.card_memory) for d in demands.values()}
         )
-        position = {ask: number for number, ask in enumerate(self._asks)}
-        self._requests = [
-            (position[d.cards, d.share, d.card_memory], d.cpu, d.memory, weights[request])
-            for request, d in demands.items()
-        ]
-        self._cpus = sorted({demand.cpu for demand in demands.values()})
-        self._memories = sorted({demand.memory for demand in demands.values()})
+        needs: dict[_Ask, list[_Need]] = {ask: [] for ask in self._asks}
+        for request, d in demands.items():
+            needs[d.cards, d.share, d.card_memory].append((d.cpu, d.memory, weights[request]))
+        self._appetites = [_Appetite(each) for each in needs.values()]
         self._weight = sum(weights[request] for request in demands)
         gpu = sum(shares[request] * demand.gpu for request, demand in demands.items())
         self._cpu_per_gpu, self._memory_per_gpu = (
@@ -94,34 +112,30 @@ class _View:
             else 0.0
             for i in (0, 1)
         )
-        self._fed: dict[tuple[int, int], list[float]] = {}
         self._left: dict[_Free, _Left] = {}
         self._fractions: dict[object, list[tuple[_Left, Cards]]] = {}
 
     def usable(self, left: _Left, cpu: int, memory: int) -> float:
         gpu, reached = left
-        key = bisect_right(self._cpus, cpu), bisect_right(self._memories, memory)
-        weights = self._fed.get(key)
-        if weights is None:
-            weights = self._fed[key] = [0.0] * len(self._asks)
-            for ask, needs_cpu, needs_memory, weight in self._requests:
-                if needs_cpu <= cpu and needs_memory <= memory:
-                    weights[ask] += weight
+        reach = 0.0
+        for appetite, amount in reached:
+            is_ample = cpu >= appetite.most_cpu and memory >= appetite.most_memory
+            reach += amount * (appetite.weight if is_ample else appetite.fed_by(cpu, memory))
         fed: float = gpu
         if cpu < fed * self._cpu_per_gpu:
             fed = cpu / self._cpu_per_gpu
         if memory < fed * self._memory_per_gpu:
             fed = memory / self._memory_per_gpu
-        reach: float = sum(map(mul, weights, reached))
         return (reach + fed * self._weight) / 2
 
     def left(self, free: _Free) -> _Left:
         found = self._left.get(free)
         if found is None:
             reached = []
-            for cards, share, memory in self._asks:
+            for (cards, share, memory), appetite in zip(self._asks, self._appetites, strict=True):
                 enough = [left for left, bytes_ in free if left >= share and bytes_ >= memory]
-                reached.append(sum(enough) if len(enough) >= cards else 0)
+                if len(enough) >= cards:
+                    reached.append((appetite, sum(enough)))
             found = self._left[free] = sum(left for left, _ in free), reached
         return found
 

@@ -1,0 +1,48 @@
+"""What is left out to keep decisions cheap changes none of them, or only delays one a little."""
+
+import random
+
+import pytest
+
+from tests.harness import Tenant, World, nodes, owns
+from tidecell.engine.lifecycle import queueing
+from tidecell.engine.scheduling import arrivals
+
+
+def history(seed):
+    rng, world = random.Random(seed), World(nodes(4, gpu=4), owns("a", 2), owns("b", 1))
+    for number in range(80):
+        world.advance(rng.choice([0, 10, 400]))
+        if rng.random() < 0.5 and (running := sorted(world.running())):
+            world.finish(rng.choice(running))
+        else:
+            who = {"tenant": rng.choice("abc"), "priority": rng.choice(["P1", "P2", "P3"])}
+            world.submit(f"j{number}", gpu=rng.choice([0.5, 1, 2, 4]), resumable=True, **who)
+    return world.events
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_a_job_that_is_seated_as_it_arrives_gets_what_it_would_have_got_in_line(seed, monkeypatch):
+    quick = history(seed)
+    monkeypatch.setattr(arrivals, "receive", queueing.enqueue)
+    assert quick == history(seed)
+
+
+def test_of_two_jobs_that_arrive_before_one_decision_the_higher_priority_starts():
+    world = World(nodes(1, gpu=1))
+    world.submit_together(
+        world.submission("low", gpu=1, priority="P3"), world.submission("high", gpu=1)
+    )
+    assert (world.running(), world.stopped()) == ({"high"}, [])
+
+
+def test_a_stop_for_fairness_that_becomes_possible_between_two_reviews_comes_at_the_next():
+    world = World(nodes(1, gpu=4), Tenant(name="a"), Tenant(name="b"))
+    names = world.submit_many("a", 4, tenant="a", gpu=1)
+    world.submit("poor", tenant="b", gpu=1)
+    world.advance(610)
+    world.checkpoint(*names)
+    world.advance(289)
+    assert world.state("poor") == "waiting"
+    world.advance(1)
+    assert world.state("poor") == "running"
