@@ -280,8 +280,8 @@ class Histories(RuleBasedStateMachine):
         engine = self.world.core._engine
         for queue in engine.cluster.pools["default"].queues:
             for line in list(queue.waiting.values()):
-                head = line.entries[0][2]
-                assert explain(engine, head, lambda: False).reason.code != "next", head
+                for _, _, waiter in line.entries:
+                    assert explain(engine, waiter, lambda: False).reason.code != "next", waiter
 
     @invariant()
     def priorities_are_respected(self):

@@ -173,3 +173,16 @@ def test_a_borrower_is_told_for_whom_idle_hardware_is_held():
     assert (why.reason.code, [each.name for each in why.blockers]) == ("held", ["large"])
     assert "the idle hardware that it could borrow is held for large" in why.reason.message
     assert world.why("large").reason.message.endswith("Other borrowers are kept off 1 node for it")
+
+
+def test_a_job_that_needs_a_stop_for_fairness_is_told_when_shares_are_next_compared():
+    world = World(nodes(1, gpu=2))
+    world.submit("firm", tenant="a", gpu=1)
+    world.submit("saves", tenant="a", gpu=1)
+    world.submit("late", tenant="b", gpu=1)
+    world.advance(700)
+    world.checkpoint("saves")
+    why = world.why("late")
+    assert (why.reason.code, why.estimated_start) == ("share_review", 900)
+    world.advance(200)
+    assert world.running() == {"firm", "late"}

@@ -268,7 +268,9 @@ class Core:
         explanation = explain(engine, found, has_time)
         if explanation.reason.code == "running":
             add_shortage(explanation.reason, found, self._colocation.watches)
-        if not found.replicas and self.size <= _MAX_WORKLOADS_FORESEEN and has_time():
+        # A copy would compare shares at once, so it would put that start too early.
+        is_known = found.replicas or explanation.reason.code == "share_review"
+        if not is_known and self.size <= _MAX_WORKLOADS_FORESEEN and has_time():
             now = engine.outbox.now
             explanation.estimated_start = foresee_start(self._copy(now), workload, now, has_time)
         return explanation

@@ -11,6 +11,7 @@ from tidecell.engine.state.cluster import Cluster
 from tidecell.engine.state.index import Index, Occupants
 from tidecell.engine.state.nodes import Node, Pool
 from tidecell.engine.state.occupancy import room_with
+from tidecell.engine.state.queues import Holder, Queue
 from tidecell.engine.state.requests import WHOLE
 from tidecell.engine.state.services import Fleet
 from tidecell.engine.state.tenants import Account
@@ -29,6 +30,10 @@ def validate(cluster: Cluster) -> None:
         _check_pool(pool, [replica for replica in replicas if replica.node.pool is pool])
     for commons in cluster.all_commons():
         _check_commons(commons, replicas, holds)
+    for pool in cluster.pools.values():
+        _check_holders(pool, [each for each in workloads if each.queue.pool is pool])
+    for queue in {workload.queue: None for workload in workloads}:
+        _check_lanes(queue)
     _check_totals(cluster, replicas)
     for fleet in cluster.fleets.values():
         _check_fleet(fleet, [workload for workload in workloads if workload.fleet is fleet])
@@ -74,6 +79,44 @@ def _check_workload(cluster: Cluster, workload: Workload) -> None:
         size = nodes[0].model.level_sizes[shape.within or "node"]
         cells = {card // size for replica in replicas for card in replica.cards}
         _expect(len(set(nodes)) == 1 and len(cells) <= 1, f"{workload} spans its level")
+
+
+def _check_holders(pool: Pool, workloads: list[Workload]) -> None:
+    of_cells = [h for queue in {w.queue: None for w in workloads} for h in queue.holders.values()]
+    holders = [*of_cells, *pool.loan_holders.values()]
+    for holder in holders:
+        _check_holder(holder)
+    held = [(space, h) for h in holders if h.hardware for space in h.places]
+    _expect(dict(held) == pool.held and len(held) == len(pool.held), "who holds what")
+    needed = [(node, holder) for holder in holders for node in holder.nodes]
+    _expect(dict(needed) == pool.needed and len(needed) == len(pool.needed), "who needs what")
+    for workload in workloads:
+        for hold in workload.holds:
+            own = workload.queue.holders.get(workload)
+            _expect(own and pool.held.get(hold.cell) is own, f"{workload} holds another's cell")
+
+
+def _check_holder(holder: Holder) -> None:
+    workload = holder.workload
+    _expect(workload.line and workload.line.lane, f"{workload} is a holder and does not wait")
+    for space in holder.places:
+        if isinstance(space, Cell):
+            _expect(holder.seats and space.commons in workload.queue.chain, "a closed commons")
+        else:
+            _expect(not holder.seats and space.pool is workload.queue.pool, "a node is held")
+
+
+def _check_lanes(queue: Queue) -> None:
+    lines = [line for lane in queue.lanes.values() for line in lane.lines]
+    _expect(Counter(lines) == Counter(queue.waiting.values()), f"the lines of {queue.tenant}")
+    for lane in queue.lanes.values():
+        heads = [line.entries[0] for line in lane.lines]
+        _expect(heads and heads == sorted(heads), "a lane is out of order")
+        for line in lane.lines:
+            _expect(line.lane is lane and lane.gpu <= line.gpu, "a line is in the wrong lane")
+            _expect(line.entries == sorted(line.entries), "a line is out of order")
+            for age, _, each in line.entries:
+                _expect(each.line is line and each.age == age, f"{each} is in the wrong line")
 
 
 def _check_fleet(fleet: Fleet, workloads: list[Workload]) -> None:

@@ -34,6 +34,7 @@ from tidecell.engine.preemption.span_victims import choose_span_victims
 from tidecell.engine.preemption.victims import choose_victims
 from tidecell.engine.scheduling.allocation import try_minimum
 from tidecell.engine.scheduling.disruption_budgets import holding_up
+from tidecell.engine.scheduling.share_reviews import next_review
 from tidecell.engine.state.capacity import CLOSED
 from tidecell.engine.state.nodes import Node
 from tidecell.engine.state.plan import Plan
@@ -71,6 +72,11 @@ class Diagnosis:
             first, behind = f"It is first in line, with {gpus} held", f"It has {gpus} held for it"
             explanation.reason.reword(f"{explanation.reason}. {behind if self._ahead() else first}")
             explanation.reason.facts["gpu_held"] = held / WHOLE
+        holder = workload.queue.holders.get(workload)
+        if holder and (taken := [node.name for node in holder.nodes if node.seats]):
+            nodes = " and ".join(taken) if len(taken) < 3 else plural(len(taken), "node")
+            waits = f"It waits for other owners to leave {nodes}, which their new work avoids"
+            explanation.reason.reword(f"{explanation.reason}. {waits}")
         holder = workload.queue.pool.loan_holders.get(workload)
         if holder and holder.hardware and holder.places:
             kept = f"Other borrowers are kept off {plural(len(holder.places), 'node')} for it"
@@ -91,7 +97,8 @@ class Diagnosis:
             message = f"it waits for {name} to be fetched"
             return Explanation(Reason("fetching", message, {"dataset": name}))
         if made:
-            return Explanation(Reason("next", "it fits, and starts at the next decision"))
+            fits = Reason("next", "it fits, and starts at the next decision")
+            return self._awaits_share_review() or Explanation(fits)
         if (kept_off := workload.record.kept_off) and self._starts_if_let_back():
             names, times = zip(*kept_off, strict=True)
             nodes, left = ", ".join(names), times[0] - self._now
@@ -119,6 +126,22 @@ class Diagnosis:
             reason = Reason("held", f"{message}, which has long been first", {"ahead": ahead})
             return Explanation(reason, blockers_of(first))
         return self._no_room(ahead)
+
+    def _awaits_share_review(self) -> Explanation | None:
+        """If it fits only by stops for fairness, which its queue is due to look for."""
+        queue, now = self._workload.queue, self._now
+        due = next_review(queue, self._cluster.settings, now)
+        if due <= now or queue.wake_at is None or queue.wake_at > due:
+            return None
+        served_at, queue.served_at = queue.served_at, now
+        try:
+            if try_minimum(self._cluster, self._workload, now)[0]:
+                return None
+        finally:
+            queue.served_at = served_at
+        message = "it fits if work over its fair share is stopped, and shares are next compared in "
+        reason = Reason("share_review", message + format_seconds(due - now), {"seconds": due - now})
+        return Explanation(reason, estimated_start=due)
 
     def _borrowers_first(self) -> list[Workload]:
         """Those for which idle hardware is held, if it would start but for that."""

@@ -45,6 +45,15 @@ def fill(holder: Holder) -> None:
                 _hold(holder, cell, place)
 
 
+def refill(cell: Cell) -> None:
+    """Hold what has come free in a cell, before anybody's turn. Its holder's may come last."""
+    if holder := cell.commons.pool.held.get(cell):
+        for hold in [each for each in holder.workload.holds if each.cell is cell]:
+            occupancy.drop_hold(hold)
+        for place in holder.places[cell]:
+            _hold(holder, cell, place)
+
+
 def need(ctx: Context, holder: Holder, nodes: Iterable[Node]) -> None:
     """Have other owners keep off these nodes, and no longer off the others that it needed."""
     needed, had = holder.workload.queue.pool.needed, holder.nodes

@@ -5,13 +5,14 @@ Upkeep comes first, so that nothing is placed from an outdated picture:
 1. *Reconcile a service.* That adds members to the queues, and frees the hardware of others.
 2. *Settle a harvest.* A node stops lending the idle CPU and memory of services that have left.
 3. *Charge damage.* That decides which cells are usable, and may bind or unbind some.
-4. *Queue borrowers* on the nodes where cells changed, since they may now have seats where they run.
+4. *Fill holds* with what has come free, or whoever has the first turn would take it.
+5. *Queue borrowers* on the nodes where cells changed, since they may now have seats where they run.
 
 Then placing, from the strongest claim to the weakest:
 
-5. *Give seats,* to a lone arrival or to one family of tenants at a time. They can call loans back.
-6. *Give loans,* from what no guarantee is using.
-7. *Grow* elastic workloads, into what all minimums have left (rule 7).
+6. *Give seats,* to a lone arrival or to one family of tenants at a time. They can call loans back.
+7. *Give loans,* from what no guarantee is using.
+8. *Grow* elastic workloads, into what all minimums have left (rule 7).
 
 A phase can make work for an earlier one, as when a victim goes back in line. Placing is suspended
 while the platform has yet to tell some workload's node constraints, so that none overtakes it.
@@ -19,7 +20,7 @@ while the platform has yet to tell some workload's node constraints, so that non
 
 from collections.abc import Callable, Iterable
 
-from tidecell.engine.lifecycle import services
+from tidecell.engine.lifecycle import holding, services
 from tidecell.engine.lifecycle.context import Context
 from tidecell.engine.lifecycle.damage import recharge
 from tidecell.engine.placement import inplace
@@ -52,6 +53,8 @@ class Scheduler:
                 self._settle_harvest()
             elif dirty.stocks:
                 self._charge_damage()
+            elif dirty.draining:
+                self._fill_holds()
             elif dirty.rebound:
                 self._queue_borrowers()
             elif dirty.arrival:
@@ -80,6 +83,10 @@ class Scheduler:
 
     def _charge_damage(self) -> None:
         recharge(self._ctx.dirty.stocks.popitem()[0], self._ctx.dirty)
+
+    def _fill_holds(self) -> None:
+        for cell in take_all(self._ctx.dirty.draining):
+            holding.refill(cell)
 
     def _queue_borrowers(self) -> None:
         """Where cells were bound or freed, put the borrowers back in line for seats in place."""

@@ -56,11 +56,14 @@ class HoldReview:
     def run(self) -> None:
         ctx, holder, workload = self._ctx, self._holder, self._workload
         pool, now = workload.queue.pool, ctx.now
-        news = [] if holder.seen == UNTRIED else pool.openings.since(holder.seen)
+        if not holder.places:
+            self._choose_by_the_time_it_has_long_been_first()
+        is_woken = holder.seen == UNTRIED
+        news = [] if is_woken else pool.openings.since(holder.seen)
         opened = [space for space, _ in news if space.hardware in holder.claimed]
         is_new, is_stalled = holder.chosen_at is None, bool(opened) and now >= holder.review_at
         holder.seen = pool.openings.count
-        if not (is_new or is_stalled):
+        if not (is_new or is_woken or is_stalled):
             opened = list(filter(self._may_be_sooner, opened))
             if not (opened or any(space in holder.nodes for space, _ in news)):
                 return
@@ -71,7 +74,7 @@ class HoldReview:
         self._displaced = displaced_by(holder, now) if holder.hardware != holder.claimed else []
         for each in (holder, *self._displaced) if holder.seats else ():
             occupancy.drop_holds(each.workload)
-        choice = self._choose(opened, is_new, is_stalled)
+        choice = self._choose(opened, is_new or is_woken, is_stalled)
         if choice.short and not self._is_crowded:
             # Waiting would not start it, so it holds nothing and lets the next be first.
             holding.give_up(ctx, holder, set(holder.hardware))
@@ -82,11 +85,22 @@ class HoldReview:
             take_over(ctx, holder)
         _settle_on(ctx, holder, choice)
 
+    def _choose_by_the_time_it_has_long_been_first(self) -> None:
+        """From then on it needs places, or those before it by fair share take what opens."""
+        ctx, holder, queue = self._ctx, self._holder, self._workload.queue
+        since, chosen_at = self._workload.record.blocked_since, holder.chosen_at
+        began = next(each for each in (since, chosen_at, ctx.now) if each is not None)
+        if (due := began + queue.pool.promote_after) > ctx.now:
+            holder.retry_at = min(holder.retry_at, due)
+            ctx.dirty.retry(queue, due)
+        elif chosen_at is not None and chosen_at < due:
+            holder.chosen_at = None
+
     def _choose(self, opened: list[Space], is_new: bool, is_stalled: bool) -> Choice:
         holder, workload, node_filter = self._holder, self._workload, self._filter
         if workload.must_spread and holder.seats:
             return self._spread(node_filter)
-        outlook = self._outlook()
+        outlook, is_senior = self._outlook(), workload.has_long_been_first(self._ctx.now)
         shapes = [workload.shape]
         if holder.seats and (parts := spanning.parts(workload)):
             shapes.insert(0, parts)
@@ -107,7 +121,7 @@ class HoldReview:
             choice = best_among(known, racks=0)
             if not (choice.short and holder.hardware and not self._is_crowded):
                 return choice
-        elif not (is_stalled or holder.places or self._has_idle_cards()):
+        elif not (is_stalled or is_senior or holder.places or self._has_idle_cards()):
             # There is nothing to hold yet, and it will look at each space as that opens.
             self._is_crowded = True
             return Choice(short=1)

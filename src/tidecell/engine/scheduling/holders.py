@@ -4,10 +4,12 @@ Without holds, small jobs would take each GPU as it frees and a large one would 
 first blocked workload on some hardware becomes its *holder*. One that wants other nodes, by its
 selector or its constraints, becomes a holder too. A holder stays one until it starts, unless a
 higher priority or an older job of its tenant is blocked there. Those that come before it by fair
-share may still take what is held, until it has long been first.
+share may still take what is held, until it has long been first. From then on it gives way only
+to a higher priority, and to those that have been first for longer.
 """
 
 from collections.abc import Iterable, Iterator
+from math import inf
 
 from tidecell.engine.lifecycle import holding
 from tidecell.engine.lifecycle.context import Context
@@ -69,7 +71,8 @@ def elect(ctx: Context, workload: Workload, seats: bool) -> Holder | None:
         return None
     if not holder:
         holder = holders[workload] = Holder(workload, seats)
-    holder.claimed, holder.chosen_at = hardware, None
+    if hardware != holder.claimed:
+        holder.claimed, holder.chosen_at = hardware, None
     holder.is_partial = len(hardware) < len(set(usable))
     return holder
 
@@ -135,8 +138,10 @@ def _covers(holder: Workload, other: Workload) -> bool:
     return not holder.shape.selector or set(holder.shape.selector) <= set(other.shape.selector)
 
 
-def _rank(workload: Workload, now: float) -> tuple[Band, bool]:
-    return workload.band, not workload.has_long_been_first(now)
+def _rank(workload: Workload, now: float) -> tuple[Band, float]:
+    """Those that have long been first take turns, or a tenant with a large share would get none."""
+    since = workload.record.blocked_since
+    return workload.band, since if since is not None and workload.has_long_been_first(now) else inf
 
 
 def _comes_before(claimant: Workload, holder: Workload, now: float) -> bool:

@@ -51,6 +51,7 @@ class Dirty:
         self.families: dict[Commons, None] = {}  # Top commons whose queues may get seats.
         self.pools: dict[Pool, None] = {}  # Pools whose queues may get loans.
         self.rebound: dict[Node, None] = {}  # Nodes whose borrowers may get seats where they run.
+        self.draining: dict[Cell, None] = {}  # Held cells in which more has come free.
         self.harvests: dict[Node, None] = {}  # Nodes that may be lending more than is idle.
         self.shared: dict[Node, None] = {}  # Nodes where foreign pods' use must be set aside anew.
         self.squeezed: dict[Stock, None] = {}  # Stocks where that use may cut into guarantees.
@@ -184,6 +185,8 @@ class Dirty:
             pool.waiting_on_hardware.clear()
         if cell:
             cell.commons.top.releases += 1
+            if pool.held and cell in pool.held:
+                self.draining[cell] = None
             if cell.commons.queues:
                 self.families[cell.commons.top] = None
                 pool.openings.note(cell)
