@@ -1,5 +1,7 @@
 """Rule 3: what is idle is lent, and comes back with the least harm."""
 
+import pytest
+
 from tests.harness import Settings, World, nodes, owns
 
 
@@ -88,3 +90,14 @@ def test_a_job_that_ends_just_as_it_is_called_back_does_not_run_again():
     world.submit("owner", tenant="b", gpu=4)
     world.finish("job1")
     assert (world.state("job1"), world.state("owner")) == ("succeeded", "running")
+
+
+@pytest.mark.parametrize(("gpu", "wait"), [(1, 600), (3, 1800), (8, 3000)])
+def test_a_borrower_waits_longer_the_more_equals_it_would_stop(gpu, wait):
+    world = World(nodes(2, gpu=8), owns("away", 2), Settings(promote_after=3000))
+    world.submit_many("small", 16, tenant="a", gpu=1, resumable=True)
+    world.submit("late", tenant="b", gpu=gpu)
+    world.advance(wait - 1)
+    assert world.stopped() == []
+    world.advance(1)
+    assert (world.state("late"), len(world.stopped())) == ("running", gpu)

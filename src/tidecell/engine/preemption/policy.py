@@ -198,18 +198,20 @@ class FairPolicy(PreemptionPolicy):
 
     def _has_more_than_its_share(self, equal: Workload) -> bool:
         """Nobody is stopped for a tenant that keeps getting its turn as others finish."""
-        claimant = self.claimant
-        if equal.queue is claimant.queue:
-            return False
-        # Only the head of a line is tried, so those behind it have waited just as long.
-        waiter = claimant.line.head if claimant.line and not claimant.replicas else claimant
-        fair_at = fair_from(waiter, self.settings)
-        if fair_at > self.now:
-            self.fair_at = fair_at
+        if equal.queue is self.claimant.queue or not self._has_waited():
             return False
         if (known := self._is_richer.get(equal.queue)) is None:
             known = self._is_richer[equal.queue] = self._is_fair(equal, _NOTHING)
         return known
+
+    def _has_waited(self, longer: float = 0.0) -> bool:
+        claimant = self.claimant
+        # Only the head of a line is tried, so those behind it have waited just as long.
+        waiter = claimant.line.head if claimant.line and not claimant.replicas else claimant
+        fair_at = fair_from(waiter, self.settings) + longer
+        if fair_at > self.now:
+            self.fair_at = min(self.fair_at, fair_at)
+        return fair_at <= self.now
 
     def _is_fair(self, workload: Workload, lost: Totals) -> bool:
         """Whether the claimant's weighted share would not exceed its rival's after that loss.
@@ -273,6 +275,19 @@ class LoanPolicy(FairPolicy):
 
     def may_shrink(self, workload: Workload) -> bool:
         return self.lead_over(workload) >= 0 and super().may_shrink(workload)
+
+    def allows(self, victims: list[Victim]) -> bool:
+        """A borrower waits one `min_run_time` for each equal that it stops, up to `promote_after`.
+
+        A loan that displaces many is the cheapest to call back. Without the wait, it would stop
+        them all again soon after each call-back.
+        """
+        if not super().allows(victims):
+            return False
+        equals = {v.workload for v in victims if v.stops and not self.lead_over(v.workload)}
+        each = self.settings.min_run_time
+        longer = min(len(equals) * each, self.settings.promote_after) - each
+        return longer <= 0 or self._has_waited(longer)
 
     def may_stop(self, workload: Workload) -> bool:
         return (

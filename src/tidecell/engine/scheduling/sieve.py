@@ -133,6 +133,8 @@ class Sieve:
         lane.retry_at = min(lane.retry_at, allocation.retry_at)
         if not allocation.booking and workload.may_evict(view.now):
             since = fair_from(workload, view.settings)
+            if allocation.fair_at < inf:
+                since = max(since, allocation.fair_at)
             self._failures.append(_Failure(workload.shape, since, bool(allocation.capped)))
 
     def keep_trying(self, line: Line) -> None:
