@@ -19,6 +19,7 @@ class Hosted(World):
     def __init__(self, *declarations, **options):
         self.constraints = {}  # By name and role; a role of None is every other.
         self.quotas = {}  # By name and role, and then by node.
+        self.gpu_sets = {}  # By name, and then by node.
         self.beside = {}  # By name, the work that it must be near.
         self.budgets = {}
         self.undisturbed = set()  # They ask not to be disrupted.
@@ -98,7 +99,8 @@ class Hosted(World):
         quotas = self.quotas.get((name, role), {})
         spared = frozenset(self.ids[each] for each in self.beside.get(name, ()))
         tied = name in self.apart
-        return NodeConstraint(barred, "they are tainted", tied, quotas, spared=spared)
+        more = {"spared": spared, "gpu_sets": self.gpu_sets.get(name, {})}
+        return NodeConstraint(barred, "they are tainted", tied, quotas, **more)
 
     def _tell_terms(self):
         told, lacking = inputs.SetTerms(), {r.id: r for r in self.core.lacking_terms()}

@@ -283,6 +283,8 @@ class NodeConstraint:
     # What these replicas need beside them, and so do not evict: guests' pods by uid, and other
     # work by the id of its job or service.
     spared: frozenset[str | int] = frozenset()
+    # For some nodes, the only GPUs that they may use, in sets that are of use only whole.
+    gpu_sets: dict[str, tuple[tuple[int, ...], ...]] = field(default_factory=dict)
 
 
 @dataclass(slots=True)

@@ -97,7 +97,8 @@ class NodeFilter:
     def _tells_nodes_apart(self) -> bool:
         """Whether the workload itself, whatever runs beside it, tells nodes apart."""
         workload = self.workload
-        return bool(workload.shape.choosy or workload.heavy or workload.record.kept_off)
+        is_picky = workload.heavy or workload.record.kept_off or workload.picks_gpus
+        return bool(workload.shape.choosy or is_picky)
 
     @property
     def is_choosy(self) -> bool:
@@ -162,6 +163,21 @@ class NodeFilter:
 
     def trim(self, space: Space) -> Room:
         """The part of a space's room that is on offer."""
+        return self.picked(space, self.open_room(space))
+
+    def picked(self, space: Space, room: Room) -> Room:
+        """A room of the space, with only those sets of GPUs for the workload that are idle."""
+        if not (self.workload.constraints and (node := node_of(space))):
+            return room
+        return self.picked_at(node, space.offset if isinstance(space, Cell) else 0, room)
+
+    def picked_at(self, node: Node, offset: int, room: Room) -> Room:
+        if not self.workload.picks_gpus:
+            return room
+        return room.only(self.workload.cards_on(node, room.idle << offset) >> offset)
+
+    def open_room(self, space: Space) -> Room:
+        """What is on offer, and what would be if other GPUs of the same sets were freed."""
         room = space.room
         if isinstance(space, Node):
             if space.has_harvested:
@@ -327,7 +343,8 @@ class NodeFilter:
         demands = [demand for role in roles if (demand := kind.model.demand(role.request))]
 
         def site_on(node: Node, offset: int) -> _Site:
-            return self._site(node, left_for_seats(kind.empty, node, offset, self.heeds_budgets))
+            room = left_for_seats(kind.empty, node, offset, self.heeds_budgets)
+            return self._site(node, self.picked_at(node, offset, room))
 
         @cache
         def order(site: _Site) -> tuple[int, ...]:

@@ -197,7 +197,7 @@ class SpanSearch:
         best: tuple[Harm, int, list[Spanned]] | None = None
         for width in self._widths(node, demands):
             for first in range(0, node.model.whole.width, width):
-                zone = ((1 << width) - 1 << first) & self.zone
+                zone = ((1 << width) - 1 << first) & self.zone & self._workload.cards_on(node)
                 if not zone or not (places := self._gather(node, zone, unit, demands, commons)):
                     continue
                 there = [*self._on.get(node, ()), *places]

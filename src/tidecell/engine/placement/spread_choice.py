@@ -171,6 +171,7 @@ class Choice:
         room = room or node_filter.trim(space)
         if not node_of(space):
             room = left_for_seats(room, node, offset, node_filter.heeds_budgets)
+        room = node_filter.picked_at(node, offset, room)
         demands = demands_on(node.model, self._unit)
         if not demands or not room.holds(demands):
             return

@@ -62,12 +62,12 @@ class WhatIf(Shortfall):
         return min(count, 1) if self._shape.strategy == "strict_spread" else count
 
     def room(self, space: Space) -> Room:
-        return self._rooms.get(space) or self.node_filter.trim(space)
+        return self._rooms.get(space) or self.node_filter.open_room(space)
 
     def places(self, space: Space, role: Role) -> int:
         node_filter = self.node_filter
         passes = node_filter.passes(space, self.gone) and not node_filter.bars(space, role)
-        return self.count(self.room(space), role) if passes else 0
+        return self.count(node_filter.picked(space, self.room(space)), role) if passes else 0
 
     def spaces_of(self, replica: Replica) -> tuple[Space, ...]:
         if not self.node_filter.seats:
@@ -134,4 +134,5 @@ class WhatIf(Shortfall):
             if tier is not None and node_filter.passes(space, self.gone):
                 index, barred = node_filter.indexes[tier], node_filter.roles_barred_from(space)
                 quota = node_filter.workload.quota_on(node_of(space))
-                yield Offer(room, [space.ordinal], index, tier, barred=barred, quota=quota)
+                left = node_filter.picked(space, room)
+                yield Offer(left, [space.ordinal], index, tier, barred=barred, quota=quota)

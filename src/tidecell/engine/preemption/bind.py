@@ -20,7 +20,7 @@ from tidecell.engine.placement.spanning import Spanned
 from tidecell.engine.preemption.policy import CallBackPolicy
 from tidecell.engine.preemption.selector import cheapest_of
 from tidecell.engine.state.binding import Site, sites_in, sources
-from tidecell.engine.state.capacity import Cards, Demand, Room
+from tidecell.engine.state.capacity import Cards, Demand, Room, mask_of
 from tidecell.engine.state.cells import Cell
 from tidecell.engine.state.eviction_cost import (
     NO_HARM,
@@ -165,6 +165,8 @@ class Binder:
                 sites = ((node, at) for node, at in sites if self._may_use(node, spots))
                 if len({constraint.barred for constraint in self._workload.constraints}) > 1:
                     sites = iter(sorted(sites, key=self._roles_let_in))
+            if self._workload.picks_gpus:
+                sites = (site for site in sites if self._has_its_gpus(*site, spots))
             if site := self._least_harmful(cell, spots, sites):
                 return site
         return None
@@ -172,6 +174,11 @@ class Binder:
     def _may_use(self, node: Node, spots: list[Spot]) -> bool:
         admitted = self._node_filter.admits(node) and node not in self._taken
         return admitted and self._lets_in(node, spots)
+
+    def _has_its_gpus(self, node: Node, offset: int, spots: list[Spot]) -> bool:
+        """Whether the chosen cards are ones that the platform lets it use, at this site."""
+        cards = mask_of(card for spot in spots for card in spot.cards) << offset
+        return not cards & ~self._workload.cards_on(node, cards)
 
     def _lets_in(self, node: Node, spots: list[Spot]) -> bool:
         """Whether the platform's constraints and quotas let these replicas onto the node."""

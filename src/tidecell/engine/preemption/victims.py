@@ -22,6 +22,7 @@ from tidecell.engine.placement.shortfall import LEAVE, RoomShortfall
 from tidecell.engine.placement.what_if import WhatIf
 from tidecell.engine.preemption.policy import PreemptionPolicy
 from tidecell.engine.preemption.selector import cheapest_of, select_victims
+from tidecell.engine.state.capacity import Room
 from tidecell.engine.state.cells import Cell
 from tidecell.engine.state.eviction_cost import Shrinks, Victim, harm_of, kin_beside
 from tidecell.engine.state.nodes import Node
@@ -221,15 +222,19 @@ class _Auction:
         clashing = set(node.clashes(policy.claimant, present) if node.pool.online else ())
         forced = [v for v in options if not clashing.isdisjoint(v.replicas)] if clashing else []
         room = what_if.room(space)
-        had = 0 if clashing else self._count(room, role)
-        shortfall = RoomShortfall(room, present, lambda left: self._count(left, role) > had, space)
+
+        def places_in(left: Room) -> int:
+            return self._count(what_if.node_filter.picked(space, left), role)
+
+        had = 0 if clashing else places_in(room)
+        shortfall = RoomShortfall(room, present, lambda left: places_in(left) > had, space)
         if forced:
             shortfall.move([each for victim in forced for each in victim.replicas], LEAVE)
             options = [victim for victim in options if victim not in forced]
         more = cheapest_of(shortfall, options) if clashing <= shortfall.gone.keys() else None
         if more is None or not (victims := forced + more):
             return None
-        won, harm = min(short, self._count(shortfall.room, role) - had), harm_of(victims)
+        won, harm = min(short, places_in(shortfall.room) - had), harm_of(victims)
         work, gangs = harm.work / won, harm.gangs / won
         costs = (gangs, work) if policy.fewest_gangs_first else (work, gangs)
         kin = kin_beside(victims[0], node, what_if.gone)

@@ -8,10 +8,12 @@ from __future__ import annotations
 from collections.abc import Iterable
 from typing import TYPE_CHECKING
 
+from tidecell.engine.state.capacity import ANYWHERE, mask_of
 from tidecell.engine.state.tallies import Tallies
 from tidecell.messages import inputs
 
 if TYPE_CHECKING:
+    from tidecell.engine.state.nodes import Node
     from tidecell.engine.state.workloads import Workload
 
 
@@ -21,7 +23,7 @@ class NodeConstraint:
     Workloads share one, so that a change to it reaches them all and keeps their line whole.
     """
 
-    __slots__ = ("barred", "quotas", "spared", "spreading", "tallies", "tied", "why")
+    __slots__ = ("barred", "gpu_sets", "quotas", "spared", "spreading", "tallies", "tied", "why")
 
     def __init__(self, tallies: Tallies) -> None:
         self.tallies = tallies
@@ -29,6 +31,15 @@ class NodeConstraint:
     def set(self, told: inputs.NodeConstraint) -> None:
         self.barred, self.why, self.tied = told.barred, told.why, told.tied
         self.quotas, self.spreading, self.spared = told.quotas, told.spreading, told.spared
+        self.gpu_sets = told.gpu_sets
+
+    def cards_on(self, node: Node, idle: int) -> int:
+        """The cards that its replicas could use on the node if those were idle, as a mask."""
+        if (sets := self.gpu_sets.get(node.name)) is None:
+            return ANYWHERE
+        card_of = node.model.card_of
+        masks = (mask_of(map(card_of.__getitem__, own)) for own in sets if card_of.keys() >= {*own})
+        return sum(mask for mask in masks if not mask & ~idle)
 
     def spares(self, workload: Workload) -> bool:
         """Whether replicas with this constraint need that workload beside them."""

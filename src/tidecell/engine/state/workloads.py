@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from operator import countOf, itemgetter
 from typing import TYPE_CHECKING
 
-from tidecell.engine.state.capacity import Cards, Demand
+from tidecell.engine.state.capacity import ANYWHERE, Cards, Demand
 from tidecell.engine.state.requests import P0, P1, P2, PRIORITIES, Role, Shape
 from tidecell.messages.guests import PriorityClass
 from tidecell.messages.mentions import OTHERS_WORK, mention
@@ -190,7 +190,8 @@ class Workload:
     @property
     def is_constrained(self) -> bool:
         return bool(self.constraints) and any(
-            each.barred or each.quotas or each.spreading.constraints for each in self.constraints
+            each.barred or each.quotas or each.gpu_sets or each.spreading.constraints
+            for each in self.constraints
         )
 
     @property
@@ -211,6 +212,18 @@ class Workload:
     @property
     def is_tied(self) -> bool:
         return bool(self.constraints) and any(each.tied for each in self.constraints)
+
+    @property
+    def picks_gpus(self) -> bool:
+        """Whether its platform keeps it to certain GPUs of some nodes."""
+        return bool(self.constraints) and any(each.gpu_sets for each in self.constraints)
+
+    def cards_on(self, node: Node, idle: int = ANYWHERE) -> int:
+        """The cards that all its roles could use on the node if those were idle, as a mask."""
+        cards = ANYWHERE
+        for each in self.constraints:
+            cards &= each.cards_on(node, idle)
+        return cards
 
     def roles_barred_from(self, node: Node) -> int:
         """The roles that may not use the node, as a mask of their positions."""
