@@ -47,6 +47,18 @@ def test_a_hold_goes_where_time_limits_end_first():
     assert held(world) == {world.nodes_of("brief")[0]: 1}
 
 
+@pytest.mark.parametrize(("priority", "runs"), [("P2", "filler"), ("P1", "later")])
+def test_held_room_cannot_be_had_by_evicting_the_job_that_backfills_it(priority, runs):
+    world = World(nodes(1, gpu=4), NO_LENDING)
+    world.submit("early", gpu=3, time_limit="2h", priority="P1")
+    world.submit("large", gpu=4)
+    world.submit("filler", gpu=1, time_limit="1h", priority="P3")
+    world.submit("later", gpu=1, time_limit="9h", priority=priority)
+    assert world.running() == {"early", runs}
+    world.cancel("large")
+    assert world.running() == {"early", "later"}
+
+
 def test_nothing_is_held_beside_a_service():
     world = World(nodes(2, gpu=4, labels=SHARED), NO_LENDING)
     world.deploy("chat", gpu=1, tier="gold")

@@ -232,6 +232,16 @@ class FairPolicy(PreemptionPolicy):
 class SeatPolicy(FairPolicy):
     """Seats are taken from lower priorities, from elastic replicas, or for a fair share."""
 
+    def may_take(self, replica: Replica) -> bool:
+        """Held room stays held while it is backfilled, or evictions would be a way into it."""
+        workload = replica.workload
+        holder = workload.queue.pool.held.get(replica.cell) if replica.cell else None
+        if holder and workload in holder.let_in:
+            first = holder.workload
+            if first is not self.claimant and first.priority <= self.priority:
+                return False
+        return not (workload.budget and self.heeds_budgets)
+
     def reaches(self, workload: Workload) -> bool:
         claimant, lead = self.claimant, self.lead_over(workload)
         if self.growing or lead < 0:

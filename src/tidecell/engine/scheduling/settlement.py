@@ -21,6 +21,8 @@ def settle(ctx: Context, allocation: Allocation, made: bool) -> bool:
         commit(ctx, plan, workload)
         for holder in allocation.lifted:
             holding.fill(holder)
+            if workload.priority > holder.workload.priority:
+                holder.let_in = {each for each in holder.let_in if each.replicas} | {workload}
         if workload.is_tied:
             ctx.cluster.constraints.note_tied(workload)
             ctx.dirty.wake(queue)

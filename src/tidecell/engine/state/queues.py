@@ -116,6 +116,7 @@ class Holder:
     review_at: float = inf  # The hold has stalled if it is not met by then.
     retry_at: float = inf  # When time alone may allow a defragmentation.
     seen: int = UNTRIED  # The pool's count of openings at its last turn.
+    let_in: set[Workload] = field(default_factory=set)  # Lower priorities, seated in its places.
 
 
 class Queue:
