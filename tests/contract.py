@@ -148,3 +148,30 @@ class Contract:
         foreign = {"runtime_env": {"pip": ["x"]}} if host.fields else {"image": "example"}
         with pytest.raises(InputError, match="needs --backend"):
             host.submit("foreign", **foreign)
+
+    def test_a_node_is_drained_while_its_check_fails_or_hangs(self, host, tmp_path):
+        client, script = host.live.client, tmp_path / "check"
+        node = client.nodes()[0]["name"]
+
+        def becomes(state, command):
+            script.write_text(f"[ $TIDECELL_NODE = {node} ] || exit 0\n{command}")
+            eventually(lambda: client.health(node)["state"] == state)
+            return client.health(node)["incidents"][-1]["reason"]["message"]
+
+        script.touch()
+        check = {"kind": "HealthCheck", "command": f"sh {script}", "every": 1, "timeout": 3}
+        host.live.apply(json.dumps(check | host.fields))
+        try:
+            assert "exited with code 3" in becomes("draining", "exit 3")
+            assert "repaired" in becomes("ready", "[ $TIDECELL_CHECK = return ] || sleep 2")
+            assert "did not finish within 3s" in becomes("draining", "sleep 600")
+        finally:
+            client.delete("healthcheck", "default")
+        assert client.health(node)["state"] == "ready"
+
+    def test_a_silent_job_is_restarted_and_one_that_writes_is_not(self, host):
+        writes = "for i in 1 2 3 4 5 6 7 8 9 10; do echo $i; sleep 0.5; done"
+        script = f"[ $TIDECELL_RESTARTS = 0 ] && exec sleep 600; {writes}"
+        job = host.live.finished(host.submit("hangs", script, max_silence="3s"))
+        assert (job["state"], job["starts"], job["failures"]) == ("succeeded", 2, 0)
+        assert 0 < host.live.client.job(job["id"])["goodput"] < 0.8

@@ -278,6 +278,8 @@ class World:
         self.services |= {record.id: record for record in changes.services}
         if changes.calendar is not None:
             self.stored.calendar = changes.calendar
+        known = self.stored.histories | changes.histories
+        self.stored.histories = {node: each for node, each in known.items() if each}
         self.stored.conditions = changes.conditions or self.stored.conditions
 
     def _perform(self, action):

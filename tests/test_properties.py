@@ -35,9 +35,11 @@ from tidecell.engine.state.plan import EvictionCause, Plan
 from tidecell.engine.state.requests import P1, P3
 from tidecell.messages import inputs
 from tidecell.messages.events import Decision, StayBegan, StayEnded
+from tidecell.messages.health import Verdict
 from tidecell.messages.mentions import told
 from tidecell.messages.reasons import RefusedError
 from tidecell.messages.states import FINISHED
+from tidecell.specs import HealthCheck as NodeCheck
 from tidecell.specs import Window
 
 
@@ -204,6 +206,16 @@ class Histories(RuleBasedStateMachine):
             self.world.break_node(
                 node.name, *([which % node.gpu] if what == "gpu" and node.gpu else [])
             )
+
+    @rule(which=picks, result=st.sampled_from(["passed", "passed", "failed", "not_run"]))
+    def check_a_node(self, which, result):
+        world = self.world
+        if not world.core.configuration.health_check:
+            world.apply(NodeCheck(command="check", selector={"zone": "0"}))
+        checked = world.core.checked_nodes()
+        if nodes := [node for node in checked if node.state] or checked:
+            node = self.pick(nodes, which)
+            world.tell(inputs.Checked(node.name, Verdict(result), node.asked))
 
     @rule(kind=st.sampled_from(TYPES), rack=st.sampled_from(["r0", "r2", None]))
     def join_a_node(self, kind, rack):

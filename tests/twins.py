@@ -33,6 +33,7 @@ class Twins:
         self.original.forget_changes()
         assert sorted(map(repr, actions)) == sorted(map(repr, expected))
         assert _records(self.rebuilt) == _records(self.original)
+        assert self.rebuilt.snapshot().histories == self.original.snapshot().histories
         return actions, events
 
     def next_timer(self):

@@ -193,6 +193,19 @@ def test_the_map_tells_each_kind_apart_and_works_by_keyboard(browser, live):
         expect(page.locator("h1")).to_contain_text(name)
 
 
+def test_the_map_leads_to_a_nodes_record_and_a_job_shows_its_goodput(browser, live):
+    job = live.up().submit("fails", "exit 4")
+    live.finished(job)
+    live.client.mark("local", True, [1])
+    with tab(browser, live) as page:
+        enter(page, live.client)
+        page.locator("#unwell").get_by_role("link", name="local").click()
+        expect(page.locator("#faults")).to_contain_text("GPU 1 of local is broken")
+        expect(page.locator("#failures")).to_contain_text("exited with code 4")
+        page.goto(f"/workloads/{job}")
+        expect(page.locator("#facts")).to_contain_text("Goodput0%")
+
+
 def test_empty_pages_say_what_to_do_and_fit_a_phone_in_the_dark(browser, live):
     phone = {"viewport": {"width": 360, "height": 700}, "color_scheme": "dark"}
     with tab(browser, live.up(), **phone) as page:

@@ -73,6 +73,8 @@ def world(tmp_path_factory):
         def declare(user, *documents):
             assert (answer := apply(live, user, *documents)).is_success, answer.text
 
+        declare(live.they, job("zebra-failure", command="false"))
+        live.finished("zebra-failure")
         declare(live.we, job("ours-borrower", 5))
         live.reaches("ours-borrower", "running")
         declare(live.they, job("zebra-job", 1, replicas=2, priority="P0"))
@@ -119,6 +121,7 @@ def test_no_route_names_another_tenants_work(world, route):
     [
         *("get_job", "list_jobs", "explain_job", "list_job_decisions", "list_decisions"),
         *("review_event", "show_review", "show_workload", "show_map"),
+        *("get_node_health", "show_node"),
     ],
 )
 def test_an_admin_is_told_the_name_that_a_tenant_is_not(world, route):

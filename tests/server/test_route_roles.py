@@ -72,6 +72,8 @@ TABLE = {
     "list_nodes": ("viewer", "GET /v1/nodes"),
     "get_node_signals": ("viewer", "GET /v1/nodes/local/signals"),
     "list_node_checks": ("viewer", "GET /v1/nodes/local/checks"),
+    "get_node_health": ("viewer", "GET /v1/nodes/local/health"),
+    "show_node": ("viewer", "GET /nodes/local"),
     "list_queue": ("viewer", "GET /v1/queue"),
     "list_jobs": ("viewer", "GET /v1/jobs"),
     "get_job": ("viewer", "GET /v1/jobs/{job}"),

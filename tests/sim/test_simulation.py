@@ -41,6 +41,7 @@ def test_a_stop_throws_away_the_work_since_the_last_checkpoint(tmp_path, cells, 
     assert out.stays["guest"] == [(0, 400, "preempted"), (500, 1160 + lost, "succeeded")]
     assert float(out.jobs["guest"]["gpu_hours_lost"]) == round(4 * lost / 3600, 6)
     assert out.summary["cluster"]["gpu_hours_lost"] == round(4 * lost / 3600, 3)
+    assert float(out.jobs["guest"]["goodput"]) == round(1000 / (1160 + lost), 4)
 
 
 def test_a_fault_loses_work_and_a_killed_job_all_of_it_but_a_time_limit_none(tmp_path):
@@ -50,6 +51,13 @@ def test_a_fault_loses_work_and_a_killed_job_all_of_it_but_a_time_limit_none(tmp
     out = replay(tmp_path, trace, failures=failures, checkpoint_every=3600)
     lost = {name: job["gpu_hours_lost"] for name, job in out.jobs.items()}
     assert lost == {"saves": "0.5", "killed": "2.5", "late": "0"}
+    assert (out.jobs["killed"]["goodput"], out.jobs["late"]["goodput"]) == ("0", "1")
+
+
+def test_a_health_check_keeps_no_node_out_of_a_simulation(tmp_path):
+    check, failures = "kind: HealthCheck\ncommand: nvidia-smi\n", "node,start,end\nn[1-2],0,50\n"
+    out = replay(tmp_path, f"{HEADER}\njob,10,60,1\n", check, failures=failures)
+    assert (out.jobs["job"]["end"], out.jobs["job"]["goodput"]) == ("110", "0.6")
 
 
 @pytest.mark.parametrize(("command", "lost"), [("python3 play.py", 0), ("torchrun train.py", 400)])

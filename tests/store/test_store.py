@@ -79,6 +79,7 @@ def test_a_busy_cluster_comes_back_exactly(engine):
     snapshot, store = world.core.snapshot(), Store(engine)
     submitted = [Submitted(r.job, range(r.id, r.id + 1), None) for r in snapshot.workloads]
     changes = Changes(snapshot.workloads, snapshot.configuration, snapshot.conditions)
+    changes.histories = {"n1": snapshot.histories["n1"], "gone": None}
     store.commit(Commit(changes, world.events, submitted, learned=snapshot.learned))
     assert Store(engine).snapshot() == snapshot
     told = [event for event in world.events if isinstance(event, Decision | Notice)]

@@ -14,6 +14,7 @@ from tidecell.backends.local_hardware import NODE, LocalHardware
 from tidecell.backends.protocol import AnyKind, Tell
 from tidecell.backends.ranks import Rendezvous
 from tidecell.messages.actions import CancelFetch, Fetch, Launch, Stop, Throttle
+from tidecell.messages.health import Verdict
 from tidecell.messages.inputs import Cause, Exited
 from tidecell.messages.records import WorkloadRecord
 from tidecell.messages.signals import Check, NodeSignals
@@ -23,12 +24,12 @@ from tidecell.node.checkpoints import with_checkpoints
 from tidecell.node.disks import LOOK_FOR_ROOM_EVERY, is_disk_full
 from tidecell.node.downloads import pack_as
 from tidecell.node.gpus import Gpus
-from tidecell.node.logs import Excerpt, read_log
+from tidecell.node.logs import Excerpt, read_log, size_of
 from tidecell.node.machine import describe_machine
 from tidecell.node.ports import HOST, Ports
 from tidecell.node.rendezvous_host import RendezvousHost
 from tidecell.node.station import Site, Station
-from tidecell.specs import Configuration
+from tidecell.specs import Configuration, HealthCheck
 from tidecell.specs.places import beside_state, home_in
 from tidecell.transfer.selection import Selection
 
@@ -98,6 +99,12 @@ class LocalBackend:
 
     def checks(self, node: str) -> list[Check]:
         return self._station.checks()
+
+    async def run_check(self, node: str, check: HealthCheck, variables: dict[str, str]) -> Verdict:
+        return await self._station.checker.run(check, inheritable(os.environ) | variables)
+
+    def output_size(self, job: RunningJob) -> int | None:
+        return size_of(self._home(job.id) / "log")
 
     def checkpoint_dir(self, workload: int, account: str | None) -> str:
         if account:

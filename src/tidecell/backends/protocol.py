@@ -5,6 +5,7 @@ from typing import Protocol, TypeVar
 
 from tidecell.backends.archives import Archives
 from tidecell.messages.actions import CancelFetch, Fetch, Launch, Stop, Throttle
+from tidecell.messages.health import Verdict
 from tidecell.messages.inputs import Input, Welcome
 from tidecell.messages.reasons import Reason
 from tidecell.messages.records import Snapshot, WorkloadRecord
@@ -12,7 +13,7 @@ from tidecell.messages.services import ServiceRecord
 from tidecell.messages.signals import Check, NodeSignals
 from tidecell.messages.status import RunningJob
 from tidecell.node.logs import Excerpt
-from tidecell.specs import AnyDocument, Configuration, Declaration, Job
+from tidecell.specs import AnyDocument, Configuration, Declaration, HealthCheck, Job
 from tidecell.transfer.selection import Selection
 
 Tell = Callable[[Input], None]
@@ -117,6 +118,12 @@ class Backend(Protocol):
 
     def checks(self, node: str) -> list[Check]:
         """What the node can enforce and measure."""
+
+    async def run_check(self, node: str, check: HealthCheck, variables: dict[str, str]) -> Verdict:
+        """Run an admin's command on a node. It returns in bounded time, whatever that does."""
+
+    def output_size(self, job: RunningJob) -> int | None:
+        """A number that grows as the job writes. None if some of its output may be held up."""
 
     def checkpoint_dir(self, workload: int, account: str | None) -> str: ...
 

@@ -147,6 +147,7 @@ COLUMNS: dict[str, dict[str, Column]] = {
         "WAITED": lambda job: format_seconds(max(0.0, time.time() - job["since"])),
     },
     "profiles": {"NAME": "name", "ABOUT": "about", "DEFAULTS": "defaults"},
+    "healthchecks": {},
     "identityproviders": {
         "ISSUER": "issuer",
         "CLIENT": "client_id",

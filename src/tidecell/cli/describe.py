@@ -23,6 +23,7 @@ if TYPE_CHECKING:
 _TIMES = (
     "time_limit",
     "max_wait",
+    "max_silence",
     "deadline",
     "grace",
     "warmup",
@@ -33,7 +34,7 @@ _TIMES = (
 )
 _SIZES = ("memory", "memory_used", "memory_harvested", "memory_available", "outside_memory")
 _PRESSURES = ("cpu_pressure", "memory_pressure", "io_pressure")
-_SHARES = (*_PRESSURES, "busy", "memory_busy")
+_SHARES = (*_PRESSURES, "busy", "memory_busy", "goodput")
 _NODE_SIGNALS = ("cpu_model", *_PRESSURES, "memory_available", "network", "disk")
 _LONGEST_STORY = 50
 
@@ -69,14 +70,25 @@ def describe(
 
 
 def _describe_node(client: "Client", node: Data) -> None:
-    signals = client.signals(node["name"])["signals"]
+    health = client.health(node["name"])
+    try:
+        signals = client.signals(node["name"])["signals"]
+    except InputError:  # A node that is down may never have been measured.
+        signals = dict.fromkeys((*_NODE_SIGNALS, "gpus"))
     node["owners"] = [owner or "(the root)" for owner in node["owners"]]
     node |= {key: signals[key] for key in _NODE_SIGNALS}
+    node |= {key: health[key] for key in ("faults", "failures", "on_probation")}
     print_table((key, _shown(key, value)) for key, value in node.items())
     if gpus := signals["gpus"]:
         say("")
-        header = [key.upper().replace("_", " ") for key in gpus[0]]
-        print_table([header, *([_shown(*each) for each in gpu.items()] for gpu in gpus)])
+        keys = [key for key in gpus[0] if key != "work_may_finish"]
+        header = [key.upper().replace("_", " ") for key in keys]
+        print_table([header, *([_shown(key, gpu[key]) for key in keys] for gpu in gpus)])
+    lines = [*health["incidents"], *health["failed_jobs"], *filter(None, [health["last_check"]])]
+    if lines:
+        say("")
+        lines.sort(key=lambda each: each["time"])
+        print_table((clock(each["time"]), each["reason"]["message"]) for each in lines)
 
 
 def _gpu_shares(client: "Client", workload: Data) -> str | None:
@@ -150,6 +162,7 @@ def _facts(job: Data) -> Iterator[tuple[str, object]]:
     yield "checkpoints", job["checkpoint_dir"]
     if job["starts"]:
         yield "ran", format_seconds(job["run_time"])
+        yield "goodput", _shown("goodput", job["goodput"])
     yield from ((key, job[key] or None) for key in ("starts", "evictions", "failures"))
     yield "exit_code", job["exit_code"]
 

@@ -76,6 +76,7 @@ def run(
     ] = None,
     time_limit: Annotated[Text, _field("Stop it after running this long.", "TIME")] = None,
     max_wait: Annotated[Text, _field("Give up if it has not started by then.", "TIME")] = None,
+    max_silence: Annotated[Text, _field("Restart it if it is silent this long.", "TIME")] = None,
     deadline: Annotated[Text, _field("Move it up the queue to meet this.", "TIME")] = None,
     grace: Annotated[Text, _field("From SIGTERM to SIGKILL; 30s by default.", "TIME")] = None,
     retries: Annotated[Text, _field("Run it again after this many failures.", "N")] = None,

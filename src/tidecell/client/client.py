@@ -196,6 +196,10 @@ class Client(Workloads, Governing):
         """What the node can and cannot enforce and measure."""
         return list(self._server.pages(f"/nodes/{segment(node)}/checks"))
 
+    def health(self, node: str) -> Data:
+        """The node's faults and repairs, the jobs that failed on it, and its latest check."""
+        return self._server.request("GET", f"/nodes/{segment(node)}/health")
+
     def tenants(self) -> list[Data]:
         return list(self._server.pages("/tenants"))
 

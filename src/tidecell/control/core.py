@@ -20,7 +20,7 @@ from tidecell.engine.engine import Engine
 from tidecell.engine.explain import allowances, status
 from tidecell.engine.explain.cautions import cautions_of
 from tidecell.engine.explain.why import explain, explain_service
-from tidecell.engine.lifecycle import exits, launching, nodes, readiness
+from tidecell.engine.lifecycle import checks, exits, launching, nodes, readiness, silence
 from tidecell.engine.restore import restore
 from tidecell.engine.scheduling import arrivals, fetching
 from tidecell.engine.snapshot import conditions_of, learned_by, record_of, snapshot_of
@@ -29,6 +29,7 @@ from tidecell.engine.validation import validate
 from tidecell.messages import inputs
 from tidecell.messages.actions import Action
 from tidecell.messages.events import Event, Gauge, Notice
+from tidecell.messages.health import CheckedNode, NodeHealth
 from tidecell.messages.reasons import Explanation, Reason, RefusedError
 from tidecell.messages.records import Changes, Learned, Snapshot, WorkloadRecord
 from tidecell.messages.services import EventRecord, ServiceRecord
@@ -114,6 +115,11 @@ class Core:
                 self._calendar.check_bookings(engine)
             case inputs.Uncordon():
                 nodes.uncordon(engine, message.node)
+            case inputs.Checked():
+                checks.checked(engine, message)
+                self._damaged |= message.verdict.result != "passed"
+            case inputs.Hung():
+                silence.hung(engine, message)
             case inputs.SetPaused():
                 engine.set_paused(message.paused)
             case inputs.HoldBack():
@@ -214,6 +220,7 @@ class Core:
         if outbox.configuration_changed or outbox.conditions_changed:
             changes.conditions = conditions_of(cluster)
         changes.services = [fleet.record.copy() for fleet in outbox.fleets]
+        changes.histories = {name: self._engine.histories.get(name) for name in outbox.histories}
         if self._calendar.changed:
             changes.calendar = self.calendar()
         self.forget_changes()
@@ -230,7 +237,8 @@ class Core:
 
     def snapshot(self) -> Snapshot:
         """Without the services' forecasts and baselines, which only `learned` has."""
-        return replace(snapshot_of(self._engine.cluster), calendar=self.calendar())
+        snapshot, histories = snapshot_of(self._engine.cluster), dict(self._engine.histories)
+        return replace(snapshot, calendar=self.calendar(), histories=histories)
 
     def learned(self) -> Learned:
         return replace(
@@ -301,6 +309,10 @@ class Core:
                 found[record.id].nodes.add(replica.node.name)
         return list(found.values())
 
+    def limited_in_silence(self) -> list[RunningJob]:
+        """The running jobs that have a `max_silence`."""
+        return silence.watched(self._engine)
+
     def lacking_terms(self) -> list[WorkloadRecord]:
         """The workloads that `SetTerms` has yet to name. Read the records, and keep none."""
         constraints = self._engine.cluster.constraints
@@ -316,6 +328,15 @@ class Core:
 
     def nodes(self) -> list[NodeStatus]:
         return status.node_statuses(self._engine.cluster)
+
+    def health(self, node: str) -> NodeHealth:
+        return status.health_of(self._engine, self._engine.cluster.node(node))
+
+    def unwell_nodes(self) -> list[str]:
+        return status.unwell_nodes(self._engine.cluster)
+
+    def checked_nodes(self) -> list[CheckedNode]:
+        return checks.checked_nodes(self._engine.cluster)
 
     def gpus_on(self, node: str) -> dict[str, tuple[int, ...]]:
         """The GPUs of each attempt on a node."""

@@ -63,7 +63,13 @@ class Rebuild:
         cluster, kept = old.cluster, {tenant.name for tenant in configuration.tenants}
         services = [fleet.record.copy() for fleet in cluster.fleets.values()]
         snapshot = Snapshot(
-            configuration, conditions_of(cluster), learned_by(cluster), [], services
+            configuration,
+            conditions_of(cluster),
+            learned_by(cluster),
+            [],
+            services,
+            [],
+            dict(old.histories),
         )
         for workload in list(cluster.workloads.values()):
             if workload.id in cluster.workloads:
@@ -124,6 +130,8 @@ def carry_outbox_over(old: Engine, new: Engine) -> None:
     outbox.actions[:0], outbox.events[:0] = old.outbox.actions, old.outbox.events
     for workload in old.outbox.changed:
         outbox.store(workloads.get(workload.id, workload))
+    for node in old.outbox.histories:
+        outbox.store_history(node)
     for fleet in old.outbox.fleets:
         if fleet.record.finished_at is not None:
             outbox.store_service(fleet)

@@ -3,6 +3,7 @@
 from itertools import islice
 
 from tidecell.engine.engine import Engine
+from tidecell.engine.lifecycle.recalling import recall_nodes
 from tidecell.engine.state.cluster import Cluster
 from tidecell.specs import Configuration
 
@@ -25,7 +26,8 @@ def is_enough(cluster: Cluster, new: Configuration) -> bool:
 
 
 def join(engine: Engine, new: Configuration) -> None:
-    for stock in dict.fromkeys(node.stock for node in engine.cluster.add_nodes(new)):
+    recall_nodes(engine, joined := engine.cluster.add_nodes(new))
+    for stock in dict.fromkeys(node.stock for node in joined):
         engine.dirty.stock_grew(stock)
     engine.outbox.store_configuration()
     engine.wake_all()

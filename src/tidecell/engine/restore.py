@@ -5,6 +5,7 @@ from dataclasses import replace
 
 from tidecell.engine.engine import Engine
 from tidecell.engine.lifecycle import damage, queueing, transitions
+from tidecell.engine.lifecycle.recalling import recall_histories
 from tidecell.engine.placement import inplace
 from tidecell.engine.state import foreign_usage, harvest, occupancy
 from tidecell.engine.state.cells import Commons
@@ -55,6 +56,7 @@ def fill(engine: Engine, snapshot: records.Snapshot) -> Iterator[None]:
             damage.reassess(engine, node)
         if node.outside:
             engine.dirty.recheck_squeeze(node.stock)
+    recall_histories(engine, snapshot.histories)
     for workload in list(cluster.workloads.values()):
         _resume(engine, workload, seats)
         yield

@@ -30,6 +30,7 @@ class JobFigures:
     gpu_hours_borrowed: float
     reason: str
     gpu_hours_lost: float  # The work that stops and faults threw away.
+    goodput: float | None = None  # The share of its time that was not waiting, restarting or lost.
 
 
 @dataclass(slots=True)

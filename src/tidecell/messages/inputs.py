@@ -6,6 +6,7 @@ from enum import StrEnum
 
 from tidecell.messages.forecasts import ForecastState
 from tidecell.messages.guests import Guest, PodName, PriorityClass
+from tidecell.messages.health import Verdict
 from tidecell.messages.reasons import Reason
 from tidecell.messages.signals import NodeSignals
 from tidecell.messages.spreading import Spreading
@@ -130,6 +131,23 @@ class Uncordon:
     """Let work start on a node again."""
 
     node: str
+
+
+@dataclass(slots=True)
+class Checked:
+    """The check command has run on a node."""
+
+    node: str
+    verdict: Verdict
+    asked: int = 0  # The node's `checks_asked` when it began.
+
+
+@dataclass(slots=True)
+class Hung:
+    """A job has written nothing for its `max_silence`."""
+
+    workload: int
+    start: int  # Which of its runs, counting from 1.
 
 
 @dataclass(slots=True)
@@ -324,6 +342,8 @@ Input = (
     | SetHealth
     | Cordon
     | Uncordon
+    | Checked
+    | Hung
     | SetPaused
     | HoldBack
     | Fetched

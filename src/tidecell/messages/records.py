@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 
 from tidecell.messages.forecasts import ForecastState
 from tidecell.messages.guests import Guest, PriorityClass
+from tidecell.messages.health import CheckState, NodeHistory
 from tidecell.messages.reasons import Reason
 from tidecell.messages.services import EventRecord, Member, ServiceRecord
 from tidecell.messages.signals import Baseline
@@ -99,6 +100,10 @@ class WorkloadRecord:
     priority_class: PriorityClass | None = None  # A guest's.
     unrecallable: str = ""  # Why a loan to it could not be called back, if that is so.
     checkpointed_at: float | None = None  # When it was first seen to have written a checkpoint.
+    failed_on: tuple[str, ...] = ()  # The latest nodes, which its next run avoids if it can.
+    hangs: int = 0
+    lost_time: float = 0.0  # Of its run time: starting, and what it would lose though resumable.
+    earlier_time: float = 0.0  # The run time before its latest run.
 
     def is_resumable(self, assumed: bool) -> bool:
         """Whether a stop would cost it little (rule 6). `assumed` is for a job that does not say.
@@ -110,6 +115,19 @@ class WorkloadRecord:
         if self.job.resumable is not None:
             return self.job.resumable
         return assumed or self.checkpointed_at is not None
+
+    def goodput(self, now: float, assumed: bool) -> float | None:
+        """The share of its time that was neither waiting, starting nor lost. It is an estimate."""
+        total = (now if self.finished_at is None else self.finished_at) - self.submitted_at
+        if total <= 0:
+            return None
+        is_running = self.running_since is not None and self.state is State.RUNNING
+        ran = self.run_time + (now - (self.running_since or 0.0) if is_running else 0.0)
+        lost = self.lost_time
+        if not self.is_resumable(assumed):
+            is_kept = self.outcome in (Outcome.SUCCEEDED, Outcome.CANCELLED, Outcome.TIMED_OUT)
+            lost = max(lost, self.earlier_time) if is_running or is_kept else ran
+        return round(min(1.0, max(0.0, (ran - lost) / total)), 4)
 
     @property
     def lent_job(self) -> Job:
@@ -140,6 +158,19 @@ class NodeCondition:
     harvest: tuple[int, int] = (0, 0)  # Thousandths of a CPU and bytes, beyond its capacity.
     reported: NodeState = "ready"  # By the platform, whatever an admin has said.
     outside: dict[str, int] = field(default_factory=dict)  # What others use; `gpu` is a count.
+    check: CheckState = ""
+    checks_asked: int = 0  # How often a check has been asked for, since the last that counted.
+    is_blamed: bool = False  # It was cordoned because jobs keep failing on it.
+
+    @property
+    def is_closed(self) -> bool:
+        """Whether nothing new may start on it."""
+        is_unchecked = self.check in ("awaited", "failed")
+        return self.broken or self.cordoned or self.reported != "ready" or is_unchecked
+
+    @property
+    def is_draining(self) -> bool:
+        return self.draining or self.check == "failed"
 
     @property
     def is_dead(self) -> bool:
@@ -217,6 +248,7 @@ class Snapshot:
     workloads: list[WorkloadRecord] = field(default_factory=list)  # Unfinished ones.
     services: list[ServiceRecord] = field(default_factory=list)
     calendar: list[EventRecord] = field(default_factory=list)
+    histories: dict[str, NodeHistory] = field(default_factory=dict)
 
 
 @dataclass(slots=True)
@@ -228,3 +260,4 @@ class Changes:
     conditions: Conditions | None = None
     services: list[ServiceRecord] = field(default_factory=list)
     calendar: list[EventRecord] | None = None
+    histories: dict[str, NodeHistory | None] = field(default_factory=dict)  # None is a deletion.

@@ -19,7 +19,7 @@ class NodeStatus:
     pool: str
     rack: str | None
     labels: dict[str, str]
-    state: str  # ready, cordoned, draining, broken, unready or lost
+    state: str  # ready, cordoned, draining, checking, broken, unready or lost
     gpu: int
     gpu_seated: float
     gpu_lent: float
@@ -132,9 +132,10 @@ class Occupant:
 
 @dataclass(slots=True)
 class RunningJob:
-    """A job that would count as resumable if a back end found that it has written a checkpoint."""
+    """A job of which a back end is asked what it has written."""
 
     id: int
     job: Job
     submitted_at: float
     nodes: set[str]
+    starts: int = 0

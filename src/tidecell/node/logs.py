@@ -16,6 +16,8 @@ from pathlib import Path
 from shutil import disk_usage
 from typing import BinaryIO
 
+from tidecell.node.disks import is_disk_full
+
 _PAGE_BYTES = 2**20
 _BLOCK = 2**17
 _PUNCH_HOLE = 0x03  # And keep the size.
@@ -79,6 +81,13 @@ def read_log(path: Path, offset: int) -> Excerpt:
     if kept != offset:
         outputs.insert(0, gap(_TRIMMED))
     return Excerpt(outputs, kept + whole, more, offset)
+
+
+def size_of(path: Path) -> int | None:
+    """It only ever grows. None if a full disk keeps it from growing."""
+    if is_disk_full(path.parent):
+        return None
+    return path.stat().st_size if path.exists() else 0
 
 
 def _entries(lines: bytes) -> list[_Entry]:

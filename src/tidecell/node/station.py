@@ -14,6 +14,7 @@ from tidecell.node.commands import command_of
 from tidecell.node.gpu_sharing import gpu_variables, instances_for, shared_card
 from tidecell.node.gpus import Gpus
 from tidecell.node.host import Host
+from tidecell.node.measuring.checker import Checker
 from tidecell.node.runs import Order, Runs
 from tidecell.specs import Dataset, FromFile, FromSecret, inheritance
 from tidecell.specs.services import RUNNER_VARIABLE
@@ -53,6 +54,7 @@ class Station:
             lambda attempt: tell(Started(attempt, self.attempts.address_of(attempt))),
             self._exited,
         )
+        self.checker = Checker(folder, tied_to)
         self._node = node
         self._folder = folder
         self._gpus = gpus
@@ -115,6 +117,7 @@ class Station:
         self._host.close()
         self.attempts.close()
         self._fetches.close()
+        self.checker.close()
 
     def _order(self, launch: Launch, site: Site) -> Order:
         taken = {uuid for each in self.attempts.confinements().values() for uuid in each.mig}

@@ -66,6 +66,7 @@ class Clock:
             _shift(snapshot, jump)
             notices.append(Notice(now, _reason(jump), alert=True))
             changes = Changes(snapshot.workloads, services=snapshot.services)
+            changes.histories |= snapshot.histories
             uses = _split(store.unfinished_uses(), now - jump, now)
             store.commit(
                 Commit(changes, [*notices], learned=snapshot.learned, clock=setting, uses=uses)
@@ -105,6 +106,9 @@ def _shift(snapshot: Snapshot, jump: float) -> None:
         move(service.rollout, "reached_at")
         for revision in service.revisions:
             move(revision, "crashed_at")
+    for node, history in snapshot.histories.items():
+        if history.risk_at is not None:
+            snapshot.histories[node] = replace(history, risk_at=history.risk_at + jump)
     for usage in snapshot.learned.usage:
         move(usage, "time", "served_at")
 

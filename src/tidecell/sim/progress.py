@@ -18,10 +18,13 @@ class Progress:
     finish: float | None = None
     done: float = 0.0
     lost: float = 0.0  # It was done, and then had to be done again.
+    useful: float = 0.0  # The seconds in which it did the work that is `done`.
+    undone: float = 0.0  # The seconds that it last lost.
     futile_runs: int = 0  # Those in a row that were cut short before they had saved anything.
     news: int = 0  # What the simulation had counted when those runs began.
     _counted: frozenset[str] = frozenset()  # The attempts as of the last change.
     _saved: float = 0.0
+    _useful_saved: float = 0.0
     _saved_before_run: float = 0.0
     _since_saving: float = 0.0  # Seconds of running.
     _works_from: float = 0.0
@@ -48,15 +51,18 @@ class Progress:
 
     def _work(self, seconds: float, speed: float) -> None:
         self.done += seconds * speed
+        self.useful += seconds
         self._since_saving += seconds
         every = self.checkpoint_every
         if self.arrival.job.resumable and self._since_saving + _ROUNDING >= every:
             over = (self._since_saving + _ROUNDING) % every - _ROUNDING if every else 0.0
             self._since_saving = max(0.0, over)
             self._saved = self.done - self._since_saving * speed
+            self._useful_saved = self.useful - self._since_saving
 
     def _go_back(self) -> None:
         """To its last checkpoint, or to the beginning."""
         self.futile_runs = 0 if self._saved > self._saved_before_run else self.futile_runs + 1
         self.lost += self.done - self._saved
+        self.useful, self.undone = self._useful_saved, self.useful - self._useful_saved
         self.done, self._saved_before_run, self._since_saving = self._saved, self._saved, 0.0

@@ -24,6 +24,7 @@ class Result:
     skipped: dict[Arrival, str] = field(default_factory=dict)  # With the reason.
     stranded: dict[Arrival, str] = field(default_factory=dict)  # Left waiting when all else ended.
     lost: dict[Arrival, float] = field(default_factory=dict)  # Seconds of work thrown away.
+    useful: dict[Arrival, float] = field(default_factory=dict)  # Seconds of running that counted.
     services: dict[int, str] = field(default_factory=dict)
     reviews: list[Review] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
@@ -39,6 +40,9 @@ def figures_of(arrival: Arrival, result: Result) -> JobFigures:
     wait = None
     if entry.outcome is Outcome.SUCCEEDED and entry.finished_at is not None:
         wait = max(0.0, round(entry.finished_at - arrival.submit - arrival.duration, 6))
+    goodput = None
+    if entry.finished_at is not None and entry.finished_at > arrival.submit:
+        goodput = round(result.useful.get(arrival, 0.0) / (entry.finished_at - arrival.submit), 4)
     gpu = sum(role.replicas.high * role.resources.gpu for role in job.roles.values() or (job,))
     return JobFigures(
         job=job.name,
@@ -57,6 +61,7 @@ def figures_of(arrival: Arrival, result: Result) -> JobFigures:
         gpu_hours_borrowed=round(entry.gpu_seconds_borrowed / 3600, 6),
         reason=result.stranded.get(arrival) or entry.reason or result.skipped.get(arrival, ""),
         gpu_hours_lost=round(gpu * result.lost.get(arrival, 0.0) / 3600, 6),
+        goodput=goodput,
     )
 
 

@@ -42,7 +42,9 @@ class Simulation:
         checkpoint_every: float = 0.0,
     ) -> None:
         """`checkpoint_every` is for the jobs whose rows do not say."""
-        self.core = Core(Snapshot(configuration), 0.0, given.epoch)
+        # No check can run here, and a node would wait for one for ever.
+        unchecked = configuration.model_copy(update={"health_check": None})
+        self.core = Core(Snapshot(unchecked), 0.0, given.epoch)
         self._configuration = configuration
         self._restart_cost, self._checkpoint_every = restart_cost, checkpoint_every
         services = {id_: each.key for id_, (each, _) in enumerate(given.services, 1)}
@@ -133,9 +135,13 @@ class Simulation:
             self._schedule(progress.finish, progress)
         entry = None if progress.attempts else result.ledger.jobs.get(result.ids[arrival])
         if entry and entry.outcome in (Outcome.PREEMPTED, Outcome.LOST):
+            result.useful[arrival] = 0.0
             # It is never resumed, so its checkpoints are of no use.
             result.lost[arrival] = progress.lost + progress.done
-        elif progress.lost != lost and not (entry and entry.outcome is Outcome.TIMED_OUT):
+            return
+        is_cut_off = entry and entry.outcome is Outcome.TIMED_OUT
+        result.useful[arrival] = progress.useful + (progress.undone if is_cut_off else 0.0)
+        if progress.lost != lost and not is_cut_off:
             result.lost[arrival] = progress.lost
 
     def _give_up_on(self, progress: Progress, now: float) -> bool:

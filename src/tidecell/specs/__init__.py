@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from tidecell.specs.containers import FromSecret
     from tidecell.specs.errors import InputError
     from tidecell.specs.hardware import Dataset, Node, Nodes, NodeType, Pool
+    from tidecell.specs.health import HealthCheck
     from tidecell.specs.identity import IdentityProvider
     from tidecell.specs.jobs import FromFile, Job, Resources, Role
     from tidecell.specs.money import Prices
@@ -34,6 +35,7 @@ __all__ = [
     "FromSecret",
     "Function",
     "Guarantee",
+    "HealthCheck",
     "IdentityProvider",
     "InputError",
     "Job",
@@ -60,6 +62,7 @@ _NAMES_IN = {
     "containers": "FromSecret",
     "errors": "InputError",
     "hardware": "Dataset Node Nodes NodeType Pool",
+    "health": "HealthCheck",
     "identity": "IdentityProvider",
     "jobs": "FromFile Job Resources Role",
     "money": "Prices",

@@ -10,6 +10,7 @@ from tidecell.specs.base import DEFAULT_TENANT, Spec
 from tidecell.specs.calendar import Event, Window
 from tidecell.specs.errors import InputError, suggest
 from tidecell.specs.hardware import Dataset, Node, Nodes, NodeType, Pool
+from tidecell.specs.health import HealthCheck
 from tidecell.specs.hostlists import MAX_HOSTS, expand_hosts
 from tidecell.specs.identity import IdentityProvider
 from tidecell.specs.jobs import Job
@@ -30,6 +31,7 @@ Declaration = (
     | Profile
     | Settings
     | IdentityProvider
+    | HealthCheck
 )
 Runnable = Job | Service | Function
 AnyDocument = Declaration | Runnable | Event | QuotaRequest
@@ -60,6 +62,7 @@ class Configuration(Spec):
     prices: dict[str, Prices] = {}
     profiles: dict[str, Profile] = {}
     identity_provider: IdentityProvider | None = None
+    health_check: HealthCheck | None = None
     grants: tuple[QuotaRequest, ...] = ()  # Those that are in force.
     # The pools and types that each tenant's guarantees had where they name none, oldest first.
     implied: dict[str, tuple[tuple[str, str], ...]] = {}
@@ -98,6 +101,7 @@ class Configuration(Spec):
             identity_provider=next(
                 (d for d in given if isinstance(d, IdentityProvider)), self.identity_provider
             ),
+            health_check=next((d for d in given if isinstance(d, HealthCheck)), self.health_check),
             grants=self.grants,
             implied=self.implied,
             tenants=tuple(tenants.values()),
@@ -112,6 +116,10 @@ class Configuration(Spec):
             if not (self.identity_provider and name == self.identity_provider.name):
                 raise InputError(f"there is no IdentityProvider {name!r}")
             return self.model_copy(update={"identity_provider": None})
+        if kind == "HealthCheck":
+            if not (self.health_check and name == self.health_check.name):
+                raise InputError(f"there is no HealthCheck {name!r}")
+            return self.model_copy(update={"health_check": None})
         if kind == "Tenant":
             known = [tenant.name for tenant in self.tenants]
             if name not in known:

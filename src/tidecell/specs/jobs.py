@@ -146,6 +146,7 @@ class Job(base.Spec):
     resumable: bool | None = None  # By default, once it has written a checkpoint.
     time_limit: Annotated[Seconds, Field(gt=0)] | None = None
     max_wait: Seconds | None = None
+    max_silence: Annotated[Seconds, Field(ge=1)] | None = None
     deadline: Seconds | None = None
     grace: Seconds = DEFAULT_GRACE
     retries: Count = 0

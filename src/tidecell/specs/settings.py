@@ -24,6 +24,8 @@ class Settings(Spec):
     eviction_credit: Seconds = 600.0
     deadline_credit: Seconds = 6 * 3600.0
     max_launch_failures: Annotated[Count, Field(ge=1)] = 3
+    max_job_failures: Count = 3
+    max_unhealthy_share: Fraction = 0.1
     max_queued: Count = 200_000
     sample_every: Annotated[Seconds, Field(ge=0.1, le=30)] = 5.0
     harvest_margin: Fraction = 0.2

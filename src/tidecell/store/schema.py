@@ -184,5 +184,12 @@ sessions = sa.Table(
     sa.Column("expires_at", sa.Double, nullable=False),
 )
 
+node_histories = sa.Table(
+    "node_histories",
+    metadata,
+    sa.Column("node", sa.Text, primary_key=True),
+    sa.Column("record", sa.Text, nullable=False),
+)
+
 # One row, whose count only ever rises.
 progress = sa.Table("progress", metadata, sa.Column("commits", sa.BigInteger, nullable=False))

@@ -16,6 +16,7 @@ from tidecell.store import (
     answers,
     environments,
     events,
+    histories,
     jobs,
     metering,
     schema,
@@ -179,6 +180,7 @@ def _write(connection: Connection, commit: Commit) -> None:
         *(commit.learned, commit.discovery, commit.access, commit.governance, commit.clock),
         *(commit.startup, commit.owed),
     )
+    histories.write_histories(connection, changes.histories)
     answers.write_answers(connection, commit.answers)
     sessions.write_sessions(connection, commit.sessions_begun, commit.sessions_ended)
     jobs.write_jobs(connection, commit.submitted, [r for r in changes.workloads if not r.member])
@@ -213,4 +215,5 @@ def _snapshot(connection: Connection) -> Snapshot:
         (
             singletons.read_singleton(connection, singletons.Calendar) or singletons.Calendar([])
         ).events,
+        histories.read_histories(connection),
     )

@@ -19,6 +19,7 @@ from tidecell.specs import (
     Dataset,
     FromFile,
     Function,
+    HealthCheck,
     InputError,
     Job,
     Resources,
@@ -44,6 +45,8 @@ def admitted(
             if not document.image:
                 raise InputError("its fetch needs an image on Kubernetes")
             _check_datasets(words.JOBS_NAMESPACE, cache)
+        if isinstance(document, HealthCheck) and not document.image:
+            raise InputError("a check needs an image on Kubernetes")
         if isinstance(document, Service) and document.adopt:
             update = {"resources": _adopted(document, configuration, cache)}
         elif isinstance(document, Service | Function):

@@ -32,6 +32,7 @@ from tidecell.backends.kubernetes.placement.domains import Domains
 from tidecell.backends.kubernetes.placement.predicates import Predicates
 from tidecell.backends.kubernetes.placement.terms import TermsKeeper
 from tidecell.backends.kubernetes.pods.attempts import Attempts
+from tidecell.backends.kubernetes.pods.checks import CheckPods
 from tidecell.backends.kubernetes.pods.evictor import Evictor
 from tidecell.backends.kubernetes.pods.fetches import Fetches
 from tidecell.backends.kubernetes.pods.launcher import Launcher
@@ -44,11 +45,12 @@ from tidecell.backends.protocol import AnyKind, CoreHandle, Tell
 from tidecell.backends.tasks import Tasks
 from tidecell.messages.actions import CancelFetch, Fetch, Launch, Stop, Throttle
 from tidecell.messages.agents import CheckpointPlace
+from tidecell.messages.health import Verdict
 from tidecell.messages.records import Snapshot, WorkloadRecord
 from tidecell.messages.signals import Check, NodeSignals
 from tidecell.messages.status import RunningJob
-from tidecell.node.logs import Excerpt, read_log
-from tidecell.specs import Configuration, InputError
+from tidecell.node.logs import Excerpt, read_log, size_of
+from tidecell.specs import Configuration, HealthCheck, InputError
 from tidecell.transfer.selection import NoSuchFileError, Selection
 
 _GATHER = 0.02  # Changes come in bursts, and each batch is a write to disk.
@@ -106,6 +108,7 @@ class KubernetesBackend:
         )
         self._deployments = Deployments(api, cache, tasks, self._stir)
         self._fetches = Fetches(api, cache, identity, evictor, tasks, tell)
+        self._check_pods = CheckPods(api, cache, identity, evictor.delete)
         self.config_maps = ConfigMaps(api, self._hold_back)
         self.hardware = self._inventory.hardware
         evictor.is_spared = self._spare
@@ -236,6 +239,14 @@ class KubernetesBackend:
 
     def checks(self, node: str) -> list[Check]:
         return self._agents.checks(node)
+
+    async def run_check(self, node: str, check: HealthCheck, variables: dict[str, str]) -> Verdict:
+        return await self._check_pods.run(node, check, variables)
+
+    def output_size(self, job: RunningJob) -> int | None:
+        own = (each for each in self._attempts.by_attempt.values() if each.record.id == job.id)
+        is_heard = all(each.copier[0].is_following for each in own if each.copier and not each.exit)
+        return size_of(self._attempts.home(job.id) / "log") if is_heard else None
 
     def checkpoint_dir(self, workload: int, account: str | None) -> str:
         return CHECKPOINT_DIR

@@ -17,6 +17,7 @@ from tidecell.backends.ray.folders import Folders
 from tidecell.backends.ray.outlets import Outlets
 from tidecell.backends.ray.sites import Sites
 from tidecell.backends.ray.versions import CHECKPOINT
+from tidecell.messages.health import Verdict
 from tidecell.messages.inputs import Cause, Exited, Fetched, Started
 from tidecell.messages.signals import Check, NodeSignals
 from tidecell.node.checkpoints import with_checkpoints
@@ -24,7 +25,7 @@ from tidecell.node.logs import trim, whole_entries
 from tidecell.node.machine import describe_machine
 from tidecell.node.ports import Ports
 from tidecell.node.station import Station
-from tidecell.specs import Dataset
+from tidecell.specs import Dataset, HealthCheck
 from tidecell.specs.places import home_in
 
 _LONGEST_POLL, _LOOK_EVERY = 5.0, 0.1
@@ -150,6 +151,9 @@ class NodeActor(Outlets):
     async def measure(self, set_aside: Sequence[int]) -> tuple[NodeSignals, list[Check]]:
         signals = await self._station.measure(set_aside)
         return signals, [*self._station.checks(), self._priority]
+
+    async def run_check(self, check: HealthCheck, variables: dict[str, str]) -> Verdict:
+        return await self._station.checker.run(check, raylet.environment() | variables)
 
     async def joining(self, workload: int, start: int) -> dict[str, str]:
         return self._sites.joining(workload, start) if self._opened else {}

@@ -29,15 +29,16 @@ from tidecell.backends.ray.protocol import NAMESPACE, News
 from tidecell.backends.ray.replicas import Replicas
 from tidecell.backends.tasks import Tasks
 from tidecell.messages.actions import CancelFetch, Fetch, Launch, Stop, Throttle
+from tidecell.messages.health import Verdict
 from tidecell.messages.records import Snapshot, WorkloadRecord
 from tidecell.messages.signals import Check, NodeSignals
 from tidecell.messages.states import FINISHED
 from tidecell.messages.status import RunningJob
 from tidecell.node.checkpoints import with_checkpoints
-from tidecell.node.logs import Excerpt, read_log
+from tidecell.node.logs import Excerpt, read_log, size_of
 from tidecell.node.ports import Ports
 from tidecell.node.rendezvous_host import RendezvousHost
-from tidecell.specs import Configuration, InputError, Runnable
+from tidecell.specs import Configuration, HealthCheck, InputError, Runnable
 from tidecell.transfer.selection import Selection
 
 _TIME_TO_GREET, _TIME_TO_MEASURE, _TIME_TO_ANSWER = 60.0, 5.0, 30.0
@@ -198,6 +199,20 @@ class RayBackend:
             Check("Node actor", not fault, fault or "it answers"),
             *(link.checks if link else ()),
         ]
+
+    async def run_check(self, node: str, check: HealthCheck, variables: dict[str, str]) -> Verdict:
+        if (link := self._links.get(node)) and not link.fault:
+            with suppress(GoneError, RayError, TimeoutError):
+                asking = link.try_call("run_check", check, variables)
+                verdict: Verdict = await asyncio.wait_for(asking, check.timeout + _TIME_TO_ANSWER)
+                return verdict
+        return Verdict("not_run", "its actor does not answer")
+
+    def output_size(self, job: RunningJob) -> int | None:
+        is_heard = all((link := self._links.get(node)) and not link.fault for node in job.nodes)
+        # What a Ray program's own bundles write goes to that program.
+        is_seen = is_heard and not job.job.driver
+        return size_of(self._replicas.home(job.id) / "log") if is_seen else None
 
     def checkpoint_dir(self, workload: int, account: str | None) -> str:
         root = self._checkpoints or Path("(on each node) jobs")

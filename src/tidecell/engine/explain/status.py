@@ -5,6 +5,8 @@ from collections.abc import Iterator
 from heapq import merge
 from itertools import islice
 
+from tidecell.engine.lifecycle import history
+from tidecell.engine.lifecycle.context import Context
 from tidecell.engine.lifecycle.damage import shortfalls
 from tidecell.engine.state.capacity import CellKind, Demand
 from tidecell.engine.state.cells import Hold
@@ -14,6 +16,7 @@ from tidecell.engine.state.queues import Line, Order
 from tidecell.engine.state.requests import WHOLE
 from tidecell.engine.state.tenants import Tenant
 from tidecell.engine.state.workloads import Workload
+from tidecell.messages.health import NodeHealth
 from tidecell.messages.status import NodeStatus, Occupant, Place, TenantStatus, Waiter
 from tidecell.specs.tenants import is_within
 
@@ -93,10 +96,28 @@ def state_of(node: Node) -> str:
     flags = {
         "broken": condition.broken,
         condition.reported: condition.reported in ("lost", "unready"),
-        "draining": condition.draining,
+        "draining": condition.is_draining,
         "cordoned": condition.cordoned or condition.reported == "cordoned",
+        "checking": condition.check == "awaited",
     }
     return next((state for state, holds in flags.items() if holds), "ready")
+
+
+def health_of(ctx: Context, node: Node) -> NodeHealth:
+    known = history.of(ctx, node)
+    counts = bool(known.to_prove), known.faults, known.failures
+    lines = list(known.incidents), list(known.failed_jobs)
+    return NodeHealth(node.name, state_of(node), *counts, known.last_check, *lines)
+
+
+def unwell_nodes(cluster: Cluster) -> list[str]:
+    """Those that are out of service, have a broken GPU, or are on probation."""
+    found = set()
+    for pool in cluster.pools.values():
+        damaged = (node for stock in pool.stocks.values() for node in stock.damaged)
+        found |= {n.name for n in damaged if n.condition.is_closed or n.condition.broken_gpus}
+        found |= {node.name for node in pool.on_probation}
+    return sorted(found)
 
 
 def _size(kind: CellKind) -> int:

@@ -7,7 +7,7 @@ bound to healthy hardware.
 
 from collections import Counter
 
-from tidecell.engine.lifecycle import stopping
+from tidecell.engine.lifecycle import history, stopping
 from tidecell.engine.lifecycle.context import Context
 from tidecell.engine.state.buddy import Stock
 from tidecell.engine.state.capacity import CLOSED, cards_in, mask_of
@@ -28,7 +28,14 @@ def about(node: Node, code: str, message: str, **facts: int) -> Reason:
 def node_changed(
     ctx: Context, node: Node, reason: Reason, *, alert: bool = False, later: bool = False
 ) -> None:
-    """Act on a node's new condition. With `later`, `nodes.review` charges the guarantees."""
+    """Act on a node's new condition, which is a fault if it raises an `alert`.
+
+    With `later`, `nodes.review` charges the guarantees.
+    """
+    if alert:
+        history.note_fault(ctx, node, reason)
+    else:
+        history.note_repair(ctx, node)
     stock, pending = node.stock, ctx.dirty.damaged
     before = pending[stock] if stock in pending else shortfalls(ctx.cluster, stock)
     reassess(ctx, node)
@@ -53,7 +60,7 @@ def reassess(ctx: Context, node: Node) -> None:
     else:
         node.stock.damaged.pop(node, None)
         _discharge(node)
-    if node.condition.draining:
+    if node.condition.is_draining:
         ctx.draining[node] = None
     else:
         ctx.draining.pop(node, None)

@@ -5,7 +5,7 @@ left by itself has succeeded, failed or been lost. Only failure uses up the job'
 also reflects on the node, which is cordoned if it fails too many launches in a row.
 """
 
-from tidecell.engine.lifecycle import damage, queueing, stopping, transitions
+from tidecell.engine.lifecycle import blame, damage, queueing, stopping, transitions
 from tidecell.engine.lifecycle.context import Context
 from tidecell.engine.lifecycle.damage import about
 from tidecell.engine.state.nodes import Node
@@ -100,6 +100,10 @@ def _left_by_itself(
         _lost(ctx, replica, cause, at)
         return
     stopping.release(ctx, replica)
+    if outcome is Outcome.SUCCEEDED:
+        blame.note_success(ctx, replica, at)
+    elif cause is Cause.EXITED and not workload.fleet:
+        blame.note_failure(ctx, replica, f"exited with code {code}")
     if outcome is Outcome.TIMED_OUT:
         stopping.time_out(ctx, workload)
     elif workload.record.guest:
@@ -108,6 +112,8 @@ def _left_by_itself(
         _succeeded(ctx, replica, at)
     else:
         _failed(ctx, replica, cause, code)
+    if workload.record.outcome is Outcome.SUCCEEDED:
+        blame.note_job_succeeded(ctx, workload)
 
 
 def _lost(ctx: Context, replica: Replica, cause: Cause, at: float) -> None:
@@ -119,6 +125,8 @@ def _lost(ctx: Context, replica: Replica, cause: Cause, at: float) -> None:
     never_ran = cause in (Cause.NODE_FAULT, Cause.REFUSED)
     is_steady = at - (record.running_since or 0.0) >= _STEADY_AFTER
     losses = 1 if is_steady else record.losses + 1
+    if cause is Cause.LOST:
+        blame.avoid(workload, replica.node)
     stopping.lose(ctx, replica, reason, resumable=never_ran)
     if never_ran:
         return

@@ -3,7 +3,7 @@
 Each input edits the node's condition, and `damage.node_changed` draws the consequences (rule 12).
 """
 
-from tidecell.engine.lifecycle import damage, exits, stopping
+from tidecell.engine.lifecycle import checks, damage, exits, stopping
 from tidecell.engine.lifecycle.context import Context
 from tidecell.engine.lifecycle.damage import about
 from tidecell.engine.state import foreign_usage
@@ -24,6 +24,7 @@ def set_health(ctx: Context, change: SetHealth, cause: str = "", kill: bool = Tr
     if unknown := gpus - node.model.card_of.keys():
         message = f"{node.name} has {plural(node.model.gpus, 'GPU')}, so no GPU {min(unknown)}"
         raise RefusedError(about(node, "unknown_gpu", message))
+    before = condition.broken, condition.broken_gpus
     if gpus:
         broken = set(condition.broken_gpus)
         condition.broken_gpus = tuple(sorted(broken | gpus if change.broken else broken - gpus))
@@ -36,6 +37,8 @@ def set_health(ctx: Context, change: SetHealth, cause: str = "", kill: bool = Tr
     reason = about(node, state, message)
     if change.broken and kill:
         _lose_work(ctx, node, reason)
+    if not change.broken and before != (condition.broken, condition.broken_gpus):
+        checks.await_check(ctx, node)
     damage.node_changed(ctx, node, reason, alert=change.broken)
 
 
@@ -44,7 +47,8 @@ def gpus_set_aside(cluster: Cluster) -> dict[str, list[int]]:
     for stock in (stock for pool in cluster.pools.values() for stock in pool.stocks.values()):
         for node in stock.damaged:
             condition = node.condition
-            is_out = condition.broken or (condition.cordoned and not (node.seats or node.loans))
+            is_closed = condition.cordoned or condition.check == "failed"
+            is_out = condition.broken or (is_closed and not (node.seats or node.loans))
             if gpus := node.model.card_of if is_out else condition.broken_gpus:
                 found[node.name] = sorted(gpus)
     return found
@@ -56,6 +60,8 @@ def report(ctx: Context, report: NodeReport) -> None:
     condition, name = node.condition, node.name
     used = {key: n for key, n in (report.amounts | {"gpu": report.gpus}).items() if n > 0}
     if report.state != condition.reported:
+        if condition.reported in ("lost", "cordoned"):
+            checks.await_check(ctx, node)
         condition.reported, lost = report.state, report.state == "lost"
         reason = about(node, report.state, f"{name} is {report.state}")
         is_planned = report.removed and not (node.seats or node.loans)
@@ -143,7 +149,9 @@ def cordon(ctx: Context, name: str, drain: bool) -> None:
 def uncordon(ctx: Context, name: str) -> None:
     """By this the operator also says that the node's quarantined replicas are gone."""
     node = ctx.cluster.node(name)
-    node.condition.cordoned = node.condition.draining = False
+    if node.condition.cordoned or node.condition.check or node.quarantined:
+        checks.await_check(ctx, node)
+    node.condition.cordoned = node.condition.draining = node.condition.is_blamed = False
     node.condition.launch_failures = 0
     ctx.cluster.caches.forget_failures(node)
     for replica in list(node.quarantined):

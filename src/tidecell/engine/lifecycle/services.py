@@ -162,7 +162,7 @@ def _settle_moves(ctx: Context, fleet: Fleet) -> set[int]:
             member.replaces = None
             ctx.outbox.store(new)
             stopping.end(ctx, old, Outcome.CANCELLED)
-        elif new.replicas or any(replica.node.condition.draining for replica in old.replicas):
+        elif new.replicas or any(replica.node.condition.is_draining for replica in old.replicas):
             replaced.add(old.id)
         else:
             stopping.end(ctx, new, Outcome.CANCELLED)

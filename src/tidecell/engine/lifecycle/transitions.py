@@ -86,6 +86,8 @@ def update_state(ctx: Context, workload: Workload) -> None:
         assert state in STATES.get(record.state, ()), f"{workload.id}: {record.state} to {state}"
         if step := (state is State.WAITING) - (record.state is State.WAITING):
             _count_waiting(workload, step)
+        if record.state is State.STARTING and record.running_since is not None:
+            record.lost_time += ctx.now - record.running_since
         record.state = state
     ctx.outbox.changed[workload] = None
 
@@ -112,6 +114,7 @@ def enter(ctx: Context, workload: Workload) -> None:
     for _, until in record.kept_off:
         ctx.dirty.set(until, Timer.KEPT_OFF, workload)
     _arm_max_wait(ctx, workload)
+    _watch_silence(ctx, workload)
 
 
 def unblock(ctx: Context, workload: Workload, succeeded: Workload) -> None:
@@ -142,7 +145,8 @@ def launch(ctx: Context, workload: Workload, replicas: Sequence[Replica]) -> Non
     if record.running_since is None:
         _start_clocks(ctx, workload)
         record.running_since, record.promoted, record.blocked_since = now, False, None
-        record.starts += 1
+        record.starts, record.earlier_time = record.starts + 1, record.run_time
+        _watch_silence(ctx, workload)
         if record.started_at is None:
             record.started_at = now
     else:
@@ -213,6 +217,7 @@ def reprieve(ctx: Context, workload: Workload, replicas: Sequence[Replica]) -> N
         if record.started_at is None:
             record.started_at, record.starts = began, 1
         arm_time_limit(ctx, workload)
+        _watch_silence(ctx, workload)
     record.done = tuple(each for each in record.done if each not in spared)
     for replica in replicas:
         _move(replica, "reprieve")
@@ -268,8 +273,16 @@ def end_run(ctx: Context, workload: Workload, outcome: Outcome) -> None:
         if outcome is Outcome.TIMED_OUT and workload.ends_at is not None:
             end = min(end, workload.ends_at)
         workload.halted_at = max(end, record.running_since)
-        record.run_time += workload.halted_at - record.running_since
+        ran = workload.halted_at - record.running_since
+        record.run_time += ran
+        if record.state is State.STARTING:
+            record.lost_time += ran
+        elif outcome in (Outcome.LOST, Outcome.FAILED):
+            # It had no chance to save, and nobody knows when it last did.
+            record.lost_time += min(ran, ctx.cluster.settings.eviction_loss)
+        record.lost_time = min(record.lost_time, record.run_time)
     record.running_since = record.resized_at = None
+    ctx.limited_in_silence.pop(workload, None)
     record.done = record.awaits = ()
     record.cut_short = False
     _disarm_time_limit(workload)
@@ -374,6 +387,11 @@ def _arm_max_wait(ctx: Context, workload: Workload) -> None:
     record = workload.record
     if record.job.max_wait is not None and record.started_at is None:
         ctx.dirty.set(record.submitted_at + record.job.max_wait, Timer.MAX_WAIT, workload)
+
+
+def _watch_silence(ctx: Context, workload: Workload) -> None:
+    if workload.record.job.max_silence and workload.record.running_since is not None:
+        ctx.limited_in_silence[workload] = None
 
 
 def _await_exit(ctx: Context, replica: Replica) -> None:

@@ -12,6 +12,7 @@ from itertools import islice
 from operator import sub
 from typing import NamedTuple
 
+from tidecell.engine.placement import reliability
 from tidecell.engine.placement.search import (
     Offer,
     Search,
@@ -213,7 +214,12 @@ class NodeFilter:
         ):
             [(role, index)] = wanted
             screen = self._screen(role) if self._platform_may_object else None
-            spot = best_spot(self.fresh_indexes(), role, index, screen)
+            lets_in = screen or (self.passes if self.shunned else None)
+            spot = best_spot(self.fresh_indexes(), role, index, lets_in)
+            if spot and self.workload.queue.pool.on_probation:
+                other = reliability.on_probation(spot, self.workload)
+                if other and self._is_on_offer(other) and (not screen or screen(other.space)):
+                    return [other]
             # Rule 9 seldom rejects the best spot, and filtering would scan the cluster.
             if not spot or not self.is_choosy or self._is_on_offer(spot):
                 return [spot] if spot else None
@@ -238,6 +244,7 @@ class NodeFilter:
                         barred = self.roles_barred_from(space)
                         beside[space] = Offer(room, (), self.indexes[tier], tier, barred=barred)
         limited = self.workload.roles_with_quotas
+        offers = reliability.safest_first(offers, self.workload)
         return Search(self.workload.shape, offers, beside, self.hosts, limited)
 
     def tier_of(self, space: Space) -> int | None:

@@ -14,6 +14,7 @@ from itertools import islice
 
 from tidecell.engine.placement.filter import NodeFilter
 from tidecell.engine.placement.inplace import seat_of
+from tidecell.engine.placement.reliability import site_on_probation
 from tidecell.engine.placement.search import Spot, lay_out
 from tidecell.engine.placement.shortfall import LEAVE, RoomShortfall
 from tidecell.engine.placement.spanning import Spanned
@@ -154,7 +155,7 @@ class Binder:
         # Where the claim fills the cell, the stock's order is already the order of harm.
         fills = sum(spot.demand.gpu for spot in spots) == kind.size * WHOLE
         for source, entries in sources(pool, kind):
-            first = entries[0]
+            first = site_on_probation(entries, self._workload) or entries[0]
             exact = fills and source is kind and not (self._paused or self._growing)
             is_best = first.harm == NO_HARM or (exact and first.harm != PROTECTED)
             if is_best and not (choosy or self._rack):
@@ -259,7 +260,7 @@ class Binder:
             return racks.pop() if len(racks) == 1 else None
         free = Counter[str | None]()
         for source, entries in islice(sources(pool, unbound[0].kind), 1):
-            for harm, ordinal, _ in entries[:_SITES_SEEN_FOR_A_RACK]:
+            for harm, _, ordinal, _ in entries[:_SITES_SEEN_FOR_A_RACK]:
                 if not harm.step:
                     free[pool.nodes[ordinal].rack] += source.width // unbound[0].kind.width
         return min((r for r in free if free[r] >= len(unbound)), key=free.__getitem__, default=None)

@@ -9,7 +9,7 @@ commit or roll back.
 """
 
 from collections import Counter
-from collections.abc import Callable, Collection, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence, Set
 from dataclasses import dataclass, field
 from functools import partial
 from math import inf
@@ -222,6 +222,11 @@ class Allocation:
 
     def _place_whole(self) -> bool:
         workload = self.workload
+        is_free = workload.record.failed_on and not (
+            workload.has_preferences or workload.must_spread
+        )
+        if is_free and self._place_shunning(self._failed_on()):
+            return True
         if not workload.constraints:
             return self._place_by(self._search)
         if workload.has_preferences and self._place_as_preferred():
@@ -229,9 +234,19 @@ class Allocation:
         return self._place_by(self._spread if workload.must_spread else self._search)
 
     def _place_as_preferred(self) -> bool:
-        node_filter = self._node_filter
         if spreading.goes_one_by_one(self.workload):
             return self._place_harmlessly(partial(self._spread, prefers=True))
+        return self._place_shunning(spreading.nodes_to_shun(self.workload))
+
+    def _failed_on(self) -> list[set[Node]]:
+        """A retry avoids every node that it has failed on, or else the latest."""
+        known = self.cluster.nodes
+        nodes = [known[name] for name in self.workload.record.failed_on if name in known]
+        return [set(nodes), set(nodes[-1:])][: len(nodes)]
+
+    def _place_shunning(self, choices: Iterable[Set[Node]]) -> bool:
+        """Keep off the first of these sets of nodes that it can do without."""
+        node_filter = self._node_filter
         if not (usual := node_filter.search(self.wanted)):
             return False
         tier = self._tier_of(usual)
@@ -242,8 +257,8 @@ class Allocation:
 
         shunned = node_filter.shunned
         try:
-            for dearer in spreading.nodes_to_shun(self.workload):
-                node_filter.shunned = dearer.union(shunned)
+            for dearer in choices:
+                node_filter.shunned = {*dearer, *shunned}
                 if self._place_harmlessly(search):
                     return True
         finally:

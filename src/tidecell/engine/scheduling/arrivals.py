@@ -7,6 +7,7 @@ job is seated here only where a pass would have done just the same. Any other jo
 from tidecell.engine.lifecycle import queueing
 from tidecell.engine.lifecycle.context import Context
 from tidecell.engine.placement.filter import NodeFilter
+from tidecell.engine.placement.reliability import on_probation
 from tidecell.engine.placement.search import best_spot
 from tidecell.engine.preemption.bind import Binder
 from tidecell.engine.scheduling.settlement import commit, note_served
@@ -54,6 +55,8 @@ def _seat(ctx: Context, workload: Workload) -> bool:
     if node_filter.is_choosy:
         return False
     spot = best_spot(node_filter.indexes, *workload.shape.minimum[0], None)
+    if spot and workload.queue.pool.on_probation and on_probation(spot, workload):
+        return False
     if not spot or Binder(plan, node_filter, cluster.paused).seat([spot]) or len(plan.victims) > 1:
         plan.roll_back()
         return False

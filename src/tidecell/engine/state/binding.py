@@ -20,7 +20,7 @@ def sources(pool: Pool, kind: CellKind) -> Iterator[tuple[CellKind, list[FreeCel
 
 
 def sites_in(pool: Pool, entry: FreeCell, source: CellKind, kind: CellKind) -> list[Site]:
-    _, ordinal, first = entry
+    _, _, ordinal, first = entry
     return [(pool.nodes[ordinal], at) for at in range(first, first + source.width, kind.width)]
 
 

@@ -23,10 +23,11 @@ if TYPE_CHECKING:
 
 
 class FreeCell(NamedTuple):
-    """A physical cell that no virtual cell is bound to. They sort least borrowed first."""
+    """A physical cell that no virtual cell is bound to. They sort by harm, and then by risk."""
 
     harm: Harm  # Of calling back the loans on it.
-    ordinal: int  # Of its node.
+    risk: float  # Of its node, as is the next.
+    ordinal: int
     offset: int  # Its first card.
 
 
@@ -129,7 +130,8 @@ class Stock(Counts):
                 del ranked[level][bisect_left(ranked[level], entry)]
             node.entries = []
             for level, offset in self.model.free_cells(node.taken):
-                entry = FreeCell(harm_of_binding(node, kinds[level], offset), node.ordinal, offset)
+                harm = harm_of_binding(node, kinds[level], offset)
+                entry = FreeCell(harm, node.risk, node.ordinal, offset)
                 node.entries.append((level, entry))
                 insort(ranked[level], entry)
         self.stale.clear()

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from math import inf
 from typing import TYPE_CHECKING
 
 from tidecell import specs
@@ -41,6 +42,7 @@ class Node:
     model: Model = field(init=False)
     room: Room = field(init=False)
     condition: NodeCondition = field(default_factory=NodeCondition)
+    risk: float = -inf  # Of failing, as its history's `risk_at`.
     has_harvested: bool = False
     outside: tuple[int, ...] = ()  # Other schedulers' use, which is out of its room.
     overdrawn: bool = False
@@ -72,10 +74,7 @@ class Node:
 
     def unusable(self) -> int:
         """The cards that nothing new may use, or CLOSED."""
-        condition = self.condition
-        if condition.broken or condition.cordoned or condition.reported != "ready":
-            return CLOSED
-        return CLOSED if self.overdrawn else self.unusable_cards()
+        return CLOSED if self.condition.is_closed or self.overdrawn else self.unusable_cards()
 
     def unusable_cards(self) -> int:
         gpus = (*self.condition.broken_gpus, *self.condition.outside_gpus)
@@ -143,6 +142,8 @@ class Pool:
         # To retry when a share changes: in their own family, or anywhere if True, for loans.
         self.waiting_on_fair_share: dict[Queue, bool] = {}
         self.shared: set[Node] = set()  # The nodes that other schedulers use too.
+        self.has_risks = False  # With none, a node's record costs placement nothing.
+        self.on_probation: set[Node] = set()
         self.budgeted: set[Workload] = set()  # Those that a disruption budget protects.
         self.stale: dict[Node, None] = {}  # The nodes whose entries in the indexes are out of date.
         # An owner binds idle nodes first, but fills the cells that it has bound before that.

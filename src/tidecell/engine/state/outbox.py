@@ -23,6 +23,7 @@ class Outbox:
         self.events: list[Event] = []
         self.changed: dict[Workload, None] = {}  # Workloads whose records must be stored.
         self.conditions_changed = self.configuration_changed = False
+        self.histories: dict[str, None] = {}  # Nodes whose records must be stored.
         self.fleets: dict[Fleet, None] = {}  # Services whose records must be stored.
         self.unsteered: dict[Fleet, None] = {}  # Services that their policies must look at.
 
@@ -31,6 +32,9 @@ class Outbox:
 
     def store_service(self, fleet: Fleet) -> None:
         self.fleets[fleet] = None
+
+    def store_history(self, node: str) -> None:
+        self.histories[node] = None
 
     def store_conditions(self) -> None:
         self.conditions_changed = True
@@ -47,6 +51,7 @@ class Outbox:
         """The driver has taken all that had to be stored."""
         self.changed.clear()
         self.fleets.clear()
+        self.histories.clear()
         self.conditions_changed = self.configuration_changed = False
 
     def stored_elsewhere(self, ids: Container[int]) -> None:

@@ -236,7 +236,7 @@ def declared(configuration: Configuration, kind: str) -> dict[str, Declaration]:
         *configuration.prices.values(),
         *(SHIPPED | configuration.profiles).values(),
         configuration.settings,
-        *filter(None, [configuration.identity_provider]),
+        *filter(None, [configuration.identity_provider, configuration.health_check]),
     ]
     return {each.name: each for each in documents if each.kind == kind}
 

@@ -8,6 +8,7 @@ from fastapi import APIRouter
 from pydantic import Field
 
 from tidecell.messages import inputs
+from tidecell.messages.health import NodeHealth
 from tidecell.messages.reasons import Reason, RefusedError
 from tidecell.messages.signals import Check, NodeReading
 from tidecell.messages.status import NodeStatus, TenantStatus, Waiter
@@ -37,6 +38,7 @@ Kind = Literal[
     "Profile",
     "Settings",
     "IdentityProvider",
+    "HealthCheck",
 ]
 AnyDeclaration = Annotated[Declaration, Field(discriminator="kind")]
 
@@ -100,6 +102,12 @@ async def list_node_checks(writer: TheWriter, node: str, paging: Paging) -> Page
     """What the node can and cannot enforce and measure."""
     writer.core.reading(node)
     return paging.slice_of(writer.backend.checks(node))
+
+
+@router.get("/nodes/{node}/health")
+async def get_node_health(writer: TheWriter, node: str) -> NodeHealth:
+    """Its faults and repairs, the jobs that failed on it, and its latest check."""
+    return writer.core.health(node)
 
 
 @router.get("/tenants")

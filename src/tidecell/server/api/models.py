@@ -135,6 +135,9 @@ class JobDetail(JobView):
     loan_grace: float | None = Field(description="Its grace on loan, if that is shorter.")
     resumable: bool = Field(description="Whether it may be stopped for fairness or to defragment.")
     resumable_because: str = Field(description="Why it counts as resumable, or does not.")
+    goodput: float | None = Field(
+        description="The share of its time not waiting, starting or lost."
+    )
 
 
 class Why(BaseModel):

@@ -12,7 +12,16 @@ from tidecell.messages.records import WorkloadRecord
 from tidecell.messages.states import Outcome
 from tidecell.node.logs import Excerpt
 from tidecell.server.api import models
-from tidecell.specs import Dataset, Declaration, Job, Runnable, Settings, Tenant, Window
+from tidecell.specs import (
+    Dataset,
+    Declaration,
+    HealthCheck,
+    Job,
+    Runnable,
+    Settings,
+    Tenant,
+    Window,
+)
 from tidecell.specs.identity import IdentityProvider
 from tidecell.specs.jobs import Role
 from tidecell.specs.profiles import Profile
@@ -104,6 +113,7 @@ def job_detail(record: WorkloadRecord, checkpoint_dir: str, settings: Settings) 
         checkpoint_dir=checkpoint_dir,
         loan_grace=record.lent_job.loan_grace(settings.max_loan_grace),
         resumable=record.is_resumable(settings.assume_resumable),
+        goodput=record.goodput(time.time(), settings.assume_resumable),
         resumable_because=_resumable_because(record, settings),
     )
 
@@ -237,7 +247,7 @@ def document_for(user: User, document: Declaration) -> Declaration | None:
         return document
     if isinstance(document, Tenant):
         return document.model_copy(update={"report": None}) if user.covers(document.name) else None
-    if isinstance(document, IdentityProvider):
+    if isinstance(document, IdentityProvider | HealthCheck):
         return None
     if isinstance(document, Dataset) and document.fetch:
         return document.model_copy(update={"fetch": _HIDDEN})

@@ -20,13 +20,13 @@ _ROUTES = {
     Rule(None): "show_sign_in sign_in begin_oidc finish_oidc get_asset",
     Rule(UserRole.VIEWER): """
         get_status get_self revoke_token list_tokens list_documents list_tenants list_decisions
-        list_nodes get_node_signals list_node_checks list_queue
+        list_nodes get_node_signals list_node_checks get_node_health list_queue
         list_jobs get_job explain_job read_logs stay_following list_job_decisions
         list_services get_service resolve_service explain_service read_service_logs
         list_service_decisions list_events get_event review_event
         list_requests get_request get_bill get_report get_sla create_link sign_out
         show_map get_map show_tenants show_workloads show_workload show_services show_service
-        show_calendar show_review show_costs get_bill_csv
+        show_node show_calendar show_review show_costs get_bill_csv
     """,
     Rule(UserRole.VIEWER, whole=True): "get_metrics configure_traefik",
     Rule(UserRole.MEMBER): """

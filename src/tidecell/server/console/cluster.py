@@ -1,4 +1,4 @@
-"""The pages of the cluster's map and its tenants."""
+"""The pages of the cluster's map, its nodes and its tenants."""
 
 import asyncio
 import json
@@ -27,13 +27,19 @@ _LATEST, _FIRST_IN_QUEUE = 12, 50
 async def show_map(request: Request, writer: TheWriter, user: TheUser) -> Response:
     story = await asyncio.to_thread(writer.store.story, None, 0, _LATEST, user.tenant, True)
     latest = [decision_view(*each) for each in story]
-    return render(request, "map", latest=latest, paused=writer.core.paused)
+    unwell = writer.core.unwell_nodes()
+    return render(request, "map", latest=latest, paused=writer.core.paused, unwell=unwell)
 
 
 @router.get("/map.json")
 async def get_map(writer: TheWriter, user: TheUser, page_cache: ThePageCache) -> Response:
     text = await page_cache.at(("map", user.tenant), lambda: _map_of(writer.core, user.tenant))
     return Response(text, media_type="application/json", headers={"Cache-Control": "no-store"})
+
+
+@router.get("/nodes/{node}")
+async def show_node(request: Request, writer: TheWriter, node: str) -> Response:
+    return render(request, "node", health=writer.core.health(node))
 
 
 @router.get("/tenants")

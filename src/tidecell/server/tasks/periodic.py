@@ -9,8 +9,10 @@ from contextlib import suppress
 from tidecell.messages.inputs import Checkpointed
 from tidecell.node.disks import LOOK_FOR_ROOM_EVERY
 from tidecell.server.api import quotas
+from tidecell.server.tasks.checking import NodeChecks
 from tidecell.server.tasks.garbage import Collector
 from tidecell.server.tasks.housekeeping import Housekeeping
+from tidecell.server.tasks.silence import Silences
 from tidecell.server.tasks.spending import Budgets
 from tidecell.server.tasks.webhooks import Webhooks
 from tidecell.server.writer import UnavailableError, Writer
@@ -38,6 +40,8 @@ class PeriodicTasks:
             self._every(lambda _: 60.0, Webhooks(self._writer).send_due),
             self._every(lambda every: every * 2, house.trim_logs),
             self._every(lambda every: every * 2, self._notice_checkpoints),
+            self._every(lambda _: _TICK, NodeChecks(self._writer).start_due),
+            self._every(lambda _: _TICK, Silences(self._writer).check),
             self._every(lambda _: LOOK_FOR_ROOM_EVERY, house.watch_disk),
             self._every(lambda _: 1.0, self._collect_garbage),
             self._every(lambda _: _HOUR, house.forget),

@@ -51,6 +51,7 @@ class Copier:
 
     def __init__(self, api: Api, pod: Key, transcript: Transcript) -> None:
         self.has_ended = asyncio.Event()  # Set it, and `run` returns once it has read the rest.
+        self.is_following = False  # Its kubelet's latest answer was no error.
         self._api = api
         self._pod = pod
         self._transcript = transcript
@@ -64,9 +65,11 @@ class Copier:
     async def run(self) -> None:
         pause = _FIRST_PAUSE
         while not self.has_ended.is_set():
-            with suppress(ApiError, UnreachableError):
+            try:
                 await self._read(follow=True)
                 pause = _FIRST_PAUSE
+            except (ApiError, UnreachableError):
+                self.is_following = False
             with suppress(TimeoutError):
                 await asyncio.wait_for(self.has_ended.wait(), pause)
             pause = min(2 * pause, _LONGEST_PAUSE)
@@ -97,7 +100,7 @@ class Copier:
         repeated: int | None = self._bytes
         is_resuming = bool(self._time)
         async with self._api.stream(path_of(self._pod, "log"), query, None) as answer:
-            lines, self._is_cut_off = Lines(), True
+            lines, self._is_cut_off, self.is_following = Lines(), True, True
             async for chunk in answer.iter_any():
                 await self._api.leader_guard.holds()  # The log may be shared with the next server.
                 entries = []

@@ -1,4 +1,4 @@
-"""Idempotency keys, the console's sessions, a count of commits, and what `up` has applied."""
+"""Idempotency keys, sessions, nodes' records, a count of commits, and what `up` has applied."""
 
 import json
 
@@ -21,6 +21,11 @@ def upgrade() -> None:
         sa.Column("cookie", sa.Text, primary_key=True),
         *(sa.Column(name, sa.Text, nullable=False) for name in ("key", "token")),
         sa.Column("expires_at", sa.Double, nullable=False),
+    )
+    op.create_table(
+        "node_histories",
+        sa.Column("node", sa.Text, primary_key=True),
+        sa.Column("record", sa.Text, nullable=False),
     )
     progress = op.create_table("progress", sa.Column("commits", sa.BigInteger, nullable=False))
     op.bulk_insert(progress, [{"commits": 0}])
