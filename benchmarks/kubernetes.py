@@ -14,7 +14,7 @@ from tests.kubernetes import objects
 from tests.kubernetes.audit import Audit, node_of
 from tests.kubernetes.control_plane import PROGRAMS, ControlPlane, find
 from tests.kubernetes.server import Server
-from tests.kubernetes.watching import PodWatch
+from tests.kubernetes.watching import Watch
 from tests.live import PATIENCE, eventually
 
 NODES, PODS, GPUS_IN_NODE = 1000, 5000, 8
@@ -105,8 +105,8 @@ def rates(arm, nodes, make_pods, count):
         asyncio.run(post_all(plane, (("/api/v1/nodes", each) for each in nodes)))
         pods = make_pods(plane, count)
         asyncio.run(post_all(plane, ((_PODS, each) for each in pods)))
-        watch = stack.enter_context(closing(PodWatch(plane, note)))
-        eventually(lambda: len(watch.pods()) == len(pods))
+        watch = stack.enter_context(closing(Watch(plane, "/api/v1/pods", note)))
+        eventually(lambda: len(watch.items()) == len(pods))
 
         start = time.monotonic()
         arm(plane, nodes, pods, stack)

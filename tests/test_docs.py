@@ -67,6 +67,8 @@ def test_links_lead_somewhere(page):
 @each_page
 def test_documents_and_command_lines_are_valid(page):
     for text in blocks_of(page, "yaml"):
+        if text.startswith("apiVersion:"):  # Kubernetes' own, which its tests apply.
+            continue
         if text.startswith("# values.yaml"):  # The Helm chart's, which has documents in a list.
             text = "\n---\n".join(map(json.dumps, YAML(typ="safe").load(text)["configuration"]))
             assert parse_documents(text).items

@@ -7,7 +7,7 @@ from tests.kubernetes.control_plane import ControlPlane
 from tests.kubernetes.kubelet import Kubelet, path_of
 from tests.kubernetes.objects import an
 from tests.kubernetes.server import Server
-from tests.kubernetes.watching import PodWatch
+from tests.kubernetes.watching import Watch
 from tests.live import eventually
 
 NAMESPACES = ("default", "tidecell-jobs", "a", "b")
@@ -34,7 +34,7 @@ class Cluster:
         self.apply(*(an("v1", "Namespace", name) for name in ("a", "b")))
         self.await_claims("tidecell-jobs")
         self.kubelet = Kubelet(self.plane, self.plane.folder)
-        self._watch = PodWatch(self.plane, self.audit, self.kubelet)
+        self._watch = Watch(self.plane, "/api/v1/pods", self.audit, self.kubelet)
 
     def begin(self, folder):
         """A test's turn, with a server of its own that is not up yet."""
@@ -58,7 +58,7 @@ class Cluster:
         self.plane.api.delete("/apis/coordination.k8s.io/v1/namespaces/tidecell/leases")
         configuration = {"labelSelector": "tidecell.io/configuration"}
         self.plane.api.delete("/api/v1/namespaces/tidecell/configmaps", params=configuration)
-        eventually(self._clear_pods)
+        eventually(self.clear_pods)
         while self._undo:
             self._undo.pop()()
         self.plane.api.delete("/api/v1/nodes")
@@ -155,7 +155,7 @@ class Cluster:
         """With no app, all but those of the installation."""
         found = [
             each
-            for each in self._watch.pods()
+            for each in self._watch.items()
             if each["metadata"]["namespace"] in NAMESPACES
             and app in (None, each["metadata"].get("labels", {}).get("app"))
         ]
@@ -222,8 +222,8 @@ class Cluster:
             and "dryRun" not in each["requestURI"]
         ]
 
-    def _clear_pods(self):
-        agents = [each for each in self._watch.pods() if node_of(each)]
+    def clear_pods(self):
+        agents = [each for each in self._watch.items() if node_of(each)]
         for each in (left := self.pods() + agents):
             self.plane.patch(path_of(each), {"metadata": {"finalizers": None}})
             self.plane.api.delete(path_of(each), params={"gracePeriodSeconds": 0})

@@ -4,6 +4,7 @@ import pytest
 
 from tests.kubernetes.cluster import Cluster
 from tests.kubernetes.control_plane import PROGRAMS, find
+from tests.kubernetes.dra import Devices
 
 
 @pytest.fixture(scope="package")
@@ -38,3 +39,12 @@ def cluster(_control_plane, tmp_path):
         and not (cluster.may_be_forbidden and cluster.may_be_forbidden in each["requestURI"])
     ]
     assert forbidden == []
+
+
+@pytest.fixture
+def devices(cluster):
+    """With NVIDIA's device classes. Whatever the test does, no device may have two claims."""
+    devices = Devices(cluster)
+    yield devices
+    devices.close()
+    assert devices.twice == []

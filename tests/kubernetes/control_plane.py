@@ -22,7 +22,8 @@ ACCOUNT = "system:serviceaccount:tidecell:tidecell"
 # Without the node controller, since no kubelet here sends heartbeats.
 _CONTROLLERS = (
     "job,deployment,replicaset,statefulset,disruption,garbagecollector,resourcequota,"
-    "persistentvolume-binder,ephemeral-volume,pvc-protection,pv-protection"
+    "persistentvolume-binder,ephemeral-volume,pvc-protection,pv-protection,"
+    "resourceclaim-controller"
 )
 _AUDIT_POLICY = {
     "apiVersion": "audit.k8s.io/v1",

@@ -88,7 +88,7 @@ def test_a_preemptor_is_nominated_for_as_long_as_its_place_holds(cluster):
     cluster.apply(pod("urgent", "a", gpu=8, priorityClassName="tidecell-p1"))
 
     def nominated():
-        return cluster.pods("urgent")[0]["status"].get("nominatedNodeName")
+        return eventually(lambda: cluster.pods("urgent"))[0]["status"].get("nominatedNodeName")
 
     assert eventually(nominated) == "n1"
     assert (reason_of(cluster.pods("urgent")[0]), asking(cluster)) == ("Unschedulable", [])

@@ -145,7 +145,6 @@ def test_a_constraint_that_is_not_supported_leaves_a_pod_pending_and_says_so(clu
     cluster.up([node(zone, labels={ZONE: zone}) for zone in "xy"])
     spread = {"maxSkew": 1, "topologyKey": ZONE, "whenUnsatisfiable": "DoNotSchedule"}
     cluster.apply(
-        pod("dra", resourceClaims=[{"name": "gpu", "resourceClaimName": "gpu"}]),
         pod("spread", topologySpreadConstraints=[spread | {"topologyKey": RACK}]),
         pod("wishes", topologySpreadConstraints=[spread | {"whenUnsatisfiable": "ScheduleAnyway"}]),
         claim("later"),
@@ -154,7 +153,7 @@ def test_a_constraint_that_is_not_supported_leaves_a_pod_pending_and_says_so(clu
             "zonal", 2, affinity=away_from("zonal", ZONE), labels={"tidecell.io/min-available": "2"}
         ),
     )
-    causes = {"dra": "DRA", "spread": "spread", "unbound": "not bound", "zonal": "anti-affinity"}
+    causes = {"spread": "spread", "unbound": "not bound", "zonal": "anti-affinity"}
     for app, cause in causes.items():
         cluster.waits(app, saying=cause)
         assert cause in cluster.describes(cluster.pods(app)[0], "FailedScheduling")

@@ -3,7 +3,8 @@
 For each random pod, kube-scheduler says which nodes would do. Tidecell must then leave the pod
 pending when it is kept off those nodes, and bind it when it is kept off all but one of them.
 
-`TIDECELL_TEST_SEEDS=100..140` runs those seeds in place of the usual ones.
+Every third seed has resource claims. `TIDECELL_TEST_SEEDS=100..140` runs those seeds in place of
+the usual ones.
 """
 
 import json
@@ -17,20 +18,23 @@ import pytest
 from tests.kubernetes.audit import node_of
 from tests.kubernetes.control_plane import find
 from tests.kubernetes.objects import name_of, pod
-from tests.kubernetes.random_cluster import RandomCluster
+from tests.kubernetes.random_cluster import CLASSES, RandomCluster
+from tests.kubernetes.random_devices import RandomDevices
 from tests.kubernetes.referee import PODS, Referee, refusal_of
 from tests.kubernetes.storage import Provisioner, clear_storage, is_settled
 from tests.live import eventually, need
 
-FIRST, LAST = map(int, os.environ.get("TIDECELL_TEST_SEEDS", "1..2").split(".."))
+FIRST, LAST = map(int, os.environ.get("TIDECELL_TEST_SEEDS", "1..3").split(".."))
 ROUNDS, AT_ONCE = 4, 12
 
 
 class Comparison:
     """Host ports keep a pod off nodes. Unlike a selector, they leave its spread as it is."""
 
-    def __init__(self, cluster, seed):
-        self.cluster, self.world = cluster, RandomCluster(seed)
+    def __init__(self, cluster, devices, seed):
+        self.cluster, self._devices = cluster, devices
+        self.world = RandomCluster(seed) if seed % 3 else RandomDevices(seed)
+        cluster.label("default", {"resource.kubernetes.io/admin-access": "true"})
         self.pods = [self.world.pod(f"pod-{number}") for number in range(ROUNDS * AT_ONCE)]
         self._provisioner = Provisioner(cluster.plane)
         cluster.add(*self.world.nodes)
@@ -40,7 +44,8 @@ class Comparison:
         eventually(lambda: is_settled(cluster.plane))
 
     def verdicts(self, referee, pods):
-        """What kube-scheduler says, less the two intended differences in preemption."""
+        """What kube-scheduler says, less the intended differences in preemption."""
+        eventually(self._claims_are_settled)
         found = referee.ask(pods)
         doubtful = [i for i, each in enumerate(pods) if found[i].preempts or _has_affinity(each)]
         without_needs = referee.ask([_needing_nothing(pods[index]) for index in doubtful])
@@ -52,6 +57,13 @@ class Comparison:
             unsure = other.fits | full if _has_affinity(pods[index]) else own.preempts & full
             # Tidecell evicts only for room, so not where anything else is in the way.
             found[index] = own._replace(preempts=own.preempts & other.fits, unsure=unsure)
+        claimants = [i for i, each in enumerate(pods) if each["spec"].get("resourceClaims")]
+        without_claims = referee.ask([_claiming_nothing(pods[index]) for index in claimants])
+        for index, other in zip(claimants, without_claims, strict=True):
+            # Only Tidecell evicts a lower pod for its devices.
+            lower = self._with_lower_claimants(pods[index]) - found[index].fits
+            unsure = lower & (other.fits | other.preempts | self._full_nodes())
+            found[index] = found[index]._replace(unsure=found[index].unsure | unsure)
         return found
 
     def check_refusals(self, pods, verdicts):
@@ -124,6 +136,17 @@ class Comparison:
         live = (each for each in self.cluster.pods() if "deletionTimestamp" not in each["metadata"])
         return {name_of(p): (node_of(p), p["spec"]["priority"]) for p in live if node_of(p)}
 
+    def _claims_are_settled(self):
+        """Whether their controller has freed those of the pods that have gone."""
+        uids = {each["metadata"]["uid"] for each in self.cluster.pods() if node_of(each)}
+        users = (u for c in self._devices.claims() for u in c["status"].get("reservedFor", ()))
+        return all(each["uid"] in uids for each in users)
+
+    def _with_lower_claimants(self, wanted):
+        own = CLASSES.get(wanted["spec"].get("priorityClassName", "").removeprefix("random-"), 0)
+        claimants = (p for p in self.cluster.pods() if node_of(p) and "resourceClaims" in p["spec"])
+        return {node_of(each) for each in claimants if each["spec"]["priority"] < own}
+
     def _full_nodes(self):
         counts = Counter(node for node, _ in self._placed().values())
         most = {name_of(n): int(n["status"]["allocatable"]["pods"]) for n in self.world.nodes}
@@ -149,10 +172,16 @@ def _needing_nothing(wanted):
     return made
 
 
+def _claiming_nothing(wanted):
+    made = _needing_nothing(wanted)
+    del made["spec"]["resourceClaims"]
+    return made
+
+
 @pytest.fixture
-def comparison(cluster, seed):
+def comparison(cluster, devices, seed):
     need(find("kube-scheduler") or "kube-scheduler")
-    yield Comparison(cluster, seed)
+    yield Comparison(cluster, devices, seed)
     cluster.tidecell.close()
     clear_storage(cluster.plane)
 

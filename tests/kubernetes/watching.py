@@ -1,4 +1,4 @@
-"""A watch on every pod, which shares no code with the one under test."""
+"""A watch on every pod or claim, which shares no code with the one under test."""
 
 import json
 import threading
@@ -7,23 +7,22 @@ from contextlib import suppress
 
 import httpx
 
-PODS = "/api/v1/pods"
 
+class Watch:
+    """Calls each listener with an object's last state and its new one. Either may be None."""
 
-class PodWatch:
-    """Calls each listener with a pod's last state and its new one, either of which may be None."""
-
-    def __init__(self, plane, *listeners):
+    def __init__(self, plane, path, *listeners):
+        self._path = path
         self._plane = plane
         self._listeners = listeners
-        self._pods = {}
+        self._items = {}
         self._closed = False
         self._thread = threading.Thread(target=self._run, daemon=True)
         self._thread.start()
 
-    def pods(self):
+    def items(self):
         assert self._thread.is_alive()
-        return list(self._pods.values())
+        return list(self._items.values())
 
     def close(self):
         """The thread ends when the API server does."""
@@ -36,27 +35,27 @@ class PodWatch:
             time.sleep(0.1)
 
     def _list(self):
-        listed = self._plane.get(PODS)
-        present = {pod["metadata"]["uid"]: pod for pod in listed["items"]}
-        for uid in self._pods.keys() - present.keys():
+        listed = self._plane.get(self._path)
+        present = {each["metadata"]["uid"]: each for each in listed["items"]}
+        for uid in self._items.keys() - present.keys():
             self._tell(uid, None)
-        for uid, pod in present.items():
-            self._tell(uid, pod)
+        for uid, each in present.items():
+            self._tell(uid, each)
         return listed["metadata"]["resourceVersion"]
 
     def _follow(self, version):
         query = {"watch": "true", "resourceVersion": version}
-        with self._plane.api.stream("GET", PODS, params=query, timeout=None) as answer:
+        with self._plane.api.stream("GET", self._path, params=query, timeout=None) as answer:
             for event in map(json.loads, answer.raise_for_status().iter_lines()):
                 if event["type"] == "ERROR":
                     return
-                pod = event["object"]
-                self._tell(pod["metadata"]["uid"], None if event["type"] == "DELETED" else pod)
+                each = event["object"]
+                self._tell(each["metadata"]["uid"], None if event["type"] == "DELETED" else each)
 
-    def _tell(self, uid, pod):
+    def _tell(self, uid, each):
         for listener in self._listeners:
-            listener(self._pods.get(uid), pod)
-        if pod:
-            self._pods[uid] = pod
+            listener(self._items.get(uid), each)
+        if each:
+            self._items[uid] = each
         else:
-            self._pods.pop(uid, None)
+            self._items.pop(uid, None)

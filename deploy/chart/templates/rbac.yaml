@@ -27,6 +27,17 @@ rules:
   - apiGroups: [storage.k8s.io]
     resources: [storageclasses, csidrivers, csinodes, csistoragecapacities, volumeattachments]
     verbs: [list, watch]
+  # The devices that resource claims ask for (DRA). A claim gets a finalizer and an allocation, as
+  # kube-scheduler gives them. From Kubernetes 1.36 the latter needs resourceclaims/binding too.
+  - apiGroups: [resource.k8s.io]
+    resources: [resourceslices, deviceclasses, resourceclaimtemplates]
+    verbs: [list, watch]
+  - apiGroups: [resource.k8s.io]
+    resources: [resourceclaims]
+    verbs: [list, watch, patch]
+  - apiGroups: [resource.k8s.io]
+    resources: [resourceclaims/status, resourceclaims/binding]
+    verbs: [patch]
   # The size of a gang.
   - apiGroups: [batch]
     resources: [jobs]
@@ -91,6 +102,10 @@ rules:
   # A pod for each replica.
   - apiGroups: [""]
     resources: [pods]
+    verbs: [create, delete]
+  # Its claim for GPUs, on a node that gives them out by DRA.
+  - apiGroups: [resource.k8s.io]
+    resources: [resourceclaims]
     verbs: [create, delete]
   # For `tidecell logs`.
   - apiGroups: [""]

@@ -14,6 +14,8 @@ _MIRRORS = {"Node": "nodes", "Pod": "pods", "Namespace": "namespaces"}
 _MIRRORS |= {"PersistentVolumeClaim": "claims", "PersistentVolume": "volumes"}
 _MIRRORS |= {"StorageClass": "storage_classes", "CSIStorageCapacity": "capacities"}
 _MIRRORS |= {"CSIDriver": "csi_drivers", "CSINode": "csi_nodes", "VolumeAttachment": "attachments"}
+_MIRRORS |= {"ResourceSlice": "slices", "DeviceClass": "device_classes"}
+_MIRRORS |= {"ResourceClaim": "resource_claims", "ResourceClaimTemplate": "claim_templates"}
 
 
 def decoded(name="pod", **fields):

@@ -6,6 +6,7 @@ from tests.backends.kubernetes.listed import Listed
 from tests.harness import World, owns
 from tests.kubernetes.objects import node, nodes, pod
 from tests.kubernetes.sliced import sliced
+from tidecell.backends.kubernetes.claims.usage import Usage
 from tidecell.backends.kubernetes.cluster.inventory import Inventory
 from tidecell.control import Core
 from tidecell.messages.inputs import Apply
@@ -16,7 +17,8 @@ from tidecell.specs import Pool
 def discovered(*items, pools=()):
     cache, core = Listed(*items).cache, Batch(Core(), 0.0, 0)
     core.accept(Apply(configuration=core.configuration.applying(pools)))
-    inventory, cache.configuration = Inventory(cache, lambda _: None), core.configuration
+    inventory = Inventory(cache, lambda _: None, Usage(cache, "store"))
+    cache.configuration = core.configuration
     inventory.reconfigured()
     inventory.adopt(core)
     cache.configuration = core.configuration

@@ -5,6 +5,8 @@ import pytest
 from tests.backends.kubernetes.listed import Listed
 from tests.kubernetes.objects import an, container
 from tidecell.backends.kubernetes.admission import admitted
+from tidecell.backends.kubernetes.claims.wishes import Wishes
+from tidecell.backends.kubernetes.placement.predicates import Predicates
 from tidecell.backends.kubernetes.pods.render import Renderer, merge
 from tidecell.specs import Configuration, InputError, Job
 
@@ -15,7 +17,9 @@ def admit(**fields):
     namespace = an("v1", "Namespace", "tidecell-jobs")
     namespace["metadata"]["labels"] = {"pod-security.kubernetes.io/enforce": "privileged"}
     cache, job = Listed(namespace).cache, Job(name="job", image="trainer", **fields)
-    return admitted(job, Configuration(), cache, Renderer(cache, "store"))
+    return admitted(
+        job, Configuration(), cache, Renderer(cache, "store"), Wishes(cache, Predicates(cache))
+    )
 
 
 def test_mappings_merge_by_key_and_lists_by_name():
@@ -45,7 +49,7 @@ def test_a_variable_is_replaced_whole():
         ({"containers": [container("other", cpu="lots")]}, "not a quantity"),
         ({"initContainers": [{"name": "init", "env": [EVERY_GPU]}]}, "NVIDIA_VISIBLE_DEVICES"),
         ({"volumes": [{"name": "scratch", "ephemeral": {}}]}, "ephemeral"),
-        ({"resourceClaims": [{"name": "gpu"}]}, "DRA"),
+        ({"resourceClaims": [{"name": "gpu"}]}, "resourceClaimTemplateName"),
     ],
 )
 def test_a_template_cannot_leave_its_booking(spec, fault):

@@ -5,7 +5,10 @@ from typing import Any
 import msgspec
 
 from tidecell.backends.kubernetes import vocabulary as words
+from tidecell.backends.kubernetes.claims.own import GPUS_ENTRY
+from tidecell.backends.kubernetes.claims.wishes import Wishes
 from tidecell.backends.kubernetes.client.amounts import requests_of
+from tidecell.backends.kubernetes.client.objects import Pod
 from tidecell.backends.kubernetes.cluster.cache import ClusterCache
 from tidecell.backends.kubernetes.external.translation import resources_of
 from tidecell.backends.kubernetes.placement.constraints import check_supported, layout_of, tightened
@@ -37,7 +40,11 @@ _NOT_FOR_TEMPLATES = (
 
 
 def admitted(
-    document: AnyKind, configuration: Configuration, cache: ClusterCache, renderer: Renderer
+    document: AnyKind,
+    configuration: Configuration,
+    cache: ClusterCache,
+    renderer: Renderer,
+    wishes: Wishes,
 ) -> AnyKind:
     update: dict[str, Any] = {}
     try:
@@ -48,11 +55,11 @@ def admitted(
         if isinstance(document, HealthCheck) and not document.image:
             raise InputError("a check needs an image on Kubernetes")
         if isinstance(document, Service) and document.adopt:
-            update = {"resources": _adopted(document, configuration, cache)}
+            update = {"resources": _adopted(document, configuration, cache, wishes)}
         elif isinstance(document, Service | Function):
-            _layout(document.as_service().replica(), configuration, cache, renderer)
+            _layout(document.as_service().replica(), configuration, cache, renderer, wishes)
         elif isinstance(document, Job):
-            update = _layout(document, configuration, cache, renderer)
+            update = _layout(document, configuration, cache, renderer, wishes)
     except RefusedError as error:
         reason = Reason("bad_input", f"{document.name}: {error.reason}")
         raise RefusedError(reason, (document.kind, document.name)) from None
@@ -61,7 +68,9 @@ def admitted(
     return document.model_copy(update=update) if update else document  # type: ignore[return-value]
 
 
-def _adopted(service: Service, configuration: Configuration, cache: ClusterCache) -> Resources:
+def _adopted(
+    service: Service, configuration: Configuration, cache: ClusterCache, wishes: Wishes
+) -> Resources:
     if not service.deployment:
         raise InputError("on Kubernetes a service adopts a deployment, and not a process")
     namespace, _, name = service.deployment.partition("/")
@@ -74,11 +83,12 @@ def _adopted(service: Service, configuration: Configuration, cache: ClusterCache
         raise InputError(f"there is no Deployment {service.deployment}{hint}")
     if found.spec.template.spec.scheduler_name != words.SCHEDULER:
         raise InputError(f"the pods of {found.title} need schedulerName: {words.SCHEDULER}")
-    return resources_of(found.spec.template)
+    pod = Pod(found.metadata, found.spec.template.spec)
+    return resources_of(found.spec.template, wishes.expected_for(pod)[0].footprint)
 
 
 def _layout(
-    job: Job, configuration: Configuration, cache: ClusterCache, renderer: Renderer
+    job: Job, configuration: Configuration, cache: ClusterCache, renderer: Renderer, wishes: Wishes
 ) -> dict[str, str]:
     """Check its pods. Returns the strategy and level that keep them true to their template."""
     roles = job.all_roles().values()
@@ -102,14 +112,31 @@ def _layout(
         candidates = renderer.candidates(job, 0)
         for each, role in zip(candidates, roles, strict=True):
             check_supported(each.pod)
+            _check_claims(each.pod, role.resources, wishes)
             _check_other_containers(requests_of(each.pod.spec), role.resources)
     except (msgspec.ValidationError, ValueError) as error:
         message = str(error).replace(" - at `$", " at `pod")
         raise InputError(message if isinstance(error, InputError) else f"pod: {message}") from None
     gang = [(each, role.replicas.high) for each, role in zip(candidates, roles, strict=True)]
     stated = {"strategy": job.strategy} | ({"within": job.within} if job.within else {})
-    layout = tightened(stated, layout_of(gang, cache.selects, cache.is_sole))
+    own = (wishes.expected_for(each.pod)[0] for each in candidates)
+    clique = wishes.clique_of(own) if job.most_replicas > 1 else {}
+    layout = tightened(stated, clique | layout_of(gang, cache.selects, cache.is_sole))
     return {} if layout == stated else layout
+
+
+def _check_claims(pod: Pod, stated: Resources, wishes: Wishes) -> None:
+    """The core books only what `resources` says, so that must cover the templates' devices."""
+    for each in pod.spec.resource_claims:
+        if each.name == GPUS_ENTRY:
+            raise _reserved(f"the resource claim {GPUS_ENTRY}")
+        if each.resource_claim_name or not each.resource_claim_template_name:
+            raise InputError(f"its resource claim {each.name} needs a resourceClaimTemplateName")
+    for kind, count in wishes.expected_for(pod)[0].footprint:
+        if kind == "gpu" or kind.startswith("mig-"):
+            raise InputError("give its GPUs in resources, and Tidecell makes the claim for them")
+        if stated.custom.get(kind) != count:
+            raise InputError(f"its resource claims need resources.custom to have {kind}: {count}")
 
 
 def _check_datasets(namespace: str, cache: ClusterCache) -> None:

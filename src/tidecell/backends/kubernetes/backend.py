@@ -5,12 +5,18 @@ import shutil
 import time
 from collections.abc import AsyncGenerator, Callable, Collection, Mapping, Sequence
 from contextlib import aclosing
+from functools import partial
 from math import inf
 from pathlib import Path
 
 from tidecell.backends.admission import refuse_foreign
 from tidecell.backends.kubernetes.admission import admitted
 from tidecell.backends.kubernetes.agents import Agents
+from tidecell.backends.kubernetes.claims.binding import ClaimBinder
+from tidecell.backends.kubernetes.claims.bookings import booking_of
+from tidecell.backends.kubernetes.claims.upkeep import Upkeep
+from tidecell.backends.kubernetes.claims.wishes import Wishes
+from tidecell.backends.kubernetes.claims.writing import ClaimWriter
 from tidecell.backends.kubernetes.client.api import Api, ApiError, UnreachableError
 from tidecell.backends.kubernetes.client.objects import Pod
 from tidecell.backends.kubernetes.cluster.assumed import AssumedPods
@@ -69,7 +75,8 @@ class KubernetesBackend:
         self._tasks = tasks = Tasks()
         self._cache = cache = ClusterCache(api)
         self._renderer = renderer = Renderer(cache, identity)
-        self._predicates = predicates = Predicates(cache)
+        self._predicates = predicates = Predicates(cache, identity)
+        self._usage = usage = predicates.claims.usage
         self._reporter = reporter = Reporter(api, cache)
         assumed = AssumedPods(cache, lambda record: self._terms.candidates(record))
         self._attempts = attempts = Attempts(folder, api, cache, renderer, assumed, tasks, tell)
@@ -82,6 +89,8 @@ class KubernetesBackend:
         claim_pods = ClaimPods(api, cache, identity, evictor.delete)
         self._checkpoints = kept = Checkpoints(folder, identity, cache, self._agents, claim_pods)
         binder = VolumeBinder(api, cache, predicates.volumes.matcher, tasks, self._stir)
+        writer = ClaimWriter(api, identity, tasks)
+        self._upkeep = Upkeep(cache, usage, writer, attempts, evictor.evict)
         self._launcher = Launcher(
             api,
             cache,
@@ -93,15 +102,19 @@ class KubernetesBackend:
             rendezvous,
             kept,
             binder,
+            ClaimBinder(cache, predicates.claims, writer),
             tasks,
         )
         self._register = register = Register(cache)
         self._undisturbed = undisturbed = DoNotDisrupt(cache, register)
         self._domains = domains = Domains(cache, predicates, register)
-        self._translator = translator = Translator(cache, predicates, reporter, budgets, domains)
+        self._wishes = wishes = Wishes(cache, predicates)
+        self._translator = translator = Translator(
+            cache, predicates, reporter, budgets, domains, register, wishes
+        )
         self._guests = Guests(cache, register, translator, evictor.evict, reporter.tell)
-        self._inventory = Inventory(cache, self._booked)
-        self._rebooker = Rebooker(cache, register, self._guests.disown)
+        self._inventory = Inventory(cache, self._booked, usage)
+        self._rebooker = Rebooker(cache, register, usage, self._guests.disown)
         self._inventory.on_emptied = self._rebooker.leave
         self._terms: TermsKeeper = TermsKeeper(
             cache, predicates, budgets, undisturbed, self._candidates
@@ -112,6 +125,8 @@ class KubernetesBackend:
         self.config_maps = ConfigMaps(api, self._hold_back)
         self.hardware = self._inventory.hardware
         evictor.is_spared = self._spare
+        usage.booking_of = partial(booking_of, cache, register, attempts)
+        cache.claim_templates.listeners.append(lambda *_: self._terms.outdate_own())
         attempts.on_end = register.on_change = self._node_changed
         cache.claims.listeners.append(self._claim_changed)
         cache.storage_classes.listeners.append(lambda *_: self._terms.outdate_own())
@@ -155,6 +170,7 @@ class KubernetesBackend:
         self._guests.restored(snapshot.workloads)
         for record in snapshot.workloads:
             self._take(record)
+        self._usage.touch(None)
 
     def sync(self, core: CoreHandle) -> None:
         self._follow(core.configuration)
@@ -163,7 +179,9 @@ class KubernetesBackend:
         self._deployments.follow(core)
         if self._has_begun:
             self._rebooker.free_what_shrank(core)
-        self._guests.reconsider(self._predicates.volumes.changed_pods())
+            self._rebooker.pass_claims_on(core)
+        changed = self._predicates.volumes.changed_pods() + self._wishes.changed_pods(core.steady)
+        self._guests.reconsider(changed)
         arrivals = self._guests.review(core) if self._has_begun else []
         # A pod that runs already must stop being an outsider before it can be a guest.
         self._inventory.report(core)
@@ -178,15 +196,17 @@ class KubernetesBackend:
             self._take(record)
             self._terms.stored(record)
         self._deployments.lead(core)
+        self._upkeep.review(core.steady)
         self._reporter.explain(
             self._register, core, self._terms.node_constraints_of, self._suits_a_node
         )
         parts = (self._inventory, self._budgets, self._undisturbed, self._domains, self._reporter)
-        self._wake_at(min(self._guests.due if self._has_begun else inf, *(p.due for p in parts)))
+        due = min(part.due for part in (*parts, self._upkeep, self._wishes))
+        self._wake_at(min(self._guests.due if self._has_begun else inf, due))
 
     def admit(self, document: AnyKind, configuration: Configuration) -> AnyKind:
         refuse_foreign(document, "kubernetes")
-        return admitted(document, configuration, self._cache, self._renderer)
+        return admitted(document, configuration, self._cache, self._renderer, self._wishes)
 
     def launch(self, launch: Launch, environment: dict[str, str] | None) -> None:
         self._launcher.launch(launch)
@@ -288,6 +308,8 @@ class KubernetesBackend:
         shutil.rmtree(self._attempts.home(workload), ignore_errors=True)
 
     def _take(self, record: WorkloadRecord) -> None:
+        for replica in record.replicas if self._cache.slices.items else ():
+            self._usage.rebooked(replica.node)
         for tracked in self._attempts.stored(record):
             if (pod := self._attempts.pod_of(tracked)) and pod.spec.node_name:
                 self._budgets.reconsider(pod)
@@ -319,7 +341,8 @@ class KubernetesBackend:
     def _candidates(self, record: WorkloadRecord) -> list[Candidate]:
         if record.guest:
             return self._domains.confined(record, self._roles_of(record))
-        return self._renderer.candidates(record.job, record.whole)
+        found = self._renderer.candidates(record.job, record.whole)
+        return list(map(self._wishes.own, found, record.job.all_roles().values()))
 
     def _suits_a_node(self, pod: Pod) -> bool:
         [candidate] = self._translator.candidates([pod])
@@ -331,6 +354,7 @@ class KubernetesBackend:
 
     def _node_changed(self, node: str) -> None:
         self._inventory.dirty.add(node)
+        self._usage.rebooked(node)
         self._stir()
 
     def _stir(self, *_: object) -> None:

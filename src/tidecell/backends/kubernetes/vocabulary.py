@@ -15,6 +15,7 @@ DEDICATED = "tidecell.io/dedicated"
 HOSTNAME = "kubernetes.io/hostname"
 ZONE = "topology.kubernetes.io/zone"
 NVIDIA_GPU = "nvidia.com/gpu"
+CLIQUE = "nvidia.com/gpu.clique"
 
 # On namespaces.
 POD_SECURITY = "pod-security.kubernetes.io/enforce"

@@ -34,6 +34,14 @@ def quantity_of(name: str, amount: int) -> str:
     return f"{amount}{'m' if name == 'cpu' else 'Mi' if name.startswith(_HUGE_PAGES) else ''}"
 
 
+def value_of(text: str) -> Fraction | None:
+    """None if it is no quantity, or is negative."""
+    if not (match := _QUANTITY.fullmatch(text)):
+        return None
+    power = max(-_MOST_DIGITS, min(_MOST_DIGITS, float(match[2] or 0)))
+    return Fraction(Decimal(match[1])) * Fraction(10) ** int(power) * _UNITS[match[3] or ""]
+
+
 def offered(quantities: Quantities) -> Amounts:
     return Counter(_amounts(tuple(quantities.items()), floor))
 
@@ -102,9 +110,7 @@ def _amounts(
 
 @lru_cache(maxsize=2**14)
 def _amount(key: str, text: str | float, rounded: Callable[[Fraction], int]) -> tuple[str, int]:
-    if not (match := _QUANTITY.fullmatch(str(text))):
+    if (value := value_of(str(text))) is None:
         raise ValueError(f"{quote(text)} is not a quantity of {key}")
-    power = max(-_MOST_DIGITS, min(_MOST_DIGITS, float(match[2] or 0)))
-    value = Fraction(Decimal(match[1])) * Fraction(10) ** int(power) * _UNITS[match[3] or ""]
     unit = Fraction(1, 1000) if key == "cpu" else 2**20 if key.startswith(_HUGE_PAGES) else 1
     return resource_name(key), min(_MOST, rounded(value / unit))

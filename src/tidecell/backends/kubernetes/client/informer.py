@@ -81,6 +81,10 @@ class Informer(Generic[T]):
             self._put(key, each)
         self.listed_at = began
 
+    def has_seen(self, written: Object) -> bool:
+        """Whether the copy has caught up with that write, and so with all of its kind before it."""
+        return int(self._version or 0) >= int(written.metadata.resource_version)
+
     async def follow(self) -> None:
         pause = _FIRST_PAUSE
         if not self._version:

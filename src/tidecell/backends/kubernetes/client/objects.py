@@ -35,6 +35,7 @@ class Metadata(Part, frozen=True):
     creation_timestamp: datetime | None = None
     deletion_timestamp: str | None = None
     owner_references: tuple[Owner, ...] = ()
+    finalizers: tuple[str, ...] = ()
 
 
 class Object(Part, frozen=True):
@@ -200,6 +201,14 @@ class SchedulingGroup(Part, frozen=True):
     pod_group_name: str = ""
 
 
+class PodClaim(Part, frozen=True):
+    """An entry of a pod's `resourceClaims`, or of its `resourceClaimStatuses`."""
+
+    name: str
+    resource_claim_name: str = ""
+    resource_claim_template_name: str = ""
+
+
 class PodSpec(Part, frozen=True):
     scheduler_name: str = ""
     node_name: str = ""
@@ -219,7 +228,7 @@ class PodSpec(Part, frozen=True):
     tolerations: tuple[Toleration, ...] = ()
     volumes: tuple[PodVolume, ...] = ()
     scheduling_gates: tuple[Part, ...] = ()
-    resource_claims: tuple[Part, ...] = ()
+    resource_claims: tuple[PodClaim, ...] = ()
     topology_spread_constraints: tuple[Spread, ...] = ()
 
 
@@ -255,6 +264,7 @@ class PodStatus(Part, frozen=True):
     conditions: tuple[Condition, ...] = ()
     container_statuses: tuple[ContainerStatus, ...] = ()
     init_container_statuses: tuple[ContainerStatus, ...] = ()
+    resource_claim_statuses: tuple[PodClaim, ...] = ()
 
 
 class Pod(Object, frozen=True):

@@ -5,6 +5,8 @@ from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from typing import Any
 
+from tidecell.backends.kubernetes.claims import objects as dra
+from tidecell.backends.kubernetes.claims.catalogue import Catalogue
 from tidecell.backends.kubernetes.client import objects
 from tidecell.backends.kubernetes.client.amounts import Amounts
 from tidecell.backends.kubernetes.client.api import Api
@@ -64,6 +66,17 @@ class ClusterCache:
             group: Informer(api, f"/apis/{group}/podgroups", objects.PodGroup, optional=True)
             for group in (COSCHEDULING, VOLCANO, *NATIVE)
         }
+        self.resource_claims = Informer(
+            api, f"{dra.API}/resourceclaims", dra.ResourceClaim, optional=True
+        )
+        self.claim_templates = Informer(
+            api, f"{dra.API}/resourceclaimtemplates", dra.ClaimTemplate, optional=True
+        )
+        self.slices = Informer(api, f"{dra.API}/resourceslices", dra.Slice, optional=True)
+        self.device_classes = Informer(
+            api, f"{dra.API}/deviceclasses", dra.DeviceClass, optional=True
+        )
+        self.devices = Catalogue(self.nodes, self.slices, self.device_classes)
         self.configuration = Configuration()  # As of the last batch.
         self._tenancy = Tenancy(())
         self.on: dict[str, dict[str, Resident]] = {}  # By node, and then by uid or by place.
@@ -71,6 +84,7 @@ class ClusterCache:
         self.preferrers: dict[WeightedTerm, Where] = {}  # Those that have each preferred term.
         self.siblings: dict[str, Where] = {}  # By the uid of a controller whose pods spread.
         self.users: dict[Key, Where] = {}  # Of each claim.
+        self.claimers: dict[Key, Where] = {}  # Of each resource claim that is yet to be allocated.
         self.ports: dict[tuple[int, str], Where] = {}  # By number and protocol.
         # The terms, claims and ports whose counts have changed. Whoever reads it clears it.
         self.touched: set[object] = set()
@@ -180,6 +194,8 @@ class ClusterCache:
             self._tally(self.repellers, term, node, change)
         for claim in own.siting.mounts.claims:
             self._tally(self.users, claim, node, change)
+        for claim in own.siting.devices.shared if own.siting.devices else ():
+            self._tally(self.claimers, claim, node, change)
         for port in own.ports:
             self._tally(self.ports, port[:2], node, change)
         for preferred in set(own.prefers):

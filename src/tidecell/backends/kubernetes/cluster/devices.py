@@ -3,6 +3,7 @@
 import re
 from dataclasses import dataclass, field
 
+from tidecell.backends.kubernetes.claims.devices import NodeDevices
 from tidecell.backends.kubernetes.client.amounts import offered, resource_name
 from tidecell.backends.kubernetes.client.objects import Node
 from tidecell.backends.kubernetes.vocabulary import NVIDIA_GPU
@@ -55,10 +56,22 @@ def devices_of(node: Node, exact: bool) -> Devices:
     model, memory = short_model(card), _number(labels, f"{NVIDIA_GPU}.memory") * _MI
     if not PROFILE.match(profile):
         return Devices(count, model, memory, "", listed)
-    # The label then gives an instance's memory. Most products have the card's in their name.
-    named = re.search(r"\b([0-9]{1,4})GB\b", card)
-    memory = (int(named[1]) if named else 24 if model == "A30" else 0) * _GI
-    return Devices(count, model, memory, profile, listed)
+    # The label then gives an instance's memory.
+    return Devices(count, model, _memory_named_in(card), profile, listed)
+
+
+def claimable_in(published: NodeDevices) -> Devices:
+    """Those of a node whose GPUs are given out by resource claims."""
+    assert published.card
+    product = published.card.text("productName")
+    memory = min((each.memory for each in published.gpus), default=_memory_named_in(product))
+    return Devices(min(MAX_GPUS_IN_NODE, len(published.gpus)), short_model(product), memory)
+
+
+def _memory_named_in(product: str) -> int:
+    """Most products have their memory in their name."""
+    named = re.search(r"\b([0-9]{1,4})GB\b", product)
+    return (int(named[1]) if named else 24 if short_model(product) == "A30" else 0) * _GI
 
 
 def _replicas(labels: dict[str, str], key: str, capacity: int) -> int:

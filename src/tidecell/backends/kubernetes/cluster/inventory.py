@@ -7,11 +7,12 @@ from math import inf
 
 from tidecell.backends.discovered import DiscoveredHardware, Machine
 from tidecell.backends.kubernetes import vocabulary
+from tidecell.backends.kubernetes.claims.usage import Usage
 from tidecell.backends.kubernetes.client.amounts import Amounts, offered, resource_name
 from tidecell.backends.kubernetes.client.objects import Node, Pod
 from tidecell.backends.kubernetes.cluster.autoscalers import is_being_removed
 from tidecell.backends.kubernetes.cluster.cache import ClusterCache, Resident
-from tidecell.backends.kubernetes.cluster.devices import devices_of
+from tidecell.backends.kubernetes.cluster.devices import claimable_in, devices_of
 from tidecell.backends.protocol import CoreHandle
 from tidecell.messages.inputs import NodeReport
 from tidecell.messages.records import Conditions
@@ -30,13 +31,14 @@ Booked = Callable[[Pod], tuple[int, int] | None]  # The CPU and memory that the 
 class Inventory:
     """Turns the cluster's nodes into a configuration and into reports for the core."""
 
-    def __init__(self, cache: ClusterCache, booked: Booked) -> None:
+    def __init__(self, cache: ClusterCache, booked: Booked, usage: Usage) -> None:
         self.hardware = DiscoveredHardware(self._machines, _ADVICE)
         self.dirty: set[str] = set()
         # It is given the pools.
         self.on_emptied: Callable[[set[str], CoreHandle], None] = lambda *_: None
         self._cache = cache
         self._booked = booked
+        self._usage = usage
         self._levels: dict[str, dict[str, list[list[int]]]] = {}
         self._told: dict[str, NodeReport] = {}
         self._unready: dict[str, float] = {}  # Since when, for those that are not yet lost.
@@ -45,6 +47,8 @@ class Inventory:
         self._adopt_at = self._settled_at = 0.0
         cache.nodes.listeners.append(self._node_changed)
         cache.on_move = self._moved
+        cache.devices.listeners.append(lambda _: self._outdate())
+        usage.listeners.append(lambda node: self.dirty.add(node))
 
     @property
     def due(self) -> float:
@@ -65,6 +69,7 @@ class Inventory:
         pools = self._cache.configuration.pools.values()
         if (exact := {pool.name for pool in pools if pool.gpus == "exact"}) != self._exact:
             self._exact = exact
+            self._cache.devices.set_exact(exact)
             self._outdate()
 
     def measured(self, node: str, levels: dict[str, list[list[int]]]) -> None:
@@ -105,7 +110,7 @@ class Inventory:
             if node:
                 self._count_outsiders(node, configuration.node_types[known.type], report)
             # The core sets aside only what is free, so it must hear again as its own work goes.
-            if report.amounts or report != self._told.get(name):
+            if report.amounts or report.which_gpus or report != self._told.get(name):
                 core.accept(report)
                 self._told[name] = report
 
@@ -124,6 +129,9 @@ class Inventory:
         left, exact = offered(node.status.allocatable), self._cache.is_exact(report.node)
         gpus = node_type.gpu * node_type.time_slices.get("gpu", 1)
         left["gpu"] = gpus if exact else left["gpu"]
+        if published := self._cache.devices.on(report.node).amounts:
+            outside, report.which_gpus = self._usage.outside_on(report.node)
+            left.update(published - outside)
         for each in self._cache.on.get(report.node, {}).values():
             if not each.amounts:
                 continue
@@ -153,14 +161,17 @@ class Inventory:
         # A device that is unhealthy for now makes no other type. It is reported as in use.
         for resource in (resource_name(key) for key in node.status.capacity if "/" in key):
             room[resource] = capacity[resource]
+        published = self._cache.devices.on(name)
+        room.update(published.amounts)
         del room["gpu"]
-        devices = devices_of(node, exact=_pool_of(node) in self._exact)
+        is_exact = _pool_of(node) in self._exact
+        devices = claimable_in(published) if published.card else devices_of(node, is_exact)
         names = [key for key, amount in room.items() if amount]
         daemons = (r.amounts for r in self._cache.on.get(name, {}).values() if _is_daemon(r))
         room -= sum(filter(None, daemons), Amounts())
         return Machine(
             pool=_pool_of(node),
-            rack=labels.get(vocabulary.RACK) or None,
+            rack=labels.get(vocabulary.RACK) or labels.get(vocabulary.CLIQUE) or None,
             labels=labels,
             type=labels.get(vocabulary.TYPE) or None,
             gpu=devices.gpu,
@@ -168,7 +179,7 @@ class Inventory:
             gpu_memory=devices.memory,
             size=size,
             room={key: room[key] for key in sorted(names)},
-            levels=self._levels.get(name, {}),
+            levels=self._levels.get(name) or published.levels(),
             mig=devices.mig,
             replicas=devices.replicas,
             reports_lack=True,

@@ -186,6 +186,8 @@ class Guests:
         for record in records:
             if not (record.starts or self._translator.roles_hold(self._register.roles_of(record))):
                 self._outdated.add(record.id)
+            if not (record.starts or self._translator.wishes_hold(record)):
+                self._outdated.add(record.id)
             if record.starts or record.member or not (roles := self._register.firsts_of(record)):
                 continue
             pods = [pod for pod in self._register.pods_of(record.guest) if pod]

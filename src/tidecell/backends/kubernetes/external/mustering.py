@@ -248,7 +248,7 @@ class Musterer:
             return
         self._register.enter(message.job, message.guest)
         self._register.stand_ins |= {p.uid: p for p in pods if p.uid.startswith(STAND_IN)}
-        if message.node:
+        if message.node and not message.gpus:
             message.gpus = gpus_of(pods[0])
         yield message
 

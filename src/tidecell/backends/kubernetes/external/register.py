@@ -3,18 +3,20 @@
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
+from tidecell.backends.kubernetes.claims.objects import Wish
 from tidecell.backends.kubernetes.client.objects import Key, Pod
 from tidecell.backends.kubernetes.cluster.cache import ClusterCache
 from tidecell.backends.kubernetes.vocabulary import STAND_IN
 from tidecell.messages.guests import Guest, PodName
 from tidecell.messages.reasons import Reason
 from tidecell.messages.records import WorkloadRecord
-from tidecell.specs import Job
+from tidecell.specs import Job, Resources
 from tidecell.specs.quantities import thousandths
 
 
 @dataclass(slots=True)
 class _Entry:
+    resources: Resources
     booked: tuple[int, int]
     record: WorkloadRecord | None  # None until it is stored.
 
@@ -29,6 +31,7 @@ class Register:
         self.nominees: dict[str, str] = {}  # By uid: the node on which it has a place to wait for.
         self.on_change: Callable[[str], None] = lambda _: None  # Given a bound pod's node.
         self.stand_ins: dict[str, Pod] = {}  # By uid.
+        self.wishes: dict[str, Wish] = {}  # By uid: what its resource claims were taken to ask.
         self._cache = cache
         self._entries: dict[str, _Entry] = {}
         cache.pods.listeners.append(self._pod_changed)
@@ -39,6 +42,10 @@ class Register:
     def booked(self, pod: Pod) -> tuple[int, int] | None:
         entry = self._entries.get(pod.uid)
         return entry.booked if entry else None
+
+    def resources_of(self, pod: Pod) -> Resources | None:
+        entry = self._entries.get(pod.uid)
+        return entry.resources if entry else None
 
     def record_of(self, pod: Pod) -> WorkloadRecord | None:
         entry = self._entries.get(pod.uid)
@@ -60,6 +67,12 @@ class Register:
         found = [self._pod(name) or self.stand_ins.get(name.uid) for name in names]
         return [pod for pod in found if pod] if all(found) else []
 
+    def members_of(self, record: WorkloadRecord) -> Iterator[tuple[str, Pod]]:
+        """Its pods and stand-ins that are still there, each with its role."""
+        for role, names in (record.guest or {}).items():
+            found = (self._pod(name) or self.stand_ins.get(name.uid) for name in names)
+            yield from ((role, pod) for pod in found if pod)
+
     def roles_of(self, record: WorkloadRecord) -> list[list[Pod]]:
         """The pods of each role that are still there."""
         return [[*filter(None, map(self._pod, names))] for names in (record.guest or {}).values()]
@@ -71,13 +84,15 @@ class Register:
 
     def clear(self) -> None:
         tables = (self._entries, self.records, self.waits, self.jobs, self.nominees, self.stand_ins)
-        for table in tables:
+        for table in (*tables, self.wishes):
             table.clear()
 
     def enter(self, job: Job, guest: Guest, record: WorkloadRecord | None = None) -> None:
         for role, names in guest.items():
             resources = job.roles[role].resources if job.roles else job.resources
-            entry = _Entry((thousandths(resources.cpu or 0), resources.memory or 0), record)
+            entry = _Entry(
+                resources, (thousandths(resources.cpu or 0), resources.memory or 0), record
+            )
             for name in _names_in({role: names}):
                 is_new = name.uid not in self._entries
                 self._entries[name.uid] = entry
@@ -106,7 +121,8 @@ class Register:
             self.records.pop(workload, None)
         for names in guest.values() if guest and self.stand_ins else ():
             for name in names:
-                self.stand_ins.pop(name.uid, None)
+                if self.stand_ins.pop(name.uid, None):
+                    self.wishes.pop(name.uid, None)
         left = []
         for name in _names_in(guest):
             entry = self._entries.get(name.uid)
@@ -115,6 +131,7 @@ class Register:
                 del self._entries[name.uid]
                 self.waits.pop(name.uid, None)
                 self.nominees.pop(name.uid, None)
+                self.wishes.pop(name.uid, None)
                 self._changed(name)
                 left += [pod] if (pod := self._pod(name)) else []
         return left

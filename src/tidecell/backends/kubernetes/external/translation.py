@@ -2,7 +2,7 @@
 
 import re
 from collections import Counter
-from collections.abc import Hashable, Iterable, Sequence
+from collections.abc import Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any, NamedTuple
@@ -12,11 +12,15 @@ from msgspec.structs import replace
 from pydantic import ValidationError
 
 from tidecell.backends.kubernetes import vocabulary as words
+from tidecell.backends.kubernetes.claims.devices import amounts_in
+from tidecell.backends.kubernetes.claims.objects import Footprint, Wish
+from tidecell.backends.kubernetes.claims.wishes import Wishes
 from tidecell.backends.kubernetes.client.amounts import custom_in, requests_of
 from tidecell.backends.kubernetes.client.objects import Pod
 from tidecell.backends.kubernetes.cluster.cache import ClusterCache
 from tidecell.backends.kubernetes.events import Reporter
 from tidecell.backends.kubernetes.external import priorities
+from tidecell.backends.kubernetes.external.register import Register
 from tidecell.backends.kubernetes.external.standing import Standing, standing_of
 from tidecell.backends.kubernetes.placement.constraints import (
     Candidate,
@@ -27,6 +31,7 @@ from tidecell.backends.kubernetes.placement.constraints import (
     layout_of,
     tightened,
     unsupported,
+    with_wish,
 )
 from tidecell.backends.kubernetes.placement.disruption_budgets import Budgets
 from tidecell.backends.kubernetes.placement.domains import Domains
@@ -43,6 +48,9 @@ from tidecell.specs.reading.faults import first_fault
 
 _LAYOUT = {"strategy": words.STRATEGY, "within": words.WITHIN}
 _LONGEST_GRACE = 10**9
+_PARTS = ("nvidia.com/mig-", f"{words.NVIDIA_GPU}.shared")
+
+_Wishes = Mapping[str, Wish]  # By uid.
 
 
 class _Draft(NamedTuple):
@@ -64,6 +72,8 @@ class Translator:
     _reporter: Reporter
     _budgets: Budgets
     _domains: Domains
+    _register: Register
+    _wishes: Wishes
 
     def __post_init__(self) -> None:
         self._drafts: dict[Hashable, _Draft] = {}  # For single pods, by their template.
@@ -80,15 +90,16 @@ class Translator:
         is_guessed: bool = False,
     ) -> Welcome:
         real = [pod for pod in pods if not pod.uid.startswith(words.STAND_IN)]
-        first, roles = real[0], self._roles_of(pods)
+        wishes = self._wishes.of_gang(pods)
+        first, roles = real[0], self._roles_of(pods, wishes)
         if service:
-            draft = _draft_for_service(first, service)
-        elif len(pods) > 1 or is_guessed:
-            draft = self._draft(pods, real, roles, is_guessed)
+            draft = _draft_for_service(first, service, _footprint_of(first, wishes))
+        elif len(pods) > 1 or is_guessed or wishes:
+            draft = self._draft(pods, real, roles, wishes, is_guessed)
         elif (template := _template_of(first)) in self._drafts:
             draft = self._drafts[template]
         else:
-            draft = self._drafts[template] = self._draft(pods, real, roles, is_guessed)
+            draft = self._drafts[template] = self._draft(pods, real, roles, {}, is_guessed)
         for pod, remarks in zip(real, draft.remarks, strict=True):
             for kind, remark in remarks:
                 self._reporter.tell(pod.key, pod.uid, kind, remark)
@@ -101,7 +112,29 @@ class Translator:
         since, node = min(pod.created_at for pod in pods), first.spec.node_name or None
         message = Welcome(job, guest, draft.online, since, service.id if service else None, node)
         message.priority_class, message.unrecallable = draft.priority_class, draft.unrecallable
+        if node and wishes:
+            message.gpus = self._wishes.gpus_of(first)
+        self._register.wishes |= wishes
         return message
+
+    def wishes_hold(self, record: WorkloadRecord) -> bool:
+        """Whether the claims of a guest that waits still come to what is booked for it."""
+        members, kept = list(self._register.members_of(record)), self._register.wishes
+        if not any(pod.spec.resource_claims for _, pod in members):
+            return True
+        roles = record.job.all_roles()
+        booked = {pod.uid: amounts_in(roles[role].resources) for role, pod in members}
+        try:
+            wishes = self._wishes.of_gang([pod for _, pod in members], booked, not record.replicas)
+            for _, pod in members:
+                wish = wishes.get(pod.uid)
+                asked = amounts_in(resources_of(pod, _footprint_of(pod, wishes)))
+                if +asked != +booked[pod.uid] or kept.get(pod.uid, wish) != wish:
+                    return False
+        except RefusedError:
+            return False
+        kept |= wishes  # A new server has none yet.
+        return True
 
     def still_holds(
         self, record: WorkloadRecord, pods: Sequence[Pod], roles: Sequence[Pod], has_pools: bool
@@ -121,8 +154,10 @@ class Translator:
         """Whether the pods of each role can still take each other's place."""
         return all(map(self._predicates.volumes.are_alike, roles))
 
-    def candidates(self, roles: Sequence[Pod]) -> list[Candidate]:
-        return candidates_of([(pod, _gpu_need(pod)) for pod in roles], self._cache.selects)
+    def candidates(self, roles: Sequence[Pod], wishes: _Wishes | None = None) -> list[Candidate]:
+        found = candidates_of([(pod, _gpu_need(pod)) for pod in roles], self._cache.selects)
+        wishes = wishes or self._register.wishes
+        return [with_wish(each, wishes.get(each.pod.uid)) for each in found] if wishes else found
 
     def can_replace(self, pod: Pod, stand_in: str, booked: Resources, node: str) -> bool:
         """Whether the place that was chosen for a stand-in suits the real pod too."""
@@ -132,36 +167,46 @@ class Translator:
             asked = (*held.constraints.near, *held.constraints.away, *held.constraints.ports)
             if not {*own.near, *own.away, *own.ports}.issubset(asked):
                 return False
-        return resources_of(pod) == booked and node not in self._predicates.fixed(own.siting)
+        wishes = self._wishes.expected_for(pod)
+        is_same = any(resources_of(pod, each.footprint) == booked for each in wishes)
+        return is_same and node not in self._predicates.fixed(own.siting)
 
     def _draft(
         self,
         pods: Sequence[Pod],
         real: Sequence[Pod],
         roles: dict[str, list[Pod]],
+        wishes: _Wishes,
         is_guessed: bool,
     ) -> _Draft:
         first, grace = real[0], _grace_of(pods)
         for pod in () if first.spec.node_name else pods:
             check_supported(pod)
-        candidates = self.candidates([own[0] for own in roles.values()])
+        candidates = self.candidates([own[0] for own in roles.values()], wishes)
         tenant, priority, online, rank, unrecallable = standing_of(real, self._cache, self._budgets)
         ceiling = self._cache.tenancy.ceiling_of(first.metadata.namespace, tenant)
         remarks = [list(priorities.remarks_on(pod, *ceiling)) for pod in real]
         gang = list(zip(candidates, map(len, roles.values()), strict=True))
         stated = {key: first.says(word) for key, word in _LAYOUT.items() if first.says(word)}
         layout = layout_of(gang, self._cache.selects, self._predicates.volumes.is_contested)
+        if wishes and len(pods) > 1:
+            if self._wishes.must_share_a_node(pods, wishes):
+                layout["within"] = "node"
+            layout = self._wishes.clique_of(wishes.values()) | layout
         fields: dict[str, Any] = {"tenant": tenant, "priority": priority}
         fields["pool"] = self._pool_for(candidates)
         if first.says(words.BORROW):
             fields["borrow"] = priorities.is_true(first, words.BORROW)
-        shape = tuple((role, _needs_of(own[0]), len(own)) for role, own in roles.items())
+        shape = tuple(
+            (role, _needs_of(own[0], _footprint_of(own[0], wishes)), len(own))
+            for role, own in roles.items()
+        )
         job = _job(tuple((fields | tightened(stated, layout) | {"grace": grace}).items()), shape)
         if is_guessed and self._domains.is_too_large(job, candidates):
             raise RefusedError(Reason("never_fits", "too few nodes suit it"))
         return _Draft(job, online, rank, unrecallable, remarks)
 
-    def _roles_of(self, pods: Sequence[Pod]) -> dict[str, list[Pod]]:
+    def _roles_of(self, pods: Sequence[Pod], wishes: _Wishes) -> dict[str, list[Pod]]:
         """Pods that could take each other's place make a role."""
         if len(pods) == 1:
             return {MAIN_ROLE: list(pods)}
@@ -172,7 +217,9 @@ class Translator:
         for pod in pods:
             selected_by = frozenset(term for term in terms if self._cache.selects(term, pod))
             likeness = self._predicates.volumes.likeness(pod, own[pod.uid])
-            alike.setdefault((_needs_of(pod), likeness, selected_by), []).append(pod)
+            alike.setdefault(
+                (_needs_of(pod), likeness, selected_by, wishes.get(pod.uid)), []
+            ).append(pod)
         if len(alike) > MAX_ROLES:
             raise unsupported(f"a gang has at most {MAX_ROLES} kinds of pod, not {len(alike):,}")
         names = [MAIN_ROLE] if len(alike) == 1 else [f"role{i}" for i in range(1, len(alike) + 1)]
@@ -190,10 +237,14 @@ class Translator:
         return pools.pop() if len(pools) == 1 else None
 
 
-def _draft_for_service(pod: Pod, service: ServiceRecord) -> _Draft:
+def _draft_for_service(pod: Pod, service: ServiceRecord, devices: Footprint) -> _Draft:
     if not pod.spec.node_name:
         check_supported(pod)
-    own = {"resources": resources_of(pod), "grace": float(_grace_of([pod])), "pool": service.pool}
+    own = {
+        "resources": resources_of(pod, devices),
+        "grace": float(_grace_of([pod])),
+        "pool": service.pool,
+    }
     job = service.document.as_service().replica().model_copy(update=own)
     remarks = list(priorities.remarks_on_adopted(pod, job.priority))
     return _Draft(job, True, priorities.adopted_class_of(pod), "", [remarks])
@@ -217,7 +268,7 @@ def by_turns(pods: Sequence[Pod]) -> list[Pod]:
     seen = Counter[object]()
 
     def turn(pod: Pod) -> int:
-        seen[needs := _needs_of(pod)] += 1
+        seen[needs := (_needs_of(pod), pod.spec.resource_claims)] += 1
         return seen[needs]
 
     return sorted(sorted(pods, key=lambda pod: (pod.created_at, pod.key)), key=turn)
@@ -228,17 +279,25 @@ def title_of(namespace: str, name: str) -> str:
     return re.sub(r"[^A-Za-z0-9._-]", "-", f"{namespace}.{name}")[:128]
 
 
-def resources_of(pod: Pod) -> Resources:
-    return _resources(_needs_of(pod))
+def resources_of(pod: Pod, devices: Footprint = ()) -> Resources:
+    """`devices` are what its resource claims come to."""
+    return _resources(_needs_of(pod, devices))
+
+
+def _footprint_of(pod: Pod, wishes: _Wishes) -> Footprint:
+    return wishes[pod.uid].footprint if pod.uid in wishes else ()
 
 
 _Needs = tuple[tuple[str, Any], ...]
 
 
-def _needs_of(pod: Pod) -> _Needs:
+def _needs_of(pod: Pod, devices: Footprint = ()) -> _Needs:
     amounts = requests_of(pod.spec)
+    for kind, count in devices:
+        amounts[kind] += count
     if amounts["gpu"] and pod.says(words.GPU):
-        raise unsupported(f"it asks for both {words.NVIDIA_GPU} and {words.GPU}")
+        other = "a resource claim" if "gpu" in dict(devices) else words.NVIDIA_GPU
+        raise unsupported(f"it asks for GPUs by both {other} and {words.GPU}")
     del amounts["pods"]
     return (
         ("gpu", pod.says(words.GPU) or amounts["gpu"]),
@@ -274,8 +333,10 @@ def _gpu_need(pod: Pod) -> GpuNeed:
     if pod.says(words.GPU) not in ("", "0"):
         return "exact"
     needs = (each.resources for each in (*pod.spec.containers, *pod.spec.init_containers))
-    asks = any(str(each.limits.get(words.NVIDIA_GPU, 0)) != "0" for each in needs)
-    return "plugin" if asks else None
+    asked = [key for each in needs for key, amount in each.limits.items() if str(amount) != "0"]
+    if words.NVIDIA_GPU in asked:
+        return "plugin"
+    return "parts" if any(key.startswith(_PARTS) for key in asked) else None
 
 
 def _bad(error: ValidationError, data: dict[str, Any]) -> RefusedError:

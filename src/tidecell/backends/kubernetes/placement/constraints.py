@@ -6,6 +6,7 @@ from functools import lru_cache
 from itertools import product
 from typing import Literal, NamedTuple
 
+from tidecell.backends.kubernetes.claims.objects import Wish
 from tidecell.backends.kubernetes.client import objects
 from tidecell.backends.kubernetes.client.selectors import (
     Term,
@@ -21,7 +22,8 @@ from tidecell.backends.kubernetes.volumes.mounts import Mounts, mounts_of
 from tidecell.messages.reasons import Reason, RefusedError
 
 HostPort = tuple[int, str, str]  # With its protocol, and its address unless that is every one.
-GpuNeed = Literal["plugin", "exact", "either"] | None  # The pools whose GPUs it can use.
+# How it can be given GPUs. "parts" are a device plugin's MIG instances and renamed time-slices.
+GpuNeed = Literal["plugin", "parts", "exact", "either"] | None
 Selects = Callable[[Term, objects.Pod], bool]
 
 _NO_TERMS = objects.PodAffinity()
@@ -37,6 +39,7 @@ class Siting:
     mounts: Mounts
     gpus: GpuNeed
     domains: tuple[objects.Requirement, ...] = ()  # Those that were chosen for its gang.
+    devices: Wish | None = None  # What its resource claims ask.
 
 
 @dataclass(slots=True, frozen=True)
@@ -119,6 +122,13 @@ def with_mounts(constraints: Constraints, mounts: Mounts) -> Constraints:
     return replace(constraints, siting=replace(constraints.siting, mounts=mounts))
 
 
+def with_wish(candidate: Candidate, wish: Wish | None) -> Candidate:
+    if wish is None:
+        return candidate
+    own = candidate.constraints
+    return Candidate(candidate.pod, replace(own, siting=replace(own.siting, devices=wish)))
+
+
 def candidates_of(
     roles: Sequence[tuple[objects.Pod, GpuNeed]], selects: Selects
 ) -> list[Candidate]:
@@ -138,8 +148,6 @@ def clash(ports: Iterable[HostPort], others: Iterable[HostPort]) -> HostPort | N
 
 
 def check_supported(pod: objects.Pod) -> None:
-    if pod.spec.resource_claims:
-        raise unsupported("resource claims (DRA) are not supported")
     if foreign := foreign_request(pod):
         raise unsupported(foreign)
 

@@ -4,6 +4,8 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 
+from tidecell.backends.kubernetes.claims.rules import ClaimRules
+from tidecell.backends.kubernetes.claims.usage import Usage
 from tidecell.backends.kubernetes.client.amounts import offered, requests_of
 from tidecell.backends.kubernetes.client.objects import Node
 from tidecell.backends.kubernetes.client.selectors import Term, matches, selects_node, untolerated
@@ -33,14 +35,16 @@ _Counts = Callable[[Resident], bool]
 class Predicates:
     """The checks that kube-scheduler's filters make, over the cached cluster."""
 
-    def __init__(self, cache: ClusterCache) -> None:
+    def __init__(self, cache: ClusterCache, identity: str = "") -> None:
         self.changes = 0  # It rises whenever what is fixed may have changed.
         self.topologies = Topologies(cache)
         self.volumes = VolumeRules(cache)
+        self.claims = ClaimRules(cache, Usage(cache, identity))
         self._cache = cache
         self._fixed: dict[Siting, dict[str, str]] = {}
         self._pools: dict[Siting, set[str]] = {}
         cache.nodes.listeners.append(self._node_changed)
+        cache.devices.listeners.append(lambda _: self.forget())
 
     def forget(self) -> None:
         self.topologies.forget()
@@ -75,6 +79,11 @@ class Predicates:
         barred, quotas = dict(self.fixed(constraints.siting)), dict[str, int]()
         if mounts := constraints.siting.mounts:
             barred, quotas = self.volumes.barred(mounts) | barred, self.volumes.quotas(mounts)
+        gpu_sets = {}
+        if wish := constraints.siting.devices:
+            limits = self.claims.limits(wish)
+            barred, gpu_sets = limits.barred | barred, limits.gpu_sets
+            quotas |= {node: min(n, quotas.get(node, n)) for node, n in limits.quotas.items()}
         for why, is_on in self._tests(constraints, selected_by, None):
             for node in self._cache.nodes.items.values():
                 if node.metadata.name not in barred and is_on(node):
@@ -84,11 +93,15 @@ class Predicates:
         counts = Counter(barred.values()).most_common(_MOST_NAMED)
         why = "; ".join(f"{why} rules out {plural(count, 'node')}" for why, count in counts)
         tied, spared = self.is_tied(constraints, selected_by), anchors_of(constraints, self._cache)
-        return NodeConstraint(frozenset(barred), why, tied, quotas, spared=spared)
+        return NodeConstraint(
+            frozenset(barred), why, tied, quotas, spared=spared, gpu_sets=gpu_sets
+        )
 
     def is_tied(self, constraints: Constraints, selected_by: frozenset[Term]) -> bool:
         mounts = constraints.siting.mounts
         if selected_by or constraints.ports or constraints.near or constraints.away:
+            return True
+        if constraints.siting.devices and constraints.siting.devices.shared:
             return True
         return bool(mounts) and self.volumes.is_tied(mounts)
 
@@ -110,7 +123,8 @@ class Predicates:
         return {
             node.pool
             for name, node in known.nodes.items()
-            if name not in barred and (known.node_types[node.type].gpu or not siting.gpus)
+            if name not in barred
+            and (known.node_types[node.type].gpu or siting.gpus in (None, "parts"))
         }
 
     def _bar_for_sharers(self, mounts: Mounts, barred: dict[str, str]) -> None:
@@ -180,10 +194,16 @@ class Predicates:
             return f"its gang's need of a whole {siting.domains[-1].key} with room"
         if taints := untolerated(node, siting.tolerations):
             return f"the taint {taints[0].key}"
+        if siting.devices and (obstacle := self.claims.unsuited(node, siting.devices)):
+            return obstacle
         return self._gpus_on(node.metadata.name, siting)
 
     def _gpus_on(self, node: str, siting: Siting) -> str | None:
         if not siting.gpus:
+            return None
+        if siting.gpus in ("plugin", "parts") and self._cache.devices.on(node).card:
+            return "asking for GPUs as a resource, where they take a resource claim,"
+        if siting.gpus == "parts":
             return None
         if not self._cache.is_exact(node):
             return "its need of a pool with gpus: exact" if siting.gpus == "exact" else None

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from itertools import count
 
+from tidecell.backends.kubernetes.claims.usage import DEVICES
 from tidecell.backends.kubernetes.client.selectors import Term
 from tidecell.backends.kubernetes.cluster.cache import ClusterCache
 from tidecell.backends.kubernetes.external.disruption import DoNotDisrupt
@@ -159,7 +160,8 @@ class TermsKeeper:
     def _basis_of(self, own: Constraints, selected_by: frozenset[Term]) -> frozenset[object]:
         ports = (port[:2] for port in own.ports)
         volumes = self._predicates.volumes.basis_of(own.siting.mounts)
-        return frozenset((*own.near, *own.away, *selected_by, *volumes, *ports))
+        devices = (DEVICES, *own.siting.devices.shared) if own.siting.devices else ()
+        return frozenset((*own.near, *own.away, *selected_by, *volumes, *devices, *ports))
 
 
 def _in_gang(own: Constraints, record: WorkloadRecord) -> Constraints:

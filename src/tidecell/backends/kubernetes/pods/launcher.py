@@ -4,11 +4,13 @@ import asyncio
 import logging
 import time
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import chain
 
 import msgspec
 
+from tidecell.backends.kubernetes.claims.binding import ClaimBinder, Order
+from tidecell.backends.kubernetes.claims.devices import amounts_in
 from tidecell.backends.kubernetes.client.amounts import Amounts, offered, requests_of
 from tidecell.backends.kubernetes.client.api import Api, ApiError
 from tidecell.backends.kubernetes.client.objects import Key, Pod, path_of, pods_in
@@ -44,6 +46,7 @@ class _Parcel:
     launch: Launch
     manifest: Manifest | None = None
     rendezvous: str | None = None
+    claims: dict[Key, Manifest] = field(default_factory=dict)  # Those that Tidecell makes for it.
 
 
 @dataclass(eq=False, repr=False)
@@ -60,6 +63,7 @@ class Launcher:
     _rendezvous: RendezvousPods
     _checkpoints: Checkpoints
     _binder: VolumeBinder
+    _claims: ClaimBinder
     _tasks: Tasks
 
     def __post_init__(self) -> None:
@@ -88,6 +92,7 @@ class Launcher:
             await self._bind_volumes(gang)
             await self._bring_checkpoints(gang)
             await self._find_rendezvous(gang)
+            await self._allocate_devices(gang)
             await self._check_and_send(gang)
         except BindingError as error:
             for tracked in filter(self._is_wanted, (each.tracked for each in gang)):
@@ -195,6 +200,22 @@ class Launcher:
             assert parcel.manifest
             parcel.rendezvous = await self._rendezvous.address_for(parcel.tracked, parcel.manifest)
 
+    async def _allocate_devices(self, gang: list[_Parcel]) -> None:
+        """No pod of a gang is sent until the claims of all of them are allocated."""
+
+        def orders() -> list[Order]:
+            wanted = [each for each in gang if self._is_wanted(each.tracked)]
+            return _orders_for(wanted, list(map(self._pod_for, wanted)))
+
+        if any(map(self._may_have_claims, gang)):
+            await self._claims.allocate(orders)
+
+    def _may_have_claims(self, parcel: _Parcel) -> bool:
+        if parcel.tracked.record.guest:
+            pod = self._attempts.pod_of(parcel.tracked)
+            return bool(pod and pod.spec.resource_claims)
+        return bool(self._cache.slices.items)
+
     async def _check_and_send(self, gang: list[_Parcel]) -> None:
         for _ in range(_CHECKS):
             async with self._turns:
@@ -208,6 +229,7 @@ class Launcher:
                 if not fault and (unbound := self._unbound_in(gang)):
                     fault = f"its volume claim {next(iter(unbound))[1]} is no longer bound"
                 if not fault:
+                    self._claims.check(_orders_for(gang, pods))
                     await self._send_all(gang)
                     return
             await asyncio.sleep(_BETWEEN_CHECKS)
@@ -255,6 +277,7 @@ class Launcher:
         image = pins.pinned(home, tracked.revision, tracked.image)
         parcel.manifest = self._renderer.pod(parcel.launch, image, parcel.rendezvous)
         parcel.manifest["metadata"]["namespace"] = tracked.key[0]
+        parcel.claims = self._renderer.claims(parcel.launch, parcel.manifest)
         return msgspec.convert(parcel.manifest, Pod)
 
     async def _send_one(self, parcel: _Parcel) -> None:
@@ -291,7 +314,10 @@ class Launcher:
         self._reporter.bound(tracked.key, tracked.uid, launch.node)
 
     async def _create(self, parcel: _Parcel) -> None:
-        await self._api.insist("POST", pods_in(parcel.tracked.key[0]), parcel.manifest)
+        answer = await self._api.insist("POST", pods_in(parcel.tracked.key[0]), parcel.manifest)
+        if parcel.claims:
+            created = msgspec.json.decode(answer, type=Pod)
+            self._tasks.start(self._claims.reserve_own(created))
 
     def _refuse(self, tracked: TrackedAttempt, why: str) -> None:
         if tracked.record.guest and not tracked.exit:
@@ -309,6 +335,16 @@ class Launcher:
         attempts = self._attempts
         attempts.review(tracked)
         return attempts.is_open(tracked) and not (tracked.is_stopping or attempts.is_there(tracked))
+
+
+def _orders_for(gang: list[_Parcel], pods: list[Pod]) -> list[Order]:
+    orders = []
+    for each, pod in zip(gang, pods, strict=True):
+        if pod.spec.resource_claims:
+            launch = each.launch
+            booked = amounts_in(launch.job.all_roles()[launch.role].resources)
+            orders.append(Order(pod, launch.node, booked, launch.gpus, each.claims))
+    return orders
 
 
 def _excess_of(parcel: _Parcel, pod: Pod) -> str | None:

@@ -10,8 +10,9 @@ import msgspec
 
 from tidecell.backends.environment import variables_of
 from tidecell.backends.kubernetes import vocabulary as words
+from tidecell.backends.kubernetes.claims.own import GPUS_ENTRY, gpu_claim, name_claims
 from tidecell.backends.kubernetes.client.amounts import quantity_of, requests_of, resource_name
-from tidecell.backends.kubernetes.client.objects import Pod
+from tidecell.backends.kubernetes.client.objects import Key, Pod
 from tidecell.backends.kubernetes.cluster.cache import ClusterCache
 from tidecell.backends.kubernetes.files.storage import DATASETS_DIR, Manifest, claimed, host_folder
 from tidecell.backends.kubernetes.placement.constraints import Candidate, GpuNeed, candidates_of
@@ -67,6 +68,22 @@ class Renderer:
             gpu = role.resources.gpu
             roles.append((pod, "either" if gpu >= 1 else "exact" if gpu else None))
         return candidates_of(roles, self._cache.selects)
+
+    def claims(self, launch: Launch, manifest: Manifest) -> dict[Key, Manifest]:
+        """Give a pod claims of its own, for its GPUs and its templates. Returns their specs."""
+        spec, metadata = manifest["spec"], manifest["metadata"]
+        resources = launch.job.all_roles()[launch.role].resources
+        if gpus := gpu_claim(resources, self._cache.devices.on(launch.node)):
+            entry = [{"name": GPUS_ENTRY}]
+            main = next(c for c in spec["containers"] if c["name"] == words.MAIN_CONTAINER)
+            main["resources"]["claims"] = entry
+            spec["resourceClaims"] = [*spec.get("resourceClaims", ()), *entry]
+        namespace, found = metadata["namespace"], {}
+        for name, source in name_claims(spec, metadata["name"]).items():
+            template = self._cache.claim_templates.items.get((namespace, source))
+            if own := (template and template.spec.spec) if source else gpus:
+                found[namespace, name] = own
+        return found
 
     def pod(self, launch: Launch, image: str, rendezvous: str | None = None) -> Manifest:
         job, role = launch.job, launch.job.all_roles()[launch.role]
@@ -182,8 +199,10 @@ class Renderer:
             return {}
         variables = {"CUDA_VISIBLE_DEVICES": ",".join(map(str, range(len(launch.gpus))))}
         # CUDA's images ask for every GPU unless they are told otherwise.
-        if self._cache.is_exact(launch.node) or not launch.gpus:
-            variables[words.VISIBLE_GPUS] = ",".join(map(str, launch.gpus)) or "void"
+        if not launch.gpus or self._cache.devices.on(launch.node).card:
+            variables[words.VISIBLE_GPUS] = "void"
+        elif self._cache.is_exact(launch.node):
+            variables[words.VISIBLE_GPUS] = ",".join(map(str, launch.gpus))
         return variables
 
     def _resources(self, launch: Launch, manifest: Manifest) -> Manifest:
@@ -198,6 +217,8 @@ class Renderer:
         limits["memory"] = asked.memory or 0  # What goes with its GPUs is only a request.
         if not self._cache.is_exact(launch.node):
             limits["gpu"] = len(launch.gpus)
+        for kind in self._cache.devices.on(launch.node).amounts:
+            limits.pop(kind, None)  # It comes by a claim.
         if launch.whole_cores:
             limits |= {"cpu": own["cpu"], "memory": own["memory"]}
         if not launch.revision and launch.job.priority >= "P2" and self.harvests(launch.node):
