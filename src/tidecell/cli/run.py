@@ -61,6 +61,8 @@ def run(
     after: Annotated[Texts, _field("Start once this job has succeeded.", "JOB")] = None,
     strategy: Annotated[Text, _field("pack, spread, or either with strict_.", "NAME")] = None,
     within: Annotated[Text, _field("Keep all replicas in one such cell.", "LEVEL")] = None,
+    segment: Annotated[Text, _field("Keep each run of so many replicas together.", "N")] = None,
+    segment_within: Annotated[Text, _field("The level that holds a segment.", "LEVEL")] = None,
     selector: Annotated[Texts, _field("Only nodes with this label.", "KEY=VALUE")] = None,
     datasets: Annotated[Texts, _field("Data that it reads.", "NAME", "--dataset")] = None,
     borrow: Annotated[

@@ -19,9 +19,10 @@ def welcome(engine: Engine, message: Welcome) -> None:
     """Queue pods that are pending, or count one that is bound already where it runs."""
     cluster = engine.cluster
     _check_pods(message)
-    if message.node and message.job.within:
-        # It is bound already, so it is too late to keep it within a rack or node.
-        message = replace(message, job=message.job.model_copy(update={"within": None}))
+    if message.node and (message.job.within or message.job.segment):
+        # It is bound already, so it is too late to keep it within any level.
+        anywhere = dict.fromkeys(("within", "segment", "segment_within"))
+        message = replace(message, job=message.job.model_copy(update=anywhere))
     if message.service is None:
         submission = Submission(message.id, message.job, online=message.online, guest=message.guest)
         submission.priority_class = message.priority_class

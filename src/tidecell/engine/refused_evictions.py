@@ -2,6 +2,7 @@
 
 from tidecell.engine.engine import Engine
 from tidecell.engine.lifecycle import queueing, stopping, transitions
+from tidecell.engine.placement.inplace import has_mixed_segment
 from tidecell.engine.scheduling.disruption_budgets import name_budget
 from tidecell.engine.state import occupancy
 from tidecell.engine.state.workloads import Replica, Workload
@@ -34,7 +35,8 @@ def undo_eviction(engine: Engine, spared: Spared) -> None:
     if workload.record.running_since is None:
         queueing.dequeue(engine, workload)
     transitions.reprieve(engine, workload, replicas)
-    if workload.has_seats and any(workload.spare(r, seats=True) < 0 for r in workload.shape.roles):
+    is_short = any(workload.spare(role, seats=True) < 0 for role in workload.shape.roles)
+    if workload.has_seats and (is_short or has_mixed_segment(workload)):
         stopping.unseat_all(engine, workload, reason)
     engine.cluster.constraints.protect(workload, spared.budget)
     queueing.offer_growth(engine, workload)

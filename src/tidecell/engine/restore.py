@@ -121,7 +121,8 @@ def _workload(cluster: Cluster, record: records.WorkloadRecord) -> Workload:
     member = record.member
     own = replace(record, replicas=(), member=member and replace(member))
     fleet = cluster.fleets[member.service] if member else None
-    workload = Workload(own, shape_of(job, record.online), queue, fleet)
+    shape = shape_of(job, record.online, cluster.inner_levels, record.segment_level)
+    workload = Workload(own, shape, queue, fleet)
     workload.heavy = cluster.traffic.heavy_in(job)
     workload.age = queueing.age_of(workload, cluster.settings)
     return workload
@@ -154,7 +155,8 @@ def _seat_again(seats: dict[Replica, records.Seat | None], now: float) -> Iterat
             seat = seats[replica]
             if seat and (commons := _commons_of(workload, seat)):
                 inplace.seat_exactly(plan, replica, commons, seat)
-        if any(workload.spare(role, seats=True) < 0 for role in workload.shape.roles):
+        is_short = any(workload.spare(role, seats=True) < 0 for role in workload.shape.roles)
+        if is_short or inplace.has_mixed_segment(workload):
             plan.roll_back()
         if any(seats[replica] and not replica.cell for replica in workload.replicas):
             inplace.take_seats(plan, workload)

@@ -46,7 +46,16 @@ def conditions_of(cluster: Cluster) -> Conditions:
         nodes={
             n.name: replace(n.condition) for n in cluster.nodes.values() if n.condition != healthy
         },
-        racks={tenant: list(racks) for tenant, racks in cluster.racks.items()},
+        guaranteed={
+            tenant.name: sorted(node.name for node in nodes)
+            for tenant, nodes in cluster.allotment.nodes.items()
+        },
+        replacements={
+            home.name: node.name
+            for pool in cluster.pools.values()
+            for stock in pool.stocks.values()
+            for home, node in stock.replaced.items()
+        },
         caches={name: list(nodes) for name, nodes in caches.fetched.items()},
         fetches=[(node.name, name) for node, name in caches.fetching],
         failed_fetches=[(node.name, name) for node, name in caches.failed],

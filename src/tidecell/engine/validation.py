@@ -8,6 +8,7 @@ from tidecell.engine.state.buddy import Stock
 from tidecell.engine.state.capacity import CLOSED, Cards, Demand, Room, mask_of
 from tidecell.engine.state.cells import Cell, Commons, Hold, Span, add_up_to
 from tidecell.engine.state.cluster import Cluster
+from tidecell.engine.state.domains import NODE
 from tidecell.engine.state.index import Index, Occupants
 from tidecell.engine.state.nodes import Node, Pool
 from tidecell.engine.state.occupancy import room_with
@@ -73,12 +74,23 @@ def _check_workload(cluster: Cluster, workload: Workload) -> None:
     )
     if shape.strategy == "strict_spread":
         _expect(len(set(nodes)) == len(nodes), f"{workload} is not spread")
-    if nodes and shape.within == "rack":
-        _expect(len({node.rack for node in nodes}) == 1, f"{workload} spans racks")
+    for replica in replicas if shape.segment else ():
+        own = list(workload.segment_of(replica))
+        _expect(
+            _share_a_domain(own, workload.shape.segment_within), f"a segment of {workload} is split"
+        )
+        _expect(len({r.cell is None for r in own}) == 1, f"a segment of {workload} is mixed")
+    if nodes and shape.domain:
+        _expect(_share_a_domain(replicas, shape.domain), f"{workload} spans its {shape.domain}")
     elif nodes and shape.together:
         size = nodes[0].model.level_sizes[shape.within or "node"]
         cells = {card // size for replica in replicas for card in replica.cards}
         _expect(len(set(nodes)) == 1 and len(cells) <= 1, f"{workload} spans its level")
+
+
+def _share_a_domain(replicas: Iterable[Replica], level: str) -> bool:
+    domains = {r.node if level == NODE else r.node.domains.get(level) for r in replicas}
+    return len(domains) == 1 and None not in domains
 
 
 def _check_holders(pool: Pool, workloads: list[Workload]) -> None:

@@ -101,6 +101,7 @@ class WorkloadRecord:
     unrecallable: str = ""  # Why a loan to it could not be called back, if that is so.
     checkpointed_at: float | None = None  # When it was first seen to have written a checkpoint.
     failed_on: tuple[str, ...] = ()  # The latest nodes, which its next run avoids if it can.
+    segment_level: str = ""  # The lowest above the node when it came, if it has segments.
     hangs: int = 0
     lost_time: float = 0.0  # Of its run time: starting, and what it would lose though resumable.
     earlier_time: float = 0.0  # The run time before its latest run.
@@ -176,6 +177,11 @@ class NodeCondition:
     def is_dead(self) -> bool:
         return self.broken or self.reported == "lost"
 
+    @property
+    def is_faulty(self) -> bool:
+        """Whether all or part of it is out of service, as opposed to used by others."""
+        return bool(self.broken or self.broken_gpus or self.cordoned or self.reported != "ready")
+
 
 @dataclass(slots=True)
 class Conditions:
@@ -184,7 +190,11 @@ class Conditions:
     paused: bool = False
     over_budget: list[str] = field(default_factory=list)  # Tenants whose new jobs are held back.
     nodes: dict[str, NodeCondition] = field(default_factory=dict)
-    racks: dict[str, list[tuple[str, str, str]]] = field(default_factory=dict)  # pool, type, rack
+    # The nodes of each tenant's guarantees above the node, and those that replace broken ones.
+    guaranteed: dict[str, list[str]] = field(default_factory=dict)
+    replacements: dict[str, str] = field(default_factory=dict)
+    # Version 1 stored each tenant's racks instead, by pool, type and name.
+    racks: dict[str, list[tuple[str, str, str]]] = field(default_factory=dict)
     caches: dict[str, list[str]] = field(default_factory=dict)  # Nodes that fetched each dataset.
     fetches: list[tuple[str, str]] = field(default_factory=list)  # In flight: node, dataset.
     failed_fetches: list[tuple[str, str]] = field(default_factory=list)

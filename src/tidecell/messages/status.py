@@ -18,6 +18,7 @@ class NodeStatus:
     type: str
     pool: str
     rack: str | None
+    domains: dict[str, str]  # By level, largest first.
     labels: dict[str, str]
     state: str  # ready, cordoned, draining, checking, broken, unready or lost
     gpu: int

@@ -27,6 +27,8 @@ _JOB_COLUMNS = [
         "pool",
         "strategy",
         "within",
+        "segment",
+        "segment_within",
         "selector",
         "datasets",
         "borrow",

@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     from tidecell.specs.health import HealthCheck
     from tidecell.specs.identity import IdentityProvider
     from tidecell.specs.jobs import FromFile, Job, Resources, Role
+    from tidecell.specs.levels import Topology
     from tidecell.specs.money import Prices
     from tidecell.specs.profiles import Profile
     from tidecell.specs.services import Function, Service
@@ -53,6 +54,7 @@ __all__ = [
     "Service",
     "Settings",
     "Tenant",
+    "Topology",
     "Window",
 ]
 
@@ -65,6 +67,7 @@ _NAMES_IN = {
     "health": "HealthCheck",
     "identity": "IdentityProvider",
     "jobs": "FromFile Job Resources Role",
+    "levels": "Topology",
     "money": "Prices",
     "profiles": "Profile",
     "services": "Function Service",

@@ -14,6 +14,7 @@ from tidecell.specs.health import HealthCheck
 from tidecell.specs.hostlists import MAX_HOSTS, expand_hosts
 from tidecell.specs.identity import IdentityProvider
 from tidecell.specs.jobs import Job
+from tidecell.specs.levels import IN_EVERY_NODE, Levels, Topology, levels_for
 from tidecell.specs.money import Prices
 from tidecell.specs.profiles import Profile
 from tidecell.specs.services import Function, Service
@@ -23,6 +24,7 @@ from tidecell.specs.tenants import QuotaRequest, Tenant, lineage_of
 Declaration = (
     NodeType
     | Nodes
+    | Topology
     | Pool
     | Dataset
     | Tenant
@@ -53,6 +55,7 @@ class Configuration(Spec):
 
     node_types: dict[str, NodeType] = {}
     nodes: dict[str, Node] = {}
+    topology: Topology | None = None
     pools: dict[str, Pool] = {}
     datasets: dict[str, Dataset] = {}
     windows: dict[str, Window] = {}
@@ -70,6 +73,16 @@ class Configuration(Spec):
     def tenant_names(self) -> set[str]:
         """Those that work may belong to, once any is declared."""
         return {DEFAULT_TENANT, *(name for each in self.tenants for name in lineage_of(each.name))}
+
+    def inner_levels(self) -> frozenset[str]:
+        """The node, and the levels inside any type of node."""
+        own = (level for each in self.node_types.values() for level in each.levels)
+        return IN_EVERY_NODE.union(own).difference(self.topology.levels if self.topology else ())
+
+    def levels(self) -> Levels:
+        """Those above the node."""
+        inner, levels = self.inner_levels(), levels_for(self.topology, self.nodes.values())
+        return {level: labels for level, labels in levels.items() if level not in inner}
 
     def granted_tenants(self) -> dict[str, Tenant]:
         """With their grants, which count as the newest guarantees."""
@@ -93,6 +106,8 @@ class Configuration(Spec):
         return Configuration.model_construct(
             node_types=types,
             nodes=self.nodes | _each_node([d for d in given if isinstance(d, Nodes)], types),
+            topology=_checked(next((d for d in given if isinstance(d, Topology)), None), types)
+            or self.topology,
             pools=self.pools | {d.name: d for d in given if isinstance(d, Pool)},
             datasets=self.datasets | {d.name: d for d in given if isinstance(d, Dataset)},
             windows=self.windows | {d.name: d for d in given if isinstance(d, Window)},
@@ -112,6 +127,10 @@ class Configuration(Spec):
         """A copy less one document. For `Nodes`, the name is a host list."""
         if kind == "Settings":
             return self.model_copy(update={"settings": Settings()})
+        if kind == "Topology":
+            if not (self.topology and name == self.topology.name):
+                raise InputError(f"there is no Topology {name!r}")
+            return self.model_copy(update={"topology": None})
         if kind == "IdentityProvider":
             if not (self.identity_provider and name == self.identity_provider.name):
                 raise InputError(f"there is no IdentityProvider {name!r}")
@@ -148,6 +167,16 @@ def _distinct(declarations: Iterable[Declaration]) -> list[Declaration]:
             raise InputError(f"{document.kind} {document.name!r} is declared twice", subject)
         seen[subject] = document
     return list(seen.values())
+
+
+def _checked(topology: Topology | None, types: dict[str, NodeType]) -> Topology | None:
+    for each in types.values():
+        if topology and (both := each.levels.keys() & topology.levels):
+            message = (
+                f"{min(both)!r} is a level inside nodes of type {each.name}; choose another name"
+            )
+            raise InputError(message, (topology.kind, topology.name))
+    return topology
 
 
 def _agreeing(prices: dict[str, Prices]) -> dict[str, Prices]:

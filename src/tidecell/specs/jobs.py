@@ -140,6 +140,8 @@ class Job(base.Spec):
     )
     strategy: Annotated[Strategy, BeforeValidator(base.as_word)] = "pack"
     within: base.Name | None = None
+    segment: Annotated[Count, Field(ge=1, le=MAX_REPLICAS)] | None = None
+    segment_within: base.Name | None = None  # By default, the lowest level above the node.
     selector: base.Labels = Field(default_factory=dict)
     datasets: Annotated[tuple[base.Name, ...], BeforeValidator(base.as_list)] = ()
     borrow: bool | None = None  # By default, if a loan would leave it its whole grace.
@@ -249,8 +251,17 @@ class Job(base.Spec):
             raise ValueError("a job needs a minimum of at least 1 replica")
         if self.most_replicas > MAX_REPLICAS:
             raise ValueError(f"a job has at most {MAX_REPLICAS:,} replicas")
-        if self.strategy == "strict_spread" and self.within not in (None, "rack"):
+        if self.strategy == "strict_spread" and self.within in ("gpu", "node"):
             raise ValueError(f"strict_spread needs several nodes, so not within: {self.within}")
+        if self.segment_within and not self.segment:
+            raise ValueError("segment_within needs a segment: how many replicas stay together")
+        for count in counts if self.segment else ():
+            size = self.segment or 1
+            if count.low < count.high and (count.low % size or count.high % size):
+                raise ValueError(
+                    f"it grows and shrinks by whole segments of {size}, so both ends of "
+                    f"{count.low}..{count.high} must be multiples of that"
+                )
         if self.array is not None and len(self.name) > 110:
             raise ValueError(
                 "an array's name has at most 110 characters, to leave room for indexes"

@@ -82,6 +82,7 @@ class _Online(base.Spec):
     env: Environment = Field(default_factory=dict)
     resources: Resources = Resources()
     selector: base.Labels = Field(default_factory=dict)
+    spread_over: base.Name | None = None
     datasets: Annotated[tuple[base.Name, ...], BeforeValidator(base.as_list)] = ()
     version: base.Name | None = None
     port: Annotated[Count, Field(ge=1, le=65535)] | None = None

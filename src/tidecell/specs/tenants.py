@@ -21,6 +21,7 @@ class Guarantee(base.Spec):
     pool: base.Name | None = None
     cell: base.Name
     count: Count = 1
+    within: base.Name | None = None  # They all lie in one domain of this level.
 
     def allows(self, pool: str, node_type: str) -> bool:
         return self.pool in (None, pool) and self.type in (None, node_type)

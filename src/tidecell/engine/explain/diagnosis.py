@@ -22,9 +22,10 @@ from tidecell.engine.explain.remedies import smallest_change
 from tidecell.engine.explain.status import state_of
 from tidecell.engine.placement import spanning
 from tidecell.engine.placement.admission import never_fits, why_no_loan
+from tidecell.engine.placement.census import Census, roomiest
 from tidecell.engine.placement.filter import NodeFilter, must_heed
 from tidecell.engine.placement.holds import foresee, usable_hardware
-from tidecell.engine.placement.misfits import misfit
+from tidecell.engine.placement.misfits import misfit, segment_misfit
 from tidecell.engine.placement.search import node_of, offers_in
 from tidecell.engine.placement.span_misfits import span_misfit
 from tidecell.engine.placement.what_if import WhatIf
@@ -39,8 +40,8 @@ from tidecell.engine.state.capacity import CLOSED
 from tidecell.engine.state.nodes import Node
 from tidecell.engine.state.plan import Plan
 from tidecell.engine.state.queues import Hardware, order_of
-from tidecell.engine.state.requests import P3, WHOLE
-from tidecell.engine.state.workloads import Workload, least_usage
+from tidecell.engine.state.requests import P3, WHOLE, Role
+from tidecell.engine.state.workloads import Wanted, Workload, least_usage
 from tidecell.messages.reasons import Explanation, Facts, Reason
 from tidecell.specs.quantities import format_resource, format_seconds, plural
 
@@ -171,15 +172,19 @@ class Diagnosis:
         workload, cluster = self._workload, self._cluster
         shape, queue = workload.shape, workload.queue
         node_filter = NodeFilter(workload, cluster.caches, self._seats)
-        racks = node_filter.roomy_racks_when_bare() if shape.within == "rack" else []
-        node_filter.rack = racks[0] if racks else None
+        if shape.domain:
+            node_filter.domain = next(
+                iter(roomiest(node_filter, shape.domain, shape.gpu, None)), None
+            )
         shared = self._seats and any(commons.owner.parent for commons in queue.chain)
         where = f"the cells open to {queue.tenant}" if shared else f"pool {queue.pool.name}"
         small = any(kind is not kind.model.whole for c in queue.chain for kind in c.kinds)
         noun = "cell" if self._seats and small else "node"
         what_if = WhatIf(node_filter, shape.minimum)
-        has_room = what_if.is_met()
-        if self._seats and spanning.parts(workload) and not has_room:
+        has_room, wanted = what_if.is_met(), shape.minimum
+        if has_room and shape.segment and (split := _segment_misfit(node_filter, where)):
+            reason, wanted = split, _one_more_segment(node_filter)
+        elif self._seats and spanning.parts(workload) and not has_room:
             stuck = spanning.search(node_filter, shape.minimum, queue.chain).stuck
             reason = span_misfit(workload, stuck or shape.minimum, where, bare=False)
         elif what_if.is_skewed:
@@ -191,7 +196,7 @@ class Diagnosis:
         else:
             reason = misfit(shape, node_filter.offers(full_too=True), where, noun, bare=False)
         anyone = PreemptionPolicy(workload, cluster.settings, self._now)
-        victims = choose_victims(node_filter, shape.minimum, anyone) or []
+        victims = choose_victims(node_filter, wanted, anyone) or []
         if not victims and self._seats and spanning.parts(workload):
             victims = choose_span_victims(node_filter, shape.minimum, anyone) or []
         blockers = blockers_among(replica for victim in victims for replica in victim.replicas)
@@ -279,6 +284,28 @@ def _competes(rival: Workload, workload: Workload, cells: set[Hardware]) -> bool
         all(any(model.demand(role.request) for role in w.shape.roles) for w in (rival, workload))
         for model in workload.queue.pool.stocks
     )
+
+
+def _segment_misfit(node_filter: NodeFilter, where: str) -> Reason | None:
+    workload, level = node_filter.workload, node_filter.workload.shape.segment_within
+
+    def places(role: Role) -> list[int]:
+        census = Census(node_filter, role)
+        return [census.count(domain) for domain in census.domains(level, node_filter.domain)]
+
+    return segment_misfit(workload.shape, level, places, where, bare=False)
+
+
+def _one_more_segment(node_filter: NodeFilter) -> Wanted:
+    """Keep the filter to the domain that is nearest to one more. Returns what it would hold."""
+    shape, level = node_filter.workload.shape, node_filter.workload.shape.segment_within
+    census, size = Census(node_filter, shape.minimum[0][0]), shape.segment
+    counts = {domain: census.count(domain) for domain in census.domains(level, node_filter.domain)}
+    if not counts:
+        return shape.minimum
+    nearest = max(counts, key=lambda domain: (counts[domain] % size, len(domain.nodes)))
+    node_filter.domain = nearest
+    return shape.minimum[: (counts[nearest] // size + 1) * size]
 
 
 def _sentence(reason: Reason) -> str:

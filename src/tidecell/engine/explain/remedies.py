@@ -25,7 +25,8 @@ def smallest_change(
 ) -> Reason | None:
     def starts(job: Job) -> bool:
         record = replace(workload.record, job=job)
-        variant = Workload(record, shape_of(job, workload.online), workload.queue)
+        shape = shape_of(job, workload.online, cluster.inner_levels, record.segment_level)
+        variant = Workload(record, shape, workload.queue)
         variant.constraints = workload.constraints
         return has_time() and try_minimum(cluster, variant, now)[0]
 
@@ -56,15 +57,26 @@ def _changes(workload: Workload, starts: Callable[[Job], bool]) -> Iterator[_Cha
     if job.strategy.startswith("strict_"):
         relaxed = job.strategy.removeprefix("strict_")
         yield "strategy", relaxed, having(strategy=relaxed)
+    if job.segment:
+        for level in _levels_above(workload, workload.shape.segment_within):
+            yield "segment_within", level, having(segment_within=level)
+        yield "segment", None, having(segment=None, segment_within=None)
     if job.within:
+        for level in _levels_above(workload, job.within):
+            yield "within", level, having(within=level)
         yield "within", None, having(within=None)
     if job.selector:
         yield "selector", None, having(selector={})
     if resources.gpu_model:
         yield "gpu_model", None, using(gpu_model="")
     low, high = job.replicas
-    if fewest := largest_below(low, lambda n: starts(having(replicas=Range(n, high)))):
-        yield "replicas", Range(fewest, high), having(replicas=Range(fewest, high))
+    step = job.segment or 1
+
+    def from_steps(count: int) -> Job:
+        return having(replicas=Range(count * step, high))
+
+    if not high % step and (steps := largest_below(low // step, lambda n: starts(from_steps(n)))):
+        yield "replicas", Range(steps * step, high), from_steps(steps)
     if resources.cpu and (
         cpu := largest_below(int(resources.cpu + 0.999), lambda n: starts(using(cpu=n)))
     ):
@@ -85,3 +97,9 @@ def _changes(workload: Workload, starts: Callable[[Job], bool]) -> Iterator[_Cha
     names = list(PRIORITIES)
     for priority in reversed(names[workload.queue.tenant.max_priority : workload.priority]):
         yield "priority", priority, having(priority=priority)
+
+
+def _levels_above(workload: Workload, level: str) -> list[str]:
+    """Smallest first. Some stop at a node, and for those every level of the pool is larger."""
+    levels = list(reversed(workload.queue.pool.domains.levels))
+    return levels[levels.index(level) + 1 :] if level in levels else levels

@@ -18,6 +18,7 @@ from tidecell.engine.state.tenants import Tenant
 from tidecell.engine.state.workloads import Workload
 from tidecell.messages.health import NodeHealth
 from tidecell.messages.status import NodeStatus, Occupant, Place, TenantStatus, Waiter
+from tidecell.specs.levels import RACK
 from tidecell.specs.tenants import is_within
 
 _KINDS: tuple[Place, ...] = ("seat", "loan", "leaving")
@@ -149,11 +150,13 @@ def _node_status(cluster: Cluster, node: Node, holds: list[Hold]) -> NodeStatus:
     condition, model = node.condition, node.model
     capacity, quarantined = model.capacity, (g for r in node.quarantined for g in r.gpus())
     slices = model.gpu_in_slices(model.whole.capacity)
+    domains = {level: name for level, name in zip(cluster.levels, node.path, strict=True) if name}
     return NodeStatus(
         name=node.name,
         type=node.model.name,
         pool=node.pool.name,
-        rack=node.rack,
+        rack=domains.get(RACK),
+        domains=domains,
         labels=dict(node.labels),
         state=state_of(node),
         gpu=len(model.physical(range(model.gpus))) + round(slices / WHOLE),

@@ -7,7 +7,7 @@ bound to healthy hardware.
 
 from collections import Counter
 
-from tidecell.engine.lifecycle import history, stopping
+from tidecell.engine.lifecycle import history, replacements, stopping
 from tidecell.engine.lifecycle.context import Context
 from tidecell.engine.state.buddy import Stock
 from tidecell.engine.state.capacity import CLOSED, cards_in, mask_of
@@ -69,7 +69,7 @@ def reassess(ctx: Context, node: Node) -> None:
 def charge(ctx: Context, stock: Stock, before: Counter[Tenant]) -> None:
     """Charge a stock's damage anew, and alert of each guarantee that is shorter than `before`."""
     ctx.dirty.charged(stock)
-    recharge(stock, ctx.dirty)
+    make_good(ctx, stock)
     for tenant, short in shortfalls(ctx.cluster, stock).items():
         if short > before.get(tenant, 0):
             message = f"the guarantee of {tenant} is {plural(short, 'GPU')} short"
@@ -77,7 +77,15 @@ def charge(ctx: Context, stock: Stock, before: Counter[Tenant]) -> None:
             ctx.outbox.notice(Reason("guarantee_short", message, facts), alert=True)
 
 
-def recharge(stock: Stock, dirty: Dirty) -> None:
+def make_good(ctx: Context, stock: Stock) -> None:
+    """Charge the damage anew, and replace the nodes that are out of guaranteed domains."""
+    replacements.send_home(ctx, stock)
+    _recharge(stock, ctx.dirty)
+    while stock.replaceable and replacements.replace_one(ctx, stock):
+        _recharge(stock, ctx.dirty)
+
+
+def _recharge(stock: Stock, dirty: Dirty) -> None:
     """Unbind the cells that only cover damage, and cover it again from the start."""
     before = _charges(stock)
     for node in stock.damaged:

@@ -6,12 +6,14 @@ first, and it is stopped only when that is ready.
 """
 
 from collections.abc import Iterator
+from functools import partial
 from heapq import heappop, heappush
 from itertools import count, islice
 from typing import NamedTuple
 
 from tidecell.engine.lifecycle import queueing, stopping, transitions
 from tidecell.engine.lifecycle.context import Context
+from tidecell.engine.state.domains import Domain
 from tidecell.engine.state.nodes import Node
 from tidecell.engine.state.requests import P0, shape_of
 from tidecell.engine.state.services import Fleet
@@ -127,14 +129,31 @@ def _retire(ctx: Context, fleet: Fleet, members: list[Workload], number: int) ->
 
 
 def _least_needed_first(fleet: Fleet, members: list[Workload]) -> Iterator[Workload]:
-    """Those that serve least go first. Among equals, those that stay keep to the strategy.
+    """Those that serve least go first, and then those of the domain that has most by then."""
+    if not (level := fleet.service.spread_over):
+        return _by_strategy(fleet, members)
+    by_domain: dict[Domain | None, list[Workload]] = {}
+    for workload in members:
+        domain = next((replica.node.domains.get(level) for replica in workload.replicas), None)
+        by_domain.setdefault(domain, []).append(workload)
+    order = {
+        workload: (_service_by(fleet, workload), gone - len(there), -workload.id)
+        for there in by_domain.values()
+        for gone, workload in enumerate(_by_strategy(fleet, there))
+    }
+    return iter(sorted(order, key=order.__getitem__))
+
+
+def _service_by(fleet: Fleet, workload: Workload) -> tuple[bool, bool, bool]:
+    return fleet.members[workload].ready, bool(workload.replicas), workload.has_seats
+
+
+def _by_strategy(fleet: Fleet, members: list[Workload]) -> Iterator[Workload]:
+    """Among those that serve equally, those that stay keep to the strategy.
 
     So `pack` empties the node that has fewest, and `spread` thins out whichever has most by then.
     """
-    sign = 1 if fleet.service.strategy == "pack" else -1
-
-    def service_by(workload: Workload) -> tuple[bool, bool, bool]:
-        return fleet.members[workload].ready, bool(workload.replicas), workload.has_seats
+    sign, service_by = 1 if fleet.service.strategy == "pack" else -1, partial(_service_by, fleet)
 
     def entry(there: list[Workload]) -> tuple[tuple[bool, ...], int, int, list[Workload]]:
         return service_by(there[-1]), sign * len(there), -there[-1].id, there

@@ -141,32 +141,33 @@ def remove(ctx: Context, victim: Victim, reason: Reason) -> None:
     if victim.stops:
         stop(ctx, workload, Outcome.PREEMPTED, reason)
     else:
-        (replica,) = victim.replicas
-        release(ctx, replica)
-        dismiss(ctx, replica, Outcome.SHRUNK, workload.record.job.grace)
+        _shed(ctx, victim.replicas)
         shrunk(ctx, workload, victim.replicas, reason)
 
 
 def lose(
     ctx: Context, replica: Replica, reason: Reason, resumable: bool = False, kill: bool = False
 ) -> None:
-    """A replica is lost through no fault of its own. The gang keeps its minimum or nothing."""
+    """A blameless replica is lost, and takes its segment. The gang keeps its minimum or nothing."""
     workload, role = replica.workload, replica.role
     seated = replica.cell is not None
-    spare = workload.spare(role, seated) > 0
+    others = [each for each in workload.segment_of(replica) if each is not replica]
+    spare = workload.spare(role, seated) > len(others)
     # A replica on loan can stand in for a lost seat, but the minimum is then all loans.
-    stands_in = not spare and seated and workload.may_borrow and workload.spare(role, False) > 0
+    may_stand_in = not spare and seated and workload.may_borrow
+    stands_in = may_stand_in and workload.spare(role, False) > len(others)
     release(ctx, replica)
     if kill:
         dismiss(ctx, replica, Outcome.LOST, 0.0)
     # Replicas that have yet to launch keep no gang alive.
-    runs = workload.record.running_since is None or _runs_enough(workload, role)
+    runs = workload.record.running_since is None or _runs_enough(workload, role, others)
     if not ((spare or stands_in) and runs):
         stop(ctx, workload, Outcome.LOST, reason, [replica], resumable=resumable)
         return
+    _shed(ctx, others)
     if stands_in:
         unseat_all(ctx, workload, reason)
-    shrunk(ctx, workload, [replica], reason, Outcome.LOST)
+    shrunk(ctx, workload, [replica, *others], reason, Outcome.LOST)
 
 
 def withdraw(ctx: Context, replicas: Iterable[Replica], reason: Reason) -> None:
@@ -221,6 +222,12 @@ def finish_if_gone(ctx: Context, ended: Workload) -> None:
                 ending.append(dependent)
 
 
+def _shed(ctx: Context, replicas: Iterable[Replica]) -> None:
+    for replica in replicas:
+        release(ctx, replica)
+        dismiss(ctx, replica, Outcome.SHRUNK, replica.workload.record.job.grace)
+
+
 def _halt(ctx: Context, workload: Workload, outcome: Outcome) -> None:
     """Release and dismiss every replica, and leave every line."""
     record, fleet = workload.record, workload.fleet
@@ -256,6 +263,7 @@ def _must_succeed(replica: Replica) -> bool:
     return replica.role.leader or not any(role.leader for role in replica.workload.shape.roles)
 
 
-def _runs_enough(workload: Workload, role: Role) -> bool:
+def _runs_enough(workload: Workload, role: Role, without: list[Replica]) -> bool:
     running = sum(r.role is role and r.launched_at is not None for r in workload.replicas)
+    running -= sum(replica.launched_at is not None for replica in without)
     return running + sum(name == role.name for name, _ in workload.record.done) >= role.fewest

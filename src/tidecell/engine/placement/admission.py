@@ -5,16 +5,12 @@ workload may not borrow. A request that has passed is remembered for its queue.
 """
 
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 
-from tidecell.engine.placement import spanning
-from tidecell.engine.placement.misfits import misfit
-from tidecell.engine.placement.search import Offer, Search, would_fit
-from tidecell.engine.placement.span_misfits import has_cells_to_span, span_misfit
-from tidecell.engine.state.capacity import CLOSED
-from tidecell.engine.state.cells import Cell
+from tidecell.engine.placement.bare_fit import unfit
 from tidecell.engine.state.cluster import Cluster
-from tidecell.engine.state.nodes import Node
+from tidecell.engine.state.domains import NODE
+from tidecell.engine.state.nodes import Pool
 from tidecell.engine.state.requests import PRIORITIES, shape_of
 from tidecell.engine.state.tenants import Tenant
 from tidecell.engine.state.workloads import Workload, least_usage
@@ -56,7 +52,10 @@ def admit(cluster: Cluster, submissions: Iterable[Submission], now: float) -> li
         record.array, record.array_index = each.array, each.array_index
         record.online, record.guest = each.online, each.guest
         record.priority_class, record.unrecallable = each.priority_class, each.unrecallable
-        workload = Workload(record, shape_of(job, each.online), cluster.queue(job.tenant, pool))
+        if job.segment:
+            record.segment_level = "".join(cluster.pools[pool].domains.levels[-1:])
+        shape = shape_of(job, each.online, cluster.inner_levels, record.segment_level)
+        workload = Workload(record, shape, cluster.queue(job.tenant, pool))
         key = (workload.shape, workload.priority, workload.may_borrow, workload.online)
         if key not in workload.queue.admitted:
             if reason := never_fits(cluster, workload):
@@ -78,6 +77,10 @@ def never_serves(cluster: Cluster, service: Service, pool: str, replicas: int) -
     job = service.replica(replicas)
     record = WorkloadRecord(0, job, pool, 0.0, online=True)
     workload = Workload(record, shape_of(job, online=True), cluster.queue(job.tenant, pool))
+    own, level = workload.queue.pool, service.spread_over
+    if level and own.nodes:
+        reason = _unknown_level(own, level) or _below_the_node(own, "spread_over", level)
+        return reason or never_fits(cluster, workload)
     return never_fits(cluster, workload)
 
 
@@ -92,10 +95,10 @@ def never_fits(cluster: Cluster, workload: Workload) -> Reason | None:
         if name not in cluster.caches.specs:
             message = f"there is no Dataset {name!r}{suggest(name, cluster.caches.specs)}"
             return Reason("unknown_dataset", message, {"dataset": name})
-    if reason := _unknown_level(workload) or _unfit(workload, seats=False):
+    if reason := _bad_layout(workload) or unfit(workload, seats=False):
         return reason
     job, lending = workload.record.job, cluster.settings.lending
-    if not (workload.may_borrow and lending) and (reason := _unfit(workload, seats=True)):
+    if not (workload.may_borrow and lending) and (reason := unfit(workload, seats=True)):
         if not lending:
             why = "lending is off"
         elif job.borrow is False:
@@ -125,28 +128,6 @@ def why_no_loan(workload: Workload) -> str:
     return f"its grace of {grace} is longer than a borrower's {cap}; borrow: true accepts that"
 
 
-def fits_its_cells(workload: Workload, healthy: bool = False) -> bool:
-    """Whether it would have seats if nothing ran. `healthy` leaves out closed and barred nodes."""
-    if _unfit(workload, seats=True, healthy=healthy):
-        return False
-    if not (healthy and workload.is_constrained):
-        return True
-    shape, pool = workload.shape, workload.queue.pool
-    usable = [n for n in pool.nodes if n.room.blocked != CLOSED and n.matches(shape.selector)]
-    for constraint in dict.fromkeys(workload.constraints):
-        wanted = tuple(
-            w for w in shape.minimum if workload.constraints[w[0].position] is constraint
-        )
-        nodes = [node for node in usable if node.name not in constraint.barred]
-        if constraint.quotas and sum(map(workload.quota_on, nodes)) < len(wanted):
-            return False
-        if wanted and not Search(shape, list(_bare_cells(workload, nodes))).run(wanted):
-            return (
-                bool(spanning.parts(workload)) and not spanning.search_bare(workload, nodes).stuck
-            )
-    return True
-
-
 def pool_for(cluster: Cluster, job: Job, subject: tuple[str, str]) -> str:
     pools = cluster.pools
     if job.pool in pools:
@@ -164,81 +145,40 @@ def pool_for(cluster: Cluster, job: Job, subject: tuple[str, str]) -> str:
     raise RefusedError(Reason("unknown_pool", message), subject)
 
 
-def _unknown_level(workload: Workload) -> Reason | None:
-    pool, within = workload.queue.pool, workload.shape.within
-    levels = {level for model in pool.stocks for level in model.level_sizes}
-    levels |= {"rack"} if pool.racks else set()
-    if within is None or within in levels or not pool.nodes:
+def _bad_layout(workload: Workload) -> Reason | None:
+    pool, shape = workload.queue.pool, workload.shape
+    if not (pool.nodes and (shape.within or shape.segment)):
         return None
-    message = f"pool {pool.name} has no level {within!r}{suggest(within, levels)}"
-    return Reason("unknown_level", message, {"level": within})
+    if reason := _unknown_level(pool, shape.within) or _unknown_level(pool, shape.segment_within):
+        return reason
+    if shape.together and shape.strategy == "strict_spread":
+        message = f"strict_spread needs several nodes, so not within: {shape.within}"
+    elif not shape.segment:
+        return None
+    elif shape.together:
+        message = "all its replicas share one node, so it has no segments"
+    elif not workload.shape.segment_within:
+        message = f"pool {pool.name} has no level above the node, such as racks, for its segments"
+    else:
+        return _below_the_node(pool, "segment_within", workload.shape.segment_within)
+    return Reason("unknown_level", message)
 
 
-def _unfit(workload: Workload, seats: bool, healthy: bool = False) -> Reason | None:
-    shape, queue = workload.shape, workload.queue
-    nodes = queue.pool.matching(shape.selector) if shape.choosy else None
-    if nodes and healthy:
-        nodes = [node for node in nodes if node.room.blocked != CLOSED]
-    if shape.selector and not nodes:
-        labels = ", ".join(f"{key}={value}" for key, value in shape.selector)
-        return Reason("no_such_labels", f"no node in pool {queue.pool.name} has {labels}")
-    scopes = [nodes]
-    if nodes and shape.within == "rack":
-        racks: dict[str, list[Node]] = {}
-        for node in nodes:
-            if node.rack:
-                racks.setdefault(node.rack, []).append(node)
-        scopes = [*sorted(racks.values(), key=len, reverse=True)] or [[]]
-    if seats and not queue.chain:
-        return Reason(
-            "never_fits",
-            f"no cells in pool {queue.pool.name} are open to {queue.tenant}",
-            {"largest": 0},
-        )
-    tried = []
-    for scope in scopes:
-        tried.append(list(_bare_cells(workload, scope) if seats else _bare_nodes(workload, scope)))
-        if would_fit(shape, tried[-1]):
-            return None
-    if seats and has_cells_to_span(workload):
-        stuck = min((spanning.search_bare(workload, scope).stuck for scope in scopes), key=len)
-        spans = spanning.parts(workload) is not None
-        if spans and not stuck:
-            return None
-        if stuck and (spans or nodes is None):
-            return span_misfit(workload, stuck, f"the cells open to {queue.tenant}", bare=True)
-    largest = max(tried, key=lambda offers: sum(o.room.gpu * len(o.members) for o in offers))
-    where = f"the cells open to {queue.tenant}" if seats else f"pool {queue.pool.name}"
-    return misfit(shape, largest, where, "cell" if seats else "node", bare=True)
+def _unknown_level(pool: Pool, level: str | None) -> Reason | None:
+    levels = {each for model in pool.stocks for each in model.level_sizes}.union(
+        pool.domains.levels
+    )
+    if not level or level in levels:
+        return None
+    message = f"pool {pool.name} has no level {level!r}{suggest(level, levels)}"
+    return Reason("unknown_level", message, {"level": level})
 
 
-def _bare_nodes(workload: Workload, nodes: list[Node] | None) -> Iterator[Offer]:
-    pool = workload.queue.pool
-    for model, stock in pool.stocks.items():
-        members = (
-            stock.ordinals if nodes is None else [n.ordinal for n in nodes if n.model is model]
-        )
-        if members:
-            yield Offer(model.whole.empty, members, pool.indexes()[0], 0)
-
-
-def _bare_cells(workload: Workload, nodes: list[Node] | None) -> Iterator[Offer]:
-    """Its cells, empty. With `nodes`, only as many as are on those or could be bound there."""
-    allowed = set(nodes or ())
-    for commons in workload.queue.chain:
-        for kind, members in commons.kinds.items():
-            if nodes is not None:
-                cells: list[Cell] = [commons.cells[ordinal] for ordinal in members]
-                movable = [
-                    n for n in nodes if n.model is kind.model and not any(c.fixed for c in n.cells)
-                ]
-                spreads = workload.shape.strategy == "strict_spread"
-                per_node = 1 if spreads else kind.model.whole.width // kind.width
-                most = len(movable) * per_node
-                floating = [cell.ordinal for cell in cells if not cell.fixed][:most]
-                members = [c.ordinal for c in cells if c.fixed and c.node in allowed] + floating
-            if members:
-                yield Offer(kind.empty, members, commons.index, 0, is_bare=True)
+def _below_the_node(pool: Pool, key: str, level: str) -> Reason | None:
+    if level == NODE or level in pool.domains.levels:
+        return None
+    message = f"{key} is a node or a level above that, and a {level} is less"
+    return Reason("unknown_level", message, {"level": level})
 
 
 def _check_queues(cluster: Cluster, added: dict[Tenant, int]) -> None:

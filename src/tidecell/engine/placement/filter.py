@@ -1,15 +1,16 @@
 """Filtering: which nodes a workload may use.
 
-Labels, node constraints, racks, its own replicas and rule 9 can each rule a node out. Most
+Labels, node constraints, domains, its own replicas and rule 9 can each rule a node out. Most
 workloads have none of these, and take the best space straight from an index. For the rest, the
 index's groups are split by what the filter tells apart, and offered to a `Search`.
 """
 
 from collections import Counter
 from collections.abc import Callable, Collection, Container, Iterator, Sequence
+from dataclasses import replace
 from functools import cache
 from itertools import islice
-from operator import sub
+from operator import attrgetter, sub
 from typing import NamedTuple
 
 from tidecell.engine.placement import reliability
@@ -20,13 +21,14 @@ from tidecell.engine.placement.search import (
     Spot,
     best_spot,
     node_of,
-    offers_in,
 )
 from tidecell.engine.state import harvest
 from tidecell.engine.state.binding import free_sites, left_for_seats
 from tidecell.engine.state.capacity import ANYWHERE, CellKind, Room, mask_of
 from tidecell.engine.state.cells import Cell
 from tidecell.engine.state.datasets import Caches
+from tidecell.engine.state.domains import Domain
+from tidecell.engine.state.eviction_cost import NO_HARM, Harm, harm_of_binding
 from tidecell.engine.state.index import Index
 from tidecell.engine.state.nodes import Node
 from tidecell.engine.state.queues import Place
@@ -54,12 +56,13 @@ class NodeFilter:
     __slots__ = (
         "_caches",
         "barred",
+        "domain",
         "excluded",
         "heeds_budgets",
         "held",
         "hosts",
         "indexes",
-        "rack",
+        "is_growing",
         "seats",
         "shunned",
         "workload",
@@ -74,7 +77,8 @@ class NodeFilter:
         self.seats = seats
         self.heeds_budgets = heeds_budgets
         self.indexes: Sequence[Index] = queue.indexes if seats else queue.pool.indexes()
-        self.rack: str | None = None
+        self.is_growing = bool(workload.replicas)  # As it was before a claim placed any segment.
+        self.domain: Domain | None = None
         self.zone = ANYWHERE  # The cards of its node that a workload within a cell keeps to.
         self.excluded: set[Space] = set()
         self.shunned: Collection[Node] = ()  # Left out for now, so that others are tried first.
@@ -89,8 +93,8 @@ class NodeFilter:
         if workload.fleet and shape.strategy != "pack":
             kin = workload.fleet.peers_of(workload)
             self.hosts = [replica.node for other in kin for replica in other.replicas]
-        if self.hosts and shape.within == "rack":
-            self.rack = self.hosts[0].rack
+        if self.hosts and shape.domain:
+            self.domain = self.hosts[0].domains.get(shape.domain)
         elif self.hosts and shape.together:
             self.zone = _zone_of(workload)
 
@@ -104,17 +108,30 @@ class NodeFilter:
     @property
     def is_choosy(self) -> bool:
         """Whether anything but room decides where the workload may go."""
+        return bool(self.domain or self.workload.shape.choosy) or self._may_object
+
+    @property
+    def is_picky(self) -> bool:
+        """Whether anything but room and its domain does."""
         shape = self.workload.shape
+        is_strict = shape.strategy == "strict_spread"
+        return bool(shape.selector or shape.datasets or is_strict) or self._may_object
+
+    @property
+    def _may_object(self) -> bool:
+        """Whether anything but its shape does."""
+        workload = self.workload
         return bool(
-            self._tells_nodes_apart
-            or self.workload.queue.pool.online
+            workload.heavy
+            or workload.record.kept_off
+            or workload.picks_gpus
+            or workload.queue.pool.online
             or self._platform_may_object
             or self.excluded
             or self.barred
             or self.shunned
             or self.held
-            or self.rack
-            or (self.hosts and shape.together)
+            or (self.hosts and workload.shape.together)
         )
 
     @property
@@ -124,9 +141,13 @@ class NodeFilter:
         return self.workload.is_constrained or (self.seats and bool(pool.shared or pool.budgeted))
 
     def admits(self, node: Node, gone: Container[Replica] = ()) -> bool:
+        return (not self.domain or self.domain.has(node)) and self.allows(node, gone)
+
+    def allows(self, node: Node, gone: Container[Replica] = ()) -> bool:
+        """Whether it would admit the node if it kept to no domain."""
         workload = self.workload
         shape = workload.shape
-        if (self.rack and node.rack != self.rack) or not node.matches(shape.selector):
+        if not node.matches(shape.selector):
             return False
         if workload.record.kept_off and node.name in dict(workload.record.kept_off):
             return False
@@ -196,7 +217,7 @@ class NodeFilter:
         offers = [
             Offer(room, members, index, tier)
             for tier, index in enumerate(self.fresh_indexes())
-            for room, members in index.groups.items()
+            for room, members in self._groups_of(index, tier).items()
             if room.gpu >= least and (room.idle or least < WHOLE)
         ]
         if not self.is_choosy:
@@ -210,7 +231,7 @@ class NodeFilter:
     def search(self, wanted: Wanted) -> list[Spot] | None:
         shape = self.workload.shape
         if len(wanted) == 1 and not (
-            self.hosts or shape.together or self._tells_nodes_apart or self.rack
+            self.hosts or shape.together or self._tells_nodes_apart or self.domain
         ):
             [(role, index)] = wanted
             screen = self._screen(role) if self._platform_may_object else None
@@ -221,8 +242,10 @@ class NodeFilter:
                 if other and self._is_on_offer(other) and (not screen or screen(other.space)):
                     return [other]
             # Rule 9 seldom rejects the best spot, and filtering would scan the cluster.
-            if not spot or not self.is_choosy or self._is_on_offer(spot):
-                return [spot] if spot else None
+            if not spot:
+                return None
+            if (not self.is_choosy or self._is_on_offer(spot)) and not is_lent(spot.space):
+                return [spot]
         if not (offers := self.offers()):
             return None
         if self.seats:
@@ -245,6 +268,8 @@ class NodeFilter:
                         beside[space] = Offer(room, (), self.indexes[tier], tier, barred=barred)
         limited = self.workload.roles_with_quotas
         offers = reliability.safest_first(offers, self.workload)
+        if self.seats and self.workload.queue.pool.loans.groups:
+            offers = list(map(_least_lent_first, offers))
         return Search(self.workload.shape, offers, beside, self.hosts, limited)
 
     def tier_of(self, space: Space) -> int | None:
@@ -254,35 +279,32 @@ class NodeFilter:
             return chain.index(space.commons) if space.commons in chain else None
         return int(bool(space.taken))
 
-    def roomy_racks(self, fixed_only: bool = False) -> list[str]:
-        """The racks that may have room for the workload's minimum, tightest first."""
-        free, floating = Counter[str | None](), set()
-        for offer in offers_in(self.fresh_indexes()):
-            if offer.room.gpu or not self.workload.shape.gpu:
-                for ordinal in offer.members:
-                    space = offer.index.spaces[ordinal]
-                    if fixed_only and isinstance(space, Cell) and not space.fixed:
-                        continue
-                    if node := node_of(space):
-                        free[node.rack] += offer.room.gpu
-                    else:
-                        floating.add(offer.room.kind)
-        for kind in floating:
-            for node, _ in free_sites(self.workload.queue.pool, kind):
-                free[node.rack] += kind.size * WHOLE
-        racks = [rack for rack, gpu in free.items() if rack and gpu >= self.workload.shape.gpu]
-        return sorted(racks, key=lambda rack: (free[rack], rack))
+    def spaces_in(self, domain: Domain) -> Sequence[Space]:
+        nodes = domain.nodes
+        return [cell for node in nodes for cell in node.cells] if self.seats else nodes
 
-    def roomy_racks_when_bare(self) -> list[str]:
-        """The racks that could ever hold the workload's minimum, with the most free first."""
-        size, free = Counter[str | None](), Counter[str | None]()
-        for offer in offers_in(self.fresh_indexes()):
-            for ordinal in offer.members:
-                if node := node_of(offer.index.spaces[ordinal]):
-                    size[node.rack] += offer.room.bare().gpu
-                    free[node.rack] += offer.room.gpu
-        racks = [rack for rack, gpu in size.items() if rack and gpu >= self.workload.shape.gpu]
-        return sorted(racks, key=lambda rack: (-free[rack], rack))
+    def _groups_of(self, index: Index, tier: int) -> dict[Room, list[int]]:
+        """The index's groups. A domain is a small part of most, so that is looked at instead."""
+        if not self.domain:
+            return index.groups
+        there = (space for space in self.spaces_in(self.domain) if self.tier_of(space) == tier)
+        unbound = self._unbound(tier, len(self.domain.nodes)) if self.seats else ()
+        groups: dict[Room, list[int]] = {}
+        for space in sorted({*there, *unbound}, key=attrgetter("ordinal")):
+            room = space.filed if isinstance(space, Cell) else space.room
+            groups.setdefault(room, []).append(space.ordinal)
+        return groups
+
+    def _unbound(self, tier: int, nodes: int) -> Iterator[Cell]:
+        """Enough of a commons' unbound cells to fill so many nodes, and all that are held."""
+        commons = self.workload.queue.chain[tier]
+        for kind in (kind for kind, cells in commons.unbound.items() if cells):
+            empty = (commons.cells[each] for each in commons.index.groups.get(kind.empty, ()))
+            usable = (cell for cell in empty if not cell.node and self.passes(cell))
+            yield from islice(usable, nodes * (kind.model.whole.width // kind.width))
+        for space in commons.pool.held:
+            if isinstance(space, Cell) and space.commons is commons and not space.node:
+                yield space
 
     def _is_barred(self, node: Node) -> bool:
         barred = (node.name in constraint.barred for constraint in self.workload.constraints)
@@ -358,7 +380,7 @@ class NodeFilter:
             counts = [min(site.room.count(demand), site.quota) for demand in demands]
             return counts.count(0), site.distance, site.barred, -sum(counts)
 
-        free = free_sites(self.workload.queue.pool, kind)
+        free = free_sites(self.workload.queue.pool, kind, self.domain)
         sites = sorted((site_on(node, at) for node, at in free if self.admits(node)), key=order)
         if len(set(self.workload.constraints)) < 2:
             return iter(sites)
@@ -377,6 +399,24 @@ def must_heed(borrower: Workload, holder: Workload) -> bool:
     if borrower is holder or (borrower.online and not holder.online):
         return False
     return bool(borrower.replicas) or borrower.band[:2] >= holder.band[:2]
+
+
+def is_lent(space: Space) -> bool:
+    """Whether a cell is fixed to borrowed hardware. Any other avoids that when it is bound."""
+    return isinstance(space, Cell) and space.fixed and bool(space.node and space.node.loans)
+
+
+def _least_lent_first(offer: Offer) -> Offer:
+    spaces = offer.index.spaces
+    if not (offer.members and isinstance(first := spaces[0], Cell) and first.fixed):
+        return offer
+
+    def harm(ordinal: int) -> Harm:
+        cell = spaces[ordinal]
+        node = node_of(cell) if is_lent(cell) else None
+        return harm_of_binding(node, node.model.whole, 0) if node else NO_HARM
+
+    return replace(offer, members=sorted(offer.members, key=harm))
 
 
 def _left_beside(room: Room, places: list[Place]) -> Room:

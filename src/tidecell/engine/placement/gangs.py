@@ -13,11 +13,12 @@ from math import inf
 from tidecell.engine.placement.filter import NodeFilter
 from tidecell.engine.placement.misfits import largest_below
 from tidecell.engine.placement.search import Offer, Spot
+from tidecell.engine.state.domains import Domain
 from tidecell.engine.state.requests import Role
 from tidecell.engine.state.workloads import Wanted, Workload
 
 _MAX_LOOKAHEAD = 256  # Replicas of a role. Growth beyond that hardly depends on where it began.
-_RACKS_COMPARED = 4  # Of the tightest, and again of the roomiest.
+_DOMAINS_COMPARED = 4  # Of the tightest, and again of the roomiest.
 
 _Pins = dict[Role, str]  # The GPU model that each role must get.
 
@@ -38,32 +39,32 @@ def search(node_filter: NodeFilter, wanted: Wanted) -> list[Spot] | None:
 
 
 def is_as_good(spots: list[Spot], others: list[Spot]) -> bool:
-    """A gang runs at the pace of its slowest GPUs, so one model counts for more than one rack."""
+    """A gang runs at the pace of its slowest GPUs, so one model counts for more than one domain."""
     return len(_models_in(spots)) <= len(_models_in(others))
 
 
-def racks_for(node_filter: NodeFilter) -> list[str]:
-    """The racks to try: first where the gang gets one model, and then where it can grow most."""
-    shape, racks = node_filter.workload.shape, node_filter.roomy_racks()
-    if len(racks) < 2 or not _has_choices(node_filter.workload):
-        return racks
+def best_first(node_filter: NodeFilter, domains: list[Domain]) -> list[Domain]:
+    """First where the gang gets one model, and then where it can grow most."""
+    shape = node_filter.workload.shape
+    if len(domains) < 2 or not _has_choices(node_filter.workload):
+        return domains
 
-    def order(rack: str) -> tuple[float, int]:
-        node_filter.rack = rack
+    def order(domain: Domain) -> tuple[float, int]:
+        node_filter.domain = domain
         if not (spots := node_filter.search(shape.minimum)):
             return inf, 0
         gang = _Gang(node_filter, shape.minimum, spots)
         gang.keep_to_one_model()
         return len(_models_in(gang.spots)), -sum(map(gang.places, shape.roles))
 
-    # No rack after one that is as good as can be needs a look.
+    # No domain after one that is as good as can be needs a look.
     orders, best = {}, (min(1, shape.gpu), -shape.most)
-    for rack in dict.fromkeys([*racks[:_RACKS_COMPARED], *racks[-_RACKS_COMPARED:]]):
-        orders[rack] = order(rack)
-        if orders[rack] == best:
+    for domain in dict.fromkeys([*domains[:_DOMAINS_COMPARED], *domains[-_DOMAINS_COMPARED:]]):
+        orders[domain] = order(domain)
+        if orders[domain] == best:
             break
-    node_filter.rack = None
-    return sorted(racks, key=lambda rack: orders.get(rack) or (inf, 0))
+    node_filter.domain = None
+    return sorted(domains, key=lambda domain: orders.get(domain) or (inf, 0))
 
 
 def _has_choices(workload: Workload) -> bool:

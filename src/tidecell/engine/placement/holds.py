@@ -1,7 +1,7 @@
 """Whether waiting would get a blocked workload seats, on which hardware, and when (rule 8)."""
 
 from tidecell.engine.placement import spanning
-from tidecell.engine.placement.admission import fits_its_cells
+from tidecell.engine.placement.bare_fit import fits_its_cells
 from tidecell.engine.placement.filter import NodeFilter
 from tidecell.engine.placement.search import Search, Spot, offers_in
 from tidecell.engine.placement.shortfall import LEAVE
@@ -15,7 +15,7 @@ _MAX_SHAPES = 10_000
 def foresee(node_filter: NodeFilter) -> tuple[float, list[Spot]] | None:
     """When time limits alone will have made room for the workload's minimum, and where."""
     workload = node_filter.workload
-    if not workload.queue.pool.ends:
+    if not workload.queue.pool.ends or workload.shape.segment:
         return None
     what_if = WhatIf(node_filter, workload.shape.minimum)
     for time, _, other in workload.queue.pool.ends:

@@ -1,10 +1,12 @@
 """Giving a borrower a seat where it already runs, so that it need not restart (rule 3).
 
 A replica is seated in a cell of its tenant that is bound around its GPUs, or in a spare cell that
-can be bound there, or else in several smaller ones. A gang's minimum is seated whole or not at all.
+can be bound there, or else in several smaller ones. A gang's minimum is seated whole or not at all,
+and so is each segment.
 """
 
 from collections import Counter
+from collections.abc import Iterable
 from enum import Enum, auto
 
 from tidecell.engine.placement import spanning
@@ -13,6 +15,7 @@ from tidecell.engine.state.capacity import ANYWHERE, CellKind, Demand, Room, mas
 from tidecell.engine.state.cells import Cell, Commons, Part, Span, add_up_to, part_of
 from tidecell.engine.state.nodes import Node
 from tidecell.engine.state.plan import Plan
+from tidecell.engine.state.requests import Role
 from tidecell.engine.state.workloads import Replica, Workload
 from tidecell.messages.records import Seat, SeatPart
 
@@ -33,6 +36,7 @@ def take_seats(plan: Plan, workload: Workload) -> int | None:
     loans = sorted(
         (r for r in workload.replicas if not r.cell), key=lambda r: (r.index, r.role.position)
     )
+    segments = _by_segment(loans, workload.shape.segment)
     if not workload.has_seats:
         mark, lacking = plan.mark(), set[Node]()
         short = Counter(
@@ -42,20 +46,43 @@ def take_seats(plan: Plan, workload: Workload) -> int | None:
             }
         )
         hoped = short.copy()  # What it would still lack, were there cells enough.
-        for replica in loans:
-            if short[replica.role] > 0:
-                chance = seat(plan, replica)
-                short[replica.role] -= chance is Chance.SEATED
-                if chance is not Chance.NONE and hoped[replica.role] > 0:
-                    hoped[replica.role] -= 1
+        for segment in segments:
+            if short[role := segment[0].role] > 0:
+                chance = _seat_together(plan, segment)
+                short[role] -= len(segment) * (chance is Chance.SEATED)
+                if chance is not Chance.NONE and hoped[role] > 0:
+                    hoped[role] -= len(segment)
                     if chance is Chance.NEEDS_CELL:
-                        lacking.add(replica.node)
+                        lacking.add(segment[0].node)
         if +short:
             used = {cell for replica in loans if replica.cell for cell in replica.cell.members}
             plan.roll_back(mark)
             return None if +hoped else len(lacking) + sum(not cell.node for cell in used)
-    chances = [seat(plan, replica) for replica in loans if not replica.cell]
+    chances = [_seat_together(plan, segment) for segment in segments if not segment[0].cell]
     return 1 if Chance.NEEDS_CELL in chances else None
+
+
+def has_mixed_segment(workload: Workload) -> bool:
+    """A segment leaves whole, so one loan in it would let a call-back take its seats."""
+    size = workload.shape.segment
+    segments = _by_segment(workload.replicas, size) if size else ()
+    return any(len({replica.cell is None for replica in each}) > 1 for each in segments)
+
+
+def _by_segment(replicas: Iterable[Replica], size: int) -> list[list[Replica]]:
+    segments: dict[tuple[Role, int], list[Replica]] = {}
+    for replica in replicas:
+        segments.setdefault((replica.role, replica.index // (size or 1)), []).append(replica)
+    return list(segments.values())
+
+
+def _seat_together(plan: Plan, segment: list[Replica]) -> Chance:
+    mark = plan.mark()
+    chances = {seat(plan, replica) for replica in segment}
+    if chances == {Chance.SEATED}:
+        return Chance.SEATED
+    plan.roll_back(mark)
+    return Chance.NONE if Chance.NONE in chances else Chance.NEEDS_CELL
 
 
 def seat(plan: Plan, replica: Replica) -> Chance:

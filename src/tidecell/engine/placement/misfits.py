@@ -36,11 +36,34 @@ def misfit(shape: Shape, offers: list[Offer], where: str, noun: str, bare: bool)
     role, short = search.stuck or (shape.roles[0], 0)
     if bare and len(shape.roles) > 1 and len(shape.minimum) <= _MOST_SEARCHED_AGAIN:
         short = min(short, role.fewest - _most_beside_the_rest(shape, offers, role))
-    scope = " in one rack" if shape.within == "rack" else ""
+    scope = f" in one {shape.domain}" if shape.domain else ""
     scope += " on distinct nodes" if shape.strategy == "strict_spread" else ""
     message = f"it needs {_replicas(shape, role)}{scope}, and there is "
     message += f"{'only ever ' if bare else ''}room for {role.fewest - short} in {where}"
-    return Reason(code, message, {"replicas": role.fewest, "largest": role.fewest - short})
+    facts = {"replicas": role.fewest, "largest": role.fewest - short}
+    return Reason(code, message, facts | ({"level": shape.domain} if shape.domain else {}))
+
+
+def segment_misfit(
+    shape: Shape, level: str, places: Callable[[Role], list[int]], where: str, bare: bool
+) -> Reason | None:
+    """Why its segments do not fit, if `places` are those that each domain has for a role."""
+    for role in (role for role in shape.roles if role.fewest):
+        counts, size = places(role), min(shape.segment, role.fewest)
+        whole, rest = divmod(role.fewest, size)
+        room = sum(count // size for count in counts)
+        if room > whole or (room == whole and any(count % size >= rest for count in counts)):
+            continue
+        noun = f"{role.name} replica" if len(shape.roles) > 1 else "replica"
+        if size == role.fewest:
+            needs, room = f"{plural(size, noun)} in one {level}", max(counts, default=0)
+        else:
+            needs = f"{whole + bool(rest)} segments of {plural(size, noun)}, each in one {level}"
+            needs += f" and all in one {shape.domain}" if shape.domain else ""
+        message = f"it needs {needs}, and there is {'only ever ' if bare else ''}room for {room}"
+        facts: Facts = {"level": level, "segment": size, "largest": room}
+        return Reason("never_fits" if bare else "no_room", f"{message} in {where}", facts)
+    return None
 
 
 def largest_below(bound: int, works: Callable[[int], bool]) -> int:

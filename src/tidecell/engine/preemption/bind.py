@@ -23,6 +23,7 @@ from tidecell.engine.preemption.selector import cheapest_of
 from tidecell.engine.state.binding import Site, sites_in, sources
 from tidecell.engine.state.capacity import Cards, Demand, Room, mask_of
 from tidecell.engine.state.cells import Cell
+from tidecell.engine.state.domains import Domain
 from tidecell.engine.state.eviction_cost import (
     NO_HARM,
     PROTECTED,
@@ -37,7 +38,7 @@ from tidecell.engine.state.requests import WHOLE
 from tidecell.engine.state.workloads import Replica
 
 _SITES_COMPARED = 24
-_SITES_SEEN_FOR_A_RACK = 256
+_SITES_SEEN_FOR_A_DOMAIN = 256  # Beyond twice those that are needed.
 
 _Layout = Callable[[Room], list[Cards] | None]  # Where the demands go on a node, if they fit.
 _Clearing = tuple[list[Victim], _Layout]  # The loans to call back, and the layout that then fits.
@@ -51,8 +52,8 @@ class Binder:
         self._node_filter = node_filter
         self._workload = node_filter.workload
         self._paused = paused
-        self._growing = bool(node_filter.workload.replicas)
-        self._rack: str | None = None  # It is preferred among sites of equal harm.
+        self._growing = node_filter.is_growing
+        self._near: Domain | None = None  # It is preferred among sites of equal harm.
         self._taken: set[Node] = set()  # The nodes used so far, if each replica needs its own.
 
     def seat(self, spots: list[Spot]) -> Cell | None:
@@ -64,7 +65,7 @@ class Binder:
             assert isinstance(spot.space, Cell)
             by_cell.setdefault(spot.space, []).append(spot)
         if len(by_cell) > 1:
-            self._rack = self._rack_for(by_cell)
+            self._near = self._domain_for(by_cell)
             by_cell = dict(sorted(by_cell.items(), key=lambda item: self._turn(*item)))
         for cell, group in by_cell.items():
             if not self._seat_in(cell, group):
@@ -151,14 +152,17 @@ class Binder:
         pool, kind, node_filter = cell.commons.pool, cell.kind, self._node_filter
         if site := spots[0].site:
             return site if pool.stocks[kind.model].can_bind(*site, kind) else None
-        choosy = node_filter.is_choosy
+        choosy, near = node_filter.is_picky, self._near
         # Where the claim fills the cell, the stock's order is already the order of harm.
         fills = sum(spot.demand.gpu for spot in spots) == kind.size * WHOLE
-        for source, entries in sources(pool, kind):
+        for source, entries in sources(pool, kind, node_filter.domain):
+            closest = pool.stocks[kind.model].ranked(near)[source.level][:1] if near else ()
+            if closest and closest[0].harm == NO_HARM and not choosy:
+                return pool.nodes[closest[0].ordinal], closest[0].offset
             first = site_on_probation(entries, self._workload) or entries[0]
             exact = fills and source is kind and not (self._paused or self._growing)
             is_best = first.harm == NO_HARM or (exact and first.harm != PROTECTED)
-            if is_best and not (choosy or self._rack):
+            if is_best and not (choosy or near):
                 return pool.nodes[first.ordinal], first.offset
             sites: Iterator[Site]
             sites = (site for entry in entries for site in sites_in(pool, entry, source, kind))
@@ -199,7 +203,7 @@ class Binder:
 
     def _least_harmful(self, cell: Cell, spots: list[Spot], sites: Iterator[Site]) -> Site | None:
         keys: dict[Site, tuple[Harm, bool, Harm, int, bool]] = {}
-        prefers = self._rack or self._workload.shape.datasets or self._workload.heavy
+        prefers = self._near or self._workload.shape.datasets or self._workload.heavy
         compared = 0
         for node, offset in sites:
             victims: list[Victim] = []
@@ -208,7 +212,7 @@ class Binder:
                     continue
                 victims, _ = clearing
             later = harm_of_binding(node, cell.kind, offset)
-            astray = bool(self._rack) and node.rack != self._rack
+            astray = bool(self._near and not self._near.has(node))
             distance = self._node_filter.distance(node)
             keys[node, offset] = harm_of(victims), bool(node.outside), later, distance, astray
             compared += bool(later.step) or not prefers
@@ -249,21 +253,26 @@ class Binder:
         policy = CallBackPolicy(self._workload, cell.commons, self._growing, heeds_budgets=heeds)
         return [] if self._paused else policy.victims(loans)
 
-    def _rack_for(self, cells: dict[Cell, list[Spot]]) -> str | None:
-        """The rack of the bound cells, or else the tightest with enough sites that harm nobody."""
-        pool, shape = self._workload.queue.pool, self._workload.shape
+    def _domain_for(self, cells: dict[Cell, list[Spot]]) -> Domain | None:
+        """The smallest that has the bound cells, and enough sites that harm nobody for the rest."""
+        pool, outer = self._workload.queue.pool, self._node_filter.domain
         unbound = [cell for cell in cells if not cell.node]
-        if len(pool.racks) < 2 or not unbound or shape.strategy != "pack" or self._node_filter.rack:
+        levels = pool.domains.levels_in(outer)
+        if not (levels and unbound and self._workload.shape.strategy == "pack"):
             return None
-        racks = {cell.node.rack for cell in cells if cell.node}
-        if racks:
-            return racks.pop() if len(racks) == 1 else None
-        free = Counter[str | None]()
-        for source, entries in islice(sources(pool, unbound[0].kind), 1):
-            for harm, _, ordinal, _ in entries[:_SITES_SEEN_FOR_A_RACK]:
-                if not harm.step:
-                    free[pool.nodes[ordinal].rack] += source.width // unbound[0].kind.width
-        return min((r for r in free if free[r] >= len(unbound)), key=free.__getitem__, default=None)
+        kind, sites = unbound[0].kind, Counter[Node]()
+        for source, entries in islice(sources(pool, kind, outer), 1):
+            for entry in entries[: 2 * len(unbound) + _SITES_SEEN_FOR_A_DOMAIN]:
+                if not entry.harm.step:
+                    sites[pool.nodes[entry.ordinal]] += source.width // kind.width
+        for level in levels:
+            free, used = Counter[Domain](), {c.node.domains.get(level) for c in cells if c.node}
+            for node, count in sites.items():
+                if (domain := node.domains.get(level)) and used <= {domain}:
+                    free[domain] += count
+            if enough := [domain for domain, count in free.items() if count >= len(unbound)]:
+                return min(enough, key=free.__getitem__)
+        return None
 
 
 def _shifted(spots: list[Spot], offset: int) -> list[Cards]:

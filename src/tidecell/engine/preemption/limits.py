@@ -35,7 +35,7 @@ def reclaim(
         policy = LimitPolicy(room, cap, owners)
         if cap.first and not policy.skips_the_line:
             first, resource = cap.first
-            ahead = claimant.replicas or order_of(first, plan.now) < order_of(claimant, plan.now)
+            ahead = room.growing or order_of(first, plan.now) < order_of(claimant, plan.now)
             if first is not claimant and usage.get(resource) and ahead:
                 return Capped(cap, resource, behind=first)
         if not (excess := cap.excess(usage)):

@@ -207,7 +207,7 @@ class FairPolicy(PreemptionPolicy):
     def _has_waited(self, longer: float = 0.0) -> bool:
         claimant = self.claimant
         # Only the head of a line is tried, so those behind it have waited just as long.
-        waiter = claimant.line.head if claimant.line and not claimant.replicas else claimant
+        waiter = claimant.line.head if claimant.line and not self.growing else claimant
         fair_at = fair_from(waiter, self.settings) + longer
         if fair_at > self.now:
             self.fair_at = min(self.fair_at, fair_at)
@@ -380,7 +380,7 @@ class LimitPolicy(_ClaimantPolicy):
 
     def may_stop(self, workload: Workload) -> bool:
         claimant, lead = self.claimant, _lead_by_priority(self.claimant, workload)
-        if claimant.replicas or (workload.has_seats and _is_firm_against(workload, claimant)):
+        if self._room.growing or (workload.has_seats and _is_firm_against(workload, claimant)):
             return False
         if self._guaranteed and all(map(self._is_beyond_guarantees, workload.replicas)):
             # Inside one commons priority decides, or the two would take turns for ever.
@@ -395,7 +395,7 @@ class LimitPolicy(_ClaimantPolicy):
         if self._guaranteed or self._room.cause(victim) is not EvictionCause.FAIR_SHARE:
             return False
         claimant = self.claimant
-        return bool(claimant.replicas) or not _lead_by_priority(claimant, victim.workload)
+        return self._room.growing or not _lead_by_priority(claimant, victim.workload)
 
     def _covers(self, replica: Replica) -> bool:
         claimant, workload = self.claimant, replica.workload
@@ -405,7 +405,7 @@ class LimitPolicy(_ClaimantPolicy):
             return claimant.preempts or not self._is_open_to(workload)
         if not (claimant.preempts and self._could_use(replica)):
             return False
-        if claimant.replicas:
+        if self._room.growing:
             equals = workload.shape.elastic and workload.priority == claimant.priority
             return equals and self._room.may_shrink(workload) and self._is_rival(workload)
         return workload.shape.elastic or _lead_by_priority(claimant, workload) >= 0

@@ -25,9 +25,8 @@ from tidecell.engine.preemption.selector import cheapest_of, select_victims
 from tidecell.engine.state.capacity import Room
 from tidecell.engine.state.cells import Cell
 from tidecell.engine.state.eviction_cost import Shrinks, Victim, harm_of, kin_beside
-from tidecell.engine.state.nodes import Node
 from tidecell.engine.state.plan import EvictionCause
-from tidecell.engine.state.requests import WHOLE, Role
+from tidecell.engine.state.requests import Role
 from tidecell.engine.state.workloads import Replica, Wanted
 
 _SHORTLISTED = 24
@@ -75,27 +74,6 @@ class Prospects:
                 found[space] = found.get(space, 0) + replica.demand.gpu
         return found
 
-    @cached_property
-    def by_rack(self) -> dict[str | None, list[Space]]:
-        found: dict[str | None, list[Space]] = {}
-        for space in self.gpu:
-            if node := node_of(space):
-                found.setdefault(node.rack, []).append(space)
-        return found
-
-    def may_hold(self, nodes: Iterable[Node], wanted: Wanted) -> bool:
-        """False if the nodes would lack GPUs even with all gone that the claimant could move."""
-        least = wanted[-1][0].request.gpu
-        lacking, gpu = sum(role.request.gpu for role, _ in wanted), self.gpu
-        for node in nodes:
-            if self._filter.seats:
-                most = node.model.gpus * WHOLE - sum([seat.demand.gpu for seat in node.seats])
-                most += sum([gpu.get(cell, 0) for cell in node.cells])
-            else:
-                most = node.room.gpu + gpu.get(node, 0)
-            lacking -= most if most >= least else 0
-        return lacking <= 0
-
 
 def choose_victims(
     node_filter: NodeFilter,
@@ -111,10 +89,13 @@ def choose_victims(
             return victims
     prospects = prospects or Prospects(node_filter, policy)
     gpu, least = prospects.gpu, wanted[-1][0].request.gpu
-    spaces = prospects.by_rack.get(node_filter.rack, ()) if node_filter.rack else gpu
-    if not (spaces := [space for space in spaces if space.room.gpu + gpu[space] >= least]):
+    domain = node_filter.domain
+    spaces: Iterable[Space] = (
+        filter(gpu.__contains__, node_filter.spaces_in(domain)) if domain else gpu
+    )
+    if not (hopeful := [space for space in spaces if space.room.gpu + gpu[space] >= least]):
         return None
-    auction = _Auction(WhatIf(node_filter, wanted), policy, spaces)
+    auction = _Auction(WhatIf(node_filter, wanted), policy, hopeful)
     victims = auction.run()
     if shortlist and len(auction.opening) > _SHORTLISTED:
         cheapest = nsmallest(_SHORTLISTED, auction.opening)

@@ -1,82 +1,45 @@
 """One claim: a complete plan to place some replicas of one workload, or no change (rule 5).
 
 The claim first searches the free room. If that fails it learns whether a limit blocks it too, and
-then evicts the victims that its policy allows and searches again. Each placement that is found must
-get under the workload's limits and, for seats, be bound to hardware. Either step can evict more, so
-at the end every victim is offered its place again. A gang that must stay in one rack tries each,
-and keeps the least harmful. A claim that succeeds leaves its changes in the plan, for the caller to
-commit or roll back.
+then evicts the victims that its policy allows and searches again. A gang that must stay in one
+domain tries those that a census finds cheapest, and keeps the least harmful. A claim that succeeds
+leaves its changes in the plan, for the caller to commit or roll back.
 """
 
 from collections import Counter
-from collections.abc import Callable, Collection, Iterable, Sequence, Set
-from dataclasses import dataclass, field
+from collections.abc import Callable, Collection, Iterable, Sequence
+from dataclasses import dataclass
 from functools import partial
-from math import inf
 
-from tidecell.engine.placement import gangs, spanning, spreading
-from tidecell.engine.placement.filter import NodeFilter
-from tidecell.engine.placement.inplace import seat_again
-from tidecell.engine.placement.search import Space, Spot, node_of
-from tidecell.engine.preemption.bind import Binder
-from tidecell.engine.preemption.limits import Capped, reclaim
-from tidecell.engine.preemption.policy import LoanPolicy, PreemptionPolicy, SeatPolicy
-from tidecell.engine.preemption.selector import put_back
-from tidecell.engine.preemption.span_victims import choose_span_victims
-from tidecell.engine.preemption.victims import Prospects, Shortlist, choose_victims
-from tidecell.engine.state import occupancy
+from tidecell.engine.placement import gangs
+from tidecell.engine.placement.census import Census
+from tidecell.engine.placement.search import Space
+from tidecell.engine.placement.segment_layout import SegmentLayout
+from tidecell.engine.preemption.limits import Capped
+from tidecell.engine.preemption.policy import PreemptionPolicy
+from tidecell.engine.preemption.victims import Prospects
+from tidecell.engine.scheduling.placing import Placing
+from tidecell.engine.scheduling.segments import Segments
 from tidecell.engine.state.bookings import Booking, guard_for
-from tidecell.engine.state.cells import Cell, Commons, Span
 from tidecell.engine.state.cluster import Cluster
-from tidecell.engine.state.eviction_cost import Harm, Victim, harm_of
+from tidecell.engine.state.domains import Domain
+from tidecell.engine.state.eviction_cost import Harm, harm_of
 from tidecell.engine.state.nodes import Node
-from tidecell.engine.state.plan import EvictionCause, Plan
+from tidecell.engine.state.plan import Plan
 from tidecell.engine.state.queues import Holder
-from tidecell.engine.state.workloads import Replica, Wanted, Workload, least_usage, usage_of
+from tidecell.engine.state.workloads import Workload
 
-_MAX_CELLS_REFUSED = 8
-_MAX_RACKS_TRIED = 4
-_MAX_PLANS_COMPARED = 8
-
-_Search = Callable[[], list[Spot] | None]
+_DOMAINS_COMPARED = 4  # Of those in which it fits.
+_MOST_COMPARED = 256  # Replicas. A larger gang takes the census's word for the cheapest domain.
+_CROWDS_TRIED = 3
 
 
 @dataclass(slots=True, eq=False)
-class Allocation:
+class Allocation(Placing):
     """One attempt to get seats, or else loans, for the `wanted` replicas of a workload."""
 
-    cluster: Cluster
-    workload: Workload
-    wanted: Wanted
-    plan: Plan
-    seats: bool
-    # These two are False only to ask what would happen without budgets, or without a pause.
-    heeds_budgets: bool = True
-    heeds_pause: bool = True
-    shortlist: Shortlist | None = None
-    spots: list[Spot] = field(default_factory=list)
-    capped: Capped | None = None  # The limit that blocked it.
     booking: Booking | None = None  # The booking that it would have broken.
-    waiting_on_hardware: bool = False  # If so, a change to other tenants' cells may help it.
     lifted: tuple[Holder, ...] = ()
-    _policy: PreemptionPolicy | None = None
-    _node_filter: NodeFilter = field(init=False)
-
-    def __post_init__(self) -> None:
-        caches = self.cluster.caches
-        self._node_filter = NodeFilter(self.workload, caches, self.seats, self.heeds_budgets)
-
-    @property
-    def retry_at(self) -> float:
-        return self._policy.retry_at if self._policy else inf
-
-    @property
-    def fair_at(self) -> float:
-        return self._policy.fair_at if self._policy else inf
-
-    @property
-    def compared_shares(self) -> bool:
-        return self._policy is not None and self._policy.compared_shares
 
     def make(self, evicting: bool = True, policy: PreemptionPolicy | None = None) -> bool:
         """Without `evicting`, only loans in the way of a free seat are touched."""
@@ -98,7 +61,7 @@ class Allocation:
         return False
 
     def bar(self, spaces: Iterable[Space]) -> None:
-        self._node_filter.barred.update(spaces)
+        self.node_filter.barred.update(spaces)
 
     def lift(self, holder: Holder) -> None:
         """Let it have the cells that are held for another, or for itself."""
@@ -107,318 +70,99 @@ class Allocation:
             self.plan.lift_hold(hold)
 
     def shun(self, nodes: Collection[Node]) -> None:
-        self._node_filter.shunned = nodes
+        self.node_filter.shunned = nodes
 
     def _make(self, evicting: bool) -> bool:
-        node_filter, workload = self._node_filter, self.workload
-        by_rack = workload.shape.within == "rack" and not workload.replicas
-        placed = (
-            self._best_of(gangs.racks_for(node_filter), self._place) if by_rack else self._place()
-        )
-        if placed:
+        node_filter, workload = self.node_filter, self.workload
+        if self._attempt():
             return True
         self.waiting_on_hardware |= node_filter.is_choosy
-        if workload.caps and not self.capped and self._place_after_reclaiming(by_rack):
+        if workload.caps and not self.capped and self.place_after_reclaiming(self._attempt):
             return True
-        if not (evicting and workload.preempts) or self.capped or not self._may_evict():
+        if not (evicting and workload.preempts) or self.capped or not self.may_evict():
             return False
         node_filter.excluded.clear()
         prospects = Prospects(node_filter, self.policy())
-        if not by_rack:
-            return self._evict_and_place(prospects)
-        racks = workload.queue.pool.racks
-        hopeful = [
-            rack
-            for rack, nodes in racks.items()
-            if rack in prospects.by_rack and prospects.may_hold(nodes, self.wanted)
-        ]
-        return self._best_of(hopeful, partial(self._evict_and_place, prospects))
+        if not (workload.shape.domain or workload.shape.segment):
+            return self.evict_and_place(prospects)
+        if not prospects.gpu:
+            return False
+        # A cell that is not fixed can be cleared anywhere, and then be bound in the right domain.
+        return self._attempt(prospects) or (
+            self._has_movable_cells() and self.evict_and_place(prospects, self._attempt)
+        )
 
-    def least_usage(self) -> Counter[str]:
-        return least_usage(self.workload, self.wanted)
+    def _attempt(self, prospects: Prospects | None = None) -> bool:
+        """With `prospects` it may evict."""
+        shape, fleet = self.workload.shape, self.workload.fleet
+        if not (shape.domain or shape.segment):
+            level = fleet and fleet.service.spread_over
+            return bool(level and self._spread_over(level)) or self.place()
+        segments = Segments(self, prospects)
+        attempt = partial(self.evict_and_place, prospects) if prospects else self.place
+        if not shape.domain or self.node_filter.is_growing:
+            return segments.place() if shape.segment else attempt()
+        self.node_filter.domain = None
+        if shape.segment:
+            return self._best_of(segments.enclosing(shape.domain), segments.place)
+        return self._best_of(self._domains(shape.domain, prospects), attempt)
 
-    def policy(self) -> PreemptionPolicy:
-        if self._policy is None:
-            kind, usage = SeatPolicy if self.seats else LoanPolicy, self.least_usage()
-            wants = usage["gpu"], usage["cpu"], usage["memory"]
-            self._policy = kind(self.workload, self.cluster.settings, self.plan.now, wants)
-            self._policy.heeds_budgets = self.heeds_budgets
-        return self._policy
+    def _domains(self, level: str, prospects: Prospects | None) -> list[Domain]:
+        """Those that may have room for the role that is hardest to fit, the cheapest first."""
+        role = self.wanted[0][0]
+        census = Census(self.node_filter, role, prospects.gpu if prospects else None)
+        slots = SegmentLayout(census, level, role.fewest, 1).all_slots(None)
+        domains = [slot.domain for slot in slots]
+        return domains if prospects else gangs.best_first(self.node_filter, domains)
 
-    @property
-    def _paused(self) -> bool:
-        return self.cluster.paused and self.heeds_pause
-
-    def _may_evict(self) -> bool:
-        return not self._paused and self.workload.may_evict(self.plan.now)
-
-    def _best_of(self, racks: Sequence[str], attempt: Callable[[], bool]) -> bool:
-        """Try each rack, and keep the attempt that does the least harm."""
-        plan, node_filter = self.plan, self._node_filter
-        mark, harms = plan.mark(), dict[str, tuple[Harm, Harm]]()
-        for rack in racks:
-            node_filter.rack = rack
+    def _best_of(self, domains: Sequence[Domain], attempt: Callable[[], bool]) -> bool:
+        """Try the domains in turn, and keep the attempt that does the least harm."""
+        plan, node_filter = self.plan, self.node_filter
+        mark, harms = plan.mark(), dict[Domain, tuple[Harm, Harm]]()
+        for domain in domains:
+            node_filter.domain = domain
             node_filter.excluded.clear()
             if attempt():
-                is_only = rack == racks[-1] and not harms
-                if is_only or not (plan.unseated or plan.victims):
+                is_only = domain is domains[-1] and not harms
+                if (
+                    is_only
+                    or len(self.wanted) > _MOST_COMPARED
+                    or not (plan.unseated or plan.victims)
+                ):
                     return True
-                harms[rack] = harm_of(each for each, _ in plan.unseated), harm_of(plan.victims)
+                harms[domain] = harm_of(each for each, _ in plan.unseated), harm_of(plan.victims)
                 plan.roll_back(mark)
+                if len(harms) == _DOMAINS_COMPARED:
+                    break
         node_filter.excluded.clear()
-        node_filter.rack = min(sorted(harms), key=harms.__getitem__, default=None)
+        node_filter.domain = min(harms, key=harms.__getitem__, default=None)
         return bool(harms) and attempt()
 
-    def _evict_and_place(self, prospects: Prospects) -> bool:
-        """A victim that loses its seat becomes a loan, which the claimant may then call back."""
-        plan, policy = self.plan, self.policy()
-        victims = choose_victims(self._node_filter, self.wanted, policy, self.shortlist, prospects)
-        if self._may_span():
-            others = choose_span_victims(self._node_filter, self.wanted, policy)
-            victims = min(filter(None, (victims, others)), key=harm_of, default=None)
-        if not victims:
-            return False
-        mark = plan.mark()
-        for victim in sorted(victims, key=lambda victim: victim.stops):
-            cause = policy.cause(victim)
-            moves = cause is EvictionCause.DEFRAGMENT
-            if self.seats and self._may_run_on_loan(victim) and not moves:
-                plan.unseat(victim, cause)
-            else:
-                plan.evict(victim, cause)
-        if self._place():
-            return True
-        plan.roll_back(mark)
-        return False
+    def _has_movable_cells(self) -> bool:
+        queue = self.workload.queue
+        owners = (commons for stock in queue.pool.stocks.values() for commons in stock.owners)
+        return self.seats and any(commons in queue.chain for commons in owners)
 
-    def _may_span(self) -> bool:
-        return self.seats and spanning.parts(self.workload) is not None
-
-    def _place(self) -> bool:
-        """It spans cells only for want of a single one, but prefers its own to an ancestor's."""
-        if not self._may_span():
-            return self._place_whole()
-        chain, usual = self.workload.queue.chain, self._node_filter.search(self.wanted)
-        nearer = chain[: self._tier_of(usual)] if usual else ()
-        return self._span(nearer) or self._place_whole() or self._span(chain)
-
-    def _span(self, among: Sequence[Commons]) -> bool:
-        plan, wanted = self.plan, self.wanted
-        if not among or spanning.gpu_lacking(wanted, among) > 0:
-            return False
-        binder, mark = Binder(plan, self._node_filter, self._paused), plan.mark()
-        found = spanning.search(self._node_filter, wanted, among, binder.price)
-        if found.stuck:
-            self.waiting_on_hardware = True
-            return False
-        self.spots = [spot for place in found.places for spot in place.spots()]
-        whole = [Spot(*p[:2], Span(p.node, p.parts), p.demand, p.cards) for p in found.places]
-        is_capped = self.workload.caps and not self._get_under_caps(whole)
-        if is_capped or not binder.seat_spanning(found.places):
-            plan.roll_back(mark)
-            return False
-        self._put_back()
-        return True
-
-    def _place_whole(self) -> bool:
-        workload = self.workload
-        is_free = workload.record.failed_on and not (
-            workload.has_preferences or workload.must_spread
-        )
-        if is_free and self._place_shunning(self._failed_on()):
-            return True
-        if not workload.constraints:
-            return self._place_by(self._search)
-        if workload.has_preferences and self._place_as_preferred():
-            return True
-        return self._place_by(self._spread if workload.must_spread else self._search)
-
-    def _place_as_preferred(self) -> bool:
-        if spreading.goes_one_by_one(self.workload):
-            return self._place_harmlessly(partial(self._spread, prefers=True))
-        return self._place_shunning(spreading.nodes_to_shun(self.workload))
-
-    def _failed_on(self) -> list[set[Node]]:
-        """A retry avoids every node that it has failed on, or else the latest."""
-        known = self.cluster.nodes
-        nodes = [known[name] for name in self.workload.record.failed_on if name in known]
-        return [set(nodes), set(nodes[-1:])][: len(nodes)]
-
-    def _place_shunning(self, choices: Iterable[Set[Node]]) -> bool:
-        """Keep off the first of these sets of nodes that it can do without."""
-        node_filter = self._node_filter
-        if not (usual := node_filter.search(self.wanted)):
-            return False
-        tier = self._tier_of(usual)
-
-        def search() -> list[Spot] | None:
-            spots = self._search()
-            return spots if spots and self._tier_of(spots) <= tier else None
-
-        shunned = node_filter.shunned
+    def _spread_over(self, level: str) -> bool:
+        """Seek the domains with the fewest of its service's replicas. That is worth a call-back."""
+        workload, node_filter = self.workload, self.node_filter
+        assert workload.fleet
+        counts = Counter[Domain | None](dict.fromkeys(workload.queue.pool.domains.at(level), 0))
+        peers = workload.fleet.peers_of(workload)
+        counts.update(r.node.domains.get(level) for peer in peers for r in peer.replicas)
+        crowds = sorted(set(counts.values()))[:-1]
+        shunned, before = node_filter.shunned, (self.capped, self.waiting_on_hardware)
         try:
-            for dearer in choices:
-                node_filter.shunned = {*dearer, *shunned}
-                if self._place_harmlessly(search):
+            for most in dict.fromkeys(crowds[:_CROWDS_TRIED] + crowds[-1:]):
+                nodes = workload.queue.pool.nodes
+                crowded = (node for node in nodes if counts[node.domains.get(level)] > most)
+                node_filter.shunned = {*crowded, *shunned}
+                if self.place():
                     return True
+                node_filter.excluded.clear()
+                self.capped, self.waiting_on_hardware = before
         finally:
             node_filter.shunned = shunned
-        return False
-
-    def _place_harmlessly(self, search: _Search) -> bool:
-        """A preference is worth no eviction and no wait, so it is dropped where it costs one."""
-        plan, node_filter = self.plan, self._node_filter
-        mark, victims, excluded = plan.mark(), set(plan.victims), set(node_filter.excluded)
-        before = self.capped, self.waiting_on_hardware
-        if self._place_by(search) and victims.issuperset(plan.victims):
-            nodes = {replica.node for replica in plan.placed if replica.workload is self.workload}
-            if not any(spreading.must_wait_on(node, self.workload) for node in nodes):
-                return True
-        plan.roll_back(mark)
-        node_filter.excluded, (self.capped, self.waiting_on_hardware) = excluded, before
-        return False
-
-    def _tier_of(self, spots: list[Spot]) -> int:
-        return max(self._node_filter.tier_of(spot.space) or 0 for spot in spots)
-
-    def _search(self) -> list[Spot] | None:
-        spots = gangs.search(self._node_filter, self.wanted)
-        return self._in_one_rack(spots) if spots and len(spots) > 1 else spots
-
-    def _spread(self, prefers: bool = False) -> list[Spot] | None:
-        return spreading.SpreadSearch(self._node_filter, prefers).run(self.wanted)
-
-    def _place_by(self, search: _Search) -> bool:
-        """Take what the search finds. If a cell cannot get hardware, search again without it."""
-        plan, node_filter = self.plan, self._node_filter
-        for _ in range(_MAX_CELLS_REFUSED):
-            if not (spots := search()):
-                return False
-            self.spots = spots
-            mark = plan.mark()
-            if self.workload.caps and not self._get_under_caps(spots):
-                plan.roll_back(mark)
-                return False
-            if not node_filter.seats:
-                for s in spots:
-                    assert isinstance(s.space, Node)
-                    plan.place(Replica(self.workload, s.role, s.index, s.space, s.demand, s.cards))
-            seating, evicted = plan.mark(), len(plan.victims)
-            refused = self._seat(spots) if node_filter.seats else None
-            if not refused:
-                if len(plan.victims) - evicted > 1:
-                    self._evict_less(seating, spots)
-                if plan.victims:
-                    self._put_back()
-                return True
-            plan.roll_back(mark)
-            self.waiting_on_hardware = True
-            # Any other unbound cell would be given the same site.
-            site = next(spot.site for spot in spots if spot.space is refused)
-            node_filter.excluded.add(site[0] if site else refused)
-        return False
-
-    def _seat(self, spots: list[Spot]) -> Cell | None:
-        return Binder(self.plan, self._node_filter, self._paused).seat(spots)
-
-    def _in_one_rack(self, spots: list[Spot]) -> list[Spot]:
-        """Prefer a rack to the whole cluster, among spaces that cannot move."""
-        node_filter, workload = self._node_filter, self.workload
-        if len(workload.queue.pool.racks) < 2 or workload.shape.strategy != "pack":
-            return spots
-        if node_filter.rack or workload.replicas or not all(map(_is_fixed, spots)):
-            return spots
-        if len({node.rack for spot in spots if (node := node_of(spot.space))}) == 1:
-            return spots
-        tier = self._tier_of(spots) if node_filter.seats else 1
-        try:
-            for rack in node_filter.roomy_racks(fixed_only=True)[:_MAX_RACKS_TRIED]:
-                node_filter.rack = rack
-                found = gangs.search(node_filter, self.wanted)
-                if (
-                    found
-                    and gangs.is_as_good(found, spots)
-                    and all(
-                        _is_fixed(s) and (node_filter.tier_of(s.space) or 0) <= tier for s in found
-                    )
-                ):
-                    return found
-        finally:
-            node_filter.rack = None
-        return spots
-
-    def _evict_less(self, mark: int, spots: list[Spot]) -> None:
-        """Bind again with some gangs stopped first, and keep the least harmful result.
-
-        Cells are cleared one by one, so a gang that is stopped for a late one may free hardware
-        that an earlier one could have used.
-        """
-        plan = self.plan
-        if not (trials := _stops_to_try(plan)):
-            return
-
-        def retry(stopped: list[Workload]) -> bool:
-            plan.roll_back(mark)
-            # One that an earlier claim of the same plan has stopped has no replicas left.
-            for gang in filter(lambda each: each.replicas, stopped):
-                plan.evict(Victim(gang, tuple(gang.replicas), stops=True), EvictionCause.CALL_BACK)
-            seated = not self._seat(spots)
-            self._put_back()
-            return seated
-
-        self._put_back()
-        harm, best = harm_of(plan.victims), list[Workload]()
-        for _ in range(_MAX_PLANS_COMPARED):
-            if trials and retry(trial := trials.pop()) and harm_of(plan.victims) < harm:
-                harm, best, trials = harm_of(plan.victims), trial, _stops_to_try(plan)
-        retry(best)
-
-    def _put_back(self) -> None:
-        """Victims are chosen in steps, so a later one may make an earlier one needless."""
-        seats = {replica: cell for replica, cell in self.plan.reseated if cell}
-        put_back(self.plan.victims, partial(self._spare, seats))
-
-    def _spare(self, seats: dict[Replica, Cell], victim: Victim) -> bool:
-        """Leave a victim where it was, with the seats that it had, if the plan still holds then."""
-        plan, mark, cause = self.plan, self.plan.mark(), self.plan.causes[victim]
-        if not _could_stay(victim):
-            return False
-        plan.spare(victim)
-        # A victim that was called back had lost its seats before, so it is owed none.
-        owed = () if cause is EvictionCause.CALL_BACK else victim.replicas
-        if all(seat_again(plan, r, seats[r]) for r in owed if r in seats):
-            return True
-        plan.roll_back(mark)
-        if stays := cause is EvictionCause.LIMIT and self._may_run_on_loan(victim):
-            plan.spare(victim)
-            plan.unseat(victim, cause)
-        return stays
-
-    def _may_run_on_loan(self, victim: Victim) -> bool:
-        workload = victim.workload
-        allowed = workload.may_borrow if victim.stops else workload.may_grow_on_loan
-        return allowed and self.cluster.settings.lending
-
-    def _get_under_caps(self, spots: list[Spot]) -> bool:
-        usage = Counter[str]()
-        demands = Counter((spot.space.room.kind.model, spot.demand) for spot in spots)
-        for (model, demand), count in demands.items():
-            usage.update({name: count * amount for name, amount in model.usage(demand).items()})
-        owners = {spot.space.commons.owner for spot in spots if isinstance(spot.space, Cell)}
-        self.capped = reclaim(self.plan, self.policy(), usage, owners, self._may_evict())
-        return self.capped is None
-
-    def _place_after_reclaiming(self, by_rack: bool) -> bool:
-        """Learn whether a limit blocks it too. The limit's victims may also leave it room."""
-        plan, node_filter, workload = self.plan, self._node_filter, self.workload
-        usage, mark = self.least_usage(), plan.mark()
-        owners = {commons.owner for commons in workload.queue.chain[:1] if node_filter.seats}
-        self.capped = reclaim(plan, self.policy(), usage, owners, self._may_evict())
-        if not self.capped and plan.mark() > mark and not by_rack and self._place():
-            seats = (spot.space for spot in self.spots if isinstance(spot.space, Cell))
-            if {cell.commons.owner for cell in seats} == owners:
-                return True
-        plan.roll_back(mark)
         return False
 
 
@@ -439,32 +183,3 @@ def try_minimum(
             return True, None
         obstacle = obstacle or allocation.capped or allocation.booking
     return False, obstacle
-
-
-def _is_fixed(spot: Spot) -> bool:
-    return not isinstance(spot.space, Cell) or spot.space.fixed
-
-
-def _stops_to_try(plan: Plan) -> list[list[Workload]]:
-    """Sets of gangs to stop before choosing anew: each with one left out, and last all of them."""
-    stopped = (v for v in plan.victims if v.stops and plan.causes[v] is EvictionCause.CALL_BACK)
-    gangs = [victim for victim in stopped if len(victim.replicas) > 1]
-    used = {replica.node for replica in plan.placed}
-    if all(replica.node in used for gang in gangs for replica in gang.replicas):
-        return []
-    return [
-        [gang.workload for gang in gangs if gang is not kept]
-        for kept in (*gangs[:_MAX_PLANS_COMPARED], None)
-    ]
-
-
-def _could_stay(victim: Victim) -> bool:
-    """Whether its limits and its nodes still have room for a victim that has been taken off."""
-    caps, replicas = victim.workload.caps, victim.replicas
-    if caps and any(cap.excess(usage_of(replicas)) for cap in caps):
-        return False
-    # A victim's GPUs are most often taken, which is quick to see.
-    first = replicas[0]
-    if not first.node.room.blocking(0).can_take(first.demand, first.cards):
-        return False
-    return all(occupancy.fit(replicas, node) for node in {replica.node for replica in replicas})

@@ -6,7 +6,7 @@ job is seated here only where a pass would have done just the same. Any other jo
 
 from tidecell.engine.lifecycle import queueing
 from tidecell.engine.lifecycle.context import Context
-from tidecell.engine.placement.filter import NodeFilter
+from tidecell.engine.placement.filter import NodeFilter, is_lent
 from tidecell.engine.placement.reliability import on_probation
 from tidecell.engine.placement.search import best_spot
 from tidecell.engine.preemption.bind import Binder
@@ -57,7 +57,9 @@ def _seat(ctx: Context, workload: Workload) -> bool:
     spot = best_spot(node_filter.indexes, *workload.shape.minimum[0], None)
     if spot and workload.queue.pool.on_probation and on_probation(spot, workload):
         return False
-    if not spot or Binder(plan, node_filter, cluster.paused).seat([spot]) or len(plan.victims) > 1:
+    if not spot or is_lent(spot.space):
+        return False
+    if Binder(plan, node_filter, cluster.paused).seat([spot]) or len(plan.victims) > 1:
         plan.roll_back()
         return False
     note_served(plan, workload)

@@ -22,7 +22,7 @@ from collections.abc import Callable, Iterable
 
 from tidecell.engine.lifecycle import holding, services
 from tidecell.engine.lifecycle.context import Context
-from tidecell.engine.lifecycle.damage import recharge
+from tidecell.engine.lifecycle.damage import make_good
 from tidecell.engine.placement import inplace
 from tidecell.engine.scheduling import arrivals
 from tidecell.engine.scheduling.claims import Claims
@@ -82,7 +82,7 @@ class Scheduler:
             self._ctx.outbox.store_conditions()
 
     def _charge_damage(self) -> None:
-        recharge(self._ctx.dirty.stocks.popitem()[0], self._ctx.dirty)
+        make_good(self._ctx, self._ctx.dirty.stocks.popitem()[0])
 
     def _fill_holds(self) -> None:
         for cell in take_all(self._ctx.dirty.draining):

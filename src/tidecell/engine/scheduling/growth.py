@@ -86,9 +86,10 @@ def _step(ctx: Context, workload: Workload, chances: Chances) -> bool:
     roles.sort(key=lambda role: (placed[role.position] - role.fewest) / (role.most - role.fewest))
     tries, stamp = list(_tries(ctx, workload, chances)), pool.openings.count
     for role in roles:
-        size = placed[role.position]
-        stride = min(size // _STEP, role.most - size)
-        for step in (stride, 1) if stride > 1 else (1,):
+        size, segment = placed[role.position], workload.shape.segment or 1
+        least = segment - size % segment
+        stride = (min(size + size // _STEP, role.most) // segment) * segment - size
+        for step in (stride, least) if stride > least else (least,):
             wanted = _next_replicas(workload, role, step)
             for evicting, seats in tries:
                 allocation = Allocation(ctx.cluster, workload, wanted, Plan(ctx.now), seats)

@@ -116,5 +116,8 @@ def _could_use(workload: Workload, space: Space, ceiling: Ceiling) -> bool:
 
 def _suits(workload: Workload, node: Node) -> bool:
     shape = workload.shape
-    in_rack = shape.within != "rack" or node.rack == next(iter(workload.replicas)).node.rack
-    return in_rack and node.matches(shape.selector)
+    if shape.domain:
+        domain = next(iter(workload.replicas)).node.domains.get(shape.domain)
+        if domain and not domain.has(node):
+            return False
+    return node.matches(shape.selector)

@@ -19,6 +19,7 @@ from tidecell.engine.scheduling.outlook import SHORTEST_STAY, Outlook, Stage
 from tidecell.engine.state.binding import free_sites
 from tidecell.engine.state.capacity import CLOSED, CellKind, Room, cards_in, shared_demand
 from tidecell.engine.state.cells import Cell
+from tidecell.engine.state.domains import Domain
 from tidecell.engine.state.nodes import Node
 from tidecell.engine.state.queues import Place
 from tidecell.engine.state.requests import WHOLE, Shape
@@ -34,7 +35,8 @@ class Choice:
     wait: float = 0.0
     is_sure: bool = True  # Whether time limits alone will clear them.
     nodes: list[Node] = field(default_factory=list)  # The vacancies that it counts on.
-    rack: str | None = None
+    domain: Domain | None = None
+    segment_domains: tuple[Domain, ...] = ()
 
 
 @dataclass(slots=True, eq=False)
@@ -57,20 +59,20 @@ class Chooser:
         self._shape = shape
         self._filter, self._outlook, self._held = node_filter, outlook, held
         self._workload = node_filter.workload
-        self._choice = Choice(rack=node_filter.rack)
+        self._choice = Choice(domain=node_filter.domain)
         self._vacancies: dict[CellKind, Iterator[tuple[float, Node]]] = {}
-        self._awaits_others = False
+        self._needs_nodes = False
 
-    def among(self, spaces: Iterable[Space]) -> Choice:
+    def among(self, spaces: Iterable[Space], wanted: Wanted) -> Choice:
         shape, choice = self._shape, self._choice
         bidders = [bidder for space in spaces if (bidder := self._bidder(space))]
-        units: dict[Wanted, int] = {shape.minimum: 1}
+        units: dict[Wanted, int] = {wanted: 1}
         if not shape.together:
-            counts = Counter(role for role, _ in shape.minimum)
+            counts = Counter(role for role, _ in wanted)
             units = {((role, 0),): count for role, count in counts.items()}
         for unit, count in units.items():
             choice.short += len(unit) * self._place(unit, count, bidders)
-        if not self._awaits_others:
+        if not self._needs_nodes:
             choice.nodes = []
         return choice
 
@@ -168,7 +170,8 @@ class Chooser:
         else:
             bidder.needs_vacancy = False
             self._choice.nodes.append(node)
-            self._awaits_others |= wait > 0
+            # Even a free site must be kept, if no other would do in its place.
+            self._needs_nodes |= wait > 0 or bool(self._filter.domain)
             self._choice.is_sure &= not wait
         return wait
 
@@ -176,12 +179,12 @@ class Chooser:
         """The sites that are free, and then those that will be, the soonest first."""
         node_filter, queue = self._filter, self._workload.queue
         free = set()
-        for node, _ in free_sites(queue.pool, kind):
+        for node, _ in free_sites(queue.pool, kind, node_filter.domain):
             if node_filter.admits(node):
                 free.add(node)
                 yield 0.0, node
         found: list[tuple[float, int]] = []
-        for node in queue.pool.racks[node_filter.rack] if node_filter.rack else queue.pool.nodes:
+        for node in (node_filter.domain or queue.pool).nodes:
             if node.model is not kind.model or node in free or node.room.blocked == CLOSED:
                 continue
             if not node_filter.admits(node, gone=node.seats):

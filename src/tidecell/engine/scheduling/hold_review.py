@@ -15,21 +15,25 @@ from operator import attrgetter
 from tidecell.engine.lifecycle import holding
 from tidecell.engine.lifecycle.context import Context
 from tidecell.engine.placement import spanning
+from tidecell.engine.placement.census import roomiest
 from tidecell.engine.placement.filter import NodeFilter
 from tidecell.engine.placement.search import Search, Space, Spot, node_of
 from tidecell.engine.placement.spreading import SpreadSearch
 from tidecell.engine.preemption.policy import LoanPolicy, SeatPolicy
 from tidecell.engine.scheduling.hold_choice import Choice, Chooser
+from tidecell.engine.scheduling.hold_segments import SegmentChooser
 from tidecell.engine.scheduling.holders import displaced_by, take_over
 from tidecell.engine.scheduling.outlook import SHORTEST_STAY, Outlook, Stage
 from tidecell.engine.state import occupancy
 from tidecell.engine.state.cells import Cell
+from tidecell.engine.state.domains import Domain
 from tidecell.engine.state.index import Index
 from tidecell.engine.state.queues import UNTRIED, Holder, Place
 from tidecell.engine.state.requests import WHOLE
+from tidecell.engine.state.workloads import segments_in
 
 _SPARE_SPACES = 7  # A first look is at so many more spaces than the workload has replicas.
-_RACKS_AT_FIRST, _RACKS_AT_REVIEW = 3, 32
+_DOMAINS_AT_FIRST, _DOMAINS_AT_REVIEW = 3, 32
 
 
 def hold_spots(ctx: Context, holder: Holder, spots: list[Spot]) -> None:
@@ -106,19 +110,23 @@ class HoldReview:
             shapes.insert(0, parts)
         known = [*holder.places, *opened]
 
-        def best_among(spaces: Iterable[Space], racks: int) -> Choice:
+        def best_among(spaces: Iterable[Space], domains: int) -> Choice:
             usable = list(filter(self._may_hold, dict.fromkeys(spaces)))
             choices = []
-            for rack in self._racks(node_filter, racks):
-                node_filter.rack = rack
-                there = filter(self._may_hold, self._spaces_in(node_filter) if racks else ())
-                among = dict.fromkeys((*usable, *there))
+            for domain in self._domains(domains):
+                node_filter.domain = domain
+                there = node_filter.spaces_in(domain) if domain and domains else ()
+                among = dict.fromkeys((*usable, *filter(self._may_hold, there)))
                 for shape in shapes:
-                    choices.append(Chooser(shape, node_filter, outlook, holder.places).among(among))
+                    if shape.segment:
+                        choices.append(self._in_segments(among, opened, domains, outlook))
+                    else:
+                        chooser = Chooser(shape, node_filter, outlook, holder.places)
+                        choices.append(chooser.among(among, shape.minimum))
             return min(choices, key=lambda each: (each.short, each.wait))
 
         if not (is_new or is_stalled):
-            choice = best_among(known, racks=0)
+            choice = best_among(known, domains=0)
             if not (choice.short and holder.hardware and not self._is_crowded):
                 return choice
         elif not (is_stalled or is_senior or holder.places or self._has_idle_cards()):
@@ -126,12 +134,12 @@ class HoldReview:
             self._is_crowded = True
             return Choice(short=1)
         elif not is_stalled:
-            choice = best_among((*known, *self._emptiest(node_filter)), _RACKS_AT_FIRST)
+            choice = best_among((*known, *self._emptiest(node_filter)), _DOMAINS_AT_FIRST)
             if not choice.short:
                 return choice
         every = (space for index in node_filter.fresh_indexes() for space in _spaces_of(index))
-        choice = best_among(every, _RACKS_AT_REVIEW)
-        if choice.short and len(workload.shape.roles) > 1:
+        choice = best_among(every, _DOMAINS_AT_REVIEW)
+        if choice.short and len(workload.shape.roles) > 1 and not workload.shape.segment:
             return self._packed(node_filter) or choice
         return choice
 
@@ -157,7 +165,8 @@ class HoldReview:
         holder, shape, node = self._holder, self._workload.shape, node_of(space)
         if space in holder.places or self._workload.queue.pool.has_small_cells:
             return True
-        if node and not (node.matches(shape.selector) and holder.rack in (None, node.rack)):
+        is_elsewhere = node and holder.domain and not holder.domain.has(node)
+        if is_elsewhere or (node and not node.matches(shape.selector)):
             return False
         there = space.seats if isinstance(space, Cell) else space.loans
         gpu = shape.gpu if shape.together else shape.minimum[-1][0].request.gpu
@@ -189,19 +198,30 @@ class HoldReview:
         spaces = (r.spaces[0] for r in islice(ending, 64 * most) if bool(r.cell) == seats)
         yield from islice(filter(self._may_hold, spaces), most)
 
-    def _racks(self, node_filter: NodeFilter, most: int) -> Sequence[str | None]:
-        """The rack that it holds, and so many of those with the most free."""
-        if self._workload.shape.within != "rack":
+    def _domains(self, most: int) -> Sequence[Domain | None]:
+        """The domain that it holds, and so many of those with the most free."""
+        shape, own = self._workload.shape, self._holder.domain
+        if not shape.domain:
             return [None]
-        racks, own = self._workload.queue.pool.racks, self._holder.rack
-        roomy = node_filter.roomy_racks_when_bare() if most else []
-        return list(dict.fromkeys(filter(None, (own, *roomy, *racks))))[: most + bool(own)] or [
-            None
-        ]
+        roomy = roomiest(self._filter, shape.domain, shape.gpu, None) if most else []
+        return list(dict.fromkeys(filter(None, (own, *roomy))))[: most + bool(own)] or [None]
 
-    def _spaces_in(self, node_filter: NodeFilter) -> Iterable[Space]:
-        nodes = self._workload.queue.pool.racks.get(node_filter.rack or "", ())
-        return [cell for node in nodes for cell in node.cells] if node_filter.seats else nodes
+    def _in_segments(
+        self, spaces: Iterable[Space], opened: list[Space], more: int, outlook: Outlook
+    ) -> Choice:
+        """It looks at its own domains, those where room has opened, and some `more`."""
+        node_filter, holder, workload = self._filter, self._holder, self._workload
+        shape, level, outer = workload.shape, workload.shape.segment_within, node_filter.domain
+        domains = [*holder.segment_domains]
+        domains += filter(None, (n.domains.get(level) for n in map(node_of, opened) if n))
+        if more:
+            segments = segments_in(shape.minimum, shape.segment)
+            gpu = sum(role.request.gpu for role, _ in segments[0])
+            domains += roomiest(node_filter, level, gpu, outer)[: len(segments) + more]
+        domains = [d for d in dict.fromkeys(domains) if not outer or outer.covers(d)]
+        there = (space for domain in domains for space in node_filter.spaces_in(domain))
+        usable = dict.fromkeys((*spaces, *filter(self._may_hold, there)))
+        return SegmentChooser(node_filter, outlook, holder.places, usable).among(domains)
 
     def _spread(self, node_filter: NodeFilter) -> Choice:
         """Cells that meet its spread constraints, or none if even empty cells would not."""
@@ -231,7 +251,8 @@ def _settle_on(ctx: Context, holder: Holder, choice: Choice) -> None:
     holding.move(ctx, holder, choice.places, until if choice.wait else None)
     holding.need(ctx, holder, choice.nodes)
     holder.wait = inf if choice.short else choice.wait
-    holder.rack, holder.seen = choice.rack, holder.workload.queue.pool.openings.count
+    holder.domain, holder.segment_domains = choice.domain, choice.segment_domains
+    holder.seen = holder.workload.queue.pool.openings.count
 
 
 def _is_transient(space: Space, node_filter: NodeFilter) -> bool:

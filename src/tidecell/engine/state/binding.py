@@ -5,15 +5,18 @@ from operator import sub
 
 from tidecell.engine.state.buddy import FreeCell
 from tidecell.engine.state.capacity import CellKind, Room, mask_of
+from tidecell.engine.state.domains import Domain
 from tidecell.engine.state.nodes import Node, Pool
 
 Site = tuple[Node, int]  # A node, and the first card of a cell in it.
 
 
-def sources(pool: Pool, kind: CellKind) -> Iterator[tuple[CellKind, list[FreeCell]]]:
+def sources(
+    pool: Pool, kind: CellKind, domain: Domain | None = None
+) -> Iterator[tuple[CellKind, list[FreeCell]]]:
     """The free cells that one of this kind may be cut from: smallest level, least borrowed."""
     stock = pool.stocks[kind.model]
-    ranked = stock.ranked()
+    ranked = stock.ranked(domain)
     for source in kind.model.kinds[kind.level :]:
         if ranked[source.level] and stock.can_split(source.level, kind.level):
             yield source, ranked[source.level]
@@ -37,7 +40,7 @@ def left_for_seats(room: Room, node: Node, offset: int, heeds_budgets: bool) -> 
     return room.at_most(most).only(~(cards >> offset))
 
 
-def free_sites(pool: Pool, kind: CellKind) -> Iterator[Site]:
-    for source, entries in sources(pool, kind):
+def free_sites(pool: Pool, kind: CellKind, domain: Domain | None = None) -> Iterator[Site]:
+    for source, entries in sources(pool, kind, domain):
         for entry in entries:
             yield from sites_in(pool, entry, source, kind)

@@ -18,8 +18,11 @@ from tidecell.engine.state.node_types import Model
 
 if TYPE_CHECKING:
     from tidecell.engine.state.cells import Commons
+    from tidecell.engine.state.domains import Domain
     from tidecell.engine.state.nodes import Node
     from tidecell.engine.state.tenants import Tenant
+
+_VIEWS_KEPT = 2  # A claim binds its cells in one domain, and prefers one inside that.
 
 
 class FreeCell(NamedTuple):
@@ -106,10 +109,14 @@ class Stock(Counts):
         self.stale: dict[Node, None] = {}
         self.owners: list[Commons] = []  # In the order that they are charged for damage.
         self.damaged: dict[Node, None] = {}
+        self.replaceable: set[Node] = set()  # The homes of cells in guarantees above the node.
+        self.replaced: dict[Node, Node] = {}  # Each of those that is faulty, with its replacement.
+        self.awaits_swap = False  # Whether seats keep such a cell from moving.
         self.last_charged = -1  # The last of the owners that pays for damage.
         # Owners whose CPU or memory other schedulers have taken.
         self.squeezed: set[Tenant] = set()
         self._ranked: list[list[FreeCell]] = [[] for _ in model.kinds]
+        self._views: dict[Domain, list[list[FreeCell]]] = {}  # The same, for the latest domains.
 
     def add(self, node: Node) -> None:
         self.free[-1] += 1
@@ -122,20 +129,29 @@ class Stock(Counts):
         self.stale[node] = None
         node.pool.stale[node] = None
 
-    def ranked(self) -> list[list[FreeCell]]:
+    def ranked(self, domain: Domain | None = None) -> list[list[FreeCell]]:
         """The free cells of each level, least borrowed first."""
-        ranked, kinds = self._ranked, self.model.kinds
+        kinds, views = self.model.kinds, self._views
         for node in self.stale:
-            for level, entry in node.entries:
-                del ranked[level][bisect_left(ranked[level], entry)]
-            node.entries = []
+            old, node.entries = node.entries, []
             for level, offset in self.model.free_cells(node.taken):
                 harm = harm_of_binding(node, kinds[level], offset)
-                entry = FreeCell(harm, node.risk, node.ordinal, offset)
-                node.entries.append((level, entry))
-                insort(ranked[level], entry)
+                node.entries.append((level, FreeCell(harm, node.risk, node.ordinal, offset)))
+            _refile(self._ranked, old, node.entries)
+            for each in views:
+                if each.has(node):
+                    _refile(views[each], old, node.entries)
         self.stale.clear()
-        return ranked
+        return self._view(domain) if domain else self._ranked
+
+    def _view(self, domain: Domain) -> list[list[FreeCell]]:
+        if not (view := self._views.pop(domain, None)):
+            there = [each for node in domain.nodes if node.stock is self for each in node.entries]
+            view = [sorted(e for at, e in there if at == kind.level) for kind in self.model.kinds]
+        if len(self._views) == _VIEWS_KEPT:
+            del self._views[next(iter(self._views))]
+        self._views[domain] = view
+        return view
 
     def can_bind(self, node: Node, offset: int, kind: CellKind) -> bool:
         return self.can_take(node.taken, offset, kind)
@@ -149,3 +165,12 @@ class Stock(Counts):
         cards = sum(kind.width * bare.unbound[kind.level] for kind in self.model.kinds)
         bare.free[-1] = cards // self.model.whole.width
         return bare
+
+
+def _refile(
+    ranked: list[list[FreeCell]], old: list[tuple[int, FreeCell]], new: list[tuple[int, FreeCell]]
+) -> None:
+    for level, entry in old:
+        del ranked[level][bisect_left(ranked[level], entry)]
+    for level, entry in new:
+        insort(ranked[level], entry)

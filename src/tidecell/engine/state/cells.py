@@ -23,7 +23,7 @@ if TYPE_CHECKING:
 class Cell:
     """A virtual piece of hardware that a tenant owns. `room` counts seats and holds, never loans.
 
-    A cell is bound to a node while it has seats, is `fixed` (pinned, or part of a rack), or is
+    A cell is bound to a node while it has seats, is `fixed` (pinned, or part of a domain), or is
     charged with damaged hardware. The index lists it as `filed`: its room, less what other
     schedulers must have taken from it.
     """
@@ -39,6 +39,7 @@ class Cell:
     node: Node | None = None
     offset: int = 0
     fixed: bool = False
+    home: Node | None = None  # Where a fixed cell is, unless another node replaces that one.
 
     def __post_init__(self) -> None:
         self.room = self.filed = self.kind.empty
@@ -90,6 +91,20 @@ class Cell:
             self.mirror_damage()
         if node.outside:
             self.mirror_outsiders()
+
+    def fix_to(self, node: Node) -> None:
+        self.fixed, self.home, node.fixed_cell = True, node, self
+        self.bind(node, 0)
+
+    def move_to(self, node: Node) -> None:
+        """Move a fixed cell that has no seats. The cell that is fixed there takes its place."""
+        old, others = self.node, list(node.cells)
+        assert old
+        self.unbind()
+        for other in others:
+            other.unbind()
+            other.bind(old, 0)
+        self.bind(node, 0)
 
     def unbind(self) -> None:
         node = self.node
@@ -256,8 +271,7 @@ class Commons:
         """Give the root a node that has joined. It stays bound if no other tenant could use it."""
         cell, owners = self.add_cell(node.model.whole), node.stock.owners
         if not owners:
-            cell.fixed = True
-            cell.bind(node, 0)
+            cell.fix_to(node)
         elif self not in owners:
             owners.insert(0, self)
 
@@ -265,8 +279,8 @@ class Commons:
         """Order the cells as a new `Cluster` would, so that a restart breaks no tie differently."""
 
         def position(cell: Cell) -> tuple[int, str, int]:
-            if cell.fixed and cell.node:
-                return 0, "", cell.node.ordinal
+            if cell.home:
+                return 0, "", cell.home.ordinal
             return 1, cell.kind.model.name, cell.kind.level
 
         self.cells.sort(key=position)

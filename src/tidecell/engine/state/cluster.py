@@ -8,11 +8,11 @@ from tidecell.engine.state.bookings import Moment
 from tidecell.engine.state.capacity import CellKind
 from tidecell.engine.state.cells import Commons
 from tidecell.engine.state.datasets import Caches
-from tidecell.engine.state.guarantees import Division, Holding
 from tidecell.engine.state.limits import Cap
 from tidecell.engine.state.node_constraints import NodeConstraints
 from tidecell.engine.state.node_types import Model
 from tidecell.engine.state.nodes import Node, Pool
+from tidecell.engine.state.ownership.division import Division, Holding
 from tidecell.engine.state.queues import Queue
 from tidecell.engine.state.services import Fleet
 from tidecell.engine.state.tenants import Tenant
@@ -31,6 +31,7 @@ class Cluster:
     def __init__(self, configuration: Configuration, conditions: Conditions) -> None:
         self.configuration = configuration
         self.settings = configuration.settings
+        self.levels, self.inner_levels = configuration.levels(), configuration.inner_levels()
         self.paused = conditions.paused
         self.over_budget = frozenset(conditions.over_budget)
         self.pools: dict[str, Pool] = {}
@@ -48,10 +49,8 @@ class Cluster:
         self._add_nodes()
         for name in self._declared:
             self.tenant(name)
-        division = Division(
-            self.root, self.pools, self.nodes, conditions.racks, configuration.implied
-        )
-        self.racks = division.racks
+        division = Division(self.root, self.pools, self.nodes, conditions, configuration.implied)
+        self.allotment = division.allotment
         newest_first = [self.tenants[name] for name in reversed(self._declared)]
         for owner in (self.root, *newest_first):
             if owner in division.kept:
@@ -59,6 +58,7 @@ class Cluster:
         for commons in self.all_commons():
             above = (t.commons.get(commons.pool) for t in reversed(commons.owner.lineage))
             commons.top = next(filter(None, above))
+        self._recall_replacements(division, conditions.replacements)
         self._add_caps()
         self.timed_caps = self._add_windows()
         self.traffic = Traffic((), self.settings.heavy_traffic)
@@ -138,12 +138,11 @@ class Cluster:
     def _add_nodes(self) -> None:
         configuration = self.configuration
         models = {name: Model(spec) for name, spec in configuration.node_types.items()}
-        self.pools = {
-            name: Pool(spec, configuration.settings) for name, spec in configuration.pools.items()
-        }
+        terms = configuration.settings, self.levels
+        self.pools = {name: Pool(spec, *terms) for name, spec in configuration.pools.items()}
         for name, spec in configuration.nodes.items():
             if spec.pool not in self.pools:
-                self.pools[spec.pool] = Pool(specs.Pool(name=spec.pool), configuration.settings)
+                self.pools[spec.pool] = Pool(specs.Pool(name=spec.pool), *terms)
             self.nodes[name] = self.pools[spec.pool].add_node(name, spec, models[spec.type])
 
     def _add_commons(self, owner: Tenant, holding: Holding) -> None:
@@ -152,10 +151,8 @@ class Cluster:
                 owner.commons[pool] = Commons(owner, pool)
             return owner.commons[pool]
 
-        for node in holding.fixed:
-            cell = commons_in(node.pool).add_cell(node.model.whole)
-            cell.fixed = True
-            cell.bind(node, 0)
+        for node in sorted(holding.fixed, key=lambda node: node.ordinal):
+            commons_in(node.pool).add_cell(node.model.whole).fix_to(node)
         # By name, so that cells are numbered alike on a shared cluster and on a private one.
         counts = sorted(
             (+holding.counts).items(), key=lambda c: (c[0][0].model.name, c[0][1].level)
@@ -168,6 +165,19 @@ class Cluster:
                 commons.add_cell(kind)
         for pool, commons in owner.commons.items():
             _add_owned(owner, pool, Counter(cell.kind for cell in commons.cells))
+
+    def _recall_replacements(self, division: Division, replacements: dict[str, str]) -> None:
+        for owned in (node for nodes in self.allotment.nodes.values() for node in nodes):
+            if owned.fixed_cell and owned not in division.pinned_by:
+                owned.stock.replaceable.add(owned)
+        for names in replacements.items():
+            home, node = map(self.nodes.get, names)
+            if home and node and home in node.stock.replaceable and home.fixed_cell:
+                spare = self.root.commons.get(node.pool)
+                is_roots = all(cell.commons is spare for cell in node.cells)
+                if is_roots and spare and node.model.whole in spare.kinds:
+                    home.fixed_cell.move_to(node)
+                    node.stock.replaced[home] = node
 
     def _add_caps(self) -> None:
         known = {name for kind in self.configuration.node_types.values() for name in kind.custom}

@@ -1,8 +1,8 @@
 """Which nodes cache which datasets, and how far each node is from a copy."""
 
-from collections import Counter
 from collections.abc import Iterable
 
+from tidecell.engine.state.domains import Domain
 from tidecell.engine.state.nodes import Node
 from tidecell.messages.actions import CancelFetch
 from tidecell.messages.reasons import Reason, RefusedError
@@ -11,7 +11,7 @@ from tidecell.specs import Configuration, Dataset
 from tidecell.specs.errors import suggest
 from tidecell.specs.hostlists import expand_hosts
 
-_FETCHING, _SAME_RACK, _FAR = 1, 2, 4
+_FETCHING, _NEXT_DOOR, _NEAR, _FAR = 1, 2, 3, 4
 
 
 class Caches:
@@ -28,7 +28,7 @@ class Caches:
             {(nodes[node], name): None for node, name in each if node in nodes and name in specs}
             for each in (conditions.fetches, conditions.failed_fetches)
         )
-        self._racks: dict[str, Counter[str | None]] = {name: Counter() for name in specs}
+        self._domains: dict[str, set[Domain]] = {name: set() for name in specs}  # With a copy.
         for name, spec in specs.items():
             for host in expand_hosts(spec.nodes) if spec.nodes else ():
                 if host not in nodes:
@@ -52,8 +52,11 @@ class Caches:
         total = 0
         for name in names:
             if node not in self.holders[name]:
-                near = node.rack and self._racks[name][node.rack]
-                hops = _FETCHING if (node, name) in self.fetching else _SAME_RACK if near else _FAR
+                has = [
+                    node.domains.get(at) in self._domains[name] for at in node.pool.domains.levels
+                ]
+                hops = _FAR if not any(has) else _NEXT_DOOR if has[-1] else _NEAR
+                hops = _FETCHING if (node, name) in self.fetching else hops
                 total += hops * max(1, self.specs[name].size)
         return total
 
@@ -64,7 +67,7 @@ class Caches:
 
     def _add(self, node: Node, name: str) -> None:
         self.holders[name].add(node)
-        self._racks[name][node.rack] += 1
+        self._domains[name].update(node.domains.values())
 
 
 def forget_outdated(

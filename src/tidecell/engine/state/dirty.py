@@ -197,6 +197,10 @@ class Dirty:
                 earlier = cell.commons in stock.owners[: stock.last_charged]
                 if earlier or cell.room.blocked:
                     self.stocks[stock] = None
+            if stock.awaits_swap and not cell.seats:
+                is_roots = not cell.commons.owner.parent
+                if is_roots or cell.room.blocked:
+                    self.stocks[stock] = None
 
     def opened(self, space: Cell | Node) -> None:
         """More of a cell's room, or of a node's, can be had than before."""

@@ -1,8 +1,8 @@
 """What an eviction costs, and the ways in which some replicas could be evicted (rule 5).
 
-A victim is one replica beyond an elastic workload's minimum, or else a whole gang. Victims rank
-first by their step: P3 is shrunk and stopped before P2 and P1 are shrunk, and P2 is stopped only
-after that. Within a step the least work is lost, then the fewest gangs are broken, and then the
+A victim is one replica or segment beyond an elastic workload's minimum, or else a whole gang. They
+rank first by their step: P3 is shrunk and stopped before P2 and P1 are shrunk, and only then is P2
+stopped. Within a step the least work is lost, then the fewest gangs are broken, and then the
 work that began last goes first. Who may be a victim at all is decided in `preemption.policy`.
 """
 
@@ -50,7 +50,7 @@ _COST_OF_A_STOP = 4 * WHOLE
 
 @dataclass(slots=True, eq=False)
 class Victim:
-    """What one eviction takes: an elastic replica, or a whole gang if it `stops`."""
+    """What one eviction takes: an elastic replica or segment, or a whole gang if it `stops`."""
 
     workload: Workload
     replicas: tuple[Replica, ...]
@@ -90,13 +90,18 @@ def victims_among(
     ranks: dict[Victim, tuple[Harm, bool, int]] = {}
     stopped: set[Workload] = set()
     shrunk: dict[tuple[Workload, Role, bool], int] = defaultdict(int)
+    taken: set[Replica] = set()
     for replica in sorted(replicas, key=_newest_first):
         workload, seated = replica.workload, replica.cell is not None
         key = (workload, replica.role, seated) if workload.shape.elastic else None
+        if key and replica in taken:
+            continue
         spare = workload.spare(replica.role, seated) if key and may_shrink(workload) else 0
-        if key and shrunk[key] + already[key] < spare:
-            shrunk[key] += 1
-            victim = Victim(workload, (replica,), stops=False)
+        segment = workload.segment_of(replica) if spare > 0 else ()
+        if key and segment and shrunk[key] + already[key] + len(segment) <= spare:
+            shrunk[key] += len(segment)
+            taken.update(segment)
+            victim = Victim(workload, segment, stops=False)
         elif workload not in stopped and may_stop(workload):
             stopped.add(workload)
             victim = Victim(workload, tuple(workload.replicas), stops=True)

@@ -11,12 +11,14 @@ from typing import TYPE_CHECKING
 from tidecell import specs
 from tidecell.engine.state.buddy import FreeCell, Stock
 from tidecell.engine.state.capacity import CLOSED, Room, mask_of
+from tidecell.engine.state.domains import Domain, Domains
 from tidecell.engine.state.index import Index, Occupants, Openings
 from tidecell.engine.state.node_types import Model
 from tidecell.engine.state.requests import Request, Selector, Shape
 from tidecell.engine.state.scoring import Mix
 from tidecell.messages.records import NodeCondition
 from tidecell.specs.hardware import CO_LOCATE_LABEL
+from tidecell.specs.levels import Levels, Path, path_of
 
 if TYPE_CHECKING:
     from tidecell.engine.state.cells import Cell, Commons
@@ -37,12 +39,14 @@ class Node:
     ordinal: int
     pool: Pool
     stock: Stock
-    rack: str | None
+    path: Path
     labels: dict[str, str]
     model: Model = field(init=False)
     room: Room = field(init=False)
     condition: NodeCondition = field(default_factory=NodeCondition)
     risk: float = -inf  # Of failing, as its history's `risk_at`.
+    domains: dict[str, Domain] = field(default_factory=dict)  # By level.
+    fixed_cell: Cell | None = None  # The one whose home this is, even while that is elsewhere.
     has_harvested: bool = False
     outside: tuple[int, ...] = ()  # Other schedulers' use, which is out of its room.
     overdrawn: bool = False
@@ -114,7 +118,7 @@ class Node:
 class Pool:
     """A set of nodes that no workload leaves, with the indexes by which loans are placed."""
 
-    def __init__(self, spec: specs.Pool, settings: specs.Settings) -> None:
+    def __init__(self, spec: specs.Pool, settings: specs.Settings, levels: Levels) -> None:
         self.name = spec.name
         self.spec = spec
         self.nodes: list[Node] = []
@@ -122,7 +126,8 @@ class Pool:
         self.max_loan_grace = settings.max_loan_grace
         self.promote_after = settings.promote_after
         self.assume_resumable = settings.assume_resumable
-        self.racks: dict[str, list[Node]] = {}
+        self._levels = levels
+        self.domains = Domains(levels)
         self.mix = Mix()
         self.loans = Occupants()
         self.ceiling: Cap | None = None
@@ -155,15 +160,14 @@ class Pool:
         if stock is None:
             stock = self.stocks[model] = Stock(model, self.nodes)
             self.online += bool(model.time_sliced)
-        node = Node(name, len(self.nodes), self, stock, spec.rack, spec.labels)
+        node = Node(name, len(self.nodes), self, stock, path_of(spec, self._levels), spec.labels)
         self.nodes.append(node)
         self.stale[node] = None
         stock.add(node)
         self.spans.clear()
         self._matching.clear()
         self.mix.supply[model.whole] += 1
-        if spec.rack:
-            self.racks.setdefault(spec.rack, []).append(node)
+        self.domains.add(node)
         return node
 
     def matching(self, selector: Selector) -> list[Node]:

@@ -19,6 +19,7 @@ from tidecell.engine.state.tenants import Account, Tenant
 if TYPE_CHECKING:
     from tidecell.engine.state.capacity import Cards, Demand
     from tidecell.engine.state.cells import Cell, Commons
+    from tidecell.engine.state.domains import Domain
     from tidecell.engine.state.node_types import Model
     from tidecell.engine.state.nodes import Node, Pool
     from tidecell.engine.state.requests import Shape
@@ -111,7 +112,8 @@ class Holder:
     wait: float = inf  # How long the last of those was expected to take, from `chosen_at`.
     until: float | None = None  # When time limits will have cleared all of those.
     nodes: list[Node] = field(default_factory=list)  # Other owners keep off these (rule 1).
-    rack: str | None = None
+    domain: Domain | None = None  # The one that a workload with `within` waits for.
+    segment_domains: tuple[Domain, ...] = ()
     chosen_at: float | None = None  # When it last looked beyond its places and the openings.
     review_at: float = inf  # The hold has stalled if it is not met by then.
     retry_at: float = inf  # When time alone may allow a defragmentation.

@@ -8,6 +8,7 @@ from functools import lru_cache
 
 from tidecell.specs import Job, Resources
 from tidecell.specs.jobs import MAIN_ROLE
+from tidecell.specs.levels import IN_EVERY_NODE
 from tidecell.specs.quantities import Range, thousandths
 
 WHOLE = 1000  # One GPU, in thousandths.
@@ -50,11 +51,14 @@ class Shape:
     roles: tuple[Role, ...]
     strategy: str
     within: str | None
+    segment: int  # Or 0.
+    segment_within: str  # It is empty if it has no segments, or its pool has no level for them.
     selector: Selector
     datasets: tuple[str, ...]
     minimum: tuple[tuple[Role, int], ...]  # Each replica's role and index, hardest to fit first.
     most: int
     together: bool  # On one node.
+    domain: str | None  # Its `within`, if that is above the node.
     choosy: bool  # About which nodes.
     elastic: bool
     gpu: int  # Of the minimum.
@@ -91,6 +95,9 @@ def is_no_larger(small: Shape, large: Shape) -> bool:
         return small is large
     if len(small.minimum) > len(large.minimum) or small.within not in (None, large.within):
         return False
+    is_cut_alike = (small.segment, small.segment_within) == (large.segment, large.segment_within)
+    if small.segment and not is_cut_alike:
+        return False
     less, more = small.roles[0].request, large.roles[0].request
     return (
         less.gpu <= more.gpu
@@ -108,7 +115,10 @@ def _is_at_most(less: int | None, more: int | None) -> bool:
     return less is more if less is None or more is None else less <= more
 
 
-def shape_of(job: Job, online: bool = False) -> Shape:
+def shape_of(
+    job: Job, online: bool = False, inner: frozenset[str] = IN_EVERY_NODE, lowest: str = ""
+) -> Shape:
+    """`inner` are the levels that are not above the node, and `lowest` is the next one up."""
     sharer = sharer_of(PRIORITIES[job.priority], online, job.account)
     roles: tuple[_RoleKey, ...]
     if job.roles:
@@ -119,14 +129,15 @@ def shape_of(job: Job, online: bool = False) -> Shape:
     else:
         roles = ((MAIN_ROLE, _request_of(job.resources, sharer), job.replicas, False),)
     selector = tuple(sorted(job.selector.items())) if job.selector else ()
-    return _shared_shape(roles, job.strategy, job.within, selector, job.datasets)
+    level = job.segment_within or lowest if job.segment else ""
+    layout = job.strategy, job.within, job.within in inner, job.segment or 0, level
+    return _shared_shape(roles, layout, selector, job.datasets)
 
 
 @lru_cache(maxsize=2**16)
 def _shared_shape(
     keys: tuple[_RoleKey, ...],
-    strategy: str,
-    within: str | None,
+    layout: tuple[str, str | None, bool, int, str],
     selector: Selector,
     datasets: tuple[str, ...],
 ) -> Shape:
@@ -134,19 +145,24 @@ def _shared_shape(
         Role(position, name, request, counts.low, counts.high, leader)
         for position, (name, request, counts, leader) in enumerate(keys)
     )
-    if strategy == "strict_pack" and within in (None, "rack"):
-        within = "node"
+    strategy, within, together, segment, segment_within = layout
+    if strategy == "strict_pack" and not together:
+        within, together = "node", True
+    domain = None if together else within
     hardest_first = sorted(roles, key=lambda role: _size(role.request), reverse=True)
     return Shape(
         roles=roles,
         strategy=strategy,
         within=within,
+        segment=segment,
+        segment_within=segment_within,
         selector=selector,
         datasets=tuple(dict.fromkeys(datasets)),
         minimum=tuple((role, i) for role in hardest_first for i in range(role.fewest)),
         most=sum(role.most for role in roles),
-        together=within not in (None, "rack"),
-        choosy=bool(selector or datasets) or within == "rack" or strategy == "strict_spread",
+        together=together,
+        domain=domain,
+        choosy=bool(selector or datasets or domain or segment) or strategy == "strict_spread",
         elastic=any(role.most > role.fewest for role in roles),
         gpu=sum(role.fewest * role.request.gpu for role in roles),
     )

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass, field
+from itertools import groupby
 from operator import countOf, itemgetter
 from typing import TYPE_CHECKING
 
@@ -239,6 +240,15 @@ class Workload:
         found = (each.quotas.get(node.name, MAX_REPLICAS) for each in self.constraints if node)
         return min(found, default=MAX_REPLICAS)
 
+    def segment_of(self, replica: Replica) -> tuple[Replica, ...]:
+        """The replicas that come and go with this one as an elastic workload changes its size."""
+        if not (size := self.shape.segment):
+            return (replica,)
+        role, number = replica.role, replica.index // size
+        return tuple(
+            in_order(r for r in self.replicas if r.role is role and r.index // size == number)
+        )
+
     @property
     def is_being_replaced(self) -> bool:
         members = self.fleet.members if self.fleet else {}
@@ -335,6 +345,11 @@ class Workload:
 def in_order(replicas: Iterable[Replica]) -> list[Replica]:
     """Sort replicas. Their order in the state depends on history, which a restart loses."""
     return sorted(replicas, key=lambda replica: replica.position)
+
+
+def segments_in(wanted: Wanted, size: int) -> list[Wanted]:
+    """Each role's replicas in runs of so many indexes. Its last run may be shorter."""
+    return [tuple(run) for _, run in groupby(wanted, lambda each: (each[0], each[1] // size))]
 
 
 def is_shared(workload: Workload, seat: Cell | None) -> bool:

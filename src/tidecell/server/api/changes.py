@@ -236,7 +236,10 @@ def declared(configuration: Configuration, kind: str) -> dict[str, Declaration]:
         *configuration.prices.values(),
         *(SHIPPED | configuration.profiles).values(),
         configuration.settings,
-        *filter(None, [configuration.identity_provider, configuration.health_check]),
+        *filter(
+            None,
+            [configuration.topology, configuration.identity_provider, configuration.health_check],
+        ),
     ]
     return {each.name: each for each in documents if each.kind == kind}
 
@@ -280,10 +283,13 @@ def _change(store: Store, batch: Batch, wishes: _Wishes, rehearsals: _Rehearsals
             batch.commit.deployed.append(Deployed(record.id, record.last_revision, environment))
     for each in noted + [receipt for receipt in deployed if receipt.result == "changed"]:
         if each.result != "unchanged":
-            text = f"{each.kind} {each.name} was {each.result}"
-            reason = Reason(each.result, text, {"kind": each.kind, "name": each.name})
-            batch.commit.events.append(Notice(batch.now, reason))
+            batch.commit.events.append(Notice(batch.now, _news_of(each)))
     return change
+
+
+def _news_of(receipt: Receipt) -> Reason:
+    text = f"{receipt.kind} {receipt.name} was {receipt.result}"
+    return Reason(receipt.result, text, {"kind": receipt.kind, "name": receipt.name})
 
 
 def _capped_graces(wishes: _Wishes, configuration: Configuration) -> Iterator[Reason]:

@@ -30,6 +30,7 @@ _VERSION = version("tidecell")
 Kind = Literal[
     "NodeType",
     "Nodes",
+    "Topology",
     "Pool",
     "Dataset",
     "Tenant",

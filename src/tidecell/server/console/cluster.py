@@ -71,7 +71,7 @@ def _node(node: NodeStatus, occupants: list[Occupant], scope: str) -> dict[str, 
     return {
         "name": node.name,
         "pool": node.pool,
-        "rack": node.rack,
+        "domains": [f"{level} {name}" for level, name in node.domains.items()],
         "state": node.state,
         "gpus": node.gpu,
         "cpu": [node.cpu_used, node.cpu],

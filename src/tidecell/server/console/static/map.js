@@ -36,7 +36,7 @@ function draw() {
   const focused = document.activeElement;
   const [place, tenant] = [map.contains(focused) && links().indexOf(focused), legend.contains(focused) && focused.value];
   drawFigures();
-  drawRacks();
+  drawDomains();
   for (const node of nodes) {
     const [slot, state] = [drawn.get(node.name), JSON.stringify([node, chosen, zoom.value])];
     if (slot.state !== state) drawNode(Object.assign(slot, {state}).box, node);
@@ -75,20 +75,28 @@ function drawFigures() {
   }));
 }
 
-function drawRacks() {
-  const wanted = JSON.stringify(nodes.map((node) => [node.name, node.pool, node.rack]));
+function drawDomains() {
+  const wanted = JSON.stringify(nodes.map((node) => [node.name, node.pool, node.domains]));
   if (wanted === outline) return;
   outline = wanted;
   drawn.clear();
   const hasPools = nodes.some((node) => node.pool !== nodes[0].pool);
-  const racks = Map.groupBy(nodes, (node) => [hasPools && `pool ${node.pool}`, node.rack && `rack ${node.rack}`].filter(Boolean).join(", "));
-  const boxes = [...racks].map(([title, own]) => {
+  map.replaceChildren(...boxesOf(nodes, (node) => (hasPools ? [`pool ${node.pool}`, ...node.domains] : node.domains)));
+  if (!nodes.length) map.append(element("p", {className: "empty"}, "No node has joined yet. The server's output says what it has found."));
+}
+
+/** A box for each smallest domain, inside boxes for the larger ones that have several. */
+function boxesOf(some, pathOf, depth = 0, titles = []) {
+  const groups = Map.groupBy(some, (node) => pathOf(node)[depth] ?? "");
+  return [...groups].flatMap(([name, own]) => {
+    const title = [...titles, name].filter(Boolean);
+    const [heading, inner] = [title.length ? element("h2", {}, title.join(", ")) : "", new Set(own.map((node) => pathOf(node)[depth + 1]))];
+    if (inner.size > 1) return element("section", {className: "domain"}, heading, element("div", {className: "domains"}, ...boxesOf(own, pathOf, depth + 1)));
+    if (!inner.has(undefined)) return boxesOf(own, pathOf, depth + 1, title);
     for (const node of own) drawn.set(node.name, {box: element("div")});
     const inside = element("div", {className: "nodes"}, ...own.map((node) => drawn.get(node.name).box));
-    return element("section", {className: own[0].rack && racks.size > 1 ? "rack racked" : "rack"}, title && element("h2", {}, title), inside);
+    return element("section", {className: own[0].domains.length && own.length < nodes.length ? "rack racked" : "rack"}, heading, inside);
   });
-  map.replaceChildren(...boxes);
-  if (!nodes.length) map.append(element("p", {className: "empty"}, "No node has joined yet. The server's output says what it has found."));
 }
 
 function drawNode(box, node) {

@@ -1,24 +1,27 @@
 """Splitting the hardware down the tenant tree into commons (rules 1 and 12).
 
-The root begins with every node. Racks and pinned nodes are handed down first, since they are
+The root begins with every node. Domains and pinned nodes are handed down first, since they are
 particular machines. Each tenant's other cells are then cut from its parent's, splitting the
 smallest larger cell as needed. What a tenant does not hand down is its commons.
 """
 
 from collections import Counter
+from collections.abc import Collection
 from dataclasses import dataclass, field
 
 from tidecell import specs
 from tidecell.engine.state.buddy import Stock
 from tidecell.engine.state.capacity import CellKind
+from tidecell.engine.state.domains import NODE
 from tidecell.engine.state.nodes import Node, Pool
+from tidecell.engine.state.ownership.allotment import Allotment, Wish
 from tidecell.engine.state.tenants import Tenant
 from tidecell.messages.reasons import Reason, RefusedError
+from tidecell.messages.records import Conditions
 from tidecell.specs.errors import suggest
 from tidecell.specs.hostlists import expand_hosts
+from tidecell.specs.levels import RACK
 from tidecell.specs.quantities import plural
-
-RackKey = tuple[str, str, str]  # Pool, type and rack.
 
 
 @dataclass(slots=True)
@@ -37,28 +40,22 @@ class Division:
         root: Tenant,
         pools: dict[str, Pool],
         nodes: dict[str, Node],
-        bound_racks: dict[str, list[RackKey]],
+        conditions: Conditions,
         implied: dict[str, tuple[tuple[str, str], ...]],
     ) -> None:
         self._implied = implied
         self.kept: dict[Tenant, Holding] = {}
-        self.racks: dict[str, list[RackKey]] = {}
+        self.pinned_by: dict[Node, Tenant] = {}
+        faulty = {name for name, each in conditions.nodes.items() if each.is_faulty}
+        self.allotment = Allotment(_nodes_had(conditions, nodes), faulty, self.pinned_by)
         self._pools = pools
-        self._bound_racks = bound_racks
-        self._rack_nodes: dict[RackKey, list[Node]] = {}
-        everything = Holding()
-        for node in nodes.values():
-            everything.counts[node.stock, node.model.whole] += 1
-            if node.rack:
-                key = (node.pool.name, node.model.name, node.rack)
-                self._rack_nodes.setdefault(key, []).append(node)
+        everything = Holding(Counter((node.stock, node.model.whole) for node in nodes.values()))
         self._stated = {root: everything}
-        self._racks_wanted: dict[Tenant, Counter[tuple[str, str]]] = {}
-        self._pinned_by: dict[Node, Tenant] = {}
+        self._wishes: dict[Tenant, list[Wish]] = {}
         for tenant in root.subtree():
             if tenant.spec and (tenant.spec.guarantee or tenant.spec.pinned):
                 self._stated[tenant] = self._read(tenant, tenant.spec, nodes)
-        self._assign_racks(root, list(self._rack_nodes))
+        self._allot(root, nodes.values())
         self._divide(root)
         self._fix_unshared(root, nodes)
 
@@ -70,28 +67,23 @@ class Division:
         return found
 
     def _read(self, tenant: Tenant, spec: specs.Tenant, nodes: dict[str, Node]) -> Holding:
-        holding, racks = Holding(), Counter[tuple[str, str]]()
+        holding, self._wishes[tenant] = Holding(), []
         for wish in spec.guarantee:
             pool, stock = self._stock_for(tenant, wish)
             kind = stock.model.kind_named(wish.cell)
-            if wish.cell == "rack":
-                racks[pool.name, stock.model.name] += wish.count
-            elif kind:
+            if kind and not wish.within:
                 holding.counts[stock, kind] += wish.count
-            else:
-                hint = suggest(wish.cell, [*stock.model.level_sizes, "rack"])
-                message = f"type {stock.model.name} has no level {wish.cell!r}{hint}"
-                raise _refusal(tenant, "unknown_level", message)
+            elif wish.count:
+                self._wishes[tenant].append(_wish_above_nodes(tenant, pool, stock, wish))
         for name in expand_hosts(spec.pinned) if spec.pinned else ():
             if name not in nodes:
                 message = f"there is no node {name!r} to pin{suggest(name, nodes)}"
                 raise _refusal(tenant, "unknown_node", message)
-            other = self._pinned_by.get(nodes[name])
+            other = self.pinned_by.get(nodes[name])
             if other and other not in tenant.lineage:
                 raise _refusal(tenant, "pinned_twice", f"{other} has pinned {name} too")
-            self._pinned_by[nodes[name]] = tenant
+            self.pinned_by[nodes[name]] = tenant
             holding.fixed[nodes[name]] = None
-        self._racks_wanted[tenant] = racks
         return holding
 
     def _stock_for(self, tenant: Tenant, wish: specs.Guarantee) -> tuple[Pool, Stock]:
@@ -108,28 +100,14 @@ class Division:
         message = f"no node has {asked}; there is {choices}" if every else "there are no nodes"
         raise _refusal(tenant, "unknown_hardware", message)
 
-    def _assign_racks(self, owner: Tenant, available: list[RackKey]) -> None:
-        """A tenant keeps the racks that it had. New ones are the smallest that are free."""
+    def _allot(self, owner: Tenant, available: Collection[Node]) -> None:
         heirs = self._heirs(owner)
-        free = dict.fromkeys(sorted(available, key=lambda key: (len(self._rack_nodes[key]), key)))
-        for keeping in (True, False):
-            for heir in heirs:
-                wanted = self._racks_wanted[heir]
-                for key in self._bound_racks.get(heir.name, ()) if keeping else list(free):
-                    if key in free and wanted[key[:2]] and self._is_open(key, heir):
-                        del free[key]
-                        wanted[key[:2]] -= 1
-                        self.racks.setdefault(heir.name, []).append(key)
-                        self._stated[heir].fixed |= dict.fromkeys(self._rack_nodes[key])
+        wishes = [wish for heir in heirs for wish in self._wishes[heir]]
+        if wishes and (unmet := self.allotment.hand_out(wishes, available)):
+            raise _shortfall(owner, unmet)
         for heir in heirs:
-            for (pool, model), short in (+self._racks_wanted[heir]).items():
-                message = f"{owner} is short of {plural(short, 'rack')} of {model} in pool {pool}"
-                raise _refusal(heir, "guarantee_shortfall", message, short=short, cell="rack")
-            self._assign_racks(heir, self.racks.get(heir.name, []))
-
-    def _is_open(self, rack: RackKey, tenant: Tenant) -> bool:
-        pinners = (self._pinned_by.get(node, tenant) for node in self._rack_nodes[rack])
-        return all(tenant in pinner.lineage for pinner in pinners)
+            self._stated[heir].fixed |= dict.fromkeys(self.allotment.nodes.get(heir, ()))
+            self._allot(heir, self._stated[heir].fixed)
 
     def _divide(self, owner: Tenant) -> Holding:
         """Give the owner what its heirs leave. Returns all that it needs from its own parent."""
@@ -175,7 +153,7 @@ class Division:
         """A fixed node that the owner can give up, because no descendant has pinned it."""
         nodes = reversed(self.kept[owner].fixed)
         free = (
-            n for n in nodes if n.stock is stock and self._pinned_by.get(n, owner) in owner.lineage
+            n for n in nodes if n.stock is stock and self.pinned_by.get(n, owner) in owner.lineage
         )
         return next(free, None)
 
@@ -189,6 +167,48 @@ class Division:
             if node.stock not in shared and node not in taken:
                 kept.counts[node.stock, node.model.whole] -= 1
                 kept.fixed[node] = None
+
+
+def _nodes_had(conditions: Conditions, nodes: dict[str, Node]) -> dict[str, set[Node]]:
+    had = {
+        tenant: {nodes[name] for name in names if name in nodes}
+        for tenant, names in conditions.guaranteed.items()
+    }
+    for tenant, racks in conditions.racks.items():
+        had[tenant] = {
+            node
+            for node in nodes.values()
+            if RACK in node.domains
+            if (node.pool.name, node.model.name, node.domains[RACK].name) in racks
+        }
+    return had
+
+
+def _wish_above_nodes(tenant: Tenant, pool: Pool, stock: Stock, stated: specs.Guarantee) -> Wish:
+    levels, model = pool.domains.levels, stock.model
+    for level in filter(None, (stated.cell, stated.within)):
+        if level not in levels and level not in model.level_sizes:
+            hint = suggest(level, [*model.level_sizes, *levels])
+            message = f"type {model.name} in pool {pool.name} has no level {level!r}{hint}"
+            raise _refusal(tenant, "unknown_level", message)
+    order = (*levels, NODE)
+    if stated.cell not in order:
+        message = f"`within` is for cells of a node or more; a {stated.cell} is less"
+        raise _refusal(tenant, "unknown_level", message)
+    if stated.within and stated.within not in order[: order.index(stated.cell)]:
+        message = f"a {stated.within} is no larger than a {stated.cell}, so cannot be its `within`"
+        raise _refusal(tenant, "unknown_level", message)
+    return Wish(tenant, pool, stock, stated.cell, stated.count, stated.within)
+
+
+def _shortfall(owner: Tenant, wish: Wish) -> RefusedError:
+    cells = f"{plural(wish.count, wish.cell)} of {wish.stock.model.name}"
+    short, message = wish.count, f"{owner} is short of {cells} in pool {wish.pool.name}"
+    if wish.within:
+        short = wish.count - wish.most
+        message = f"it needs {cells} in one {wish.within}, but {owner} has at most {wish.most} "
+        message += f"left to give in any: {short} short"
+    return _refusal(wish.tenant, "guarantee_shortfall", message, short=short, cell=wish.cell)
 
 
 def _refusal(tenant: Tenant, code: str, message: str, **facts: int | str) -> RefusedError:

@@ -1,0 +1,1 @@
+"""Which tenant owns which hardware, as the guarantees of a configuration say."""
