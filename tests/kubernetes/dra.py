@@ -1,6 +1,7 @@
 """Device classes, slices and claims, shaped as NVIDIA's DRA driver publishes them."""
 
 from collections import Counter
+from contextlib import contextmanager
 
 from tests.kubernetes.audit import holds_a_node, node_of
 from tests.kubernetes.objects import an, name_of, node
@@ -155,7 +156,7 @@ class Devices:
     def of(self, app, count=1):
         """Wait until so many pods run. Gives the devices of each, as `NODE/DEVICE`."""
         self.cluster.runs(app, count)
-        return sorted(eventually(lambda p=p: self._usable_by(p)) for p in self.cluster.running(app))
+        return sorted(eventually(lambda p=p: self.usable_by(p)) for p in self.cluster.running(app))
 
     def allocate(self, claim, on, *devices, consumers=()):
         """As another scheduler would."""
@@ -170,6 +171,32 @@ class Devices:
             {"resource": "pods", "name": name_of(p), "uid": p["metadata"]["uid"]} for p in consumers
         ]
         self.plane.patch(f"{path}/status", {"status": status}).raise_for_status()
+
+    @contextmanager
+    def refusing(self, prefix):
+        """Inside the block, the API server refuses any status for claims with that prefix."""
+        group, name = "admissionregistration.k8s.io/v1", "refusal"
+        rule = {"apiGroups": ["resource.k8s.io"], "apiVersions": ["*"], "operations": ["UPDATE"]}
+        spec = {
+            "matchConstraints": {
+                "resourceRules": [rule | {"resources": ["resourceclaims/status"]}]
+            },
+            "validations": [{"expression": f"!object.metadata.name.startsWith('{prefix}')"}],
+        }
+        binding = {"policyName": name, "validationActions": ["Deny"]}
+        self.cluster.apply(
+            an(group, "ValidatingAdmissionPolicy", name, spec=spec),
+            an(group, "ValidatingAdmissionPolicyBinding", name, spec=binding),
+            resource_claim(f"{prefix}-trial", wants()),
+        )
+        trial = f"{API}/namespaces/default/resourceclaims/{prefix}-trial/status"
+        try:
+            eventually(lambda: not self.plane.patch(trial, {"status": {}}).is_success)
+            yield
+        finally:
+            kinds = "validatingadmissionpolicybinding,validatingadmissionpolicy"
+            self.cluster.kubectl("delete", kinds, name)
+            eventually(lambda: self.plane.patch(trial, {"status": {}}).is_success)
 
     def close(self):
         self.cluster.tidecell.close()
@@ -189,7 +216,7 @@ class Devices:
             self.plane.api.delete(f"{API}/{kind}")
         return is_done and not left
 
-    def _usable_by(self, pod):
+    def usable_by(self, pod):
         """None until each of its claims is allocated on its node and reserved for it."""
         assert holds_a_node(pod)
         own = [

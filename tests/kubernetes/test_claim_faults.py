@@ -20,6 +20,8 @@ from tests.kubernetes.objects import job, name_of, pod, pods
 from tests.kubernetes.webhook import Webhook
 from tests.live import eventually, need
 
+GANG = {"tidecell.io/pod-group": "gang", "tidecell.io/min-available": "4"}
+
 
 def first_two(_, earlier):
     return len(earlier) < 2
@@ -47,15 +49,47 @@ def test_killing_tidecell_between_allocating_and_binding_gives_no_device_twice(c
 def test_the_claims_of_a_gang_that_fails_part_way_are_released(cluster, devices):
     tidecell = devices.up(gpus_on("n1"), gpus_on("n2"))
     cluster.apply(template("four", wants(GPU, 4)))
-    gang = {"tidecell.io/pod-group": "gang", "tidecell.io/min-available": "4"}
     with Webhook(cluster.plane, "binding", first_two):
-        cluster.apply(*pods("gang", 4, labels=gang, **claiming("four")))
+        cluster.apply(*pods("gang", 4, labels=GANG, **claiming("four")))
         eventually(lambda: len(cluster.accepted("eviction")) == 2)
         eventually(lambda: not devices.allocated() and tidecell.gpus_in_use() == 0)
     assert [node_of(each) for each in cluster.pods("gang")] == [None, None]
 
     cluster.apply(job("other", 4, **claiming("four")))
     assert len(devices.of("other", 4)) == 4
+
+
+def test_a_gang_with_a_claim_that_cannot_be_written_binds_nothing_and_keeps_nothing(
+    cluster, devices
+):
+    tidecell = devices.up(gpus_on("n1"), gpus_on("n2"))
+    cluster.apply(template("four", wants(GPU, 4)))
+    with devices.refusing("gang-2"):
+        cluster.apply(*pods("gang", 4, labels=GANG, **claiming("four")))
+        eventually(lambda: "cannot be allocated" in str(cluster.events("FailedScheduling")))
+        eventually(lambda: not devices.allocated() and tidecell.gpus_in_use() == 0)
+        assert cluster.accepted("binding") == []
+    assert len(devices.of("gang", 4)) == 4
+
+
+def test_killing_tidecell_while_it_sends_its_own_gang_gives_no_device_twice(cluster, devices):
+    tidecell = devices.up(gpus_on("n1"), gpus_on("n2"))
+    own = {"image": "example.com/a", "pod": {"metadata": {"labels": {"app": "own"}}}}
+    with Webhook(cluster.plane, "", first_two, stall=True) as webhook:
+        gang = tidecell.submit("own", resources={"gpu": 4}, replicas=4, **own)
+        eventually(lambda: len(webhook.asked) > 2)
+        cluster.runs("own", 2)
+        tidecell.down(signal.SIGKILL)
+    assert len(devices.allocated()) == 4
+
+    cluster.apply(template("four", wants(GPU, 4)), pod("next", **claiming("four")))
+    tidecell.up()
+    assert len({device for each in devices.of("own", 4) for device in each}) == 16
+    cluster.waits("next", saying="GPU")
+    cluster.end("own")
+    assert tidecell.finished(gang)["state"] == "succeeded"
+    devices.of("next")
+    eventually(lambda: len(devices.claims()) == 1)
 
 
 def test_a_new_server_frees_what_a_lost_one_allocated_and_takes_in_what_runs(cluster, devices):

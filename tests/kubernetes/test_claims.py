@@ -113,20 +113,6 @@ def test_mig_devices_are_chosen_by_profile_by_size_and_by_their_parent(cluster, 
     assert [each["type"] for each in tidecell.client.nodes()] == ["a100-mig"]
 
 
-def test_a_gang_with_channels_stays_in_one_clique_and_has_a_node_for_each_pod(cluster, devices):
-    cliques = {"n1": "x.1", "n2": "y.1", "n3": "z.1", "n4": "y.1", "n5": "z.1"}
-    slices = [each for name in cliques for each in (gpus_on(name, 4), channel_on(name))]
-    devices.up(*slices, labels={name: {CLIQUE: each} for name, each in cliques.items()})
-    both = claiming("channel", "gpu")
-    cluster.apply(template("channel", wants(CHANNEL)), template("gpu", wants(GPU, 2)))
-    cluster.apply(*(job(name, 2, **both) for name in ("one", "two")))
-    for name in ("one", "two"):
-        assert all(own[0].endswith("channel-0") for own in devices.of(name, 2))
-        assert cluster.placed(name) in (["n2", "n4"], ["n3", "n5"])
-    cluster.apply(job("three", 2, **both))
-    cluster.waits("three", 2)
-
-
 def test_a_gpu_and_a_nic_share_a_pcie_root_also_where_a_pod_must_make_way(cluster, devices):
     devices.up(gpus_on("n1"), resource_slice("n1", NIC, [dra.nic(2)]))
     cluster.apply(template("one", wants()), template("near", wants(GPU, 2), wants(NIC), match=ROOT))
@@ -256,6 +242,47 @@ def test_tidecells_own_work_gets_claims_that_end_with_it(cluster, devices):
     cluster.end("gang")
     assert tidecell.finished(gang)["state"] == "succeeded"
     eventually(lambda: len(devices.claims()) == 1)
+
+
+def test_an_own_job_in_a_guaranteed_cell_claims_the_gpus_of_one_pcie_root(cluster, devices):
+    tenants = (
+        "{kind: Tenant, name: a, guarantee: {cell: host_bridge}}\n---\n"
+        "{kind: Tenant, name: b, namespaces: [b]}"
+    )
+    tidecell = devices.up(gpus_on("n1"), documents=tenants)
+    cluster.apply(template("one", wants(), namespace="b"))
+    cluster.apply(*pods("loan", 8, namespace="b", **claiming("one")))
+    devices.of("loan", 8)
+    # That leaves two GPUs free, but on different roots.
+    for each in cluster.running("loan"):
+        if devices.usable_by(each) in (["n1/gpu-1"], ["n1/gpu-6"]):
+            cluster.kubelet.end(each)
+    devices.of("loan", 6)
+
+    labelled = {"metadata": {"labels": {"app": "own"}}}
+    tidecell.submit("own", image="example.com/a", tenant="a", resources={"gpu": 2}, pod=labelled)
+    [own] = devices.of("own")
+    assert own in (["n1/gpu-0", "n1/gpu-1"], ["n1/gpu-6", "n1/gpu-7"])
+    eventually(lambda: gpus_by_job(tidecell).get("own") == own)
+    assert len(cluster.accepted("eviction")) == 1
+
+
+def test_what_is_not_supported_pends_with_its_reason(cluster, devices):
+    devices.up(gpus_on("n1"))
+    gang = {"tidecell.io/pod-group": "gang", "tidecell.io/min-available": "3"}
+    cluster.apply(
+        template("many", wants(GPU, 33)),
+        template("one", wants()),
+        resource_claim("some", wants()),
+        pod("many", **claiming("many")),
+        pod("twice", gpu=0, annotations={"tidecell.io/gpu": "0.5"}, **claiming("one")),
+        *pods("sharer", 2, labels=gang, **claiming(shared=["some"])),
+        pod("bystander", labels=gang),
+    )
+    cluster.waits("many", saying="at most 32 devices")
+    cluster.waits("twice", saying="by both a resource claim and tidecell.io/gpu")
+    cluster.waits("sharer", 2, saying="shared by all of a gang or by none")
+    assert devices.allocated() == []
 
 
 def test_an_adopted_deployment_has_the_size_of_its_claims(cluster, devices):

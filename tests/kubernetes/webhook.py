@@ -5,7 +5,7 @@ import threading
 from base64 import b64encode
 
 from tests.kubernetes import https
-from tests.kubernetes.objects import an
+from tests.kubernetes.objects import an, pod
 from tests.live import eventually
 
 _CONFIGURATIONS = "/apis/admissionregistration.k8s.io/v1/validatingwebhookconfigurations"
@@ -13,7 +13,7 @@ _TRIAL = "no-such-pod"
 
 
 class Webhook:
-    """Judges each `binding` or `eviction` that is sent inside the block.
+    """Judges each `binding` or `eviction` that is sent inside the block, or with "" each new pod.
 
     `allows` is given the pod's name, and those that were judged before it. What it does not allow
     is refused: at once, or with `stall` at the end of the block.
@@ -31,7 +31,7 @@ class Webhook:
             "apiGroups": [""],
             "apiVersions": ["v1"],
             "operations": ["CREATE"],
-            "resources": [f"pods/{self._subresource}"],
+            "resources": [f"pods/{self._subresource}".rstrip("/")],
         }
         hook = {
             "name": "test.example.com",
@@ -57,10 +57,13 @@ class Webhook:
 
     def _is_in_force(self):
         trials = {
+            "": pod(_TRIAL),
             "binding": an("v1", "Binding", _TRIAL, target={"name": "none"}),
             "eviction": an("policy/v1", "Eviction", _TRIAL),
         }
         path = f"/api/v1/namespaces/default/pods/{_TRIAL}/{self._subresource}"
+        if not self._subresource:
+            path = "/api/v1/namespaces/default/pods?dryRun=All"
         return "not now" in self._plane.api.post(path, json=trials[self._subresource]).text
 
     def _review(self, _, body):

@@ -5,6 +5,7 @@ from typing import Any
 import msgspec
 
 from tidecell.backends.kubernetes import vocabulary as words
+from tidecell.backends.kubernetes.claims.cliques import layout_for
 from tidecell.backends.kubernetes.claims.own import GPUS_ENTRY
 from tidecell.backends.kubernetes.claims.wishes import Wishes
 from tidecell.backends.kubernetes.client.amounts import requests_of
@@ -119,8 +120,8 @@ def _layout(
         raise InputError(message if isinstance(error, InputError) else f"pod: {message}") from None
     gang = [(each, role.replicas.high) for each, role in zip(candidates, roles, strict=True)]
     stated = {"strategy": job.strategy} | ({"within": job.within} if job.within else {})
-    own = (wishes.expected_for(each.pod)[0] for each in candidates)
-    clique = wishes.clique_of(own) if job.most_replicas > 1 else {}
+    own = (wishes.own(each, role, job) for each, role in zip(candidates, roles, strict=True))
+    clique = layout_for(each.constraints.siting.devices for each in own)
     layout = tightened(stated, clique | layout_of(gang, cache.selects, cache.is_sole))
     return {} if layout == stated else layout
 

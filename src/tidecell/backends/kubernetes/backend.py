@@ -342,7 +342,8 @@ class KubernetesBackend:
         if record.guest:
             return self._domains.confined(record, self._roles_of(record))
         found = self._renderer.candidates(record.job, record.whole)
-        return list(map(self._wishes.own, found, record.job.all_roles().values()))
+        roles = zip(found, record.job.all_roles().values(), strict=True)
+        return [self._wishes.own(each, role, record.job) for each, role in roles]
 
     def _suits_a_node(self, pod: Pod) -> bool:
         [candidate] = self._translator.candidates([pod])

@@ -19,6 +19,7 @@ from tidecell.specs.topology import Path, levels_of, mig_resource
 GPU = "gpu"
 GPU_DRIVER, DOMAIN_DRIVER = "gpu.nvidia.com", "compute-domain.nvidia.com"
 CHANNEL = f"{DOMAIN_DRIVER}.channel"
+CHANNEL_CLASS = "compute-domain-default-channel.nvidia.com"
 
 _STANDARD = "resource.kubernetes.io/"
 _MOST_VERDICTS = 256

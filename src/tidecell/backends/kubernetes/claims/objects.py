@@ -188,6 +188,7 @@ class Wish(NamedTuple):
     shared: tuple[Key, ...] = ()  # Those of `asks` that another pod may name too.
     footprint: Footprint = ()  # What the core books for it.
     copies: int = 1  # How many such pods its gang has.
+    clique: str = ""  # The one that it must be in, or how that is found.
 
 
 def claims_of(pod: Pod) -> dict[str, Key | None]:

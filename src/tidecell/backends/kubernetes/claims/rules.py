@@ -11,6 +11,7 @@ from itertools import islice
 from typing import NamedTuple, cast
 
 from tidecell.backends.kubernetes.claims.allocator import Allocator, Pick, Rank, rank_of
+from tidecell.backends.kubernetes.claims.cliques import Cliques
 from tidecell.backends.kubernetes.claims.devices import GPU, Device
 from tidecell.backends.kubernetes.claims.objects import Ask, Footprint, Wish
 from tidecell.backends.kubernetes.claims.usage import NodeUsage, Usage
@@ -55,6 +56,7 @@ class ClaimRules:
 
     def __init__(self, cache: ClusterCache, usage: Usage) -> None:
         self.usage = usage
+        self.cliques = Cliques(cache)
         self._cache = cache
         self._surveys: dict[Asks, Survey] = {}
         cache.devices.listeners.append(lambda _: self._surveys.clear())
@@ -97,7 +99,7 @@ class ClaimRules:
             return "where its resource claim is allocated" if has_one else _NO_DEVICES
         if wish.asks and wish.footprint not in self.prospect(wish.asks, node.metadata.name).ways:
             return _NO_DEVICES
-        return None
+        return self.cliques.obstacle(node, wish.clique) if wish.clique else None
 
     def limits(self, wish: Wish) -> Limits:
         found = Limits()

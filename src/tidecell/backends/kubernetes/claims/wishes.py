@@ -6,12 +6,13 @@ none has, it keeps the one that it had, or waits for the best.
 """
 
 from collections import Counter
-from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from itertools import chain
 from math import inf
 
 from tidecell.backends.kubernetes.claims.allocator import MOST_DEVICES
+from tidecell.backends.kubernetes.claims.cliques import ITS_RACK, TO_CHOOSE, names_cliques
 from tidecell.backends.kubernetes.claims.devices import (
     CHANNEL,
     GPU,
@@ -29,6 +30,7 @@ from tidecell.backends.kubernetes.claims.objects import (
 from tidecell.backends.kubernetes.client.amounts import Amounts, offered, requests_of
 from tidecell.backends.kubernetes.client.objects import Key, NodeSelector, Pod
 from tidecell.backends.kubernetes.cluster.cache import ClusterCache
+from tidecell.backends.kubernetes.external.gangs import ALONE, GangKey, family_of
 from tidecell.backends.kubernetes.placement.constraints import (
     Candidate,
     constraints_of,
@@ -38,7 +40,7 @@ from tidecell.backends.kubernetes.placement.constraints import (
 from tidecell.backends.kubernetes.placement.predicates import Predicates
 from tidecell.backends.kubernetes.vocabulary import CLIQUE, SCHEDULER
 from tidecell.messages.reasons import Reason, RefusedError
-from tidecell.specs.jobs import Role
+from tidecell.specs.jobs import Job, Role
 
 _BETWEEN_LOOKS = 1.0  # At whether a pod that waits could run with another footprint.
 _MOST_PLACES = 1000
@@ -54,6 +56,7 @@ class Wishes:
         self._pending: dict[str, Pod] = {}
         self._naming: dict[Key, set[str]] = {}  # The pending pods of each claim.
         self._changed: set[str] = set()
+        self._moved: set[GangKey] = set()  # The families that may have come to or left a clique.
         self._flexible: set[str] = set()  # Those that have several footprints.
         self._look_at = 0.0
         self._places: dict[Hashable, int] = {}  # What is left, while the cache stays as it is.
@@ -74,6 +77,9 @@ class Wishes:
         self._awaited.clear()
         self._chosen.clear()
         changed, self._changed = self._changed, set()
+        if self._moved:
+            changed.update(u for u, pod in self._pending.items() if family_of(pod) in self._moved)
+            self._moved.clear()
         if now >= self.due:
             changed, self._look_at = changed | self._flexible, now + _BETWEEN_LOOKS
         pods = filter(None, map(self._pending.get, changed))
@@ -89,7 +95,8 @@ class Wishes:
 
         `booked` is what the core counts for each, if they are a guest already.
         """
-        if not (pods := [pod for pod in pods if pod.spec.resource_claims]):
+        gang, pods = pods, [pod for pod in pods if pod.spec.resource_claims]
+        if not pods:
             return {}
         if pods[0].spec.node_name:
             return {
@@ -108,19 +115,21 @@ class Wishes:
             had = booked[peers[0].uid] if booked else None
             wish = wish._replace(footprint=self._footprint_for(wish, peers[0], had, may_change))
             found |= dict.fromkeys((pod.uid for pod in peers), wish)
-        return found
+        return self._in_one_clique(gang, found)
 
     def expected_for(self, pod: Pod) -> list[Wish]:
         """What a pod or a pod template could wish, best first, even before its claims are made."""
         wish = self._wish_of(pod, set(), is_lenient=True)
         return [wish._replace(footprint=each) for each in self._ways_of(wish)]
 
-    def own(self, candidate: Candidate, role: Role) -> Candidate:
+    def own(self, candidate: Candidate, role: Role, job: Job) -> Candidate:
         """A role of Tidecell's own, with what the templates that its pod names ask."""
         if not candidate.pod.spec.resource_claims:
             return candidate
         try:
             wish = self.expected_for(candidate.pod)[0]._replace(copies=role.replicas.high)
+            if job.most_replicas > 1 and self._needs_a_clique(wish):
+                wish = wish._replace(clique=ITS_RACK)
         except RefusedError:
             wish = Wish(places=(NodeSelector(),))  # No node meets this.
         return with_wish(candidate, wish)
@@ -140,12 +149,22 @@ class Wishes:
             )
         return bool(sharers)
 
-    def clique_of(self, wishes: Iterable[Wish]) -> dict[str, str]:
-        """The field of a job that keeps a ComputeDomain's pods where NVLink joins them."""
-        own = [each for each in set(wishes) if CHANNEL in dict(each.footprint)]
-        names = (n for each in own for n in self._rules.survey(each.asks).nodes[each.footprint])
-        nodes = filter(None, map(self._cache.node, names))
-        return {"within": "rack"} if any(CLIQUE in n.metadata.labels for n in nodes) else {}
+    def _in_one_clique(self, gang: Sequence[Pod], wishes: dict[str, Wish]) -> dict[str, Wish]:
+        linked = {wish for wish in set(wishes.values()) if self._needs_a_clique(wish)}
+        members = [pod for pod in gang if wishes.get(pod.uid) in linked]
+        if not members or any(map(names_cliques, members)):
+            return wishes
+        cliques = self._rules.cliques
+        if not (clique := cliques.of_peers(members)) and len(members) > 1:
+            clique = ITS_RACK if len(members) == len(gang) and cliques.are_racks else TO_CHOOSE
+        return wishes | {pod.uid: wishes[pod.uid]._replace(clique=clique) for pod in members}
+
+    def _needs_a_clique(self, wish: Wish) -> bool:
+        """Whether it has a channel, in a cluster where NVLink joins nodes that have one."""
+        if CHANNEL not in dict(wish.footprint):
+            return False
+        nodes = map(self._cache.node, self._rules.survey(wish.asks).nodes[wish.footprint])
+        return any(node and CLIQUE in node.metadata.labels for node in nodes)
 
     def _is_for_one_node(self, key: Key) -> bool:
         claim = self._cache.resource_claims.items[key]
@@ -304,6 +323,9 @@ class Wishes:
         if not (pod and pod.spec.resource_claims and pod.spec.scheduler_name == SCHEDULER):
             return
         uid = pod.uid
+        is_bound = [bool(each and each.is_live and each.spec.node_name) for each in (old, new)]
+        if is_bound[0] != is_bound[1] and (family := family_of(pod)).convention != ALONE:
+            self._moved.add(family)
         if was := self._pending.pop(uid, None):
             for key in set(filter(None, claims_of(was).values())):
                 self._naming[key].discard(uid)

@@ -5,6 +5,7 @@ from collections.abc import Collection
 from typing import NamedTuple
 
 from tidecell.backends.kubernetes import vocabulary as words
+from tidecell.backends.kubernetes.claims.devices import CHANNEL_CLASS
 from tidecell.backends.kubernetes.client.objects import BatchJob, JobSet, Object, Pod
 from tidecell.backends.kubernetes.cluster.cache import COSCHEDULING, NATIVE, VOLCANO, ClusterCache
 from tidecell.backends.kubernetes.external import owners
@@ -81,10 +82,23 @@ def gang_of(family: GangKey, pod: Pod, split: Collection[GangKey], cache: Cluste
     return key._replace(convention=ALONE) if key in split else key
 
 
-def is_guessed(key: GangKey, pod: Pod) -> bool:
+def is_guessed(key: GangKey, pod: Pod, cache: ClusterCache) -> bool:
     """Whether nothing says that its pods need each other."""
     by_job = key.convention == JOB and not (_speaks_of_its_gang(pod) or follows_a_leader(pod))
-    return by_job or key.convention == JOB_SET
+    return (by_job or key.convention == JOB_SET) and not claims_a_channel(pod, cache)
+
+
+def claims_a_channel(pod: Pod, cache: ClusterCache) -> bool:
+    """Whether it is part of a ComputeDomain, whose pods share their GPUs' memory."""
+    namespace = pod.metadata.namespace
+    for each in pod.spec.resource_claims:
+        template = cache.claim_templates.items.get((namespace, each.resource_claim_template_name))
+        claim = cache.resource_claims.items.get((namespace, each.resource_claim_name))
+        ask = template.ask if template else claim.spec.devices.ask if claim else None
+        for request in ask.requests if ask else ():
+            if any(a.device_class_name == CHANNEL_CLASS for a in request.alternatives.values()):
+                return True
+    return False
 
 
 def _speaks_of_its_gang(pod: Pod) -> bool:

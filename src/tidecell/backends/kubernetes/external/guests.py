@@ -116,7 +116,8 @@ class Guests:
             return False
         if not (family := self._families.by_key.get(key := gangs.family_of(pods[0]))):
             return False
-        if not gangs.is_guessed(gangs.gang_of(key, pods[0], family.split, self._cache), pods[0]):
+        gang = gangs.gang_of(key, pods[0], family.split, self._cache)
+        if not gangs.is_guessed(gang, pods[0], self._cache):
             return False
         self._spared[record.id] = tuple(victims)
         return True

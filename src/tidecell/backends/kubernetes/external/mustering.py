@@ -90,7 +90,11 @@ class Musterer:
     ) -> Iterator[Welcome]:
         family = self._families.by_key[key]
         free, queued, running = self._sort_out(pods, core)
-        if running and gangs.is_guessed(gang, running[0]) and self._runs_apart(gang, running):
+        if (
+            running
+            and gangs.is_guessed(gang, running[0], self._cache)
+            and self._runs_apart(gang, running)
+        ):
             family.split.add(gang)
             self._families.dirty[key] = None
             return
@@ -119,7 +123,7 @@ class Musterer:
             self._families.wake_at(key, family.back_off.until)
         elif needed > 0 and size > 1:
             absent = list(stand_ins_for(gang, pods, size, self._cache))
-            if not running and gangs.is_guessed(gang, sample):
+            if not running and gangs.is_guessed(gang, sample, self._cache):
                 is_short = len(free) + len(queued) + len(absent) < needed
                 if why := self._never_whole(key, gang, free + queued, is_short, core):
                     self._requeue(queued, core)
@@ -165,7 +169,7 @@ class Musterer:
         ):
             return False
         gang = gangs.gang_of(key, pods[0], family.split, self._cache)
-        if not gangs.is_guessed(gang, pods[0]):
+        if not gangs.is_guessed(gang, pods[0], self._cache):
             return False
         self._fall_apart(key, gang, pods if len(pods) > 1 else [], f"{reason}")
         return True
@@ -225,7 +229,7 @@ class Musterer:
             except RefusedError as error:
                 self._refuse(key, free, error.reason, core)
                 return
-            is_guessed = gangs.is_guessed(gang, free[0])
+            is_guessed = gangs.is_guessed(gang, free[0], self._cache)
             whole = (free + stand_ins)[:needed]
             yield from self._arrival(key, gang.title, whole, core, is_guessed)
             free = free[needed:]
@@ -282,7 +286,7 @@ class Musterer:
             self._families.refused.add(key)  # The timeout may be changed.
             return
         why = f"its gang has not had {plural(size, 'pod')} for {format_seconds(timeout)}"
-        if not held and gangs.is_guessed(gang, stranded[0]):
+        if not held and gangs.is_guessed(gang, stranded[0], self._cache):
             # Its pods may well be independent, and a guess is no reason to undo their work.
             self._fall_apart(key, gang, [], why)
             return

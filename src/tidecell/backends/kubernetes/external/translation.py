@@ -12,6 +12,7 @@ from msgspec.structs import replace
 from pydantic import ValidationError
 
 from tidecell.backends.kubernetes import vocabulary as words
+from tidecell.backends.kubernetes.claims.cliques import layout_for
 from tidecell.backends.kubernetes.claims.devices import amounts_in
 from tidecell.backends.kubernetes.claims.objects import Footprint, Wish
 from tidecell.backends.kubernetes.claims.wishes import Wishes
@@ -192,7 +193,7 @@ class Translator:
         if wishes and len(pods) > 1:
             if self._wishes.must_share_a_node(pods, wishes):
                 layout["within"] = "node"
-            layout = self._wishes.clique_of(wishes.values()) | layout
+            layout = layout_for(wishes.values()) | layout
         fields: dict[str, Any] = {"tenant": tenant, "priority": priority}
         fields["pool"] = self._pool_for(candidates)
         if first.says(words.BORROW):

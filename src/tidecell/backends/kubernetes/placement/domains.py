@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from math import inf
 
+from tidecell.backends.kubernetes.claims.cliques import ITS_RACK, TO_CHOOSE
 from tidecell.backends.kubernetes.client.amounts import Amounts, offered, requests_of
 from tidecell.backends.kubernetes.client.objects import Node, Pod, Requirement
 from tidecell.backends.kubernetes.cluster.cache import ClusterCache
@@ -16,6 +17,7 @@ from tidecell.backends.kubernetes.external.guesses import never_yields
 from tidecell.backends.kubernetes.external.register import Register
 from tidecell.backends.kubernetes.placement.constraints import Candidate, Ties, ties_of
 from tidecell.backends.kubernetes.placement.predicates import Predicates
+from tidecell.backends.kubernetes.vocabulary import CLIQUE
 from tidecell.messages.records import WorkloadRecord
 from tidecell.specs import Job
 
@@ -85,7 +87,7 @@ class Domains:
 
     def is_too_large(self, job: Job, roles: list[Candidate]) -> bool:
         """Whether the nodes that suit a gang could take some of its pods, but never all."""
-        return self._exceeds(job, roles, _capacity)
+        return self._exceeds(job, roles, self._capacity)
 
     def is_crowded_out(self, record: WorkloadRecord, roles: list[Candidate]) -> bool:
         """Whether a gang is too large for what the pods that never make way for it leave."""
@@ -101,14 +103,13 @@ class Domains:
     def _exceeds(
         self, job: Job, roles: list[Candidate], room_on: Callable[[Node], Amounts]
     ) -> bool:
-        counts, cache = _counts_in(job), self._cache
-        ties = ties_of(list(zip(roles, counts, strict=True)), cache.selects)
+        counts, cache, ties = _counts_in(job), self._cache, self._ties_in(job, roles)
         barred = [self._predicates.fixed(each.constraints.siting) for each in roles]
-        if room_on is _capacity and not (ties or any(barred)):
+        if room_on == self._capacity and not (ties or any(barred)):
             return False  # The core can tell.
         spreads, sized = job.strategy == "strict_spread", []
         for each, count, unsuited in zip(roles, counts, barred, strict=True):
-            needs, places = requests_of(each.pod.spec), 0
+            needs, places = _needs_of(each), 0
             nodes = (n for n in cache.nodes.items.values() if n.metadata.name not in unsuited)
             sized.append(role := _Role(needs, count, []))
             for node in nodes:
@@ -118,15 +119,15 @@ class Domains:
                     break
             if places < count:
                 return places > 0
-        choice = _assign(sized, ties, spreads, _capacity, lambda _: 0)
+        choice = _assign(sized, ties, spreads, self._capacity, self._capacity, lambda _: 0)
         return any(not domain.values for own in choice for domain in own)
 
     def _choose(self, record: WorkloadRecord, roles: list[Candidate], tries: int) -> _Choice:
         counts = _counts_in(record.job)
-        if not (ties := ties_of(list(zip(roles, counts, strict=True)), self._cache.selects)):
+        if not (ties := self._ties_in(record.job, roles)):
             return []
         sized = [
-            _Role(requests_of(each.pod.spec), count, list(self._open_to(each, record.pool)))
+            _Role(_needs_of(each), count, list(self._open_to(each, record.pool)))
             for each, count in zip(roles, counts, strict=True)
         ]
 
@@ -135,7 +136,16 @@ class Domains:
             step = tries % (min(options, _MOST_TURNS) + _RESTS)
             return step if step < options else 0
 
-        return _assign(sized, ties, record.job.strategy == "strict_spread", self._free, turn)
+        spreads = record.job.strategy == "strict_spread"
+        return _assign(sized, ties, spreads, self._capacity, self._free, turn)
+
+    def _ties_in(self, job: Job, roles: list[Candidate]) -> list[Ties]:
+        ties = ties_of(list(zip(roles, _counts_in(job), strict=True)), self._cache.selects)
+        # Its nodes may have been labelled otherwise when its job was made.
+        unsettled = (TO_CHOOSE,) if job.within else (TO_CHOOSE, ITS_RACK)
+        wishes = (each.constraints.siting.devices for each in roles)
+        linked = [i for i, wish in enumerate(wishes) if wish and wish.clique in unsettled]
+        return [*ties, Ties(CLIQUE, [linked], set())] if linked else ties
 
     def _open_to(self, role: Candidate, pool: str) -> Iterator[Node]:
         cache = self._cache
@@ -148,10 +158,21 @@ class Domains:
                 yield node
 
     def _free(self, node: Node, counts: Callable[[Pod], bool] = lambda _: True) -> Amounts:
-        room = _capacity(node)
-        for each in self._cache.on.get(node.metadata.name, {}).values():
+        name, room = node.metadata.name, self._capacity(node)
+        for each in self._cache.on.get(name, {}).values():
             if counts(each.pod):
                 room.subtract(each.amounts or requests_of(each.pod.spec))
+        if devices := self._cache.devices.on(name).counted:
+            usage, pods = self._predicates.claims.usage.on(name), self._cache.pods.items
+            kept = (
+                d for d, (key, _) in usage.booked.items() if key not in pods or counts(pods[key])
+            )
+            room.subtract(devices[d].kind for d in (*kept, *usage.outside) if d in devices)
+        return room
+
+    def _capacity(self, node: Node) -> Amounts:
+        room = offered(node.status.allocatable)
+        room.update(self._cache.devices.on(node.metadata.name).amounts)
         return room
 
 
@@ -159,6 +180,7 @@ def _assign(
     roles: list[_Role],
     ties: Sequence[Ties],
     spreads: bool,
+    capacity: Callable[[Node], Amounts],
     free: Callable[[Node], Amounts],
     turn: Callable[[int], int],
 ) -> _Choice:
@@ -167,7 +189,7 @@ def _assign(
     nodes = {node.metadata.name: node for role in roles for node in role.nodes}
     # The coarsest key comes first, so that a finer one chooses within it.
     for key, sets, apart in sorted(ties, key=lambda t: len(_by_domain(t.key, [*nodes.values()]))):
-        bare = {name: _capacity(node) for name, node in nodes.items()}
+        bare = {name: capacity(node) for name, node in nodes.items()}
         room = {name: free(node) for name, node in nodes.items()}
         given: dict[int, str] = {}
         for members in sorted(sets, key=lambda own: -sum(roles[i].count for i in own)):
@@ -218,8 +240,10 @@ def _places(needs: Amounts, room: Amounts) -> int:
     return max(0, int(min(room[name] // amount for name, amount in needs.items() if amount)))
 
 
-def _capacity(node: Node) -> Amounts:
-    return offered(node.status.allocatable)
+def _needs_of(role: Candidate) -> Amounts:
+    needs, wish = requests_of(role.pod.spec), role.constraints.siting.devices
+    needs.update(dict(wish.footprint) if wish else {})
+    return needs
 
 
 def _by_domain(key: str, nodes: list[Node]) -> dict[str, list[Node]]:
