@@ -112,6 +112,23 @@ def test_idle_hardware_is_held_for_a_borrower_only_once_it_has_long_been_first()
     assert world.running() == {"large"}
 
 
+def test_a_borrower_gets_what_is_held_for_it_after_an_older_job_rejoins_its_line():
+    other = nodes(1, gpu=1, name="m", gpu_model="small")
+    world = World(nodes(1, gpu=4), other, owns("away", 1, type="n"))
+    # The second of these takes the tenant's promotion, which would give "first" a line of its own.
+    world.submit_many("m", 2, tenant="c", gpu=1, gpu_model="small")
+    world.submit("early", tenant="b", gpu=2, time_limit="9h")
+    world.advance(1)
+    world.submit("older", tenant="c", gpu=2)
+    world.submit("first", tenant="c", gpu=2)
+    world.advance(LONG_FIRST)
+    world.submit("own", tenant="away", gpu=2)
+    assert world.stopped() == ["older"]
+    world.core.accept(inputs.Apply((world.submission("last", tenant="c", gpu=2),)), world.now)
+    world.finish("early")
+    assert (world.state("older"), world.state("first")) == ("waiting", "running")
+
+
 def test_what_is_held_for_a_borrower_is_not_held_against_its_owner():
     world = World(nodes(1, gpu=4), owns("away", 1))
     world.submit("early", tenant="b", gpu=1)

@@ -32,7 +32,7 @@ class Claims:
         """Returns whether it, or one behind it in its line, was placed."""
         ctx, queue = self._ctx, workload.queue
         holder = (queue.holders if seats else queue.pool.loan_holders).get(workload)
-        is_tried = sieve.is_hopeful(line, workload) or bool(holder and workload.caps)
+        is_tried = sieve.is_hopeful(line, workload, holder) or bool(holder and workload.caps)
         is_capped, is_final, spots = False, True, None
         if is_tried and (failure := sieve.ruled_out(workload)):
             is_capped = failure.is_capped

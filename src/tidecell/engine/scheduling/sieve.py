@@ -17,7 +17,7 @@ from tidecell.engine.preemption.policy import Reach, fair_from
 from tidecell.engine.scheduling.allocation import Allocation
 from tidecell.engine.scheduling.ceilings import Ceiling, Ceilings, ceiling_of
 from tidecell.engine.scheduling.holders import yields
-from tidecell.engine.state.queues import UNTRIED, Lane, Line
+from tidecell.engine.state.queues import UNTRIED, Holder, Lane, Line
 from tidecell.engine.state.requests import Shape, is_no_larger, sharer_of
 from tidecell.engine.state.workloads import Workload
 from tidecell.specs import Settings
@@ -87,9 +87,13 @@ class Sieve:
             if rest:
                 yield rest.pop()
 
-    def is_hopeful(self, line: Line, workload: Workload) -> bool:
+    def is_hopeful(self, line: Line, workload: Workload, holder: Holder | None) -> bool:
         view = self._view
-        if (failed := line.failed[view.seats]) == UNTRIED:
+        failed = line.failed[view.seats]
+        if holder and workload is not line.head:
+            # The line's failure is its head's, which could not use what is held for this one.
+            failed = min(failed, holder.seen)
+        if failed == UNTRIED:
             return True
         if line.gpu <= self._fair_gpu and fair_from(workload, view.settings) <= view.now:
             return True
