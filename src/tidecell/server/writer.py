@@ -25,7 +25,7 @@ from tidecell.server.backlog import clear_a_slice
 from tidecell.server.batch import Batch, NeedsRebuildError, PostponedError
 from tidecell.server.clock import Clock
 from tidecell.server.instalments import instalments_of
-from tidecell.server.lanes import Lanes
+from tidecell.server.lanes import LONGEST_REST, Lanes
 from tidecell.specs import InputError
 from tidecell.specs.quantities import format_seconds
 from tidecell.store import Backlog, Commit, DamagedError, DeposedError, Owed, Store, StoreError
@@ -181,6 +181,7 @@ class Writer:
         # After a failure one batch goes without requests, to tell whether a request caused it.
         requests = [] if self._failures else self._take_requests()
         news: list[Input] = []
+        had_backlog = bool(self.backlog)
         try:
             while not ((core := self._core) and (now := self.clock.now()) is not None):
                 with _no_collections():
@@ -227,6 +228,9 @@ class Writer:
             self._resume_postponed()
         self._tell_of_outage(now)
         has_acted = self._act(actions, batch)
+        if self.backlog and not had_backlog:
+            # This batch has checked all of the backlog, which can take longer than any slice.
+            self._rest_until = time.monotonic() + LONGEST_REST
         if has_slice:
             self._rest_until = time.monotonic() + _REST_FOR
             self._backlog_moved.set()

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable
 from itertools import pairwise
+from operator import attrgetter
 from typing import Annotated
 
 from pydantic import Field
@@ -83,6 +84,12 @@ class Configuration(Spec):
         """Those above the node."""
         inner, levels = self.inner_levels(), levels_for(self.topology, self.nodes.values())
         return {level: labels for level, labels in levels.items() if level not in inner}
+
+    def allows_tenant(self, name: str) -> bool:
+        """Whether work may belong to it. Most work names a declared one, which is quick to see."""
+        if not self.tenants or name in map(attrgetter("name"), self.tenants):
+            return True
+        return name in self.tenant_names()
 
     def granted_tenants(self) -> dict[str, Tenant]:
         """With their grants, which count as the newest guarantees."""

@@ -1,5 +1,6 @@
 """The writer's steps for submitting, applying and deleting documents, for real or as a dry run."""
 
+import asyncio
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractAsyncContextManager, nullcontext, suppress
 from dataclasses import dataclass, field
@@ -22,6 +23,7 @@ from tidecell.server.api.views import decision_view, why_view
 from tidecell.server.auth import permissions
 from tidecell.server.batch import Batch
 from tidecell.server.forks import Fork, search_time
+from tidecell.server.lanes import LONGEST_REST
 from tidecell.server.writer import Writer
 from tidecell.specs import (
     AnyDocument,
@@ -84,6 +86,8 @@ async def apply(
     rehearsals = _Rehearsals() if dry_run else None
     size = sum(each.size if isinstance(each, Job) else 1 for each in documents)
     async with _turn(writer, user, size, dry_run):
+        if len(documents) > backlog.SLICE:
+            await asyncio.sleep(LONGEST_REST)  # Others have waited while these were parsed.
         step = applying(writer, documents, environment, rehearsals, user)
         return await completed(writer, step, rehearsals)
 

@@ -39,8 +39,8 @@ def check_job(job: Job, configuration: Configuration, kind: str = "Job") -> None
             raise _refusal(job, "no_command", f"{who} needs a command", kind)
     if job.workdir is not None and not job.workdir.startswith("/"):
         raise _refusal(job, "relative_workdir", f"the workdir of {job.name} must be absolute", kind)
-    known = configuration.tenant_names()
-    if configuration.tenants and job.tenant not in known:
+    if not configuration.allows_tenant(job.tenant):
+        known = configuration.tenant_names()
         message = f"there is no tenant {job.tenant!r}{suggest_tenant(job.tenant, known)}"
         raise _refusal(job, "unknown_tenant", message, kind)
 
