@@ -124,8 +124,10 @@ def _check_lanes(queue: Queue) -> None:
     for lane in queue.lanes.values():
         heads = [line.entries[0] for line in lane.lines]
         _expect(heads and heads == sorted(heads), "a lane is out of order")
+        sizes = Counter(line.gpu for line in lane.lines)
+        _expect((lane.sizes, lane.gpu) == (sizes, min(sizes)), "a lane's sizes are out of date")
         for line in lane.lines:
-            _expect(line.lane is lane and lane.gpu <= line.gpu, "a line is in the wrong lane")
+            _expect(line.lane is lane, "a line is in the wrong lane")
             _expect(line.entries == sorted(line.entries), "a line is out of order")
             for age, _, each in line.entries:
                 _expect(each.line is line and each.age == age, f"{each} is in the wrong line")

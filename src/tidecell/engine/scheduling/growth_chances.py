@@ -29,12 +29,19 @@ class _Donor(NamedTuple):
     most: float  # The GPUs that fairness would let the grower's tenant gain from it.
 
 
+class _News(NamedTuple):
+    """The spaces that have opened since some failure."""
+
+    spaces: list[tuple[Space, Ceiling]]
+    most: tuple[float, float]  # No loan, and no seat, could have more GPU there.
+
+
 class Chances:
     """What has opened, and who has replicas to spare. It holds until something is placed."""
 
     def __init__(self, ctx: Context) -> None:
         self._ctx, self._ceilings = ctx, Ceilings()
-        self._news: dict[tuple[Pool, int], list[tuple[Space, Ceiling]]] = {}
+        self._news: dict[tuple[Pool, int], _News] = {}
         self._spares: dict[Occupants, list[tuple[Replica, dict[Replica, None]]]] = {}
         self._donors: dict[object, list[_Donor]] = {}
 
@@ -44,9 +51,10 @@ class Chances:
         if (failed := queue.growing[workload]) == UNTRIED:
             return True
         if (news := self._news.get((queue.pool, failed))) is None:
-            opened = queue.pool.openings.since(failed)
-            news = self._news[queue.pool, failed] = [(s, ceiling_of(s.room)) for s, _ in opened]
-        for space, ceiling in news:
+            news = self._news[queue.pool, failed] = _news_since(queue.pool, failed)
+        if workload.shape.least_gpu > news.most[seats]:
+            return False
+        for space, ceiling in news.spaces:
             if isinstance(space, Cell):
                 if seats and space.commons in queue.chain and _could_use(workload, space, ceiling):
                     return True
@@ -103,6 +111,19 @@ class Chances:
         if node.taken != node.model.whole.mask and _suits(workload, node):
             cells += [c for commons in chain for c in map(commons.spare, commons.unbound) if c]
         return any(_could_use(workload, cell, ceiling_of(cell.room)) for cell in cells)
+
+
+def _news_since(pool: Pool, stamp: int) -> _News:
+    spaces = [(space, ceiling_of(space.room)) for space, _ in pool.openings.since(stamp)]
+    loan, seat = -1, inf if pool.has_small_cells else -1
+    for space, _ in spaces:
+        if isinstance(space, Cell):
+            seat = max(seat, space.room.gpu)
+        else:
+            loan = max(loan, space.room.gpu)
+            is_bound = space.taken == space.model.whole.mask
+            seat = max([seat, *(cell.room.gpu for cell in space.cells)]) if is_bound else inf
+    return _News(spaces, (loan, seat))
 
 
 def _could_use(workload: Workload, space: Space, ceiling: Ceiling) -> bool:

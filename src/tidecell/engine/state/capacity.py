@@ -172,18 +172,27 @@ class Room:
         """How many such replicas fit."""
         count = self._counts.get(demand)
         if count is None:
-            count = 0 if self.blocked == CLOSED else MAX_REPLICAS
-            for free, amount in zip(self.free, demand.amounts, strict=True):
-                if amount:
-                    count = min(count, free // amount)
-            if count and demand.cards:
-                on_cards = sum(self.count_on(card, demand) for card in range(len(self.cards)))
-                count = min(count, on_cards // demand.cards)
+            count = self._count(demand)
             if len(self._counts) > _MAX_ANSWERS:
                 self._counts.clear()
                 self._zones.clear()
             self._counts[demand] = count
         return count
+
+    def _count(self, demand: Demand) -> int:
+        if self.blocked == CLOSED or demand.gpu > self.gpu:
+            return 0
+        count = MAX_REPLICAS
+        for free, amount in zip(self.free, demand.amounts, strict=True):
+            if amount and free < amount * count:
+                count = free // amount
+        if not (count and demand.cards):
+            return count
+        if demand.share == WHOLE and demand.card_memory <= self.kind.model.card_memory:
+            on_cards = self.idle.bit_count()
+        else:
+            on_cards = sum([self.count_on(card, demand) for card in range(len(self.cards))])
+        return min(count, on_cards // demand.cards)
 
     def count_on(self, card: int, demand: Demand) -> int:
         share, memory, sharer = self.cards[card]

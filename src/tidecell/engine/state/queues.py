@@ -71,11 +71,12 @@ class Lane:
     """One tenant's waiting lines that differ only in size, with the oldest head first."""
 
     key: Hashable
-    gpu: int  # None of its lines has less.
+    gpu: int  # The least of its lines'.
     selector: tuple[tuple[str, str], ...]
     may_borrow: bool
     shuns_seats: bool
     lines: list[Line] = field(default_factory=list)
+    sizes: dict[int, int] = field(default_factory=dict)  # How many lines have each `gpu`.
     # Whether a line may be untried for loans, and for seats.
     has_untried: list[bool] = field(default_factory=lambda: [True, True])
     on_hardware: bool = False  # If so, a change to other tenants' cells may give it seats.
@@ -85,6 +86,14 @@ class Lane:
     @property
     def head(self) -> Workload:
         return self.lines[0].entries[0].workload
+
+    def count(self, line: Line, step: int) -> None:
+        """A line has joined it (1) or left it (-1)."""
+        sizes = self.sizes
+        sizes[line.gpu] = sizes.get(line.gpu, 0) + step
+        if not sizes[line.gpu]:
+            del sizes[line.gpu]
+        self.gpu = min(sizes, default=0)
 
     def forget_failures(self) -> None:
         self.has_untried, self.on_hardware, self.retry_at = [True, True], False, inf
@@ -222,14 +231,13 @@ class Queue:
         if lane is None:
             lane = Lane(lane_key, least.gpu, shape.selector, borrows, workload.shuns_seats)
             self.lanes[lane_key] = lane
-        elif least.gpu < lane.gpu:
-            lane.gpu = least.gpu
         left = workload.time_left(now)
         key = (lane, shape, left is None)
         entry, line = InLine(workload.age, workload.id, workload), self.waiting.get(key)
         if line is None:
             line = Line(self, self.waiting, key, workload.band, 0, [entry], lane, least.gpu)
             self.waiting[key] = line
+            lane.count(line, 1)
             insort(lane.lines, line, key=_head_of)
         elif entry < line.entries[0]:
             _leave_lane(line, lane)
@@ -275,6 +283,8 @@ class Queue:
             del entries[line.behind(workload) - 1]
         if not entries:
             del line.lines[line.key]
+            if lane:
+                lane.count(line, -1)
 
     def announce(self) -> None:
         """Have passes over its commons and pool look at this queue."""

@@ -62,6 +62,7 @@ class Shape:
     choosy: bool  # About which nodes.
     elastic: bool
     gpu: int  # Of the minimum.
+    least_gpu: int  # Of one replica.
 
 
 shared_request = lru_cache(maxsize=2**16)(Request)
@@ -165,6 +166,7 @@ def _shared_shape(
         choosy=bool(selector or datasets or domain or segment) or strategy == "strict_spread",
         elastic=any(role.most > role.fewest for role in roles),
         gpu=sum(role.fewest * role.request.gpu for role in roles),
+        least_gpu=min(role.request.gpu for role in roles),
     )
 
 
