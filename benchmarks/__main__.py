@@ -17,6 +17,7 @@ from benchmarks import (
     stalls,
     takeover,
     tides,
+    topology,
     training,
 )
 from tidecell.cli import collect_garbage_seldom
@@ -24,6 +25,7 @@ from tidecell.cli import collect_garbage_seldom
 PARTS = {
     "core": core,
     "release": release,
+    "topology": topology,
     "scaling": scaling,
     "reading": reading,
     "server": server,

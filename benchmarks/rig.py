@@ -13,15 +13,16 @@ SIZES = (1, 2, 4, 8)
 
 
 class Rig:
-    def __init__(self, gpus, lending=True, guarantees=True):
+    def __init__(self, gpus, lending=True, guarantees=True, declared=()):
+        """`declared` are other nodes and tenants, in place of its own."""
         nodes = gpus // 8
         levels = {"switch": 2, "numa": 4}
         guarantee = [{"cell": "node", "count": nodes // len(TENANTS)}] if guarantees else []
+        tenants = [Tenant(name=name, guarantee=guarantee) for name in TENANTS]
         declarations = [
             NodeType(name="h", cpu=96, memory="1Ti", gpu=8, gpu_memory="80Gi", levels=levels),
-            Nodes(names=f"h-[1-{nodes}]"),
             Settings(lending=lending),
-            *(Tenant(name=name, guarantee=guarantee) for name in TENANTS),
+            *(declared or [Nodes(names=f"h-[1-{nodes}]"), *tenants]),
         ]
         self.core = Core(Snapshot(Configuration().applying(declarations)))
         self.now = 0.0
