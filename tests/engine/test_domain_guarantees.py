@@ -65,6 +65,13 @@ def test_a_tenant_keeps_its_nodes_through_changes_and_restarts():
     assert (world.size("gang"), world.loans("gang"), world.stopped()) == (2, 0, [])
 
 
+def test_each_of_a_tenants_guarantees_keeps_its_own_nodes():
+    world = World(tree([3, 1]), tenant("a", {"cell": "rack"}, part(3)))
+    world.restart()
+    world.submit("gang", tenant="a", priority="P1", gpu=4, replicas=4)
+    assert world.size("gang") == 4
+
+
 @pytest.mark.parametrize(
     ("guarantee", "message"),
     [

@@ -47,8 +47,8 @@ def conditions_of(cluster: Cluster) -> Conditions:
             n.name: replace(n.condition) for n in cluster.nodes.values() if n.condition != healthy
         },
         guaranteed={
-            tenant.name: sorted(node.name for node in nodes)
-            for tenant, nodes in cluster.allotment.nodes.items()
+            tenant: {wish: sorted(node.name for node in nodes) for wish, nodes in wishes.items()}
+            for tenant, wishes in cluster.allotment.given.items()
         },
         replacements={
             home.name: node.name

@@ -191,7 +191,7 @@ class Conditions:
     over_budget: list[str] = field(default_factory=list)  # Tenants whose new jobs are held back.
     nodes: dict[str, NodeCondition] = field(default_factory=dict)
     # The nodes of each tenant's guarantees above the node, and those that replace broken ones.
-    guaranteed: dict[str, list[str]] = field(default_factory=dict)
+    guaranteed: dict[str, dict[str, list[str]]] = field(default_factory=dict)
     replacements: dict[str, str] = field(default_factory=dict)
     # Version 1 stored each tenant's racks instead, by pool, type and name.
     racks: dict[str, list[tuple[str, str, str]]] = field(default_factory=dict)

@@ -5,6 +5,7 @@ nodes that it had. New guarantees go largest level first, each to the healthiest
 tightest place, so that whole domains are left for those that come later.
 """
 
+from collections import Counter
 from collections.abc import Collection, Container, Mapping
 from dataclasses import dataclass
 from functools import cache
@@ -15,6 +16,7 @@ from tidecell.engine.state.nodes import Node, Pool
 from tidecell.engine.state.tenants import Tenant
 from tidecell.specs.levels import Path
 
+Given = dict[str, dict[str, set[Node]]]  # By the names of the tenant and of its wish.
 _Piece = list[Node]  # One of the cells that a wish asks for.
 
 
@@ -28,6 +30,7 @@ class Wish:
     cell: str
     count: int  # Those that it has yet to be given.
     within: str | None
+    name: str = ""  # It tells the wish from its tenant's others, and outlasts a change of count.
     most: int = 0  # If it is not met: the most that one domain had left.
 
 
@@ -35,28 +38,41 @@ class Allotment:
     """Hands out domains, one owner's heirs at a time."""
 
     def __init__(
-        self, had: Mapping[str, set[Node]], faulty: Container[str], pinned_by: Mapping[Node, Tenant]
+        self, had: Given, faulty: Container[str], pinned_by: Mapping[Node, Tenant]
     ) -> None:
         self.nodes: dict[Tenant, list[Node]] = {}
+        self.given: Given = {}
         self.whole: set[tuple[str, str, Path]] = set()  # By pool, type and domain.
         self._had, self._faulty, self._pinned_by = had, faulty, pinned_by
 
     def hand_out(self, wishes: list[Wish], available: Collection[Node]) -> Wish | None:
-        """Returns the first wish that cannot be met."""
-        free = set(available)
-        wishes = sorted(wishes, key=_largest_first)
-        had = {wish.tenant: self._had.get(wish.tenant.name, set()) for wish in wishes}
-        spoken_for = set[Node]().union(*had.values())
+        """Returns the first wish that cannot be met.
+
+        Each gets the nodes that it had, then those that its tenant had for others, and then any.
+        """
+        free, seen = set(available), Counter[tuple[Tenant, str]]()
         for wish in wishes:
-            if own := had[wish.tenant]:
-                self._meet(wish, free, others=spoken_for - own, keeping=True)
+            kind = f"{wish.pool.name} {wish.stock.model.name} {wish.cell} {wish.within or '-'}"
+            seen[wish.tenant, kind] += 1
+            wish.name = f"{kind} {seen[wish.tenant, kind]}"
+        wishes = sorted(wishes, key=_largest_first)
+        had = {wish: self._had.get(wish.tenant.name, {}) for wish in wishes}
+        exact = {wish: had[wish].get(wish.name, set()) for wish in wishes}
+        loose = {wish: set[Node]().union(*had[wish].values()) for wish in wishes}
+        for kept in (exact, loose):
+            spoken_for = set[Node]().union(*kept.values())
+            for wish in wishes:
+                if wish.count and kept[wish]:
+                    self._meet(wish, free, kept[wish], others=spoken_for - kept[wish], keeping=True)
         for wish in wishes:
             if wish.count:
-                self._meet(wish, free, others=set(), keeping=False)
+                self._meet(wish, free, loose[wish], others=set(), keeping=False)
         return next((wish for wish in wishes if wish.count), None)
 
-    def _meet(self, wish: Wish, free: set[Node], others: set[Node], keeping: bool) -> None:
-        had, levels = self._had.get(wish.tenant.name, set()), wish.pool.domains.levels
+    def _meet(
+        self, wish: Wish, free: set[Node], had: set[Node], others: set[Node], keeping: bool
+    ) -> None:
+        levels = wish.pool.domains.levels
 
         @cache
         def left_in(domain: Domain | None) -> int:
@@ -83,6 +99,7 @@ class Allotment:
         for piece in best:
             free.difference_update(piece)
             self.nodes.setdefault(wish.tenant, []).extend(piece)
+            self.given.setdefault(wish.tenant.name, {}).setdefault(wish.name, set()).update(piece)
             if wish.cell != NODE:
                 path = piece[0].domains[wish.cell].path
                 self.whole.add((wish.pool.name, wish.stock.model.name, path))

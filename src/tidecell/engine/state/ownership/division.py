@@ -14,7 +14,7 @@ from tidecell.engine.state.buddy import Stock
 from tidecell.engine.state.capacity import CellKind
 from tidecell.engine.state.domains import NODE
 from tidecell.engine.state.nodes import Node, Pool
-from tidecell.engine.state.ownership.allotment import Allotment, Wish
+from tidecell.engine.state.ownership.allotment import Allotment, Given, Wish
 from tidecell.engine.state.tenants import Tenant
 from tidecell.messages.reasons import Reason, RefusedError
 from tidecell.messages.records import Conditions
@@ -169,17 +169,19 @@ class Division:
                 kept.fixed[node] = None
 
 
-def _nodes_had(conditions: Conditions, nodes: dict[str, Node]) -> dict[str, set[Node]]:
+def _nodes_had(conditions: Conditions, nodes: dict[str, Node]) -> Given:
     had = {
-        tenant: {nodes[name] for name in names if name in nodes}
-        for tenant, names in conditions.guaranteed.items()
+        tenant: {wish: {nodes[n] for n in names if n in nodes} for wish, names in wishes.items()}
+        for tenant, wishes in conditions.guaranteed.items()
     }
     for tenant, racks in conditions.racks.items():
         had[tenant] = {
-            node
-            for node in nodes.values()
-            if RACK in node.domains
-            if (node.pool.name, node.model.name, node.domains[RACK].name) in racks
+            RACK: {
+                node
+                for node in nodes.values()
+                if RACK in node.domains
+                if (node.pool.name, node.model.name, node.domains[RACK].name) in racks
+            }
         }
     return had
 
