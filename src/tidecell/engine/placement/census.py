@@ -70,6 +70,7 @@ class Census:
         self._floating: dict[Model, tuple[int, int]] = {}  # The nearest tier, and the places.
         self._places: dict[Node, list[_Places]] = {}
         self._nodes = dict.fromkeys(filter(None, map(node_of, self._evictable)))
+        self.free = 0  # The places in all domains that take no eviction, at most.
         self._find_nodes()
 
     @property
@@ -126,6 +127,7 @@ class Census:
                 continue
             if not (each := self._count(offer.room, demand)):
                 continue
+            self.free += each * len(offer.members)
             nodes = [node_of(offer.index.spaces[ordinal]) for ordinal in offer.members]
             self._nodes.update(dict.fromkeys(filter(None, nodes)))
             if not self._fixed_only and (unbound := nodes.count(None)):

@@ -213,7 +213,7 @@ class NodeFilter:
         return room.only(self.zone >> space.offset if isinstance(space, Cell) else self.zone)
 
     def offers(self, full_too: bool = False) -> list[Offer]:
-        least = 0 if full_too else min(role.request.gpu for role in self.workload.shape.roles)
+        least = 0 if full_too else self.workload.shape.least_gpu
         offers = [
             Offer(room, members, index, tier)
             for tier, index in enumerate(self.fresh_indexes())

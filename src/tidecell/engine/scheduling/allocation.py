@@ -111,6 +111,8 @@ class Allocation(Placing):
         """Those that may have room for the role that is hardest to fit, the cheapest first."""
         role = self.wanted[0][0]
         census = Census(self.node_filter, role, prospects.gpu if prospects else None)
+        if not prospects and census.free < role.fewest:
+            return []
         slots = SegmentLayout(census, level, role.fewest, 1).all_slots(None)
         domains = [slot.domain for slot in slots]
         return domains if prospects else gangs.best_first(self.node_filter, domains)

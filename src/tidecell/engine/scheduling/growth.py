@@ -28,7 +28,7 @@ def grow(ctx: Context, queues: Iterable[Queue]) -> None:
     for queue in queues:
         if queue.is_doubted:
             queue.forget_failures()
-        turns += [_turn(each, now) for each in list(queue.growing) if _is_due(ctx, each, chances)]
+        turns += [_turn(each, now) for each in _due_in(ctx, queue, chances)]
     heapify(turns)
     refused: dict[object, int] = {}  # The stamp of each kind's failure.
     while turns:
@@ -55,13 +55,19 @@ def _is_ready(ctx: Context, workload: Workload) -> bool:
     return cooled <= ctx.now
 
 
-def _is_due(ctx: Context, workload: Workload, chances: Chances) -> bool:
-    if not _is_ready(ctx, workload):
-        return False
-    if next(_tries(ctx, workload, chances), None):
-        return True
-    workload.queue.growing[workload] = workload.queue.pool.openings.count
-    return False
+def _due_in(ctx: Context, queue: Queue, chances: Chances) -> Iterator[Workload]:
+    """Those that are worth a step. The others count as having failed just now."""
+    growing, pool, compares = queue.growing, queue.pool, None
+    for workload, failed in list(growing.items()):
+        if not _is_ready(ctx, workload):
+            continue
+        is_idle = failed != UNTRIED and not workload.caps and chances.is_too_large(workload)
+        if is_idle and compares is None:
+            compares = may_compare_shares(ctx, queue)
+        if (compares or not is_idle) and next(_tries(ctx, workload, chances), None):
+            yield workload
+        else:
+            growing[workload] = pool.openings.count
 
 
 def _tries(ctx: Context, workload: Workload, chances: Chances) -> Iterator[tuple[bool, bool]]:

@@ -45,13 +45,18 @@ class Chances:
         self._spares: dict[Occupants, list[tuple[Replica, dict[Replica, None]]]] = {}
         self._donors: dict[object, list[_Donor]] = {}
 
+    def is_too_large(self, workload: Workload) -> bool:
+        """Whether nothing that has opened since it last failed has the GPU for one replica."""
+        loan, seat = self._news_for(workload).most
+        least = workload.shape.least_gpu
+        return least > loan and (least > seat or not workload.has_seats)
+
     def has_opening(self, workload: Workload, seats: bool) -> bool:
         """Whether room has opened since it last failed."""
         queue = workload.queue
-        if (failed := queue.growing[workload]) == UNTRIED:
+        if queue.growing[workload] == UNTRIED:
             return True
-        if (news := self._news.get((queue.pool, failed))) is None:
-            news = self._news[queue.pool, failed] = _news_since(queue.pool, failed)
+        news = self._news_for(workload)
         if workload.shape.least_gpu > news.most[seats]:
             return False
         for space, ceiling in news.spaces:
@@ -85,6 +90,12 @@ class Chances:
         if policy:
             ctx.dirty.retry(queue, policy.retry_at)
         return False
+
+    def _news_for(self, workload: Workload) -> _News:
+        key = workload.queue.pool, workload.queue.growing[workload]
+        if (news := self._news.get(key)) is None:
+            news = self._news[key] = _news_since(*key)
+        return news
 
     def _donors_for(self, workload: Workload, seats: bool) -> list[_Donor]:
         """They are the same for all workloads of one tenant and priority."""

@@ -30,9 +30,10 @@ class Pass:
         self._opened: dict[int, News] = {}  # By the stamp that they are later than.
         self._fair: dict[object, float] = {}
         self._compares: dict[Queue, bool] = {}
-        self._indirect: dict[tuple[Queue, Selector], News] = {}
+        self._lanes_news: dict[tuple[Queue, Selector, bool], News] = {}
         self._sieves: dict[Lane, Sieve] = {}
         self._news: dict[Queue, News] = {}  # Of the queues that it looks at.
+        self._most: dict[object, int] = {}  # For `_may_fit`. It holds until the first turn.
         self.turns = Turns(ctx.now, one_queue=len(self._queues) < 2)
         for queue in self._queues:
             if queue.is_doubted:
@@ -87,7 +88,7 @@ class Pass:
         for lane in queue.lanes.values():
             if (lane.shuns_seats and lends) if seats else not lane.may_borrow:
                 continue
-            if may_elect or lane.has_untried[seats] or self._may_fit(queue, lane):
+            if may_elect or lane.has_untried[seats] or self._may_fit(queue, lane, self._most):
                 turns.add_lane(lane, self._lines(queue, lane))
         for holder in (queue.holders if seats else self._pool.loan_holders).values():
             workload = holder.workload
@@ -131,38 +132,45 @@ class Pass:
             return
         may_elect = self._seats and queue.may_lack_holders
         elects = may_elect and lacks_holder(lane, lane.head, self._ctx.now)
-        if elects or lane.has_untried[self._seats] or self._may_fit(queue, lane):
+        if elects or lane.has_untried[self._seats] or self._may_fit(queue, lane, {}):
             yield from self.sieve_of(queue, lane).lines(lacks_holder if elects else None)
 
-    def _may_fit(self, queue: Queue, lane: Lane) -> bool:
+    def _may_fit(self, queue: Queue, lane: Lane, known: dict[object, int]) -> bool:
+        """Lanes that differ only in their tenant share what is `known` of the room for loans."""
         if self._compares_shares(queue) and self._fair_gpu(queue, lane) >= lane.gpu:
             return True
-        seats = self._seats
-        news = self._news_for(queue, lane) if seats and lane.on_hardware else self._news[queue]
-        if news and seats and self._pool.has_small_cells:
-            return True
-        head, ceilings, held = (
-            lane.lines[0].entries[0].workload,
-            self._view.ceilings,
-            self._pool.held,
-        )
+        head = lane.lines[0].entries[0].workload
+        if self._seats:
+            news = self._news_for(queue, lane) if lane.on_hardware else self._news[queue]
+            if not news or self._pool.has_small_cells:
+                return bool(news)
+            return self._most_gpu(news, lane, head) >= lane.gpu
+        key = queue.seen[False], lane.selector, head.priority, head.online, head.class_order
+        if (most := known.get(key)) is None:
+            most = known[key] = self._most_gpu(self._news[queue], lane, head)
+        return most >= lane.gpu
+
+    def _most_gpu(self, news: News, lane: Lane, head: Workload) -> int:
+        """That one replica could have in those spaces. It is negative if none is open to it."""
+        seats, held, ceilings = self._seats, self._pool.held, self._view.ceilings
+        most, reach, sharer = -1, Reach.of(head, seats), sharer_of(head.priority, head.online)
         for space, _ in news:
             if lane.selector and (node := node_of(space)) and not node.matches(lane.selector):
                 continue
-            ceiling = ceilings.of(space, Reach.of(head, seats), held.get(space) if seats else None)
-            if (ceiling.idle or ceiling.gpu_for(sharer_of(head.priority, head.online))) >= lane.gpu:
-                return True
-        return False
+            gpu = ceilings.of(space, reach, held.get(space) if seats else None).gpu_for(sharer)
+            most = gpu if gpu > most else most
+        return most
 
     def _news_for(self, queue: Queue, lane: Lane) -> News:
-        news = self._news[queue]
-        if self._seats and lane.on_hardware:
-            if (key := (queue, lane.selector)) not in self._indirect:
+        key = queue, lane.selector, self._seats and lane.on_hardware
+        if (news := self._lanes_news.get(key)) is None:
+            news = self._news[queue]
+            if self._seats and lane.on_hardware:
                 opened = self._opened_since(queue.seen[True])
-                self._indirect[key] = self._through_hardware(queue, lane, opened)
-            news = news + self._indirect[key]
-        if selector := lane.selector:
-            news = [each for each in news if not (n := node_of(each[0])) or n.matches(selector)]
+                news = news + self._through_hardware(queue, lane, opened)
+            if selector := lane.selector:
+                news = [each for each in news if not (n := node_of(each[0])) or n.matches(selector)]
+            self._lanes_news[key] = news
         return news
 
     def _opened_since(self, stamp: int) -> News:
