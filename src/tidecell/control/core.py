@@ -91,12 +91,12 @@ class Core:
         match message:
             case inputs.Exited():
                 exits.exited(engine, message)
+            case inputs.Apply() | inputs.Welcome():
+                self._admit(engine, message)
             case inputs.Started():
                 launching.started(engine, message.attempt, message.address)
             case inputs.Checkpointed():
                 engine.note_checkpoint(message.workload)
-            case inputs.Apply() | inputs.Welcome():
-                self._admit(engine, message)
             case inputs.Probed():
                 readiness.probed(engine, message.attempt, message.answers)
             case inputs.Sampled():

@@ -31,8 +31,9 @@ def exited(ctx: Context, news: Exited) -> None:
         return
     workload, node, now = replica.workload, replica.node, ctx.now
     # A time before its launch is from a clock that cannot be trusted.
-    at = now if news.at is None else news.at
-    at = at if (replica.launched_at or 0.0) <= at < now - _PROMPT else now
+    at = news.at
+    if at is None or not (replica.launched_at or 0.0) <= at < now - _PROMPT:
+        at = now
     workload.exited_at, workload.last_exit = at, max(at, workload.last_exit)
     transitions.exit(ctx, replica)
     if news.killed:

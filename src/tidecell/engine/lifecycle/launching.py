@@ -17,7 +17,8 @@ from tidecell.messages.events import Loss, StayBegan
 from tidecell.messages.reasons import Reason, capped_grace
 from tidecell.messages.states import Phase
 
-_BY_PRIORITY = attrgetter("priority", "id")
+_BY_PRIORITY, _BY_INDEX = attrgetter("priority", "id"), attrgetter("index")
+_SEAT = attrgetter("cell")
 
 
 def placed(ctx: Context, workload: Workload) -> None:
@@ -31,7 +32,10 @@ def placed(ctx: Context, workload: Workload) -> None:
 
 
 def launch_ready(ctx: Context) -> None:
-    for workload in sorted(ctx.dirty.launches, key=_BY_PRIORITY):
+    placed = list(ctx.dirty.launches)
+    if len(placed) > 1:
+        placed.sort(key=_BY_PRIORITY)
+    for workload in placed:
         replicas = [replica for replica in workload.replicas if replica.phase is Phase.PLACED]
         backs_off = workload.not_before > ctx.now
         unsure = workload in ctx.cluster.constraints.unknown
@@ -64,9 +68,12 @@ def in_the_way(ctx: Context, workload: Workload, placed: list[Replica]) -> list[
         awaited = [attempts[name] for name in workload.record.awaits if name in attempts]
         if awaited := [replica for replica in awaited if replica.phase is Phase.STOPPING]:
             return awaited
-    for node in {replica.node: None for replica in placed if replica.node.leaving}:
-        if not _has_room_now(node, workload):
-            return list(node.leaving)
+    clear: set[Node] = set()
+    for replica in placed:
+        if (node := replica.node).leaving and node not in clear:
+            if not _has_room_now(node, workload):
+                return list(node.leaving)
+            clear.add(node)
     return []
 
 
@@ -87,11 +94,11 @@ def launch_of(replica: Replica, peers: dict[str, list[str]], now: float) -> Laun
         record.starts - 1,
         record.array_index,
         peers,
-        gpu_share=demand.share,
-        gpu_memory=demand.card_memory,
-        pod=record.guest[replica.role.name][replica.index] if record.guest else None,
-        time_left=workload.time_left(now),
     )
+    launch.gpu_share, launch.gpu_memory = demand.share, demand.card_memory
+    launch.time_left = workload.time_left(now)
+    if record.guest:
+        launch.pod = record.guest[replica.role.name][replica.index]
     if workload.fleet:
         _, member, service = services.membership(workload)
         launch.replica, launch.revision = member.index, member.revision
@@ -137,7 +144,7 @@ def _launch(ctx: Context, workload: Workload, replicas: list[Replica]) -> None:
         outbox.events.append(began)
     if workload.fleet:
         ctx.dirty.set(now + services.membership(workload).service.warmup, Timer.READINESS, workload)
-    capped = loan_cap(workload) if any(not replica.cell for replica in replicas) else None
+    capped = None if all(map(_SEAT, replicas)) else loan_cap(workload)
     outbox.tell(workload, "started" if starts else "grew", capped, replicas=replicas)
 
 
@@ -148,8 +155,11 @@ def loan_cap(workload: Workload) -> Reason | None:
 
 
 def peers_of(workload: Workload) -> dict[str, list[str]]:
-    peers: dict[str, list[str]] = {role.name: [] for role in workload.shape.roles}
-    for replica in sorted(workload.replicas, key=lambda replica: replica.index):
+    peers: dict[str, list[str]] = {}
+    for role in workload.shape.roles:
+        peers[role.name] = []
+    replicas = workload.replicas
+    for replica in sorted(replicas, key=_BY_INDEX) if len(replicas) > 1 else replicas:
         peers[replica.role.name].append(replica.node.name)
     return peers
 

@@ -59,12 +59,19 @@ STATES: dict[State, set[State]] = {
 
 REVOCABLE = {Outcome.PREEMPTED, Outcome.TIMED_OUT}
 
+# Looking up an enum's member is slow, and every event of every replica needs these.
+_WAITING, _STARTING, _RUNNING = State.WAITING, State.STARTING, State.RUNNING
+_LAUNCHED = Phase.LAUNCHED
+
 
 def _move(replica: Replica, event: Event) -> bool:
     """Returns False if the replica is gone. It then keeps its last phase."""
     moves = PHASES[replica.phase]
     assert event in moves, f"replica {replica.position} is {replica.phase}, so cannot {event}"
-    replica.workload.unstarted += (event == "launch") - (replica.phase is Phase.LAUNCHED)
+    if event == "launch":
+        replica.workload.unstarted += 1
+    elif replica.phase is _LAUNCHED:
+        replica.workload.unstarted -= 1
     if phase := moves[event]:
         replica.phase = phase
     return phase is not None
@@ -73,20 +80,20 @@ def _move(replica: Replica, event: Event) -> bool:
 def update_state(ctx: Context, workload: Workload) -> None:
     """Derive the state from the run and the replicas, and have the record stored."""
     record = workload.record
+    was = record.state
     if record.finished_at is not None and record.outcome:
         state = FINAL_STATE[record.outcome]
     elif record.running_since is not None:
-        starting = workload.unstarted and record.state is not State.RUNNING
-        state = State.STARTING if starting else State.RUNNING
+        state = _STARTING if workload.unstarted and was is not _RUNNING else _RUNNING
     elif workload.leaving:
         state = State.STOPPING
     else:
-        state = State.STARTING if workload.replicas else State.WAITING
-    if state is not record.state:
-        assert state in STATES.get(record.state, ()), f"{workload.id}: {record.state} to {state}"
-        if step := (state is State.WAITING) - (record.state is State.WAITING):
-            _count_waiting(workload, step)
-        if record.state is State.STARTING and record.running_since is not None:
+        state = _STARTING if workload.replicas else _WAITING
+    if state is not was:
+        assert state in STATES.get(was, ()), f"{workload.id}: {was} to {state}"
+        if state is _WAITING or was is _WAITING:
+            _count_waiting(workload, 1 if state is _WAITING else -1)
+        if was is _STARTING and record.running_since is not None:
             record.lost_time += ctx.now - record.running_since
         record.state = state
     ctx.outbox.changed[workload] = None
@@ -107,14 +114,15 @@ def enter(ctx: Context, workload: Workload) -> None:
     if cluster.constraints.in_force:
         cluster.constraints.unknown[workload] = None
     workload.queue.pool.online += workload.online
-    if record.state is State.WAITING:
+    if record.state is _WAITING:
         _count_waiting(workload, 1)
     for other in record.after:
         ctx.dependents.setdefault(other, []).append(workload)
     for _, until in record.kept_off:
         ctx.dirty.set(until, Timer.KEPT_OFF, workload)
     _arm_max_wait(ctx, workload)
-    _watch_silence(ctx, workload)
+    if record.running_since is not None:
+        _watch_silence(ctx, workload)
 
 
 def unblock(ctx: Context, workload: Workload, succeeded: Workload) -> None:
@@ -275,7 +283,7 @@ def end_run(ctx: Context, workload: Workload, outcome: Outcome) -> None:
         workload.halted_at = max(end, record.running_since)
         ran = workload.halted_at - record.running_since
         record.run_time += ran
-        if record.state is State.STARTING:
+        if record.state is _STARTING:
             record.lost_time += ran
         elif outcome in (Outcome.LOST, Outcome.FAILED):
             # It had no chance to save, and nobody knows when it last did.

@@ -89,7 +89,7 @@ class NodeFilter:
         self._caches = caches
         # These stay barred for the whole allocation, while `excluded` is cleared between tries.
         self.barred: set[Space] = set()
-        self.hosts = [replica.node for replica in workload.replicas]
+        self.hosts = [replica.node for replica in workload.replicas] if self.is_growing else []
         if workload.fleet and shape.strategy != "pack":
             kin = workload.fleet.peers_of(workload)
             self.hosts = [replica.node for other in kin for replica in other.replicas]
@@ -124,7 +124,6 @@ class NodeFilter:
         return bool(
             workload.heavy
             or workload.record.kept_off
-            or workload.picks_gpus
             or workload.queue.pool.online
             or self._platform_may_object
             or self.excluded

@@ -135,14 +135,17 @@ class Binder:
             if not (victims := self._victims(cell, clashing)):
                 return False
             plan.evict(victims[0], EvictionCause.CALL_BACK)
-        cards: list[Cards] | None = _shifted(spots, cell.offset)
-        if node.loans or node.outside:
-            if not (clearing := self._clear(cell, spots, node, cell.offset)):
-                return False
-            victims, layout = clearing
-            for victim in victims:
-                plan.evict(victim, EvictionCause.CALL_BACK)
-            cards = layout(node.room)
+        if not (node.loans or node.outside):
+            for spot in spots:
+                own = cell.node_cards(spot.cards)
+                plan.place(Replica(workload, spot.role, spot.index, node, spot.demand, own, cell))
+            return True
+        if not (clearing := self._clear(cell, spots, node, cell.offset)):
+            return False
+        victims, layout = clearing
+        for victim in victims:
+            plan.evict(victim, EvictionCause.CALL_BACK)
+        cards = layout(node.room)
         assert cards
         for spot, own in zip(spots, cards, strict=True):
             plan.place(Replica(workload, spot.role, spot.index, node, spot.demand, own, cell))

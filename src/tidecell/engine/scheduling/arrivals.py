@@ -54,7 +54,8 @@ def _seat(ctx: Context, workload: Workload) -> bool:
     node_filter = NodeFilter(workload, cluster.caches, True)
     if node_filter.is_choosy:
         return False
-    spot = best_spot(node_filter.indexes, *workload.shape.minimum[0], None)
+    [(role, index)] = workload.shape.minimum
+    spot = best_spot(node_filter.indexes, role, index, None)
     if spot and workload.queue.pool.on_probation and on_probation(spot, workload):
         return False
     if not spot or is_lent(spot.space):

@@ -61,11 +61,13 @@ class Cell:
         return (self,)
 
     def add(self, replica: Replica) -> None:
-        self.set_room(self.room.take(*self.use_of(replica)))
+        demand, cards = self.use_of(replica)
+        self.set_room(self.room.take(demand, cards))
         self.seats[replica] = None
 
     def remove(self, replica: Replica) -> None:
-        self.set_room(self.room.give(*self.use_of(replica)))
+        demand, cards = self.use_of(replica)
+        self.set_room(self.room.give(demand, cards))
         del self.seats[replica]
 
     def use_of(self, replica: Replica) -> tuple[Demand, Cards]:
@@ -80,6 +82,10 @@ class Cell:
     def own_cards(self, cards: Cards) -> Cards:
         """A node's cards, counted from the start of this cell."""
         return tuple(card - self.offset for card in cards) if self.offset else cards
+
+    def node_cards(self, own: Cards) -> Cards:
+        """The reverse of `own_cards`."""
+        return tuple([card + self.offset for card in own]) if self.offset else own
 
     def bind(self, node: Node, offset: int) -> None:
         self.node, self.offset = node, offset

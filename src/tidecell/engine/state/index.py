@@ -65,8 +65,12 @@ class Index:
         groups, ranking = self.groups, self._ranking(request)
         heap, rooms = ranking.heap, ranking.rooms
         while heap:
-            if firsts := [groups[room][0] for room in rooms[heap[0]] if room in groups]:
-                return self.spaces[min(firsts)]
+            first = None
+            for room in rooms[heap[0]]:
+                if (members := groups.get(room)) and (first is None or members[0] < first):
+                    first = members[0]
+            if first is not None:
+                return self.spaces[first]
             del rooms[heappop(heap)]
         return None
 
@@ -97,14 +101,16 @@ class Index:
             news = formed[ranking.seen :]
         else:
             ranking = self._rankings[request] = _Ranking(known)
-        ranking.seen, rooms = len(formed), ranking.rooms
+        ranking.seen, rooms, gpu = len(formed), ranking.rooms, request.gpu
         for room in news:
-            fits = room.gpu >= request.gpu and room in groups
-            if fits and (rank := known.get(room) or mix.rank(room, request)):
-                if rank not in rooms:
-                    rooms[rank] = set()
+            if room.gpu < gpu or room not in groups:
+                continue
+            if rank := known.get(room) or mix.rank(room, request):
+                if alike := rooms.get(rank):
+                    alike.add(room)
+                else:
+                    rooms[rank] = {room}
                     heappush(ranking.heap, rank)
-                rooms[rank].add(room)
         return ranking
 
 

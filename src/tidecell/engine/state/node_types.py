@@ -9,7 +9,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from fractions import Fraction
 
-from tidecell.engine.state.capacity import CellKind, Demand, shared_demand
+from tidecell.engine.state.capacity import Cards, CellKind, Demand, shared_demand
 from tidecell.engine.state.requests import WHOLE, Request
 from tidecell.specs import NodeType
 from tidecell.specs.hardware import PODS
@@ -49,6 +49,7 @@ class Model:
         self.time_sliced = {name for name, count in spec.time_slices.items() if count > 1}
         groups = _in_slices(spec.groups(), spec.gpu, replicas)
         self.gpu_at = _card_order(self.gpus, list(groups.values()))
+        self._is_in_order = list(self.gpu_at) == list(range(self.gpus))
         self.card_of = {gpu: card for card, gpu in enumerate(self.gpu_at)}
         named = {name: len(cells[0]) for name, cells in groups.items()}
         self.level_sizes = ({"gpu": 1} if spec.gpu else {}) | named | {"node": self.gpus}
@@ -75,6 +76,10 @@ class Model:
             demand = self._demands[request] = self._work_out(request)
             return demand
 
+    def gpus_at(self, cards: Cards) -> tuple[int, ...]:
+        """The indexes by which the node knows those cards."""
+        return cards if self._is_in_order else tuple([self.gpu_at[card] for card in cards])
+
     def usage(self, demand: Demand) -> dict[str, int]:
         """A demand by resource name, as limits count it."""
         on_cards = {"gpu": demand.counted, "gpu_memory": self.gpu_memory_in(demand)}
@@ -82,7 +87,8 @@ class Model:
 
     def gpu_in(self, demand: Demand) -> int:
         """The physical cards that it takes, in thousandths."""
-        return demand.gpu * self.card_size // WHOLE + self.gpu_in_slices(demand.amounts)
+        gpu = demand.gpu * self.card_size // WHOLE
+        return gpu + self.gpu_in_slices(demand.amounts) if self._slices else gpu
 
     def gpu_in_slices(self, amounts: Sequence[int]) -> int:
         return sum(amounts[at] * size for at, size, _ in self._slices) if self._slices else 0

@@ -1,6 +1,6 @@
 """What the engine has to tell its driver: actions, events, and the records that changed."""
 
-from collections.abc import Container, Iterable
+from collections.abc import Container, Sequence
 from itertools import islice
 from operator import attrgetter
 
@@ -80,7 +80,7 @@ class Outbox:
         kind: DecisionKind,
         reason: Reason | None = None,
         outcome: Outcome | None = None,
-        replicas: Iterable[Replica] = (),
+        replicas: Sequence[Replica] = (),
     ) -> None:
         """Add a step to a job's history, and have its record stored."""
         self.changed[workload] = None
@@ -89,6 +89,11 @@ class Outbox:
             self.service_changed(workload.fleet)
             return
         job, size = workload.record.job, len(workload.replicas)
+        nodes: tuple[str, ...] = ()
+        if len(replicas) == 1:
+            nodes = (replicas[0].node.name,)
+        elif replicas:
+            nodes = tuple(dict.fromkeys(map(_NODE_NAME, replicas)))
         self.events.append(
             Decision(
                 self.now if workload.exited_at is None else workload.last_exit,
@@ -100,7 +105,7 @@ class Outbox:
                 outcome,
                 size,
                 size - sum(workload.seated) if size else 0,
-                tuple(dict.fromkeys(map(_NODE_NAME, replicas))) if replicas else (),
+                nodes,
                 False,
                 job.priority,
                 self.now - workload.record.waiting_since if kind == "started" else 0.0,

@@ -63,7 +63,8 @@ class Mix:
         self._total += weight
         self._fresh[request] = self._fresh.get(request, 0) + weight
         self._fresh_total += weight
-        if self._fresh_total >= min(self._total * _RELEARN_AFTER, _RELEARN_AT_LEAST_EVERY):
+        fresh = self._fresh_total
+        if fresh >= _RELEARN_AT_LEAST_EVERY or fresh >= self._total * _RELEARN_AFTER:
             self.relearn()
 
     def export(self) -> dict[Request, Seen]:

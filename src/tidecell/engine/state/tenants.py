@@ -81,7 +81,11 @@ class Account:
     def share(self, gpu: int = 0, cpu: int = 0, memory: int = 0) -> float:
         """The dominant share now, were these amounts added."""
         gpus, cpus, size = self.scale
-        return max((self.gpu + gpu) / gpus, (self.cpu + cpu) / cpus, (self.memory + memory) / size)
+        # Every start, exit and turn comes here, and `max` would be half of the cost.
+        most, other = (self.gpu + gpu) / gpus, (self.cpu + cpu) / cpus
+        most = other if other > most else most
+        other = (self.memory + memory) / size
+        return other if other > most else most
 
     def standing(self, now: float) -> float:
         """Present and past use over weight. The least goes first."""
@@ -89,13 +93,12 @@ class Account:
         return (share + self.past_at(now, share)) / self.weight
 
     def past_at(self, now: float, share: float) -> float:
-        kept: float = 0.5 ** (max(0.0, now - self.time) / self._half_life)
+        kept: float = 0.5 ** ((now - self.time) / self._half_life) if now > self.time else 1.0
         return self.past * kept + share * (1 - kept)
 
     def charge(self, now: float, gpu: int, cpu: int, memory: int) -> None:
         if now != self.time:
-            is_used = self.gpu or self.cpu or self.memory
-            self.past, self.time = self.past_at(now, self.share() if is_used else 0.0), now
+            self.past, self.time = self.past_at(now, self.share()), now
         self.gpu += gpu
         self.cpu += cpu
         self.memory += memory

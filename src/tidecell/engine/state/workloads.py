@@ -62,8 +62,7 @@ class Replica:
         return self.cell.members if self.cell else (self.node,)
 
     def gpus(self) -> tuple[int, ...]:
-        gpu_at = self.node.model.gpu_at
-        return tuple([gpu_at[card] for card in self.cards])
+        return self.node.model.gpus_at(self.cards)
 
     def usage(self) -> dict[str, int]:
         return self.node.model.usage(self.demand)
