@@ -8,13 +8,14 @@ share may still take what is held, until it has long been first. From then on it
 to a higher priority, and to those that have been first for longer.
 """
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
+from functools import partial
 from math import inf
 
 from tidecell.engine.lifecycle import holding
 from tidecell.engine.lifecycle.context import Context
 from tidecell.engine.placement.holds import usable_hardware, waits_for_repairs
-from tidecell.engine.state.queues import UNTRIED, Hardware, Holder, Lane, order_of
+from tidecell.engine.state.queues import UNTRIED, Hardware, Holder, Lane, Queue
 from tidecell.engine.state.requests import is_no_larger
 from tidecell.engine.state.workloads import Band, Workload
 
@@ -28,12 +29,23 @@ def holders_around(workload: Workload, seats: bool) -> Iterator[Holder]:
     return iter(queue.pool.loan_holders.values())
 
 
-def yields(holder: Workload, claimant: Workload, now: float) -> bool:
-    """Whether the claimant may have the cells that are held."""
+def yields(
+    holder: Workload,
+    claimant: Workload,
+    now: float,
+    standing: Callable[[Queue], tuple[float, ...]] | None = None,
+) -> bool:
+    """Whether the claimant may have the cells that are held. A pass knows each `standing`."""
     if holder is claimant:
         return True
     own, theirs = _rank(claimant, now), _rank(holder, now)
-    return order_of(claimant, now) < order_of(holder, now) if own == theirs else own < theirs
+    if own != theirs:
+        return own < theirs
+    if claimant.queue is not holder.queue:
+        standing = standing or partial(Queue.standing, now=now)
+        if (mine := standing(claimant.queue)) != (others := standing(holder.queue)):
+            return mine < others
+    return (claimant.age, claimant.id) < (holder.age, holder.id)
 
 
 def lacks_holder(lane: Lane, workload: Workload, now: float) -> bool:

@@ -25,7 +25,8 @@ class Pass:
     def __init__(self, ctx: Context, pool: Pool, queues: Iterable[Queue], seats: bool) -> None:
         self._ctx, self._pool, self._seats = ctx, pool, seats
         self._queues = list(queues)
-        self._view = View(seats, ctx.now, ctx.cluster.settings, Ceilings())
+        self.turns = Turns(ctx.now, one_queue=len(self._queues) < 2)
+        self._view = View(seats, ctx.now, ctx.cluster.settings, Ceilings(), self.turns.standing)
         self._stamp = pool.openings.count
         self._opened: dict[int, News] = {}  # By the stamp that they are later than.
         self._fair: dict[object, float] = {}
@@ -34,7 +35,6 @@ class Pass:
         self._sieves: dict[Lane, Sieve] = {}
         self._news: dict[Queue, News] = {}  # Of the queues that it looks at.
         self._most: dict[object, int] = {}  # For `_may_fit`. It holds until the first turn.
-        self.turns = Turns(ctx.now, one_queue=len(self._queues) < 2)
         for queue in self._queues:
             if queue.is_doubted:
                 queue.forget_failures()

@@ -17,7 +17,7 @@ from tidecell.engine.preemption.policy import Reach, fair_from
 from tidecell.engine.scheduling.allocation import Allocation
 from tidecell.engine.scheduling.ceilings import Ceiling, Ceilings, ceiling_of
 from tidecell.engine.scheduling.holders import yields
-from tidecell.engine.state.queues import UNTRIED, Holder, Lane, Line
+from tidecell.engine.state.queues import UNTRIED, Holder, Lane, Line, Queue
 from tidecell.engine.state.requests import Shape, is_no_larger, sharer_of
 from tidecell.engine.state.workloads import Workload
 from tidecell.specs import Settings
@@ -34,6 +34,7 @@ class View(NamedTuple):
     now: float
     settings: Settings
     ceilings: Ceilings
+    standing: Callable[[Queue], tuple[float, ...]]
 
 
 class _Bounds(NamedTuple):
@@ -107,16 +108,18 @@ class Sieve:
             return False
         if (failed := line.failed[True]) == UNTRIED:
             return True
-        held, view = line.queue.pool.held, self._view
-        latest = max((h.until for h in held.values() if h.until is not None), default=-inf)
-        if view.now + line.shortest > latest:
-            return False
+        pool, view, head = line.queue.pool, self._view, line.head
+        held, end = pool.held, view.now + line.shortest
         # A gang may take some held cells and some that have just come free.
-        return any(
-            stamp > failed
-            and self._fits(line.head, view.ceilings.of(space, self._reach, held.get(space)))
-            for space, stamp in self._news
-        )
+        is_split = len(head.shape.minimum) > 1 or pool.has_small_cells
+        if is_split and not any(_is_needed_after(holder, end) for holder in held.values()):
+            return False
+        for space, stamp in self._news:
+            holder = held.get(space)
+            may_use = stamp > failed and (is_split or (holder and _is_needed_after(holder, end)))
+            if may_use and self._fits(head, view.ceilings.of(space, self._reach, holder)):
+                return True
+        return False
 
     def ruled_out(self, workload: Workload) -> _Failure | None:
         """The failure of a request ahead of it that was no larger, and had no less right."""
@@ -171,9 +174,13 @@ class Sieve:
         if not (holder := workload.queue.pool.held.get(space)):
             return view.ceilings.of(space, self._reach)
         if view.seats:
-            lifted = holder if yields(holder.workload, workload, view.now) else None
+            lifted = holder if yields(holder.workload, workload, view.now, view.standing) else None
             return view.ceilings.of(space, self._reach, lifted)
         ceiling = view.ceilings.of(space, self._reach)
         if must_heed(workload, holder.workload):
             return ceiling_of(ceiling.room.only(~cards_of(holder.places[space])))
         return ceiling
+
+
+def _is_needed_after(holder: Holder, time: float) -> bool:
+    return holder.until is not None and time <= holder.until

@@ -25,13 +25,13 @@ class Turns:
         self._rest: Iterator[Line] | None = None  # Of the lane whose turn was last taken.
 
     def add(self, line: Line, workload: Workload, rest: Iterator[Line] | None = None) -> None:
-        order = line.band, self._standing(line.queue), workload.age, workload.id
+        order = line.band, self.standing(line.queue), workload.age, workload.id
         heappush(self._heap, (*order, next(self._ticket), line, workload, rest))
 
     def add_lane(self, lane: Lane, lines: Iterator[Line]) -> None:
         """Each line is drawn only once those before it, in any lane, have had their turns."""
         line = lane.lines[0]
-        order = line.band, self._standing(line.queue), *line.entries[0][:2]
+        order = line.band, self.standing(line.queue), *line.entries[0][:2]
         heappush(self._heap, (*order, next(self._ticket), line, None, lines))
 
     def take(self) -> tuple[Line, Workload] | None:
@@ -45,7 +45,7 @@ class Turns:
                 continue
             if workload.line is not line:
                 self.another(line, workload)
-            elif standing < self._standing(line.queue):
+            elif standing < self.standing(line.queue):
                 self.add(line, workload, self._rest)
                 self._rest = None
             else:
@@ -63,7 +63,7 @@ class Turns:
                 self.add(line, line.entries[0].workload, lines)
                 return
 
-    def _standing(self, queue: Queue) -> _Standing:
+    def standing(self, queue: Queue) -> _Standing:
         if self._one_queue:
             return ()
         standing = self._standings.get(queue)
