@@ -139,3 +139,37 @@ def test_no_other_guarantee_pays_for_a_replacement():
     world.break_node("b1r1n1")
     world.submit("gang", tenant="b", priority="P1", gpu=4, replicas=2)
     assert (world.size("gang"), notices(world, "node_replaced")) == (2, [])
+
+
+def owner(name, count, within):
+    return Tenant(name=name, guarantee=[{"cell": "node", "count": count, "within": within}])
+
+
+def racks_owned(world, tenant):
+    return [node.name.partition("n")[0] for node in world.core.nodes() if tenant in node.owners]
+
+
+def test_nodes_of_a_block_leave_the_racks_that_other_guarantees_need():
+    world = World(
+        tree([8, 4]), owner("a", 3, "block"), owner("b", 4, "rack"), owner("c", 5, "rack")
+    )
+    for _ in range(2):
+        assert [racks_owned(world, each) for each in "abc"] == [
+            ["b1r1"] * 3,
+            ["b1r2"] * 4,
+            ["b1r1"] * 5,
+        ]
+        world.restart()
+
+
+def test_guarantees_are_not_refused_because_the_tightest_place_for_one_is_wrong():
+    world = World(tree([6, 5]), [owner(f"t{i}", n, "rack") for i, n in enumerate((4, 3, 2, 2))])
+    owned = [racks_owned(world, f"t{i}") for i in range(4)]
+    assert [(len(each), len(set(each))) for each in owned] == [(4, 1), (3, 1), (2, 1), (2, 1)]
+
+
+def test_a_preference_for_healthy_nodes_refuses_no_guarantee():
+    world = World(tree([4, 3]))
+    world.break_node("b1r2n1")
+    world.apply(owner("a", 3, "rack"), owner("b", 2, "rack"), owner("c", 2, "rack"))
+    assert racks_owned(world, "a") == ["b1r2"] * 3

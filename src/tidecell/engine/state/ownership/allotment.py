@@ -2,13 +2,15 @@
 
 Domains differ in size, so these cells are bound when the guarantee is applied. A tenant keeps the
 nodes that it had. New guarantees go largest level first, each to the healthiest and then the
-tightest place, so that whole domains are left for those that come later.
+tightest place, so that whole domains are left for those that come later. If that leaves one
+unmet, some other orders and places are tried before it is refused.
 """
 
 from collections import Counter
-from collections.abc import Collection, Container, Mapping
+from collections.abc import Collection, Container, Iterator, Mapping
 from dataclasses import dataclass
 from functools import cache
+from itertools import islice
 
 from tidecell.engine.state.buddy import Stock
 from tidecell.engine.state.domains import NODE, Domain
@@ -18,6 +20,9 @@ from tidecell.specs.levels import Path
 
 Given = dict[str, dict[str, set[Node]]]  # By the names of the tenant and of its wish.
 _Piece = list[Node]  # One of the cells that a wish asks for.
+
+_EFFORT = 200_000  # Wishes times nodes, over all further tries, so that a refusal is prompt.
+_PLACES_TRIED = 3  # For each wish.
 
 
 @dataclass(slots=True, eq=False)
@@ -63,15 +68,41 @@ class Allotment:
             spoken_for = set[Node]().union(*kept.values())
             for wish in wishes:
                 if wish.count and kept[wish]:
-                    self._meet(wish, free, kept[wish], others=spoken_for - kept[wish], keeping=True)
-        for wish in wishes:
-            if wish.count:
-                self._meet(wish, free, loose[wish], others=set(), keeping=False)
+                    best, *_ = self._choices(wish, free, kept[wish], spoken_for - kept[wish], True)
+                    if not kept[wish].isdisjoint(_nodes_of(best)):
+                        free.difference_update(_nodes_of(best))
+                        self._give(wish, best)
+        if not (left := [wish for wish in wishes if wish.count]):
+            return None
+        tries = max(1, _EFFORT // (len(left) * len(free) + 1))
+        plans = (self._plan(order, free, loose, ranks) for order, ranks in _variations(left))
+        plan = next(filter(_is_complete, islice(plans, 1 + tries)), None)
+        # A refusal tells of the first try.
+        for wish, pieces in (plan or self._plan(left, free, loose, {})).items():
+            self._give(wish, pieces)
         return next((wish for wish in wishes if wish.count), None)
 
-    def _meet(
+    def _plan(
+        self,
+        wishes: list[Wish],
+        free: set[Node],
+        had: dict[Wish, set[Node]],
+        ranks: dict[Wish, int],
+    ) -> dict[Wish, list[_Piece]]:
+        """Each in turn takes its best place, or the one that `ranks` says. It stops at a miss."""
+        plan, free = {}, set(free)
+        for wish in wishes:
+            choices = self._choices(wish, free, had[wish], set(), False)
+            plan[wish] = choices[min(ranks.get(wish, 0), len(choices) - 1)]
+            if len(plan[wish]) < wish.count:
+                break
+            free.difference_update(_nodes_of(plan[wish]))
+        return plan
+
+    def _choices(
         self, wish: Wish, free: set[Node], had: set[Node], others: set[Node], keeping: bool
-    ) -> None:
+    ) -> list[list[_Piece]]:
+        """Best first, and only the best of the domains that have equally many pieces left."""
         levels = wish.pool.domains.levels
 
         @cache
@@ -83,7 +114,7 @@ class Allotment:
             faults = sum(node.name in self._faulty for node in nodes)
             return -len(had.intersection(nodes)), faults, len(nodes), around, nodes[0].path
 
-        choices = []
+        found, wish.most = [], 0
         for outer in wish.pool.domains.at(wish.within) if wish.within else (None,):
             pieces = [p for p in self._pieces(wish, outer) if free.issuperset(p)]
             pieces = sorted((each for each in pieces if others.isdisjoint(each)), key=order)
@@ -91,13 +122,15 @@ class Allotment:
                 pieces = [each for each in pieces if not had.isdisjoint(each)]
             wish.most = max(wish.most, len(pieces))
             if pieces and (len(pieces) >= wish.count or not wish.within):
-                choices.append(pieces[: wish.count])
-        best = min(choices, key=lambda pieces: order(_nodes_of(pieces)), default=[])
-        if keeping and had.isdisjoint(_nodes_of(best)):
-            return
-        wish.count -= len(best)
-        for piece in best:
-            free.difference_update(piece)
+                found.append((len(pieces), pieces[: wish.count]))
+        choices: dict[int, list[_Piece]] = {}
+        for left, pieces in sorted(found, key=lambda each: order(_nodes_of(each[1]))):
+            choices.setdefault(left, pieces)
+        return list(choices.values()) or [[]]
+
+    def _give(self, wish: Wish, pieces: list[_Piece]) -> None:
+        wish.count -= len(pieces)
+        for piece in pieces:
             self.nodes.setdefault(wish.tenant, []).extend(piece)
             self.given.setdefault(wish.tenant.name, {}).setdefault(wish.name, set()).update(piece)
             if wish.cell != NODE:
@@ -122,6 +155,24 @@ class Allotment:
 def _largest_first(wish: Wish) -> tuple[int, int, int]:
     levels = (*wish.pool.domains.levels, NODE)
     return levels.index(wish.within or wish.cell), levels.index(wish.cell), -wish.count
+
+
+def _strictest_first(wish: Wish) -> tuple[int, int, int]:
+    """Nodes anywhere in a block can make do with what those of one rack leave."""
+    outer, cell, count = _largest_first(wish)
+    return cell, -outer, count
+
+
+def _variations(wishes: list[Wish]) -> Iterator[tuple[list[Wish], dict[Wish, int]]]:
+    """Both orders, and then each with one wish in a place that is not its best."""
+    orders = dict.fromkeys([tuple(wishes), tuple(sorted(wishes, key=_strictest_first))])
+    yield from ((list(order), {}) for order in orders)
+    for rank in range(1, _PLACES_TRIED):
+        yield from ((list(order), {w: rank}) for w in wishes if w.within for order in orders)
+
+
+def _is_complete(plan: dict[Wish, list[_Piece]]) -> bool:
+    return all(len(pieces) == wish.count for wish, pieces in plan.items())
 
 
 def _nodes_of(pieces: list[_Piece]) -> list[Node]:
