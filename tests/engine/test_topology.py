@@ -261,3 +261,42 @@ def test_a_full_domain_delays_no_replica():
 def test_spread_over_needs_a_level_that_there_is():
     with pytest.raises(RefusedError, match="no level 'zone'"):
         World(tree([3], [1])).deploy("api", gpu=1, spread_over="zone")
+
+
+def roles_of(*counts, gpus=(4, 4, 4)):
+    pairs = enumerate(zip(counts, gpus, strict=False))
+    return {f"r{i}": {"replicas": count, "resources": {"gpu": gpu}} for i, (count, gpu) in pairs}
+
+
+@pytest.mark.parametrize(
+    ("racks", "roles"),
+    [
+        ([3, 1], roles_of(2, 2)),
+        ([4, 1], roles_of(2, 3)),
+        ([5, 3], roles_of(4, 2, 2)),
+        ([1, 6], roles_of(3, 4, gpus=(3, 4))),
+    ],
+)
+def test_segments_of_several_roles_that_never_fit_together_are_refused(racks, roles):
+    with pytest.raises(RefusedError, match=r"only ever room for .* segments.* each in one rack"):
+        World(tree(racks)).submit("job", segment=4, roles=roles)
+
+
+def test_why_names_the_level_when_the_segments_of_several_roles_do_not_fit_together():
+    world = World(tree([3, 2]))
+    occupy(world, "b1r2n1")
+    world.submit("job", segment=2, roles=roles_of(2, 2))
+    assert "each in one rack" in world.why("job").reason.message
+
+
+def test_the_short_segment_of_one_role_leaves_room_for_the_long_ones_of_the_next():
+    world = World(tree([4, 2, 3]))
+    world.submit("job", segment=3, roles=roles_of(4, 5))
+    assert world.state("job") == "running"
+
+
+def test_segments_choose_between_equal_victims_in_the_cells_of_one_node():
+    world = World(tree([1]), owns("a", 4, cell="gpu"))
+    world.submit_many("low", 4, gpu=1, tenant="a", priority="P3", borrow=False)
+    world.submit("job", gpu=1, replicas=2, segment=2, tenant="a", priority="P1")
+    assert (world.state("job"), len(world.stopped())) == ("running", 2)

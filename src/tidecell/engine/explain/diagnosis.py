@@ -192,6 +192,8 @@ class Diagnosis:
             reason = Reason("no_hardware", message)
         elif has_room:
             message = f"there is room in {where}, but not on nodes that it may use"
+            if shape.segment:
+                message += f" with each segment in one {shape.segment_within}"
             reason = Reason("no_hardware", message)
         else:
             reason = misfit(shape, node_filter.offers(full_too=True), where, noun, bare=False)

@@ -7,6 +7,7 @@ they only decide the order in which domains are tried. The search and the binder
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
 from functools import cached_property
+from operator import itemgetter
 from typing import NamedTuple
 
 from tidecell.engine.placement import spanning
@@ -33,6 +34,9 @@ class _Places(NamedTuple):
     ordinal: int
     number: int
     victims: tuple[Victim, ...]
+
+
+_ALL_BUT_VICTIMS = itemgetter(slice(-1))  # Victims have no order.
 
 
 class Slot(NamedTuple):
@@ -92,7 +96,7 @@ class Census:
 
     def slots(self, domain: Domain, size: int, gpu_model: str | None = None) -> Iterator[Slot]:
         """Cut the domain's places, best first, into runs of so many."""
-        places = sorted(self._places_in(domain, gpu_model))
+        places = sorted(self._places_in(domain, gpu_model), key=_ALL_BUT_VICTIMS)
         spare = sum(each.number for each in places if not each.evicts)
         floating, turn = self.floating, 0
         run: list[tuple[_Places, int]] = []

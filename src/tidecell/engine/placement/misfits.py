@@ -1,6 +1,9 @@
 """Saying, with numbers, why a shape does not fit some rooms (rule 13)."""
 
+from collections import Counter
 from collections.abc import Callable
+from dataclasses import astuple, replace
+from math import ceil
 
 from tidecell.engine.placement.search import Offer, Search, demands_on, holds_together
 from tidecell.engine.state.capacity import CLOSED, Room
@@ -48,8 +51,9 @@ def segment_misfit(
     shape: Shape, level: str, places: Callable[[Role], list[int]], where: str, bare: bool
 ) -> Reason | None:
     """Why its segments do not fit, if `places` are those that each domain has for a role."""
-    for role in (role for role in shape.roles if role.fewest):
-        counts, size = places(role), min(shape.segment, role.fewest)
+    places_of = {role: places(role) for role in shape.roles if role.fewest}
+    for role, counts in places_of.items():
+        size = min(shape.segment, role.fewest)
         whole, rest = divmod(role.fewest, size)
         room = sum(count // size for count in counts)
         if room > whole or (room == whole and any(count % size >= rest for count in counts)):
@@ -63,7 +67,32 @@ def segment_misfit(
         message = f"it needs {needs}, and there is {'only ever ' if bare else ''}room for {room}"
         facts: Facts = {"level": level, "segment": size, "largest": room}
         return Reason("never_fits" if bare else "no_room", f"{message} in {where}", facts)
+    if len(places_of) > 1 and any(_are_crowded(shape, *each) for each in places_of.items()):
+        count = sum(ceil(role.fewest / shape.segment) for role in places_of)
+        message = f"in {where} there is {'only ever ' if bare else ''}room for some of its "
+        message += f"{count} segments, which must be each in one {level}"
+        facts = {"level": level, "segment": shape.segment}
+        return Reason("never_fits" if bare else "no_room", message, facts)
     return None
+
+
+def _are_crowded(shape: Shape, role: Role, counts: list[int]) -> bool:
+    """Whether one role's places are surely too few for all the segments that would take some."""
+    lengths = Counter[int]()
+    for other in (each for each in shape.roles if _takes_a_place(each.request, role.request)):
+        whole, rest = divmod(other.fewest, shape.segment)
+        lengths.update({shape.segment: whole, rest: int(rest > 0)})
+    return any(
+        sum(n * (length // size) for length, n in lengths.items()) > sum(c // size for c in counts)
+        or sum(n * length for length, n in lengths.items() if length >= size)
+        > sum(count for count in counts if count >= size)
+        for size in +lengths
+    )
+
+
+def _takes_a_place(large: Request, small: Request) -> bool:
+    is_larger = large.gpu > small.gpu >= WHOLE or large.gpu == small.gpu
+    return is_larger and astuple(replace(large, gpu=small.gpu)) == astuple(small)
 
 
 def largest_below(bound: int, works: Callable[[int], bool]) -> int:

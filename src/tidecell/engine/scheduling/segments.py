@@ -140,5 +140,7 @@ class Segments:
 
 
 def _alike(segments: list[Wanted]) -> list[list[Wanted]]:
-    """Those of one role and size together."""
-    return [list(run) for _, run in groupby(segments, lambda each: (each[0][0], len(each)))]
+    """Those of one role and size together. Among equal requests, the longest go first."""
+    runs = [list(run) for _, run in groupby(segments, lambda each: (each[0][0], len(each)))]
+    requests = [run[0][0][0].request for run in runs]
+    return sorted(runs, key=lambda run: (requests.index(run[0][0][0].request), -len(run[0])))
