@@ -270,3 +270,54 @@ def test_goodput_leaves_out_waiting_and_what_was_lost(resumable, useful):
     world.advance(5000)
     world.finish("job")
     assert world.record("job").goodput(world.now + DAY, assumed=False) == useful / 10_000
+
+
+@pytest.mark.parametrize(("end", "useful"), [("running", 500), ("waiting", 0)])
+def test_a_cancel_does_not_win_back_a_run_that_was_lost(end, useful):
+    world = World(nodes(1, gpu=8))
+    world.submit("job", gpu=8, resumable=False)
+    world.advance(1500)
+    world.break_node("n1")
+    world.break_node("n1", broken=end == "waiting")
+    world.advance(500)
+    world.cancel("job")
+    assert world.record("job").goodput(world.now, assumed=False) == useful / 2000
+
+
+@pytest.mark.parametrize(
+    "take_out",
+    [lambda world: world.break_node("n1"), lambda world: world.tell(NodeReport("n1", "lost"))],
+)
+def test_a_node_that_is_broken_or_lost_after_a_failed_check_leaves_the_breaker(take_out):
+    world = World(nodes(4, gpu=8), CHECK)
+    check(world, "n1", "failed")
+    take_out(world)
+    check(world, "n2", "failed")
+    assert (states(world)[1], "breaker_open" in world.alerts()) == ("draining", False)
+
+
+def test_a_check_that_cannot_be_run_keeps_returning_nodes_out_and_stops_nothing():
+    world = World(nodes(2, gpu=8), CHECK)
+    world.submit("job", gpu=8)
+    for name in ("n1", "n2"):
+        world.tell(Cordon(name, drain=False), Uncordon(name))
+        check(world, name, "not_run")
+        check(world, name, "not_run")
+    world.restart(twin=True)
+    assert (states(world), world.stopped()) == (["checking"] * 2, [])
+    assert world.alerts() == ["check_not_run"] * 2
+    check(world, "n2", "passed")
+    assert (states(world)[1], world.core.health("n2").on_probation) == ("ready", False)
+
+
+def test_a_success_on_other_gpus_of_the_same_node_is_no_evidence_against_it():
+    world = World(nodes(1, gpu=8))
+    for array in "abcd":
+        members = [world.submission(f"{array}{i}", gpu=1) for i in range(2)]
+        for each in members:
+            each.array = array
+        world.submit_together(*members)
+    for array in "abcd":
+        world.finish(f"{array}0", code=1)
+        world.finish(f"{array}1")
+    assert (states(world), world.alerts()) == (["ready"], [])

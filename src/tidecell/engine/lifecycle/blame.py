@@ -54,10 +54,11 @@ def note_success(ctx: Context, replica: Replica, at: float) -> None:
         history.note_proof(ctx, node, at - (replica.launched_at or 0.0))
 
 
-def note_job_succeeded(ctx: Context, workload: Workload) -> None:
-    for subject in _subjects(workload) if ctx.suspects else ():
-        if len(nodes := ctx.suspects.get(subject, ())) <= _FEW_NODES:
-            for node in sorted(nodes, key=lambda node: node.name):
+def note_job_succeeded(ctx: Context, last: Replica) -> None:
+    """A success on some GPUs of a node is no reason to close that very node."""
+    for subject in _subjects(last.workload) if ctx.suspects else ():
+        if len(nodes := ctx.suspects.get(subject, set())) <= _FEW_NODES:
+            for node in sorted(nodes - {last.node}, key=lambda node: node.name):
                 _confirm(ctx, node, subject)
 
 

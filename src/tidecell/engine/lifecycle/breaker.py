@@ -10,8 +10,8 @@ def refusal(ctx: Context, node: Node, fault: Reason) -> Reason | None:
     """Why Tidecell may not take this node out of service by itself, if it may not."""
     pool, share = node.pool, ctx.cluster.settings.max_unhealthy_share
     most = max(1, int(share * len(pool.nodes) + 1e-9)) if share else 0
-    others = (each for stock in pool.stocks.values() for each in stock.damaged if each is not node)
-    out = sum(each.condition.check == "failed" or each.condition.is_blamed for each in others)
+    others = (n.condition for stock in pool.stocks.values() for n in stock.damaged if n is not node)
+    out = sum((each.check == "failed" or each.is_blamed) and not each.is_dead for each in others)
     if out < most:
         return None
     message = (

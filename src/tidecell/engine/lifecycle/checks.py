@@ -59,7 +59,7 @@ def checked(ctx: Context, news: Checked) -> None:
             condition.check = ""
             ctx.overruled.discard(node)
             damage.node_changed(ctx, node, reason)
-    elif verdict.result == "failed" or condition.check == "awaited":
+    elif verdict.result == "failed":
         _failed(ctx, node, reason)
     elif not (last and last.reason.code == reason.code):
         ctx.outbox.notice(reason, alert=True)

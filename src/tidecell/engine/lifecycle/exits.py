@@ -114,7 +114,7 @@ def _left_by_itself(
     else:
         _failed(ctx, replica, cause, code)
     if workload.record.outcome is Outcome.SUCCEEDED:
-        blame.note_job_succeeded(ctx, workload)
+        blame.note_job_succeeded(ctx, replica)
 
 
 def _lost(ctx: Context, replica: Replica, cause: Cause, at: float) -> None:

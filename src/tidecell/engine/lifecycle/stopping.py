@@ -107,6 +107,8 @@ def stop(
 def end(ctx: Context, workload: Workload, outcome: Outcome, reason: Reason | None = None) -> None:
     """End a workload for good. It finishes once its last replica has exited."""
     if workload.record.outcome is None:
+        if outcome is Outcome.CANCELLED and workload.record.running_since is None:
+            workload.record.earlier_time = workload.record.run_time  # Its last run is lost too.
         _halt(ctx, workload, outcome)
         transitions.conclude(ctx, workload, outcome, reason)
         finish_if_gone(ctx, workload)
