@@ -8,6 +8,7 @@ from tests.twins import Twins
 from tidecell.control import Core
 from tidecell.messages import inputs
 from tidecell.messages.actions import CancelFetch, Fetch, Launch, Stop, Throttle
+from tidecell.messages.dependencies import Awaited
 from tidecell.messages.events import Decision, Notice
 from tidecell.messages.inputs import Cause
 from tidecell.messages.records import Snapshot
@@ -68,6 +69,7 @@ class World:
         self.failing_nodes = set()
         self.mute_versions = set()  # Their replicas never answer.
         self.ids = {}
+        self.arrays = {}
         self.service_ids = {}
         self.services = {}
         self.records = {}  # As a store would keep them.
@@ -107,8 +109,24 @@ class World:
 
     def submission(self, name, online=False, **fields):
         spec = job(name, **fields)
-        after = tuple(self.ids[other] for other in spec.after)
-        return inputs.Submission(next(self._next_id), spec, after, online=online)
+        after, expects = self.awaited_by(spec)
+        return inputs.Submission(next(self._next_id), spec, after, online=online, expects=expects)
+
+    def awaited_by(self, spec):
+        named = (
+            (key, self.arrays.get(name) or [self.ids[name]]) for key, name in spec.dependencies
+        )
+        return Awaited.of(named)
+
+    def submit_array(self, name, array, **fields):
+        spec = job(name, array=array, **fields)
+        after, expects = self.awaited_by(spec)
+        members = [
+            inputs.Submission(next(self._next_id), member, after, name, index, expects=expects)
+            for index, member in spec.members()
+        ]
+        self.submit_together(*members)
+        self.arrays[name] = [each.id for each in members]
 
     def submit(self, name, **fields):
         self.submit_together(self.submission(name, **fields))

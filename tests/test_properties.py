@@ -41,6 +41,7 @@ from tidecell.messages.reasons import RefusedError
 from tidecell.messages.states import FINISHED
 from tidecell.specs import HealthCheck as NodeCheck
 from tidecell.specs import Window
+from tidecell.specs.jobs import DEPENDENCY_KEYS
 
 
 class Histories(RuleBasedStateMachine):
@@ -96,11 +97,17 @@ class Histories(RuleBasedStateMachine):
     def submit(self, jobs, after):
         for fields, size, copies in jobs:
             earlier = self.pick(self.unfinished(), after) if after else None
-            waits = {"after": earlier} if earlier else {}
+            waits = {DEPENDENCY_KEYS[after % 3]: earlier} if earlier else {}
             with suppress(RefusedError):
                 self.world.submit_many(
                     f"j{len(self.world.ids)}-", copies, **fields, **size, **waits
                 )
+
+    @rule(fields=options, size=sizes, array=st.sampled_from(["3%1", "4%2"]))
+    def sweep(self, fields, size, array):
+        fields = {key: value for key, value in fields.items() if key != "online"}
+        with suppress(RefusedError):
+            self.world.submit_array(f"j{len(self.world.ids)}", array, **fields, **size)
 
     @precondition(lambda self: len(self.unfinished()) < 10)
     @rule(

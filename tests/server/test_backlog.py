@@ -198,3 +198,16 @@ def test_a_server_that_is_killed_part_way_finishes_the_request_when_it_is_back(t
         assert killed_part_way("UPDATE", "/v1/jobs/big/cancel")["cancelled"] == 500
         eventually(lambda: counts() == {"cancelled": 1400})
         assert live.submit("next") == 1401
+
+
+async def test_what_runs_after_any_end_outlives_a_dependency_that_ends_meanwhile(rig):
+    await rig.apply(job("first"))
+    request = rig.apply(job("big", array=8, after_failure="first"), job("sum", after_any="big"))
+    await soon(lambda: "big-0" in rig.records())
+    await rig.perform(lambda batch: batch.accept(Cancel(1)))
+    await soon(lambda: rig.records()["first"].state == "cancelled")
+    await rig.go_on(request)
+    assert [r.job.name for r in rig.records().values() if r.outcome] == ["first"]
+    await rig.perform(lambda batch: backlog.cancel(batch, range(2, 10), job("big", array=8)))
+    await soon(lambda: not (rig.writer.backlog or rig.records()["sum"].after))
+    assert not rig.records()["sum"].outcome

@@ -70,3 +70,21 @@ def test_a_file_applied_again_leaves_its_unfinished_jobs_alone(shared):
     assert again == [created[0] | {"result": "unchanged"}]
     with pytest.raises(InputError, match=r"file\.yaml:1: .*unfinished job named steady"):
         shared.apply(text.replace("600", "700"))
+
+
+def test_a_sweep_runs_a_few_at_once_and_is_followed_whatever_its_end(shared):
+    script = "mkdir alone || exit 9; sleep 0.1; rmdir alone; [ $TIDECELL_ARRAY_INDEX != 4 ]"
+    shared.cli(
+        "run", "-d", "--name", "few", "--array", "0-4:2,9%1", "--cpu", 0.01, "sh", "-c", script
+    )
+    for key in ("after-any", "after-failure"):
+        shared.cli("run", "-d", "--name", key, f"--{key}", "few", "--cpu", 0.01, "true")
+    codes = {each["name"]: each["exit_code"] for each in shared.client.wait("few")}
+    assert codes == {"few-0": 0, "few-2": 0, "few-4": 1, "few-9": 0}
+    late = shared.submit("late", "true", after_failure="few", after_any=["few-4", "few-0"])
+    for job in ("after-any", "after-failure", late):
+        assert shared.finished(job)["state"] == "succeeded"
+    with pytest.raises(InputError, match="only after a failure of few-0, which has succeeded"):
+        shared.submit("never", after_failure="few-0")
+    with pytest.raises(InputError, match="has an array_limit, and is no array"):
+        shared.submit("never", array_limit=2)

@@ -110,6 +110,15 @@ def test_jobs_that_cannot_run_are_reported_and_the_rest_go_on(tmp_path):
     assert "4 GPUs" in out.jobs["huge"]["reason"]
 
 
+def test_a_trace_has_limits_on_arrays_and_every_kind_of_dependency(tmp_path):
+    rows = (
+        "s,0,100,1,3%1,,\nany,0,10,1,,s,\nmourn,400,10,1,,,s\nhuge,0,1,99,,,\nlate,5,1,1,,,huge\n"
+    )
+    out = replay(tmp_path, f"{HEADER},array,after_any,after_failure\n{rows}")
+    starts = {name: float(row["start"]) for name, row in out.jobs.items() if row["start"]}
+    assert starts == {"s-0": 0, "s-1": 100, "s-2": 200, "any": 300, "late": 5}
+
+
 def test_a_job_follows_a_whole_array(tmp_path):
     out = replay(tmp_path, f"{HEADER},array,after\nsweep,0,100,4,3,\nreport,0,10,1,,sweep\n")
     assert [out.jobs[f"sweep-{i}"]["start"] for i in range(3)] == ["0", "0", "100"]

@@ -57,8 +57,13 @@ def run(
     ] = None,
     env: Annotated[Texts, _field("Set a variable.", "NAME=VALUE", "--env", "-e")] = None,
     replicas: Annotated[Text, _field("A count, or a range such as 2..8.", "N")] = None,
-    array: Annotated[Text, _field("That many jobs, or one for each of 1..9.", "N")] = None,
+    array: Annotated[
+        Text, _field("That many jobs, or indexes such as 1,3,7 or 0-99%10.", "N")
+    ] = None,
+    array_limit: Annotated[Text, _field("The most jobs of the array at once.", "N")] = None,
     after: Annotated[Texts, _field("Start once this job has succeeded.", "JOB")] = None,
+    after_any: Annotated[Texts, _field("Start once this job has ended.", "JOB")] = None,
+    after_failure: Annotated[Texts, _field("Start only if this job fails.", "JOB")] = None,
     strategy: Annotated[Text, _field("pack, spread, or either with strict_.", "NAME")] = None,
     within: Annotated[Text, _field("Keep all replicas in one such cell.", "LEVEL")] = None,
     segment: Annotated[Text, _field("Keep each run of so many replicas together.", "N")] = None,
@@ -104,9 +109,8 @@ def run(
     fields |= {
         key: dict(pairs(key, fields[key])) for key in ("env", "selector", "custom") if key in fields
     }
-    fields |= {
-        key: ",".join(fields[key]).split(",") for key in ("after", "datasets") if key in fields
-    }
+    lists = ("after", "after_any", "after_failure", "datasets")
+    fields |= {key: ",".join(fields[key]).split(",") for key in lists if key in fields}
     if interactive and not (dry_run or detach):
         from tidecell.cli.interactive import run_on_terminal
 

@@ -20,6 +20,7 @@ def job_of(command: Any, fields: dict[str, Any]) -> "Job":
     from pydantic import ValidationError
 
     from tidecell.specs import Job, Resources
+    from tidecell.specs.jobs import DEPENDENCY_KEYS
     from tidecell.specs.reading.faults import first_fault
 
     fields = {name: value for name, value in fields.items() if value is not None}
@@ -34,13 +35,16 @@ def job_of(command: Any, fields: dict[str, Any]) -> "Job":
         raise InputError("the current folder no longer exists") from None
     if resources:
         data["resources"] = _as_mapping(data.get("resources", {})) | resources
-    if "after" in data:
-        many = isinstance(data["after"], list | tuple)
-        data["after"] = [str(each) for each in data["after"]] if many else str(data["after"])
+    data |= {key: references(data[key]) for key in DEPENDENCY_KEYS if key in data}
     try:
         return Job.model_validate(data)
     except ValidationError as error:
         raise InputError(first_fault(error, data)[1]) from None
+
+
+def references(jobs: Any) -> list[str] | str:
+    """One or several jobs as text, since some may be given by their ids."""
+    return [str(each) for each in jobs] if isinstance(jobs, list | tuple) else str(jobs)
 
 
 def body_of(*, dry_run: bool = False, **documents: Any) -> dict[str, Any]:

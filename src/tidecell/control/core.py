@@ -256,11 +256,13 @@ class Core:
         return list(filter(self._engine.cluster.workloads.__contains__, ids))
 
     def dependents_of(self, ids: Iterable[int]) -> list[int]:
-        """In order, the jobs that wait for any of those, directly or through others."""
+        """In order, the jobs that need any of those to succeed, directly or through others."""
         found, left = set[int](), list(ids)
         while left:
-            for each in self._engine.dependents.get(left.pop(), ()):
-                if each.id not in found and not each.record.outcome:
+            for each in self._engine.dependents.get(id_ := left.pop(), ()):
+                record = each.record
+                is_doomed = not record.expects or id_ not in record.expects.may_fail
+                if is_doomed and each.id not in found and not record.outcome:
                     found.add(each.id)
                     left.append(each.id)
         return sorted(found)

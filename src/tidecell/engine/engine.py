@@ -3,6 +3,7 @@
 from collections.abc import Collection, Iterable
 
 from tidecell.engine.lifecycle import (
+    arrays,
     colocation,
     draining,
     exits,
@@ -122,11 +123,13 @@ class Engine(Context):
                 nodes.review(self)
             if self.draining or self._must_trim:
                 self._clear_out()
+            for workload in arrays.give_turns(self) if dirty.arrays else ():
+                queueing.enqueue(self, workload)
             self._scheduler.run()
             expired = due and self._expire(due)
             while dirty.reviews:
                 queueing.review(self, dirty.reviews.popitem()[0])
-            if not (expired or dirty.shared or dirty.next_time <= self.now):
+            if not (expired or dirty.shared or dirty.arrays or dirty.next_time <= self.now):
                 break
         if dirty.urgent and not self.cluster.constraints.are_stale:
             queueing.alert_of_urgent(self)

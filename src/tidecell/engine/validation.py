@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Iterable
 
 from tidecell.engine.state import foreign_usage, harvest
+from tidecell.engine.state.array_turns import Turns
 from tidecell.engine.state.buddy import Stock
 from tidecell.engine.state.capacity import CLOSED, Cards, Demand, Room, mask_of
 from tidecell.engine.state.cells import Cell, Commons, Hold, Span, add_up_to
@@ -54,6 +55,15 @@ def _check_workload(cluster: Cluster, workload: Workload) -> None:
     _expect(not (replicas and record.outcome), f"{workload} has ended but keeps its place")
     queued = workload.line and workload.line.lines is workload.queue.waiting
     free_to_run = not (replicas or record.after or record.outcome or workload.is_stuck)
+    if record.job.array_limit:
+        turns = cluster.arrays.get((record.job.tenant, record.array), Turns())
+        _expect(record.has_turn == (workload in turns.taken), f"the turn of {workload}")
+        _expect(record.has_turn or not replicas, f"{workload} runs out of turn")
+        is_next = free_to_run and not record.has_turn
+        _expect((workload.id in turns.waiting) == is_next, f"{workload} awaits no turn")
+        if is_next and workload.id == turns.order[0]:
+            _expect(len(turns.taken) >= record.job.array_limit, f"it is the turn of {workload}")
+        free_to_run = free_to_run and record.has_turn
     free_to_run = free_to_run and not cluster.holding_back(workload)
     _expect(bool(queued) == free_to_run, f"{workload} is in the wrong line")
     _expect(replicas or queued or not workload.line, f"{workload} is no borrower")

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from enum import StrEnum
 
+from tidecell.messages.dependencies import Expectations
 from tidecell.messages.forecasts import ForecastState
 from tidecell.messages.guests import Guest, PodName, PriorityClass
 from tidecell.messages.health import Verdict
@@ -20,7 +21,7 @@ class Submission:
 
     id: int
     job: Job
-    after: tuple[int, ...] = ()  # The unfinished jobs that `job.after` names.
+    after: tuple[int, ...] = ()  # The unfinished jobs that it runs after.
     array: str | None = None
     array_index: int | None = None
     online: bool = False
@@ -28,6 +29,7 @@ class Submission:
     priority_class: PriorityClass | None = None
     unrecallable: str = ""
     counts_as: int = 1  # Against `max_queued`. A job that was promised has been counted already.
+    expects: Expectations | None = None  # Of the jobs in `after`.
 
 
 @dataclass(slots=True)

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, field
 
+from tidecell.messages.dependencies import Awaited, Expectations
 from tidecell.messages.forecasts import ForecastState
 from tidecell.messages.guests import Guest, PriorityClass
 from tidecell.messages.health import CheckState, NodeHistory
@@ -105,6 +106,12 @@ class WorkloadRecord:
     hangs: int = 0
     lost_time: float = 0.0  # Of its run time: starting, and what it would lose though resumable.
     earlier_time: float = 0.0  # The run time before its latest run.
+    expects: Expectations | None = None  # Of the jobs in `after`.
+    has_turn: bool = False  # It is one of the jobs that its array's limit lets in.
+
+    @property
+    def awaited(self) -> Awaited:
+        return Awaited(self.after, self.expects)
 
     def is_resumable(self, assumed: bool) -> bool:
         """Whether a stop would cost it little (rule 6). `assumed` is for a job that does not say.

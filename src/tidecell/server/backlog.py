@@ -9,6 +9,7 @@ import re
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
+from tidecell.messages.dependencies import Awaited, ruled_out
 from tidecell.messages.events import Decision
 from tidecell.messages.inputs import Apply, Cancel, Submission
 from tidecell.messages.mentions import mention
@@ -36,6 +37,7 @@ def promise_submission(batch: Batch, documents: Sequence[Numbered]) -> None:
     after = {each.ids[0]: list(each.after) for each in documents if each.after}
     stems = _stems(each.job for each in documents)
     batch.backlog = Backlog("submit", documents[0].ids[0], documents[-1].ids[-1], stems, after)
+    batch.backlog.expects = {each.ids[0]: each.expects for each in documents if each.expects}
 
 
 def cancel(batch: Batch, ids: range, document: Job) -> list[int]:
@@ -72,7 +74,8 @@ def postpone_if_in_the_way(batch: Batch, documents: Iterable[Runnable]) -> None:
         return
     documents = list(documents)
     jobs = [each for each in documents if isinstance(each, Job)]
-    needed = {_INDEXES.sub("", name.rpartition("/")[2]) for job in jobs for name in job.after}
+    names = (name.rpartition("/")[2] for job in jobs for _, name in job.dependencies)
+    needed = {_INDEXES.sub("", name) for name in names}
     most = batch.core.size + backlog.last - backlog.first + 1 + sum(job.size for job in jobs)
     shared = _with_ancestors(backlog.stems) & _with_ancestors({job.tenant for job in jobs})
     if (
@@ -118,26 +121,32 @@ def _submit_slice(batch: Batch, backlog: Backlog, store: Store) -> int:
     for document, job in store.documents_between(first, min(backlog.last, first + SLICE - 1)):
         after, ids = backlog.after.get(document, []), range(document, document + job.size)
         part = range(first, ids.stop)[: max(1, int(room / _cost(after)))]
-        unfinished = tuple(batch.core.unfinished_among(after))
-        submissions = Numbered(job, ids, unfinished).submissions(part)
+        awaited = Awaited(tuple(after), backlog.expects.get(document))
         batch.commit.submitted.append(Submitted(job, part, None, document))
         try:
-            _check_succeeded(batch, store, set(after).difference(unfinished))
+            submissions = Numbered(job, ids, *still_awaited(batch, store, awaited)).submissions(
+                part
+            )
             batch.accept(Apply(tuple(replace(each, counts_as=0) for each in submissions)))
         except RefusedError as error:
-            _end_unstarted(batch, submissions, error.reason)
+            _end_unstarted(batch, Numbered(job, ids, *awaited).submissions(part), error.reason)
         first, room = part.stop, room - len(part) * _cost(after)
         if room < 1 or first < ids.stop:
             break
     return first
 
 
-def _check_succeeded(batch: Batch, store: Store, finished: set[int]) -> None:
-    ended = (record for record in batch.commit.changes.workloads if record.id in finished)
-    if finished and (other := next(ended, None) or store.first_unsuccessful(finished)):
-        name = mention(other.job.name, other.job.tenant)
-        message = f"it runs after {name}, which did not succeed"
-        raise RefusedError(Reason("dependency_failed", message, {"job": other.id}))
+def still_awaited(batch: Batch, store: Store, awaited: Awaited) -> Awaited:
+    """Without the jobs that have finished. Raises RefusedError if one of those rules it out."""
+    finished = set(awaited.after).difference(batch.core.unfinished_among(awaited.after))
+    if not finished:
+        return awaited
+    unstarted = {r.id: r for r in batch.commit.changes.workloads if r.id in finished}
+    ended = store.outcomes(finished) | dict.fromkeys(unstarted, False)
+    if (id_ := awaited.ruled_out_by(ended)) is not None:
+        job = (unstarted.get(id_) or store.record_of(id_)).job
+        raise RefusedError(ruled_out(mention(job.name, job.tenant), id_, ended[id_]))
+    return awaited.without(ended)
 
 
 def _end_unstarted(batch: Batch, submissions: list[Submission], reason: Reason) -> None:
@@ -147,6 +156,7 @@ def _end_unstarted(batch: Batch, submissions: list[Submission], reason: Reason) 
         job = each.job
         record = WorkloadRecord(each.id, job, job.pool or DEFAULT_POOL, now, finished_at=now)
         record.array, record.array_index = each.array, each.array_index
+        record.after, record.expects = each.after, each.expects
         record.state, record.outcome, record.reason = State.CANCELLED, cancelled, reason
         batch.commit.changes.workloads.append(record)
         who = now, each.id, job.name, job.tenant

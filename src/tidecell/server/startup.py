@@ -164,7 +164,7 @@ def _retry_dependents(jobs: list[Job], kept: dict[str, Applied], store: Store) -
     """A job that never ran because one before it failed is submitted again when that one is."""
     after: dict[str, list[Job]] = defaultdict(list)
     for job in jobs:
-        for reference in job.after:
+        for _, reference in job.dependencies:
             after[reference.rpartition("/")[2]].append(job)
     anew = [job for job in jobs if _key(job) not in kept]
     while anew:

@@ -10,6 +10,7 @@ from tidecell.control import Core
 from tidecell.ledger.meter import Meter
 from tidecell.messages import inputs
 from tidecell.messages.actions import Action, Fetch, Launch, Stop
+from tidecell.messages.dependencies import Awaited, ruled_out
 from tidecell.messages.events import Decision, Event, StayEnded
 from tidecell.messages.reasons import QueueFullError, RefusedError
 from tidecell.messages.records import Snapshot
@@ -226,18 +227,24 @@ class Simulation:
 
     def _submit(self, arrival: Arrival, now: float) -> bool:
         """Returns False if the tenant's queue is full."""
-        result, after = self._result, []
-        for other in arrival.after:
-            id_ = result.ids.get(other, 0)
-            record = self.core.record(id_)
-            if record:
-                after.append(id_)
-            elif not self._has_succeeded(id_, now):
-                result.skipped[arrival] = f"it runs after {other.job.name}, which did not succeed"
+        result, awaited = self._result, Awaited()
+        if arrival.after:
+            # A job that was skipped has no id, so it gets one that no other has.
+            others = dict.fromkeys(other for _, named in arrival.after for other in named)
+            ids = {other: result.ids.get(other, -n) for n, other in enumerate(others, 1)}
+            awaited = Awaited.of((key, map(ids.__getitem__, own)) for key, own in arrival.after)
+            ended = {
+                i: self._has_succeeded(i, now) for i in ids.values() if not self.core.record(i)
+            }
+            if (fatal := awaited.ruled_out_by(ended)) is not None:
+                name = next(other.job.name for other in ids if ids[other] == fatal)
+                result.skipped[arrival] = ruled_out(name, fatal, ended[fatal]).message
                 return True
+            awaited = awaited.without(ended)
         id_ = len(result.services) + len(result.ids) + 1
         job = arrival.job
-        submission = inputs.Submission(id_, job, tuple(after), arrival.array, arrival.array_index)
+        submission = inputs.Submission(id_, job, awaited.after, arrival.array, arrival.array_index)
+        submission.expects = awaited.expects
         try:
             self.core.accept(inputs.Apply((submission,)), now)
         except QueueFullError:

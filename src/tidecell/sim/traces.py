@@ -13,13 +13,14 @@ from tidecell.sim.timeline import Time, Timeline
 from tidecell.specs import Configuration, Job, Resources
 from tidecell.specs.base import check_name
 from tidecell.specs.errors import quote
+from tidecell.specs.jobs import DEPENDENCY_KEYS
 from tidecell.specs.quantities import parse_seconds
 from tidecell.specs.reading.faults import first_fault
 
 _MOST_REMEMBERED = 10_000
 _EVERY = "checkpoint_every"
 _RESOURCE_COLUMNS = [name for name in Resources.model_fields if name != "custom"]
-_COUNTS_AND_TIMES = ["replicas", "array", "time_limit", "max_wait", "deadline"]
+_COUNTS_AND_TIMES = ["replicas", "array", "array_limit", "time_limit", "max_wait", "deadline"]
 _JOB_COLUMNS = [
     *(
         "tenant",
@@ -33,7 +34,7 @@ _JOB_COLUMNS = [
         "datasets",
         "borrow",
         "resumable",
-        "after",
+        *DEPENDENCY_KEYS,
     ),
     *_COUNTS_AND_TIMES,
 ]
@@ -48,7 +49,8 @@ class Arrival:
     duration: float
     array: str | None = None
     array_index: int | None = None
-    after: list["Arrival"] = field(default_factory=list)
+    # For each name that it runs after: the key that has that name, and the jobs that it means.
+    after: list[tuple[str, list["Arrival"]]] = field(default_factory=list)
     checkpoint_every: float | None = None  # None for that of the whole simulation.
 
 
@@ -107,13 +109,13 @@ class Trace:
 
         rows = sorted(self._rows, key=lambda row: seconds(row[2]))
         for place, job, submit, duration, every in rows:
-            after: list[Arrival] = []
-            for name in job.after:
+            after: list[tuple[str, list[Arrival]]] = []
+            for key, name in job.dependencies:
                 if (job.tenant, name) not in named:
                     raise place.fault(
-                        f"after: tenant {job.tenant} submits no {quote(name)} before this job"
+                        f"{key}: tenant {job.tenant} submits no {quote(name)} before this job"
                     )
-                after += named[job.tenant, name][1]
+                after.append((key, named[job.tenant, name][1]))
             array = job.name if job.array else None
             members = [
                 Arrival(member, seconds(submit), duration, array, index, after, every)
@@ -137,7 +139,9 @@ class Trace:
                     raise fault(f"selector: {quote(text)} is not labels such as zone=a")
                 data[column] = {key: value for key, _, value in pairs}
             elif column in _JOB_COLUMNS:
-                data[column] = text.replace(" ", ",") if column in ("after", "datasets") else text
+                data[column] = (
+                    text.replace(" ", ",") if column in (*DEPENDENCY_KEYS, "datasets") else text
+                )
             else:
                 data.setdefault("resources", {}).setdefault("custom", {})[column] = text
         if data.get("resumable") is None:

@@ -5,19 +5,19 @@ from typing import Annotated, Literal, Self
 
 from pydantic import AfterValidator, BeforeValidator, Discriminator, Field, Tag, model_validator
 
-from tidecell.specs import base
+from tidecell.specs import arrays, base
 from tidecell.specs.containers import FromSecret, Image, PodTemplate, PullSecrets, Volumes
 from tidecell.specs.errors import quote
 from tidecell.specs.fields import Amount, Count, Rate, Seconds, Size, Span
 from tidecell.specs.hardware import Custom
-from tidecell.specs.quantities import Range, parse_range
+from tidecell.specs.quantities import Range
 from tidecell.specs.ray import Digest, Driver, RuntimeEnv
 
 MAX_REPLICAS = 100_000
-MAX_ARRAY = 100_000
 MAX_ROLES = 32
 MAIN_ROLE = "main"
 DEFAULT_GRACE = 30.0
+DEPENDENCY_KEYS = ("after", "after_any", "after_failure")
 
 _ALL = slice(None)
 _SIZE = re.compile(r"[Cc]([0-9]{1,6})-([0-9]{1,6})(?:-([0-9]{1,9}))?")
@@ -36,16 +36,6 @@ def _replica_counts(counts: Range) -> Range:
     if not 0 < counts.high <= MAX_REPLICAS:
         raise ValueError(f"there must be from 1 to {MAX_REPLICAS:,} replicas")
     return counts
-
-
-def _array_indexes(value: object) -> str:
-    """A plain count means that many indexes, from 0."""
-    indexes = parse_range(value)
-    if ".." not in str(value):
-        indexes = Range(0, indexes.high - 1)
-    if not 0 < indexes.high - indexes.low + 1 <= MAX_ARRAY:
-        raise ValueError(f"an array has from 1 to {MAX_ARRAY:,} jobs")
-    return f"{indexes.low}..{indexes.high}"
 
 
 def _variable_name(name: str) -> str:
@@ -80,6 +70,7 @@ _Value = Annotated[
     | Annotated[FromSecret, Tag("from_secret")],
     Discriminator(_source_of),
 ]
+_References = Annotated[tuple[str, ...], BeforeValidator(base.as_list)]
 Replicas = Annotated[Span, AfterValidator(_replica_counts)]
 Environment = dict[Annotated[base.Text, AfterValidator(_variable_name)], _Value]
 
@@ -152,8 +143,11 @@ class Job(base.Spec):
     deadline: Seconds | None = None
     grace: Seconds = DEFAULT_GRACE
     retries: Count = 0
-    array: Annotated[str, BeforeValidator(_array_indexes)] | None = None
-    after: Annotated[tuple[str, ...], BeforeValidator(base.as_list)] = ()
+    array: Annotated[str, BeforeValidator(arrays.written)] | None = None
+    array_limit: Annotated[Count, Field(ge=1)] | None = None  # Of its jobs at once.
+    after: _References = ()
+    after_any: _References = ()
+    after_failure: _References = ()
     image: Image | None = None
     pull_secrets: PullSecrets = ()
     volumes: Volumes = Field(default_factory=dict)
@@ -189,8 +183,14 @@ class Job(base.Spec):
     @property
     def size(self) -> int:
         """How many jobs this document stands for."""
-        low, high = parse_range(self.array) if self.array else (0, 0)
-        return high - low + 1
+        return len(arrays.indexes_of(self.array)) if self.array else 1
+
+    @property
+    def dependencies(self) -> list[tuple[str, str]]:
+        """The jobs that it runs after, each as the key that names it and its name."""
+        if not (self.after or self.after_any or self.after_failure):
+            return []
+        return [(key, name) for key in DEPENDENCY_KEYS for name in getattr(self, key)]
 
     def takes_loans(self, max_loan_grace: float) -> bool:
         """Rule 3. A P3 job is killed at once, so it has no grace to lose."""
@@ -225,18 +225,27 @@ class Job(base.Spec):
         """The jobs that this document stands for, each with its index in the array."""
         if self.array is None:
             return [(None, self)]
-        low, high = parse_range(self.array)
         return [
             (index, self.model_copy(update={"name": f"{self.name}-{index}", "array": None}))
-            for index in range(low, high + 1)[part]
+            for index in arrays.indexes_of(self.array)[part]
         ]
 
     def member_names(self) -> list[str]:
         """As `members` has them, but far quicker."""
         if self.array is None:
             return [self.name]
-        low, high = parse_range(self.array)
-        return [f"{self.name}-{index}" for index in range(low, high + 1)]
+        return [f"{self.name}-{index}" for index in arrays.indexes_of(self.array)]
+
+    @model_validator(mode="before")
+    @classmethod
+    def _split_array(cls, data: object) -> object:
+        """`0-99%10` is short for an `array` and its `array_limit`."""
+        if not (isinstance(data, dict) and "%" in str(data.get("array"))):
+            return data
+        if data.get("array_limit") is not None:
+            raise ValueError("give the array's limit once: after % or as array_limit")
+        array, _, limit = str(data["array"]).partition("%")
+        return data | {"array": array, "array_limit": limit}
 
     @model_validator(mode="after")
     def _check_gang(self) -> Self:

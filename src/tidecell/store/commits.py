@@ -5,6 +5,7 @@ from dataclasses import dataclass, field, fields
 from typing import Literal
 
 from tidecell.messages.access import Access, Deed
+from tidecell.messages.dependencies import Expectations
 from tidecell.messages.events import Event, Gauge
 from tidecell.messages.governance import Governance
 from tidecell.messages.metering import Mark, Sum, Use
@@ -34,6 +35,7 @@ class Backlog:
     after: dict[int, list[int]] = field(default_factory=dict)  # By each document's first id.
     dependents: list[int] = field(default_factory=list)  # They are cancelled first, for `reason`.
     reason: Reason | None = None
+    expects: dict[int, Expectations] = field(default_factory=dict)  # Of the jobs in `after`.
 
     def overlaps(self, ids: range) -> bool:
         return ids.start <= self.last and self.first < ids.stop

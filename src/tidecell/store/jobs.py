@@ -86,15 +86,19 @@ def read_ids(connection: Connection, wanted: JobFilter) -> list[int]:
     return list(connection.scalars(query))
 
 
-def first_unsuccessful(connection: Connection, ids: set[int]) -> WorkloadRecord | None:
-    """Among those jobs, deleted or not, one that has finished without success."""
+def read_outcomes(connection: Connection, ids: Collection[int]) -> dict[int, bool]:
+    """Whether each of those finished jobs succeeded, deleted or not."""
     column = workloads.c
-    setbacks = column.state.in_(UNSUCCESSFUL), column.id.between(min(ids), max(ids))
-    id_ = min(ids.intersection(connection.scalars(select(column.id).where(*setbacks))), default=0)
-    query = select(column.name, column.record).where(column.id == id_)
-    return (
-        _record(read_document(connection, id_), *connection.execute(query).one()) if id_ else None
-    )
+    span = min(ids, default=0), max(ids, default=0)
+    setbacks = select(column.id).where(column.state.in_(UNSUCCESSFUL), column.id.between(*span))
+    unsuccessful = set(connection.scalars(setbacks))
+    return {id_: id_ not in unsuccessful for id_ in ids}
+
+
+def read_record(connection: Connection, id_: int) -> WorkloadRecord:
+    """Also of a job that was deleted."""
+    query = select(workloads.c.name, workloads.c.record).where(workloads.c.id == id_)
+    return _record(read_document(connection, id_), *connection.execute(query).one())
 
 
 def read_unfinished_ids(connection: Connection) -> list[int]:

@@ -61,6 +61,11 @@ def _not_queued(engine: Engine, workload: Workload) -> Explanation | None:
         others = [cluster.workloads[other] for other in record.after]
         reason = Reason("dependency", f"it runs after {names_of(others)}", {"jobs": len(others)})
         return Explanation(reason, blockers_of(others))
+    if (limit := record.job.array_limit) and not record.has_turn:
+        taken = cluster.arrays[record.job.tenant, record.array].taken
+        message = f"its array runs at most {plural(limit, 'job')} at once"
+        reason = Reason("array_limit", message, {"limit": limit})
+        return Explanation(reason, blockers_of(sorted(taken, key=lambda each: each.id)))
     if record.running_since is not None:
         return Explanation(_running(workload))
     if workload.replicas and not workload.fleet and record.not_before > engine.outbox.now:

@@ -1,11 +1,12 @@
 """Putting workloads in line and taking them out, and promoting those that starve there.
 
-A workload is in line for its minimum while it has no replicas, no outcome and no job to wait for.
+A workload is in line for its minimum while it has no replicas, no outcome and no job to wait for,
+unless its array or its budget keeps it out.
 The first P2 and the first P3 job of each queue are timed. One that stays first for `promote_after`
 is promoted by one priority until its next start (rule 8).
 """
 
-from tidecell.engine.lifecycle import holding
+from tidecell.engine.lifecycle import arrays, holding
 from tidecell.engine.lifecycle.context import Context
 from tidecell.engine.state.dirty import Timer, take_all
 from tidecell.engine.state.limits import Cap
@@ -21,6 +22,9 @@ def enqueue(ctx: Context, workload: Workload) -> None:
     """Put it in line for its minimum, unless something other than hardware holds it up."""
     record = workload.record
     if record.after or record.outcome or (workload.leaving and workload.is_stuck):
+        return
+    if record.job.array_limit and not record.has_turn:
+        arrays.await_turn(ctx, workload)
         return
     if ctx.cluster.holding_back(workload):
         dequeue(ctx, workload)

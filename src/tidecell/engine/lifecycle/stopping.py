@@ -16,6 +16,7 @@ from tidecell.engine.state.eviction_cost import Victim
 from tidecell.engine.state.requests import P3, Role
 from tidecell.engine.state.workloads import MAX_BOUNCES, Replica, Workload, in_order, is_shared
 from tidecell.messages.actions import Stop
+from tidecell.messages.dependencies import ruled_out
 from tidecell.messages.reasons import Reason
 from tidecell.messages.states import Outcome, Phase
 from tidecell.specs.quantities import format_seconds
@@ -213,13 +214,14 @@ def finish_if_gone(ctx: Context, ended: Workload) -> None:
         for dependent in ctx.dependents.pop(workload.id, ()):
             if dependent.record.outcome:
                 continue
-            if workload.record.outcome is Outcome.SUCCEEDED:
-                transitions.unblock(ctx, dependent, workload)
+            has_succeeded = workload.record.outcome is Outcome.SUCCEEDED
+            awaited, news = dependent.record.awaited, {workload.id: has_succeeded}
+            if awaited.ruled_out_by(news) is None:
+                transitions.unblock(ctx, dependent, awaited.without(news))
                 queueing.enqueue(ctx, dependent)
             else:
                 name = workload.mention(workload.record.job.name)
-                message = f"it runs after {name}, which did not succeed"
-                reason = Reason("dependency_failed", message, {"job": workload.id})
+                reason = ruled_out(name, workload.id, has_succeeded)
                 transitions.conclude(ctx, dependent, Outcome.CANCELLED, reason)
                 ending.append(dependent)
 

@@ -25,11 +25,13 @@ from bisect import bisect_left, insort
 from collections.abc import Iterable, Sequence
 from typing import Literal
 
+from tidecell.engine.lifecycle import arrays
 from tidecell.engine.lifecycle.context import Context
 from tidecell.engine.state import occupancy
 from tidecell.engine.state.dirty import Timer
 from tidecell.engine.state.services import Fleet
 from tidecell.engine.state.workloads import Replica, Workload
+from tidecell.messages.dependencies import Awaited
 from tidecell.messages.reasons import Reason
 from tidecell.messages.records import ReplicaRecord
 from tidecell.messages.states import FINAL_STATE, FINISHED, Outcome, Phase, State
@@ -118,6 +120,8 @@ def enter(ctx: Context, workload: Workload) -> None:
         _count_waiting(workload, 1)
     for other in record.after:
         ctx.dependents.setdefault(other, []).append(workload)
+    if record.has_turn:
+        arrays.take_turn(ctx, workload)
     for _, until in record.kept_off:
         ctx.dirty.set(until, Timer.KEPT_OFF, workload)
     _arm_max_wait(ctx, workload)
@@ -125,10 +129,10 @@ def enter(ctx: Context, workload: Workload) -> None:
         _watch_silence(ctx, workload)
 
 
-def unblock(ctx: Context, workload: Workload, succeeded: Workload) -> None:
-    """A job that it runs after has succeeded. Its wait in the queue counts from here."""
+def unblock(ctx: Context, workload: Workload, left: Awaited) -> None:
+    """A job that it runs after has ended as it should. Its wait in the queue counts from here."""
     record = workload.record
-    record.after = tuple(other for other in record.after if other != succeeded.id)
+    record.after, record.expects = left
     record.waiting_since = ctx.now
     update_state(ctx, workload)
 
@@ -352,6 +356,8 @@ def finish(ctx: Context, workload: Workload) -> None:
         ctx.dirty.reconcile(fleet)
     elif not record.guest:
         del cluster.names[record.job.tenant, record.job.name]
+    if record.job.array_limit:
+        arrays.leave(ctx, workload)
     cluster.constraints.forget(workload)
     workload.queue.pool.online -= workload.online
     ctx.outbox.tell(workload, "finished", record.reason, record.outcome)

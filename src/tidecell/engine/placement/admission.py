@@ -49,7 +49,11 @@ def admit(cluster: Cluster, submissions: Iterable[Submission], now: float) -> li
                 raise RefusedError(Reason("unknown_job", message, {"job": needed}), subject)
         pool = pool_for(cluster, job, subject)
         record = WorkloadRecord(each.id, job, pool, now, each.after, waiting_since=now)
-        record.array, record.array_index = each.array, each.array_index
+        record.array, record.array_index, record.expects = (
+            each.array,
+            each.array_index,
+            each.expects,
+        )
         record.online, record.guest = each.online, each.guest
         record.priority_class, record.unrecallable = each.priority_class, each.unrecallable
         if job.segment:

@@ -4,6 +4,7 @@ from collections import Counter
 from itertools import islice
 
 from tidecell import specs
+from tidecell.engine.state.array_turns import ArrayName, Turns
 from tidecell.engine.state.bookings import Moment
 from tidecell.engine.state.capacity import CellKind
 from tidecell.engine.state.cells import Commons
@@ -41,6 +42,7 @@ class Cluster:
         self.workloads: dict[int, Workload] = {}
         self.names: dict[tuple[str, str], Workload] = {}
         self.attempts: dict[str, Replica] = {}
+        self.arrays: dict[ArrayName, Turns] = {}  # Those that have a limit.
         self.fleets: dict[int, Fleet] = {}
         self.constraints = NodeConstraints()
         self.moments: list[Moment] = []  # The times at which the bookings differ.

@@ -14,6 +14,7 @@ from itertools import count
 from math import inf
 from typing import TypeVar
 
+from tidecell.engine.state.array_turns import ArrayName
 from tidecell.engine.state.buddy import Stock
 from tidecell.engine.state.cells import Cell, Commons
 from tidecell.engine.state.limits import Cap
@@ -60,6 +61,7 @@ class Dirty:
         self.damaged: dict[Stock, Counter[Tenant]] = {}
         self.reviews: dict[Queue, None] = {}  # Queues whose first job may have changed.
         self.fleets: dict[Fleet, None] = {}  # Services that may have too many members or too few.
+        self.arrays: dict[ArrayName, None] = {}  # Arrays in which a turn may have come.
         self.launches: dict[Workload, None] = {}  # Workloads with replicas that have yet to launch.
         self.urgent: dict[Workload, None] = {}  # P0 jobs, which raise an alert if they must wait.
         self.next_time = inf  # Of the first timer.
@@ -79,6 +81,9 @@ class Dirty:
 
     def review(self, queue: Queue) -> None:
         self.reviews[queue] = None
+
+    def review_array(self, name: ArrayName) -> None:
+        self.arrays[name] = None
 
     def nudge(self, queue: Queue) -> None:
         """Have a pass look at it, for seats and for loans."""

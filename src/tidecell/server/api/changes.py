@@ -72,7 +72,7 @@ async def submit(
         return _change(writer.store, batch, wishes, rehearsals)
 
     async with _turn(writer, user, job.size, dry_run):
-        return await completed(writer, step, rehearsals, leads=dry_run or bool(job.after))
+        return await completed(writer, step, rehearsals, leads=dry_run or bool(job.dependencies))
 
 
 async def apply(
@@ -263,7 +263,7 @@ def _change(store: Store, batch: Batch, wishes: _Wishes, rehearsals: _Rehearsals
     deployments, deployed = plan_deployments(core, wishes.services, last_id)
     message = Apply((), wishes.configuration, tuple(deployments), tuple(wishes.events))
     noted = wishes.receipts + [_event_receipt(core, event) for event in wishes.events]
-    created = [_job_receipt(job, ids, "created") for job, ids, _ in numbered]
+    created = [_job_receipt(job, ids, "created") for job, ids, *_ in numbered]
     change = Change(documents=noted + deployed + created, dry_run=dry_run)
     change.warnings = list(_capped_graces(wishes, configuration))
     if rehearsals is not None:
@@ -281,7 +281,7 @@ def _change(store: Store, batch: Batch, wishes: _Wishes, rehearsals: _Rehearsals
         backlog.promise_submission(batch, numbered)
     change.warnings += core.alerts()[raised:]
     batch.last_id = max([last_id, *(deployment.id for deployment in deployments)])
-    batch.commit.submitted += [Submitted(job, ids, environment) for job, ids, _ in numbered]
+    batch.commit.submitted += [Submitted(job, ids, environment) for job, ids, *_ in numbered]
     for record in core.services() if deployments else ():
         if record.last_revision != revisions.get(record.id):
             batch.commit.deployed.append(Deployed(record.id, record.last_revision, environment))

@@ -23,6 +23,7 @@ from tidecell.messages.status import NodeStatus
 from tidecell.server.api.models import DecisionView, JobDetail, Problem, Why
 from tidecell.specs import InputError
 from tidecell.specs.base import Spec
+from tidecell.specs.jobs import DEPENDENCY_KEYS
 from tidecell.specs.tenants import is_within
 
 T = TypeVar("T")
@@ -111,9 +112,10 @@ class _Redactor:
             return replace(value, owners=list(dict.fromkeys(owners)))
         if isinstance(value, Why) and value.remedy and not self._may_follow(value.remedy):
             value = value.model_copy(update={"remedy": None})
-        if isinstance(value, JobDetail) and value.spec.after:
-            after = tuple(map(self._reference, value.spec.after))
-            spec = value.spec.model_copy(update={"after": after})
+        if isinstance(value, JobDetail) and value.spec.dependencies:
+            named = {key: getattr(value.spec, key) for key in DEPENDENCY_KEYS}
+            after = {key: tuple(map(self._reference, names)) for key, names in named.items()}
+            spec = value.spec.model_copy(update=after)
             value = value.model_copy(update={"spec": spec})
         return self._record(value)
 

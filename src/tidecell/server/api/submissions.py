@@ -1,9 +1,11 @@
 """Turning job documents into the core's submissions: checks, ids and dependencies."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 from graphlib import CycleError, TopologicalSorter
 from typing import NamedTuple
 
+from tidecell.messages.dependencies import Awaited, Expectations
 from tidecell.messages.inputs import Submission
 from tidecell.messages.mentions import suggest_tenant
 from tidecell.messages.reasons import Reason, RefusedError
@@ -21,12 +23,13 @@ class Numbered(NamedTuple):
     job: Job
     ids: range
     after: tuple[int, ...]
+    expects: Expectations | None
 
     def submissions(self, part: range | None = None) -> list[Submission]:
         ids, array = part or self.ids, self.job.name if self.job.array else None
         members = self.job.members(slice(ids.start - self.ids.start, ids.stop - self.ids.start))
         return [
-            Submission(id_, member, self.after, array, index)
+            Submission(id_, member, self.after, array, index, expects=self.expects)
             for id_, (index, member) in zip(ids, members, strict=True)
         ]
 
@@ -56,17 +59,18 @@ def number(jobs: list[Job], store: Store, last_id: int, scope: str = "") -> list
         job = jobs[position]
         ids[position] = range(last_id + 1, last_id + 1 + job.size)
         last_id = ids[position][-1]
-        needed: list[int] = []
-        for reference in job.after:
-            if peer := peers.find(job, reference):
-                needed += ids[peer[0]][peer[1]]
-            else:
-                needed += _unfinished(job, reference, store, scope)
-        dependencies += len(needed) * len(ids[position])
+        if job.array_limit and not job.array:
+            raise _refusal(job, "bad_input", f"{job.name} has an array_limit, and is no array")
+        needs: list[tuple[str, Sequence[int]]] = []
+        for key, reference in job.dependencies:
+            peer = peers.find(job, reference)
+            own = (key, ids[peer[0]][peer[1]]) if peer else None
+            needs.append(own or need_of(job, key, reference, store, scope))
+        dependencies += sum(len(needed) for _, needed in needs) * len(ids[position])
         if dependencies > MAX_DEPENDENCIES:
             message = f"that is over {MAX_DEPENDENCIES:,} dependencies; put one job between arrays"
             raise _refusal(job, "too_many_dependencies", message)
-        numbered.append(Numbered(job, ids[position], tuple(dict.fromkeys(needed))))
+        numbered.append(Numbered(job, ids[position], *Awaited.of(needs)))
     return numbered
 
 
@@ -76,7 +80,7 @@ class _Peers:
     def __init__(self, jobs: list[Job]) -> None:
         self._jobs = jobs
         self._named: dict[str, dict[str, tuple[int, slice]]] = {}
-        wanted = {reference.rpartition("/")[2] for job in jobs for reference in job.after}
+        wanted = {name.rpartition("/")[2] for job in jobs for _, name in job.dependencies}
         for position, job in enumerate(jobs) if wanted else ():
             parts = [(n, slice(i, i + 1)) for i, n in enumerate(job.member_names()) if n in wanted]
             for name, part in [*parts, (job.name, slice(None))]:
@@ -95,11 +99,12 @@ class _Peers:
         return next(iter(found.values()), None)
 
     def in_order(self) -> list[int]:
-        if not any(job.after for job in self._jobs):
+        if not any(job.dependencies for job in self._jobs):
             return list(range(len(self._jobs)))
         sorter = TopologicalSorter[int](dict.fromkeys(range(len(self._jobs)), ()))
         for position, job in enumerate(self._jobs):
-            sorter.add(position, *(peer[0] for each in job.after if (peer := self.find(job, each))))
+            peers = (self.find(job, name) for _, name in job.dependencies)
+            sorter.add(position, *(peer[0] for peer in peers if peer))
         try:
             return list(sorter.static_order())
         except CycleError as error:
@@ -108,18 +113,25 @@ class _Peers:
             raise _refusal(cycle[0], "dependency_cycle", message) from None
 
 
-def _unfinished(job: Job, reference: str, store: Store, scope: str) -> list[int]:
+def need_of(job: Job, key: str, reference: str, store: Store, scope: str) -> tuple[str, list[int]]:
+    """The unfinished jobs that a name stands for, and the key that says what is needed of them."""
     try:
         named = find_jobs(store, reference, job.tenant, scope)
     except RefusedError as error:
-        raise _refusal(job, "unknown_job", f"after: {error}") from None
+        raise _refusal(job, "unknown_job", f"{key}: {error}") from None
+    unfinished = store.ids_of(replace(named, states=UNFINISHED))
     for record in store.jobs(replace(named, states=UNSUCCESSFUL), limit=1):
+        if key != "after":
+            return "after_any", unfinished
         message = (
             f"{job.name} runs after {record.job.name} ({record.id}), "
             f"which has already ended as {record.state}"
         )
         raise _refusal(job, "dependency_failed", message)
-    return store.ids_of(replace(named, states=UNFINISHED))
+    if key == "after_failure" and not unfinished:
+        message = f"{job.name} runs only after a failure of {reference}, which has succeeded"
+        raise _refusal(job, "dependency_failed", message)
+    return key, unfinished
 
 
 def _refusal(job: Job, code: str, message: str, kind: str = "Job") -> RefusedError:
