@@ -4,8 +4,10 @@ import pytest
 
 from tests.harness import Nodes, Tenant, World, owns
 from tests.levels import blocks_of, occupy, racks_of, tree
+from tidecell.control import Core
 from tidecell.messages.events import Notice
 from tidecell.messages.reasons import RefusedError
+from tidecell.messages.records import Conditions, Snapshot
 
 
 def tenant(name, *guarantee):
@@ -63,6 +65,13 @@ def test_a_tenant_keeps_its_nodes_through_changes_and_restarts():
     world.restart()
     world.apply(tenant("a", part(3)))
     assert (world.size("gang"), world.loans("gang"), world.stopped()) == (2, 0, [])
+
+
+def test_a_rack_that_version_1_stored_stays_with_its_tenant():
+    world = World(tree([2, 3]), tenant("a", {"cell": "rack"}))
+    stored = Conditions(racks={"a": [("default", "g", "r2")]})
+    guaranteed = Core(Snapshot(world.core.configuration, stored)).snapshot().conditions.guaranteed
+    assert list(guaranteed["a"].values()) == [["b1r2n1", "b1r2n2", "b1r2n3"]]
 
 
 def test_each_of_a_tenants_guarantees_keeps_its_own_nodes():

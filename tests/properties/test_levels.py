@@ -137,3 +137,13 @@ TestLevelHistories = LevelHistories.TestCase
 TestLevelHistories.settings = settings(
     plain.TestHistories.settings, max_examples=int(os.environ.get("TIDECELL_TEST_HISTORIES", "80"))
 )
+
+
+class RestartedLevelHistories(LevelHistories, plain.RestartedHistories):
+    """The core is rebuilt after every step, beside a twin that never is."""
+
+
+TestRestartedLevelHistories = RestartedLevelHistories.TestCase
+TestRestartedLevelHistories.settings = settings(
+    TestLevelHistories.settings, max_examples=int(os.environ.get("TIDECELL_TEST_HISTORIES", "30"))
+)
