@@ -112,6 +112,19 @@ def test_scattered_replicas_are_moved_for_a_job_with_none_ever_missing():
     assert (world.state("wide"), ready, len(world.decisions("moving"))) == ("running", {2}, 1)
 
 
+def test_a_slow_move_outlasts_the_time_at_which_another_could_have_begun():
+    world = World(nodes(2, gpu=4, labels=SHARED))
+    world.deploy("bots", gpu=1, replicas=2, strategy="spread", warmup=3000, tier="silver")
+    world.advance(3000)
+    world.submit("wide", gpu=4)
+    world.advance(100)
+    world.submit("young", gpu=1, resumable=True)
+    world.advance(2000)
+    assert (world.state("wide"), len(world.decisions("moving"))) == ("waiting", 1)
+    world.advance(3000)
+    assert world.state("wide") == "running"
+
+
 def test_a_deleted_service_drains_and_then_is_gone():
     world = World(nodes(1, gpu=2), Tenant(name="a"), prompt_exits=False)
     world.deploy("bots", tenant="a", gpu=1, replicas=2, drain=7)

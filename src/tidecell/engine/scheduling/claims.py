@@ -1,6 +1,7 @@
 """A waiting workload's turn: it is given seats or loans, or else hardware is held for it."""
 
 from collections.abc import Iterable
+from math import inf
 
 from tidecell.engine.lifecycle import holding
 from tidecell.engine.lifecycle.context import Context
@@ -112,6 +113,8 @@ class Claims:
         if not (holder := elect(ctx, workload, seats)):
             return False
         if seats and not spots:
+            # A time that has passed would wake the queue again and again in one instant.
+            holder.retry_at = inf
             if not defragmenter.spots_being_cleared(workload) and defragmenter.start(holder):
                 return True
             ctx.dirty.retry(workload.queue, holder.retry_at)

@@ -7,7 +7,6 @@ cells are held for the workload meanwhile.
 """
 
 from dataclasses import dataclass
-from math import inf
 
 from tidecell.engine.lifecycle import services
 from tidecell.engine.lifecycle.context import Context
@@ -59,7 +58,7 @@ class Defragmenter:
 
     def start(self, holder: Holder) -> bool:
         """Whether it has seats now. If service replicas are in the way, it gets them later."""
-        workload, holder.retry_at = holder.workload, inf
+        workload = holder.workload
         cluster, record = self._ctx.cluster, workload.record
         may_move = workload.priority <= P2 and workload.preempts and not cluster.paused
         if not (may_move and _is_scattered(workload)):
