@@ -1,5 +1,7 @@
 """A rebuilt core beside the one that it was rebuilt from. Both must decide alike from then on."""
 
+from dataclasses import asdict
+
 import pytest
 
 from tidecell.messages.reasons import RefusedError
@@ -32,7 +34,8 @@ class Twins:
         expected, _ = self.original.decide(now)
         self.original.forget_changes()
         assert sorted(map(repr, actions)) == sorted(map(repr, expected))
-        assert _records(self.rebuilt) == _records(self.original)
+        ours, theirs = _records(self.rebuilt), _records(self.original)
+        assert ours == theirs, _differences(ours, theirs)
         assert self.rebuilt.snapshot().histories == self.original.snapshot().histories
         return actions, events
 
@@ -43,3 +46,8 @@ class Twins:
 
 def _records(core):
     return {record.id: record for record in core.snapshot().workloads}
+
+
+def _differences(ours, theirs):
+    pairs = ((asdict(ours[id_]), asdict(theirs[id_])) for id_ in ours.keys() & theirs.keys())
+    return [(a["id"], key, a[key], b[key]) for a, b in pairs for key in a if a[key] != b[key]]

@@ -7,6 +7,7 @@ from operator import attrgetter
 
 from tidecell.engine.lifecycle import queueing, services, transitions
 from tidecell.engine.lifecycle.context import Context
+from tidecell.engine.state import occupancy
 from tidecell.engine.state.dirty import Timer
 from tidecell.engine.state.nodes import Node
 from tidecell.engine.state.occupancy import room_with
@@ -28,6 +29,8 @@ def placed(ctx: Context, workload: Workload) -> None:
         queueing.dequeue(ctx, workload)
         if workload.shape.elastic:
             queueing.offer_growth(ctx, workload)
+    if not is_first:
+        occupancy.reprice_loans(workload)
     transitions.place(ctx, workload, is_first)
 
 

@@ -65,6 +65,7 @@ def shrunk(
         roles = {replica.role.name for replica in launched if _must_succeed(replica)}
         transitions.shrink(ctx, workload, roles, reason)
         ctx.outbox.tell(workload, "shrank", reason, outcome, launched)
+    occupancy.reprice_loans(workload)
     if not workload.loans:
         workload.queue.remove(workload)
     queueing.offer_growth(ctx, workload)

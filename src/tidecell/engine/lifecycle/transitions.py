@@ -168,9 +168,7 @@ def launch(ctx: Context, workload: Workload, replicas: Sequence[Replica]) -> Non
         record.attempts += 1
         replica.attempt, replica.launched_at = f"{workload.public_id}.{record.attempts}", now
         ctx.cluster.attempts[replica.attempt] = replica
-        if not replica.cell:
-            # What it would cost to call this loan back has changed.
-            replica.node.stock.stale[replica.node] = None
+    occupancy.reprice_loans(workload)
     update_state(ctx, workload)
 
 

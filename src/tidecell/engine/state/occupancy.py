@@ -37,6 +37,13 @@ def reseat(replica: Replica, cell: Cell | None, now: float) -> None:
     _enter(replica, now)
 
 
+def reprice_loans(workload: Workload) -> None:
+    """The cost of calling one back depends on the size of the whole gang, which has changed."""
+    for replica in workload.replicas if workload.loans else ():
+        if not replica.cell:
+            replica.node.stock.stale[replica.node] = None
+
+
 def fit(replicas: Sequence[Replica], node: Node, launched_only: bool = False) -> bool:
     """Whether those of one workload's replicas that belong on the node could be put there."""
     room, others = node.room.blocking(0), node.seats | node.loans
