@@ -111,3 +111,19 @@ def test_a_gangs_own_affinity_by_clique_may_give_its_parts_one_each(cluster, dev
         cluster.apply(*pods(one, 2, labels=gang(4), affinity=affinity, **BOTH))
     placed = [cluster.runs(name, 2) for name in ("left", "right")]
     assert sorted(placed) == [["n1", "n3"], ["n2", "n4"]]
+
+
+def test_a_gang_with_segments_has_a_clique_for_each(cluster, devices):
+    up(cluster, devices, "xyzxy")
+    cluster.apply(job("large", 4, labels={"tidecell.io/segment": "2"}, **BOTH))
+    assert cluster.runs("large", 4) == ["n1", "n2", "n4", "n5"]
+
+
+def test_cliques_count_whatever_the_topology_calls_a_rack(cluster, devices):
+    tidecell = up(cluster, devices, "xyzy")
+    for levels in (f"nvlink: {CLIQUE}", "rack: kubernetes.io/os"):
+        tidecell.apply(f"{{kind: Topology, levels: {{{levels}}}}}")
+        cluster.apply(job("pair", 2, **BOTH))
+        assert cluster.runs("pair", 2) == ["n2", "n4"]
+        cluster.kubectl("delete", "job", "pair")
+        eventually(lambda: not (cluster.pods("pair") or devices.allocated()))

@@ -344,7 +344,14 @@ def test_a_killed_nodes_gang_resumes_elsewhere_and_the_node_may_join_again(tidec
     assert tidecell.client.job("gang")["failures"] == 0
     assert "may be missing here, since n3 was lost" in tidecell.client.logs("gang")
 
-    tidecell.cluster.add("n3", resources={"ssd": 1})
+    labels = {"nvidia.com/gpu.clique": "c1", "example.com/block": "b1"}
+    tidecell.cluster.add("n3", resources={"ssd": 1}, labels=labels)
     tidecell.submit("later", gpu=4)
     tidecell.reaches("later", "running")
     assert tidecell.nodes_of("later") == ["n3"]
+
+    # The labels that it came back with give its domains.
+    assert [each["domains"] for each in tidecell.client.nodes() if each["rack"]] == [{"rack": "c1"}]
+    tidecell.apply("{kind: Topology, levels: {block: example.com/block}}")
+    [node] = (each for each in tidecell.client.nodes() if each["name"] == "n3")
+    assert node["domains"] == {"block": "b1", "rack": "c1"}

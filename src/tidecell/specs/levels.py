@@ -69,7 +69,10 @@ def levels_for(topology: Topology | None, nodes: Iterable[Node]) -> Levels:
     else:
         used = {label for node in nodes for label in node.labels}
         levels = {level: own for level, own in KNOWN_LEVELS.items() if not used.isdisjoint(own)}
-    return levels if RACK in levels else levels | {RACK: ()}
+    if RACK in levels:
+        return levels
+    listed = {label for own in levels.values() for label in own}
+    return levels | {RACK: tuple(label for label in KNOWN_LEVELS[RACK] if label not in listed)}
 
 
 def path_of(node: Node, levels: Levels) -> Path:

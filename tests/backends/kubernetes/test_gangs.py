@@ -101,7 +101,10 @@ def test_so_many_exclusive_groups_fit_as_there_are_domains(key, most):
         roles = candidates_of(
             [(member(2, g, 0, key, gpu=4), None) for g in range(groups)], cache.selects
         )
-        assert layout_of([(role, 2) for role in roles], cache.selects, lambda _: False) == {}
+        assert (
+            layout_of([(role, 2) for role in roles], cache.selects, lambda _: False, cache.levels)
+            == {}
+        )
         job = Job(name="set", roles={f"r{g}": {"replicas": 2} for g in range(groups)})
         return domains.is_too_large(job, roles)
 

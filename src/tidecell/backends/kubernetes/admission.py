@@ -13,6 +13,7 @@ from tidecell.backends.kubernetes.client.objects import Pod
 from tidecell.backends.kubernetes.cluster.cache import ClusterCache
 from tidecell.backends.kubernetes.external.translation import resources_of
 from tidecell.backends.kubernetes.placement.constraints import check_supported, layout_of, tightened
+from tidecell.backends.kubernetes.placement.levels import LevelLabels
 from tidecell.backends.kubernetes.pods.render import SHARED_OUT, Renderer
 from tidecell.backends.kubernetes.pods.security import check_security
 from tidecell.backends.kubernetes.tenancy import Tenancy
@@ -121,8 +122,10 @@ def _layout(
     gang = [(each, role.replicas.high) for each, role in zip(candidates, roles, strict=True)]
     stated = {"strategy": job.strategy} | ({"within": job.within} if job.within else {})
     own = (wishes.own(each, role, job) for each, role in zip(candidates, roles, strict=True))
-    clique = layout_for(each.constraints.siting.devices for each in own)
-    layout = tightened(stated, clique | layout_of(gang, cache.selects, cache.is_sole))
+    levels = cache.levels if configuration is cache.configuration else LevelLabels(configuration)
+    layout = tightened(stated, layout_of(gang, cache.selects, cache.is_sole, levels), levels)
+    clique = layout_for((each.constraints.siting.devices for each in own), levels)
+    layout = tightened(layout, clique, levels)
     return {} if layout == stated else layout
 
 

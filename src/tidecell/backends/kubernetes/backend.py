@@ -26,7 +26,9 @@ from tidecell.backends.kubernetes.config_maps import ConfigMaps
 from tidecell.backends.kubernetes.events import Reporter
 from tidecell.backends.kubernetes.external.deployments import Deployments
 from tidecell.backends.kubernetes.external.disruption import DoNotDisrupt
+from tidecell.backends.kubernetes.external.families import Families
 from tidecell.backends.kubernetes.external.guests import Guests
+from tidecell.backends.kubernetes.external.layouts import Layouts
 from tidecell.backends.kubernetes.external.rebooking import Rebooker
 from tidecell.backends.kubernetes.external.register import Register
 from tidecell.backends.kubernetes.external.translation import Translator
@@ -109,10 +111,14 @@ class KubernetesBackend:
         self._undisturbed = undisturbed = DoNotDisrupt(cache, register)
         self._domains = domains = Domains(cache, predicates, register)
         self._wishes = wishes = Wishes(cache, predicates)
+        families = Families(cache)
+        self._layouts = layouts = Layouts(cache, register, families)
         self._translator = translator = Translator(
-            cache, predicates, reporter, budgets, domains, register, wishes
+            cache, predicates, reporter, budgets, domains, register, wishes, layouts
         )
-        self._guests = Guests(cache, register, translator, evictor.evict, reporter.tell)
+        self._guests = Guests(
+            cache, register, translator, families, layouts, evictor.evict, reporter.tell
+        )
         self._inventory = Inventory(cache, self._booked, usage)
         self._rebooker = Rebooker(cache, register, usage, self._guests.disown)
         self._inventory.on_emptied = self._rebooker.leave
@@ -336,7 +342,8 @@ class KubernetesBackend:
         return self._register.booked(pod) or self._attempts.booked(pod)
 
     def _roles_of(self, guest: WorkloadRecord) -> list[Candidate]:
-        return self._translator.candidates(self._register.firsts_of(guest))
+        roles = self._translator.candidates(self._register.firsts_of(guest))
+        return self._layouts.confined(guest, roles)
 
     def _candidates(self, record: WorkloadRecord) -> list[Candidate]:
         if record.guest:

@@ -12,7 +12,12 @@ from itertools import chain
 from math import inf
 
 from tidecell.backends.kubernetes.claims.allocator import MOST_DEVICES
-from tidecell.backends.kubernetes.claims.cliques import ITS_RACK, TO_CHOOSE, names_cliques
+from tidecell.backends.kubernetes.claims.cliques import (
+    ITS_RACK,
+    TO_CHOOSE,
+    are_in_cliques,
+    names_cliques,
+)
 from tidecell.backends.kubernetes.claims.devices import (
     CHANNEL,
     GPU,
@@ -128,7 +133,8 @@ class Wishes:
             return candidate
         try:
             wish = self.expected_for(candidate.pod)[0]._replace(copies=role.replicas.high)
-            if job.most_replicas > 1 and self._needs_a_clique(wish):
+            is_cut = job.segment and are_in_cliques(job.segment_within, self._cache.levels)
+            if job.most_replicas > 1 and not is_cut and self._needs_a_clique(wish):
                 wish = wish._replace(clique=ITS_RACK)
         except RefusedError:
             wish = Wish(places=(NodeSelector(),))  # No node meets this.
@@ -152,7 +158,7 @@ class Wishes:
     def _in_one_clique(self, gang: Sequence[Pod], wishes: dict[str, Wish]) -> dict[str, Wish]:
         linked = {wish for wish in set(wishes.values()) if self._needs_a_clique(wish)}
         members = [pod for pod in gang if wishes.get(pod.uid) in linked]
-        if not members or any(map(names_cliques, members)):
+        if not members or any(names_cliques(pod, self._cache) for pod in members):
             return wishes
         cliques = self._rules.cliques
         if not (clique := cliques.of_peers(members)) and len(members) > 1:

@@ -16,6 +16,7 @@ from tidecell.backends.kubernetes.client.selectors import Term, WeightedTerm
 from tidecell.backends.kubernetes.cluster.census import Census, Where, add_to
 from tidecell.backends.kubernetes.cluster.resizes import held_by, reported_of
 from tidecell.backends.kubernetes.placement.constraints import Constraints, constraints_of
+from tidecell.backends.kubernetes.placement.levels import LevelLabels
 from tidecell.backends.kubernetes.placement.spread_constraints import spreading_owner_of
 from tidecell.backends.kubernetes.tenancy import Tenancy
 from tidecell.backends.kubernetes.vocabulary import DEDICATED, POD_SECURITY
@@ -79,6 +80,7 @@ class ClusterCache:
         self.devices = Catalogue(self.nodes, self.slices, self.device_classes)
         self.configuration = Configuration()  # As of the last batch.
         self._tenancy = Tenancy(())
+        self._levels = LevelLabels(self.configuration)
         self.on: dict[str, dict[str, Resident]] = {}  # By node, and then by uid or by place.
         self.repellers: dict[Term, Where] = {}  # Those that have each term of anti-affinity.
         self.preferrers: dict[WeightedTerm, Where] = {}  # Those that have each preferred term.
@@ -101,6 +103,12 @@ class ClusterCache:
         if self._tenancy.tenants is not self.configuration.tenants:
             self._tenancy = Tenancy(self.configuration.tenants)
         return self._tenancy
+
+    @property
+    def levels(self) -> LevelLabels:
+        if self._levels.configuration is not self.configuration:
+            self._levels = LevelLabels(self.configuration)
+        return self._levels
 
     def informers(self) -> list[Informer[Any]]:
         found = [each for each in vars(self).values() if isinstance(each, Informer)]

@@ -171,7 +171,7 @@ class Inventory:
         room -= sum(filter(None, daemons), Amounts())
         return Machine(
             pool=_pool_of(node),
-            rack=labels.get(vocabulary.RACK) or labels.get(vocabulary.CLIQUE) or None,
+            rack=labels.get(vocabulary.RACK) or None,
             labels=labels,
             type=labels.get(vocabulary.TYPE) or None,
             gpu=devices.gpu,

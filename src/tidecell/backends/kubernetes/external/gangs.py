@@ -1,7 +1,7 @@
 """Which pods make a gang, and how many it takes."""
 
 from collections import Counter
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
 from tidecell.backends.kubernetes import vocabulary as words
@@ -9,6 +9,7 @@ from tidecell.backends.kubernetes.claims.devices import CHANNEL_CLASS
 from tidecell.backends.kubernetes.client.objects import BatchJob, JobSet, Object, Pod
 from tidecell.backends.kubernetes.cluster.cache import COSCHEDULING, NATIVE, VOLCANO, ClusterCache
 from tidecell.backends.kubernetes.external import owners
+from tidecell.backends.kubernetes.external.layout_keys import requires_a_layout
 from tidecell.messages.reasons import Reason, RefusedError
 from tidecell.specs.quantities import parse_count
 
@@ -82,10 +83,14 @@ def gang_of(family: GangKey, pod: Pod, split: Collection[GangKey], cache: Cluste
     return key._replace(convention=ALONE) if key in split else key
 
 
-def is_guessed(key: GangKey, pod: Pod, cache: ClusterCache) -> bool:
+def is_guessed(key: GangKey, pods: Sequence[Pod], cache: ClusterCache) -> bool:
     """Whether nothing says that its pods need each other."""
+    pod = pods[0]
     by_job = key.convention == JOB and not (_speaks_of_its_gang(pod) or follows_a_leader(pod))
-    return (by_job or key.convention == JOB_SET) and not claims_a_channel(pod, cache)
+    if not (by_job or key.convention == JOB_SET):
+        return False
+    samples = {owners.job_of(each): each for each in pods}.values()
+    return not any(requires_a_layout(p, cache) or claims_a_channel(p, cache) for p in samples)
 
 
 def claims_a_channel(pod: Pod, cache: ClusterCache) -> bool:
@@ -138,7 +143,10 @@ def size_of(
         if pod.says(words.MIN_AVAILABLE):
             done = max(succeeded[key.name], job.status.succeeded)
             return min(_left_of(job, succeeded), _count(pod, words.MIN_AVAILABLE) - done)
-        return _left_of(job, succeeded) if _runs_whole(job) else 1
+        if _runs_whole(job):
+            return _left_of(job, succeeded)
+        most = job.spec.parallelism if requires_a_layout(pod, cache) else 1
+        return max(1, min(most, _left_of(job, succeeded)))
     # With none running, those that succeeded were of an earlier run under the same name.
     return _stated_size(key, pod, cache) - (succeeded.total() if runs else 0)
 

@@ -11,6 +11,7 @@ from tidecell.backends.kubernetes.external.families import TRY_AGAIN, Families
 from tidecell.backends.kubernetes.external.gangs import GangKey
 from tidecell.backends.kubernetes.external.guesses import would_fail_whole
 from tidecell.backends.kubernetes.external.held_places import HeldPlaces
+from tidecell.backends.kubernetes.external.layouts import Layouts
 from tidecell.backends.kubernetes.external.mustering import Musterer
 from tidecell.backends.kubernetes.external.register import Register
 from tidecell.backends.kubernetes.external.standing import was_guessed
@@ -30,17 +31,19 @@ class Guests:
     _cache: ClusterCache
     _register: Register
     _translator: Translator
+    _families: Families
+    _layouts: Layouts
     _evict: Callable[[Pod, str], None]
     _tell: Callable[[Key, str, str, str], None]
 
     def __post_init__(self) -> None:
         self._places = HeldPlaces(self._register, self._translator)
-        self._families = Families(self._cache)
         self._musterer = Musterer(
             self._cache,
             self._register,
             self._translator,
             self._families,
+            self._layouts,
             self._places,
             self.disown,
             self._evict,
@@ -50,6 +53,7 @@ class Guests:
         self._guessed: set[int] = set()  # Guests with a standing that they never asked for.
         self._spared: dict[int, tuple[str, ...]] = {}  # The attempts of gangs that fall apart.
         self._recheck_at = 0.0
+        self._levels: dict[str, str] | None = None  # By label, as the guests were laid out.
         self._cache.pods.listeners.append(self._pod_changed)
         self._cache.budgets.listeners.append(self._budget_changed)
 
@@ -76,6 +80,10 @@ class Guests:
         for family in filter(None, map(self._families.by_key.get, self._families.refused)):
             if not any(pod in self._register for pod in family.pods.values()):
                 family.split.clear()  # There may be room for it whole now.
+        before, self._levels = self._levels, self._cache.levels.by_label
+        if before not in (None, self._levels):
+            records = self._register.records.values()
+            self._outdated.update(each.id for each in records if each.job.most_replicas > 1)
         self._recheck_at = 0.0
 
     def hold_back(self, namespaces: Collection[str] | None) -> None:
@@ -117,7 +125,7 @@ class Guests:
         if not (family := self._families.by_key.get(key := gangs.family_of(pods[0]))):
             return False
         gang = gangs.gang_of(key, pods[0], family.split, self._cache)
-        if not gangs.is_guessed(gang, pods[0], self._cache):
+        if not gangs.is_guessed(gang, pods, self._cache):
             return False
         self._spared[record.id] = tuple(victims)
         return True

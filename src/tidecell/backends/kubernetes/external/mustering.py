@@ -17,6 +17,7 @@ from tidecell.backends.kubernetes.external.families import TRY_AGAIN, Families, 
 from tidecell.backends.kubernetes.external.gangs import GangKey
 from tidecell.backends.kubernetes.external.guesses import awaits_exits
 from tidecell.backends.kubernetes.external.held_places import HeldPlaces
+from tidecell.backends.kubernetes.external.layouts import Layouts, Segment
 from tidecell.backends.kubernetes.external.owners import deployment_of
 from tidecell.backends.kubernetes.external.register import Register
 from tidecell.backends.kubernetes.external.stand_ins import is_warming_up, stand_ins_for
@@ -45,6 +46,7 @@ class Musterer:
     _register: Register
     _translator: Translator
     _families: Families
+    _layouts: Layouts
     _places: HeldPlaces
     _disown: Callable[[WorkloadRecord, CoreHandle, str], None]
     _evict: Callable[[Pod, str], None]
@@ -90,11 +92,8 @@ class Musterer:
     ) -> Iterator[Welcome]:
         family = self._families.by_key[key]
         free, queued, running = self._sort_out(pods, core)
-        if (
-            running
-            and gangs.is_guessed(gang, running[0], self._cache)
-            and self._runs_apart(gang, running)
-        ):
+        is_guessed = gangs.is_guessed(gang, pods, self._cache)
+        if running and is_guessed and self._runs_apart(gang, running):
             family.split.add(gang)
             self._families.dirty[key] = None
             return
@@ -123,15 +122,46 @@ class Musterer:
             self._families.wake_at(key, family.back_off.until)
         elif needed > 0 and size > 1:
             absent = list(stand_ins_for(gang, pods, size, self._cache))
-            if not running and gangs.is_guessed(gang, sample, self._cache):
+            if not running and is_guessed:
                 is_short = len(free) + len(queued) + len(absent) < needed
                 if why := self._never_whole(key, gang, free + queued, is_short, core):
                     self._requeue(queued, core)
                     self._fall_apart(key, gang, free + queued, why)
                     return
             yield from self._muster(key, gang, free, queued, absent, needed, size, core)
+        elif size > 1:
+            yield from self._beyond_the_minimum(key, gang, free, queued, core)
         else:
             yield from self._one_by_one(key, free, queued, core)
+
+    def _beyond_the_minimum(
+        self, key: GangKey, gang: GangKey, free: list[Pod], queued: list[Pod], core: CoreHandle
+    ) -> Iterator[Welcome]:
+        """A gang with segments grows by whole ones."""
+        try:
+            segments = self._layouts.segments_of(free + queued)
+        except RefusedError as error:
+            self._refuse(key, free, error.reason, core)
+            return
+        new = [each for each in segments if not each.beside]
+        for segment in new:
+            yield from self._new_segment(key, gang, segment, core)
+        cut = {pod.uid for segment in new for pod in segment.pods}
+        free, queued = ([pod for pod in own if pod.uid not in cut] for own in (free, queued))
+        yield from self._one_by_one(key, free, queued, core)
+
+    def _new_segment(
+        self, key: GangKey, gang: GangKey, segment: Segment, core: CoreHandle
+    ) -> Iterator[Welcome]:
+        pods = segment.pods
+        if segment.is_whole and all(self._register.size_of(pod) == len(pods) for pod in pods):
+            return
+        self._requeue(pods, core)
+        if not segment.is_whole:
+            message = f"its segment has {len(pods):,} of the {segment.size:,} pods that it needs"
+            self._register.hold(pods, Reason("incomplete_gang", message))
+        elif not any(pod in self._register for pod in pods):
+            yield from self._arrival(key, gang.title, pods, core)
 
     def _one_by_one(
         self, key: GangKey, free: list[Pod], queued: list[Pod], core: CoreHandle
@@ -169,7 +199,7 @@ class Musterer:
         ):
             return False
         gang = gangs.gang_of(key, pods[0], family.split, self._cache)
-        if not gangs.is_guessed(gang, pods[0], self._cache):
+        if not gangs.is_guessed(gang, pods, self._cache):
             return False
         self._fall_apart(key, gang, pods if len(pods) > 1 else [], f"{reason}")
         return True
@@ -225,11 +255,11 @@ class Musterer:
                 self._register.hold(free, Reason("incomplete_gang", message))
                 return
             try:
-                free = by_turns(free)
+                free = by_turns(free, self._layouts.segments_of(free))
             except RefusedError as error:
                 self._refuse(key, free, error.reason, core)
                 return
-            is_guessed = gangs.is_guessed(gang, free[0], self._cache)
+            is_guessed = gangs.is_guessed(gang, free, self._cache)
             whole = (free + stand_ins)[:needed]
             yield from self._arrival(key, gang.title, whole, core, is_guessed)
             free = free[needed:]
@@ -286,7 +316,7 @@ class Musterer:
             self._families.refused.add(key)  # The timeout may be changed.
             return
         why = f"its gang has not had {plural(size, 'pod')} for {format_seconds(timeout)}"
-        if not held and gangs.is_guessed(gang, stranded[0], self._cache):
+        if not held and gangs.is_guessed(gang, stranded, self._cache):
             # Its pods may well be independent, and a guess is no reason to undo their work.
             self._fall_apart(key, gang, [], why)
             return

@@ -15,7 +15,7 @@ from tidecell.backends.kubernetes.vocabulary import STAND_IN
 from tidecell.specs.jobs import MAX_REPLICAS
 
 _COMPLETION_INDEX = "batch.kubernetes.io/job-completion-index"
-_WORKER_INDEX = owners.LWS + "worker-index"
+_WORKER_INDEX, _SIZE = owners.LWS + "worker-index", owners.LWS + "size"
 
 
 def place_of(pod: Pod) -> str:
@@ -68,7 +68,8 @@ def _worker(key: GangKey, leader: Pod, size: int, cache: ClusterCache) -> tuple[
         return leader, 0  # They are on their way.
     own = {k: v for k, v in leader.metadata.labels.items() if k.startswith(owners.LWS)}
     labels = template.metadata.labels | own | {_WORKER_INDEX: "1"}
-    metadata = replace(leader.metadata, labels=labels, annotations=template.metadata.annotations)
+    notes = template.metadata.annotations | {_SIZE: leader.says(_SIZE)}
+    metadata = replace(leader.metadata, labels=labels, annotations=notes)
     return Pod(metadata, template.spec), size
 
 

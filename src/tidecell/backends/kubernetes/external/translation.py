@@ -21,6 +21,7 @@ from tidecell.backends.kubernetes.client.objects import Pod
 from tidecell.backends.kubernetes.cluster.cache import ClusterCache
 from tidecell.backends.kubernetes.events import Reporter
 from tidecell.backends.kubernetes.external import priorities
+from tidecell.backends.kubernetes.external.layouts import Layouts, Segment
 from tidecell.backends.kubernetes.external.register import Register
 from tidecell.backends.kubernetes.external.standing import Standing, standing_of
 from tidecell.backends.kubernetes.placement.constraints import (
@@ -47,7 +48,6 @@ from tidecell.specs import Job, Resources
 from tidecell.specs.jobs import MAIN_ROLE, MAX_ROLES
 from tidecell.specs.reading.faults import first_fault
 
-_LAYOUT = {"strategy": words.STRATEGY, "within": words.WITHIN}
 _LONGEST_GRACE = 10**9
 _PARTS = ("nvidia.com/mig-", f"{words.NVIDIA_GPU}.shared")
 
@@ -75,6 +75,7 @@ class Translator:
     _domains: Domains
     _register: Register
     _wishes: Wishes
+    _layouts: Layouts
 
     def __post_init__(self) -> None:
         self._drafts: dict[Hashable, _Draft] = {}  # For single pods, by their template.
@@ -158,7 +159,7 @@ class Translator:
     def candidates(self, roles: Sequence[Pod], wishes: _Wishes | None = None) -> list[Candidate]:
         found = candidates_of([(pod, _gpu_need(pod)) for pod in roles], self._cache.selects)
         wishes = wishes or self._register.wishes
-        return [with_wish(each, wishes.get(each.pod.uid)) for each in found] if wishes else found
+        return [self._layouts.completed(with_wish(c, wishes.get(c.pod.uid))) for c in found]
 
     def can_replace(self, pod: Pod, stand_in: str, booked: Resources, node: str) -> bool:
         """Whether the place that was chosen for a stand-in suits the real pod too."""
@@ -188,12 +189,12 @@ class Translator:
         ceiling = self._cache.tenancy.ceiling_of(first.metadata.namespace, tenant)
         remarks = [list(priorities.remarks_on(pod, *ceiling)) for pod in real]
         gang = list(zip(candidates, map(len, roles.values()), strict=True))
-        stated = {key: first.says(word) for key, word in _LAYOUT.items() if first.says(word)}
-        layout = layout_of(gang, self._cache.selects, self._predicates.volumes.is_contested)
-        if wishes and len(pods) > 1:
-            if self._wishes.must_share_a_node(pods, wishes):
-                layout["within"] = "node"
-            layout = layout_for(wishes.values()) | layout
+        levels, is_sole = self._cache.levels, self._predicates.volumes.is_contested
+        layout = layout_of(gang, self._cache.selects, is_sole, levels)
+        if wishes and len(pods) > 1 and self._wishes.must_share_a_node(pods, wishes):
+            layout["within"] = "node"
+        layout = tightened(self._layouts.stated_by(pods), layout, levels)
+        layout = tightened(layout, layout_for(wishes.values(), levels), levels)
         fields: dict[str, Any] = {"tenant": tenant, "priority": priority}
         fields["pool"] = self._pool_for(candidates)
         if first.says(words.BORROW):
@@ -202,7 +203,7 @@ class Translator:
             (role, _needs_of(own[0], _footprint_of(own[0], wishes)), len(own))
             for role, own in roles.items()
         )
-        job = _job(tuple((fields | tightened(stated, layout) | {"grace": grace}).items()), shape)
+        job = _job(tuple((fields | layout | {"grace": grace}).items()), shape)
         if is_guessed and self._domains.is_too_large(job, candidates):
             raise RefusedError(Reason("never_fits", "too few nodes suit it"))
         return _Draft(job, online, rank, unrecallable, remarks)
@@ -214,17 +215,17 @@ class Translator:
         own = {pod.uid: constraints_of(pod) for pod in pods}
         terms = {*self._cache.repellers, *(t for c in own.values() for t in (*c.near, *c.away))}
         terms.update(each.pods for c in own.values() for each in c.spreads)
-        alike: dict[object, list[Pod]] = {}
-        for pod in pods:
+
+        def kind_of(pod: Pod) -> Hashable:
             selected_by = frozenset(term for term in terms if self._cache.selects(term, pod))
             likeness = self._predicates.volumes.likeness(pod, own[pod.uid])
-            alike.setdefault(
-                (_needs_of(pod), likeness, selected_by, wishes.get(pod.uid)), []
-            ).append(pod)
+            return _needs_of(pod), likeness, selected_by, wishes.get(pod.uid)
+
+        alike = self._layouts.roles_of(pods, kind_of)
         if len(alike) > MAX_ROLES:
             raise unsupported(f"a gang has at most {MAX_ROLES} kinds of pod, not {len(alike):,}")
         names = [MAIN_ROLE] if len(alike) == 1 else [f"role{i}" for i in range(1, len(alike) + 1)]
-        return dict(zip(names, alike.values(), strict=True))
+        return dict(zip(names, alike, strict=True))
 
     def _pool_for(self, candidates: list[Candidate]) -> str | None:
         pod, nodes = candidates[0].pod, self._cache.configuration.nodes
@@ -264,15 +265,21 @@ def _template_of(pod: Pod) -> Hashable:
     )
 
 
-def by_turns(pods: Sequence[Pod]) -> list[Pod]:
-    """The oldest of each size first, so that a gang's minimum has its head as well as workers."""
+def by_turns(pods: Sequence[Pod], segments: Sequence[Segment]) -> list[Pod]:
+    """The oldest of each size first, so that a gang's minimum has its head as well as workers.
+
+    Pods with segments come in the order of those instead.
+    """
     seen = Counter[object]()
+    places = {pod.uid: i for i, pod in enumerate(p for each in segments for p in each.pods)}
 
     def turn(pod: Pod) -> int:
         seen[needs := (_needs_of(pod), pod.spec.resource_claims)] += 1
         return seen[needs]
 
-    return sorted(sorted(pods, key=lambda pod: (pod.created_at, pod.key)), key=turn)
+    return sorted(
+        sorted(pods, key=lambda p: (places.get(p.uid, -1), p.created_at, p.key)), key=turn
+    )
 
 
 def title_of(namespace: str, name: str) -> str:

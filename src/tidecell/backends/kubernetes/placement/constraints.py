@@ -1,10 +1,10 @@
 """What a pod requires of its node and its neighbours, apart from resources."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass, replace
 from functools import lru_cache
 from itertools import product
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from tidecell.backends.kubernetes.claims.objects import Wish
 from tidecell.backends.kubernetes.client import objects
@@ -16,8 +16,9 @@ from tidecell.backends.kubernetes.client.selectors import (
     term_of,
 )
 from tidecell.backends.kubernetes.external.foreign_gpus import foreign_request
+from tidecell.backends.kubernetes.placement.levels import NODE, LevelLabels
 from tidecell.backends.kubernetes.placement.spread_constraints import Spread, spread_of
-from tidecell.backends.kubernetes.vocabulary import HOSTNAME, RACK
+from tidecell.backends.kubernetes.vocabulary import HOSTNAME
 from tidecell.backends.kubernetes.volumes.mounts import Mounts, mounts_of
 from tidecell.messages.reasons import Reason, RefusedError
 
@@ -40,6 +41,8 @@ class Siting:
     gpus: GpuNeed
     domains: tuple[objects.Requirement, ...] = ()  # Those that were chosen for its gang.
     devices: Wish | None = None  # What its resource claims ask.
+    labels: tuple[str, ...] = ()  # Those that its topology annotations name.
+    beside: tuple[objects.Requirement, ...] = ()  # The domains where the rest of its gang runs.
 
 
 @dataclass(slots=True, frozen=True)
@@ -56,12 +59,20 @@ class Constraints:
     prefers_nodes: tuple[objects.NodePreference, ...] = ()
 
 
+class Togetherness(NamedTuple):
+    """The pods of a gang that have the same one share a domain, as if by affinity."""
+
+    key: str
+    group: str
+
+
 @dataclass(slots=True, frozen=True)
 class Candidate:
     """A pod that stands for all of a role."""
 
     pod: objects.Pod
     constraints: Constraints
+    together: tuple[Togetherness, ...] = ()
 
 
 class Ties(NamedTuple):
@@ -123,10 +134,12 @@ def with_mounts(constraints: Constraints, mounts: Mounts) -> Constraints:
 
 
 def with_wish(candidate: Candidate, wish: Wish | None) -> Candidate:
-    if wish is None:
-        return candidate
+    return candidate if wish is None else with_siting(candidate, devices=wish)
+
+
+def with_siting(candidate: Candidate, **changes: Any) -> Candidate:
     own = candidate.constraints
-    return Candidate(candidate.pod, replace(own, siting=replace(own.siting, devices=wish)))
+    return replace(candidate, constraints=replace(own, siting=replace(own.siting, **changes)))
 
 
 def candidates_of(
@@ -152,34 +165,60 @@ def check_supported(pod: objects.Pod) -> None:
         raise unsupported(foreign)
 
 
-def ties_of(gang: Sequence[tuple[Candidate, int]], selects: Selects) -> list[Ties]:
-    """Those that need domains to be chosen, since no field of a job could say them."""
+def ties_of(
+    gang: Sequence[tuple[Candidate, int]], selects: Selects, levels: Collection[str] = ()
+) -> list[Ties]:
+    """Those that need domains to be chosen, since no field of a job could say them.
+
+    `levels` are the labels of the levels that the core can keep the whole gang within.
+    """
+    found = [
+        each
+        for each in _all_ties(gang, selects)
+        if not (each.key == HOSTNAME and len(each.sets[0]) == len(gang))
+        and not any((i, j) in each.apart for own in each.sets for i, j in product(own, own))
+    ]
+    # The domains of one key are chosen inside those of a coarser one, so all or none are chosen.
+    is_easy = all(each.key in levels and len(each.sets[0]) == len(gang) for each in found)
+    return [] if is_easy else found
+
+
+def _all_ties(gang: Sequence[tuple[Candidate, int]], selects: Selects) -> list[Ties]:
     near: dict[str, set[tuple[int, int]]] = {}
     away: dict[str, set[tuple[int, int]]] = {}
     for (i, (one, count)), (j, (other, _)) in product(enumerate(gang), repeat=2):
-        for pairs, terms in ((near, one.constraints.near), (away, one.constraints.away)):
-            for term in terms:
-                if (i != j or count > 1) and selects(term, other.pod):
-                    pairs.setdefault(term.key, set()).update([(i, j), (j, i)])
+        if i != j or count > 1:
+            apart = {term.key for term in one.constraints.away if selects(term, other.pod)}
+            for pairs, keys in ((near, _shared_by(one, other, selects)), (away, apart)):
+                for key in keys:
+                    pairs.setdefault(key, set()).update([(i, j), (j, i)])
     found = []
     for key in sorted(near.keys() | away.keys() - {HOSTNAME}):
-        apart = away.get(key, set())
-        set_of = {i: {i} for i, _ in near.get(key, set()) | apart}
+        set_of = {i: {i} for i, _ in near.get(key, set()) | away.get(key, set())}
         for i, j in near.get(key, ()):
             set_of |= dict.fromkeys(joined := set_of[i] | set_of[j], joined)
         sets = sorted(map(list, {tuple(sorted(each)) for each in set_of.values()}))
-        is_a_level = key in (HOSTNAME, RACK) and len(sets[0]) == len(gang)
-        if not (is_a_level or any(j in set_of[i] for i, j in apart)):
-            found.append(Ties(key, sets, apart))
+        found.append(Ties(key, sets, away.get(key, set())))
     return found
 
 
+def _shared_by(one: Candidate, other: Candidate, selects: Selects) -> set[str]:
+    """The keys by which the first must be in the other's domain."""
+    keys = {term.key for term in one.constraints.near if selects(term, other.pod)}
+    return keys | {each.key for each in one.together if each in other.together}
+
+
 def layout_of(
-    gang: Sequence[tuple[Candidate, int]], selects: Selects, is_sole: Callable[[objects.Key], bool]
+    gang: Sequence[tuple[Candidate, int]],
+    selects: Selects,
+    is_sole: Callable[[objects.Key], bool],
+    levels: LevelLabels,
 ) -> dict[str, str]:
     """The fields of a job that keep so many pods of each role true to each other's constraints."""
     layout: dict[str, str] = {}
     tied = {each.key for each in ties_of(gang, selects)}
+    whole = {each.key for each in _all_ties(gang, selects) if len(each.sets[0]) == len(gang)}
+    shared = set[str]()
     for (one, count), (other, _) in product(gang, gang):
         if one is other and count == 1:
             continue
@@ -187,23 +226,35 @@ def layout_of(
         if any(map(is_sole, {*own.siting.mounts.claims} & {*theirs.siting.mounts.claims})):
             raise unsupported("the pods of a gang cannot share a ReadWriteOncePod claim")
         apart = {term.key for term in own.away if selects(term, other.pod)} - tied
-        together = {term.key for term in own.near if selects(term, other.pod)} - tied
         if keys := apart - {HOSTNAME}:
             raise unsupported(f"anti-affinity by {min(keys)} within a gang is not supported")
         if apart or clash(own.ports, theirs.ports):
             layout["strategy"] = "strict_spread"
-        if together and layout.get("within") != "node":
-            layout["within"] = "node" if HOSTNAME in together else "rack"
+        shared |= {
+            key for key in _shared_by(one, other, selects) if key in whole or key not in tied
+        }
+    if within := [levels.by_label[key] for key in shared if key in levels.by_label]:
+        layout["within"] = max(within, key=levels.depth_of)
     return layout
 
 
-def tightened(stated: dict[str, str], layout: dict[str, str]) -> dict[str, str]:
+def tightened(
+    stated: dict[str, Any], layout: dict[str, str], levels: LevelLabels
+) -> dict[str, Any]:
     """What a user asked of a gang's layout, with what its constraints add."""
-    within = stated.get("within") or ("node" if stated.get("strategy") == "strict_pack" else "rack")
-    both = stated | layout | ({} if within == "rack" else {"within": within})
-    if layout and both.get("strategy") == "strict_spread" and both.get("within", "rack") != "rack":
-        raise unsupported("its pods must both share a node and keep apart")
-    return both if layout else stated
+    if not layout:
+        return stated
+    both, is_packed = stated | layout, stated.get("strategy") == "strict_pack"
+    asked = [stated.get("within", ""), layout.get("within", ""), NODE if is_packed else ""]
+    if within := max(filter(None, asked), key=levels.depth_of, default=""):
+        both["within"] = within
+    if within and within not in levels.above_the_node:
+        # A level that there is not is for the core to refuse.
+        is_known = within in levels.configuration.inner_levels()
+        if is_known and both.get("strategy") == "strict_spread":
+            raise unsupported("its pods must both share a node and keep apart")
+        both = {key: value for key, value in both.items() if not key.startswith("segment")}
+    return both
 
 
 def unsupported(message: str) -> RefusedError:

@@ -1,11 +1,11 @@
 """Choosing the zone, node pool or other topology domain of pods whose affinity ties them together.
 
-The core knows only nodes and racks. So each set of roles that must share a domain is given one
-here, and a node constraint keeps it there.
+The core can keep only a whole gang in a domain, and only in one of its levels. Any other set of
+roles that must share a domain is given one here, and a node constraint keeps it there.
 """
 
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass, replace
 from math import inf
 
@@ -15,7 +15,7 @@ from tidecell.backends.kubernetes.client.objects import Node, Pod, Requirement
 from tidecell.backends.kubernetes.cluster.cache import ClusterCache
 from tidecell.backends.kubernetes.external.guesses import never_yields
 from tidecell.backends.kubernetes.external.register import Register
-from tidecell.backends.kubernetes.placement.constraints import Candidate, Ties, ties_of
+from tidecell.backends.kubernetes.placement.constraints import Candidate, Ties, ties_of, with_siting
 from tidecell.backends.kubernetes.placement.predicates import Predicates
 from tidecell.backends.kubernetes.vocabulary import CLIQUE
 from tidecell.messages.records import WorkloadRecord
@@ -64,7 +64,10 @@ class Domains:
             if not any(choice := self._choose(record, roles, 0)):
                 return roles
             self._waiters[record.id] = _Waiter(choice)
-        return list(map(_confined, roles, self._waiters[record.id].choice))
+        choice = self._waiters[record.id].choice
+        return [
+            with_siting(each, domains=own) for each, own in zip(roles, choice, strict=False)
+        ] or roles
 
     def review(
         self, now: float, roles_of: Callable[[WorkloadRecord], list[Candidate]]
@@ -124,7 +127,7 @@ class Domains:
 
     def _choose(self, record: WorkloadRecord, roles: list[Candidate], tries: int) -> _Choice:
         counts = _counts_in(record.job)
-        if not (ties := self._ties_in(record.job, roles)):
+        if not (ties := self._ties_in(record.job, roles, self._cache.levels.by_label)):
             return []
         sized = [
             _Role(_needs_of(each), count, list(self._open_to(each, record.pool)))
@@ -139,12 +142,15 @@ class Domains:
         spreads = record.job.strategy == "strict_spread"
         return _assign(sized, ties, spreads, self._capacity, self._free, turn)
 
-    def _ties_in(self, job: Job, roles: list[Candidate]) -> list[Ties]:
-        ties = ties_of(list(zip(roles, _counts_in(job), strict=True)), self._cache.selects)
+    def _ties_in(
+        self, job: Job, roles: list[Candidate], levels: Collection[str] = ()
+    ) -> list[Ties]:
         # Its nodes may have been labelled otherwise when its job was made.
         unsettled = (TO_CHOOSE,) if job.within else (TO_CHOOSE, ITS_RACK)
         wishes = (each.constraints.siting.devices for each in roles)
         linked = [i for i, wish in enumerate(wishes) if wish and wish.clique in unsettled]
+        gang = list(zip(roles, _counts_in(job), strict=True))
+        ties = ties_of(gang, self._cache.selects, () if linked else levels)
         return [*ties, Ties(CLIQUE, [linked], set())] if linked else ties
 
     def _open_to(self, role: Candidate, pool: str) -> Iterator[Node]:
@@ -256,8 +262,3 @@ def _by_domain(key: str, nodes: list[Node]) -> dict[str, list[Node]]:
 
 def _counts_in(job: Job) -> list[int]:
     return [role.replicas.low for role in job.all_roles().values()]
-
-
-def _confined(role: Candidate, domains: tuple[Requirement, ...]) -> Candidate:
-    own = role.constraints
-    return replace(role, constraints=replace(own, siting=replace(own.siting, domains=domains)))

@@ -190,6 +190,10 @@ class Predicates:
             return "its node selector"
         if not selects_node(siting.affinity, node):
             return "its node affinity"
+        if lacking := [key for key in siting.labels if key not in node.metadata.labels]:
+            return f"the lack of the label {lacking[0]}, which its topology annotation names,"
+        if not matches(siting.beside, node.metadata.labels):
+            return "its need of the domain where the rest of its gang or segment runs"
         if not matches(siting.domains, node.metadata.labels):
             return f"its gang's need of a whole {siting.domains[-1].key} with room"
         if taints := untolerated(node, siting.tolerations):
