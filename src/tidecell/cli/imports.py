@@ -1,4 +1,4 @@
-"""`tidecell import`: a service's past load, a machine's topology, and Slurm's history."""
+"""`tidecell import`: a service's past load, a topology, and Slurm's history."""
 
 import json
 from pathlib import Path
@@ -12,6 +12,7 @@ from tidecell.cli.services import ServiceArgument
 from tidecell.cli.simulate import RestartCostOption
 from tidecell.cli.terminal import clock, note, say
 from tidecell.specs import InputError, NodeType
+from tidecell.specs.base import check_name
 from tidecell.specs.dates import zone_named
 from tidecell.specs.files import MAX_FILE_BYTES
 from tidecell.specs.quantities import parse_seconds, plural
@@ -81,13 +82,36 @@ def history(
 @importing.command()
 def topology(
     file: Annotated[
-        Path, typer.Argument(help="The output of `nvidia-smi topo -m`, `-L`, or both.")
+        Path,
+        typer.Argument(
+            help="Slurm's topology.conf or topology.yaml, or `nvidia-smi topo -m`, `-L` or both."
+        ),
     ],
+    cluster: Annotated[
+        list[Path] | None,
+        typer.Option(metavar="FILE", help="For Slurm: print this, with its nodes labelled."),
+    ] = None,
     name: Annotated[str | None, typer.Option(help="The node type's name.")] = None,
     memory: Annotated[str | None, typer.Option(metavar="SIZE", help="The node's memory.")] = None,
 ) -> None:
-    """Print a NodeType with the levels, or the MIG instances, that nvidia-smi shows."""
-    found = node_type_in(read_text(file, MAX_FILE_BYTES), str(file))
+    """Print the levels above the node that Slurm has, or those inside it that nvidia-smi shows."""
+    from tidecell.cli.slurm_topology import import_slurm_topology
+    from tidecell.specs.reading.slurm_topology import is_slurms
+
+    text = read_text(file, MAX_FILE_BYTES)
+    if not (cluster or is_slurms(text) or file.suffix.lower() in (".conf", ".yaml")):
+        _print_node_type(text, file, name, memory)
+    elif memory:
+        raise InputError("--memory goes only with the output of nvidia-smi")
+    elif name and cluster:
+        raise InputError("the nodes have their types from --cluster, so leave out --name")
+    else:
+        type_name = parsed("name", check_name, name) if name else ""
+        import_slurm_topology(text, str(file), cluster or [], type_name)
+
+
+def _print_node_type(text: str, file: Path, name: str | None, memory: str | None) -> None:
+    found = node_type_in(text, str(file))
     cards = f"{found['gpu']}x{found.get('gpu_model', 'gpu').lower()}"
     name = name or (cards if found["gpu"] else "mig")
     fields = {"kind": "NodeType", "name": name, "cpu": 0, "memory": memory or 0} | found
