@@ -11,6 +11,7 @@ import pytest
 
 from tests.live import Live
 from tests.postgresql import PostgreSQL
+from tests.pretended import program_in
 from tests.warm import Warm
 from tests.workers import group_of_its_own, worker_count
 from tidecell.cli import collect_garbage_seldom
@@ -58,6 +59,14 @@ def _worker():
 def live(tmp_path):
     """A state folder of the test's own, with no server yet."""
     live = Live(tmp_path)
+    yield live
+    live.close()
+
+
+@pytest.fixture
+def pretended(tmp_path):
+    """As `live`, but its server takes any nodes that are declared, and starts no process."""
+    live = Live(tmp_path, program_in(tmp_path))
     yield live
     live.close()
 

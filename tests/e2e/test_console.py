@@ -193,6 +193,37 @@ def test_the_map_tells_each_kind_apart_and_works_by_keyboard(browser, live):
         expect(page.locator("h1")).to_contain_text(name)
 
 
+def test_the_map_nests_domains_and_a_nodes_page_names_its_own(browser, pretended):
+    documents = [
+        "{kind: NodeType, name: g, gpu: 4, cpu: 8, memory: 1Gi}",
+        "{kind: Topology, levels: {zone: z, block: b, rack: r}}",
+        "{kind: Nodes, names: login}",
+        "{kind: Nodes, names: 'cpu[1-40]', labels: {z: a}}",
+    ]
+    for z, b, r in (("b", 1, 1), ("b", 1, 2), ("a", 1, 10), ("a", 1, 9), ("a", 2, 1)):
+        labels = f"{{z: {z}, b: {b}, r: {r}}}"
+        documents.append(f"{{kind: Nodes, names: '{z}{b}r{r}n[1-6]', labels: {labels}}}")
+    pretended.start(pretended.write("\n---\n".join(documents)))
+    with tab(browser, pretended) as page:
+        enter(page, pretended.client)
+        outer = page.locator("#map > section")
+        expect(outer.locator("> h2")).to_have_text(["zone a", "zone b, block 1", "other nodes"])
+        inside = ["zone a", "block 1", "rack 9", "rack 10", "block 2, rack 1", "other nodes"]
+        expect(outer.first.locator("h2")).to_have_text(inside)
+        racks = page.locator("#map .domain .domain .rack")
+        expect(racks.first.locator(".node > b")).to_have_text([re.compile("^a1r9n")] * 6)
+        one, other = (each.bounding_box() for each in racks.all())
+        assert one["y"] == other["y"]
+        assert outer.first.locator(".loose").bounding_box()["width"] > 3 * one["width"]
+
+        page.set_viewport_size({"width": 360, "height": 800})
+        for size in ("small", "medium", "large"):
+            page.get_by_label("Size").select_option(size)
+            assert page.evaluate("document.documentElement.scrollWidth") <= 360
+        page.goto("/nodes/a1r9n1")
+        expect(page.locator("#domains")).to_have_text("In zone a, block 1, rack 9.")
+
+
 def test_the_map_leads_to_a_nodes_record_and_a_job_shows_its_goodput(browser, live):
     job = live.up().submit("fails", "exit 4")
     live.finished(job)

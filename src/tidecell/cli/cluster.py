@@ -10,6 +10,7 @@ import typer
 from tidecell.cli.answers import print_change, print_event
 from tidecell.cli.options import DryRunOption, StateOption, connect
 from tidecell.cli.terminal import Data, note, say, title
+from tidecell.specs import InputError
 
 NodeArgument = Annotated[str, typer.Argument(help="A node's name. On one machine it is `local`.")]
 
@@ -41,7 +42,9 @@ def apply(
 
 def delete(
     kind: Annotated[str, typer.Argument(help="job, service, event, tenant, pool...")],
-    name: Annotated[str, typer.Argument(help="Its name, or a job's id.")],
+    name: Annotated[
+        str, typer.Argument(help="Its name, or a job's id. The topology needs none.")
+    ] = "",
     dry_run: DryRunOption = False,
     yes: Annotated[bool, typer.Option("--yes", "-y", help="Do not ask first.")] = False,
     state: StateOption = None,
@@ -50,6 +53,8 @@ def delete(
 
     On a terminal it asks before it removes those.
     """
+    if not (name := name or "default" * (kind.lower() == "topology")):
+        raise InputError(f"give the name of the {kind} to delete")
     client = connect(state)
     if not (dry_run or yes) and sys.stdin and sys.stdin.isatty():
         plan = client.delete(kind, name, dry_run=True)

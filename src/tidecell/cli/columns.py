@@ -4,7 +4,7 @@ import time
 from collections.abc import Callable
 
 from tidecell.cli.terminal import Data, clock, print_table
-from tidecell.specs.quantities import format_seconds, format_size, parse_size
+from tidecell.specs.quantities import format_cells, format_seconds, format_size, parse_size
 
 
 def flat(value: object) -> str:
@@ -127,6 +127,7 @@ COLUMNS: dict[str, dict[str, Column]] = {
         "LEVELS": "levels",
         "CUSTOM": "custom",
     },
+    "topology": {"LEVEL": "name", "LABEL": "labels", "DOMAINS": "domains", "NODES": "nodes"},
     "pools": {"NAME": "name", "MODE": "mode", "OFFLINE CEILING": "offline_ceiling"},
     "datasets": {"NAME": "name", "SIZE": lambda data: _size(data["size"]), "FETCH": "fetch"},
     "services": _SERVICE_COLUMNS,
@@ -175,7 +176,7 @@ COLUMNS: dict[str, dict[str, Column]] = {
     },
     "quotarequests": {
         **{name.upper(): name for name in ("name", "tenant", "state")},
-        "CELLS": lambda request: request["spec"]["guarantee"],
+        "CELLS": lambda request: guarantee_of(request["spec"]),
         "LIMIT": lambda request: request["spec"]["limit"],
         "FROM": _time("start"),
         "FOR": lambda request: format_seconds(request["spec"]["duration"]),
@@ -220,8 +221,24 @@ COLUMNS: dict[str, dict[str, Column]] = {
 }
 
 
-def print_items(kind: str, items: list[Data]) -> None:
-    columns = COLUMNS[kind]
+DOMAIN_COLUMNS: dict[str, Column] = {
+    "NAME": "name",
+    "WITHIN": "within",
+    "GPUS": "gpu",
+    "SEATED": "gpu_seated",
+    "LENT": "gpu_lent",
+    "OWNERS": "owners",
+    "NODES": "nodes",
+}
+
+
+def guarantee_of(document: Data) -> str:
+    """That of a Tenant or a QuotaRequest, in words."""
+    return ", ".join(format_cells(each) for each in document.get("guarantee", ()))
+
+
+def print_items(kind: str, items: list[Data], columns: dict[str, Column] | None = None) -> None:
+    columns = columns or COLUMNS[kind]
     rows = [
         [flat(item[c] if isinstance(c, str) else c(item)) for c in columns.values()]
         for item in items

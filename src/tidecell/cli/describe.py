@@ -7,14 +7,15 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from tidecell.cli.answers import print_event, print_why
-from tidecell.cli.columns import flat, version_of
-from tidecell.cli.get import fetch, plural_kind
+from tidecell.cli.columns import flat, guarantee_of, version_of
+from tidecell.cli.get import fetch, get, plural_kind
 from tidecell.cli.options import StateOption, connect
 from tidecell.cli.terminal import Data, clock, print_table, say, title
 from tidecell.messages.signals import GPU_SHARES
 from tidecell.specs import InputError, Job
 from tidecell.specs.errors import quote
 from tidecell.specs.files import KINDS
+from tidecell.specs.hostlists import compress_hosts
 from tidecell.specs.quantities import format_seconds, format_size
 
 if TYPE_CHECKING:
@@ -61,11 +62,16 @@ def describe(
     if kind in ("nodes", "signals"):
         _describe_node(client, fetch(client, "nodes", name)[0])
         return
+    if kind == "topology":
+        get(kind, None if name == "default" else name, state=state)
+        return
     if not (items := fetch(client, kind, name)):
         raise InputError(f"there are no {kind} of {quote(name)}")
     item = items[0]
     if kind == "tenants":
         item = next((t for t in client.documents(kind) if t["name"] == name), {}) | item
+        owned = [node["name"] for node in client.nodes() if name in node["owners"]]
+        item |= {"guarantee": guarantee_of(item), "bound_to": compress_hosts(owned)}
     print_table((key, flat(value)) for key, value in item.items() if key != "kind")
 
 

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from tidecell.cli.columns import COLUMNS, flat, print_items
+from tidecell.cli.columns import COLUMNS, DOMAIN_COLUMNS, flat, guarantee_of, print_items
 from tidecell.cli.options import Format, OutputOption, StateOption, connect
 from tidecell.cli.terminal import Data, note, print_json, print_table
 from tidecell.specs import InputError
@@ -36,7 +36,12 @@ def get(
     elif kind == "hosts":
         print("".join(f"{each['host']}:{each['slots']}\n" for each in items), end="")
     elif not items:
-        note(f"there are no {kind}")
+        note("no node is in a domain" if kind == "topology" else f"there are no {kind}")
+    elif kind == "topology" and name:
+        print_items(kind, items, DOMAIN_COLUMNS)
+    elif kind == "tenants":
+        stated = {each["name"]: guarantee_of(each) for each in client.documents(kind)}
+        print_items(kind, items, COLUMNS[kind] | {"GUARANTEE": lambda t: stated.get(t["name"])})
     elif COLUMNS[kind]:
         print_items(kind, items)
     else:
@@ -45,6 +50,7 @@ def get(
 
 def plural_kind(word: str) -> str:
     kind = f"{word.lower().replace('-', '').removesuffix('s')}s"
+    kind = "topology" if kind in ("topologys", "topologies") else kind
     if kind not in COLUMNS:
         raise InputError(f"unknown kind {quote(word)}{suggest(word, COLUMNS)}")
     return kind
@@ -53,6 +59,10 @@ def plural_kind(word: str) -> str:
 def fetch(client: "Client", kind: str, name: str | None) -> list[Data]:
     if kind == "decisions":
         return client.decisions(name)
+    if kind == "topology":
+        from tidecell.cli.levels import domains_in, levels_in
+
+        return levels_in(client) if name is None else domains_in(client, name)
     if kind == "signals":
         return _signals(client, name)
     if kind == "hosts":

@@ -1,8 +1,9 @@
 """Sizes, rates, times, counts and ranges, as users write and read them."""
 
 import re
+from collections.abc import Mapping
 from decimal import Decimal
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from tidecell.specs.errors import quote
 
@@ -189,6 +190,14 @@ def format_resource(name: str, amount: int) -> str:
 
 def plural(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
+def format_cells(guarantee: Mapping[str, Any]) -> str:
+    """A guarantee's fields in words, such as `8 nodes in one rack`."""
+    cell = {"gpu": "GPU", "numa": "NUMA node"}.get(guarantee["cell"], guarantee["cell"])
+    words = {"type": " of {}", "within": " in one {}", "pool": " in pool {}"}
+    rest = (text.format(guarantee[key]) for key, text in words.items() if guarantee.get(key))
+    return plural(guarantee.get("count", 1), cell) + "".join(rest)
 
 
 def thousandths(amount: float) -> int:

@@ -15,6 +15,7 @@ from tidecell.server.auth.route_roles import TheUser
 from tidecell.server.console.cache import PageCache, ThePageCache
 from tidecell.server.console.rendering import render
 from tidecell.server.writer import Writer
+from tidecell.specs.levels import path_of
 from tidecell.specs.tenants import is_within
 
 router = APIRouter(include_in_schema=False)
@@ -39,7 +40,10 @@ async def get_map(writer: TheWriter, user: TheUser, page_cache: ThePageCache) ->
 
 @router.get("/nodes/{node}")
 async def show_node(request: Request, writer: TheWriter, node: str) -> Response:
-    return render(request, "node", health=writer.core.health(node))
+    health, configuration = writer.core.health(node), writer.core.configuration
+    levels = configuration.levels()
+    domains = zip(levels, path_of(configuration.nodes[health.node], levels), strict=True)
+    return render(request, "node", health=health, domains=[each for each in domains if each[1]])
 
 
 @router.get("/tenants")

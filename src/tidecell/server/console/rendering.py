@@ -15,7 +15,13 @@ from tidecell.messages.access import UserRole
 from tidecell.reports import charts
 from tidecell.server.api.redaction import shown_to
 from tidecell.server.auth.sessions import label_of
-from tidecell.specs.quantities import format_resource, format_seconds, format_size, plural
+from tidecell.specs.quantities import (
+    format_cells,
+    format_resource,
+    format_seconds,
+    format_size,
+    plural,
+)
 
 _HEADERS = {
     # Bars have their widths inline. No script runs but those that the server has as files.
@@ -52,6 +58,7 @@ def _templates() -> Environment:
     )
     templates.filters |= {
         "plural": plural,
+        "cells": lambda guarantee: format_cells(dict(guarantee)),
         "size": format_size,
         "resource": format_resource,
         "span": lambda seconds: "" if seconds is None else format_seconds(max(0.0, seconds)),

@@ -87,15 +87,17 @@ function drawDomains() {
 
 /** A box for each smallest domain, inside boxes for the larger ones that have several. */
 function boxesOf(some, pathOf, depth = 0, titles = []) {
-  const groups = Map.groupBy(some, (node) => pathOf(node)[depth] ?? "");
-  return [...groups].flatMap(([name, own]) => {
-    const title = [...titles, name].filter(Boolean);
+  const groups = [...Map.groupBy(some, (node) => pathOf(node)[depth] ?? "")].sort(([one], [other]) => !one - !other || NAMES.compare(one, other));
+  return groups.flatMap(([name, own]) => {
+    const isLoose = !name && groups.length > 1;
+    const title = [...titles, isLoose ? "other nodes" : name].filter(Boolean);
     const [heading, inner] = [title.length ? element("h2", {}, title.join(", ")) : "", new Set(own.map((node) => pathOf(node)[depth + 1]))];
     if (inner.size > 1) return element("section", {className: "domain"}, heading, element("div", {className: "domains"}, ...boxesOf(own, pathOf, depth + 1)));
     if (!inner.has(undefined)) return boxesOf(own, pathOf, depth + 1, title);
     for (const node of own) drawn.set(node.name, {box: element("div")});
     const inside = element("div", {className: "nodes"}, ...own.map((node) => drawn.get(node.name).box));
-    return element("section", {className: own[0].domains.length && own.length < nodes.length ? "rack racked" : "rack"}, heading, inside);
+    const kind = isLoose ? "loose" : own[0].domains.length && own.length < nodes.length ? "racked" : "";
+    return element("section", {className: `rack ${kind}`}, heading, inside);
   });
 }
 
