@@ -41,8 +41,8 @@ def ranked(name, index, size, notes, **fields):
     return pod(f"{name}-{index}", app=name, gpu=8, labels=labels, annotations=notes, **fields)
 
 
-def racks_by_rank(cluster, app, count):
-    """Its pods' names sort as their ranks do."""
+def racks_of(cluster, app, count):
+    """In the order of their names."""
     cluster.runs(app, count)
     return "".join(node_of(each)[1] for each in cluster.pods(app) if holds_a_node(each))
 
@@ -123,7 +123,7 @@ def test_consecutive_ranks_make_a_segment(cluster, notes):
         cluster.apply(
             pod(f"p{index % 2}{index}", app="train", gpu=8, labels=labels, annotations=own)
         )
-    assert racks_by_rank(cluster, "train", 4) == "xyxy"
+    assert racks_of(cluster, "train", 4) == "xyxy"
     assert layout_of(tidecell, "default.train") == {"segment": 2, "segment_within": "rack"}
 
 
@@ -155,7 +155,7 @@ def test_a_gang_grows_by_whole_segments_within_its_domain(cluster):
     cluster.apply(ranked("train", 3, 2, notes))
     cluster.waits("train", 2, saying="the rest of its gang")
     cluster.add(*racks("ay2"))
-    assert racks_by_rank(cluster, "train", 4) == "xxyy"
+    assert racks_of(cluster, "train", 4) == "xxyy"
 
 
 def test_each_job_of_a_jobset_is_a_slice(cluster):
@@ -169,7 +169,7 @@ def test_each_job_of_a_jobset_is_a_slice(cluster):
         notes = {KUEUE + "required-topology": BLOCK, KUEUE + "slice-required-topology": CLIQUE}
         each["spec"]["template"]["metadata"]["annotations"] |= notes
     cluster.apply(owner, *jobs)
-    assert racks_by_rank(cluster, "set", 4) == "xxyy"
+    assert racks_of(cluster, "set", 4) == "xxyy"
     stated = {"within": "block", "segment": 2, "segment_within": "rack"}
     assert layout_of(tidecell, "default.set") == stated
     cluster.kubectl("delete", "jobsets", "--all")
