@@ -35,6 +35,7 @@ from tidecell.backends.kubernetes.volumes.binding import BindingError
 _BETWEEN_LOOKS = 0.05
 _PATIENCE = 60.0  # With a controller or a watch that is behind.
 _TIME_FOR_RIVALS = 1.0  # For another scheduler to write what it chose before it saw Tidecell's.
+_MOST_FOR_RIVALS = 5.0  # A busy one must not keep Tidecell's pods waiting for ever.
 
 
 @dataclass(slots=True)
@@ -72,15 +73,19 @@ class ClaimBinder:
         self._rules, self._usage = rules, rules.usage
         self._writer = writer
         self._rivals: set[str] = set()  # Other schedulers' pods that wait for devices.
+        self._calm_at = 0.0  # By then their schedulers have acted on the latest news.
         cache.pods.listeners.append(self._pod_changed)
+        cache.resource_claims.listeners.append(self._claim_changed)
 
     async def allocate(self, orders: Callable[[], list[Order]]) -> None:
         """`orders` gives those that are still wanted, as they are now."""
-        give_up_at = time.monotonic() + _PATIENCE
+        began = time.monotonic()
+        give_up_at = began + _PATIENCE
         while True:
             try:
-                writes = self._plan(orders())
-                break
+                if not self._are_rivals_busy(began):
+                    writes = self._plan(orders())
+                    break
             except _NotYetError:
                 if time.monotonic() > give_up_at:
                     raise
@@ -118,6 +123,14 @@ class ClaimBinder:
         for key in filter(None, claims_of(created).values()):
             with suppress(ApiError):
                 await self._writer.reserve(key, [_consumer(created)])
+
+    def _are_rivals_busy(self, since: float) -> bool:
+        """They go first, since a clash does harm even if Tidecell gives way.
+
+        Once either claim on a device is released, kube-scheduler takes the device for free.
+        """
+        until = min(self._calm_at, since + _MOST_FOR_RIVALS)
+        return bool(self._rivals) and time.monotonic() < until
 
     def _plan(self, orders: list[Order]) -> list[_Write]:
         writes: dict[Key, _Write] = {}
@@ -222,6 +235,11 @@ class ClaimBinder:
         pod = new or old
         if pod and pod.spec.resource_claims and pod.spec.scheduler_name != SCHEDULER:
             (self._rivals.add if new and new.is_pending else self._rivals.discard)(pod.uid)
+            self._calm_at = time.monotonic() + _TIME_FOR_RIVALS
+
+    def _claim_changed(self, old: ResourceClaim | None, new: ResourceClaim | None) -> None:
+        if old and old.held and not (new and new.held):
+            self._calm_at = time.monotonic() + _TIME_FOR_RIVALS
 
 
 def _consumer(pod: Pod) -> Consumer:
