@@ -16,7 +16,7 @@ from tests.kubernetes.dra import (
     template,
     wants,
 )
-from tests.kubernetes.objects import job, name_of, pod, pods
+from tests.kubernetes.objects import an, job, name_of, pod, pods
 from tests.kubernetes.webhook import Webhook
 from tests.live import eventually, need
 
@@ -107,6 +107,25 @@ def test_a_new_server_frees_what_a_lost_one_allocated_and_takes_in_what_runs(clu
     tidecell = cluster.up([])
     assert devices.of("new") == [["n1/gpu-0", "n1/gpu-1", "n1/gpu-3"]]
     assert tidecell.gpus_in_use() == 4
+
+
+def test_a_pod_runs_though_its_controller_lists_only_one_of_its_claims_at_a_time(cluster, devices):
+    """Kubernetes 1.34's can fall into that when a pod has two templates, and stay in it."""
+    cluster.apply(template("a", wants()), template("b", wants()), pod("both", **claiming("a", "b")))
+    path = "/api/v1/namespaces/default/pods/both"
+
+    def listed():
+        return cluster.plane.get(path)["status"].get("resourceClaimStatuses", [])
+
+    eventually(lambda: len(listed()) == 2)
+    cluster.plane.api.patch(
+        f"{path}/status?fieldManager=ResourceClaimController",
+        json=an("v1", "Pod", "both", status={"resourceClaimStatuses": listed()[:1]}),
+        headers={"Content-Type": "application/apply-patch+yaml"},
+    ).raise_for_status()
+    devices.up(gpus_on("n1"))
+    assert devices.of("both") == [["n1/gpu-0", "n1/gpu-1"]]
+    assert len(listed()) == 2
 
 
 def test_a_driver_that_restarts_or_withdraws_a_gpu_changes_no_type(cluster, devices):

@@ -1,4 +1,4 @@
-"""Releasing the claims of pods that were never sent, and yielding a device that has two claims."""
+"""Putting claims right: those of pods that were never sent, that clash, or that a pod has lost."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -10,6 +10,7 @@ from tidecell.backends.kubernetes.claims.writing import ClaimWriter
 from tidecell.backends.kubernetes.client.objects import Key, Pod
 from tidecell.backends.kubernetes.cluster.cache import ClusterCache
 from tidecell.backends.kubernetes.pods.attempts import Attempts
+from tidecell.backends.kubernetes.vocabulary import SCHEDULER
 from tidecell.messages.inputs import Cause
 
 _BETWEEN_LOOKS = 0.5
@@ -27,19 +28,24 @@ class Upkeep:
 
     def __post_init__(self) -> None:
         self._unsettled: set[Key] = set()
+        self._lost: dict[tuple[Key, str], dict[str, str]] = {}  # Each pod's claims, by entry.
         self._look_at = 0.0
         self._cache.resource_claims.listeners += [self._writer.claim_changed, self._claim_changed]
         self._cache.pods.listeners.append(self._pod_changed)
 
     @property
     def due(self) -> float:
-        return self._look_at if self._unsettled else inf
+        return self._look_at if self._unsettled or self._lost else inf
 
     def review(self, now: float) -> None:
         if now >= self.due:
             self._look_at = now + _BETWEEN_LOOKS
             claims = filter(None, map(self._cache.resource_claims.items.get, self._unsettled))
             self._unsettled = {c.key for c in claims if self._release(c) | self._yield_up(c)}
+            while self._lost:
+                (key, uid), names = self._lost.popitem()
+                if pod := self._cache.pod(key, uid):
+                    self._writer.list_claims(pod, names | _listed_in(pod))
 
     def _release(self, claim: ResourceClaim) -> bool:
         """Returns whether it waits for a pod to be sent, or for its release."""
@@ -94,3 +100,14 @@ class Upkeep:
         if pod and pod.spec.resource_claims and not (old and new):
             for key in filter(None, claims_of(pod).values()):
                 self._claim_changed(None, self._cache.resource_claims.items.get(key))
+        # Kubernetes 1.34's controller may drop one of a pod's claims whenever it lists another,
+        # and so go on for ever. Neither a scheduler nor a kubelet could then start that pod.
+        if old and new and new.spec.resource_claims and new.spec.scheduler_name == SCHEDULER:
+            before, now = _listed_in(old), _listed_in(new)
+            if old.uid == new.uid and before.keys() - now.keys():
+                self._lost.setdefault((new.key, new.uid), {}).update(before | now)
+
+
+def _listed_in(pod: Pod) -> dict[str, str]:
+    statuses = pod.status.resource_claim_statuses
+    return {each.name: each.resource_claim_name for each in statuses if each.resource_claim_name}

@@ -2,7 +2,7 @@
 
 import asyncio
 import logging
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 import msgspec
@@ -16,7 +16,7 @@ from tidecell.backends.kubernetes.claims.objects import (
     path_of_claim,
 )
 from tidecell.backends.kubernetes.client.api import MERGE_PATCH, Api, ApiError
-from tidecell.backends.kubernetes.client.objects import Key
+from tidecell.backends.kubernetes.client.objects import Key, Pod, path_of
 from tidecell.backends.kubernetes.vocabulary import MANAGED, OWNER
 from tidecell.backends.tasks import Tasks
 
@@ -26,6 +26,7 @@ _AT_ONCE = 32
 _TRIES = 5
 _AFTER_A_REFUSAL = 10.0
 _REPLACING = "application/merge-patch+json"  # It replaces a list, where the other would add to it.
+_APPLYING = "application/apply-patch+yaml"
 
 _log = logging.getLogger(__name__)
 
@@ -83,6 +84,27 @@ class ClaimWriter:
 
     def delete(self, claim: ResourceClaim) -> None:
         self._undo(claim, "DELETE", path_of_claim(claim.key), {"preconditions": {"uid": claim.uid}})
+
+    def list_claims(self, pod: Pod, names: Mapping[str, str]) -> None:
+        """Become an owner of these entries of a pod's status, so that no other can drop them."""
+        entries = [{"name": entry, "resourceClaimName": name} for entry, name in names.items()]
+        body = {
+            "apiVersion": "v1",
+            "kind": "Pod",
+            "metadata": {"name": pod.metadata.name, "uid": pod.uid},
+            "status": {"resourceClaimStatuses": entries},
+        }
+
+        async def send() -> None:
+            path = path_of(pod.key, "status") + "?fieldManager=tidecell-claims"
+            try:
+                async with self._requests:
+                    await self._api.insist("PATCH", path, body, _APPLYING)
+            except ApiError as error:
+                if error.code not in (404, 409):
+                    _log.warning("cannot list the resource claims of %s: %s", pod.title, error)
+
+        self._tasks.start(send())
 
     def is_being_undone(self, claim: ResourceClaim) -> bool:
         """Whether nothing can be told from this copy until the watch has news."""
