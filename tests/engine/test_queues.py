@@ -270,3 +270,16 @@ def test_two_jobs_that_no_move_can_start_do_not_wake_each_other_for_ever():
     world.submit("second", gpu=2)
     world.advance(86400)
     assert world.core.next_timer() is None
+
+
+@pytest.mark.parametrize("was_first", [False, True])
+def test_a_job_that_a_lowered_limit_rules_out_keeps_nobody_waiting_at_it(was_first):
+    world = World(nodes(3, gpu=8), Tenant(name="lab", limit={"gpu": 16 if was_first else 32}))
+    world.submit("running", gpu=8, replicas=2, tenant="lab", priority="P1")
+    world.submit("large", gpu=8, replicas=2, tenant="lab")
+    world.apply(Tenant(name="lab", limit={"gpu": 8}))
+    world.submit("small", gpu=1, tenant="lab")
+    world.finish("running")
+    assert (world.running(), world.why("large").reason.code) == ({"small"}, "over_limit")
+    world.apply(Tenant(name="lab", limit={"gpu": 17}))
+    assert world.running() == {"small", "large"}

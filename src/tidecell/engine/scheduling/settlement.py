@@ -105,6 +105,10 @@ def _note_caps(ctx: Context, allocation: Allocation) -> None:
         first = cap.first[0] if cap.first else None
         if capped and capped.cap is cap:
             cap.stalled[workload.queue] = None
+        if capped and (capped.cap is cap or first is workload) and _is_too_large(allocation):
+            if first is workload:
+                queueing.put_first(ctx, cap, None)
+        elif capped and capped.cap is cap:
             waits = not (capped.behind or workload.replicas or workload.record.job.max_wait == 0)
             if waits and (not first or order_of(workload, now) < order_of(first, now)):
                 queueing.put_first(ctx, cap, (workload, capped.resource))
@@ -114,3 +118,9 @@ def _note_caps(ctx: Context, allocation: Allocation) -> None:
             and not cap.excess(allocation.least_usage())
         ):
             queueing.put_first(ctx, cap, None)
+
+
+def _is_too_large(allocation: Allocation) -> bool:
+    """Whether it would break a limit all alone, so that waiting for it would be in vain."""
+    usage, caps = allocation.least_usage(), allocation.workload.caps
+    return any(usage.get(name, 0) > most for cap in caps for name, most in cap.amounts.items())
