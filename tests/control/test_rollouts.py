@@ -1,8 +1,10 @@
 from collections import Counter
+from itertools import count, pairwise
 
 import pytest
 
 from tests.harness import World, nodes
+from tidecell.messages.events import Gauge
 
 BOTS = {"gpu": 1, "replicas": 8, "warmup": 60}
 
@@ -22,6 +24,10 @@ def ready(world):
 def share(world):
     members = world.members("bots")
     return sum(m.weight for m in members if m.version == "v2") / sum(m.weight for m in members)
+
+
+def taking(seconds, requests=100):
+    return {(seconds * 0.999, seconds): requests} if requests else {}
 
 
 def steps(world):
@@ -61,21 +67,74 @@ def test_scaling_during_a_canary_keeps_its_share(sizes):
     ("figures", "cause"),
     [
         ({"requests": 100, "errors": 5}, "5.0% of its requests failed"),
-        ({"p99": 0.2}, "p99 is 200ms"),
+        ({"latencies": taking(0.2)}, "p99 is 200ms"),
     ],
 )
 def test_a_canary_that_fails_or_is_slow_is_rolled_back(figures, cause):
     world = rolling_out(rollout={"canary": "10%"})
     world.advance(60)
-    healthy = {"requests": 100, "p99": 0.02}
+    healthy = {"requests": 100, "latencies": taking(0.02)}
     world.load("bots", 800, 30, each=lambda m: healthy | (figures if m.version == "v2" else {}))
     assert (ready(world), world.alerts()) == ({"v1": 8}, ["rolled_back"])
     assert cause in world.why("bots").last_stop.message
 
 
+def trickle(world, seconds_for):
+    """Two requests a second for five minutes, shared by weight. A canary gets one in a sample."""
+    served = count()
+    for _ in range(60):
+        total = sum(member.weight for member in world.members("bots", "ready"))
+
+        def figures(member, total=total):
+            requests = round(10 * member.weight / total)
+            latencies = Counter()
+            for _ in range(requests):
+                latencies.update(taking(seconds_for(member.version, next(served)), 1))
+            return {"requests": requests, "latencies": latencies}
+
+        world.load("bots", 2, 5, every=5, each=figures)
+
+
+@pytest.mark.parametrize("slo", [{"p99": 1}, {}], ids=["objective", "none"])
+def test_a_slow_canary_is_rolled_back_at_two_requests_a_second(slo):
+    world = rolling_out(replicas=3, slo=slo, rollout={"canary": "10%"})
+    world.advance(60)
+    trickle(world, lambda version, _: 1.5 if version == "v2" else 0.3)
+    assert (ready(world), steps(world)) == ({"v1": 3}, ["began", "rolled_back"])
+    assert "its p99 is 1,500ms, over " in world.why("bots").last_stop.message
+
+
+@pytest.mark.parametrize(
+    "seconds_for",
+    [lambda *_: 1.5, lambda version, turn: 5 if version == "v2" and turn < 20 else 0.3],
+    ids=["both are slow", "a cold start"],
+)
+def test_a_quiet_canary_is_not_blamed_for_what_it_did_not_do(seconds_for):
+    world = rolling_out(replicas=3, slo={"p99": 1}, rollout={"canary": "10%"})
+    world.advance(60)
+    trickle(world, seconds_for)
+    assert "rolled_back" not in steps(world)
+
+
+def test_one_replica_rolls_out_in_one_step():
+    world = rolling_out(replicas=1)
+    world.advance(91)
+    assert (ready(world), steps(world)) == ({"v2": 1}, ["began", "completed"])
+
+
+def test_a_short_breach_shows_in_the_gauges_for_as_long_as_it_lasted():
+    world = World(nodes(1, gpu=8))
+    world.deploy("bots", gpu=1, slo={"p99": 1})
+    for p99, seconds in ((0.2, 130), (1.54, 25), (0.2, 130)):
+        world.load("bots", 8, seconds, every=5, p99=p99)
+    gauges = [each for each in world.events if isinstance(each, Gauge)]
+    slow = [(one.time, two.time, one.p99) for one, two in pairwise(gauges) if (one.p99 or 0) > 1]
+    assert slow == [(130, 155, 1.54)]
+
+
 def test_errors_that_both_versions_have_roll_nothing_back():
-    world = rolling_out()
-    world.load("bots", 800, 280, each=lambda _: {"requests": 100, "errors": 10, "p99": 0.5})
+    world, figures = rolling_out(), {"requests": 100, "errors": 10, "latencies": taking(0.5)}
+    world.load("bots", 800, 280, each=lambda _: figures)
     assert "rolled_back" not in steps(world)
 
 

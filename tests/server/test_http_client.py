@@ -7,7 +7,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 import pytest
 
 from tidecell.server.services.probes import Probes
-from tidecell.server.services.scraping import MAX_PAGE_BYTES, read_page
+from tidecell.server.services.scraping import MAX_PAGE_BYTES, UnreadableError, read_page
 from tidecell.server.tasks.webhooks import _proxy_for
 from tidecell.specs import Service
 
@@ -20,8 +20,10 @@ class Replica(BaseHTTPRequestHandler):
         if self.path == "/silent":
             self.rfile.read()
             return
-        self.send_response({"/moved": 302, "/broken": 500}.get(self.path, 200))
-        self.send_header("Location", "/metrics")
+        here = f"localhost:{self.server.server_port}"
+        moves = {"/moved": "/metrics", "/away": f"http://{here}/metrics", "/loop": "/loop"}
+        self.send_response(307 if self.path in moves else 500 if self.path == "/broken" else 200)
+        self.send_header("Location", moves.get(self.path, "/"))
         self.send_header("Content-Security-Policy", "x" * 20_000)
         self.end_headers()
         self.wfile.write(b"hits 7\n" + b"\n" * MAX_PAGE_BYTES * (self.path == "/huge"))
@@ -39,17 +41,30 @@ def replica(monkeypatch):
         server.shutdown()
 
 
+@pytest.mark.parametrize("asked", [["/m?sig=%2F"], ["/moved", "/metrics"]])
+def test_a_page_is_read_directly_and_followed_on_its_own_replica(replica, asked):
+    reading = asyncio.run(read_page(f"http://{replica.address}{asked[0]}", SERVICE, 60))
+    assert (reading.requests, replica.asked) == (7, asked)
+
+
 @pytest.mark.parametrize(
-    ("path", "requests"),
-    [("/m?sig=%2F", 7), ("/moved", None), ("/broken", None), ("/huge", None)],
+    ("path", "why"),
+    [
+        ("/away", "redirects to another address"),
+        ("/loop", "keeps redirecting"),
+        ("/broken", "status 500"),
+        ("/huge", "larger than 4Mi"),
+    ],
 )
-def test_a_page_is_read_directly_and_within_a_limit(replica, path, requests):
-    reading = asyncio.run(read_page(f"http://{replica.address}{path}", SERVICE, 60))
-    assert (reading and reading.requests, replica.asked) == (requests, [path])
+def test_a_page_that_cannot_be_read_says_why(replica, path, why):
+    with pytest.raises(UnreadableError, match=why):
+        asyncio.run(read_page(f"http://{replica.address}{path}", SERVICE, 60))
+    assert set(replica.asked) == {path}
 
 
 def test_a_page_that_never_comes_is_given_up(replica):
-    assert asyncio.run(read_page(f"http://{replica.address}/silent", SERVICE, 0.05)) is None
+    with pytest.raises(UnreadableError, match="no answer"):
+        asyncio.run(read_page(f"http://{replica.address}/silent", SERVICE, 0.05))
 
 
 @pytest.mark.parametrize(("path", "answers"), [("/", True), ("/moved", True), ("/broken", False)])

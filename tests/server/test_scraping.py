@@ -1,6 +1,7 @@
 import pytest
 
-from tidecell.server.services.scraping import between, parse_page, tail_of
+from tidecell.messages.latencies import quantile
+from tidecell.server.services.scraping import between, parse_page
 from tidecell.specs import Service
 
 
@@ -30,7 +31,7 @@ def test_counters_become_rates_and_a_histogram_a_p99():
     pages = page(1000, 5, 1000, 5), page(1190, 15, 1196, 9)
     found = scraped(*pages, requests="http_requests", latency="took_seconds")
     assert (found.load, found.requests, found.errors) == (20, 200, 10)
-    assert tail_of(found.buckets)[1] == pytest.approx(0.06)
+    assert quantile(found.latencies, 0.99) == pytest.approx(0.06)
     assert scraped(*pages, latency="took_seconds").load == 20
 
 

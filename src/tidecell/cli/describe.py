@@ -16,7 +16,7 @@ from tidecell.specs import InputError, Job
 from tidecell.specs.errors import quote
 from tidecell.specs.files import KINDS
 from tidecell.specs.hostlists import compress_hosts
-from tidecell.specs.quantities import format_seconds, format_size
+from tidecell.specs.quantities import format_latency, format_seconds, format_size
 
 if TYPE_CHECKING:
     from tidecell.client.client import Client
@@ -182,6 +182,8 @@ def _shown(key: str, value: object) -> str:
         return format_size(value >> 20 << 20)
     if key in (*_SHARES, "network", "disk") and isinstance(value, float):
         return f"{value:.1%}" if key in _SHARES else f"{value / 2**20:,.1f}Mi a second"
+    if key in ("p95", "p99") and isinstance(value, float):
+        return format_latency(value)
     if key in ("load", "forecast") and isinstance(value, float):
         value = round(value, 2)
     return format_seconds(value) if key in _TIMES and isinstance(value, float) else flat(value)

@@ -12,6 +12,7 @@ from tidecell.messages.forecasts import ForecastState
 from tidecell.messages.inputs import ReplicaSample, Sampled
 from tidecell.messages.reasons import Reason
 from tidecell.policies import rollouts
+from tidecell.policies.canary import Evidence
 from tidecell.policies.scaling import PERIOD, Autoscaler, Standing, planner_class
 from tidecell.specs.quantities import plural
 
@@ -29,6 +30,8 @@ class Watch:
     sample: Sampled | None = None
     sampled_at: float = -inf
     peak: float | None = None  # Of the samples since that gauge.
+    worst: float | None = None  # Their highest p99.
+    evidence: Evidence = field(default_factory=Evidence)
     quotas: dict[str, float] = field(default_factory=dict)
     notes: dict[str, float] = field(default_factory=dict)  # When each kind was last told.
     observed: int | None = None
@@ -75,6 +78,10 @@ class Steering:
         watch.sampled_at = outbox.now
         if sample.load is not None:
             watch.peak = max(watch.peak or 0.0, sample.load)
+        if sample.p99 is not None:
+            watch.worst = max(watch.worst or 0.0, sample.p99)
+        if sample.fault:
+            self._note(engine, fleet, Reason("unreadable_metrics", sample.fault))
         standing = Standing(record.size, total.ready, total.mean_speed, record.start_time)
         note = watch.scaler.observe(outbox.now, sample, fleet.service, standing)
         if note and fleet.service.scales_itself:
@@ -84,7 +91,9 @@ class Steering:
             replica = engine.cluster.attempts.get(each.attempt)
             if replica and (member := replica.workload.record.member):
                 by_revision.setdefault(member.revision, []).append(each)
-        if reason := rollouts.judge(record, by_revision):
+        if record.rollout and watch.evidence.candidate != record.rollout.candidate:
+            watch.evidence = Evidence(record.rollout.candidate)
+        if reason := rollouts.judge(record, by_revision, watch.evidence):
             _tell_rollout(engine, fleet, reason)
         outbox.steer(fleet)
 
@@ -185,16 +194,19 @@ class Steering:
         # A gauge holds until the next, so a peak that is told late would be put in the wrong time.
         loads = (gauge.load or 0.0, (last and last.load) or 0.0)
         has_moved = min(loads) < _SIMILAR_LOAD * max(loads) and watch.peak is not None
+        target, has_news = fleet.service.slo.p99 or inf, (watch.peak, watch.worst) != (None, None)
+        is_slow = None if gauge.p99 is None else gauge.p99 > target
+        has_crossed = last and is_slow not in (None, (last.p99 or 0.0) > target)
         if (
             not last
             or has_moved
+            or has_crossed
             or _counts_of(gauge) != _counts_of(last)
-            or (watch.peak is not None and outbox.now >= last.time + PERIOD - 1)
+            or (has_news and outbox.now >= last.time + PERIOD - 1)
         ):
-            watch.gauge = (
-                gauge if has_moved or watch.peak is None else replace(gauge, load=watch.peak)
-            )
-            watch.peak = None
+            load = gauge.load if has_moved or watch.peak is None else watch.peak
+            p99 = gauge.p99 if has_crossed or watch.worst is None else watch.worst
+            watch.gauge, watch.peak, watch.worst = replace(gauge, load=load, p99=p99), None, None
             outbox.events.append(watch.gauge)
 
     def _note(self, engine: Engine, fleet: Fleet, reason: Reason) -> None:

@@ -12,6 +12,7 @@ from tidecell.messages.reasons import Reason
 from tidecell.messages.signals import NodeSignals
 from tidecell.messages.spreading import Spreading
 from tidecell.messages.states import NodeState
+from tidecell.messages.traffic import Histogram
 from tidecell.specs import Configuration, Event, Function, Job, Service
 
 
@@ -194,6 +195,7 @@ class ReplicaSample:
     p99: float | None = None
     quota: float = 1.0  # The part of what it has booked that it may use just now.
     p95: float | None = None
+    latencies: Histogram = field(default_factory=dict)
 
 
 @dataclass(slots=True)
@@ -205,6 +207,7 @@ class Sampled:
     p99: float | None = None
     replicas: tuple[ReplicaSample, ...] = ()
     p95: float | None = None
+    fault: str | None = None  # Why its own metrics could not be read.
 
 
 @dataclass(slots=True)

@@ -43,7 +43,6 @@ class Progress:
     reached_at: float | None = None  # When that share was all ready.
     requests: float = 0.0
     errors: float = 0.0
-    slow_samples: int = 0
 
 
 @dataclass(slots=True)

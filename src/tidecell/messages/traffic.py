@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 # Latencies are counted in buckets, so that they add up. Bucket N ends at 2 ** (N / 8) seconds.
 BUCKETS_IN_A_DOUBLING = 8
 Latencies = dict[int, int]
+Histogram = dict[tuple[float, float], float]  # The count between each two bounds, in seconds.
 
 TOKEN_HEADER = "Tidecell-Token"  # For callers of a service that has its own use for Authorization.
 CHALLENGE = 'Bearer realm="tidecell"'  # The gateway's WWW-Authenticate.

@@ -2,20 +2,16 @@
 
 from collections.abc import Mapping, Sequence
 from math import ceil, floor, inf
-from statistics import median
 from typing import Protocol
 
 from tidecell.messages.inputs import ReplicaSample
 from tidecell.messages.reasons import Reason
 from tidecell.messages.services import Progress, Revision, ServiceRecord
+from tidecell.policies.canary import Evidence, kept_after
 from tidecell.specs import Service
 
 _CRASHES = 2
 _FEWEST_ERRORS = 3
-_SLOW_SAMPLES = 3
-_SLOWER = 2  # Times the old revision's p99, where the service states no target.
-_NOTICEABLE = 0.01  # Seconds.
-_FADE = 0.9  # For each sample, so that a long clean start hides no later errors.
 
 
 class Count(Protocol):
@@ -75,30 +71,25 @@ def duration_of(service: Service) -> float:
     return canary + steps * (service.warmup + plan.step_time)
 
 
-def judge(record: ServiceRecord, samples: Mapping[int, Sequence[ReplicaSample]]) -> Reason | None:
+def judge(
+    record: ServiceRecord, samples: Mapping[int, Sequence[ReplicaSample]], evidence: Evidence
+) -> Reason | None:
     """Roll back if the new revision fails more, or is slower, than it may. Samples by revision."""
     progress = record.rollout
     if not progress:
         return None
     service = newest(record).service
     new, old = samples.get(progress.candidate, ()), samples.get(record.stable, ())
-    progress.requests = progress.requests * _FADE + sum(each.requests for each in new)
-    progress.errors = progress.errors * _FADE + sum(each.errors for each in new)
+    kept = kept_after(requests := sum(each.requests for each in new))
+    progress.requests = progress.requests * kept + requests
+    progress.errors = progress.errors * kept + sum(each.errors for each in new)
     # What the old revision suffers too is not the new one's doing.
     usual = sum(each.errors for each in old) / max(1.0, sum(each.requests for each in old))
     share = progress.errors / max(1.0, progress.requests)
-    if progress.errors >= _FEWEST_ERRORS and share > service.rollout.max_errors + 2 * usual:
+    if round(progress.errors) >= _FEWEST_ERRORS and share > service.rollout.max_errors + 2 * usual:
         return _roll_back(record, f"{share:.1%} of its requests failed")
-    p99, before = _p99(new), _p99(old)
-    if p99 is not None:
-        allowed = _SLOWER * before + _NOTICEABLE if before is not None else inf
-        if service.slo.p99 and (before or 0.0) <= service.slo.p99:
-            # Load can put both near the target, and the new one just over it.
-            allowed = max(service.slo.p99, 1.25 * (before or 0.0))
-        progress.slow_samples = progress.slow_samples + 1 if p99 > allowed else 0
-        if progress.slow_samples >= _SLOW_SAMPLES:
-            return _roll_back(record, f"its p99 is {p99 * 1000:.3g}ms, over {allowed * 1000:.3g}ms")
-    return None
+    slowness = evidence.weigh(new, old, service.slo.p99)
+    return _roll_back(record, slowness) if slowness else None
 
 
 def advance(record: ServiceRecord, counts: Counts, now: float) -> Reason | None:
@@ -121,7 +112,8 @@ def advance(record: ServiceRecord, counts: Counts, now: float) -> Reason | None:
         progress.reached_at = now if progress.reached_at is None else progress.reached_at
         if now < next_step_at(record):
             return None
-        if progress.share < 1:
+        # A single replica is all of the service, so its first step is its last.
+        if progress.share < 1 and record.wanted > 1:
             progress.share = min(1.0, round(progress.share + candidate.service.rollout.step, 9))
             progress.reached_at = None
             message = f"{_title_of(candidate)} goes on to {progress.share:.0%}"
@@ -204,11 +196,6 @@ def _trials(record: ServiceRecord) -> int:
 
 def _part(total: int, share: float) -> int:
     return ceil(round(total * share, 9))
-
-
-def _p99(samples: Sequence[ReplicaSample]) -> float | None:
-    measured = [each.p99 for each in samples if each.p99 is not None]
-    return median(measured) if measured else None
 
 
 def _told(code: str, message: str, revision: Revision, share: float = 0.0) -> Reason:

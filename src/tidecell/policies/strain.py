@@ -5,6 +5,7 @@ from statistics import median
 from tidecell.messages.inputs import Sampled
 from tidecell.messages.reasons import Reason
 from tidecell.specs import Service
+from tidecell.specs.quantities import format_latency
 
 _SAMPLES_IN_A_ROW = 3
 _RELIEF = 0.8  # Of the load that made replicas slow.
@@ -50,7 +51,7 @@ class Strain:
         slow = [replica for replica in measured if (replica.p99 or 0.0) > target]
         if len(slow) == 1 and len(measured) > 1:
             self._slow_samples = 0
-            return _hot(slow[0].attempt, f"only one replica's p99 is over {target * 1000:g}ms")
+            return _hot(slow[0].attempt, f"only one replica's p99 is over {format_latency(target)}")
         # While replicas warm up, their relief is still to come.
         self._slow_samples = self._slow_samples + 1 if ready >= size and each else 0
         if self._slow_samples < _SAMPLES_IN_A_ROW:
@@ -58,7 +59,7 @@ class Strain:
         before, load_before = self._last_step or (None, 0.0)
         futile = before and p99 > 0.9 * before and each < 0.95 * load_before
         if futile or (declared and each < _LEAST_SHARE * declared):
-            message = f"its p99 is {p99 * 1000:.3g}ms, but load is not the cause"
+            message = f"its p99 is {format_latency(p99)}, but load is not the cause"
             return Reason("slow", message, {"p99": p99, "load_each": each})
         self._learned, self._learned_at = min(each * _RELIEF, declared or each), now
         self._slow_samples, self._last_step = 0, (p99, each)

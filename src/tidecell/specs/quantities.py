@@ -164,6 +164,11 @@ def format_size(size: float) -> str:
     return f"{size:g}B" if size else "0"
 
 
+def format_latency(seconds: float) -> str:
+    """Three digits of milliseconds, or all that a longer time has."""
+    return f"{seconds * 1000:.3g}ms" if 0.0001 <= seconds < 0.1 else f"{seconds * 1000:,.0f}ms"
+
+
 def format_seconds(seconds: float) -> str:
     """The two largest units, such as `1h30m`."""
     if seconds < 10:

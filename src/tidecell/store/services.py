@@ -51,16 +51,18 @@ def write_history(connection: Connection, imported: list[Gauge]) -> None:
 
 
 def thin_gauges(connection: Connection, before: float) -> None:
-    """Keep, of each hour, the one with the most load."""
+    """Keep, of each hour, the one with the most load, and the one with the highest p99."""
     hour = func.floor(gauges.c.time / 3600)
-    most = (func.coalesce(gauges.c.load, 0).desc(), gauges.c.time)
-    rank = func.row_number().over(partition_by=(gauges.c.service, hour), order_by=most)
-    old = (
-        select(gauges.c.service, gauges.c.time, rank.label("rank"))
-        .where(gauges.c.time < before)
-        .subquery()
+    busiest, slowest = (
+        func.row_number().over(
+            partition_by=(gauges.c.service, hour),
+            order_by=(*(func.coalesce(each, 0).desc() for each in figures), gauges.c.time),
+        )
+        for figures in ((gauges.c.load,), (gauges.c.p99, gauges.c.load))
     )
-    lesser = select(old.c.service, old.c.time).where(old.c.rank > 1)
+    ranks = busiest.label("by_load"), slowest.label("by_p99")
+    old = select(gauges.c.service, gauges.c.time, *ranks).where(gauges.c.time < before).subquery()
+    lesser = select(old.c.service, old.c.time).where(old.c.by_load > 1, old.c.by_p99 > 1)
     connection.execute(gauges.delete().where(tuple_(gauges.c.service, gauges.c.time).in_(lesser)))
 
 

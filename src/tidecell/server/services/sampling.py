@@ -1,18 +1,27 @@
 """Making one sample of a service from the gateway's reports, its own metrics and its node."""
 
 import asyncio
+import time
 from collections import Counter
 from dataclasses import dataclass, field
 from statistics import fmean
 
+from tidecell.messages import latencies
 from tidecell.messages.inputs import ReplicaSample, Sampled
 from tidecell.messages.signals import NodeSignals
 from tidecell.messages.status import MemberStatus, ServiceStatus
-from tidecell.messages.traffic import BUCKETS_IN_A_DOUBLING, Latencies, Meter, ServiceTraffic
-from tidecell.server.services.scraping import Reading, Tail, between, read_page, tail_of
+from tidecell.messages.traffic import (
+    BUCKETS_IN_A_DOUBLING,
+    Histogram,
+    Latencies,
+    Meter,
+    ServiceTraffic,
+)
+from tidecell.server.services.scraping import Reading, UnreadableError, between, read_page
 from tidecell.specs.services import BUILT_IN_SIGNALS
 
 _SHORTEST_WINDOW = 0.5  # One request in a shorter one is no rate.
+_LONGEST_POOLED = 60.0  # Then the few requests that there are give the tail.
 _A_LITTLE = 1e-3  # Enough load to wake a service that has no replica.
 
 
@@ -31,6 +40,8 @@ class Sampler:
     def __init__(self) -> None:
         self._traffic: _Traffic | None = None
         self._pages: dict[str, Reading] = {}
+        self._pooled: Histogram = {}  # The latencies that no sample has told of yet.
+        self._pooled_since = 0.0
 
     def add(self, report: ServiceTraffic, seconds: float) -> None:
         traffic = self._traffic = self._traffic or _Traffic()
@@ -48,17 +59,35 @@ class Sampler:
         ready = {each.attempt: each for each in status.members if each.weight and each.attempt}
         replicas = {attempt: ReplicaSample(attempt) for attempt in ready}
         sample = Sampled(status.record.id, None)
+        histogram = _histogram(traffic.total.latencies) if traffic else {}
         if traffic:
             _take_traffic(sample, replicas, traffic, service.scale_on)
         if service.metrics:
-            await self._take_metrics(sample, replicas, status, ready, patience)
+            own = await self._take_metrics(sample, replicas, status, ready, patience)
+            histogram = own if service.metrics.latency else histogram
+        sample.p95, sample.p99 = self._tail_with(histogram)
+        for replica in replicas.values():
+            replica.p95, replica.p99 = _tail(replica.latencies)
         if service.scale_on in ("cpu", "gpu"):
             measure = _cpu_loads if service.scale_on == "cpu" else _gpu_loads
             sample.load = _total(replicas, measure(ready, nodes))
         if traffic and traffic.waiting:
             sample.load = max(sample.load or 0.0, _A_LITTLE)
         sample.replicas = tuple(replicas.values())
-        return sample if traffic or (sample.load, sample.p99) != (None, None) else None
+        is_measured = traffic or (sample.load, sample.p99) != (None, None) or histogram
+        return sample if is_measured or sample.fault else None
+
+    def _tail_with(self, histogram: Histogram) -> tuple[float | None, float | None]:
+        """A quiet service's requests are pooled until they are enough, and each counts once."""
+        now = time.monotonic()
+        if not self._pooled:
+            self._pooled_since = now
+        latencies.add(self._pooled, histogram)
+        is_overdue = now - self._pooled_since >= _LONGEST_POOLED
+        tail = _tail(self._pooled, 1 if is_overdue else latencies.FEWEST_FOR_A_TAIL)
+        if tail != (None, None):
+            self._pooled = {}
+        return tail
 
     async def _take_metrics(
         self,
@@ -67,28 +96,36 @@ class Sampler:
         status: ServiceStatus,
         ready: dict[str, MemberStatus],
         patience: float,
-    ) -> None:
+    ) -> Histogram:
+        """Returns the latencies of all its pages."""
         service, metrics = status.service, status.service.metrics
         assert metrics
         urls = {attempt: f"http://{each.address}{metrics.url}" for attempt, each in ready.items()}
         urls = urls if metrics.url.startswith("/") else {"": metrics.url}
-        reads = (read_page(url, service, patience) for url in urls.values())
-        pages = {a: p for a, p in zip(urls, await asyncio.gather(*reads), strict=True) if p}
+
+        async def read(url: str) -> Reading | None:
+            try:
+                return await read_page(url, service, patience)
+            except UnreadableError as error:
+                sample.fault = f"its page of metrics cannot be read: {error}"
+                return None
+
+        readings = await asyncio.gather(*map(read, urls.values()))
+        pages = {attempt: page for attempt, page in zip(urls, readings, strict=True) if page}
         scraped = {a: between(self._pages.get(a), page, service) for a, page in pages.items()}
         self._pages = pages
         counts = metrics.requests or metrics.latency
         if service.scale_on not in BUILT_IN_SIGNALS or (service.scale_on == "requests" and counts):
             loads = {a: each.load for a, each in scraped.items() if each.load is not None}
             sample.load = loads.get("") if "" in urls else _total(replicas, loads)
-        merged = Counter[float]()
+        merged: Histogram = {}
         for attempt, each in scraped.items():
-            merged.update(each.buckets)
+            latencies.add(merged, each.latencies)
             if counts and (replica := replicas.get(attempt)):
                 replica.requests, replica.errors = each.requests, each.errors
                 if metrics.latency:
-                    replica.p95, replica.p99 = tail_of(each.buckets)
-        if metrics.latency:
-            sample.p95, sample.p99 = tail_of(merged)
+                    replica.latencies = each.latencies
+        return merged
 
 
 def _cpu_loads(ready: dict[str, MemberStatus], nodes: list[NodeSignals]) -> dict[str, float]:
@@ -117,12 +154,12 @@ def _take_traffic(
             return round(meter.busy / seconds, 1) or meter.busy / seconds
         return meter.requests / seconds if signal == "requests" else None
 
-    sample.load, (sample.p95, sample.p99) = load(traffic.total), _tail(traffic.total.latencies)
+    sample.load = load(traffic.total)
     if signal == "in_flight" and traffic.waiting:
         sample.load = max(sample.load or 0.0, traffic.in_flight)
     for attempt, replica in replicas.items():
         if meter := traffic.replicas.get(attempt):
-            replica.load, (replica.p95, replica.p99) = load(meter), _tail(meter.latencies)
+            replica.load, replica.latencies = load(meter), _histogram(meter.latencies)
             replica.requests, replica.errors = meter.requests, meter.errors
 
 
@@ -141,9 +178,14 @@ def _add(total: Meter, more: Meter) -> None:
         total.latencies[bucket] = total.latencies.get(bucket, 0) + count
 
 
-def _tail(latencies: Latencies) -> Tail:
-    buckets, seen = Counter[float](), 0
-    for bucket in sorted(latencies):
-        buckets[2 ** ((bucket - 1) / BUCKETS_IN_A_DOUBLING)] = seen
-        buckets[2 ** (bucket / BUCKETS_IN_A_DOUBLING)] = seen = seen + latencies[bucket]
-    return tail_of(buckets)
+def _histogram(counts: Latencies) -> Histogram:
+    return {
+        (2 ** ((bucket - 1) / BUCKETS_IN_A_DOUBLING), 2 ** (bucket / BUCKETS_IN_A_DOUBLING)): count
+        for bucket, count in counts.items()
+    }
+
+
+def _tail(
+    histogram: Histogram, fewest: int = latencies.FEWEST_FOR_A_TAIL
+) -> tuple[float | None, float | None]:
+    return latencies.quantile(histogram, 0.95, fewest), latencies.quantile(histogram, 0.99, fewest)

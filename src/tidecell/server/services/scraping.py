@@ -3,20 +3,21 @@
 import asyncio
 import time
 from collections import Counter
-from contextlib import suppress
 from dataclasses import dataclass, field
+from itertools import pairwise
 from math import isfinite
 
 from prometheus_client.parser import text_string_to_metric_families
+from yarl import URL
 
+from tidecell.messages.traffic import Histogram
 from tidecell.server.http_client import FAILURES, request
 from tidecell.specs import Service
+from tidecell.specs.quantities import format_seconds, format_size
 
 MAX_PAGE_BYTES = 4 * 2**20
 
-Tail = tuple[float | None, float | None]  # The p95 and the p99.
-
-_FEWEST_FOR_A_TAIL = 20
+_MAX_REDIRECTS = 3
 _STATUS_LABELS = ("code", "status", "status_code")
 
 
@@ -39,21 +40,45 @@ class Scraped:
     load: float | None
     requests: float
     errors: float
-    buckets: Counter[float]
+    latencies: Histogram
 
 
-async def read_page(url: str, service: Service, patience: float) -> Reading | None:
-    with suppress(*FAILURES):
-        async with asyncio.timeout(patience), request("GET", url) as answer:
+class UnreadableError(Exception):
+    """Why a page of metrics could not be read."""
+
+
+async def read_page(url: str, service: Service, patience: float) -> Reading:
+    try:
+        async with asyncio.timeout(patience):
+            page = await _fetch(URL(url, encoded=True))
+    except TimeoutError:
+        raise UnreadableError(f"it gave no answer in {format_seconds(patience)}") from None
+    except FAILURES:
+        raise UnreadableError("the connection failed") from None
+    try:
+        return parse_page(page.decode(), service, time.monotonic())
+    except ValueError:
+        raise UnreadableError("it is not in Prometheus's text format") from None
+
+
+async def _fetch(url: URL) -> bytearray:
+    """A redirect may not leave the origin, or a replica could send the server anywhere."""
+    for _ in range(_MAX_REDIRECTS + 1):
+        async with request("GET", str(url)) as answer:
+            if 300 <= answer.status < 400 and "Location" in answer.headers:
+                origin, url = url.origin(), url.join(URL(answer.headers["Location"], encoded=True))
+                if url.origin() != origin:
+                    raise UnreadableError("it redirects to another address")
+                continue
             if answer.status >= 300:
-                return None
+                raise UnreadableError(f"it answers with status {answer.status}")
             page = bytearray()
             async for chunk in answer.content.iter_any():
                 page += chunk
                 if len(page) > MAX_PAGE_BYTES:
-                    return None
-        return parse_page(page.decode(), service, time.monotonic())
-    return None
+                    raise UnreadableError(f"it is larger than {format_size(MAX_PAGE_BYTES)}")
+            return page
+    raise UnreadableError("it keeps redirecting")
 
 
 def parse_page(text: str, service: Service, now: float) -> Reading:
@@ -92,22 +117,11 @@ def between(before: Reading | None, after: Reading, service: Service) -> Scraped
         count = requests if service.scale_on == "requests" else rise(before.named, after.named)
         load = None if count is None else count / seconds
     if requests is None:
-        return Scraped(load, 0.0, 0.0, Counter())
-    buckets = Counter({le: count - before.buckets[le] for le, count in after.buckets.items()})
-    return Scraped(load, requests, max(0.0, after.errors - before.errors), buckets)
-
-
-def tail_of(buckets: Counter[float]) -> Tail:
-    return _quantile(buckets, 0.95), _quantile(buckets, 0.99)
-
-
-def _quantile(buckets: Counter[float], part: float) -> float | None:
-    """From cumulative buckets, taking latencies to be spread evenly in each, as Prometheus does."""
-    total = max(buckets.values(), default=0)
-    lower, below = 0.0, 0
-    for upper, count in sorted(buckets.items()) if total >= _FEWEST_FOR_A_TAIL else ():
-        if count >= part * total:
-            share = (part * total - below) / (count - below)
-            return lower + (upper - lower) * share if isfinite(upper) else lower
-        lower, below = upper, count
-    return None
+        return Scraped(load, 0.0, 0.0, {})
+    risen = [(le, count - before.buckets[le]) for le, count in sorted(after.buckets.items())]
+    latencies: Histogram = {
+        (lower, upper): count - below
+        for (lower, below), (upper, count) in pairwise([(0.0, 0), *risen])
+        if count > below
+    }
+    return Scraped(load, requests, max(0.0, after.errors - before.errors), latencies)
