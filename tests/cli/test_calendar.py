@@ -62,3 +62,21 @@ def test_bad_services_events_and_history_exit_2_with_the_line(live):
     assert [each["name"] for each in live.client.services()] == ["bots"]
     bad = live.write("timestamp,value\n2026-01-01,5\n2026-01-02,many\n", "bad.csv")
     assert "bad.csv:3: value: 'many'" in live.cli("import", "history", "bots", bad, code=2).stderr
+
+
+def test_only_what_was_read_is_approved_and_a_member_cannot_undo_that(live):
+    def proposal(version):
+        return event("+2d", {"bots": {"replicas": 2, "version": version}}, duration="1h")
+
+    live.up().apply(f"{BOTS}---\n{proposal('v2')}")
+
+    def advised():
+        return live.cli("describe", "event", "raid").stdout.split("`")[1].split()[1:]
+
+    command = advised()
+    live.apply(proposal("v3"))
+    assert "has changed since you read it" in live.cli(*command, code=2).stderr
+    assert "roll out version v3" in live.cli(*advised()).stdout
+    member = live.user("mia", role="member", tenant="default")
+    assert live.http("DELETE", "/v1/events/raid", headers=member.headers).status_code == 403
+    assert live.client.event("raid")["state"] == "approved"

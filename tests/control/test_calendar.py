@@ -256,3 +256,33 @@ def test_an_event_that_is_made_longer_while_it_runs_keeps_its_replicas():
     assert world.ready("bots") == 12
     world.advance(HOUR)
     assert world.ready("bots") == 1
+
+
+def starts_of(world, name="battle"):
+    return [step.start for _, step in world.core.begun(name, world.now)]
+
+
+def test_reviews_are_of_what_happened_and_stay_when_the_event_moves():
+    world = World(nodes(1, gpu=8))
+    world.deploy("bots", **BOTS | {"replicas": "1..8"})
+    world.advance(10 * DAY)
+    book(world, 4, start="20:00")
+    assert starts_of(world) == []
+    world.advance(2 * DAY)
+    happened = starts_of(world)
+    assert len(happened) == 2
+    book(world, 4, start="06:00")
+    world.restart()
+    assert starts_of(world) == happened
+    world.advance(DAY)
+    assert starts_of(world) == [*happened, happened[-1] + 10 * HOUR]
+
+
+def test_another_version_needs_another_approval():
+    world = World(nodes(1, gpu=8))
+    world.deploy("bots", **BOTS | {"replicas": "1..8"})
+    book(world, 4)
+    world.plan(
+        "battle", start="+5h", duration="2h", services={"bots": {"replicas": 4, "version": "v9"}}
+    )
+    assert (world.core.event("battle").approved, world.alerts()) == (None, ["unapproved"])

@@ -77,7 +77,8 @@ def print_event(event: Data) -> None:
         ordered = sorted(steps, key=lambda each: each[0])
         print_table(((clock(at, zone=True), what) for at, what in ordered), indent="  ")
     if event["state"] == "proposed":
-        say(f"An admin of its tenant books the seats with `tidecell approve {event['name']}`.")
+        command = f"tidecell approve {event['name']} --digest {event['digest']}"
+        say(f"An admin of its tenant books the seats with `{command}`.")
 
 
 def exit_code(jobs: list[Data]) -> int:

@@ -34,6 +34,9 @@ def approve(
         list[str] | None,
         typer.Option(metavar="[SERVICE=]N", help="In place of the plan's. May be repeated."),
     ] = None,
+    digest: Annotated[
+        str | None, typer.Option(help="As `describe event` gave it. A changed event is refused.")
+    ] = None,
     state: StateOption = None,
 ) -> None:
     """Book an event's seats. Its plan then runs unattended."""
@@ -46,7 +49,7 @@ def approve(
                 f"--replicas: {quote(item)} needs a service, such as {names[0]}={count}"
             )
         counts[names[0]] = parsed("replicas", parse_count, count)
-    print_event(client.approve(event, counts))
+    print_event(client.approve(event, counts, digest))
 
 
 def review(

@@ -172,9 +172,14 @@ class Client(Workloads, Governing):
         """An event with its plan, or the one suggested for it."""
         return self._server.request("GET", f"/events/{segment(name)}")
 
-    def approve(self, event: str, replicas: Mapping[str, int] | None = None) -> Data:
-        """Book an event's seats. `replicas` overrules its plan for some services."""
-        body = {"replicas": dict(replicas or {})}
+    def approve(
+        self, event: str, replicas: Mapping[str, int] | None = None, digest: str | None = None
+    ) -> Data:
+        """Book an event's seats. `replicas` overrules its plan for some services.
+
+        With the `digest` that `event` gave, it is refused if the event has changed since.
+        """
+        body = {"replicas": dict(replicas or {}), "digest": digest}
         return self._server.request("POST", f"/events/{segment(event)}/approve", body)
 
     def review(self, event: str, back: int = 0) -> Data:

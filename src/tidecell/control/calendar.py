@@ -13,8 +13,8 @@ from tidecell.engine.state.services import Fleet
 from tidecell.messages.events import Gauge
 from tidecell.messages.mentions import OTHERS_WORK, mention
 from tidecell.messages.reasons import Reason, RefusedError
-from tidecell.messages.services import EventRecord
-from tidecell.messages.status import Proposal, Step
+from tidecell.messages.services import EventRecord, Step
+from tidecell.messages.status import Proposal
 from tidecell.policies import rollouts
 from tidecell.policies.calendar import LOOK_BACK, Suggestion, past_spans, steps_of, suggest_replicas
 from tidecell.specs import Event
@@ -23,6 +23,7 @@ from tidecell.specs.quantities import plural
 from tidecell.specs.tenants import lineage_of
 
 _OCCURRENCES_BOOKED = 60
+_STEPS_KEPT = 400
 
 
 @dataclass(slots=True)
@@ -64,7 +65,9 @@ class Calendar:
         if event.approved:
             replicas = {name: wish.replicas or 0 for name, wish in event.services.items()}
         if old:
-            record.loaded = old.loaded
+            record.loaded, record.changed_at = old.loaded, self.epoch + now
+            # An occurrence that is under way goes on by the new document, unless that moves it.
+            record.past = self.begun(engine, event.name)[-_STEPS_KEPT:]
             if old.event.start == event.start:
                 record.applied_at = old.applied_at
             if (old.services, _stated(old.event)) == (services, _stated(event)):
@@ -73,7 +76,7 @@ class Calendar:
         if replicas and self._is_ahead(engine, record):
             self.approve(engine, event.name, replicas)
         elif old and old.approved and not replicas:
-            message = f"event {event.name} asks for other replicas, so it is no longer approved"
+            message = f"event {event.name} asks for something else, so it is no longer approved"
             engine.outbox.notice(Reason("unapproved", message, {"event": event.name}), alert=True)
 
     def remove(self, name: str) -> None:
@@ -156,12 +159,19 @@ class Calendar:
         ]
 
     def begun(self, engine: Engine, name: str) -> list[tuple[int, Step]]:
-        now = engine.outbox.now
-        return [
+        """A schedule that repeats says nothing of the time before it was applied."""
+        now, record = engine.outbox.now, self.named(name)
+        since = now - LOOK_BACK
+        if record.event.repeats:
+            since = max(since, (record.changed_at or record.applied_at) - self.epoch)
+        current = [
             (fleet.record.id, step)
-            for fleet, steps in self._plans(engine, self.named(name), now - LOOK_BACK)
+            for fleet, steps in self._plans(engine, record, since)
             for step in takewhile(lambda step: step.start <= now, steps)
+            if step.end > since
         ]
+        every = {(service, step.start): (service, step) for service, step in record.past + current}
+        return sorted(every.values(), key=lambda each: each[1].start)
 
     def refresh(self, engine: Engine) -> None:
         """Bring bookings, floors and windows up to now. They then hold until `next_edge`."""
@@ -246,8 +256,8 @@ def _title(record: EventRecord, otherwise: str = OTHERS_WORK) -> str:
     return mention(f"event {record.event.name}", tenant, otherwise)
 
 
-def _stated(event: Event) -> dict[str, int | None]:
-    return {name: wish.replicas for name, wish in event.services.items()}
+def _stated(event: Event) -> dict[str, tuple[int | None, str | None]]:
+    return {name: (wish.replicas, wish.version) for name, wish in event.services.items()}
 
 
 def _fleets(engine: Engine) -> dict[str, Fleet]:

@@ -32,7 +32,7 @@ from tidecell.messages.events import Event, Gauge, Notice
 from tidecell.messages.health import CheckedNode, NodeHealth
 from tidecell.messages.reasons import Explanation, Reason, RefusedError
 from tidecell.messages.records import Changes, Learned, Snapshot, WorkloadRecord
-from tidecell.messages.services import EventRecord, ServiceRecord
+from tidecell.messages.services import EventRecord, ServiceRecord, Step
 from tidecell.messages.signals import NodeReading, NodeSignals
 from tidecell.messages.status import (
     NodeStatus,
@@ -40,7 +40,6 @@ from tidecell.messages.status import (
     Proposal,
     RunningJob,
     ServiceStatus,
-    Step,
     TenantStatus,
     Waiter,
 )

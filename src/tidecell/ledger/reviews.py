@@ -8,7 +8,7 @@ from tidecell.ledger.books import Eviction
 from tidecell.ledger.serving import ServiceTotals, durations, replicas_needed, serving_totals
 from tidecell.messages.events import Gauge
 from tidecell.messages.reasons import Facts, Reason
-from tidecell.messages.status import Step
+from tidecell.messages.services import Step
 from tidecell.specs.quantities import format_seconds, plural
 
 _EXCESSIVE = 1.5  # Times the replicas that the peak needed.
@@ -41,13 +41,15 @@ def review(
     caused = [each for each in evictions if each.claimant == service and first <= each.time <= last]
     end = min(step.end, now)
     totals = serving_totals(gauges, step.start, end)
-    verdicts = list(
-        _verdicts(step, [each for each, _ in durations(gauges, step.start, end)], totals)
-    )
+    during = [each for each, _ in durations(gauges, step.start, end)]
+    since = [each for each in gauges if each.time > step.start]
+    verdicts = list(_verdicts(step, during, since, totals, is_over=now >= step.end))
     return Review(event, step.service, step, verdicts, totals, gauges, caused)
 
 
-def _verdicts(step: Step, during: list[Gauge], totals: ServiceTotals) -> Iterator[Reason]:
+def _verdicts(
+    step: Step, during: list[Gauge], since: list[Gauge], totals: ServiceTotals, is_over: bool
+) -> Iterator[Reason]:
     measured = [g for g in during if g.load is not None and g.capacity and g.ready is not None]
     if not measured:
         loaded = any(gauge.load is not None for gauge in during)
@@ -67,10 +69,12 @@ def _verdicts(step: Step, during: list[Gauge], totals: ServiceTotals) -> Iterato
         found.append(
             Reason("forecast_wrong", f"The forecast was wrong: {peak}, and {plan}.{lost}", facts)
         )
-    due = booked or min(need, during[0].wanted or 0)
+    # A booking that was made or raised after the start was not due then.
+    due = during[0].booked or min(need, during[0].wanted or 0)
     if (ready := during[0].ready or 0) < due:
-        at = next((gauge.time for gauge in during if (gauge.ready or 0) >= due), None)
-        rest = "never were" if at is None else f"were {format_seconds(at - step.start)} later"
+        at = next((gauge.time for gauge in since if (gauge.ready or 0) >= due), None)
+        never = "never were" if is_over else "are not yet"
+        rest = never if at is None else f"were {format_seconds(at - step.start)} later"
         message = f"Scaling was late: {ready:,} of {plural(due, 'replica')} were ready at the start"
         message += f", and the rest {rest}.{'' if found else lost}"
         found.append(Reason("scaling_late", message, facts | {"ready": ready}))

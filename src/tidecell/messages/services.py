@@ -79,6 +79,18 @@ class ServiceRecord:
 
 
 @dataclass(slots=True)
+class Step:
+    """What one occurrence of an event does to one service, and when. Times are the core's."""
+
+    service: str
+    grow_at: float
+    load_at: float | None  # When the version that it names begins to roll out.
+    start: float
+    end: float
+    shrink_at: float
+
+
+@dataclass(slots=True)
 class EventRecord:
     """An event, with what has been approved and loaded for it."""
 
@@ -87,3 +99,5 @@ class EventRecord:
     services: dict[str, str]  # For each name in the event, the TENANT/NAME that it meant.
     approved: dict[str, int] | None = None  # The replicas booked for each name.
     loaded: dict[str, str] = field(default_factory=dict)  # The version that each name was given.
+    changed_at: float | None = None  # When its schedule or services last changed; a Unix time.
+    past: list[tuple[int, Step]] = field(default_factory=list)  # What had begun by then.

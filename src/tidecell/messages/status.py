@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from tidecell.messages.events import Gauge
-from tidecell.messages.services import ServiceRecord
+from tidecell.messages.services import ServiceRecord, Step
 from tidecell.specs import Job, Service
 
 Place = Literal["seat", "loan", "leaving", "held"]
@@ -79,18 +79,6 @@ class ServiceStatus:
     service: Service
     members: list[MemberStatus]
     gauge: Gauge
-
-
-@dataclass(slots=True)
-class Step:
-    """What one occurrence of an event does to one service, and when. Times are the core's."""
-
-    service: str
-    grow_at: float
-    load_at: float | None  # When the version that it names begins to roll out.
-    start: float
-    end: float
-    shrink_at: float
 
 
 @dataclass(slots=True)

@@ -7,8 +7,7 @@ from math import ceil
 from statistics import median
 
 from tidecell.messages.events import Gauge
-from tidecell.messages.services import EventRecord
-from tidecell.messages.status import Step
+from tidecell.messages.services import EventRecord, Step
 from tidecell.policies.rollouts import duration_of
 from tidecell.policies.sizing import DAY, WEEK
 from tidecell.specs import Service

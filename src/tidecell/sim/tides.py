@@ -8,7 +8,7 @@ from tidecell.ledger import Ledger
 from tidecell.ledger.reviews import Review, review, span_shown
 from tidecell.messages import inputs
 from tidecell.messages.reasons import RefusedError
-from tidecell.messages.status import Step
+from tidecell.messages.services import Step
 from tidecell.sim.inputs import Inputs
 
 _NOTICE = 86400  # An event that needs a suggestion is approved this long before it grows.

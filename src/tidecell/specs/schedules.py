@@ -89,6 +89,10 @@ class Schedule(Spec):
     def is_relative(self) -> bool:
         return self.start.startswith("+")
 
+    @property
+    def repeats(self) -> bool:
+        return bool(self.repeat or _CLOCK.fullmatch(self.start))
+
     def starts(self, since: float, applied_at: float = 0.0) -> Iterator[float]:
         """Each start from `since` on. All are Unix times.
 

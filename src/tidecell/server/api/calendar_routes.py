@@ -2,6 +2,7 @@
 
 import asyncio
 import time
+from hashlib import sha256
 from typing import Annotated
 
 from fastapi import APIRouter, Depends, Query
@@ -10,9 +11,9 @@ from tidecell.control import Core
 from tidecell.ledger.books import eviction_in
 from tidecell.ledger.reviews import Review, review, span_shown
 from tidecell.messages import inputs
-from tidecell.messages.access import User
-from tidecell.messages.reasons import Reason, RefusedError
-from tidecell.messages.status import Step
+from tidecell.messages.access import User, UserRole
+from tidecell.messages.reasons import ForbiddenError, Reason, RefusedError
+from tidecell.messages.services import EventRecord, Step
 from tidecell.server.api.models import Change, Page, Receipt
 from tidecell.server.api.parameters import Paging, TheWriter
 from tidecell.server.api.service_models import ApproveRequest, EventView, Reviews
@@ -61,9 +62,10 @@ async def approve_event(
 
     def step(batch: Batch) -> Done:
         core = batch.core
-        keys = core.event(name).services.values()
-        living = (each.document for each in core.services() if not each.deleted)
-        check_sizing(user, (each for each in living if each.key in keys))
+        _check_may_book(user, core, name)
+        if request.digest not in (None, _digest_of(core.event(name))):
+            message = f"event {name} has changed since you read it; read it again"
+            raise RefusedError(Reason("plan_changed", message, {"event": name}))
         replicas = _replicas(core, writer.store, name, request)
         batch.accept(inputs.Approve(name, replicas))
         return Done(", ".join(f"{each} to {plural(n, 'replica')}" for each, n in replicas.items()))
@@ -90,14 +92,33 @@ async def review_event(
 
 
 @router.delete("/events/{event}")
-async def delete_event(writer: TheWriter, name: Own) -> Change:
-    """Its seats are given up at once."""
-    await writer.perform(lambda batch: batch.accept(inputs.DeleteEvent(name)))
+async def delete_event(writer: TheWriter, user: TheUser, name: Own) -> Change:
+    """Its seats are given up at once. Once it is approved, that takes what approving took."""
+
+    def step(batch: Batch) -> None:
+        if batch.core.event(name).approved:
+            _check_may_book(user, batch.core, name)
+        batch.accept(inputs.DeleteEvent(name))
+
+    await writer.perform(step)
     return Change(documents=[Receipt(kind="Event", name=name, result="deleted")])
 
 
 def events_seen_by(user: User, writer: Writer) -> list[str]:
     return sorted(each.event.name for each in writer.core.calendar() if sees_event(user, each))
+
+
+def _check_may_book(user: User, core: Core, event: str) -> None:
+    if not user.is_at_least(UserRole.TENANT_ADMIN):
+        raise ForbiddenError(f"event {event} books seats, which takes a tenant admin")
+    keys = core.event(event).services.values()
+    living = (each.document for each in core.services() if not each.deleted)
+    check_sizing(user, (each for each in living if each.key in keys))
+
+
+def _digest_of(record: EventRecord) -> str:
+    stated = f"{record.event.model_dump_json()} {record.services} {record.applied_at}"
+    return sha256(stated.encode()).hexdigest()[:12]
 
 
 def _replicas(core: Core, store: Store, event: str, request: ApproveRequest) -> dict[str, int]:
@@ -117,7 +138,9 @@ def _replicas(core: Core, store: Store, event: str, request: ApproveRequest) -> 
 def event_view(writer: Writer, name: str) -> EventView:
     record, now = writer.core.event(name), time.time()
     plans = writer.core.propose(name, writer.store.gauges, now)
-    view = EventView(name=name, state="over", plans=plans, spec=record.event)
+    view = EventView(
+        name=name, state="over", plans=plans, spec=record.event, digest=_digest_of(record)
+    )
     if plans and not record.approved:
         view.state = "proposed"
     elif plans:

@@ -91,6 +91,7 @@ class EventView(BaseModel):
     state: Literal["proposed", "approved", "growing", "running", "holding", "over"]
     plans: list[Proposal] = Field(description="For its next occurrence, or the one under way.")
     spec: Event
+    digest: str = Field(description="It changes whenever the event does.")
 
 
 class ApproveRequest(RequestBody):
@@ -99,6 +100,7 @@ class ApproveRequest(RequestBody):
     replicas: dict[str, Annotated[Count, Field(ge=1)]] = Field(
         {}, description="For some of its services, in place of the plan's."
     )
+    digest: str | None = Field(None, description="As it was read. A changed event is refused.")
 
 
 class Reviews(BaseModel):
