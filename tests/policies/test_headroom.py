@@ -2,10 +2,13 @@
 
 import math
 import random
+from datetime import datetime
+from zoneinfo import ZoneInfo
 
 import pytest
 
 from tidecell.policies.headroom import Planner, Terms
+from tidecell.specs.local_time import LocalTime
 
 STEP, DAY = 1800, 86400
 
@@ -38,3 +41,20 @@ def test_headroom_follows_the_forecasts_errors_and_meets_the_target(noise, targe
     demand = sum(load for load, _ in pairs)
     assert sum(max(0, load - cover.load) for load, cover in pairs) / demand < 1.2 * target
     assert sum(cover.load for _, cover in pairs) / demand < 1 + 4 * noise
+
+
+@pytest.mark.parametrize("named_from_day", [0, 30])
+@pytest.mark.parametrize("change", ["2027-03-28", "2027-10-31"])
+def test_an_evening_rush_is_foreseen_when_the_clocks_change(change, named_from_day):
+    """The zone may be named only after the tides have been learned in UTC."""
+    berlin, planner = ZoneInfo("Europe/Berlin"), Planner.new(10)
+    epoch = datetime.fromisoformat(f"{change}T00:00Z").timestamp() - 35 * DAY
+
+    def load_at(time):
+        return 3000 if 20 <= datetime.fromtimestamp(epoch + time, berlin).hour < 22 else 1000
+
+    for time in range(0, 38 * DAY, STEP):
+        local = LocalTime(berlin.key if time >= named_from_day * DAY else None, epoch)
+        cover = planner.observe(time, load_at(time), Terms(10, STEP, 0, 0.001, local))
+        if time >= 30 * DAY:
+            assert cover.expected == pytest.approx(load_at(cover.time), rel=0.1)

@@ -55,7 +55,9 @@ def sacct(
 @importing.command()
 def history(
     service: ServiceArgument,
-    file: Annotated[Path, typer.Argument(help="A CSV file with `timestamp` and `value`.")],
+    file: Annotated[
+        Path, typer.Argument(help="A CSV file of loads or requests, or Prometheus's JSON.")
+    ],
     timezone: Annotated[str, typer.Option(help="Of dates that name none.")] = "UTC",
     state: StateOption = None,
 ) -> None:

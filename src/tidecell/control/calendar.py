@@ -19,6 +19,7 @@ from tidecell.policies import rollouts
 from tidecell.policies.calendar import LOOK_BACK, Suggestion, past_spans, steps_of, suggest_replicas
 from tidecell.specs import Event
 from tidecell.specs.errors import quote, suggest
+from tidecell.specs.local_time import LocalTime
 from tidecell.specs.quantities import plural
 from tidecell.specs.tenants import lineage_of
 
@@ -141,7 +142,9 @@ class Calendar:
                 if not stated:
                     past = past_spans(record, self.records.values(), now, self.epoch)
                     own = partial(history, fleet.record.id)
-                    chosen = suggest_replicas(fleet.service, (step.start, step.end), own, past, now)
+                    local = LocalTime(fleet.service.timezone or record.event.timezone, self.epoch)
+                    span = step.start, step.end
+                    chosen = suggest_replicas(fleet.service, span, own, past, now, local)
                 booked, basis = (record.approved or {}).get(step.service), chosen.basis
                 if booked:
                     basis = "as approved"

@@ -65,7 +65,7 @@ class Core:
         self._calendar = Calendar(snapshot.calendar, epoch)
         forecasts = snapshot.learned.forecasts
         self._steering = Steering(
-            {i: forecasts[i] for i in self._engine.cluster.fleets if i in forecasts}
+            {i: forecasts[i] for i in self._engine.cluster.fleets if i in forecasts}, epoch
         )
         self._colocation = Colocation(snapshot.learned.baselines, now)
         self._damaged = False  # A report has changed what is usable, since the last decision.

@@ -46,7 +46,8 @@ class Watch:
 class Steering:
     """Takes each service's samples, and sets the sizes that the policies ask for."""
 
-    def __init__(self, forecasts: dict[int, ForecastState]) -> None:
+    def __init__(self, forecasts: dict[int, ForecastState], epoch: float) -> None:
+        self._epoch = epoch
         self.watches = {id_: Watch(Autoscaler(state)) for id_, state in forecasts.items()}
         self.wake_at = inf
 
@@ -82,7 +83,9 @@ class Steering:
             watch.worst = max(watch.worst or 0.0, sample.p99)
         if sample.fault:
             self._note(engine, fleet, Reason("unreadable_metrics", sample.fault))
-        standing = Standing(record.size, total.ready, total.mean_speed, record.start_time)
+        standing = Standing(
+            record.size, total.ready, total.mean_speed, record.start_time, self._epoch
+        )
         note = watch.scaler.observe(outbox.now, sample, fleet.service, standing)
         if note and fleet.service.scales_itself:
             self._note(engine, fleet, note)

@@ -12,6 +12,7 @@ class Tides:
     week: list[float | None] = field(default_factory=list)
     errors: list[float] = field(default_factory=list)  # The usual error in each half hour of a day.
     moments: list[list[float]] = field(default_factory=list)  # Of the regression's clues.
+    zone: str | None = None  # Of the clocks by which its days go.
 
 
 @dataclass(slots=True)

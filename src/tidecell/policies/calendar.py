@@ -11,6 +11,7 @@ from tidecell.messages.services import EventRecord, Step
 from tidecell.policies.rollouts import duration_of
 from tidecell.policies.sizing import DAY, WEEK
 from tidecell.specs import Service
+from tidecell.specs.local_time import LocalTime
 from tidecell.specs.quantities import plural
 
 LOOK_BACK = 400 * DAY
@@ -64,18 +65,18 @@ def past_spans(
 
 
 def suggest_replicas(
-    service: Service, span: Span, history: History, events: list[Span], now: float
+    service: Service, span: Span, history: History, events: list[Span], now: float, local: LocalTime
 ) -> Suggestion:
     """The usual peak at that hour, raised as far as any recent event of its kind raised it."""
     capacity = service.load_for_one()
     if not capacity:
         return Suggestion(None, "the service states no capacity")
-    usual = _usual(history, span, events, now)
+    usual = _usual(history, span, events, now, local)
     known = ((each, peak) for each in events[::-1] if (peak := _peak(history, each)) is not None)
     precedents = list(islice(known, _PRECEDENTS))
     expected = [] if usual is None else [usual]
     for each, peak in precedents:
-        then = _usual(history, each, events, now)
+        then = _usual(history, each, events, now, local)
         expected.append(usual * peak / then if usual and then else peak)
     if not expected:
         return Suggestion(None, "it has no history at that hour")
@@ -88,12 +89,14 @@ def suggest_replicas(
     return Suggestion(min(replicas, service.most), ", and ".join(basis) + capped)
 
 
-def _usual(history: History, span: Span, events: list[Span], now: float) -> float | None:
+def _usual(
+    history: History, span: Span, events: list[Span], now: float, local: LocalTime
+) -> float | None:
     """The median peak in the latest weeks with no event then, or else on the latest days."""
     for period in (WEEK, DAY):
         first = max(1, ceil((span[1] - now) / period))
         shifts = (n * period for n in range(first, first + _PERIODS_SEARCHED))
-        earlier = ((span[0] - shift, span[1] - shift) for shift in shifts)
+        earlier = ((local.before(span[0], shift), local.before(span[1], shift)) for shift in shifts)
         quiet = (
             each for each in earlier if not any(a < each[1] and each[0] < b for a, b in events)
         )

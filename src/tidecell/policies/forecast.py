@@ -6,12 +6,16 @@ predicted well, and on smoothing where the load is noise.
 
 from dataclasses import dataclass, replace
 from math import exp, log
+from typing import TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
 
 from tidecell.messages.forecasts import Tides
 from tidecell.policies.sizing import DAY, WEEK
+from tidecell.specs.local_time import LocalTime
+
+_T = TypeVar("_T")
 
 _BUCKET = 300
 _ERROR_BUCKET = 1800
@@ -42,7 +46,7 @@ class Forecast:
     """The forecaster of one service."""
 
     def __init__(self, tides: Tides) -> None:
-        self._unit = tides.unit
+        self._unit, self._local = tides.unit, LocalTime(tides.zone)
         self._day = list(tides.day) or [None] * (DAY // _BUCKET)
         self._week = list(tides.week) or [None] * (WEEK // _BUCKET)
         self._errors = list(tides.errors) or [_FIRST_ERROR] * (DAY // _ERROR_BUCKET)
@@ -61,7 +65,15 @@ class Forecast:
             return [None if level is None else round(level, 4) for level in tide]
 
         tides = Tides(self._unit, short(self._day), short(self._week), list(self._errors))
-        return replace(tides, moments=self._moments.tolist())
+        return replace(tides, moments=self._moments.tolist(), zone=self._local.zone)
+
+    def keep_to(self, local: LocalTime, time: float) -> None:
+        """Go by these clocks. What was learned by others is turned to match."""
+        if local.zone != self._local.zone:
+            ahead = local.offset(time) - replace(local, zone=self._local.zone).offset(time)
+            self._day, self._week = (_turned(t, ahead / _BUCKET) for t in (self._day, self._week))
+            self._errors = _turned(self._errors, ahead / _ERROR_BUCKET)
+        self._local = local
 
     def guess(self, time: float, load: float, step: float, ahead: float) -> Guess:
         """Take in a sample, which stands for `step` seconds, and look `ahead` of it."""
@@ -86,7 +98,7 @@ class Forecast:
         self._bucket.append(now)
         vector = np.array(clues)
         change = min(_FARTHEST, max(-_FARTHEST, float(vector @ self._weights)))
-        at_that_hour = self._errors[int((time + ahead) % DAY // _ERROR_BUCKET)]
+        at_that_hour = self._errors[int(self._local.of(time + ahead) % DAY // _ERROR_BUCKET)]
         error = max(_LEAST_ERROR, (2 * at_that_hour + self._lately + self._overall) / 4)
         expected = max(0.0, exp(now + change) - self._unit)
         return Guess(time + ahead, expected, error, self._level, load, vector)
@@ -100,7 +112,7 @@ class Forecast:
         trust = min(1.0, 3 * guess.error / max(error, _LEAST_ERROR))
         self._moments *= 0.5 ** (step / _MEMORY)
         self._moments += trust * np.outer(row, row)
-        hour = int(guess.time % DAY // _ERROR_BUCKET)
+        hour = int(self._local.of(guess.time) % DAY // _ERROR_BUCKET)
         self._errors[hour] += (error - self._errors[hour]) * min(1.0, step / _ERROR_BUCKET) / 10
         self._lately += (error - self._lately) * min(0.3, step / _ERROR_BUCKET)
         self._overall += (error - self._overall) * min(0.3, step / DAY)
@@ -114,7 +126,7 @@ class Forecast:
 
     def _usual_at(self, time: float) -> tuple[float, float] | None:
         """The levels of the daily and the weekly tide. A day stands in for a week not yet seen."""
-        bucket = int(time // _BUCKET)
+        bucket = int(self._local.of(time) // _BUCKET)
         day, week = self._day[bucket % len(self._day)], self._week[bucket % len(self._week)]
         return None if day is None else (day, day if week is None else week)
 
@@ -125,8 +137,14 @@ class Forecast:
         if self._bucket:
             level = sum(self._bucket) / len(self._bucket)
             # A sample holds until the next, but not through a gap in the samples.
-            for bucket in range(first, min(current, first + 1 + int(min(step, DAY) // _BUCKET))):
+            for each in range(first, min(current, first + 1 + int(min(step, DAY) // _BUCKET))):
+                bucket = int(self._local.of(each * _BUCKET) // _BUCKET)
                 for tide in (self._day, self._week):
                     old = tide[bucket % len(tide)]
                     tide[bucket % len(tide)] = level if old is None else old + (level - old) * _NEWS
         self._bucket, self._bucket_began = [], time
+
+
+def _turned(ring: list[_T], places: float) -> list[_T]:
+    cut = -round(places) % len(ring)
+    return ring[cut:] + ring[:cut]

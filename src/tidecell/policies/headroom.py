@@ -66,6 +66,7 @@ class Planner:
         return ForecastState(self._forecast.tides(), scores)
 
     def observe(self, time: float, load: float, terms: Terms) -> Cover:
+        self._forecast.keep_to(terms.local, time)
         if self._loads and time > self._loads[-1][0]:
             self._gaps.append(time - self._loads[-1][0])
         step = median(self._gaps) if self._gaps else terms.lead

@@ -13,6 +13,7 @@ from tidecell.messages.reasons import Facts, Reason
 from tidecell.policies.sizing import Terms
 from tidecell.policies.strain import Strain, without_hot_replica
 from tidecell.specs import Service
+from tidecell.specs.local_time import LocalTime
 
 if TYPE_CHECKING:
     from tidecell.policies.headroom import Planner
@@ -41,6 +42,7 @@ class Standing:
     ready: int
     speed: float  # The mean over its replicas' nodes.
     start_time: float
+    epoch: float = 0.0  # The Unix time of time 0.
 
 
 class Autoscaler:
@@ -82,7 +84,9 @@ class Autoscaler:
         self._present = _Wish(now, inf, replicas, code, load)
         self._wishes.append(self._present)
         if self.capacity and service.forecast:
-            self._look_ahead(now, load, _terms_of(service, self.capacity, has.start_time))
+            self._look_ahead(
+                now, load, _terms_of(service, self.capacity, has.start_time, has.epoch)
+            )
         return note
 
     def size(self, now: float, service: Service) -> tuple[int, Reason] | None:
@@ -148,9 +152,17 @@ def planner_class() -> "type[Planner]":
     return Planner
 
 
-def _terms_of(service: Service, capacity: float, start_time: float = 0.0) -> Terms:
+def _terms_of(
+    service: Service, capacity: float, start_time: float = 0.0, epoch: float = 0.0
+) -> Terms:
     lead = max(service.warmup, start_time, _LEAST_LEAD)
-    return Terms(capacity, lead, service.shrink_after, service.slo.unserved)
+    return Terms(
+        capacity,
+        lead,
+        service.shrink_after,
+        service.slo.unserved,
+        LocalTime(service.timezone, epoch),
+    )
 
 
 def learn_from(history: Iterable[tuple[float, float]], service: Service) -> ForecastState | None:

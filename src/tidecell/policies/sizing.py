@@ -1,6 +1,8 @@
 """What the policies that size a service have in common."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+
+from tidecell.specs.local_time import LocalTime
 
 DAY, WEEK = 86400, 7 * 86400
 
@@ -13,3 +15,4 @@ class Terms:
     lead: float  # From asking for a replica until it serves.
     linger: float  # How long replicas are kept after they were needed.
     unserved: float
+    local: LocalTime = field(default_factory=LocalTime)

@@ -1,7 +1,7 @@
 """Reading a CSV file by its header, with the line of every fault."""
 
 import re
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from difflib import get_close_matches
 from functools import cached_property
@@ -55,10 +55,16 @@ class Table:
     """Iterating gives the rows. The columns in `numbers` hold numbers or times, and not names."""
 
     def __init__(
-        self, path: Path, required: Sequence[str], optional: Sequence[str], numbers: Collection[str]
+        self,
+        path: Path | Sheet,
+        required: Sequence[str],
+        optional: Sequence[str],
+        numbers: Collection[str],
+        renamed: Mapping[str, str] | None = None,
     ) -> None:
-        self._sheet = sheet = Sheet(path, required)
-        known = {column_name(name): name for name in (*optional, *required)}
+        """`renamed` are columns of the file, each with the name by which it is read."""
+        self._sheet = sheet = path if isinstance(path, Sheet) else Sheet(path, required)
+        known = {column_name(name): name for name in (*optional, *required)} | dict(renamed or {})
         self._columns = [known.get(column_name(name), "") for name in sheet.header]
         self._ignored = [name for name in sheet.header if name and column_name(name) not in known]
         self._numeric = [index for index, name in enumerate(self._columns) if name in numbers]
@@ -142,7 +148,7 @@ class Table:
             if near and known[near[0]] not in self._columns:
                 message = f"unknown column {quote(name)}; did you mean {known[near[0]]!r}?"
                 raise sheet.fault(sheet.header_line, message)
-        for name in known.values():
+        for name in dict.fromkeys(known.values()):
             if self._columns.count(name) > 1:
                 raise sheet.fault(sheet.header_line, f"column {name!r} is given twice")
         if lacks := ", ".join(name for name in required if name not in self._columns):

@@ -11,6 +11,7 @@ from tidecell.specs.quantities import parse_seconds
 
 Time = float | datetime
 
+_ZONED = "a date with a time zone"
 # Numbers that were more likely dates of this century, if all of a run's times are among them.
 _DAY_NUMBERS = range(40_000, 55_000)
 _LIKE_DATES = {
@@ -45,7 +46,7 @@ class Timeline:
     def read(self, row: Row, column: str) -> Time:
         time = row.read(column, lambda text: _parse(text, row))
         if isinstance(time, datetime):
-            style = "a date with a time zone" if time.tzinfo else "a date with no time zone"
+            style = _ZONED if time.tzinfo else "a date with no time zone"
             time = time.replace(tzinfo=time.tzinfo or self._zone).astimezone(UTC)
             self._origin = min(time, self._origin or time)
         else:
@@ -63,6 +64,12 @@ class Timeline:
             )
         self._style = style
         return time
+
+    def include(self, time: datetime, place: Place) -> None:
+        """Take in the earliest time of a file that is not a table."""
+        if self._style not in (None, _ZONED):
+            raise place.fault(f"each of its times is {_ZONED}, but an earlier one is {self._style}")
+        self._style, self._origin = _ZONED, min(time, self._origin or time)
 
     @property
     def epoch(self) -> float:

@@ -76,13 +76,16 @@ def _repeat(text: str) -> str:
     return text
 
 
+Timezone = Annotated[str, AfterValidator(lambda name: zone_named(name).key)]
+
+
 class Schedule(Spec):
     """The start, length and repetition that events and windows share."""
 
     name: Name
     start: Annotated[str, AfterValidator(_start)]
     duration: Annotated[Seconds, Field(gt=0)]
-    timezone: Annotated[str, AfterValidator(lambda name: zone_named(name).key)] | None = None
+    timezone: Timezone | None = None
     repeat: Annotated[str, AfterValidator(_repeat)] | None = None
 
     @property

@@ -14,6 +14,7 @@ from tidecell.specs.fields import Amount, Count, Fraction, Seconds, Size
 from tidecell.specs.jobs import MAX_REPLICAS, Environment, Job, Replicas, Resources
 from tidecell.specs.quantities import Range
 from tidecell.specs.ray import RAY_FIELDS, Digest, RuntimeEnv
+from tidecell.specs.schedules import Timezone
 
 PRIORITY_OF_TIER: dict[str, base.Priority] = {"gold": "P0", "silver": "P1", "bronze": "P2"}
 BUILT_IN_SIGNALS = ("requests", "in_flight", "cpu", "gpu")
@@ -133,6 +134,7 @@ class Service(_Online):
     grace: Seconds = 30.0
     autoscale: bool = True
     forecast: bool = True
+    timezone: Timezone | None = None  # Of its tides.
     scale_on: Metric = "requests"
     capacity: Annotated[Amount, Field(gt=0)] | None = None
     slo: Slo = Slo()
