@@ -104,6 +104,10 @@ rules:
   - apiGroups: [""]
     resources: [pods/log]
     verbs: [get]
+  # For `tidecell exec` and `port-forward`. A WebSocket takes `get`, and from 1.35 `create` too.
+  - apiGroups: [""]
+    resources: [pods/exec, pods/portforward]
+    verbs: [get, create]
   # The headless Service that gives replicas their DNS names.
   - apiGroups: [""]
     resources: [services]

@@ -28,7 +28,7 @@ main()
 collect_ignore = ["vm", "gpu"]  # `make test-vm` and `make test-gpu` run those.
 collect_garbage_seldom()
 Live.slackens = 0.05  # Of a wait so far, which `eventually` adds to its next pause.
-pytest.register_assert_rewrite("tests.contract")
+pytest.register_assert_rewrite("tests.contract", "tests.contract_entering")
 # Jobs get this environment, and must find its python3 and torchrun.
 os.environ["PATH"] = os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]])
 os.environ["OPENBLAS_NUM_THREADS"] = "1"  # Else numpy's threads spin as each server starts.

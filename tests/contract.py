@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 
 import pytest
 
+from tests.contract_entering import Entering
 from tests.live import Live, eventually, until_exists
 from tests.rays import need_offline
 from tests.serving import fetch
@@ -41,7 +42,7 @@ class Host:
         return self.live.client.logs(job)
 
 
-class Contract:
+class Contract(Entering):
     def test_a_job_gives_its_output_and_its_exit_code_after_its_retries(self, host):
         script = "echo $GREETING $TIDECELL_JOB_NAME $TIDECELL_RESTARTS; printf unended >&2; exit 7"
         job = host.submit("retried", script, env={"GREETING": "$(hi)"}, retries=1)

@@ -5,6 +5,7 @@ import sys
 from tidecell import InputError
 from tidecell.cli import main
 from tidecell.messages.inputs import Cause, Exited, Started
+from tidecell.messages.tunnels import TunnelError
 from tidecell.node.logs import Excerpt
 from tidecell.server import serve
 from tidecell.server.platforms import Platform
@@ -47,6 +48,9 @@ class Pretended(Platform):
 
     def read_files(self, *_):
         raise InputError("a pretended job writes nothing")
+
+    async def open_tunnel(self, *_):
+        raise TunnelError("a pretended job has no process")
 
     def checks(self, _):
         return []

@@ -105,7 +105,7 @@ def test_the_reference_has_every_command_and_option():
         (name, spellings)
         for name, spellings in options
         if spellings[0].startswith("-")
-        and not set(spellings) & (QUOTED | (fields if name == ("run",) else set()))
+        and not set(spellings) & (QUOTED | (fields if name in (("run",), ("notebook",)) else set()))
     ]
     assert not missing, missing
 

@@ -11,6 +11,7 @@ from pathlib import Path
 import pytest
 
 from tests.live import PATIENCE, TIDECELL, Live
+from tidecell import Client, InputError
 
 pytestmark = pytest.mark.skipif(
     os.geteuid() or not shutil.which("setpriv"), reason="switching accounts needs root and setpriv"
@@ -79,3 +80,23 @@ def test_a_job_and_its_checkpoints_are_its_submitters_and_out_of_the_others_reac
     folder = Path(lab.client.job(f"{ANN}/train")["checkpoint_dir"])
     run_as(lab, ANN, "delete", "job", "train")
     assert not folder.exists()
+
+
+def test_a_job_is_entered_as_its_account_and_only_while_that_is_its_owners(lab):
+    for account in (ANN, BO):
+        lab.cli("user", "add", account, "--tenant", "default")
+        run_as(lab, account, "login", lab.state)
+    job = run_as(lab, ANN, "run", "-d", "--", "sleep", "600").strip()
+    lab.reaches(job, "running")
+    script = f"id -un; pwd; cat /dev/stdin {lab.state}/token > /dev/stdout"
+    said = run_as(lab, ANN, "exec", job, "--", "sh", "-c", script, code=1)
+    assert said.split()[:2] == [ANN, str(lab.folder / ANN)]
+    assert "token: Permission denied" in said
+    assert lab.client.exec(job, "id -un; cat /dev/stdin", input="hi")["stdout"] == f"{ANN}\nhi"
+    assert lab.client.exec(job, "stat -c %U $(tty)", terminal=(24, 80))["stdout"] == f"{ANN}\r\n"
+    assert Path(os.devnull).owner() == "root"
+    assert "only its owner" in run_as(lab, BO, "exec", job, "--", "true", code=2)
+    lab.client.add_user(ANN, tenant="default", account=STRANGER)
+    url, token = (lab.state / "url").read_text().strip(), lab.client.create_token(ANN)["token"]
+    with Client(url, token) as moved, pytest.raises(InputError, match=f"account {ANN}"):
+        moved.exec(job, "true")

@@ -16,6 +16,8 @@ from contextlib import suppress
 from datetime import UTC, datetime
 from pathlib import Path
 
+import psutil
+
 
 def expand(text, variables):
     """`$(NAME)` is a variable, if there is one of that name, and `$$` is a dollar."""
@@ -37,6 +39,7 @@ class Container:
     def __init__(self, plane, pod, folder):
         self.lines = []  # Each with the time at which it was written.
         self.ended = threading.Event()
+        self._entered = []
         self._plane, self._pod, self._folder = plane, pod, folder
         [main] = (each for each in pod["spec"]["containers"] if each["name"] == "main")
         volumes = {each["name"]: each for each in pod["spec"].get("volumes", ())}
@@ -67,10 +70,20 @@ class Container:
         self._reader = threading.Thread(target=self._read, daemon=True)
         self._reader.start()
 
+    def enter(self, command, stdin, stdout, stderr):
+        streams = {"stdin": stdin, "stdout": stdout, "stderr": stderr, "bufsize": 0}
+        self._entered.append(subprocess.Popen(command, env=self._env, cwd=self._folder, **streams))
+        return self._entered[-1]
+
     def wait(self):
         """Its exit code. As in a container, all that it started ends with it."""
         os.waitid(os.P_PID, self._process.pid, os.WEXITED | os.WNOWAIT)
         os.killpg(self._process.pid, signal.SIGKILL)
+        for each in [each for each in self._entered if each.poll() is None]:
+            with suppress(psutil.Error):
+                root = psutil.Process(each.pid)
+                for process in [root, *root.children(recursive=True)]:
+                    process.kill()
         self._reader.join()
         self.ended.set()
         with self._process:

@@ -2,6 +2,7 @@
 
 import ssl
 import threading
+import traceback
 from contextlib import suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
@@ -10,6 +11,15 @@ class Handler(BaseHTTPRequestHandler):
     protocol_version = "HTTP/1.1"
 
     def do_GET(self):
+        if "Upgrade" in self.headers:
+            self.close_connection = True
+            try:
+                self.server.upgrade(self.connection, self.path, self.headers)
+            except OSError:
+                pass  # The caller has gone.
+            except Exception:
+                traceback.print_exc()
+            return
         with suppress(OSError):  # The caller has gone.
             self.send_response(200)
             self.send_header("Content-Type", "application/json")
@@ -28,16 +38,16 @@ class Handler(BaseHTTPRequestHandler):
 
 
 class Server(ThreadingHTTPServer):
-    """`answer(path, body)` yields the pieces of each answer."""
+    """`answer(path, body)` yields the pieces of each answer. `upgrade` takes a connection over."""
 
     request_queue_size = 128
 
-    def __init__(self, plane, answer):
+    def __init__(self, plane, answer, upgrade=None):
         super().__init__(("127.0.0.1", 0), Handler)
         context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
         context.load_cert_chain(plane.certificate, plane.key)
         self.socket = context.wrap_socket(self.socket, server_side=True)
-        self.answer = answer
+        self.answer, self.upgrade = answer, upgrade
         threading.Thread(target=self.serve_forever, args=[0.05], daemon=True).start()
 
     def handle_error(self, *_):

@@ -8,11 +8,11 @@ import threading
 import time
 from contextlib import suppress
 from datetime import UTC, datetime, timedelta
-from urllib.parse import parse_qsl, urlsplit
+from urllib.parse import parse_qs, parse_qsl, urlsplit
 
 import httpx
 
-from tests.kubernetes import https
+from tests.kubernetes import https, streams
 from tests.kubernetes.audit import holds_a_node, node_of
 from tests.kubernetes.containers import Container
 
@@ -48,7 +48,7 @@ class Kubelet:
         # A block of its own, since tests run side by side and their pods use the same ports.
         first = ipaddress.ip_address("127.1.0.1") + (random.randrange(60_000) << 8)
         self._addresses = (str(first + number) for number in itertools.count())
-        self._server = https.Server(plane, self._logs)
+        self._server = https.Server(plane, self._logs, self._upgrade)
 
     def status(self):
         """Where the API server finds it."""
@@ -180,6 +180,16 @@ class Kubelet:
         status = {"phase": phase, "conditions": conditions, "containerStatuses": containers} | more
         body = {"metadata": {"uid": pod["metadata"]["uid"]}, "status": status}
         self._plane.patch(f"{path_of(pod)}/status", body)
+
+    def _upgrade(self, connection, url, headers):
+        """`/exec/NAMESPACE/POD/CONTAINER` or `/portForward/NAMESPACE/POD`."""
+        _, kind, namespace, name, *_ = urlsplit(url).path.split("/")
+        query = parse_qs(urlsplit(url).query, keep_blank_values=True)
+        pod = self._plane.get(f"/api/v1/namespaces/{namespace}/pods/{name}")
+        if kind == "exec":
+            streams.serve_exec(connection, self._containers[pod["metadata"]["uid"]], query)
+        else:
+            streams.serve_port(connection, url, headers, int(query["port"][0]))
 
     def _logs(self, url, _):
         """`/containerLogs/NAMESPACE/POD/CONTAINER`."""

@@ -52,6 +52,12 @@ tenant: theirs/secret
 limit: {gpu: 1}
 duration: 1h
 """
+HANDSHAKE = {
+    "Connection": "Upgrade",
+    "Upgrade": "websocket",
+    "Sec-WebSocket-Version": "13",
+    "Sec-WebSocket-Key": "A" * 22 + "==",
+}
 JOB = {"name": "j", "command": "true", "tenant": "ours"}
 THEIR_JOB = JOB | {"tenant": "theirs/secret"}
 # The least role, the request, and its body. A name in braces is one that does not exist, and
@@ -111,6 +117,8 @@ TABLE = {
     "show_submit": ("member", "GET /submit"),
     "submit_job": ("member", "POST /v1/jobs", {"job": JOB, "dry_run": True}),
     "read_files": ("member", "GET /v1/jobs/{job}/files"),
+    "exec_command": ("member", "GET /v1/jobs/{job}/exec"),
+    "forward_port": ("member", "GET /v1/jobs/{job}/ports/8000"),
     "cancel_job": ("member", "POST /v1/jobs/{job}/cancel"),
     "assess_job_deletion": ("member", "GET /v1/jobs/{job}/deletion"),
     "assess_service_deletion": ("member", "GET /v1/services/{service}/deletion"),
@@ -183,6 +191,16 @@ def test_a_route_turns_away_just_the_roles_below_its_own(world, route):
     statuses = [ask(world, route, role).status_code for role in ROLES]
     assert statuses[:least] == [401, 403, 403, 403][:least]
     assert set(statuses[least:]) <= {200, 204, 400, 404}
+
+
+@pytest.mark.parametrize("route", ["exec_command", "forward_port", "list_audit"])
+def test_a_websockets_handshake_is_turned_away_as_its_request_is(world, route):
+    path = TABLE[route][1].format(**world.theirs).split()[1]
+    for role in ROLES[:-1]:
+        plain = ask(world, route, role, world.theirs)
+        declined = world.http("GET", path, headers=world.headers[role] | HANDSHAKE)
+        assert (declined.status_code, declined.json()) == (plain.status_code, plain.json())
+        assert plain.status_code in (401, 403, 404)
 
 
 @pytest.mark.parametrize("route", [r for r, (role, *_) in TABLE.items() if role != "admin"])

@@ -25,6 +25,41 @@ else:
     print("training as user", os.getuid())
     time.sleep(9999)
 """
+ENTER = """
+import signal, time, urllib.request, tidecell
+client = tidecell.Client()
+def until(process, text, seen=b""):
+    for _, data in process:
+        if text in (seen := seen + data):
+            return
+    raise AssertionError(seen)
+
+show = 'echo "$A" $TIDECELL_JOB_NAME; pwd; cat /sys/fs/cgroup/memory.max; wc -c >&2; exit 7'
+done = client.exec("entered", show, env={"A": "a\\nb"}, workdir="/tmp/www", input=bytes(300_000))
+assert done["stdout"].split() == ["a", "b", "entered", "/tmp/www", str(32 * 2**20)], done
+assert (done["exit_code"], done["stderr"].strip()) == (7, "300000"), done
+with client.spawn("entered", "echo ready; exec sleep 9999") as sleeper:
+    until(sleeper, b"ready")
+    sleeper.send_signal(signal.SIGUSR1)
+    assert sleeper.wait() == 128 + signal.SIGUSR1, sleeper.exit_code
+with client.spawn("entered", "echo $$; exec sleep 9999") as sleeper:
+    pid = int(next(iter(sleeper))[1])
+while client.exec("entered", f"kill -0 {pid}")["exit_code"] == 0:
+    time.sleep(1)
+with client.port_forward("entered", 8080) as there:
+    assert urllib.request.urlopen(f"{there.url}/page").read() == b"served\\n"
+with client.port_forward("entered", 8081) as there:
+    try:
+        urllib.request.urlopen(there.url)
+    except OSError:
+        assert "does not listen on port 8081" in there._last_fault, there._last_fault
+with client.spawn("entered", ["sh"], stdin=True, terminal=(31, 97)) as shell:
+    shell.write(b"sleep 1; stty size\\n")
+    until(shell, b"31 97")
+    client.cancel("entered")
+    client.wait("entered", 300)
+print("all is well")
+"""
 SPIN = "while :; do :; done"
 # It uses all of its CPU while the node has the file /tmp/busy.
 WEB = f"""
@@ -74,6 +109,15 @@ def test_a_job_gives_its_output_and_its_exit_code(cluster):
     output = cluster.cli(f"{run} 2>/dev/null || echo ' code' $?")
     # containerd stores a long line in parts, and this last one has no end.
     assert output.split() == [str(32 * 2**20), *map(str, range(1, 3001)), "x" * 40000, "code", "3"]
+
+
+def test_a_job_is_entered_and_its_port_is_reached(cluster):
+    serve = "mkdir -p /tmp/www; echo served > /tmp/www/page; httpd -f -p 8080 -h /tmp/www"
+    cluster.submit("entered", serve, grace=600, borrow=True)
+    eventually(lambda: cluster.tidecell("/jobs/entered")["state"] == "running")
+    python = f"kubectl -n tidecell exec deploy/tidecell -c main -- python3 -c {quote(ENTER)}"
+    assert cluster.run(python).endswith("all is well")
+    assert cluster.finished("entered")["state"] == "cancelled"
 
 
 def test_an_evicted_job_has_its_grace_and_resumes(cluster):

@@ -16,9 +16,10 @@ from tidecell.backends.ranks import Rendezvous
 from tidecell.messages.actions import CancelFetch, Fetch, Launch, Stop, Throttle
 from tidecell.messages.health import Verdict
 from tidecell.messages.inputs import Cause, Exited
-from tidecell.messages.records import WorkloadRecord
+from tidecell.messages.records import ReplicaRecord, WorkloadRecord
 from tidecell.messages.signals import Check, NodeSignals
 from tidecell.messages.status import RunningJob
+from tidecell.messages.tunnels import Destination, Tunnel
 from tidecell.node.accounts import give_folder, open_folder
 from tidecell.node.checkpoints import with_checkpoints
 from tidecell.node.disks import LOOK_FOR_ROOM_EVERY, is_disk_full
@@ -29,6 +30,7 @@ from tidecell.node.machine import describe_machine
 from tidecell.node.ports import HOST, Ports
 from tidecell.node.rendezvous_host import RendezvousHost
 from tidecell.node.station import Site, Station
+from tidecell.node.tunnels import open_tunnel
 from tidecell.specs import Configuration, HealthCheck
 from tidecell.specs.places import beside_state, home_in
 from tidecell.transfer.selection import Selection
@@ -122,6 +124,9 @@ class LocalBackend:
         workdir = None if selection.checkpoint else job.workdir
         root = Path(workdir or self.checkpoint_dir(record.id, job.account))
         return pack_as(job.account, root, selection.path)
+
+    async def open_tunnel(self, replica: ReplicaRecord, destination: Destination) -> Tunnel:
+        return await open_tunnel(self._attempts, replica.attempt, destination)
 
     def discard(self, workload: int) -> None:
         others = beside_state(self._folder).glob(f"checkpoint-{workload}-*")

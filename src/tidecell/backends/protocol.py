@@ -8,10 +8,11 @@ from tidecell.messages.actions import CancelFetch, Fetch, Launch, Stop, Throttle
 from tidecell.messages.health import Verdict
 from tidecell.messages.inputs import Input, Welcome
 from tidecell.messages.reasons import Reason
-from tidecell.messages.records import Snapshot, WorkloadRecord
+from tidecell.messages.records import ReplicaRecord, Snapshot, WorkloadRecord
 from tidecell.messages.services import ServiceRecord
 from tidecell.messages.signals import Check, NodeSignals
 from tidecell.messages.status import RunningJob
+from tidecell.messages.tunnels import Destination, Tunnel
 from tidecell.node.logs import Excerpt
 from tidecell.specs import AnyDocument, Configuration, Declaration, HealthCheck, Job
 from tidecell.transfer.selection import Selection
@@ -138,6 +139,9 @@ class Backend(Protocol):
         Before the first chunk it raises NoSuchFileError if that folder lacks the path, and
         InputError if it refuses. The caller has checked the user's rights.
         """
+
+    async def open_tunnel(self, replica: ReplicaRecord, destination: Destination) -> Tunnel:
+        """Into a running replica. Raises TunnelError. The caller has checked the user's rights."""
 
     def discard(self, workload: int) -> None:
         """Remove a finished workload's log and checkpoints. It may block."""

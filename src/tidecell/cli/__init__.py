@@ -16,6 +16,7 @@ from tidecell.specs import InputError
 _COMMANDS = {
     "Start": "up.up simulate.simulate imports.importing=import",
     "Jobs": "run.run jobs.why jobs.logs jobs.wait jobs.cancel files.cp",
+    "Inside a job": "entering.exec entering.port_forward notebook.notebook",
     "Services": "services.scale services.approve services.review colocation.calibrate",
     "Any kind": "cluster.apply get.get describe.describe cluster.delete",
     "Cluster": """
@@ -35,7 +36,8 @@ def make_app(first_word: str = "") -> typer.Typer:
     app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
     app.callback()(_tidecell)
     every = [(p, *re.split("[.=]", e)) for p, entries in _COMMANDS.items() for e in entries.split()]
-    for panel, module, name, *group in [each for each in every if each[-1] == first_word] or every:
+    named = first_word.replace("-", "_")
+    for panel, module, name, *group in [each for each in every if each[-1] == named] or every:
         command = getattr(import_module(f"{__name__}.{module}"), name)
         if group:
             app.add_typer(command, name=group[0], rich_help_panel=panel)

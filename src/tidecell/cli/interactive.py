@@ -1,102 +1,73 @@
-"""`tidecell run -it`: a job on a terminal of its own, which is relayed to the user's."""
+"""`tidecell run -it`: a job that only waits, and the user's command in it by way of `exec`.
 
-import hmac
-import os
+A named pipe ties the two together inside the replica. So the job ends with the command's exit code,
+and it ends by itself if this process is killed.
+"""
+
 import secrets
-import select
 import signal
-import socket
 import sys
-import termios
-import tty
-from contextlib import ExitStack, suppress
+import time
 from typing import TYPE_CHECKING
 
 from tidecell.cli.answers import exit_code
+from tidecell.cli.attaching import SHELL, attach, need_terminal
 from tidecell.cli.terminal import Data, note, title
+from tidecell.client.connection import patiently
+from tidecell.client.starting import until_running
 from tidecell.messages.states import FINISHED
-from tidecell.node import attach
 from tidecell.specs import InputError
 
 if TYPE_CHECKING:
     from tidecell.client.client import Client
 
-_LOOK_EVERY = 0.2
+_PIPE = "TIDECELL_TERMINAL"
+_WAIT = f"""\
+mkfifo -m 600 "${_PIPE}" || exit
+(sleep 60 && echo "tidecell: its terminal has gone" >&2 && echo 1 >"${_PIPE}") &
+exec 9<"${_PIPE}"; rm "${_PIPE}"; kill $!
+read -r code <&9; exit "${{code:-129}}"\
+"""
+# The trap lets this shell outlive the keys that interrupt the command.
+_RUN = f"""\
+until [ -p "${_PIPE}" ] && [ -O "${_PIPE}" ]; do sleep 0.1; done
+exec 9>"${_PIPE}"; unset {_PIPE}; trap : INT QUIT
+"$@" 9>&-; code=$?; echo $code >&9; exit $code\
+"""
+_TIME_TO_END = 10.0
 
 
-def run_on_terminal(client: "Client", command: list[str], fields: Data) -> int:
-    if not sys.stdin.isatty():
-        raise InputError("-it needs a terminal")
-    if client.status()["backend"] != "local" or fields.keys() & {"replicas", "array", "ray"}:
-        raise InputError("-it is for one replica, on the local back end")
-    name, secret = f"tidecell-{secrets.token_hex(8)}", secrets.token_hex(16)
-    env = fields.get("env", {}) | {attach.SOCKET: name, attach.SECRET: secret}
+def run_on_terminal(client: "Client", command: list[str] | None, fields: Data) -> int:
+    need_terminal()
+    if fields.keys() & {"replicas", "array", "ray"}:
+        raise InputError("-it is for one replica; `tidecell exec -it` enters any of a gang's")
+    env = fields.get("env", {}) | {_PIPE: f"/dev/shm/tidecell-{secrets.token_hex(16)}"}
     # A shell ignores SIGTERM, and has nothing to save.
     own: Data = {"name": f"shell-{secrets.token_hex(3)}", "grace": 2} | fields
     own |= {"env": env, "replicas": 1, "retries": 0}  # Whatever its profile says.
-    with socket.create_server(f"\0{name}", family=socket.AF_UNIX) as channel:
-        job = client.submit([sys.executable, "-I", "-S", attach.__file__, *command], **own)["id"]
-        for number in (signal.SIGHUP, signal.SIGTERM):
-            signal.signal(number, lambda number, _: sys.exit(128 + number))
-        try:
-            if (terminal := _await_job(client, job, channel, secret)) is not None:
-                _relay(terminal)
-            return _conclude(client, job)
-        finally:
-            client.cancel(job)
+    job = client.submit(_WAIT, **own)["id"]
+    for number in (signal.SIGHUP, signal.SIGTERM):
+        signal.signal(number, lambda number, _: sys.exit(128 + number))
+    try:
+        code = None
+        if until_running(client, job)["state"] == "running":
+            wrapped = ["/bin/sh", "-c", _RUN, "tidecell", *(command or SHELL)]
+            code, _ = attach(client, job, wrapped, stdin=True, has_terminal=True, env={})
+        return _conclude(client, job, code)
+    finally:
+        # After a restart of the server too, or the job might hold its GPUs for nobody.
+        patiently(lambda: client.cancel(job), time.monotonic() + _TIME_TO_END)
 
 
-def _await_job(client: "Client", job: int, channel: socket.socket, secret: str) -> int | None:
-    if (why := client.why(job))["state"] == "waiting":
-        note(f"{title(why)} is waiting: {why['reason']['message']}")
-    while client.job(job)["state"] not in FINISHED:
-        if select.select([channel], [], [], _LOOK_EVERY)[0]:
-            with channel.accept()[0] as caller, suppress(OSError):
-                caller.settimeout(5)
-                if hmac.compare_digest(caller.recv(len(secret)), secret.encode()):
-                    ours, theirs = os.openpty()
-                    termios.tcsetwinsize(ours, termios.tcgetwinsize(0))
-                    socket.send_fds(caller, [b"t"], [theirs])
-                    caller.recv(1)  # It has taken it.
-                    os.close(theirs)
-                    return ours
-    return None
-
-
-def _relay(terminal: int) -> None:
-    """Until the job's last process has let go of it."""
-    with ExitStack() as stack, suppress(OSError):
-        stack.callback(os.close, terminal)
-        stack.callback(termios.tcsetattr, 0, termios.TCSADRAIN, termios.tcgetattr(0))
-        stack.callback(signal.signal, signal.SIGWINCH, signal.SIG_DFL)
-        signal.signal(
-            signal.SIGWINCH, lambda *_: termios.tcsetwinsize(terminal, termios.tcgetwinsize(0))
-        )
-        tty.setraw(0, termios.TCSANOW)
-        os.set_blocking(terminal, False)
-        typed = b""
-        while True:
-            # Its output is read even while it takes no input, or a long paste would deadlock.
-            readable, writable, _ = select.select(
-                [terminal, *[0] * (not typed)], [terminal] * bool(typed), []
-            )
-            if terminal in readable:
-                sys.stdout.buffer.write(os.read(terminal, 2**16))
-                sys.stdout.buffer.flush()
-            if writable:
-                typed = typed[os.write(terminal, typed) :]
-            if 0 in readable and not (typed := os.read(0, 2**12)):
-                return
-
-
-def _conclude(client: "Client", job: int) -> int:
+def _conclude(client: "Client", job: int, code: int | None) -> int:
     """One that was stopped is not resumed, since its shell would have lost all that it knew."""
-    with suppress(TimeoutError):
-        client.wait(job, 1.0)
-    found = client.job(job)
-    if found["state"] not in FINISHED:
+    until = time.monotonic() + _TIME_TO_END
+    while (found := client.job(job))["state"] == "running" and time.monotonic() < until:
+        time.sleep(0.05)
+    if found["state"] not in FINISHED and not found["outcome"]:
         client.cancel(job)
-    if found["reason"] and found["reason"]["code"] != "failed":
+    if found["reason"] and (code is None or found["reason"]["code"] != "failed"):
         note(f"{title(found)} has ended: {found['reason']['message']}")
+    ended = client.wait(job)
     sys.stderr.write(client.logs(job))
-    return exit_code(client.wait(job))
+    return exit_code(ended)

@@ -104,18 +104,11 @@ def run(
     It runs in your folder and environment. Ctrl-C cancels it; a hang-up leaves it running.
     """
     own = ("command", "interactive", "detach", "dry_run", "state")
-    fields = {key: value for key, value in context.params.items() if key not in own}
-    fields = {key: value for key, value in fields.items() if value not in (None, (), [])}
-    fields |= {
-        key: dict(pairs(key, fields[key])) for key in ("env", "selector", "custom") if key in fields
-    }
-    lists = ("after", "after_any", "after_failure", "datasets")
-    fields |= {key: ",".join(fields[key]).split(",") for key in lists if key in fields}
+    fields = fields_in({key: value for key, value in context.params.items() if key not in own})
     if interactive and not (dry_run or detach):
         from tidecell.cli.interactive import run_on_terminal
 
-        shell = [os.environ.get("SHELL", "/bin/sh")]
-        raise typer.Exit(run_on_terminal(connect(state), command or shell, fields))
+        raise typer.Exit(run_on_terminal(connect(state), command, fields))
     if interactive:
         raise InputError("-it goes with neither -d nor --dry-run")
     if not command:
@@ -130,6 +123,17 @@ def run(
         _tell_where_files_are(receipt)
     else:
         raise typer.Exit(_Attachment(state).run(command, fields))
+
+
+def fields_in(options: Data) -> Data:
+    """The fields of a job that these options state."""
+    fields = {key: value for key, value in options.items() if value not in (None, (), [])}
+    fields |= {
+        key: dict(pairs(key, fields[key])) for key in ("env", "selector", "custom") if key in fields
+    }
+    lists = ("after", "after_any", "after_failure", "datasets")
+    fields |= {key: ",".join(fields[key]).split(",") for key in lists if key in fields}
+    return fields
 
 
 class _Attachment:

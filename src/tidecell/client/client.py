@@ -8,16 +8,17 @@ from pathlib import Path
 from typing import Any, Self
 
 from tidecell.client.connection import Connection
+from tidecell.client.entering import Entering
 from tidecell.client.governing import Data, Governing
 from tidecell.client.grants import Grant, grant_job
 from tidecell.client.mapping import Mapper
 from tidecell.client.requests import as_data, body_of, job_of, kind_of, segment
-from tidecell.client.workloads import Reference, Workloads, growing_pauses
+from tidecell.client.workloads import Reference, growing_pauses
 from tidecell.messages.states import FINISHED
 from tidecell.specs import InputError
 
 
-class Client(Workloads, Governing):
+class Client(Entering, Governing):
     """A Tidecell server. Answers are the API's own objects, as dictionaries.
 
     With no arguments it finds the server as the command line does. A job is referred to by its id,

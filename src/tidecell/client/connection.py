@@ -54,6 +54,7 @@ class Connection:
         self._token = token or given.get("TIDECELL_TOKEN")
         self._folder = StateFolder(state)
         self._ca = ca or given.get("TIDECELL_CA")
+        self._trusted: ssl.SSLContext | None = None
         self._clients: dict[str, httpx.Client] = {}
 
     def twin(self) -> Self:
@@ -71,6 +72,14 @@ class Connection:
 
     def token(self) -> str:
         return self._address()[1]
+
+    def way_in(self) -> tuple[str, str, str | None, ssl.SSLContext | None]:
+        """For another HTTP client: the API's URL, the token, any Unix socket, and whom to trust."""
+        url, token = self._address()
+        if url.startswith(_UNIX):
+            return "http://localhost/v1", token, url.removeprefix(_UNIX), None
+        trust = self._trust() if url.startswith("https:") else None
+        return f"{url.rstrip('/')}/v1", token, None, trust
 
     def single_sign_on_url(self) -> str | None:
         """The page at which a browser gets a token, if the server has an identity provider."""
@@ -167,16 +176,20 @@ class Connection:
             # Loading the usual authorities takes longer than a request does.
             trust = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
             if key == "https":
-                try:
-                    trust = ssl.create_default_context(cafile=self._ca)
-                except OSError as error:
-                    raise InputError(f"cannot trust {self._ca}: {error.strerror}") from None
+                trust = self._trust()
             transport = httpx.HTTPTransport(trust, uds=socket or None)
             # A proxy from the environment would be handed the token.
             self._clients[key] = httpx.Client(
                 transport=transport, trust_env=False, timeout=_TIMEOUT
             )
         return self._clients[key]
+
+    def _trust(self) -> ssl.SSLContext:
+        try:
+            self._trusted = self._trusted or ssl.create_default_context(cafile=self._ca)
+        except OSError as error:
+            raise InputError(f"cannot trust {self._ca}: {error.strerror}") from None
+        return self._trusted
 
     def _address(self) -> tuple[str, str]:
         folder = self._folder

@@ -16,6 +16,8 @@ if TYPE_CHECKING:
 def become_replica(order: "dict[str, Any]") -> int:
     """Returns, with a shell's code for it, only if the command cannot be run."""
     os.setsid()
+    if os.isatty(0):
+        os.login_tty(os.dup(0))
     _confine(*order["confinement"])
     env, inherited = order["env"], order["inherited"]
     if code := _switch_to(order["account"], inherited.pop("group", None), env):
@@ -79,7 +81,8 @@ def _switch_to(account: str | None, group: int | None, env: dict[bytes, bytes]) 
     try:
         os.get_exec_path()  # It imports a module, which the account may be unable to read.
         entry = pwd.getpwnam(account)
-        for stream in (1, 2):
+        has_input = not os.path.samestat(os.fstat(0), os.stat(os.devnull))
+        for stream in (0, 1, 2) if has_input else (1, 2):
             os.fchown(stream, entry.pw_uid, entry.pw_gid)  # Or it could not open /dev/stdout.
         os.initgroups(account, entry.pw_gid)
         os.setgid(group if group is not None and group in os.getgroups() else entry.pw_gid)

@@ -26,7 +26,7 @@ from tidecell.specs.base import argv_of
 
 _ADDRESS = "address"
 _CONFINEMENT = "confinement"
-_RUN_MARK = "TIDECELL_RUN_DIR"
+RUN_MARK = "TIDECELL_RUN_DIR"
 
 
 @dataclass(slots=True)
@@ -220,12 +220,12 @@ def _spawn(folder: Path, order: Order) -> subprocess.Popen[bytes]:
     written = {
         "argv": [encode(word) for word in argv_of(order.command)],
         "workdir": encode(order.workdir),
-        "env": {encode(k): encode(v) for k, v in (order.env | {_RUN_MARK: str(folder)}).items()},
+        "env": {encode(k): encode(v) for k, v in (order.env | {RUN_MARK: str(folder)}).items()},
         "files": {encode(k): encode(v) for k, v in order.env_files.items()},
         "log": encode(order.log),
         "label": f"{order.role} {order.replica}".encode(),
         "grace": order.grace,
-        "confinement": (sorted({*held.groups.values()}), held.oom_score, held.nice, held.cpus),
+        "confinement": for_supervisor(held),
         "tied_to": order.tied_to,
         "account": order.account,
         "time_limit": order.time_limit,
@@ -250,6 +250,10 @@ def _spawn(folder: Path, order: Order) -> subprocess.Popen[bytes]:
             env={k: v for k, v in os.environ.items() if not k.startswith("TIDECELL_")},
             start_new_session=True,
         )
+
+
+def for_supervisor(held: Confinement) -> tuple[list[str], int, int, list[int]]:
+    return sorted({*held.groups.values()}), held.oom_score, held.nice, held.cpus
 
 
 def _write_confinement(folder: Path, held: Confinement) -> None:
@@ -284,6 +288,6 @@ def _kill_orphans(folder: Path) -> None:
 
 def _mark_of(process: psutil.Process) -> str | None:
     try:
-        return process.environ().get(_RUN_MARK)
+        return process.environ().get(RUN_MARK)
     except (psutil.Error, OSError):
         return None

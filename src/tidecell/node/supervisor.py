@@ -15,9 +15,10 @@ import sys
 import time
 
 if __package__:
-    from tidecell.node import mps, process_setup, termination
+    from tidecell.node import entrance, mps, process_setup, termination
 else:
     sys.path.append(os.path.dirname(__file__))
+    import entrance  # type: ignore[import-not-found,no-redef]
     import mps  # type: ignore[import-not-found,no-redef]
     import process_setup  # type: ignore[import-not-found,no-redef]
     import termination  # type: ignore[import-not-found,no-redef]
@@ -42,7 +43,7 @@ class RunFolder:
 
     def __init__(self, path: str) -> None:
         self.controls = [0]
-        self._path = path
+        self.path = path
         self._files = {PID: b"%d" % os.getpid()}
         for name in set(os.listdir(path)) - {CONTROL}:
             with open(f"{path}/{name}", "rb") as file:
@@ -54,11 +55,11 @@ class RunFolder:
         """Also put back what has been removed, or the run would be taken for lost."""
         try:
             if not os.fstat(self._status).st_nlink:
-                if not os.path.isdir(self._path):
-                    os.mkdir(self._path)
-                for name in self._files.keys() - os.listdir(self._path):
+                if not os.path.isdir(self.path):
+                    os.mkdir(self.path)
+                for name in self._files.keys() - os.listdir(self.path):
                     self._write(name)
-                if not os.path.exists(control := f"{self._path}/{CONTROL}"):
+                if not os.path.exists(control := f"{self.path}/{CONTROL}"):
                     os.mkfifo(control)
                     self.controls.append(os.open(control, os.O_RDWR))
                 removed, self._status = self._status, self._open_status()
@@ -73,13 +74,13 @@ class RunFolder:
 
     def _open_status(self) -> int:
         # It is written now and overwritten in place, so that even a full disk keeps the exit code.
-        status = os.open(f"{self._path}/{STATUS}", os.O_WRONLY | os.O_CREAT, 0o600)
+        status = os.open(f"{self.path}/{STATUS}", os.O_WRONLY | os.O_CREAT, 0o600)
         os.write(status, b"lost".ljust(_STATUS_BYTES))
         return status
 
     def _write(self, name: str) -> None:
         try:
-            with open(f"{self._path}/{name}", "wb") as file:
+            with open(f"{self.path}/{name}", "wb") as file:
                 file.write(self._files[name])
         except OSError:
             return  # Without it the replica is only not measured.
@@ -121,6 +122,7 @@ class Supervisor:
         self._ties = [open_process(order["tied_to"])] if order["tied_to"] else []
         self._log = Log(order["log"], order["label"])
         self._child = 0
+        self._entrance = entrance.Entrance(folder.path, order, process_setup.become_replica)
         self._sharer = mps.Sharer(*order["mps"]) if order["mps"] else None
         self._termination: termination.Termination | None = None
         self._kill_at = self._late_at = self._limit_at = _NEVER
@@ -140,6 +142,7 @@ class Supervisor:
                 self._log.write(b"stderr", b"tidecell: MPS did not start, so it has no limits\n")
         # Daemons then become our children when their parents exit, so none escapes the tree.
         ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
+        self._entrance.keep_open()
         out, err = os.pipe(), os.pipe()
         signal.pthread_sigmask(signal.SIG_BLOCK, _ENDING_SIGNALS)
         self._child = os.fork()
@@ -161,6 +164,7 @@ class Supervisor:
                 if not self._termination:
                     self._stop(grace, "timed_out")
             watched = [self._signals, *self._folder.controls, *self._ties, *self._streams]
+            watched += self._entrance.watched()
             ready = select.select(watched, [], [], self._signal_tree())[0]
             if self._ties and self._ties[0] in ready:
                 # Its node has left the cluster, so its job is about to start elsewhere.
@@ -173,7 +177,9 @@ class Supervisor:
                 self._reap()
                 self._stop(min(map(float, os.read(control, 65536).split())), "stopped")
             self._copy(ready)
+            self._entrance.serve(ready, is_stopping=self._termination is not None)
             self._folder.touch()
+            self._entrance.keep_open()
         while ready := select.select(list(self._streams), [], [], 0)[0]:
             self._copy(ready)
         self._log.write(b"stderr", b"")
@@ -189,15 +195,19 @@ class Supervisor:
                 return False
             if not pid:
                 return True
+            code = os.waitstatus_to_exitcode(status)
+            code = code if code >= 0 else 128 - code
             if pid == self._child and self.code is None:
-                code = os.waitstatus_to_exitcode(status)
-                self.code = code if code >= 0 else 128 - code
+                self.code = code
+            self._entrance.exited(pid, code)
 
     def _stop(self, grace: float, cause: str) -> None:
         """The first cause stands, unless the command had exited by then."""
         if not self._termination:
             self.cause = cause if self.code is None else self.cause
-            self._termination = termination.Termination(self._child, os.getpid())
+            self._termination = termination.Termination(
+                self._child, os.getpid(), dict(self._entrance.inputs)
+            )
             if self._sharer:
                 self._termination.before_death = self._sharer.terminate
         self._kill_at = min(self._kill_at, time.monotonic() + grace)
@@ -263,7 +273,7 @@ def main(folder: str) -> None:
     except OSError:
         os.unlink(f"{folder}/{STATUS}")
         raise
-    os.close(1)
+    os.dup2(2, 1)  # Not a mere close, or a file that it is sent could take that number.
     supervisor.wait()
     succeeded = (supervisor.cause, supervisor.code) == ("exited", 0)
     cause = (not succeeded and _memory_fault(groups, *order["memory"])) or supervisor.cause

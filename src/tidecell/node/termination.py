@@ -94,8 +94,13 @@ class Process:
     def script(self) -> list[bytes]:
         return [word for word in self._read("cmdline").split(b"\0") if word[:1] != b"-"][:2]
 
-    def reads_a_pipe(self) -> bool:
-        return self._link("fd/0").startswith("pipe:")
+    def input(self) -> str:
+        return self._link("fd/0")
+
+    def is_interactive_shell(self) -> bool:
+        """It has job control, ignores SIGTERM, and ends only when it is hung up on."""
+        has_job_control = any(self.has(mask, signal.SIGTSTP) for mask in (b"SigIgn", b"SigCgt"))
+        return has_job_control and self.input().startswith("/dev/pts/") and self.is_shell()
 
     def listens(self) -> bool:
         try:
@@ -125,12 +130,15 @@ class Termination:
     """Call `advance` every `LOOK_EVERY` seconds, until it returns False.
 
     The tree is the process `command` with its descendants, and all those of `reaper` if given.
+    `entered` has the commands that `exec` has started there, each with its standard input.
     """
 
-    def __init__(self, command: int, reaper: int | None = None) -> None:
+    def __init__(
+        self, command: int, reaper: int | None = None, entered: dict[int, str] | None = None
+    ) -> None:
         # It is given the processes that the next signal will end at once.
         self.before_death: Callable[[list[int]], None] = lambda _: None
-        self._command, self._reaper = command, reaper
+        self._command, self._reaper, self._entered = command, reaper, entered or {}
         self._known = {each.identity for each in [_process(command)] if each}
         tree = [each for root in self._scan() for each in root.family()]
         self._original = {each.identity for each in tree}
@@ -227,16 +235,22 @@ class Termination:
     def _may_serve_another(self, process: Process) -> bool:
         if process.has(b"SigCgt", MARK) or process.identity in self._at_work:
             return False
-        return process.reads_a_pipe() or (self._is_background(process) and process.listens())
+        return self._reads_a_pipe(process) or (self._is_background(process) and process.listens())
 
     def _is_draining(self, process: Process) -> bool:
         """It will end by itself, once it has passed on all that a program wrote."""
         if process.identity in self._suspended:
             return False
-        return process.reads_a_pipe() and time.monotonic() < self._drained_at
+        return self._reads_a_pipe(process) and time.monotonic() < self._drained_at
+
+    def _reads_a_pipe(self, process: Process) -> bool:
+        """One that another process of the tree writes to, and not a user."""
+        source = process.input()
+        return source.startswith("pipe:") and source not in self._entered.values()
 
     def _is_background(self, process: Process) -> bool:
-        is_daemon = process.parent == self._reaper and process.pid != self._command
+        is_command = process.pid == self._command or process.pid in self._entered
+        is_daemon = process.parent == self._reaper and not is_command
         return is_daemon or process.has(b"SigIgn", signal.SIGQUIT)  # As a shell's `&` leaves it.
 
     def _only_waits_for(self, process: Process, programs: list[Process]) -> bool:
@@ -276,7 +290,8 @@ class Termination:
         # One that handles the signal keeps its GPU, since it may have to save from there.
         self.before_death([p.pid for identity, p in new.items() if identity not in self._at_work])
         for each in new.values():
-            each.send(signal.SIGTERM, signal.SIGCONT)
+            hangs_up = each.input() in self._entered.values() and each.is_interactive_shell()
+            each.send(signal.SIGHUP if hangs_up else signal.SIGTERM, signal.SIGCONT)
 
 
 def _process(pid: int) -> Process | None:

@@ -17,6 +17,7 @@ from tidecell.backends.leader_guard import LeaderGuard
 from tidecell.messages.events import Decision, Event, Notice
 from tidecell.messages.inputs import Cancel, DeleteEvent, DeleteService
 from tidecell.messages.states import FINAL_STATE, State
+from tidecell.messages.tunnels import LONGEST_MESSAGE
 from tidecell.server.api.app import create_app
 from tidecell.server.api.followers import Followers
 from tidecell.server.api.health import STANDING_BY, Health
@@ -25,6 +26,7 @@ from tidecell.server.auth.sessions import Sessions
 from tidecell.server.auth.unix_login import UnixLogin
 from tidecell.server.auth.users import digest_of
 from tidecell.server.batch import Batch
+from tidecell.server.entering.upgrades import with_upgrades
 from tidecell.server.leadership import Leadership
 from tidecell.server.managed import ManagedConfiguration
 from tidecell.server.platforms import Choice, Platform, platform_for
@@ -270,9 +272,12 @@ class _Http(uvicorn.Server):
     def __init__(self, app: ASGIApp, tls: tuple[Path, Path] | None = None) -> None:
         certificate, key = tls or (None, None)
         config = uvicorn.Config(
-            app,
+            with_upgrades(app),
             lifespan="off",
-            ws="none",
+            ws="wsproto",
+            ws_max_size=LONGEST_MESSAGE,
+            ws_per_message_deflate=False,
+            ws_ping_timeout=None,  # A client whose own reader has paused answers no ping.
             log_config=None,
             access_log=False,
             timeout_graceful_shutdown=3,

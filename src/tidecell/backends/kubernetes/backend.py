@@ -46,6 +46,7 @@ from tidecell.backends.kubernetes.pods.fetches import Fetches
 from tidecell.backends.kubernetes.pods.launcher import Launcher
 from tidecell.backends.kubernetes.pods.render import CHECKPOINT_DIR, Renderer
 from tidecell.backends.kubernetes.pods.rendezvous import RendezvousPods
+from tidecell.backends.kubernetes.pods.tunnels import open_tunnel
 from tidecell.backends.kubernetes.vocabulary import CLAIMS, NODE_CHECKPOINTS
 from tidecell.backends.kubernetes.volumes.binding import VolumeBinder
 from tidecell.backends.kubernetes.volumes.objects import Claim
@@ -54,9 +55,10 @@ from tidecell.backends.tasks import Tasks
 from tidecell.messages.actions import CancelFetch, Fetch, Launch, Stop, Throttle
 from tidecell.messages.agents import CheckpointPlace
 from tidecell.messages.health import Verdict
-from tidecell.messages.records import Snapshot, WorkloadRecord
+from tidecell.messages.records import ReplicaRecord, Snapshot, WorkloadRecord
 from tidecell.messages.signals import Check, NodeSignals
 from tidecell.messages.status import RunningJob
+from tidecell.messages.tunnels import Destination, Tunnel
 from tidecell.node.logs import Excerpt, read_log, size_of
 from tidecell.specs import Configuration, HealthCheck, InputError
 from tidecell.transfer.selection import NoSuchFileError, Selection
@@ -308,6 +310,9 @@ class KubernetesBackend:
         async with aclosing(self._checkpoints.read(record.id, namespace, selection.path)) as chunks:
             async for chunk in chunks:
                 yield chunk
+
+    async def open_tunnel(self, replica: ReplicaRecord, destination: Destination) -> Tunnel:
+        return await open_tunnel(self._api, self._attempts, replica.attempt, destination)
 
     def discard(self, workload: int) -> None:
         self._checkpoints.discard(workload)

@@ -16,10 +16,12 @@ from tidecell.backends.ray import protocol, raylet
 from tidecell.backends.ray.folders import Folders
 from tidecell.backends.ray.outlets import Outlets
 from tidecell.backends.ray.sites import Sites
+from tidecell.backends.ray.tunnel_ends import TunnelEnds
 from tidecell.backends.ray.versions import CHECKPOINT
 from tidecell.messages.health import Verdict
 from tidecell.messages.inputs import Cause, Exited, Fetched, Started
 from tidecell.messages.signals import Check, NodeSignals
+from tidecell.messages.tunnels import Destination
 from tidecell.node.checkpoints import with_checkpoints
 from tidecell.node.logs import trim, whole_entries
 from tidecell.node.machine import describe_machine
@@ -36,7 +38,7 @@ _PATIENCE = 60.0  # Without a word from the server, after which no replica is he
 
 
 class NodeActor(Outlets):
-    """Each call of its own may be repeated. Ray runs them all in one event loop."""
+    """Each call of its own may be repeated, but a tunnel's. Ray runs them all in one event loop."""
 
     def __init__(self, node: str, identity: str, host: str, gpus: int) -> None:
         self._node, self._identity, self._host, self._gpu_count = node, identity, host, gpus
@@ -54,6 +56,7 @@ class NodeActor(Outlets):
         self._opened: Station | None = None
         self._lapse: asyncio.TimerHandle | None = None
         self._term = 0
+        self._tunnels = TunnelEnds()
 
     async def obey(self, term: int, method: str, *arguments: Any) -> Any:
         """A server's calls come this way. Once a server has been heard, none before it is."""
@@ -165,6 +168,18 @@ class NodeActor(Outlets):
     async def find_checkpoints(self, workloads: list[int]) -> set[int]:
         folders = {each: home_in(self._folder, each) / CHECKPOINT for each in workloads}
         return await asyncio.to_thread(with_checkpoints, folders)
+
+    async def open_tunnel(self, attempt: str, destination: Destination) -> str:
+        return await self._tunnels.open(self._station.attempts, attempt, destination)
+
+    async def use_tunnel(self, key: str, method: str, *arguments: object) -> Any:
+        return await self._tunnels.use(key, method, *arguments)
+
+    async def renew_tunnel(self, key: str) -> None:
+        self._tunnels.renew(key, stays_open=True)
+
+    async def close_tunnel(self, key: str) -> None:
+        self._tunnels.renew(key, stays_open=False)
 
     async def discard(self, workload: int) -> None:
         await asyncio.to_thread(shutil.rmtree, home_in(self._folder, workload), True)

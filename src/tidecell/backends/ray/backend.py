@@ -27,13 +27,15 @@ from tidecell.backends.ray.links import FOREIGN, GoneError, Link
 from tidecell.backends.ray.membership import Membership
 from tidecell.backends.ray.protocol import NAMESPACE, News
 from tidecell.backends.ray.replicas import Replicas
+from tidecell.backends.ray.tunnels import open_tunnel
 from tidecell.backends.tasks import Tasks
 from tidecell.messages.actions import CancelFetch, Fetch, Launch, Stop, Throttle
 from tidecell.messages.health import Verdict
-from tidecell.messages.records import Snapshot, WorkloadRecord
+from tidecell.messages.records import ReplicaRecord, Snapshot, WorkloadRecord
 from tidecell.messages.signals import Check, NodeSignals
 from tidecell.messages.states import FINISHED
 from tidecell.messages.status import RunningJob
+from tidecell.messages.tunnels import Destination, Tunnel
 from tidecell.node.checkpoints import with_checkpoints
 from tidecell.node.logs import Excerpt, read_log, size_of
 from tidecell.node.ports import Ports
@@ -241,6 +243,9 @@ class RayBackend:
                 return download.from_folder(root, selection.path, is_shared=True)
             selection = replace(selection, checkpoint=True)
         return download.from_copies(selection)
+
+    async def open_tunnel(self, replica: ReplicaRecord, destination: Destination) -> Tunnel:
+        return await open_tunnel(self._links.get(replica.node), replica.attempt, destination)
 
     def discard(self, workload: int) -> None:
         shutil.rmtree(self._replicas.home(workload), ignore_errors=True)

@@ -37,6 +37,8 @@ from tidecell.server.console import (
     workloads,
 )
 from tidecell.server.console.cache import PageCache
+from tidecell.server.entering import routes as entering
+from tidecell.server.entering.visits import Visits
 from tidecell.server.services.serving import Serving
 from tidecell.server.writer import Writer
 
@@ -44,7 +46,7 @@ _OF_WORK = job_routes, file_routes, service_routes, log_routes, calendar_routes,
 _OF_THE_CLUSTER = cluster_routes, user_routes, quota_routes, ledger_routes
 _PAGES = signing_in, single_sign_on, cluster, workloads, services, calendar, costs
 ROUTERS = [
-    *((each.router, "/v1") for each in (*_OF_WORK, *_OF_THE_CLUSTER)),
+    *((each.router, "/v1") for each in (*_OF_WORK, entering, *_OF_THE_CLUSTER)),
     *((each.router, "") for each in (metrics, *_PAGES)),
 ]
 
@@ -78,6 +80,7 @@ def create_app(
         sessions,
         PageCache(),
     )
+    app.state.visits = Visits()
     app.add_middleware(AuthMiddleware, keys=app.state.keys, sessions=sessions, names=names)
     handle_problems(app)
     for router, prefix in ROUTERS:

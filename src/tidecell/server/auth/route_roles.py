@@ -33,6 +33,7 @@ _ROUTES = {
         submit_job cancel_job delete_job apply_documents get_archive put_archive create_token
         scale_service import_history delete_service delete_event delete_request show_submit
         read_files assess_job_deletion assess_service_deletion
+        exec_command forward_port
     """,
     Rule(UserRole.TENANT_ADMIN): """
         approve_event delete_document assess_request approve_request refuse_request

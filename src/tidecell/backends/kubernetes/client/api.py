@@ -6,6 +6,7 @@ import time
 from collections.abc import AsyncIterator, Mapping
 from contextlib import asynccontextmanager
 from pathlib import Path
+from urllib.parse import urlencode
 
 import aiohttp
 import msgspec
@@ -107,13 +108,6 @@ class Api:
     ) -> AsyncIterator[aiohttp.StreamReader]:
         """`silence` is how long the server may say nothing."""
         cluster = self._credentials.cluster
-        self._session = self._session or aiohttp.ClientSession(
-            connector=aiohttp.TCPConnector(limit=0),
-            headers={"User-Agent": "tidecell"},
-            proxy=cluster.proxy_url or None,
-            cookie_jar=aiohttp.DummyCookieJar(),
-            read_bufsize=2**20,
-        )
         resource = found[1] if (found := _RESOURCE.match(path)) else path
         while (pause := self._retry_at.get(resource, 0.0) - time.monotonic()) > 0:
             await asyncio.sleep(pause)
@@ -121,7 +115,7 @@ class Api:
             credential = await self._credentials.get()
             if method != "GET":
                 await self.leader_guard.holds()
-            async with self._session.request(
+            async with self._opened().request(
                 method,
                 self.url + path,
                 params=query,
@@ -145,6 +139,44 @@ class Api:
         except (aiohttp.ClientError, CredentialError, TimeoutError) as error:
             self._warm_at = time.monotonic() + _WARMING_UP
             raise UnreachableError(str(error) or "it did not answer in time") from None
+
+    async def upgrade(
+        self, path: str, query: list[tuple[str, str]], protocol: str
+    ) -> aiohttp.ClientWebSocketResponse:
+        """A WebSocket that speaks that subprotocol."""
+        cluster = self._credentials.cluster
+        try:
+            credential = await self._credentials.get()
+            await self.leader_guard.holds()
+            async with asyncio.timeout(PATIENCE):
+                return await self._opened().ws_connect(
+                    self.url + path,
+                    params=query,
+                    protocols=[protocol],
+                    headers=credential.headers,
+                    ssl=credential.tls,
+                    server_hostname=cluster.tls_server_name or None,
+                )
+        except aiohttp.WSServerHandshakeError as error:
+            # Its body cannot be read, but a plain request is refused for most of the same causes.
+            try:
+                await self.ask("GET", f"{path}?{urlencode(query)}")
+            except ApiError as refusal:
+                if refusal.code == error.status:
+                    raise
+            raise ApiError(error.status, f"a WebSocket was answered with {error.status}") from None
+        except (aiohttp.ClientError, CredentialError, TimeoutError) as error:
+            raise UnreachableError(str(error) or "it did not answer in time") from None
+
+    def _opened(self) -> aiohttp.ClientSession:
+        self._session = self._session or aiohttp.ClientSession(
+            connector=aiohttp.TCPConnector(limit=0),
+            headers={"User-Agent": "tidecell"},
+            proxy=self._credentials.cluster.proxy_url or None,
+            cookie_jar=aiohttp.DummyCookieJar(),
+            read_bufsize=2**20,
+        )
+        return self._session
 
 
 def _error_of(code: int, body: bytes) -> ApiError:

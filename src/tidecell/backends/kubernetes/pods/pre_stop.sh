@@ -14,6 +14,8 @@ inspect() {
   set -- ${line##*\)}
   # A shell's `&` leaves SIGQUIT ignored.
   state=$1 parent=$2 handles=$(((${30} | ${32}) >> 14 & 1)) background=$((${31} >> 2 & 1))
+  # A shell with a terminal and job control is interactive, and no SIGTERM would ever end it.
+  job_control=$(($5 != 0 && (${31} | ${32}) >> 19 & 1))
 }
 
 has_variable() {
@@ -73,7 +75,7 @@ find_roots() {
 find_programs() {
   inspect "$1" || return
   if is_shell "$1"; then
-    set -- "$1" $handles "$programs$traps"
+    set -- "$1" $((handles && !job_control)) "$programs$traps"
     descend find_programs "$1"
     [ "$3" = "$programs$traps" ] || shells="$shells $1"
     [ "$2" = 0 ] || traps="$traps $1"

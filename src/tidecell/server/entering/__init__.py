@@ -1,0 +1,1 @@
+"""Commands and ports inside running jobs, relayed over WebSockets."""
