@@ -32,6 +32,7 @@ def _probe(text: str) -> str:
     return text
 
 
+Protocol = Literal["http", "grpc", "tcp", "udp"]
 Positive = Annotated[Count, Field(ge=1)]
 Period = Annotated[Seconds, Field(gt=0)]
 Metric = Annotated[
@@ -120,6 +121,7 @@ class Service(_Online):
 
     kind: Literal["Service"] = "Service"
     command: base.Command | None = None
+    protocol: Annotated[Protocol, BeforeValidator(base.as_word)] = "http"
     replicas: Replicas = Range(1, 1)
     reserve: Count = 0
     strategy: Annotated[
