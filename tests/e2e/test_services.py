@@ -76,7 +76,7 @@ def test_a_killed_replica_and_a_killed_gateway_come_back(live):
     url = url_of(live, 1)
     os.kill(int((live.folder / "pid").read_text()), signal.SIGKILL)
     assert fetch(url)[0] == 200
-    assert "exited with code 137" in live.cli("describe", "bots").stdout
+    assert "was ended by SIGKILL (killed, code 137)" in live.cli("describe", "bots").stdout
     live.gateway().kill()
     eventually(lambda: fetch(url)[0] == 200)
 

@@ -3,7 +3,7 @@ import signal
 from types import SimpleNamespace
 
 from tests.live import output_in
-from tidecell.node.logs import Output, append, read_log, trim
+from tidecell.node.logs import Output, Part, append, read_log, trim
 
 
 def test_an_entry_that_is_half_written_is_left_for_the_next_read(tmp_path):
@@ -66,3 +66,19 @@ def test_what_could_not_be_added_leaves_a_mark_in_its_place(tmp_path):
     append(log, b"1.0 main 0 stdout F last\n")
     first, mark, last = read_log(log, 0).outputs
     assert (first.data, mark.gap, last.data) == (b"first\n", True, b"last\n")
+
+
+def tail_of(path, **part):
+    excerpts = [read_log(path, 0, Part(**part))]
+    while excerpts[-1].more:
+        excerpts.append(read_log(path, excerpts[-1].end, Part(**part | {"tail": None})))
+    return b"".join(output.data for each in excerpts for output in each.outputs)
+
+
+def test_a_tail_is_found_across_pages_and_counts_whole_lines(tmp_path):
+    path, filler = tmp_path / "log", b"1 main 0 stdout F " + b"x" * 999 + b"\n"
+    append(path, b"1 main 1 stdout F a\n1 main 1 stdout P b\n" + filler * 2500)
+    append(path, b"1 main 1 stdout F c\n" + filler * 1500 + b"1 main 1 stdout P d\n")
+    tails = [tail_of(path, replica=1, tail=lines) for lines in range(5)]
+    assert tails == [b"", b"d", b"bc\nd", b"a\nbc\nd", b"a\nbc\nd"]
+    assert tail_of(path, replica=0, tail=3000).count(b"\n") == 3000

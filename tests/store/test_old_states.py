@@ -50,6 +50,10 @@ def assert_whole(live, expected):
     assert as_far_as(answers_of(client, expected["month"]), old) == old
     bearer = {"Authorization": f"Bearer {expected['token']}"}
     assert live.http("GET", "/v1/jobs/waits", headers=bearer).is_success
+    ended = sorted((j["finished_at"], j["id"]) for j in old["jobs"] if j["finished_at"])
+    assert [job["id"] for job in client.jobs(recent=99)] == [id_ for _, id_ in reversed(ended)]
+    for job in old["jobs"]:
+        assert job["id"] in [each["id"] for each in client.jobs(user=job["owner"] or "(owner)")]
     client.uncordon("local")
     assert live.finished("then")["state"] == "succeeded"
     assert client.logs("waits") == "from-the-past\n"

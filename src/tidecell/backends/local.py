@@ -25,7 +25,7 @@ from tidecell.node.checkpoints import with_checkpoints
 from tidecell.node.disks import LOOK_FOR_ROOM_EVERY, is_disk_full
 from tidecell.node.downloads import pack_as
 from tidecell.node.gpus import Gpus
-from tidecell.node.logs import Excerpt, read_log, size_of
+from tidecell.node.logs import WHOLE, Excerpt, Part, read_log, size_of
 from tidecell.node.machine import describe_machine
 from tidecell.node.ports import HOST, Ports
 from tidecell.node.rendezvous_host import RendezvousHost
@@ -90,8 +90,8 @@ class LocalBackend:
         self._attempts.release(attempt)
         self._rendezvous.keep_for(chain(self._attempts.names(), self._queued))
 
-    def read_log(self, workload: int, offset: int) -> Excerpt:
-        return read_log(self._home(workload) / "log", offset)
+    def read_log(self, workload: int, offset: int, part: Part = WHOLE) -> Excerpt:
+        return read_log(self._home(workload) / "log", offset, part)
 
     def throttle(self, throttle: Throttle) -> None:
         self._station.throttle(throttle.quotas)

@@ -13,7 +13,7 @@ from tidecell.messages.services import ServiceRecord
 from tidecell.messages.signals import Check, NodeSignals
 from tidecell.messages.status import RunningJob
 from tidecell.messages.tunnels import Destination, Tunnel
-from tidecell.node.logs import Excerpt
+from tidecell.node.logs import WHOLE, Excerpt, Part
 from tidecell.specs import AnyDocument, Configuration, Declaration, HealthCheck, Job
 from tidecell.transfer.selection import Selection
 
@@ -106,7 +106,7 @@ class Backend(Protocol):
     def release(self, attempt: str) -> None:
         """The store needs no more news of an attempt. Kill whatever is left of it."""
 
-    def read_log(self, workload: int, offset: int) -> Excerpt:
+    def read_log(self, workload: int, offset: int, part: Part = WHOLE) -> Excerpt:
         """Some output from an offset on. Any thread may call it."""
 
     def throttle(self, throttle: Throttle) -> None: ...

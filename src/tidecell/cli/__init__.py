@@ -1,6 +1,7 @@
 """The command line. Heavy packages are imported only by the commands that need them."""
 
 import gc
+import os
 import re
 import sys
 from importlib import import_module
@@ -8,13 +9,15 @@ from typing import Annotated
 
 import typer
 
+from tidecell.cli.screen.completion import VARIABLE
+from tidecell.cli.screen.help import Command, Group
 from tidecell.cli.terminal import note
 from tidecell.client.errors import ServerError
 from tidecell.specs import InputError
 
 # For each panel of the help: MODULE.FUNCTION, or else MODULE.GROUP=COMMAND.
 _COMMANDS = {
-    "Start": "up.up simulate.simulate imports.importing=import",
+    "Start": "up.up simulate.simulate imports.importing=import screen/completion.completion",
     "Jobs": "run.run jobs.why jobs.logs jobs.wait jobs.cancel files.cp",
     "Inside a job": "entering.exec entering.port_forward notebook.notebook",
     "Services": "services.scale services.approve services.review colocation.calibrate",
@@ -33,18 +36,26 @@ _COMMANDS = {
 
 def make_app(first_word: str = "") -> typer.Typer:
     """With only that command, if it is one, since loading them all is slow."""
-    app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
+    app = typer.Typer(
+        cls=Group,
+        rich_markup_mode=None,
+        no_args_is_help=True,
+        add_completion=False,
+        pretty_exceptions_enable=False,
+    )
     app.callback()(_tidecell)
     every = [(p, *re.split("[.=]", e)) for p, entries in _COMMANDS.items() for e in entries.split()]
     named = first_word.replace("-", "_")
     for panel, module, name, *group in [each for each in every if each[-1] == named] or every:
-        command = getattr(import_module(f"{__name__}.{module}"), name)
+        command = getattr(import_module(f"{__name__}.{module.replace('/', '.')}"), name)
         if group:
-            app.add_typer(command, name=group[0], rich_help_panel=panel)
+            for each in command.registered_commands:
+                each.cls = Command
+            app.add_typer(command, cls=Group, name=group[0], rich_help_panel=panel)
         else:
             # What follows the first word of a job's command is its own, even without `--`.
             settings = {"allow_interspersed_args": name != "run"}
-            app.command(rich_help_panel=panel, context_settings=settings)(command)
+            app.command(cls=Command, rich_help_panel=panel, context_settings=settings)(command)
     return app
 
 
@@ -73,6 +84,8 @@ def main() -> None:
     collect_garbage_seldom()
     # httpx does without its own command line, which takes longer to load than the rest of it.
     sys.modules.setdefault("httpx._main", None)  # type: ignore[arg-type]
+    if VARIABLE in os.environ:
+        import_module("typer.completion").completion_init()
     try:
         make_app("".join(sys.argv[1:2]))()
     except InputError as error:

@@ -9,10 +9,14 @@ import typer
 
 from tidecell.cli.answers import print_change, print_event
 from tidecell.cli.options import DryRunOption, StateOption, connect
+from tidecell.cli.screen.completion import kinds, names_of_kind, node_names
 from tidecell.cli.terminal import Data, note, say, title
 from tidecell.specs import InputError
 
-NodeArgument = Annotated[str, typer.Argument(help="A node's name. On one machine it is `local`.")]
+NodeArgument = Annotated[
+    str,
+    typer.Argument(help="A node's name. On one machine it is `local`.", autocompletion=node_names),
+]
 
 
 class Health(StrEnum):
@@ -41,9 +45,14 @@ def apply(
 
 
 def delete(
-    kind: Annotated[str, typer.Argument(help="job, service, event, tenant, pool...")],
+    kind: Annotated[
+        str, typer.Argument(help="job, service, event, tenant, pool...", autocompletion=kinds)
+    ],
     name: Annotated[
-        str, typer.Argument(help="Its name, or a job's id. The topology needs none.")
+        str,
+        typer.Argument(
+            help="Its name, or a job's id. The topology needs none.", autocompletion=names_of_kind
+        ),
     ] = "",
     dry_run: DryRunOption = False,
     yes: Annotated[bool, typer.Option("--yes", "-y", help="Do not ask first.")] = False,

@@ -1,9 +1,11 @@
 """The table that each kind is listed in."""
 
+import re
 import time
 from collections.abc import Callable
 
 from tidecell.cli.terminal import Data, clock, print_table
+from tidecell.messages.exit_codes import signal_words
 from tidecell.specs.quantities import format_cells, format_seconds, format_size, parse_size
 
 
@@ -32,9 +34,29 @@ def _replicas(job: Data) -> str:
 
 def _state(job: Data) -> str:
     if job["outcome"] == "failed" and job["exit_code"]:
-        return f"{job['state']} ({job['exit_code']})"
+        return f"{job['state']} ({signal_words(job['exit_code']) or job['exit_code']})"
     differs = job["outcome"] not in (None, job["state"])
     return f"{job['state']} ({job['outcome']})" if differs else str(job["state"])
+
+
+def _use(resource: str, shown: Callable[[float], str]) -> Callable[[Data], object]:
+    """What a job uses over what it requested, or just its request if the use is not known."""
+
+    def cell(job: Data) -> str | None:
+        for each in (each for each in job["usage"] if each["resource"] == resource):
+            requested = shown(each["requested"]) if each["requested"] else "-"
+            return requested if each["used"] is None else f"{shown(each['used'])}/{requested}"
+        return None
+
+    return cell
+
+
+def _amount(amount: float) -> str:
+    return f"{round(amount, 2 if amount < 10 else 0):g}"
+
+
+def _rough_size(size: float) -> str:
+    return re.sub(r"(?<=\d\d)\.\d", "", format_size(round(size)))
 
 
 def version_of(service: Data) -> str:
@@ -86,8 +108,12 @@ COLUMNS: dict[str, dict[str, Column]] = {
         "NAME": "name",
         "TENANT": "tenant",
         "STATE": _state,
+        "USER": "owner",
         "PRIORITY": "priority",
-        "GPUS": lambda job: job["gpu"] or None,
+        "GPUS": _use("gpu", _amount),
+        "GPU MEMORY": _use("gpu_memory", _rough_size),
+        "CPU": _use("cpu", _amount),
+        "MEMORY": _use("memory", _rough_size),
         "REPLICAS": _replicas,
         "RAN": lambda job: format_seconds(job["run_time"]) if job["starts"] else None,
         "AGE": lambda job: format_seconds(max(0.0, time.time() - job["submitted_at"])),
@@ -107,7 +133,7 @@ COLUMNS: dict[str, dict[str, Column]] = {
     },
     "tenants": {
         "NAME": "name",
-        "GPUS GUARANTEED": "gpu_guaranteed",
+        "GUARANTEED": "gpu_guaranteed",
         "SHORT": "gpu_shortfall",
         "SEATED": "gpu_seated",
         "BORROWED": "gpu_borrowed",
@@ -221,6 +247,18 @@ COLUMNS: dict[str, dict[str, Column]] = {
 }
 
 
+# The columns that give way on a narrow screen, in this order, once empty ones have.
+_LESSER = {
+    "jobs": "GPU MEMORY, CPU, REPLICAS, USER, PRIORITY, AGE, RAN",
+    "nodes": "TYPE, POOL, MEMORY",
+    "tenants": "WEIGHT, RUNNING, WAITING",
+    "nodetypes": "LEVELS",
+    "services": "TIER, VERSION, P99, LOAD",
+    "functions": "TIER, VERSION, P99, LOAD",
+    "quotarequests": "FROM, REASON",
+    "signals": "TREND/S, CPI, P95, DISK/S, NETWORK/S",
+}
+
 DOMAIN_COLUMNS: dict[str, Column] = {
     "NAME": "name",
     "WITHIN": "within",
@@ -237,10 +275,13 @@ def guarantee_of(document: Data) -> str:
     return ", ".join(format_cells(each) for each in document.get("guarantee", ()))
 
 
-def print_items(kind: str, items: list[Data], columns: dict[str, Column] | None = None) -> None:
+def row_of(item: Data, columns: dict[str, Column]) -> list[str]:
+    return [flat(item[each] if isinstance(each, str) else each(item)) for each in columns.values()]
+
+
+def print_items(
+    kind: str, items: list[Data], columns: dict[str, Column] | None = None, wide: bool = False
+) -> None:
     columns = columns or COLUMNS[kind]
-    rows = [
-        [flat(item[c] if isinstance(c, str) else c(item)) for c in columns.values()]
-        for item in items
-    ]
-    print_table([list(columns), *rows])
+    rows = [list(columns), *(row_of(item, columns) for item in items)]
+    print_table(rows, lesser=None if wide else _LESSER.get(kind, "").split(", "))

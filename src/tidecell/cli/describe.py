@@ -9,8 +9,10 @@ import typer
 from tidecell.cli.answers import print_event, print_why
 from tidecell.cli.columns import flat, guarantee_of, version_of
 from tidecell.cli.get import fetch, get, plural_kind
-from tidecell.cli.options import StateOption, connect
-from tidecell.cli.terminal import Data, clock, print_table, say, title
+from tidecell.cli.options import Format, OutputOption, StateOption, connect
+from tidecell.cli.screen.completion import kinds_and_workloads, names_of_kind
+from tidecell.cli.terminal import Data, clock, print_json, print_table, say, title
+from tidecell.messages.exit_codes import signal_words
 from tidecell.messages.signals import GPU_SHARES
 from tidecell.specs import InputError, Job
 from tidecell.specs.errors import quote
@@ -41,8 +43,16 @@ _LONGEST_STORY = 50
 
 
 def describe(
-    kind: Annotated[str, typer.Argument(help="Its kind. One word alone is a job or service.")],
-    name: Annotated[str | None, typer.Argument(help="Its name, or a job's id.")] = None,
+    kind: Annotated[
+        str,
+        typer.Argument(
+            help="Its kind. One word alone is a job or service.", autocompletion=kinds_and_workloads
+        ),
+    ],
+    name: Annotated[
+        str | None, typer.Argument(help="Its name, or a job's id.", autocompletion=names_of_kind)
+    ] = None,
+    output: OutputOption = Format.TEXT,
     state: StateOption = None,
 ) -> None:
     """Show all about a job or service, with its story, or about an event or other document."""
@@ -50,11 +60,14 @@ def describe(
     if name is None:
         kind, name = "services" if client.services(kind) else "jobs", kind
     kind = plural_kind(kind)
+    if output is Format.JSON:
+        print_json(_as_data(client, kind, name))
+        return
     if kind in ("services", "functions", "endpoints"):
         _describe_service(client, client.service(name))
         return
     if kind in ("jobs", "decisions"):
-        _describe_job(client, client.job(name))
+        _describe_job(client, _with_usage(client, client.job(name)))
         return
     if kind == "events":
         print_event(client.event(name))
@@ -65,22 +78,49 @@ def describe(
     if kind == "topology":
         get(kind, None if name == "default" else name, state=state)
         return
+    item = _as_data(client, kind, name)
+    if kind == "tenants":
+        item |= {"guarantee": guarantee_of(item), "bound_to": compress_hosts(item["bound_to"])}
+    print_table((key, flat(value)) for key, value in item.items() if key != "kind")
+
+
+def _as_data(client: "Client", kind: str, name: str) -> Data:
+    """All that the text tells, as one object."""
+    if kind in ("services", "functions", "endpoints", "jobs", "decisions"):
+        is_job = kind in ("jobs", "decisions")
+        found = _with_usage(client, client.job(name)) if is_job else client.service(name)
+        return found | {"why": client.why(found["id"]), "story": client.decisions(found["id"])}
+    if kind == "events":
+        return client.event(name)
+    if kind in ("nodes", "signals"):
+        node = fetch(client, "nodes", name)[0]
+        return node | {"health": client.health(name), "signals": _signals_of(client, name)}
+    if kind == "topology":
+        key, level = ("levels", None) if name == "default" else ("domains", name)
+        return {key: fetch(client, kind, level)}
     if not (items := fetch(client, kind, name)):
         raise InputError(f"there are no {kind} of {quote(name)}")
-    item = items[0]
-    if kind == "tenants":
-        item = next((t for t in client.documents(kind) if t["name"] == name), {}) | item
-        owned = [node["name"] for node in client.nodes() if name in node["owners"]]
-        item |= {"guarantee": guarantee_of(item), "bound_to": compress_hosts(owned)}
-    print_table((key, flat(value)) for key, value in item.items() if key != "kind")
+    if kind != "tenants":
+        return items[0]
+    stated = next((each for each in client.documents(kind) if each["name"] == name), {})
+    owned = [node["name"] for node in client.nodes() if name in node["owners"]]
+    return stated | items[0] | {"bound_to": owned}
+
+
+def _with_usage(client: "Client", job: Data) -> Data:
+    return job | {"usage": client.jobs(job["id"], usage=True)[0]["usage"]}
+
+
+def _signals_of(client: "Client", node: str) -> Data | None:
+    try:
+        return dict(client.signals(node)["signals"])
+    except InputError:  # A node that is down may never have been measured.
+        return None
 
 
 def _describe_node(client: "Client", node: Data) -> None:
     health = client.health(node["name"])
-    try:
-        signals = client.signals(node["name"])["signals"]
-    except InputError:  # A node that is down may never have been measured.
-        signals = dict.fromkeys((*_NODE_SIGNALS, "gpus"))
+    signals: Data = _signals_of(client, node["name"]) or dict.fromkeys((*_NODE_SIGNALS, "gpus"))
     node["owners"] = [owner or "(the root)" for owner in node["owners"]]
     node |= {key: signals[key] for key in _NODE_SIGNALS}
     node |= {key: health[key] for key in ("faults", "failures", "on_probation")}
@@ -89,7 +129,7 @@ def _describe_node(client: "Client", node: Data) -> None:
         say("")
         keys = [key for key in gpus[0] if key != "work_may_finish"]
         header = [key.upper().replace("_", " ") for key in keys]
-        print_table([header, *([_shown(key, gpu[key]) for key in keys] for gpu in gpus)])
+        print_table([header, *([_shown(key, gpu[key]) for key in keys] for gpu in gpus)], lesser=())
     lines = [*health["incidents"], *health["failed_jobs"], *filter(None, [health["last_check"]])]
     if lines:
         say("")
@@ -138,7 +178,10 @@ def _describe_service(client: "Client", service: Data) -> None:
         say("")
         keys = ("replica", "revision", "state", "node", "gpus", "on_loan", "address", "weight")
         header = [key.upper().replace("_", " ") for key in keys]
-        print_table([header, *([flat(each[key]) for key in keys] for each in service["replicas"])])
+        print_table(
+            [header, *([flat(each[key]) for key in keys] for each in service["replicas"])],
+            lesser=(),
+        )
     _print_story(client, service)
 
 
@@ -170,7 +213,19 @@ def _facts(job: Data) -> Iterator[tuple[str, object]]:
         yield "ran", format_seconds(job["run_time"])
         yield "goodput", _shown("goodput", job["goodput"])
     yield from ((key, job[key] or None) for key in ("starts", "evictions", "failures"))
-    yield "exit_code", job["exit_code"]
+    for each in (each for each in job["usage"] if each["used"] is not None):
+        yield f"{each['resource']}_used", _use_of(each, is_now=bool(job["replicas"]))
+    code = job["exit_code"]
+    yield "exit_code", f"{code} ({words})" if (words := signal_words(code)) else code
+
+
+def _use_of(usage: Data, is_now: bool) -> str:
+    used, requested = (
+        format_size(round(usage[key])) if "memory" in usage["resource"] else f"{usage[key]:.3g}"
+        for key in ("used", "requested")
+    )
+    against = f" of {requested}" if usage["requested"] else ", with no request"
+    return f"{used}{'' if is_now else ' on average'}{against}"
 
 
 def _shown(key: str, value: object) -> str:

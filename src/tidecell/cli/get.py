@@ -1,13 +1,19 @@
 """`tidecell get`."""
 
+import sys
 from collections import Counter
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Annotated
+from enum import StrEnum
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from tidecell.cli.columns import COLUMNS, DOMAIN_COLUMNS, flat, guarantee_of, print_items
-from tidecell.cli.options import Format, OutputOption, StateOption, connect
+from tidecell.cli.columns import COLUMNS, DOMAIN_COLUMNS, Column, flat, guarantee_of, print_items
+from tidecell.cli.options import STATUSES, StateOption, connect, statuses
+from tidecell.cli.screen.changes import print_changes
+from tidecell.cli.screen.completion import kinds, names_of_kind
+from tidecell.cli.screen.job_lists import RECENT, JobList
+from tidecell.cli.screen.watching import keep_drawing
 from tidecell.cli.terminal import Data, note, print_json, print_table
 from tidecell.specs import InputError
 from tidecell.specs.errors import quote, suggest
@@ -16,36 +22,89 @@ if TYPE_CHECKING:
     from tidecell.client.client import Client
 
 
+class ListFormat(StrEnum):
+    """How a list is printed."""
+
+    TEXT = "text"
+    WIDE = "wide"
+    JSON = "json"
+
+
+def _of_jobs(help_: str, *names: str, **more: Any) -> Any:
+    return typer.Option(*names, help=help_, rich_help_panel="Which jobs", **more)
+
+
 def get(
-    kind: Annotated[str, typer.Argument(help=", ".join(COLUMNS))],
-    name: Annotated[str | None, typer.Argument(help="Only this one, or this workload's.")] = None,
-    tenant: Annotated[
-        str | None, typer.Option(help="Only the jobs of this tenant and its descendants.")
+    kind: Annotated[str, typer.Argument(help=f"{', '.join(COLUMNS)}.", autocompletion=kinds)],
+    name: Annotated[
+        str | None,
+        typer.Argument(help="Only this one, or this workload's.", autocompletion=names_of_kind),
     ] = None,
-    output: OutputOption = Format.TEXT,
+    output: Annotated[
+        ListFormat, typer.Option("--output", "-o", help="`wide` leaves out no column.")
+    ] = ListFormat.TEXT,
+    watch: Annotated[
+        bool, typer.Option("--watch", "-w", help="Keep it current, until Ctrl-C.")
+    ] = False,
     state: StateOption = None,
+    status: Annotated[
+        list[str] | None,
+        _of_jobs(f"{', '.join(STATUSES)}. May be repeated.", autocompletion=lambda: [*STATUSES]),
+    ] = None,
+    user: Annotated[str | None, _of_jobs("Those that this user submitted.")] = None,
+    mine: Annotated[bool, _of_jobs("Those that you submitted.", "--mine")] = False,
+    tenant: Annotated[str | None, _of_jobs("Those of this tenant and its descendants.")] = None,
+    all_: Annotated[
+        bool, _of_jobs(f"Every finished job, and not just the last {RECENT}.", "--all", "-a")
+    ] = False,
 ) -> None:
     """List jobs, services, nodes, tenants, decisions or any other kind."""
-    kind = plural_kind(kind)
-    if tenant is not None and kind != "jobs":
-        raise InputError("--tenant goes only with jobs")
+    kind, states = plural_kind(kind), statuses(status or ())
+    filters = {"status": status, "user": user, "mine": mine, "tenant": tenant, "all": all_}
+    for flag in (flag for flag, value in filters.items() if value and kind != "jobs"):
+        raise InputError(f"--{flag} goes only with jobs")
+    if mine and user:
+        raise InputError("give --mine or --user, and not both")
     client = connect(state)
-    items = client.jobs(name, tenant) if kind == "jobs" else fetch(client, kind, name)
-    if output is Format.JSON:
-        print_json(items)
-    elif kind == "hosts":
-        print("".join(f"{each['host']}:{each['slots']}\n" for each in items), end="")
-    elif not items:
-        note("no node is in a domain" if kind == "topology" else f"there are no {kind}")
-    elif kind == "topology" and name:
-        print_items(kind, items, DOMAIN_COLUMNS)
-    elif kind == "tenants":
-        stated = {each["name"]: guarantee_of(each) for each in client.documents(kind)}
-        print_items(kind, items, COLUMNS[kind] | {"GUARANTEE": lambda t: stated.get(t["name"])})
-    elif COLUMNS[kind]:
-        print_items(kind, items)
+    jobs = JobList(client, name, tenant, states, client.whoami()["name"] if mine else user)
+    is_json = output is ListFormat.JSON
+
+    def read() -> tuple[list[Data], bool]:
+        if kind != "jobs":
+            return fetch(client, kind, name), False
+        return (jobs.every(), False) if is_json else jobs.for_table(all_)
+
+    def show() -> None:
+        items, has_more = read()
+        if is_json:
+            print_json(items)
+        elif kind == "hosts":
+            print("".join(f"{each['host']}:{each['slots']}\n" for each in items), end="")
+        elif not items:
+            none = f"there are no {'such ' * bool(status or user or mine or tenant)}{kind}"
+            note("no node is in a domain" if kind == "topology" else none)
+        elif columns := _columns(client, kind, name):
+            print_items(kind, items, columns, wide=output is ListFormat.WIDE)
+        else:
+            print_table((k, flat(v)) for k, v in items[0].items() if k not in ("kind", "name"))
+        if has_more:
+            note(f"these are the last {RECENT} that finished; --all lists the rest")
+
+    if not watch:
+        show()
+    elif sys.stdout.isatty() and not is_json:
+        read()  # A fault is told before the screen is taken over.
+        keep_drawing(show)
     else:
-        print_table((key, flat(v)) for key, v in items[0].items() if key not in ("kind", "name"))
+        again = jobs.since if kind == "jobs" else lambda _: read()[0]
+        print_changes(read()[0], again, None if is_json else _columns(client, kind, name))
+
+
+def _columns(client: "Client", kind: str, name: str | None) -> dict[str, Column]:
+    if kind == "tenants":
+        stated = {each["name"]: guarantee_of(each) for each in client.documents(kind)}
+        return COLUMNS[kind] | {"GUARANTEE": lambda tenant: stated.get(tenant["name"])}
+    return DOMAIN_COLUMNS if kind == "topology" and name else COLUMNS[kind]
 
 
 def plural_kind(word: str) -> str:

@@ -35,6 +35,11 @@ def logs(
     follow: Annotated[
         bool, typer.Option("--follow", "-f", help="Go on until the job has finished.")
     ] = False,
+    tail: Annotated[
+        int | None, typer.Option("--tail", "-n", min=0, help="Begin with its last so many lines.")
+    ] = None,
+    role: Annotated[str | None, typer.Option(help="Only this role's output.")] = None,
+    replica: Annotated[int | None, typer.Option(min=0, help="Only this replica's.")] = None,
     state: StateOption = None,
 ) -> None:
     """Print the output of a job or service, from every replica and every start."""
@@ -44,8 +49,10 @@ def logs(
     for member in members:
         if len(members) > 1:
             note(f"{title(member)}:")
-        relay = Relay(member if services else client.job(member["id"]), keep_streams=False)
-        for piece in client.output(member["id"], follow):
+        workload = member if services else client.job(member["id"])
+        is_one = replica is not None and bool(role or not workload["spec"].get("roles"))
+        relay = Relay(workload, keep_streams=False, is_one=is_one)
+        for piece in client.output(member["id"], follow, tail=tail, role=role, replica=replica):
             relay.write(piece)
         relay.finish()
 

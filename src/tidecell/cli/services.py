@@ -8,12 +8,15 @@ import typer
 
 from tidecell.cli.answers import print_event
 from tidecell.cli.options import Format, OutputOption, StateOption, connect, parsed
+from tidecell.cli.screen.completion import workload_names
 from tidecell.cli.terminal import clock, print_json, say, title
 from tidecell.specs import InputError
 from tidecell.specs.errors import quote
 from tidecell.specs.quantities import parse_count, plural
 
-ServiceArgument = Annotated[str, typer.Argument(help="A service's id, NAME or TENANT/NAME.")]
+ServiceArgument = Annotated[
+    str, typer.Argument(help="A service's id, NAME or TENANT/NAME.", autocompletion=workload_names)
+]
 EventArgument = Annotated[str, typer.Argument(help="An event's name.")]
 
 

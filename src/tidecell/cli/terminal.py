@@ -7,6 +7,8 @@ import time
 from collections.abc import Iterable, Sequence
 from typing import Any
 
+from tidecell.cli.screen.fitting import EMPTY, Rows, lines_of, without_lesser
+
 Data = dict[str, Any]
 
 _LONGEST_LINE = 2**22  # A labelled line is broken there, so that memory stays bounded.
@@ -29,12 +31,17 @@ def print_json(data: object) -> None:
     print(json.dumps(data, indent=2))
 
 
-def print_table(rows: Iterable[Sequence[object]], indent: str = "") -> None:
-    """Columns are never cut or wrapped, so that a pipe gets whole names."""
-    cells = [["-" if cell in (None, "") else printable(cell) for cell in row] for row in rows]
-    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
-    for row in cells:
-        print(indent + "  ".join(map(str.ljust, row, widths)).rstrip())
+def cells_of(rows: Iterable[Sequence[object]]) -> Rows:
+    return [[EMPTY if cell in (None, "") else printable(cell) for cell in row] for row in rows]
+
+
+def print_table(
+    rows: Iterable[Sequence[object]], indent: str = "", lesser: Sequence[str] | None = None
+) -> None:
+    """With `lesser`, the first row is a header, and those columns and empty ones may give way."""
+    cells = cells_of(rows)
+    for line in lines_of(cells if lesser is None else without_lesser(cells, lesser), indent):
+        print(line)
 
 
 def clock(seconds: float, zone: bool = False) -> str:
@@ -48,10 +55,10 @@ def title(job: Data) -> str:
 class Relay:
     """Passes a job's output on, with each line labelled if several replicas write."""
 
-    def __init__(self, workload: Data, keep_streams: bool) -> None:
+    def __init__(self, workload: Data, keep_streams: bool, is_one: bool = False) -> None:
         spec = workload["spec"]
         self._roles = bool(spec.get("roles", True))  # A service's are its revisions.
-        self._labelled = self._roles or spec["replicas"] != "1"
+        self._labelled = not is_one and (self._roles or spec["replicas"] != "1")
         self._keep_streams = keep_streams
         self._unfinished: dict[tuple[str, str], bytes] = {}
         self._is_within_line = False

@@ -1,27 +1,23 @@
 """`tidecell top` and `tidecell console`: two ways to watch the cluster."""
 
-import io
-import shutil
 import sys
 import time
 from collections import Counter
-from contextlib import redirect_stdout, suppress
 from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from tidecell.cli.columns import print_items
 from tidecell.cli.options import StateOption, connect
+from tidecell.cli.screen.watching import keep_drawing
 from tidecell.cli.terminal import Data, clock, print_table, say
-from tidecell.client.errors import ServerError
 from tidecell.specs.quantities import plural
 
 if TYPE_CHECKING:
     from tidecell.client.client import Client
 
-_EVERY, _ROWS, _BAR = 2.0, 8, 32
+_ROWS, _BAR = 8, 32
 _MOST_RUNNING_LISTED = 200
-_ENTER, _LEAVE, _HOME = "\x1b[?1049h\x1b[?25l", "\x1b[?25h\x1b[?1049l", "\x1b[H\x1b[J"
 
 
 def console(state: StateOption = None) -> None:
@@ -39,24 +35,7 @@ def top(
         _print_all(client)
         return
     client.status()
-    print(_ENTER, end="")
-    try:
-        with suppress(KeyboardInterrupt):
-            while True:
-                print(_HOME + _screen(client), end="", flush=True)
-                time.sleep(_EVERY)
-    finally:
-        print(_LEAVE, end="", flush=True)
-
-
-def _screen(client: "Client") -> str:
-    with redirect_stdout(io.StringIO()) as text:
-        try:
-            _print_all(client)
-        except ServerError as error:
-            say(f"{error}. Trying again.")
-    width, height = shutil.get_terminal_size()
-    return "\n".join(line[:width] for line in text.getvalue().splitlines()[:height])
+    keep_drawing(lambda: _print_all(client))
 
 
 def _print_all(client: "Client") -> None:
@@ -70,7 +49,7 @@ def _print_all(client: "Client") -> None:
     pools = sorted({node["pool"] for node in nodes})
     heads = (
         "POOL",
-        "# SEATED, / ON LOAN, . IDLE, x UNUSABLE",
+        "# SEAT, / LOAN, . IDLE, x UNUSABLE",
         "GPUS",
         "SEATED",
         "ON LOAN",
@@ -78,7 +57,8 @@ def _print_all(client: "Client") -> None:
     )
     print_table([heads, *(_pool_row(p, [n for n in nodes if n["pool"] == p]) for p in pools)])
     busiest = sorted(tenants, key=lambda each: -each["gpu_seated"] - each["gpu_borrowed"])
-    jobs = client.jobs(states=["starting", "running"]) if running <= _MOST_RUNNING_LISTED else []
+    is_few = running <= _MOST_RUNNING_LISTED
+    jobs = client.jobs(states=["starting", "running"], usage=True) if is_few else []
     for kind, items in (
         ("tenants", busiest),
         ("services", client.services()),

@@ -49,11 +49,25 @@ class Workloads:
         return receipt | {"archive": job.archive} if job.archive else receipt
 
     def jobs(
-        self, job: Reference | None = None, tenant: str | None = None, states: Iterable[str] = ()
+        self,
+        job: Reference | None = None,
+        tenant: str | None = None,
+        states: Iterable[str] = (),
+        *,
+        user: str | None = None,
+        recent: int | None = None,
+        usage: bool = False,
     ) -> list[Data]:
-        """All jobs, or those that a name stands for, oldest first."""
+        """All jobs, or those that a name stands for, oldest first.
+
+        `user` is who submitted them. With `recent`, it gives only so many that finished last, the
+        latest first. With `usage`, each has its use against its request.
+        """
         wanted = [states] if isinstance(states, str) else list(states)
-        return list(self._server.pages("/jobs", name=job, tenant=tenant, state=wanted))
+        query = {"name": job, "tenant": tenant, "state": wanted, "user": user, "usage": usage}
+        if recent is None:
+            return list(self._server.pages("/jobs", **query))
+        return list(self._server.poll("/jobs", 0, recent=True, limit=recent, **query)["items"])
 
     def job(self, job: Reference) -> Data:
         return self._ask("GET", job)
@@ -79,9 +93,17 @@ class Workloads:
             finished.append(each)
         return finished
 
-    def logs(self, workload: Reference) -> str:
+    def logs(
+        self,
+        workload: Reference,
+        *,
+        tail: int | None = None,
+        role: str | None = None,
+        replica: int | None = None,
+    ) -> str:
         """What a job or service has written so far, on both streams."""
-        return b"".join(each["data"] for each in self.output(workload)).decode(errors="replace")
+        pieces = self.output(workload, tail=tail, role=role, replica=replica)
+        return b"".join(each["data"] for each in pieces).decode(errors="replace")
 
     def follower(self) -> AbstractContextManager[str]:
         """A key for `submit` and `output`. In `with`, what it has yet to read is not trimmed."""
@@ -93,28 +115,34 @@ class Workloads:
         follow: bool = False,
         decisions: bool = False,
         follower: str | None = None,
+        *,
+        tail: int | None = None,
+        role: str | None = None,
+        replica: int | None = None,
     ) -> Iterator[Data]:
         """Pieces of output, each with `role`, `replica`, `stream`, `gap` and the bytes as `data`.
 
         `follow` goes on until it has finished. `decisions` mixes those in, without `data`.
+        `role` and `replica` narrow it, and `tail` begins at the last so many lines of that.
         """
+        whose: Data = {"role": role, "replica": replica}
         if follow and not follower:
             self._path_of(workload)  # With no server to begin with, it does not wait for one.
             with self.follower() as own:
-                yield from self.output(workload, follow, decisions, own)
+                yield from self.output(workload, follow, decisions, own, tail=tail, **whose)
             return
         until = None if follower else 0.0
         path, poll = patiently(lambda: self._path_of(workload), until), self._server.poll
         cursor, last_told, pauses = 0, 0, growing_pauses()
         while True:
-            page = poll(f"{path}/logs", until, cursor=cursor, follower=follower)
+            page = poll(f"{path}/logs", until, cursor=cursor, follower=follower, tail=tail, **whose)
             told = poll(f"{path}/decisions", until, cursor=last_told) if decisions else {}
             for decision in told.get("items", ()):
                 last_told = decision["id"]
                 yield decision
             for piece in page["items"]:
                 yield piece | {"data": b64decode(piece["data"])}
-            cursor = page["next"]
+            cursor, tail = page["next"], None
             if page["more"] or told.get("next"):
                 continue
             if page["complete"] or not follow:

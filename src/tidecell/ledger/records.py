@@ -30,8 +30,6 @@ class Remembered:
             credited = query.credited
             if use.kind not in query.kinds or span <= 0 or not is_within(who.tenant, query.tenant):
                 continue
-            if query.workload not in (None, who.workload):
-                continue
             if credited and not credited[0] <= (use.credited_at or 0.0) < credited[1]:
                 continue
             own = (who.workload, who.name) if query.by_workload else (0, "")

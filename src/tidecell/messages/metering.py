@@ -80,5 +80,4 @@ class Query:
     now: float
     tenant: str = ""
     by_workload: bool = False
-    workload: int | None = None  # Then only that one's.
     credited: tuple[float, float] | None = None  # Then only what was credited between these.

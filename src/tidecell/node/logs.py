@@ -55,15 +55,33 @@ class Excerpt:
     exists: bool = True
 
 
+@dataclass(slots=True, frozen=True)
+class Part:
+    """Which of a log's output is wanted. Its gaps always are, since they may be anyone's."""
+
+    role: str | None = None
+    replica: int | None = None
+    tail: int | None = None  # Then reading begins so many lines before the end.
+
+    def has(self, entry: _Entry) -> bool:
+        is_role = self.role is None or entry[0] == self.role.encode()
+        return is_role and (self.replica is None or int(entry[1]) == self.replica)
+
+
+WHOLE = Part()
+
+
 def gap(text: str, role: str = "main", replica: int = 0) -> Output:
     return Output(role, replica, "stderr", f"tidecell: {text}\n".encode(), gap=True)
 
 
-def read_log(path: Path, offset: int) -> Excerpt:
+def read_log(path: Path, offset: int, part: Part = WHOLE) -> Excerpt:
     """A negative offset counts from the end."""
     try:
         with path.open("rb", buffering=0) as file:
-            if offset < 0 and (offset := max(0, file.seek(0, os.SEEK_END) + offset)):
+            if part.tail is not None:
+                offset = _start_of_tail(file, part, part.tail)
+            elif offset < 0 and (offset := max(0, file.seek(0, os.SEEK_END) + offset)):
                 offset = file.seek(offset - 1) + len(file.readline(_PAGE_BYTES))
             kept = _seek_kept(file, offset)
             page = file.read(_PAGE_BYTES)
@@ -77,10 +95,31 @@ def read_log(path: Path, offset: int) -> Excerpt:
     whole = len(page) - len(page[whole:].lstrip(b"\0"))
     # No entry fills a page, so a full page without a line end is damage to step over.
     whole = whole or len(page) * more
-    outputs = _outputs(_entries(page[:whole]))
+    entries = _entries(page[:whole])
+    if part.role is not None or part.replica is not None:
+        entries = [each for each in entries if each[3] == b"G" or part.has(each)]
+    outputs = _outputs(entries)
     if kept != offset:
         outputs.insert(0, gap(_TRIMMED))
     return Excerpt(outputs, kept + whole, more, offset)
+
+
+def _start_of_tail(file: BinaryIO, part: Part, lines: int) -> int:
+    """The offset of the part's last lines, or 0 if it has no more than those."""
+    first, end, is_last = _seek_kept(file, 0), file.seek(0, os.SEEK_END), True
+    while end > first:
+        start = file.seek(max(first, end - _PAGE_BYTES))
+        page = file.read(end - start)
+        # The page's first entry may have begun before it, so that goes with the page before.
+        cut = page.find(b"\n", 0, -1) + 1 if start > first else 0
+        for match in reversed(list(_ENTRY.finditer(page, cut))):
+            # The last line counts even if it is unfinished.
+            if part.has(match.groups()) and (is_last or match[4] != b"P"):
+                if not lines:
+                    return start + match.end()
+                lines, is_last = lines - 1, False
+        end = start + cut
+    return 0
 
 
 def size_of(path: Path) -> int | None:

@@ -9,6 +9,7 @@ from pydantic import TypeAdapter
 from pydantic_core import from_json
 from sqlalchemy import Connection, bindparam, func, insert, or_, select, update
 
+from tidecell.messages.access import OWNER
 from tidecell.messages.records import WorkloadRecord
 from tidecell.messages.states import State
 from tidecell.specs import Job
@@ -32,6 +33,8 @@ class JobFilter:
     tenant: str | None = None  # With its descendants.
     states: Collection[State] = ()
     containing: str = ""  # In its name, in any case.
+    user: str | None = None  # Who submitted it.
+    recent: bool = False  # Only those that have finished, the latest first.
 
 
 def write_jobs(
@@ -43,7 +46,7 @@ def write_jobs(
     changed: list[dict[str, Any]] = []
     for record in {record.id: record for record in records}.values():
         body = _RECORD.dump_json(record, exclude={"job"}).decode()
-        row = {"state": record.state.value, "record": body}
+        row = {"state": record.state.value, "record": body, "finished_at": record.finished_at}
         if record.id in document_of:
             job = record.job
             names = {"name": job.name, "array_name": record.array, "tenant": job.tenant}
@@ -73,7 +76,9 @@ def read_jobs(
 ) -> list[WorkloadRecord]:
     column = workloads.c
     query = _matching(select(column.document, column.name, column.record), wanted)
-    query = stretch(query, column.id, after, backwards).limit(limit)
+    if wanted.recent:
+        query = query.where(column.finished_at.is_not(None)).order_by(column.finished_at.desc())
+    query = stretch(query, column.id, after, backwards or wanted.recent).limit(limit)
     rows = connection.execute(query).all()
     used = documents.c.id.in_(select(query.subquery().c.document))
     bodies = connection.execute(select(documents.c.id, documents.c.body).where(used))
@@ -179,6 +184,10 @@ def _matching(query: Rows, wanted: JobFilter) -> Rows:
         query = query.where(column.document == wanted.document)
     if wanted.tenant is not None:
         query = query.where(within(column.tenant, wanted.tenant))
+    if wanted.user is not None:
+        owner = None if wanted.user == OWNER.name else wanted.user
+        its = documents.c.id == column.document, documents.c.owner == owner
+        query = query.where(select(documents.c.id).where(*its).exists())
     if wanted.states:
         query = query.where(column.state.in_(wanted.states))
     return query
@@ -190,6 +199,7 @@ def _write_documents(connection: Connection, submitted: list[Submitted]) -> None
     bodies = (each.job.model_dump_json(exclude_defaults=True) for each in submitted)
     rows = [
         {"id": each.ids[0], "kind": each.job.kind, "body": body, "environment": digest}
+        | {"owner": each.job.owner}
         for each, body, digest in zip(submitted, bodies, digests, strict=True)
     ]
     if rows:

@@ -1,6 +1,6 @@
 """The rows of use and marks, and their sums."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -84,7 +84,7 @@ def read_sums(connection: Connection, query: Query) -> list[Sum]:
     """Several may be of one group."""
     first = -(-_milliseconds(query.start) // _DAY) * _DAY
     last = min(_milliseconds(min(query.end, query.now)) // _DAY * _DAY, _summed_until(connection))
-    if query.by_workload or query.workload or "lost" in query.kinds or first >= last:
+    if query.by_workload or "lost" in query.kinds or first >= last:
         return _sum_uses(connection, query)
     column = days.c
     key = [column[name] for name in _GROUP]
@@ -94,6 +94,21 @@ def read_sums(connection: Connection, query: Query) -> list[Sum]:
     edges = replace(query, end=first / 1000), replace(query, start=last / 1000)
     rest = (each for edge in edges if edge.start < edge.end for each in _sum_uses(connection, edge))
     return [*map(_sum_of, connection.execute(whole)), *rest]
+
+
+def read_means(
+    connection: Connection, workloads: Collection[int]
+) -> dict[tuple[int, UseKind], Amounts]:
+    """For a few hundred workloads and each kind of use, the mean of a replica over time."""
+    column, key = uses.c, (uses.c.workload, uses.c.kind)
+    span = column.end - column.start
+    totals = (func.sum(span * column[name]) for name in Amounts._fields)
+    # It does not name the kinds, or SQLite would scan all rows of those by another index.
+    query = select(*key, func.sum(span), *totals).where(column.workload.in_(workloads), span > 0)
+    return {
+        (workload, kind): Amounts(*(each / float(length) for each in amounts))
+        for workload, kind, length, *amounts in connection.execute(query.group_by(*key))
+    }
 
 
 def _summed_until(connection: Connection) -> int:
@@ -111,8 +126,6 @@ def _sum_uses(connection: Connection, query: Query) -> list[Sum]:
     key = (*(column[name] for name in _GROUP), *own)
     totals = (func.sum(span), *(func.sum(span * column[name]) for name in Amounts._fields))
     wanted = [column.start < end, span > 0, within(column.tenant, query.tenant)]
-    if query.workload:
-        wanted.append(column.workload == query.workload)
     if query.credited:
         first, after = map(_milliseconds, query.credited)
         wanted += [column.credited_at >= first, column.credited_at < after]

@@ -16,6 +16,7 @@ class Words(sa.TypeDecorator[str]):
 
 
 metadata = sa.MetaData()
+_ENDED = sa.text("finished_at IS NOT NULL")
 
 # One row, of use only in PostgreSQL. The term is its key, so that a commit can lock just that.
 lease = sa.Table(
@@ -50,6 +51,7 @@ documents = sa.Table(
     sa.Column("kind", sa.Text, nullable=False),
     sa.Column("body", sa.Text, nullable=False),
     sa.Column("environment", sa.Text, sa.ForeignKey("environments.digest")),
+    sa.Column("owner", Words),  # None is the server's own.
 )
 
 # A row is never removed, so an id is never used twice.
@@ -64,10 +66,12 @@ workloads = sa.Table(
     sa.Column("state", sa.Text, nullable=False),
     sa.Column("deleted", sa.Boolean, nullable=False),
     sa.Column("record", sa.Text, nullable=False),
+    sa.Column("finished_at", sa.Double),
     sa.Index("workloads_by_document", "document", "id"),
     sa.Index("workloads_by_name", "name"),
     sa.Index("workloads_by_array", "array_name"),
     sa.Index("workloads_by_state", "state", "id"),
+    sa.Index("workloads_by_end", "finished_at", sqlite_where=_ENDED, postgresql_where=_ENDED),
 )
 
 events = sa.Table(
@@ -135,6 +139,7 @@ uses = sa.Table(
     sa.Column("on_loan", sa.Boolean, nullable=False),
     *(sa.Column(name, sa.Double, nullable=False) for name in Amounts._fields),
     sa.Index("uses_by_end", "kind", "end", "start"),
+    sa.Index("uses_by_workload", "workload"),
 )
 
 # The sums of `uses` for each day that is over, so that a bill need not read them all.

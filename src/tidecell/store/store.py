@@ -70,6 +70,7 @@ class Store:
     unfinished_uses = _reading(metering.read_unfinished)
     has_used = _reading(metering.has_used)
     sums = _reading(metering.read_sums)
+    means = _reading(metering.read_means)
     sum_days = _reading(metering.sum_days)
     marks = _reading(metering.read_marks)
     # These two come last, since they hide the modules of the same names.

@@ -59,7 +59,7 @@ from tidecell.messages.records import ReplicaRecord, Snapshot, WorkloadRecord
 from tidecell.messages.signals import Check, NodeSignals
 from tidecell.messages.status import RunningJob
 from tidecell.messages.tunnels import Destination, Tunnel
-from tidecell.node.logs import Excerpt, read_log, size_of
+from tidecell.node.logs import WHOLE, Excerpt, Part, read_log, size_of
 from tidecell.specs import Configuration, HealthCheck, InputError
 from tidecell.transfer.selection import NoSuchFileError, Selection
 
@@ -242,8 +242,8 @@ class KubernetesBackend:
         for pod in orphans:
             self._evictor.delete(pod)
 
-    def read_log(self, workload: int, offset: int) -> Excerpt:
-        return read_log(self._attempts.home(workload) / "log", offset)
+    def read_log(self, workload: int, offset: int, part: Part = WHOLE) -> Excerpt:
+        return read_log(self._attempts.home(workload) / "log", offset, part)
 
     def throttle(self, throttle: Throttle) -> None:
         async def push() -> None:

@@ -37,7 +37,7 @@ from tidecell.messages.states import FINISHED
 from tidecell.messages.status import RunningJob
 from tidecell.messages.tunnels import Destination, Tunnel
 from tidecell.node.checkpoints import with_checkpoints
-from tidecell.node.logs import Excerpt, read_log, size_of
+from tidecell.node.logs import WHOLE, Excerpt, Part, read_log, size_of
 from tidecell.node.ports import Ports
 from tidecell.node.rendezvous_host import RendezvousHost
 from tidecell.specs import Configuration, HealthCheck, InputError, Runnable
@@ -183,8 +183,8 @@ class RayBackend:
     def release(self, attempt: str) -> None:
         (self._grants if attempt in self._grants.attempts else self._replicas).release(attempt)
 
-    def read_log(self, workload: int, offset: int) -> Excerpt:
-        return read_log(self._replicas.home(workload) / "log", offset)
+    def read_log(self, workload: int, offset: int, part: Part = WHOLE) -> Excerpt:
+        return read_log(self._replicas.home(workload) / "log", offset, part)
 
     def throttle(self, throttle: Throttle) -> None:
         self._tasks.start(self._ask(throttle.node, "throttle", throttle.quotas))

@@ -10,6 +10,7 @@ from tidecell.engine.lifecycle.context import Context
 from tidecell.engine.lifecycle.damage import about
 from tidecell.engine.state.nodes import Node
 from tidecell.engine.state.workloads import Replica
+from tidecell.messages.exit_codes import ending_of
 from tidecell.messages.inputs import Cause, Exited
 from tidecell.messages.reasons import Facts, Reason
 from tidecell.messages.states import Outcome, Phase
@@ -104,7 +105,7 @@ def _left_by_itself(
     if outcome is Outcome.SUCCEEDED:
         blame.note_success(ctx, replica, at)
     elif cause is Cause.EXITED and not workload.fleet:
-        blame.note_failure(ctx, replica, f"exited with code {code}")
+        blame.note_failure(ctx, replica, ending_of(code))
     if outcome is Outcome.TIMED_OUT:
         stopping.time_out(ctx, workload)
     elif workload.record.guest:
@@ -167,7 +168,7 @@ def _pod_left(ctx: Context, replica: Replica, outcome: Outcome, code: int | None
     if workload.replicas:
         transitions.update_state(ctx, workload)
     elif record.failures:
-        message = f"a pod exited with code {record.exit_code}"
+        message = f"a pod {ending_of(record.exit_code)}"
         facts: Facts = {"exit_code": record.exit_code or 0}
         stopping.end(ctx, workload, Outcome.FAILED, Reason("failed", message, facts))
     elif outcome is Outcome.CANCELLED:
@@ -200,7 +201,7 @@ def _succeeded(ctx: Context, replica: Replica, at: float) -> None:
 def _failed(ctx: Context, replica: Replica, cause: Cause, code: int | None) -> None:
     workload, record = replica.workload, replica.workload.record
     record.failures += 1
-    message = f"{_name_of(replica)} exited with code {code}"
+    message = f"{_name_of(replica)} {ending_of(code)}"
     if cause is Cause.OVER_MEMORY:
         message = f"{_name_of(replica)} was killed for memory: {_memory_fault_of(replica)}"
     facts: Facts = {"failures": record.failures, "exit_code": code or 0}

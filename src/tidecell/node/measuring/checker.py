@@ -5,6 +5,7 @@ from contextlib import suppress
 from pathlib import Path
 from secrets import token_hex
 
+from tidecell.messages.exit_codes import ending_of
 from tidecell.messages.health import Verdict
 from tidecell.messages.inputs import Cause, Exited
 from tidecell.node.logs import read_log, trim
@@ -76,5 +77,5 @@ class Checker:
         if exited.cause is not Cause.EXITED:
             return Verdict("not_run", "it was interrupted")
         if exited.code:
-            return Verdict("failed", f"it exited with code {exited.code}", output)
+            return Verdict("failed", f"it {ending_of(exited.code)}", output)
         return Verdict("passed")

@@ -5,6 +5,7 @@ import time
 from dataclasses import replace
 from typing import Annotated
 
+from anyio import from_thread
 from fastapi import APIRouter, Depends, Path, Query
 
 from tidecell.messages.reasons import Reason, RefusedError
@@ -22,6 +23,7 @@ from tidecell.server.api.parameters import (
     TheWriter,
     decisions_page,
 )
+from tidecell.server.api.usage import usage_now, usage_so_far
 from tidecell.server.auth.route_roles import TheUser, scope_for
 from tidecell.server.forks import Fork, search_time
 from tidecell.server.writer import Writer
@@ -80,6 +82,11 @@ def list_jobs(
     name: Annotated[str | None, Query(description=f"{_REFERENCE} May be TENANT/NAME.")] = None,
     tenant: Annotated[str | None, Query(description="With its descendants.")] = None,
     state: Annotated[list[State] | None, Query()] = None,
+    owner: Annotated[str | None, Query(alias="user", description="Who submitted them.")] = None,
+    recent: Annotated[
+        bool, Query(description="Only the `limit` jobs that finished last, the latest first.")
+    ] = False,
+    usage: Annotated[bool, Query(description="With each one's use against its request.")] = False,
 ) -> models.Page[models.JobView]:
     named = (
         JobFilter()
@@ -87,8 +94,21 @@ def list_jobs(
         else find_jobs(writer.store, name, tenant or user.tenant, user.tenant)
     )
     wanted = replace(named, tenant=scope_for(user, tenant), states=state or ())
-    records = writer.store.jobs(wanted, paging.cursor, paging.limit + 1)
-    return paging.page_of([views.job_view(record) for record in records], lambda job: job.id)
+    wanted = replace(wanted, user=owner, recent=recent)
+    records = writer.store.jobs(wanted, paging.cursor, paging.limit + (not recent))
+    jobs = with_usage(writer, records) if usage else list(map(views.job_view, records))
+    return paging.page_of(jobs, lambda job: job.id)
+
+
+def with_usage(writer: Writer, records: list[WorkloadRecord]) -> list[models.JobView]:
+    """Call it from a route's thread."""
+    placed = [record.id for record in records if record.replicas]
+    found = from_thread.run_sync(usage_now, writer, placed) if placed else {}
+    found |= usage_so_far(writer.store, [each for each in records if each.id not in found])
+    jobs = list(map(views.job_view, records))
+    for job in jobs:
+        job.usage = found[job.id]
+    return jobs
 
 
 @router.get("/jobs/{job}")

@@ -1,17 +1,20 @@
 """The routes for the logs of jobs and services."""
 
 import asyncio
+from typing import Annotated
 
-from fastapi import APIRouter
+from fastapi import APIRouter, Depends, Query
 from fastapi.responses import StreamingResponse
 
+from tidecell.messages.records import WorkloadRecord
 from tidecell.messages.states import FINISHED
-from tidecell.node.logs import gap
+from tidecell.node.logs import Part, gap
 from tidecell.server.api import views
 from tidecell.server.api.job_routes import One
 from tidecell.server.api.models import LogPage
 from tidecell.server.api.parameters import LogCursor, TheFollower, TheFollowers, TheWriter
 from tidecell.server.api.service_routes import Status
+from tidecell.specs.errors import InputError, quote
 
 router = APIRouter()
 
@@ -21,18 +24,33 @@ _GONE = (
 )
 
 
+async def _part(
+    role: Annotated[str | None, Query(description="Only this role's output.")] = None,
+    replica: Annotated[int | None, Query(ge=0, description="Only this replica's.")] = None,
+    tail: Annotated[
+        int | None, Query(ge=0, description="In place of a cursor: from its last so many lines.")
+    ] = None,
+) -> Part:
+    return Part(role, replica, tail)
+
+
+ThePart = Annotated[Part, Depends(_part)]
+
+
 @router.get("/jobs/{job}/logs", tags=["jobs"])
 async def read_logs(
     writer: TheWriter,
     followers: TheFollowers,
     follower: TheFollower,
     record: One,
+    part: ThePart,
     cursor: LogCursor = 0,
 ) -> LogPage:
     """The output of every replica and every start, in the order in which it was written."""
+    _check_part(record, part)
     is_over = record.state in FINISHED
     had_log = bool(is_over and record.run_time and not (record.guest or record.job.driver))
-    return await _page(writer, followers, follower, record.id, cursor, is_over, had_log)
+    return await _page(writer, followers, follower, record.id, cursor, part, is_over, had_log)
 
 
 @router.get("/services/{service}/logs", tags=["services"])
@@ -41,9 +59,13 @@ async def read_service_logs(
     followers: TheFollowers,
     follower: TheFollower,
     status: Status,
+    part: ThePart,
     cursor: LogCursor = 0,
 ) -> LogPage:
-    return await _page(writer, followers, follower, status.record.id, cursor, status.record.deleted)
+    if part.role is not None:
+        raise InputError("a service has no roles; choose a replica")
+    record = status.record
+    return await _page(writer, followers, follower, record.id, cursor, part, record.deleted)
 
 
 @router.get("/following", include_in_schema=False)
@@ -52,17 +74,31 @@ async def stay_following(followers: TheFollowers, follower: TheFollower) -> Stre
     return StreamingResponse(followers.stay(follower) if follower else (), media_type="text/plain")
 
 
+def _check_part(record: WorkloadRecord, part: Part) -> None:
+    if part.role is None and part.replica is None:
+        return
+    name, counts = record.job.name, record.job.replicas_by_role()
+    if part.role is not None and part.role not in counts:
+        raise InputError(f"{name} has no role {quote(part.role)}; it has {', '.join(counts)}")
+    most = max(count.high for role, count in counts.items() if part.role in (None, role))
+    # A job that was changed may have had more replicas before.
+    if part.replica is not None and part.replica >= max(most, record.attempts):
+        has = "only replica 0" if most == 1 else f"replicas 0 to {most - 1}"
+        raise InputError(f"{part.role or name} has no replica {part.replica}; it has {has}")
+
+
 async def _page(
     writer: TheWriter,
     followers: TheFollowers,
     follower: str | None,
     workload: int,
     cursor: int,
+    part: Part,
     is_over: bool,
     had_log: bool = False,
 ) -> LogPage:
     def read() -> LogPage:
-        excerpt = writer.backend.read_log(workload, cursor)
+        excerpt = writer.backend.read_log(workload, cursor, part)
         if had_log and not excerpt.exists:
             excerpt.outputs.append(gap(_GONE))
         return views.log_page(excerpt, is_over)

@@ -100,6 +100,14 @@ class ReplicaView(BaseModel):
     address: str | None = Field(description="HOST:PORT, or a bundle's PLACEMENT_GROUP:INDEX.")
 
 
+class Usage(BaseModel):
+    """Of one resource by all of a workload's replicas, in GPUs, CPUs or bytes."""
+
+    resource: str = Field(description="`gpu`, `gpu_memory`, `cpu` or `memory`.")
+    requested: float
+    used: float | None = Field(description="Now if it runs, else the mean. None if unmeasured.")
+
+
 class JobView(BaseModel):
     """A job as lists show it."""
 
@@ -125,6 +133,7 @@ class JobView(BaseModel):
     starts: int
     evictions: int
     failures: int
+    usage: list[Usage] | None = Field(None, description="Only in a list that asks for it.")
 
 
 class JobDetail(JobView):

@@ -11,10 +11,10 @@ from tidecell.server.api.deployments import services_within
 from tidecell.server.api.parameters import TheWriter
 from tidecell.server.api.service_models import ServiceView
 from tidecell.server.api.service_routes import Status, TheServing, explain_service, service_view
+from tidecell.server.api.usage import usage_now
 from tidecell.server.auth.route_roles import TheUser
 from tidecell.server.console.cache import ThePageCache
 from tidecell.server.console.rendering import render
-from tidecell.server.console.usage import usage_now
 from tidecell.server.console.workloads import story_of
 from tidecell.specs.quantities import parse_seconds
 
@@ -69,7 +69,7 @@ async def show_service(
         members=status.members,
         why=why,
         story=story[:100],
-        usage=usage_now(writer, id_),
+        usage=usage_now(writer, [id_]).get(id_, []),
         last=last,
         chart=service_timeline(gauges, marks, now - length, now, spec.scale_on, spec.slo.p99),
     )

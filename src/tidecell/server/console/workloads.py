@@ -4,20 +4,20 @@ import asyncio
 from typing import Annotated, Literal
 
 from fastapi import APIRouter, Query, Request, Response
+from fastapi.concurrency import run_in_threadpool
 from fastapi.responses import RedirectResponse
 
 from tidecell.control import Core
 from tidecell.messages.states import FINISHED, State
 from tidecell.server.api import changes, views
 from tidecell.server.api.deployments import services_named, services_within
-from tidecell.server.api.job_routes import explain_job, get_job
+from tidecell.server.api.job_routes import explain_job, get_job, with_usage
 from tidecell.server.api.models import DecisionView
 from tidecell.server.api.names import find_jobs
 from tidecell.server.api.parameters import Cursor, TheWriter
 from tidecell.server.auth.route_roles import TheUser, scope_for
 from tidecell.server.console.cache import ThePageCache
 from tidecell.server.console.rendering import render
-from tidecell.server.console.usage import mean_usage, usage_now
 from tidecell.specs import Job
 from tidecell.specs.profiles import Profile
 from tidecell.specs.tenants import is_within, lineage_of
@@ -74,10 +74,7 @@ async def show_workload(
         return RedirectResponse(f"/services/{services[0].id}", 303)
     named = await asyncio.to_thread(find_jobs, writer.store, workload, user.tenant, user.tenant)
     [record] = writer.store.jobs(named, 0, 1)
-    if record.state in FINISHED:
-        usage = await asyncio.to_thread(mean_usage, writer.store, record)
-    else:
-        usage = usage_now(writer, record.id)
+    [listed] = await run_in_threadpool(with_usage, writer, [record])
     return render(
         request,
         "job",
@@ -88,7 +85,7 @@ async def show_workload(
             lambda: explain_job(writer, user, record),
         ),
         story=await story_of(writer.store, record.id),
-        usage=usage,
+        usage=listed.usage,
     )
 
 

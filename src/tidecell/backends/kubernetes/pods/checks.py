@@ -13,6 +13,7 @@ from tidecell.backends.kubernetes.client.objects import Key, Pod, pods_in
 from tidecell.backends.kubernetes.cluster.cache import ClusterCache
 from tidecell.backends.kubernetes.pods.endings import ending_of_own, hitch_of, main_status
 from tidecell.backends.kubernetes.pods.render import literal_argv, merge
+from tidecell.messages.exit_codes import ending_of
 from tidecell.messages.health import Verdict
 from tidecell.messages.inputs import Cause
 from tidecell.node.measuring.checker import OUTPUT_KEPT, timed_out
@@ -74,7 +75,7 @@ class CheckPods:
         if cause is not Cause.EXITED:
             return Verdict("not_run", "its pod was stopped", remark[-OUTPUT_KEPT:])
         if code:
-            return Verdict("failed", f"it exited with code {code}", remark.strip()[-OUTPUT_KEPT:])
+            return Verdict("failed", f"it {ending_of(code)}", remark.strip()[-OUTPUT_KEPT:])
         return Verdict("passed")
 
 

@@ -15,6 +15,7 @@ from tidecell.backends.kubernetes.pods.render import datasets_volume, literal_ar
 from tidecell.backends.protocol import Tell
 from tidecell.backends.tasks import Tasks
 from tidecell.messages.actions import Fetch
+from tidecell.messages.exit_codes import ending_of
 from tidecell.messages.inputs import Fetched
 
 _log = logging.getLogger(__name__)
@@ -113,7 +114,7 @@ class Fetches:
             self._delete(new)
         elif ending := ending_of_own(new):
             _, code, remark = ending
-            self._end(pod.key, "" if code == 0 else remark or f"it exited with code {code}")
+            self._end(pod.key, "" if code == 0 else remark or f"it {ending_of(code)}")
             self._delete(new)
 
     def _end(self, key: Key, fault: str) -> None:

@@ -1,0 +1,1 @@
+"""How the command line meets a terminal: help, completion, tables that fit, and watching."""
