@@ -147,6 +147,7 @@ TABLE = {
     "drain_node": ("admin", "POST /v1/nodes/none/drain"),
     "uncordon_node": ("admin", "POST /v1/nodes/none/uncordon"),
     "set_node_health": ("admin", "POST /v1/nodes/none/health", {"broken": False}),
+    "try_channel": ("admin", "POST /v1/channels/none/test"),
     "pause_evictions": ("admin", "POST /v1/pause"),
     "resume_evictions": ("admin", "POST /v1/resume"),
     "list_audit": ("admin", "GET /v1/audit"),

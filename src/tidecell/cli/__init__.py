@@ -28,7 +28,7 @@ _COMMANDS = {
     """,
     "People and bills": """
         users.login users.logout bills.bill bills.report bills.sla
-        users.users=user users.tokens=token bills.quota=quota
+        users.users=user users.tokens=token bills.quota=quota cluster.channels=channel
     """,
     "Kubernetes": "node.node export.exporting=export",
 }

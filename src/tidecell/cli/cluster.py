@@ -11,6 +11,7 @@ from tidecell.cli.answers import print_change, print_event
 from tidecell.cli.options import DryRunOption, StateOption, connect
 from tidecell.cli.screen.completion import kinds, names_of_kind, node_names
 from tidecell.cli.terminal import Data, note, say, title
+from tidecell.client.errors import ServerError
 from tidecell.specs import InputError
 
 NodeArgument = Annotated[
@@ -131,3 +132,17 @@ def resume(state: StateOption = None) -> None:
 def _print_node(node: Data) -> None:
     broken = ", ".join(map(str, node["broken_gpus"]))
     say(f"{node['name']} is {node['state']}{f', with GPU {broken} broken' if broken else ''}")
+
+
+channels = typer.Typer(no_args_is_help=True, help="Try a channel. `get channels` lists them.")
+
+
+@channels.command("test")
+def try_channel(
+    channel: Annotated[str, typer.Argument(help="Its name.")], state: StateOption = None
+) -> None:
+    """Send a message to a channel now, and say whether it was accepted."""
+    answer = connect(state).test_channel(channel)
+    if not answer["delivered"]:
+        raise ServerError(f"the message to {channel} was not delivered: {answer['fault']}")
+    say(f"{channel} accepted the message")

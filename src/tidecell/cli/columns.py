@@ -174,6 +174,7 @@ COLUMNS: dict[str, dict[str, Column]] = {
         "WAITED": lambda job: format_seconds(max(0.0, time.time() - job["since"])),
     },
     "profiles": {"NAME": "name", "ABOUT": "about", "DEFAULTS": "defaults"},
+    "channels": {"NAME": "name", "TENANTS": lambda c: c["tenants"] or "all", "ABOUT": "about"},
     "healthchecks": {},
     "identityproviders": {
         "ISSUER": "issuer",

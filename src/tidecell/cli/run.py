@@ -87,6 +87,12 @@ def run(
     deadline: Annotated[Text, _field("Move it up the queue to meet this.", "TIME")] = None,
     grace: Annotated[Text, _field("From SIGTERM to SIGKILL; 30s by default.", "TIME")] = None,
     retries: Annotated[Text, _field("Run it again after this many failures.", "N")] = None,
+    notify: Annotated[
+        Texts,
+        _field(
+            "Tell a channel of its end, or of start, failure or eviction.", "CHANNEL[:WHEN,...]"
+        ),
+    ] = None,
     resources: Annotated[
         Text, _field("Such as C4-8-100.", "SIZE", "--size", panel="Resources of each replica")
     ] = None,

@@ -1,4 +1,4 @@
-"""The client's calls about users, quota requests and bills."""
+"""The client's calls about users, channels, quota requests and bills."""
 
 from typing import Any
 
@@ -12,6 +12,10 @@ class Governing:
     """The part of `Client` that makes these calls."""
 
     _server: Connection
+
+    def test_channel(self, name: str) -> Data:
+        """Send a message to a channel. The answer says if it was `delivered`, or the `fault`."""
+        return self._server.request("POST", f"/channels/{segment(name)}/test")
 
     def whoami(self) -> Data:
         return self._server.request("GET", "/self")

@@ -29,6 +29,7 @@ from tidecell.server.batch import Batch
 from tidecell.server.entering.upgrades import with_upgrades
 from tidecell.server.leadership import Leadership
 from tidecell.server.managed import ManagedConfiguration
+from tidecell.server.notices.notifier import Notifier
 from tidecell.server.platforms import Choice, Platform, platform_for
 from tidecell.server.services.gateway_link import dismiss_gateway
 from tidecell.server.services.serving import Serving
@@ -84,6 +85,7 @@ class Server:
         self._files = StartupFiles(options.documents, options.folder, self._writer)
         self._managed = platform.sources and ManagedConfiguration(platform.sources, self._writer)
         self._followers = Followers(options.folder)
+        self._notifier = Notifier(self._writer)
         self._leaving, self._stored = asyncio.Event(), asyncio.Event()
 
     def dismiss_gateway(self) -> None:
@@ -112,6 +114,7 @@ class Server:
             if self._options.prints_link:
                 _log.info("the console is at %s", local_url + sessions.link_for(digest_of(token)))
             tasks.start(self._serving.run())
+            tasks.start(self._notifier.run())
             tasks.start(self._leave(http))
             house = Housekeeping(self._options.folder, self._writer, self._followers)
             tasks.start(PeriodicTasks(self._writer).run(house))
@@ -210,6 +213,7 @@ class Server:
 
     async def _leave_when_done(self) -> None:
         await self._until(lambda: not (self._writer.backlog or self._store.count_unfinished()))
+        await self._notifier.hurry()
         self._leaving.set()
 
     async def _leave(self, http: "_Http") -> None:

@@ -17,6 +17,7 @@ from tidecell.specs.identity import IdentityProvider
 from tidecell.specs.jobs import Job
 from tidecell.specs.levels import IN_EVERY_NODE, Levels, Topology, levels_for
 from tidecell.specs.money import Prices
+from tidecell.specs.notices.channels import Channel
 from tidecell.specs.profiles import Profile
 from tidecell.specs.services import Function, Service
 from tidecell.specs.settings import Settings
@@ -35,6 +36,7 @@ Declaration = (
     | Settings
     | IdentityProvider
     | HealthCheck
+    | Channel
 )
 Runnable = Job | Service | Function
 AnyDocument = Declaration | Runnable | Event | QuotaRequest
@@ -48,6 +50,7 @@ _FIELDS = {
     "Window": "windows",
     "Prices": "prices",
     "Profile": "profiles",
+    "Channel": "channels",
 }
 
 
@@ -67,6 +70,7 @@ class Configuration(Spec):
     profiles: dict[str, Profile] = {}
     identity_provider: IdentityProvider | None = None
     health_check: HealthCheck | None = None
+    channels: dict[str, Channel] = {}
     grants: tuple[QuotaRequest, ...] = ()  # Those that are in force.
     # The pools and types that each tenant's guarantees had where they name none, oldest first.
     implied: dict[str, tuple[tuple[str, str], ...]] = {}
@@ -124,6 +128,7 @@ class Configuration(Spec):
                 (d for d in given if isinstance(d, IdentityProvider)), self.identity_provider
             ),
             health_check=next((d for d in given if isinstance(d, HealthCheck)), self.health_check),
+            channels=self.channels | {d.name: d for d in given if isinstance(d, Channel)},
             grants=self.grants,
             implied=self.implied,
             tenants=tuple(tenants.values()),

@@ -10,6 +10,7 @@ from tidecell.specs.containers import FromSecret, Image, PodTemplate, PullSecret
 from tidecell.specs.errors import quote
 from tidecell.specs.fields import Amount, Count, Rate, Seconds, Size, Span
 from tidecell.specs.hardware import Custom
+from tidecell.specs.notices.wishes import Notify
 from tidecell.specs.quantities import Range
 from tidecell.specs.ray import Digest, Driver, RuntimeEnv
 
@@ -148,6 +149,7 @@ class Job(base.Spec):
     after: _References = ()
     after_any: _References = ()
     after_failure: _References = ()
+    notify: Notify = Field(default_factory=dict)
     image: Image | None = None
     pull_secrets: PullSecrets = ()
     volumes: Volumes = Field(default_factory=dict)

@@ -9,6 +9,7 @@ from tidecell.messages.dependencies import Expectations
 from tidecell.messages.events import Event, Gauge
 from tidecell.messages.governance import Governance
 from tidecell.messages.metering import Mark, Sum, Use
+from tidecell.messages.notices import Sent
 from tidecell.messages.reasons import Reason
 from tidecell.messages.records import Changes, Learned
 from tidecell.specs import Job, NodeType
@@ -139,6 +140,7 @@ class Commit:
     startup: Startup | None = None
     forget_before: float | None = None
     owed: Owed | None = None
+    sent: list[Sent] = field(default_factory=list)
 
     def copy(self) -> "Commit":
         """One that keeps its lists as they are now."""

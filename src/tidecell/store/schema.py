@@ -196,5 +196,14 @@ node_histories = sa.Table(
     sa.Column("record", sa.Text, nullable=False),
 )
 
+# The decisions that a channel has yet to be told of. Those of one topic are told in one line.
+notices = sa.Table(
+    "notices",
+    metadata,
+    sa.Column("id", sa.BigInteger().with_variant(sa.Integer, "sqlite"), primary_key=True),
+    sa.Column("time", sa.Double, nullable=False),
+    *(sa.Column(name, sa.Text, nullable=False) for name in ("channel", "topic", "body")),
+)
+
 # One row, whose count only ever rises.
 progress = sa.Table("progress", metadata, sa.Column("commits", sa.BigInteger, nullable=False))

@@ -19,6 +19,7 @@ from tidecell.store import (
     histories,
     jobs,
     metering,
+    notices,
     schema,
     services,
     sessions,
@@ -71,6 +72,8 @@ class Store:
     has_used = _reading(metering.has_used)
     sums = _reading(metering.read_sums)
     means = _reading(metering.read_means)
+    noticed_channels = _reading(notices.read_channels)
+    topics = _reading(notices.read_topics)
     sum_days = _reading(metering.sum_days)
     marks = _reading(metering.read_marks)
     # These two come last, since they hide the modules of the same names.
@@ -194,11 +197,14 @@ def _write(connection: Connection, commit: Commit) -> None:
         services.write_history(connection, history)
     environments.write_deployed(connection, commit.deployed)
     events.write_events(connection, commit.events)
+    notices.write_notices(connection, changes.workloads, commit.events)
+    notices.remove_sent(connection, commit.sent)
     events.write_deeds(connection, commit.deeds)
     metering.write_days(connection, commit.days)
     metering.write_metering(connection, commit.uses, commit.marks)
     if commit.forget_before is not None:  # No bill is made of any of this.
         events.forget_events(connection, commit.forget_before)
+        notices.forget_notices(connection, commit.forget_before)
         metering.forget_marks(connection, commit.forget_before)
         services.thin_gauges(connection, commit.forget_before)
         if not _backlog(connection):  # Its jobs have no rows yet to show what they need.

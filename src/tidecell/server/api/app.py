@@ -39,11 +39,12 @@ from tidecell.server.console import (
 from tidecell.server.console.cache import PageCache
 from tidecell.server.entering import routes as entering
 from tidecell.server.entering.visits import Visits
+from tidecell.server.notices import routes as channel_routes
 from tidecell.server.services.serving import Serving
 from tidecell.server.writer import Writer
 
 _OF_WORK = job_routes, file_routes, service_routes, log_routes, calendar_routes, archive_routes
-_OF_THE_CLUSTER = cluster_routes, user_routes, quota_routes, ledger_routes
+_OF_THE_CLUSTER = cluster_routes, user_routes, quota_routes, ledger_routes, channel_routes
 _PAGES = signing_in, single_sign_on, cluster, workloads, services, calendar, costs
 ROUTERS = [
     *((each.router, "/v1") for each in (*_OF_WORK, entering, *_OF_THE_CLUSTER)),

@@ -24,6 +24,7 @@ from tidecell.server.auth import permissions
 from tidecell.server.batch import Batch
 from tidecell.server.forks import Fork, search_time
 from tidecell.server.lanes import LONGEST_REST
+from tidecell.server.notices.checks import check_channels
 from tidecell.server.writer import Writer
 from tidecell.specs import (
     AnyDocument,
@@ -238,6 +239,7 @@ def declared(configuration: Configuration, kind: str) -> dict[str, Declaration]:
         *configuration.tenants,
         *configuration.windows.values(),
         *configuration.prices.values(),
+        *configuration.channels.values(),
         *(SHIPPED | configuration.profiles).values(),
         configuration.settings,
         *filter(
@@ -254,6 +256,7 @@ def _change(store: Store, batch: Batch, wishes: _Wishes, rehearsals: _Rehearsals
     in_pods = any(each.has_image for each in (*wishes.jobs, *wishes.services))
     environment = None if in_pods else wishes.environment
     configuration = wishes.configuration or core.configuration
+    check_channels(core.configuration, configuration)
     for job in wishes.jobs:
         check_job(job, configuration)
     for service in wishes.services:

@@ -40,6 +40,7 @@ Kind = Literal[
     "Settings",
     "IdentityProvider",
     "HealthCheck",
+    "Channel",
 ]
 AnyDeclaration = Annotated[Declaration, Field(discriminator="kind")]
 

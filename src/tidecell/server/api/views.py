@@ -24,8 +24,10 @@ from tidecell.specs import (
 )
 from tidecell.specs.identity import IdentityProvider
 from tidecell.specs.jobs import Role
+from tidecell.specs.notices.channels import Channel
 from tidecell.specs.profiles import Profile
 from tidecell.specs.quantities import plural
+from tidecell.specs.tenants import is_within
 
 _HIDDEN = "(hidden)"
 # What happened, and what a dry run says would.
@@ -243,6 +245,8 @@ def _hidden_within(value: Any, key: str = "") -> Any:
 
 def document_for(user: User, document: Declaration) -> Declaration | None:
     """Without other tenants, and without what may hold a secret."""
+    if isinstance(document, Channel):
+        return _channel_for(user, document)
     if user.role is UserRole.ADMIN:
         return document
     if isinstance(document, Tenant):
@@ -257,3 +261,14 @@ def document_for(user: User, document: Declaration) -> Declaration | None:
         own = {name: limit for name, limit in document.limits.items() if user.covers(name)}
         return document.model_copy(update={"limits": own}) if own or document.pools else None
     return document
+
+
+def _channel_for(user: User, channel: Channel) -> Channel | None:
+    """Not even an admin is shown its URL."""
+    own = [t for t in channel.tenants if user.covers(t) or is_within(user.tenant, t)]
+    if channel.tenants and not own:
+        return None
+    secrets = {"url": channel.url and _HIDDEN}
+    if user.role is not UserRole.ADMIN:
+        secrets = {"url": _HIDDEN, "url_file": None}
+    return channel.model_copy(update={"tenants": tuple(own), **secrets})

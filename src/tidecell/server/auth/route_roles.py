@@ -41,7 +41,7 @@ _ROUTES = {
     """,
     Rule(UserRole.ADMIN): """
         cordon_node drain_node uncordon_node set_node_health pause_evictions resume_evictions
-        list_audit watch_routes report_traffic
+        list_audit watch_routes report_traffic try_channel
     """,
 }
 RULES = {name: rule for rule, names in _ROUTES.items() for name in names.split()}

@@ -9,7 +9,7 @@ from tidecell.specs.reading.yaml_data import Written
 
 # The mappings whose keys are the user's own, so that none has a default.
 FREE_FORM = {
-    *("env", "selector", "labels", "custom", "roles", "volumes", "levels", "limits"),
+    *("notify", "env", "selector", "labels", "custom", "roles", "volumes", "levels", "limits"),
     "time_slices",
     *("gpu", "priority"),  # Prices.
     *("annotations", "nodeSelector", "matchLabels", "requests", "volumeAttributes"),  # A pod's.

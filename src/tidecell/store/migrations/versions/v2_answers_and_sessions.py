@@ -1,6 +1,7 @@
 """Idempotency keys, sessions, nodes' records, a count of commits, and what `up` has applied.
 
 Jobs can also be listed by who submitted them and when they finished, each with its use.
+Notices wait in a table until they are sent.
 """
 
 import json
@@ -32,6 +33,12 @@ def upgrade() -> None:
         "node_histories",
         sa.Column("node", sa.Text, primary_key=True),
         sa.Column("record", sa.Text, nullable=False),
+    )
+    op.create_table(
+        "notices",
+        sa.Column("id", sa.BigInteger().with_variant(sa.Integer, "sqlite"), primary_key=True),
+        sa.Column("time", sa.Double, nullable=False),
+        *(sa.Column(name, sa.Text, nullable=False) for name in ("channel", "topic", "body")),
     )
     progress = op.create_table("progress", sa.Column("commits", sa.BigInteger, nullable=False))
     op.bulk_insert(progress, [{"commits": 0}])
