@@ -215,6 +215,18 @@ def test_jobs_that_are_never_retried_count_if_many_submitters_succeed_elsewhere(
     assert states(world) == ["cordoned", "ready"]
 
 
+def test_jobs_that_need_a_larger_gpu_say_nothing_against_a_small_one():
+    world = World(nodes(1, gpu=8, gpu_memory="16Gi"), nodes(1, gpu=8, name="z", gpu_memory="80Gi"))
+    for name in "abcd":
+        world.submit(name, gpu=8, retries=1)
+        assert world.nodes_of(name) == ["n1"]
+        world.finish(name, code=1)
+        world.advance(60)
+        assert world.nodes_of(name) == ["z1"]
+        world.finish(name)
+    assert (world.alerts(), states(world)) == ([], ["ready"] * 2)
+
+
 def test_a_users_buggy_jobs_cordon_nothing():
     world = World(nodes(4, gpu=8))
     world.submit_many("other", 1, gpu=8)

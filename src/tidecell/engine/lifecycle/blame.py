@@ -55,11 +55,16 @@ def note_success(ctx: Context, replica: Replica, at: float) -> None:
 
 
 def note_job_succeeded(ctx: Context, last: Replica) -> None:
-    """A success on some GPUs of a node is no reason to close that very node."""
+    """It says nothing against that very node, or one whose GPUs may just not suit the job."""
     for subject in _subjects(last.workload) if ctx.suspects else ():
         if len(nodes := ctx.suspects.get(subject, set())) <= _FEW_NODES:
             for node in sorted(nodes - {last.node}, key=lambda node: node.name):
-                _confirm(ctx, node, subject)
+                if _gpus_of(node) == _gpus_of(last.node):
+                    _confirm(ctx, node, subject)
+
+
+def _gpus_of(node: Node) -> tuple[str, int]:
+    return node.model.gpu_model, node.model.card_memory
 
 
 def _confirm(ctx: Context, node: Node, subject: str) -> None:
