@@ -91,6 +91,24 @@ def test_each_role_has_segments_of_its_own():
     assert racks[0] == racks[1] != racks[2] == racks[3]
 
 
+@pytest.mark.parametrize("owner", ["a", "other", None])
+@pytest.mark.parametrize("workers", [4, "0..4"])
+def test_a_role_of_one_replica_needs_no_domain(owner, workers):
+    owned = [{"type": "g", "cell": "node", "count": 4}] if owner else []
+    world = World(tree([2, 2]), Tenant(name=owner or "z", guarantee=owned))
+    world.apply(Tenant(name="a", guarantee=owned if owner == "a" else []))
+    world.apply(NodeType(name="c", cpu=200, memory="8Gi"), Nodes(names="head", type="c"))
+    world.submit("first", tenant="a", cpu=150, priority="P1")
+    roles = {
+        "head": {"resources": {"cpu": 100}},
+        "w": {"replicas": workers, "resources": {"gpu": 4}},
+    }
+    world.submit("gang", tenant="a", roles=roles, segment=2)
+    assert (world.size("gang"), world.why("gang").reason.code) == (0, "no_room")
+    world.finish("first")
+    assert (world.size("gang"), "head" in world.nodes_of("gang")) == (5, True)
+
+
 def test_segments_keep_to_one_gpu_model():
     other = NodeType(name="h", gpu=4, cpu=64, memory="256Gi", gpu_memory="24Gi", gpu_model="h100")
     racks = [Nodes(names=f"h{i}n[1-3]", type="h", rack=f"h{i}") for i in (1, 2)]

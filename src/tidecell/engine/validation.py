@@ -84,7 +84,7 @@ def _check_workload(cluster: Cluster, workload: Workload) -> None:
     )
     if shape.strategy == "strict_spread":
         _expect(len(set(nodes)) == len(nodes), f"{workload} is not spread")
-    for replica in replicas if shape.segment else ():
+    for replica in (each for each in replicas if shape.segment and each.role.most > 1):
         own = list(workload.segment_of(replica))
         _expect(
             _share_a_domain(own, workload.shape.segment_within), f"a segment of {workload} is split"

@@ -41,7 +41,7 @@ from tidecell.engine.state.nodes import Node
 from tidecell.engine.state.plan import Plan
 from tidecell.engine.state.queues import Hardware, order_of
 from tidecell.engine.state.requests import P3, WHOLE, Role
-from tidecell.engine.state.workloads import Wanted, Workload, least_usage
+from tidecell.engine.state.workloads import Wanted, Workload, least_usage, segments_in
 from tidecell.messages.reasons import Explanation, Facts, Reason
 from tidecell.specs.quantities import format_resource, format_seconds, plural
 
@@ -301,13 +301,14 @@ def _segment_misfit(node_filter: NodeFilter, where: str) -> Reason | None:
 def _one_more_segment(node_filter: NodeFilter) -> Wanted:
     """Keep the filter to the domain that is nearest to one more. Returns what it would hold."""
     shape, level = node_filter.workload.shape, node_filter.workload.shape.segment_within
-    census, size = Census(node_filter, shape.minimum[0][0]), shape.segment
+    replicas = tuple(each for run in segments_in(shape.minimum, shape.segment) for each in run)
+    census, size = Census(node_filter, replicas[0][0]), shape.segment
     counts = {domain: census.count(domain) for domain in census.domains(level, node_filter.domain)}
     if not counts:
         return shape.minimum
     nearest = max(counts, key=lambda domain: (counts[domain] % size, len(domain.nodes)))
     node_filter.domain = nearest
-    return shape.minimum[: (counts[nearest] // size + 1) * size]
+    return replicas[: (counts[nearest] // size + 1) * size]
 
 
 def _sentence(reason: Reason) -> str:

@@ -51,7 +51,7 @@ def segment_misfit(
     shape: Shape, level: str, places: Callable[[Role], list[int]], where: str, bare: bool
 ) -> Reason | None:
     """Why its segments do not fit, if `places` are those that each domain has for a role."""
-    places_of = {role: places(role) for role in shape.roles if role.fewest}
+    places_of = {role: places(role) for role in shape.roles if role.fewest and role.most > 1}
     for role, counts in places_of.items():
         size = min(shape.segment, role.fewest)
         whole, rest = divmod(role.fewest, size)
@@ -79,7 +79,7 @@ def segment_misfit(
 def _are_crowded(shape: Shape, role: Role, counts: list[int]) -> bool:
     """Whether one role's places are surely too few for all the segments that would take some."""
     lengths = Counter[int]()
-    for other in (each for each in shape.roles if _takes_a_place(each.request, role.request)):
+    for other in (r for r in shape.roles if r.most > 1 and _takes_a_place(r.request, role.request)):
         whole, rest = divmod(other.fewest, shape.segment)
         lengths.update({shape.segment: whole, rest: int(rest > 0)})
     return any(

@@ -27,7 +27,7 @@ from tidecell.engine.state.eviction_cost import Harm, harm_of
 from tidecell.engine.state.nodes import Node
 from tidecell.engine.state.plan import Plan
 from tidecell.engine.state.queues import Holder
-from tidecell.engine.state.workloads import Workload
+from tidecell.engine.state.workloads import Workload, segments_in
 
 _DOMAINS_COMPARED = 4  # Of those in which it fits.
 _MOST_COMPARED = 256  # Replicas. A larger gang takes the census's word for the cheapest domain.
@@ -98,12 +98,12 @@ class Allocation(Placing):
         if not (shape.domain or shape.segment):
             level = fleet and fleet.service.spread_over
             return bool(level and self._spread_over(level)) or self.place()
-        segments = Segments(self, prospects)
+        segments = Segments(self, prospects) if segments_in(self.wanted, shape.segment) else None
         attempt = partial(self.evict_and_place, prospects) if prospects else self.place
         if not shape.domain or self.node_filter.is_growing:
-            return segments.place() if shape.segment else attempt()
+            return segments.place() if segments else attempt()
         self.node_filter.domain = None
-        if shape.segment:
+        if segments:
             return self._best_of(segments.enclosing(shape.domain), segments.place)
         return self._best_of(self._domains(shape.domain, prospects), attempt)
 

@@ -118,7 +118,7 @@ class HoldReview:
                 there = node_filter.spaces_in(domain) if domain and domains else ()
                 among = dict.fromkeys((*usable, *filter(self._may_hold, there)))
                 for shape in shapes:
-                    if shape.segment:
+                    if segments_in(shape.minimum, shape.segment):
                         choices.append(self._in_segments(among, opened, domains, outlook))
                     else:
                         chooser = Chooser(shape, node_filter, outlook, holder.places)

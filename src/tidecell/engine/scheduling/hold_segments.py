@@ -16,7 +16,7 @@ from tidecell.engine.scheduling.hold_choice import Choice, Chooser
 from tidecell.engine.scheduling.outlook import Outlook, Stage
 from tidecell.engine.state.cells import Cell
 from tidecell.engine.state.domains import Domain
-from tidecell.engine.state.workloads import Wanted, segments_in
+from tidecell.engine.state.workloads import Wanted, loners_in, segments_in
 from tidecell.specs.levels import Path
 
 
@@ -56,7 +56,15 @@ class SegmentChooser:
         finally:
             node_filter.domain = outer
         total = Choice(short=short, domain=outer, segment_domains=tuple(self._choices))
-        for choice in self._choices.values():
+        choices = list(self._choices.values())
+        if loners := loners_in(self._shape.minimum):
+            chooser = Chooser(self._shape, node_filter, self._outlook, self._held)
+            choices.append(
+                chooser.among((s for s in self._spaces if s not in self._given_to), loners)
+            )
+            # One that would share a node with a segment has no place of its own to hold.
+            choices[-1].is_sure &= not choices[-1].short
+        for choice in choices:
             total.places |= choice.places
             total.nodes += choice.nodes
             total.wait, total.is_sure = max(total.wait, choice.wait), total.is_sure & choice.is_sure

@@ -14,7 +14,7 @@ from tidecell.engine.preemption.victims import Prospects
 from tidecell.engine.scheduling.placing import Placing
 from tidecell.engine.state.domains import NODE, Domain
 from tidecell.engine.state.nodes import Node
-from tidecell.engine.state.workloads import Wanted, segments_in
+from tidecell.engine.state.workloads import Wanted, loners_in, segments_in
 
 
 class Segments:
@@ -44,7 +44,11 @@ class Segments:
         claim.policy()
         claim.is_partial = True
         try:
-            placed = self._complete() and all(self._place(s, outer) for s in _alike(self._left))
+            runs = _alike(self._left) if (placed := self._complete()) else []
+            if loners := loners_in(wanted):
+                self._left.append(loners)
+            placed = placed and all(self._place(run, outer) for run in runs)
+            placed = placed and (not loners or self._place_in(outer, loners))
         finally:
             claim.wanted, node_filter.domain, node_filter.hosts = wanted, outer, hosts
             claim.is_partial = False
@@ -122,9 +126,11 @@ class Segments:
         first = levels.index(outer.level) + 1 if outer else 0
         return list(reversed(levels[first : levels.index(self._level) + 1]))
 
-    def _place_in(self, domain: Domain, segment: Wanted) -> bool:
+    def _place_in(self, domain: Domain | None, segment: Wanted) -> bool:
         claim, node_filter = self._claim, self._claim.node_filter
         hosts = self._hosts.setdefault(domain, [])
+        if segment[0][0].most == 1:
+            hosts = [replica.node for replica in self._workload.replicas]
         claim.wanted, node_filter.domain, node_filter.hosts = segment, domain, hosts
         node_filter.excluded.clear()
         if self._prospects or self._workload.caps:

@@ -348,7 +348,13 @@ def in_order(replicas: Iterable[Replica]) -> list[Replica]:
 
 def segments_in(wanted: Wanted, size: int) -> list[Wanted]:
     """Each role's replicas in runs of so many indexes. Its last run may be shorter."""
-    return [tuple(run) for _, run in groupby(wanted, lambda each: (each[0], each[1] // size))]
+    many = (each for each in wanted if each[0].most > 1) if size else ()
+    return [tuple(run) for _, run in groupby(many, lambda each: (each[0], each[1] // size))]
+
+
+def loners_in(wanted: Wanted) -> Wanted:
+    """A role of one replica, such as a head, has nobody to stay near, so it is in no segment."""
+    return tuple(each for each in wanted if each[0].most == 1)
 
 
 def is_shared(workload: Workload, seat: Cell | None) -> bool:
