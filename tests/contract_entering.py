@@ -10,7 +10,8 @@ from hashlib import sha256
 
 import pytest
 
-from tests.live import PATIENCE, eventually, is_gone, pid_in
+from tests.live import PATIENCE, eventually, is_gone, need, pid_in
+from tests.serving import fetch
 from tests.terminals import Terminal
 from tidecell import InputError, ServerError
 
@@ -128,7 +129,8 @@ class Entering:
             client.spawn(job, ["python3", "-c", SAVER], stdin=True) as saver,
             Terminal(host.live, "exec", "-it", job, "--", "bash", "--norc") as shell,
         ):
-            shell.types("echo $((6 * 7))\n", "42")
+            # Some versions of bash handle SIGTERM at their prompt even without a trap.
+            shell.types("trap : TERM; echo $((6 * 7))\n", "42")
             assert next(iter(saver))[1].startswith(b"ready")
             client.cancel(job)
             assert b"saved" in b"".join(piece for _, piece in saver)
@@ -189,6 +191,14 @@ class Entering:
         client.cancel(job)
         assert "has finished" in command.stderr.read()
         assert command.wait(PATIENCE) == 0
+
+    def test_a_notebook_answers_at_its_link_with_its_token(self, host):
+        need("jupyter-server")
+        fields = {"cpu": 0.01, "upload": False, "env": {"HOME": str(host.live.folder)}}
+        with host.live.client.notebook(**fields | host.fields) as notebook:
+            base, token = notebook.url.split("/?token=")
+            assert fetch(f"{base}/api/status?token={token}")[0] == 200
+            assert fetch(f"{base}/api/status")[0] == 403
 
     def test_only_the_owner_and_admins_get_in_and_only_while_they_may(self, host):
         client = host.live.client

@@ -6,12 +6,13 @@ import shutil
 import signal
 import socket
 import subprocess
+from contextlib import ExitStack
 
 import aiohttp
 import pytest
 
 from tests.contract_entering import ECHO, echoed
-from tests.live import PATIENCE, eventually, is_gone, pid_in
+from tests.live import FOREVER, PATIENCE, eventually, is_gone, pid_in
 from tests.terminals import Terminal
 from tidecell import Client, InputError, ServerError
 
@@ -76,6 +77,7 @@ def test_bad_input_changes_nothing_and_names_the_cause(shared):
             "port-forward gang 70000": "from 1 to 65535",
             "port-forward gang 80:0": "from 1 to 65535",
             f"port-forward gang {busy}": f"already in use; `:{busy}` takes any free port",
+            "port-forward gang 8000 --address 127.0.0.1.1": "no address of this machine\n",
             "port-forward over 8000": "has finished",
             "notebook gang": "is not a notebook",
             "notebook gang --gpu 1": "has its settings already",
@@ -124,6 +126,17 @@ def test_a_tunnel_leads_only_to_the_replicas_own_ports(shared):
     own, others = (int(eventually(lambda j=job: shared.client.logs(j))) for job in (mine, other))
     refusal = last_message(shared, f"/jobs/{mine}/ports/{others}")["refused"]
     assert refusal.endswith(f"it does not listen on port {others}, but on {own}")
+
+
+def test_a_replica_takes_only_so_many_commands_at_once(shared):
+    job = running(shared, "crowded")
+    with ExitStack() as stack:
+        inside = [stack.enter_context(shared.client.spawn(job, FOREVER)) for _ in range(256)]
+        with pytest.raises(InputError, match="already has 256 commands and connections"):
+            shared.client.exec(job, "true")
+        inside[0].send_signal(signal.SIGKILL)
+        assert inside[0].wait() == 128 + signal.SIGKILL
+        assert shared.client.exec(job, "echo room")["stdout"] == "room\n"
 
 
 def test_the_end_of_a_connections_input_is_passed_on(shared):

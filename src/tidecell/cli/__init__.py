@@ -19,7 +19,7 @@ from tidecell.specs import InputError
 _COMMANDS = {
     "Start": "up.up simulate.simulate imports.importing=import screen/completion.completion",
     "Jobs": "run.run jobs.why jobs.logs jobs.wait jobs.cancel files.cp",
-    "Inside a job": "entering.exec entering.port_forward notebook.notebook",
+    "Inside a job": "entering.exec entering.port_forward entering.notebook",
     "Services": "services.scale services.approve services.review colocation.calibrate",
     "Any kind": "cluster.apply get.get describe.describe cluster.delete",
     "Cluster": """

@@ -112,7 +112,7 @@ def run(
     own = ("command", "interactive", "detach", "dry_run", "state")
     fields = fields_in({key: value for key, value in context.params.items() if key not in own})
     if interactive and not (dry_run or detach):
-        from tidecell.cli.interactive import run_on_terminal
+        from tidecell.cli.entering.interactive import run_on_terminal
 
         raise typer.Exit(run_on_terminal(connect(state), command, fields))
     if interactive:

@@ -30,6 +30,7 @@ echo '{_NO_JUPYTER}' >&2; exit 127\
 # A pod's own files end with it.
 _IN_CHECKPOINTS = 'cd "$TIDECELL_CHECKPOINT_DIR"\n'
 _LAST_LINES = 3
+_USUAL_START = 30.0  # After which the user is told why it does not answer.
 
 
 def submit_notebook(client: "Entering", fields: Data) -> Data:
@@ -49,11 +50,11 @@ def open_notebook(client: "Entering", job: Reference, local_port: int) -> Forwar
     found = client.job(job)
     if _TOKEN not in found["spec"]["env"]:
         raise InputError(f"{found['name']} ({found['id']}) is not a notebook; use port-forward")
-    _await_start(client, found["id"])
-    forwarding = client.port_forward(found["id"], local_port=local_port)
+    forwarding = _forward(client, found["id"], local_port)
     try:
-        forwarding.is_quiet, pauses = True, growing_pauses()
+        forwarding.is_quiet, pauses, began = True, growing_pauses(), time.monotonic()
         while not _answers(forwarding.url):
+            forwarding.is_quiet = time.monotonic() < began + _USUAL_START
             time.sleep(next(pauses))
             _await_start(client, found["id"])
         token = client.exec(found["id"], f'printf %s "${_TOKEN}"')["stdout"]
@@ -62,6 +63,16 @@ def open_notebook(client: "Entering", job: Reference, local_port: int) -> Forwar
         raise
     forwarding.url, forwarding.is_quiet = f"{forwarding.url}/?{urlencode({'token': token})}", False
     return forwarding
+
+
+def _forward(client: "Entering", job: int, local_port: int) -> Forwarding:
+    while True:
+        _await_start(client, job)
+        try:
+            return client.port_forward(job, local_port=local_port)
+        except InputError:
+            if client.job(job)["state"] == "running":
+                raise
 
 
 def _await_start(client: "Entering", job: int) -> None:

@@ -11,7 +11,7 @@ import time
 from typing import TYPE_CHECKING
 
 from tidecell.cli.answers import exit_code
-from tidecell.cli.attaching import SHELL, attach, need_terminal
+from tidecell.cli.entering.attaching import SHELL, attach, need_terminal
 from tidecell.cli.terminal import Data, note, title
 from tidecell.client.connection import patiently
 from tidecell.client.starting import until_running
@@ -52,7 +52,11 @@ def run_on_terminal(client: "Client", command: list[str] | None, fields: Data) -
         code = None
         if until_running(client, job)["state"] == "running":
             wrapped = ["/bin/sh", "-c", _RUN, "tidecell", *(command or SHELL)]
-            code, _ = attach(client, job, wrapped, stdin=True, has_terminal=True, env={})
+            try:
+                code, _ = attach(client, job, wrapped, stdin=True, has_terminal=True, env={})
+            except InputError:
+                if client.job(job)["state"] == "running":  # Or else its ending says more.
+                    raise
         return _conclude(client, job, code)
     finally:
         # After a restart of the server too, or the job might hold its GPUs for nobody.
@@ -62,7 +66,9 @@ def run_on_terminal(client: "Client", command: list[str] | None, fields: Data) -
 def _conclude(client: "Client", job: int, code: int | None) -> int:
     """One that was stopped is not resumed, since its shell would have lost all that it knew."""
     until = time.monotonic() + _TIME_TO_END
-    while (found := client.job(job))["state"] == "running" and time.monotonic() < until:
+    while (found := client.job(job))["state"] == "running" and found["starts"] == 1:
+        if time.monotonic() > until:
+            break
         time.sleep(0.05)
     if found["state"] not in FINISHED and not found["outcome"]:
         client.cancel(job)

@@ -5,7 +5,7 @@ from typing import Annotated, Any
 
 import typer
 
-from tidecell.cli.entering import until_finished
+from tidecell.cli.entering.commands import until_finished
 from tidecell.cli.options import StateOption, connect
 from tidecell.cli.run import fields_in, run
 from tidecell.cli.terminal import note, title

@@ -1,8 +1,10 @@
 """`tidecell exec` and `tidecell port-forward`."""
 
+import os
 import re
 import time
 from contextlib import ExitStack
+from errno import EACCES, EADDRINUSE
 from typing import TYPE_CHECKING, Annotated
 
 import typer
@@ -48,7 +50,7 @@ def exec(
 
     It has the replica's account, environment, GPUs and limits, and ends with the replica.
     """
-    from tidecell.cli.attaching import SHELL, attach
+    from tidecell.cli.entering.attaching import SHELL, attach
 
     if not (command or (stdin and tty)):
         raise InputError("give a command after --, or -it for a shell")
@@ -71,7 +73,7 @@ def port_forward(
     ports: Annotated[
         list[str] | None,
         typer.Argument(
-            metavar="[[LOCAL:]PORT]...",
+            metavar="[LOCAL:]PORT",
             help="`:PORT` takes any free local port. By default, the replica's TIDECELL_PORT.",
         ),
     ] = None,
@@ -93,8 +95,9 @@ def port_forward(
                     job, remote, local, address=address, role=role, replica=replica
                 )
             except InputError as error:
-                hint = f"; `:{remote}` takes any free port" * ("listen on port" in str(error))
-                raise InputError(f"{error}{hint if local else ''}") from None
+                is_taken = str(error).endswith(tuple(map(os.strerror, (EADDRINUSE, EACCES))))
+                hint = f"; `:{remote}` takes any free port" * is_taken
+                raise InputError(f"{error}{hint}") from None
             stack.enter_context(forwarding)
             lines.append(f"Forwarding from {forwarding.address} -> {remote or 'TIDECELL_PORT'}")
         print(*lines, sep="\n", flush=True)
