@@ -11,7 +11,7 @@ from playwright.sync_api import expect
 from tests.browser import chromium, tab
 from tests.live import TWO_TENANTS, eventually, need
 
-PAGES = ("/", "/workloads", "/submit", "/tenants", "/services", "/calendar", "/costs")
+PAGES = ("/", "/workloads", "/submit", "/tenants", "/services", "/calendar", "/costs", "/ask")
 MARKUP = "<img src=x onerror=alert(1)><script>alert(2)</script>"
 FUTURE = f"""
 kind: Settings
@@ -244,7 +244,7 @@ def test_empty_pages_say_what_to_do_and_fit_a_phone_in_the_dark(browser, live):
         for path in PAGES:
             page.goto(path)
             assert page.evaluate("document.documentElement.scrollWidth") == 360
-            assert path == "/submit" or page.locator("p.empty").count()
+            assert path in ("/submit", "/ask") or page.locator("p.empty").count()
         assert page.evaluate("getComputedStyle(document.body).backgroundColor") == "rgb(18, 21, 26)"
         assert page.goto(f"/workloads/{MARKUP.replace('/', '')}").status == 404
         expect(page.locator("#problem")).to_contain_text("There is no job '<img")
@@ -302,6 +302,9 @@ def test_on_a_new_port_one_signs_out_or_in_and_a_lost_answer_submits_once(browse
         expect(page.get_by_role("button", name="Sign out")).to_have_count(0)
 
         def lose_the_answer(route):
+            if route.request.post_data_json.get("dry_run"):
+                route.continue_()
+                return
             route.fetch()
             live.finished("once")
             route.abort()
@@ -313,7 +316,7 @@ def test_on_a_new_port_one_signs_out_or_in_and_a_lost_answer_submits_once(browse
         page.get_by_role("button", name="Try it first").click()
         submit = page.get_by_role("button", name="Submit")
         expect(submit).to_be_visible()
-        page.route("**/v1/jobs", lose_the_answer, times=1)
+        page.route("**/v1/jobs", lose_the_answer, times=2)
         submit.click()
         expect(page.locator("h1")).to_contain_text("succeeded")
         assert len(live.client.jobs()) == 1

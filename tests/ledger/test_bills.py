@@ -74,10 +74,10 @@ class Day:
 
     async def submit(self, clock, name, **fields):
         def step(batch):
-            [(spec, ids, members)] = number([job(name, **fields)], self.store, batch.last_id)
-            batch.accept(inputs.Apply(tuple(members)))
-            batch.last_id = ids[-1]
-            batch.commit.submitted.append(Submitted(spec, ids, None))
+            [new] = number([job(name, **fields)], self.store, batch.last_id)
+            batch.accept(inputs.Apply(tuple(new.submissions())))
+            batch.last_id = new.ids[-1]
+            batch.commit.submitted.append(Submitted(new.job, new.ids, None))
 
         await self.at(clock, step)
 
@@ -116,7 +116,7 @@ async def test_a_worked_bill_matches_to_the_cent(engine, monkeypatch):
         ("gpu a100", "12.000000", "25.04"),
         ("gpu_memory", "288.000000", "0.00"),
         ("cpu", "24.000000", "0.87"),
-        ("eviction credit", "0.666667", "-1.22"),
+        ("eviction credit", "-0.666667", "-1.22"),
     ]
     assert [(each.name, str(each.amount)) for each in a.workloads] == [
         ("train", "15.95"),
@@ -150,7 +150,10 @@ async def test_a_jump_of_the_clock_is_neither_billed_nor_credited(engine, monkey
     [bill] = bill_for(day.store, prices, query).tenants
     day.stop()
     # Train ran for its three hours, and ten minutes of that were lost to the eviction.
-    assert [(each.gpu_hours, each.amount) for each in bill.workloads] == [(3, 17), (1, 6)]
+    assert [(each.gpu_hours, each.amount) for each in bill.workloads] == [
+        (Decimal("2.833333"), 17),
+        (1, 6),
+    ]
 
 
 def use(number, tenant, start, length, gpu, name="j"):
@@ -200,9 +203,9 @@ def test_billed_gpu_hours_on_venus_are_those_of_its_runs(tmp_path):
 
 
 def test_a_formula_stays_text_in_a_spreadsheet():
-    workload = {"id": 1, "name": "=cmd()", "gpu_hours": "1", "amount": "-2.00"}
+    workload = {"id": 1, "name": "=cmd()", "gpu_hours": "1", "amount": "-2.00", "unpriced": False}
     bill = {"currency": "USD", "tenants": [{"tenant": "-a", "workloads": [workload]}]}
-    assert bill_csv(bill, by_workload=True).splitlines()[1] == "'-a,1,'=cmd(),1,USD,-2.00"
+    assert bill_csv(bill, by_workload=True).splitlines()[1] == "'-a,1,'=cmd(),1,,USD,-2.00"
 
 
 @pytest.mark.parametrize(

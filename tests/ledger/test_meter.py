@@ -1,4 +1,5 @@
-from dataclasses import replace
+import csv
+from dataclasses import asdict, replace
 from decimal import Decimal
 
 import pytest
@@ -12,6 +13,7 @@ from tidecell.messages.events import Decision, StayBegan, StayEnded
 from tidecell.messages.metering import Query
 from tidecell.messages.signals import GpuSignals, NodeSignals, ReplicaSignals
 from tidecell.messages.states import Outcome
+from tidecell.reports.bills import bill_csv
 from tidecell.reports.weekly import render_week
 from tidecell.specs import Configuration, Prices, Settings
 from tidecell.store import Commit, Store
@@ -80,7 +82,31 @@ def test_extras_are_priced():
 @pytest.mark.parametrize(("loses", "hours"), [("all", 2), ("some", 1 / 6), ("nothing", 0)])
 def test_an_eviction_is_credited_with_what_it_lost(loses, hours):
     lines = lines_of(metered(lambda _: 1, 2, Outcome.PREEMPTED, loses=loses))
-    assert lines.get("eviction credit", (0,))[0] == pytest.approx(hours, abs=1e-6)
+    assert lines.get("eviction credit", (0,))[0] == pytest.approx(-hours, abs=1e-6)
+
+
+def rows_of(records, prices, by_workload):
+    bill = bill_for(records, prices, Query((), 0, 3 * DAY, 3 * DAY, by_workload=by_workload))
+    return list(csv.DictReader(bill_csv(asdict(bill), by_workload).splitlines()))
+
+
+def test_the_gpu_hours_of_either_csv_sum_to_those_that_are_paid_for():
+    records, prices = metered(lambda _: 1, 2, Outcome.PREEMPTED), [Prices(gpu=6)]
+    lines = [each for each in rows_of(records, prices, False) if each["unit"] == "GPU-hours"]
+    [work] = rows_of(records, prices, True)
+    hours = sum(Decimal(each["quantity"]) for each in lines)
+    assert (hours, work["gpu_hours"], work["amount"]) == (Decimal("1.833333"), "1.833333", "11.00")
+    assert not any(each["note"] for each in (*lines, work))
+
+
+@pytest.mark.parametrize(("model", "named"), [("h100", "h100"), ("", "(no model)")])
+def test_a_gpu_with_no_price_is_flagged_wherever_its_cost_is_shown(model, named):
+    records, prices = metered(lambda _: 1, 1, gpu_model=model), [Prices(gpu={"a100": 2}, cpu=1)]
+    flagged = [each["item"] for each in rows_of(records, prices, False) if each["note"]]
+    assert flagged == [f"gpu {model}".strip()]
+    assert rows_of(records, prices, True)[0]["note"] == "unpriced GPU"
+    page = render_week(week_of(records, prices, "", 7 * DAY, 7 * DAY))
+    assert f"GPUs that had no price: {named}." in page
 
 
 def test_the_weekly_report_suggests_a_size_and_keeps_a_name_as_text():

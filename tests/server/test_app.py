@@ -92,3 +92,21 @@ def test_the_values_of_variables_are_never_shown(shared, monkeypatch):
 def test_an_unfinished_job_is_not_deleted(shared):
     response = shared.http("DELETE", f"/v1/jobs/{shared.submit('busy')}")
     assert (response.status_code, response.json()["code"]) == (409, "in_use")
+
+
+@pytest.mark.parametrize(
+    ("path", "body", "begins"),
+    [
+        ("/v1/jobs", {"job": {"name": "a b"}}, "name: 'a b' is not"),
+        ("/v1/jobs", {}, "job: it is required"),
+        ("/v1/jobs", [], "the request: "),
+        ("/v1/apply", {"documents": [{"kind": "Pool"}]}, "name: it is required"),
+        (
+            "/v1/apply",
+            {"documents": [{"kind": "Settings"}, {"kind": "Pool"}]},
+            "document 2, name: ",
+        ),
+    ],
+)
+def test_a_fault_names_the_key_as_its_author_wrote_it(shared, path, body, begins):
+    assert shared.http("POST", path, json=body).json()["message"].startswith(begins)

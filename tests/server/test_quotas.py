@@ -61,6 +61,17 @@ def test_a_grant_is_assessed_begins_outlasts_a_restart_and_expires(live):
     ]
 
 
+def test_a_request_that_has_expired_is_a_new_one_when_it_is_applied_again(live):
+    live.up().apply(TENANTS)
+    file = request(live, "brief", guarantee=cells(1), duration=1)
+    live.client.apply(file)
+    live.client.grant("brief")
+    eventually(lambda: live.client.quota_request("brief")["state"] == "expired")
+    assert live.client.apply(file)["documents"][0]["result"] == "created"
+    again = live.client.quota_request("brief")
+    assert (again["state"], again["decided_by"]) == ("pending", None)
+
+
 def test_grants_of_one_period_must_fit_together(live):
     live.up().apply(TENANTS)
     for name, day in (("first", 1), ("clashing", 2), ("later", 3)):

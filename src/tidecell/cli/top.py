@@ -76,7 +76,7 @@ def _print_all(client: "Client") -> None:
 def _pool_row(pool: str, nodes: list[Data]) -> tuple[object, ...]:
     gpus, seated, lent = (sum(n[key] for n in nodes) for key in ("gpu", "gpu_seated", "gpu_lent"))
     idle = sum(
-        max(0, n["gpu"] - n["gpu_seated"] - n["gpu_lent"] - len(unusable))
+        max(0, n["gpu"] - n["gpu_seated"] - n["gpu_lent"] - n["gpu_leaving"] - len(unusable))
         for n in nodes
         for unusable in ({*n["broken_gpus"], *n["quarantined_gpus"], *n["outside_gpus"]},)
         if n["state"] == "ready"

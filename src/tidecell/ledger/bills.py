@@ -13,6 +13,7 @@ from tidecell.specs.money import ANY_MODEL
 from tidecell.specs.tenants import is_within, lineage_of
 
 CREDIT = "eviction credit"
+NO_MODEL = "(no model)"  # Such as a MIG slice, on a node that names no model.
 
 _CENT, _QUANTITY = Decimal("0.01"), Decimal("0.000001")
 _HOUR = 3_600_000
@@ -37,6 +38,7 @@ class Line:
     unit: str
     quantity: Decimal
     amount: Decimal
+    unpriced: bool = False  # Some of it is on a GPU that had no price.
 
 
 @dataclass(slots=True)
@@ -45,8 +47,9 @@ class WorkloadCost:
 
     id: int
     name: str
-    gpu_hours: Decimal
+    gpu_hours: Decimal  # Less those that were credited.
     amount: Decimal
+    unpriced: bool = False
 
 
 @dataclass(slots=True)
@@ -76,6 +79,7 @@ class Bill:
 class _Charge:
     quantity: Decimal = Decimal()
     amount: Decimal = Decimal()
+    unpriced: bool = False
 
 
 def bill_for(records: Records, prices: Iterable[Prices], query: Query) -> Bill:
@@ -88,17 +92,22 @@ def bill_for(records: Records, prices: Iterable[Prices], query: Query) -> Bill:
         for price, each in _priced(records, dated, query):
             is_credit = each.kind == "lost"
             work = works[each.tenant][each.workload, each.name]
-            if dated and each.gpu_model and not price.gpu.keys() & {each.gpu_model, ANY_MODEL}:
-                unpriced.add(each.gpu_model)
+            is_priced = (
+                not dated or is_credit or bool(price.gpu.keys() & {each.gpu_model, ANY_MODEL})
+            )
+            sign = -1 if is_credit else 1
             for resource, quantity, amount in _charges(each, price):
                 item = f"{resource} {each.gpu_model}".strip() if resource == "gpu" else resource
                 line = lines[each.tenant][
                     (CREDIT, _UNITS["gpu"][0]) if is_credit else (item, _UNITS[resource][0])
                 ]
-                line.quantity += quantity if resource == "gpu" or not is_credit else 0
-                line.amount += -amount if is_credit else amount
-                work.quantity += quantity if resource == "gpu" and not is_credit else 0
-                work.amount += -amount if is_credit else amount
+                line.quantity += sign * quantity if resource == "gpu" or not is_credit else 0
+                line.amount += sign * amount
+                work.quantity += sign * quantity if resource == "gpu" else 0
+                work.amount += sign * amount
+                if resource == "gpu" and not is_priced:
+                    unpriced.add(each.gpu_model or NO_MODEL)
+                    line.unpriced = work.unpriced = True
         bills = _bills(lines, query.tenant)
         for tenant, charges in works.items() if query.by_workload else ():
             if tenant in bills:
@@ -150,6 +159,7 @@ def _bills(lines: dict[str, dict[tuple[str, str], _Charge]], top: str) -> dict[s
                 *key,
                 _rounded(charges[key].quantity, _QUANTITY),
                 _rounded(charges[key].amount, _CENT),
+                charges[key].unpriced,
             )
             for key in keys
         ]
@@ -165,7 +175,10 @@ def _shared_out(total: Decimal, charges: dict[tuple[int, str], _Charge]) -> list
     """The cents that rounding leaves over go to the largest remainders, so that the sum holds."""
     costs = [
         WorkloadCost(
-            *key, _rounded(each.quantity, _QUANTITY), each.amount.quantize(_CENT, ROUND_FLOOR)
+            *key,
+            _rounded(each.quantity, _QUANTITY),
+            each.amount.quantize(_CENT, ROUND_FLOOR),
+            each.unpriced,
         )
         for key, each in sorted(charges.items())
     ]

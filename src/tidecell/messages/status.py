@@ -25,6 +25,7 @@ class NodeStatus:
     gpu_seated: float
     gpu_lent: float
     gpu_held: float
+    gpu_leaving: float  # Of work that was told to stop, where nothing else is placed yet.
     broken_gpus: list[int]
     quarantined_gpus: list[int]
     outside_gpus: list[int]  # Left to processes that Tidecell did not start.

@@ -10,7 +10,7 @@ def bill_csv(bill: Mapping[str, Any], by_workload: bool = False) -> str:
     """From its JSON form. There are no subtotals, so the last column sums to the bill."""
     own = ("workload", "name", "gpu_hours") if by_workload else ("item", "unit", "quantity")
     text = io.StringIO()
-    rows = (("tenant", *own, "currency", "amount"), *_rows(bill, by_workload))
+    rows = (("tenant", *own, "note", "currency", "amount"), *_rows(bill, by_workload))
     csv.writer(text, lineterminator="\n").writerows(rows)
     return text.getvalue()
 
@@ -21,7 +21,8 @@ def _rows(bill: Mapping[str, Any], by_workload: bool) -> Iterator[Sequence[objec
         for each in tenant[part]:
             words = _as_text([tenant["tenant"], *(each[key] for key in keys)])
             quantity = each["gpu_hours" if by_workload else "quantity"]
-            yield (*words, quantity, bill["currency"], each["amount"])
+            note = "unpriced GPU" if each["unpriced"] else ""
+            yield (*words, quantity, note, bill["currency"], each["amount"])
 
 
 def _as_text(cells: Iterable[object]) -> list[str]:

@@ -1,7 +1,7 @@
 """The status of each node and tenant, and the order of the queue."""
 
 from collections import Counter, defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from heapq import merge
 from itertools import islice
 
@@ -15,7 +15,7 @@ from tidecell.engine.state.nodes import Node
 from tidecell.engine.state.queues import Line, Order
 from tidecell.engine.state.requests import WHOLE
 from tidecell.engine.state.tenants import Tenant
-from tidecell.engine.state.workloads import Workload
+from tidecell.engine.state.workloads import Replica, Workload
 from tidecell.messages.health import NodeHealth
 from tidecell.messages.status import NodeStatus, Occupant, Place, TenantStatus, Waiter
 from tidecell.specs.levels import RACK
@@ -146,6 +146,18 @@ def _occupant(
     return Occupant(*who, kind, cards, share / WHOLE)
 
 
+def _leaving(node: Node) -> float:
+    def by_card(replicas: Iterable[Replica]) -> dict[int, float]:
+        shares = defaultdict[int, float](float)
+        for each in (_occupant(r.workload, "seat", node, r.gpus(), r.demand) for r in replicas):
+            for card in each.gpus:
+                shares[card] += each.share
+        return shares
+
+    taken, leaving = by_card((*node.seats, *node.loans)), by_card(node.leaving)
+    return round(sum(max(0, min(share, 1 - taken[card])) for card, share in leaving.items()), 3)
+
+
 def _node_status(cluster: Cluster, node: Node, holds: list[Hold]) -> NodeStatus:
     condition, model = node.condition, node.model
     capacity, quarantined = model.capacity, (g for r in node.quarantined for g in r.gpus())
@@ -163,6 +175,7 @@ def _node_status(cluster: Cluster, node: Node, holds: list[Hold]) -> NodeStatus:
         gpu_seated=sum(model.gpu_in(replica.demand) for replica in node.seats) / WHOLE,
         gpu_lent=sum(model.gpu_in(replica.demand) for replica in node.loans) / WHOLE,
         gpu_held=sum(model.gpu_in(hold.demand) for hold in holds) / WHOLE,
+        gpu_leaving=_leaving(node) if node.leaving else 0.0,
         broken_gpus=list(model.physical(condition.broken_gpus)),
         quarantined_gpus=sorted(model.physical(quarantined)),
         outside_gpus=list(model.physical(condition.outside_gpus)),

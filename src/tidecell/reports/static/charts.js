@@ -6,6 +6,7 @@ const [LETTER_WIDTH, LONGEST_LABEL] = [7, 18];
 const DASHES = {dot: "2 4", dash: "8 5"};
 const SYMBOLS = {triangle: "l-6 10h12z", diamond: "l-6 6l6 6l6-6z"};
 const TIME_STEPS = [1, 2, 5, 10, 15, 30, 60, 120, 300, 600, 900, 1800, 3600, 3 * 3600, 6 * 3600, 12 * 3600, 86400, 2 * 86400, 7 * 86400];
+const MOMENT = new Intl.DateTimeFormat(undefined, {year: "numeric", month: "short", day: "numeric", hour: "2-digit", minute: "2-digit", hourCycle: "h23", timeZoneName: "short"});
 const resizes = new ResizeObserver((entries) => entries.forEach(({target}) => draw(target)));
 
 export function drawCharts(part) {
@@ -38,14 +39,16 @@ function draw(chart) {
   }
   if (labels.length) picture.append(...labelsOf(labels, x, floor, slant));
   else for (const [at, words] of timeTicks(first, last, (width - LEFT) / 90, figure.dates)) picture.append(shape("text", {x: x(at), y: floor + 18}, words));
-  const place = shape("text", {class: "end", x: width - RIGHT, y: height - 6});
+  // The ticks are too short for a year or a zone, so the axis ends with a whole date.
+  const atRest = figure.dates && !labels.length ? `to ${MOMENT.format(1000 * last)}` : "";
+  const place = shape("text", {class: "end", x: width - RIGHT, y: height - 6}, atRest);
   picture.append(shape("text", {x: (LEFT + width) / 2, y: height - 6}, figure.x_title), place);
   picture.onpointermove = ({clientX}) => {
     const at = scale(LEFT, width - RIGHT, first, last)(clientX - picture.getBoundingClientRect().left);
     series.forEach((each, index) => (readouts[index].textContent = valueAt(each, at, last - first) ?? ""));
-    place.textContent = labels.length ? (labels[Math.round(at)] ?? "") : figure.dates ? new Date(1000 * at).toLocaleString() : at.toFixed(2);
+    place.textContent = labels.length ? (labels[Math.round(at)] ?? "") : figure.dates ? MOMENT.format(1000 * at) : at.toFixed(2);
   };
-  picture.onpointerleave = () => [place, ...readouts].forEach((each) => (each.textContent = ""));
+  picture.onpointerleave = () => [place, ...readouts].forEach((each) => (each.textContent = each === place ? atRest : ""));
   chart.append(picture);
 }
 

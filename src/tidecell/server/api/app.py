@@ -31,6 +31,7 @@ from tidecell.server.console import (
     calendar,
     cluster,
     costs,
+    logs,
     services,
     signing_in,
     single_sign_on,
@@ -45,7 +46,7 @@ from tidecell.server.writer import Writer
 
 _OF_WORK = job_routes, file_routes, service_routes, log_routes, calendar_routes, archive_routes
 _OF_THE_CLUSTER = cluster_routes, user_routes, quota_routes, ledger_routes, channel_routes
-_PAGES = signing_in, single_sign_on, cluster, workloads, services, calendar, costs
+_PAGES = signing_in, single_sign_on, cluster, workloads, services, calendar, costs, logs
 ROUTERS = [
     *((each.router, "/v1") for each in (*_OF_WORK, entering, *_OF_THE_CLUSTER)),
     *((each.router, "") for each in (metrics, *_PAGES)),

@@ -18,7 +18,7 @@ from tidecell.specs.errors import InputError, quote
 
 router = APIRouter()
 
-_GONE = (
+GONE = gap(
     "this job's log is gone: logs expire after the `history` setting, are not in backups, "
     "and after a takeover are in the state folder of the server that led before"
 )
@@ -49,8 +49,9 @@ async def read_logs(
     """The output of every replica and every start, in the order in which it was written."""
     _check_part(record, part)
     is_over = record.state in FINISHED
-    had_log = bool(is_over and record.run_time and not (record.guest or record.job.driver))
-    return await _page(writer, followers, follower, record.id, cursor, part, is_over, had_log)
+    return await _page(
+        writer, followers, follower, record.id, cursor, part, is_over, had_log(record)
+    )
 
 
 @router.get("/services/{service}/logs", tags=["services"])
@@ -74,6 +75,12 @@ async def stay_following(followers: TheFollowers, follower: TheFollower) -> Stre
     return StreamingResponse(followers.stay(follower) if follower else (), media_type="text/plain")
 
 
+def had_log(record: WorkloadRecord) -> bool:
+    """Whether it has finished, and must have left one."""
+    is_own = not (record.guest or record.job.driver)
+    return bool(record.state in FINISHED and record.run_time and is_own)
+
+
 def _check_part(record: WorkloadRecord, part: Part) -> None:
     if part.role is None and part.replica is None:
         return
@@ -95,12 +102,12 @@ async def _page(
     cursor: int,
     part: Part,
     is_over: bool,
-    had_log: bool = False,
+    is_expected: bool = False,
 ) -> LogPage:
     def read() -> LogPage:
         excerpt = writer.backend.read_log(workload, cursor, part)
-        if had_log and not excerpt.exists:
-            excerpt.outputs.append(gap(_GONE))
+        if is_expected and not excerpt.exists:
+            excerpt.outputs.append(GONE)
         return views.log_page(excerpt, is_over)
 
     page = await asyncio.to_thread(read)

@@ -1,5 +1,8 @@
 """One shape for every error: JSON for a program, and a page for a browser."""
 
+from collections.abc import Sequence
+from typing import Any
+
 from fastapi import FastAPI, Request
 from fastapi.exceptions import RequestValidationError
 from fastapi.responses import Response
@@ -36,7 +39,8 @@ def handle_problems(app: FastAPI) -> None:
     async def malformed(request: Request, error: RequestValidationError) -> Response:
         # Not FastAPI's own answer, which would echo the request, environment and all.
         fault = error.errors()[0]
-        text = f"{'.'.join(map(str, fault['loc']))}: {fault['msg'].removeprefix('Value error, ')}"
+        said = "it is required" if fault["type"] == "missing" else fault["msg"]
+        text = f"{_key_at(fault['loc'], error.body)}: {said.removeprefix('Value error, ')}"
         return _answer(
             request, 400, Problem(code="bad_input", message=text.encode(errors="replace").decode())
         )
@@ -54,6 +58,18 @@ def handle_problems(app: FastAPI) -> None:
             "it may have been done" if isinstance(error, UnsureError) else "nothing was changed"
         )
         return _answer(request, 503, Problem(code="unavailable", message=f"{error}; {effect}"))
+
+
+def _key_at(location: Sequence[str | int], body: Any) -> str:
+    """As its author would name it, without the parts of the request that only wrap a document."""
+    source, *keys = location
+    if source != "body":
+        return ".".join(map(str, keys))
+    if keys[:1] == ["documents"] and len(keys) > 2:
+        which = f"document {int(keys[1]) + 1}" * (len(body["documents"]) > 1)
+        return ", ".join(filter(None, (which, ".".join(map(str, keys[3:]))))) or str(keys[2])
+    keys = keys[1:] if keys[:1] == ["job"] and keys[1:] else keys
+    return ".".join(map(str, keys)) if keys and isinstance(keys[0], str) else "the request"
 
 
 def respond(status: int, problem: Problem, headers: dict[str, str] | None = None) -> Response:

@@ -43,6 +43,7 @@ def asked(
     records, receipts = dict(batch.governance.requests), []
     for request in requests:
         old = records.get(request.key)
+        old = None if old and old.state == "expired" else old
         is_same = old is not None and old.request == request and old.state != "refused"
         if not is_same:
             _check_request(request, old, records, configuration, batch.now)

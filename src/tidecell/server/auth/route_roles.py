@@ -26,12 +26,13 @@ _ROUTES = {
         list_service_decisions list_events get_event review_event
         list_requests get_request get_bill get_report get_sla create_link sign_out
         show_map get_map show_tenants show_workloads show_workload show_services show_service
-        show_node show_calendar show_review show_costs get_bill_csv
+        show_node show_calendar show_review show_costs get_bill_csv get_job_log get_service_log
     """,
     Rule(UserRole.VIEWER, whole=True): "get_metrics configure_traefik",
     Rule(UserRole.MEMBER): """
         submit_job cancel_job delete_job apply_documents get_archive put_archive create_token
         scale_service import_history delete_service delete_event delete_request show_submit
+        show_quota_form
         read_files assess_job_deletion assess_service_deletion
         exec_command forward_port
     """,

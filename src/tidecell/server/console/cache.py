@@ -3,6 +3,7 @@
 import asyncio
 import time
 from collections.abc import Awaitable, Callable, Hashable
+from copy import copy
 from inspect import isawaitable
 from typing import Annotated, Any, TypeVar, overload
 
@@ -21,6 +22,13 @@ class PageCache:
 
     def __init__(self) -> None:
         self._kept: dict[Hashable, asyncio.Future[Any]] = {}
+        self._is_renewing = False
+
+    def renewing(self) -> "PageCache":
+        """The same cache, in which each read replaces what was kept."""
+        twin = copy(self)
+        twin._is_renewing = True
+        return twin
 
     @overload
     async def at(self, key: Hashable, read: Callable[[], Awaitable[T]]) -> T: ...
@@ -28,7 +36,7 @@ class PageCache:
     async def at(self, key: Hashable, read: Callable[[], T]) -> T: ...
     async def at(self, key: Hashable, read: Callable[[], Any]) -> Any:
         """The key must hold all that the answer depends on, and that includes who may see it."""
-        if key not in self._kept:
+        if self._is_renewing or key not in self._kept:
             self._kept[key] = asyncio.create_task(self._read(key, read))
         return await asyncio.shield(self._kept[key])
 
@@ -42,13 +50,14 @@ class PageCache:
             return found
         finally:
             asyncio.get_running_loop().call_later(
-                min(_LONGEST, took * _KEPT_FOR), self._kept.pop, key
+                min(_LONGEST, took * _KEPT_FOR), self._kept.pop, key, None
             )
 
 
 async def _page_cache(request: Request) -> PageCache:
     page_cache: PageCache = request.app.state.page_cache
-    return page_cache
+    # A page asks for that once its reader has changed something.
+    return page_cache.renewing() if "tidecell-fresh" in request.headers else page_cache
 
 
 ThePageCache = Annotated[PageCache, Depends(_page_cache)]

@@ -81,6 +81,7 @@ def _node(node: NodeStatus, occupants: list[Occupant], scope: str) -> dict[str, 
         "cpu": [node.cpu_used, node.cpu],
         "broken": node.broken_gpus + node.quarantined_gpus,
         "outside": node.outside_gpus,
+        "leaving": node.gpu_leaving,
         "work": [
             [each.kind, each.gpus, each.share, each.online]
             + [each.workload, each.name, each.tenant, each.priority] * is_within(each.tenant, scope)

@@ -12,6 +12,7 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 from markupsafe import Markup
 
 from tidecell.messages.access import UserRole
+from tidecell.messages.exit_codes import signal_words
 from tidecell.reports import charts
 from tidecell.server.api.redaction import shown_to
 from tidecell.server.auth.sessions import label_of
@@ -60,6 +61,7 @@ def _templates() -> Environment:
         "plural": plural,
         "cells": lambda guarantee: format_cells(dict(guarantee)),
         "size": format_size,
+        "signal": signal_words,
         "resource": format_resource,
         "span": lambda seconds: "" if seconds is None else format_seconds(max(0.0, seconds)),
         "number": _number,

@@ -1,6 +1,7 @@
 """The pages that list workloads, show one job, and submit one."""
 
 import asyncio
+from dataclasses import replace
 from typing import Annotated, Literal
 
 from fastapi import APIRouter, Query, Request, Response
@@ -8,6 +9,7 @@ from fastapi.concurrency import run_in_threadpool
 from fastapi.responses import RedirectResponse
 
 from tidecell.control import Core
+from tidecell.messages.access import OWNER
 from tidecell.messages.states import FINISHED, State
 from tidecell.server.api import changes, views
 from tidecell.server.api.deployments import services_named, services_within
@@ -37,30 +39,37 @@ async def show_workloads(
     search: _Words = "",
     state: State | Literal["", "unfinished"] = "",
     tenant: _Words = "",
+    mine: bool = False,
     before: Cursor = 0,
 ) -> Response:
     scope, words = scope_for(user, tenant), search.strip()
     states = UNFINISHED if state == "unfinished" else [state] if state else []
-    wanted = JobFilter(tenant=scope, states=states, containing=words)
+    wanted = JobFilter(
+        tenant=scope, states=states, containing=words, user=user.name if mine else None
+    )
     records = await asyncio.to_thread(writer.store.jobs, wanted, before, _PAGE + 1, True)
     if words.isascii() and words.isdigit() and len(words) < 19 and not before:
-        by_id = writer.store.jobs(JobFilter(id=int(words), tenant=scope, states=states))
+        by_id = writer.store.jobs(replace(wanted, id=int(words), containing=""))
         records = by_id + [each for each in records if each.id != int(words)]
     shows_services = not before and state in ("", "unfinished", State.RUNNING)
     services = services_within(writer.core, scope) if shows_services else []
     matching = [
-        s for s in services if words.lower() in s.document.name.lower() or words == str(s.id)
+        each
+        for each in services
+        if words.lower() in each.document.name.lower() or words == str(each.id)
+        if not mine or (each.document.owner or OWNER.name) == user.name
     ]
     return render(
         request,
         "workloads",
-        jobs=[views.job_view(record) for record in records[:_PAGE]],
+        jobs=await run_in_threadpool(with_usage, writer, records[:_PAGE]),
         services=matching[:_PAGE],
         has_more=len(records) > _PAGE,
-        filters={"search": search, "state": state, "tenant": tenant},
+        filters={"search": search, "state": state, "tenant": tenant}
+        | ({"mine": 1} if mine else {}),
         before=before,
         states=["unfinished", *State],
-        tenants=_tenants_in(writer.core, user.tenant),
+        tenants=tenant_names(writer.core, user.tenant),
     )
 
 
@@ -97,7 +106,7 @@ async def show_submit(request: Request, writer: TheWriter, user: TheUser) -> Res
         request,
         "submit",
         profiles=[each for each in profiles if each.defaults.keys() <= Job.model_fields.keys()],
-        tenants=_tenants_in(writer.core, user.tenant),
+        tenants=tenant_names(writer.core, user.tenant),
         takes_images=writer.backend.name == "kubernetes",
     )
 
@@ -108,6 +117,6 @@ async def story_of(store: Store, workload: int, most: int = _STORY) -> list[Deci
     return [views.decision_view(*each) for each in story]
 
 
-def _tenants_in(core: Core, scope: str) -> list[str]:
+def tenant_names(core: Core, scope: str) -> list[str]:
     names = {name for each in core.configuration.tenants for name in lineage_of(each.name)}
     return sorted(name for name in names if is_within(name, scope))

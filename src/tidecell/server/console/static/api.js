@@ -28,6 +28,8 @@ export async function call(path, body, moreHeaders = {}) {
 
 const unanswered = new Map(); // The idempotency key of each request that may have been done.
 
+export const isUnanswered = (path, body) => unanswered.has(JSON.stringify([path, body]));
+
 /** A POST that the server does only once. It is sent again while no answer comes. */
 export async function callOnce(path, body) {
   const [asked, until] = [JSON.stringify([path, body]), performance.now() + RETRY_FOR];
@@ -39,6 +41,7 @@ export async function callOnce(path, body) {
       unanswered.delete(asked);
       return answer;
     } catch (error) {
+      if (error.status < 500) unanswered.delete(asked);
       if (!(error instanceof Refusal) || error.status < 500 || performance.now() > until) throw error;
       await pause(SHORTEST_PAUSE / 3);
     }

@@ -4,7 +4,7 @@ import {call, dropKey, hasKey, isBeingRead, keepKey, keepUp, request, showSignIn
 import {drawCharts} from "./charts.js";
 import {submitting} from "./forms.js";
 
-const CLOCK = new Intl.DateTimeFormat(undefined, {month: "short", day: "numeric", hour: "2-digit", minute: "2-digit", second: "2-digit", hourCycle: "h23"});
+const CLOCK = new Intl.DateTimeFormat(undefined, {year: "numeric", month: "short", day: "numeric", hour: "2-digit", minute: "2-digit", second: "2-digit", hourCycle: "h23", timeZoneName: "short"});
 const FOCUSABLE = "a, button, input, [tabindex]";
 const live = (page) => [...page.querySelectorAll("[data-live]")];
 const served = new Map(live(document).map((part) => [part.id, part.innerHTML]));
@@ -17,8 +17,14 @@ function localize(part) {
   }
 }
 
-async function refresh() {
-  const page = new DOMParser().parseFromString(await request(location.href), "text/html");
+let actions = 0;
+
+/** After the reader's own action, nothing that was selected, cached or asked for earlier may hide it. */
+export async function refresh(hasActed = false) {
+  const asOf = hasActed ? ++actions : actions;
+  const page = new DOMParser().parseFromString(await request(location.href, {headers: hasActed ? {"Tidecell-Fresh": "1"} : {}}), "text/html");
+  if (asOf !== actions) return;
+  if (hasActed) getSelection().removeAllRanges();
   if (page.body.dataset.session !== document.body.dataset.session) return location.reload();
   for (const fresh of live(page)) {
     const part = document.getElementById(fresh.id);
@@ -85,7 +91,7 @@ async function act(form, button) {
   if (form.dataset.confirm && !confirm(form.dataset.confirm)) return;
   await call(button?.dataset.action ?? form.dataset.action, bodyOf(form));
   if (form.dataset.action === "/sign-out") dropKey();
-  form.dataset.then ? location.assign(form.dataset.then) : await refresh();
+  form.dataset.then ? location.assign(form.dataset.then) : await refresh(true);
 }
 
 async function signIn(secret) {

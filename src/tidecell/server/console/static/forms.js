@@ -14,9 +14,19 @@ export async function submitting(form, step) {
     output.className = "";
   } catch (error) {
     if (!(error instanceof Refusal)) throw error;
-    output.textContent = error.message;
+    output.textContent = withLabel(form, error.message);
     output.className = "bad";
   } finally {
     form.ariaBusy = null;
   }
 }
+
+/** The server names a key, such as `resources.gpu`, where the reader sees a label. */
+function withLabel(form, message) {
+  const [, key, rest] = message.match(/^(?:[\w-]+: )??(?:\w+\.)*(\w+): (.*)/s) ?? [];
+  const label = key && form.querySelector(`[name="${key}" i]`)?.labels?.[0];
+  return label ? `${label.firstChild.textContent.trim()}: ${rest}` : message;
+}
+
+/** Those that are filled in, by name. */
+export const fieldsOf = (form) => Object.fromEntries([...new FormData(form)].map(([name, value]) => [name, value.trim()]).filter(([, value]) => value));

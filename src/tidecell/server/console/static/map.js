@@ -48,7 +48,7 @@ function draw() {
 }
 
 function drawFigures() {
-  const sums = {GPUs: 0, "In seats": 0, "On loan": 0, Idle: 0, Unusable: 0};
+  const sums = {GPUs: 0, "In seats": 0, "On loan": 0, Leaving: 0, Idle: 0, Unusable: 0};
   const tenants = new Map();
   for (const node of nodes) {
     let used = 0;
@@ -58,7 +58,8 @@ function drawFigures() {
       tenants.set(tenant, (tenants.get(tenant) ?? 0) + amount);
       used += amount;
     }
-    const left = node.gpus - used;
+    const left = node.gpus - used - node.leaving;
+    sums.Leaving += node.leaving;
     const unusable = node.state === "ready" ? Math.min(left, new Set([...node.broken, ...node.outside]).size) : left;
     sums.GPUs += node.gpus;
     sums.Unusable += unusable;
