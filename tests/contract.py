@@ -97,6 +97,54 @@ class Contract(Entering):
         job = host.submit("stubborn", "trap '' TERM; sleep 600", time_limit=1, grace=1)
         assert host.live.finished(job)["outcome"] == "timed_out"
 
+    def test_a_job_that_timed_out_is_rerun_for_longer_and_goes_on_from_its_checkpoint(self, host):
+        script = """
+            cd $TIDECELL_CHECKPOINT_DIR; step=$(cat step 2>/dev/null || echo 0); echo from $step
+            echo $((step + 1)) > step; [ $step = 1 ] && exec sleep 9; exec sleep 600
+        """
+        job = host.submit("trains", script, time_limit=8)
+        assert host.live.finished(job)["outcome"] == "timed_out"
+        host.live.cli("rerun", "trains", "--time-limit", "10m")
+        assert host.output(job) == "from 0\nfrom 1\n"
+        assert [host.live.finished(job)[key] for key in ("state", "starts")] == ["succeeded", 2]
+
+    def test_a_time_limit_is_put_off_as_the_job_runs(self, host, tmp_path):
+        client = host.live.client
+        job = host.submit("extended", f"echo up; {until_exists(tmp_path / 'go')}", time_limit=8)
+        host.live.writes(job, "up")
+        restarts = len(client.update(job, time_limit="1h", priority="P3")["warnings"])
+        assert restarts == (client.status()["backend"] == "kubernetes")
+        eventually(lambda: (now := client.job(job))["run_time"] > 10 or now["outcome"])
+        eventually(lambda: client.logs(job).count("up") > restarts or client.job(job)["outcome"])
+        (tmp_path / "go").touch()
+        ended = host.live.finished(job)
+        assert (ended["state"], ended["priority"]) == ("succeeded", "P3")
+        assert (ended["starts"], ended["evictions"], ended["failures"]) == (1 + restarts, 0, 0)
+
+    def test_a_held_job_saves_is_changed_and_goes_on_once_released(self, host):
+        saved = "$TIDECELL_CHECKPOINT_DIR/saved"
+        script = f"trap 'touch {saved}; exit 1' TERM; [ -e {saved} ] && echo resumed; echo up; "
+        job = host.submit("pauses", script + "sleep 600 & wait")
+        host.live.writes(job, "up")
+        host.live.cli("hold", "pauses")
+        host.live.reaches(job, "waiting")
+        assert "is waiting: it is held" in host.live.cli("why", job).stdout
+        host.live.cli("update", job, "--gpu", 1)
+        host.live.cli("release", job)
+        host.live.writes(job, "resumed")
+        assert [host.live.client.job(job)[key] for key in ("gpu", "failures")] == [1, 0]
+
+    def test_an_elastic_job_is_resized_in_place_and_a_sweep_is_cancelled_by_pattern(self, host):
+        client = host.live.client
+        job = host.submit("resized", "echo up; exec sleep 600", replicas="1..3")
+        eventually(lambda: client.logs(job).count("up") == 3)
+        host.live.cli("update", job, "--replicas", "1..2")
+        eventually(lambda: [each["replica"] for each in client.job(job)["replicas"]] == [0, 1])
+        first = host.submit("swept", array="1-7:3%1")
+        host.live.reaches(first, "running")
+        assert client.cancel("swe*", states="waiting") == [first + 1, first + 2]
+        assert [client.job(job)[key] for key in ("state", "starts")] == ["running", 1]
+
     def test_a_killed_server_loses_and_repeats_nothing(self, host, tmp_path):
         script = f"echo before; {until_exists(tmp_path / 'go')}; echo after; touch {tmp_path}/done"
         job, stays = host.submit("ends", f"{script}; exit 3"), host.submit("stays")

@@ -8,9 +8,11 @@ from tests.twins import Twins
 from tidecell.control import Core
 from tidecell.messages import inputs
 from tidecell.messages.actions import CancelFetch, Fetch, Launch, Stop, Throttle
+from tidecell.messages.changeable import changed
 from tidecell.messages.dependencies import Awaited
 from tidecell.messages.events import Decision, Notice
 from tidecell.messages.inputs import Cause
+from tidecell.messages.reasons import Reason
 from tidecell.messages.records import Snapshot
 from tidecell.messages.signals import NodeSignals, ReplicaSignals
 from tidecell.messages.states import FINISHED, Phase
@@ -26,6 +28,7 @@ from tidecell.specs import (
     Settings,
     Tenant,
 )
+from tidecell.specs.jobs import DEPENDENCY_KEYS
 
 __all__ = ["Dataset", "NodeType", "Nodes", "Pool", "Settings", "Tenant", "World", "nodes", "owns"]
 
@@ -207,6 +210,29 @@ class World:
 
     def cancel(self, name):
         self.tell(inputs.Cancel(self.ids[name]))
+
+    def update(self, *names, role=None, **changes):
+        """Returns the codes of its warnings."""
+        revisions = []
+        for record in map(self.record, names):
+            new = changed(record.job, changes, role)
+            awaited = self.awaited_by(new) if changes.keys() & set(DEPENDENCY_KEYS) else None
+            revisions.append(inputs.Revision(record.id, new, awaited))
+        message = inputs.Update(tuple(revisions), Reason("updated", "it was changed"))
+        warnings = self.core.foresee(message, self.now)
+        self.tell(message)
+        return [each.code for each in warnings]
+
+    def hold(self, name):
+        self.tell(inputs.Hold(self.ids[name]))
+
+    def release(self, name):
+        self.tell(inputs.Release(self.ids[name]))
+
+    def rerun(self, name, **changes):
+        old = self.record(name)
+        again = inputs.Submission(old.id, changed(old.job, changes), (), old.array, old.array_index)
+        self.tell(inputs.Rerun((again,), (old,)))
 
     def checkpoint(self, *names):
         self.tell(*(inputs.Checkpointed(self.ids[name]) for name in names))

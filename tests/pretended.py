@@ -13,6 +13,7 @@ from tidecell.server.platforms import Platform
 
 class Pretended(Platform):
     name, can_switch_accounts, reconciler, archives = "local", None, None, None
+    can_extend_time_limits = True
 
     def connect(self, tell):
         self._tell, self._alive, self.hardware = tell, set(), self
@@ -33,6 +34,9 @@ class Pretended(Platform):
 
     def stop(self, stop):
         self._tell(Exited(stop.attempt, Cause.STOPPED, None))
+
+    def limit(self, _):
+        pass
 
     def survey(self):
         return frozenset(self._alive)

@@ -81,6 +81,23 @@ options = stated(
     online=sometimes(sometimes(st.just(True))),
 ).filter(lambda o: o.get("strategy") != "strict_spread" or o.get("within") in (None, "rack"))
 sizes = st.one_of(*[stated(resources=resources, replicas=replicas)] * 4, stated(roles=roles))
+changes = st.lists(
+    st.one_of(
+        st.builds(dict, priority=st.sampled_from(["P0", "P1", "P2", "P3"])),
+        st.builds(dict, replicas=replicas),
+        st.builds(dict, time_limit=st.sampled_from([None, 100, 3000, 50_000])),
+        st.sampled_from(
+            [
+                *({"gpu": gpu} for gpu in (0.5, 1, 4)),
+                *({"within": level} for level in (None, "rack")),
+                *({key: flag} for key in ("borrow", "resumable") for flag in (True, False)),
+                *({"max_wait": 1000}, {"deadline": 60}, {"array_limit": 3}, {"array_limit": 1}),
+            ]
+        ),
+    ),
+    min_size=1,
+    max_size=2,
+).map(lambda parts: {key: value for part in parts for key, value in part.items()})
 SERVICES = ["bots", "chat"]
 services = stated(
     name=st.sampled_from(SERVICES),

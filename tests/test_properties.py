@@ -17,6 +17,7 @@ from tests.strategies import (
     SERVICES,
     TENANTS,
     TYPES,
+    changes,
     options,
     picks,
     replicas,
@@ -40,7 +41,7 @@ from tidecell.messages.mentions import told
 from tidecell.messages.reasons import RefusedError
 from tidecell.messages.states import FINISHED
 from tidecell.specs import HealthCheck as NodeCheck
-from tidecell.specs import Window
+from tidecell.specs import InputError, Window
 from tidecell.specs.jobs import DEPENDENCY_KEYS
 
 
@@ -78,7 +79,7 @@ class Histories(RuleBasedStateMachine):
         )
         for tenant in declared:
             self.declare(tenant)
-        self.seen = 0
+        self.seen, self.lent, self.leaving, self.attempts = 0, set(), set(), set()
         self.homes = dict(zip(SERVICES, homes, strict=True))
         self.world.mute_versions.add("mute")
 
@@ -198,6 +199,43 @@ class Histories(RuleBasedStateMachine):
     def cancel(self, which):
         self.world.cancel(self.pick(self.unfinished(), which))
 
+    @precondition(lambda self: self.own_jobs(finished=False))
+    @rule(which=picks, changes=changes)
+    def update(self, which, changes):
+        world, name = self.world, self.pick(self.own_jobs(finished=False), which)
+        record, before = world.record(name), world.core.snapshot().workloads
+        if "array_limit" in changes and not record.array:
+            return
+        try:
+            world.update(name, role=self.pick(list(record.job.roles), which), **changes)
+        except InputError:
+            assert world.core.snapshot().workloads == before
+        else:
+            # It may have been on loan under its old document, which allowed that.
+            if any(not replica.seat for replica in record.replicas):
+                self.lent.add(record.id)
+            self.leaving |= {replica.attempt for replica in record.replicas if replica.outcome}
+
+    @precondition(lambda self: self.own_jobs(finished=False))
+    @rule(which=picks)
+    def hold(self, which):
+        name = self.pick(self.own_jobs(finished=False), which)
+        self.world.hold(name)
+        assert not self.world.replicas(name)
+
+    @precondition(lambda self: any(record.held for record in self.world.records.values()))
+    @rule()
+    def release(self):
+        for name in self.own_jobs(finished=False):
+            if self.world.record(name).held and self.world.state(name) not in FINISHED:
+                self.world.release(name)
+
+    @precondition(lambda self: self.own_jobs(finished=True))
+    @rule(which=picks, limit=sometimes(st.just(50_000)))
+    def rerun(self, which, limit):
+        with suppress(RefusedError):
+            self.world.rerun(self.pick(self.own_jobs(finished=True), which), time_limit=limit)
+
     @rule(seconds=st.sampled_from([1, 50, 700, 20_000]))
     def wait(self, seconds):
         self.world.advance(seconds)
@@ -309,6 +347,8 @@ class Histories(RuleBasedStateMachine):
             if getattr(event, "workload", None) not in world.records:
                 continue
             if isinstance(event, StayBegan):
+                assert event.attempt not in self.attempts
+                self.attempts.add(event.attempt)
                 job = world.records[event.workload].job
                 settings = world.core.configuration.settings
                 fits = job.grace <= settings.max_loan_grace or job.priority == "P3"
@@ -316,6 +356,7 @@ class Histories(RuleBasedStateMachine):
                     not event.on_loan
                     or ((fits if job.borrow is None else job.borrow) and settings.lending)
                     or was_unseated(world, event.workload)
+                    or event.workload in self.lent
                     or self.has_excuse()
                 )
             elif isinstance(event, StayEnded) and event.outcome in ("preempted", "shrunk"):
@@ -324,7 +365,11 @@ class Histories(RuleBasedStateMachine):
                     record.job.priority == "P1" and event.outcome == "preempted"
                 )
                 protected &= not record.priority_class  # `Hosted` audits those by their class.
+                protected &= (
+                    event.attempt not in self.leaving
+                )  # It was told under another priority.
                 on_loan = record.online or was_unseated(world, event.workload)
+                on_loan |= event.workload in self.lent
                 assert not protected or on_loan or self.has_excuse()
         assert "unsettled" not in world.alerts()
         self.seen = len(world.events)
@@ -349,6 +394,12 @@ class Histories(RuleBasedStateMachine):
 
     def unfinished(self):
         return [name for name in self.world.ids if self.world.state(name) not in FINISHED]
+
+    def own_jobs(self, finished):
+        """Those that users submitted, and so may change."""
+        records = {name: self.world.record(name) for name in self.world.ids}
+        own = {name: each for name, each in records.items() if not (each.guest or each.online)}
+        return [name for name, each in own.items() if (each.state in FINISHED) == finished]
 
     def running_attempts(self):
         return self.world.alive.keys() - self.world.stopping.keys()

@@ -9,7 +9,7 @@ from tidecell.ledger.meter import Meter
 from tidecell.ledger.records import Remembered
 from tidecell.ledger.sla import sla_for
 from tidecell.ledger.weekly import week_of
-from tidecell.messages.events import Decision, StayBegan, StayEnded
+from tidecell.messages.events import Decision, StayBegan, StayChanged, StayEnded
 from tidecell.messages.metering import Query
 from tidecell.messages.signals import GpuSignals, NodeSignals, ReplicaSignals
 from tidecell.messages.states import Outcome
@@ -148,3 +148,17 @@ def test_time_without_samples_counts_as_used():
     records._uses.append(replace(records._uses[0], attempt="b", start=0.0, end=3600.0))
     sla = sla_for(records, 0, DAY)
     assert (sla.allocated.cpu, sla.used.cpu) == pytest.approx((12, 2 + 4))
+
+
+@pytest.mark.parametrize(
+    ("outcome", "credit"), [(Outcome.INTERRUPTED, None), (Outcome.PREEMPTED, (2, -2))]
+)
+def test_a_new_priority_is_billed_and_credited_only_from_its_moment(outcome, credit):
+    meter, prices = Meter(), [Prices(gpu={"default": 10}, priority={"P3": "10%"})]
+    began = StayBegan(0, 1, "a", "main", 0, "n", (0,), 1000, 0, 0, 0, False, "lab", "j", "P2")
+    changed = StayChanged(3600, 1, "a", False, "P3", "all")
+    for event in (began, changed, StayEnded(3 * 3600, 1, "a", outcome, None)):
+        meter.record(event, CONFIGURATION)
+    [tenant] = bill_for(Remembered(*meter.take()), prices, Query((), 0, DAY, DAY)).tenants
+    lines = {line.item: (line.quantity, line.amount) for line in tenant.lines}
+    assert (lines["gpu"], lines.get("eviction credit")) == ((3, 10 + 2), credit)

@@ -289,13 +289,21 @@ def test_a_remedy_is_one_that_its_reader_may_follow(live):
     member = live.user("ann")
     live.reaches(live.submit("first", gpu=1, tenant="ann"), "running")
     live.submit("second", gpu=1, tenant="ann")
-    assert live.client.why("second")["remedy"]["facts"] == {"field": "priority", "value": "P1"}
+    assert live.client.why("second")["remedy"]["facts"] == {
+        "field": "priority",
+        "value": "P1",
+        "command": "tidecell update 2 --priority P1",
+    }
     assert member.why("second")["remedy"] is None
     assert live.user("vic", role="viewer").why("second")["remedy"] is None
     live.clear()
     live.reaches(live.submit("top", gpu=0.5, tenant="ann", priority="P1"), "running")
     live.submit("high", gpu=0.7, tenant="ann", priority="P1")
-    assert live.client.why("high")["remedy"]["facts"] == {"field": "gpu", "value": "0.5"}
+    assert live.client.why("high")["remedy"]["facts"] == {
+        "field": "gpu",
+        "value": "0.5",
+        "command": "tidecell update 4 --gpu 0.5",
+    }
     assert member.why("high")["remedy"] is None
 
 

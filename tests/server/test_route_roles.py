@@ -60,6 +60,7 @@ HANDSHAKE = {
 }
 JOB = {"name": "j", "command": "true", "tenant": "ours"}
 THEIR_JOB = JOB | {"tenant": "theirs/secret"}
+SELECTED = {"jobs": ["{job}"]}
 # The least role, the request, and its body. A name in braces is one that does not exist, and
 # then one of the other tenant's.
 TABLE = {
@@ -123,6 +124,11 @@ TABLE = {
     "exec_command": ("member", "GET /v1/jobs/{job}/exec"),
     "forward_port": ("member", "GET /v1/jobs/{job}/ports/8000"),
     "cancel_job": ("member", "POST /v1/jobs/{job}/cancel"),
+    "cancel_jobs": ("member", "POST /v1/jobs/cancel", SELECTED),
+    "update_jobs": ("member", "POST /v1/jobs/update", SELECTED | {"changes": {"retries": 1}}),
+    "hold_jobs": ("member", "POST /v1/jobs/hold", SELECTED),
+    "release_jobs": ("member", "POST /v1/jobs/release", SELECTED),
+    "rerun_jobs": ("member", "POST /v1/jobs/rerun", SELECTED),
     "assess_job_deletion": ("member", "GET /v1/jobs/{job}/deletion"),
     "assess_service_deletion": ("member", "GET /v1/services/{service}/deletion"),
     "delete_job": ("member", "DELETE /v1/jobs/{job}"),
@@ -181,7 +187,14 @@ def world(tmp_path_factory):
 def ask(world, route, role, names=ABSENT):
     _, request, *body = TABLE[route]
     method, path = request.format(**names).split()
-    return world.http(method, path, headers=world.headers[role], json=body[0] if body else None)
+    body = body[0] if body else None
+    if is_selecting(route):
+        body = body | {"jobs": [str(names["job"])]}
+    return world.http(method, path, headers=world.headers[role], json=body)
+
+
+def is_selecting(route):
+    return any(isinstance(part, dict) and "jobs" in part for part in TABLE[route])
 
 
 def test_every_route_has_a_rule_and_a_row_here():
@@ -213,7 +226,7 @@ def test_a_route_neither_shows_nor_changes_what_is_another_tenants(world, route)
     changes = len(world.client.audit())
     for names in (world.theirs, world.theirs | {kind: each["id"] for kind, each in ids.items()}):
         answer = ask(world, route, "tenant-admin", names)
-        if "{" in TABLE[route][1]:
+        if "{" in TABLE[route][1] or is_selecting(route):
             assert answer.status_code in (403, 404)
             assert len(world.client.audit()) == changes
         else:
@@ -258,6 +271,13 @@ def test_a_job_cannot_name_its_own_account_or_wait_for_a_strangers(world):
     assert (spec["owner"], spec["account"]) == ("member", None)
     later = {"job": JOB | {"name": "later", "after": ["theirs/secret/secret-job"]}}
     assert "there is no job" in world.http("POST", "/v1/jobs", headers=member, json=later).text
+
+
+@pytest.mark.parametrize("verb", ["cancel", "hold"])
+def test_a_pattern_does_not_reach_another_tenants_jobs(world, verb):
+    body, headers = {"jobs": ["*"], "user": "(owner)"}, world.headers["tenant-admin"]
+    answer = world.http("POST", f"/v1/jobs/{verb}", headers=headers, json=body)
+    assert (answer.json()["jobs"], world.state_of("secret-job")) == ([], "running")
 
 
 def test_an_event_means_its_own_tenants_service_of_a_name(world):

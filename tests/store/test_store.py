@@ -110,6 +110,16 @@ def test_an_environment_is_kept_once_for_all_who_share_it(engine):
         assert connection.exec_driver_sql("SELECT count(*) FROM environments").scalar() == 1
 
 
+def test_a_job_that_failed_keeps_its_environment_for_as_long_as_its_story(engine):
+    store, failed = Store(engine), submitting(Job(name="a"), 1, {"KEPT": "1"})
+    failed.changes.workloads[0].state = State.FAILED
+    failed.events += [Decision(100, 1, "a", "default", "finished"), Notice(900, Reason("x", ""))]
+    store.commit(failed)
+    for before, environment in ((50, {"KEPT": "1"}), (150, None)):
+        store.commit(Commit(forget_before=before))
+        assert store.environment_of(1) == environment
+
+
 def test_the_id_of_a_deleted_job_is_not_used_again(engine):
     store = Store(engine)
     store.commit(submitting(Job(name="a"), 1))

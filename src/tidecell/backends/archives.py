@@ -22,8 +22,13 @@ class Archives:
 
     def has(self, digest: str) -> bool:
         """If so, it is kept for a while."""
+        return self.keep(digest, 0.0)
+
+    def keep(self, digest: str, longer: float) -> bool:
+        """For so many seconds beyond the usual while. Returns False if it is not there."""
         try:
-            os.utime(self._folder / digest)
+            used_at = max(time.time() + longer, (self._folder / digest).stat().st_mtime)
+            os.utime(self._folder / digest, (used_at, used_at))
         except FileNotFoundError:
             return False
         return True

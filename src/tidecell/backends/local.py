@@ -13,7 +13,7 @@ from tidecell.backends.environment import inheritable, ray_token, variables_of
 from tidecell.backends.local_hardware import NODE, LocalHardware
 from tidecell.backends.protocol import AnyKind, Tell
 from tidecell.backends.ranks import Rendezvous
-from tidecell.messages.actions import CancelFetch, Fetch, Launch, Stop, Throttle
+from tidecell.messages.actions import CancelFetch, Fetch, Launch, Limit, Stop, Throttle
 from tidecell.messages.health import Verdict
 from tidecell.messages.inputs import Cause, Exited
 from tidecell.messages.records import ReplicaRecord, WorkloadRecord
@@ -43,6 +43,7 @@ class LocalBackend:
         self.hardware = LocalHardware(describe_machine(gpus, folder))
         self.reconciler = self.archives = None
         self.name, self.can_switch_accounts = "local", os.geteuid() == 0
+        self.can_extend_time_limits = True
         self._folder = folder
         self._tell = tell
         self._ports = Ports()
@@ -71,6 +72,12 @@ class LocalBackend:
         else:
             self._queued.pop(stop.attempt, None)
             self._tell(Exited(stop.attempt, Cause.STOPPED, None))
+
+    def limit(self, limit: Limit) -> None:
+        if limit.attempt in self._queued:
+            self._queued[limit.attempt][0].time_left = limit.time_left
+        else:
+            self._attempts.limit(limit.attempt, limit.time_left)
 
     def fetch(self, fetch: Fetch) -> None:
         with suppress(OSError):  # Then the fetch fails too.

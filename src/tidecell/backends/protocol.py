@@ -4,7 +4,7 @@ from collections.abc import AsyncGenerator, Callable, Mapping, Sequence
 from typing import Protocol, TypeVar
 
 from tidecell.backends.archives import Archives
-from tidecell.messages.actions import CancelFetch, Fetch, Launch, Stop, Throttle
+from tidecell.messages.actions import CancelFetch, Fetch, Launch, Limit, Stop, Throttle
 from tidecell.messages.health import Verdict
 from tidecell.messages.inputs import Input, Welcome
 from tidecell.messages.reasons import Reason
@@ -73,6 +73,7 @@ class Backend(Protocol):
     """What hosts replicas: this machine, Kubernetes or Ray."""
 
     name: str
+    can_extend_time_limits: bool  # Of replicas that run.
 
     @property
     def can_switch_accounts(self) -> bool | None:
@@ -95,6 +96,8 @@ class Backend(Protocol):
         """Start a replica in its submitter's environment, unless that attempt is known."""
 
     def stop(self, stop: Stop) -> None: ...
+
+    def limit(self, limit: Limit) -> None: ...
 
     def fetch(self, fetch: Fetch) -> None: ...
 

@@ -18,7 +18,10 @@ from tidecell.specs import InputError
 # For each panel of the help: MODULE.FUNCTION, or else MODULE.GROUP=COMMAND.
 _COMMANDS = {
     "Start": "up.up simulate.simulate imports.importing=import screen/completion.completion",
-    "Jobs": "run.run jobs.why jobs.logs jobs.wait jobs.cancel files.cp",
+    "Jobs": "run.run jobs.why jobs.logs jobs.wait files.cp",
+    "Changing jobs": """
+        changing.cancel changing.update changing.hold changing.release changing.rerun
+    """,
     "Inside a job": "entering.exec entering.port_forward entering.notebook",
     "Services": "services.scale services.approve services.review colocation.calibrate",
     "Any kind": "cluster.apply get.get describe.describe cluster.delete",

@@ -1,4 +1,4 @@
-"""`tidecell why`, `logs`, `wait` and `cancel`."""
+"""`tidecell why`, `logs` and `wait`."""
 
 import time
 from typing import Annotated
@@ -16,7 +16,7 @@ from tidecell.cli.options import (
 )
 from tidecell.cli.terminal import Data, Relay, note, print_json, say, title
 from tidecell.specs import InputError
-from tidecell.specs.quantities import parse_seconds, plural
+from tidecell.specs.quantities import parse_seconds
 
 _GAVE_UP = 3
 
@@ -81,19 +81,3 @@ def wait(
         because = f": {ended['reason']['message']}" if ended["reason"] else ""
         say(f"{title(ended)} {ended['state']}{because}")
     raise typer.Exit(exit_code(finished))
-
-
-def cancel(jobs: JobsArgument, state: StateOption = None) -> None:
-    """Cancel jobs. Their replicas get SIGTERM, and SIGKILL after their grace."""
-    client = connect(state)
-    # All are looked up first, so that one bad name cancels nothing.
-    named = [(job, client.job(job)) for job in jobs]
-    # Waiting jobs go first, or they would start in the room that the others leave.
-    for job, found in sorted(named, key=lambda each: each[1]["state"] != "waiting"):
-        cancelled = client.cancel(job)
-        if not cancelled:
-            say(f"{job} has already finished")
-        elif cancelled == [found["id"]]:
-            say(f"{title(found)} is cancelled")
-        else:
-            say(f"{plural(len(cancelled), 'job')} of {job} cancelled")

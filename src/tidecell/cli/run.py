@@ -61,6 +61,7 @@ def run(
         Text, _field("That many jobs, or indexes such as 1,3,7 or 0-99%10.", "N")
     ] = None,
     array_limit: Annotated[Text, _field("The most jobs of the array at once.", "N")] = None,
+    hold: Annotated[bool | None, _field("Keep it waiting until released.", "", "--hold")] = None,
     after: Annotated[Texts, _field("Start once this job has succeeded.", "JOB")] = None,
     after_any: Annotated[Texts, _field("Start once this job has ended.", "JOB")] = None,
     after_failure: Annotated[Texts, _field("Start only if this job fails.", "JOB")] = None,

@@ -7,6 +7,7 @@ from itertools import islice
 from pathlib import Path
 from typing import Any, Self
 
+from tidecell.client.changing import Changing
 from tidecell.client.connection import Connection
 from tidecell.client.entering import Entering
 from tidecell.client.governing import Data, Governing
@@ -18,7 +19,7 @@ from tidecell.messages.states import FINISHED
 from tidecell.specs import InputError
 
 
-class Client(Entering, Governing):
+class Client(Entering, Changing, Governing):
     """A Tidecell server. Answers are the API's own objects, as dictionaries.
 
     With no arguments it finds the server as the command line does. A job is referred to by its id,

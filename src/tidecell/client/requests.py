@@ -2,6 +2,7 @@
 
 import re
 import secrets
+from collections.abc import Iterable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 from urllib.parse import quote as escape
@@ -40,6 +41,15 @@ def job_of(command: Any, fields: dict[str, Any]) -> "Job":
         return Job.model_validate(data)
     except ValidationError as error:
         raise InputError(first_fault(error, data)[1]) from None
+
+
+def selection_of(
+    jobs: Iterable[object], states: Iterable[str], user: str | None, dry_run: bool
+) -> dict[str, Any]:
+    if not (named := [str(each) for each in jobs]):
+        raise InputError('name some jobs, or "*" for all of your own')
+    wanted = [states] if isinstance(states, str) else list(states)
+    return {"jobs": named, "states": wanted, "user": user, "dry_run": dry_run}
 
 
 def references(jobs: Any) -> list[str] | str:

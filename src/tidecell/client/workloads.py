@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 from tidecell.client.connection import Connection, patiently
 from tidecell.client.following import following
 from tidecell.client.governing import Data
-from tidecell.client.requests import as_data, body_of, job_of, segment
+from tidecell.client.requests import as_data, body_of, job_of, segment, selection_of
 from tidecell.messages.states import FINISHED
 
 if TYPE_CHECKING:
@@ -75,8 +75,18 @@ class Workloads:
     def why(self, workload: Reference) -> Data:
         return self._server.request("GET", f"{self._path_of(workload)}/why")
 
-    def cancel(self, job: Reference) -> list[int]:
-        """The ids of the jobs that had not finished."""
+    def cancel(
+        self,
+        job: Reference,
+        *others: Reference,
+        states: Iterable[str] = (),
+        user: str | None = None,
+        dry_run: bool = False,
+    ) -> list[int]:
+        """The ids of the jobs that had not finished. A pattern matches only one user's jobs."""
+        if others or states or user or dry_run or not set("*?[").isdisjoint(str(job)):
+            body = selection_of((job, *others), states, user, dry_run)
+            return list(self._server.request("POST", "/jobs/cancel", body)["jobs"])
         return list(self._ask("POST", job, "/cancel")["jobs"])
 
     def wait(self, job: Reference, timeout: float | None = None) -> list[Data]:

@@ -6,7 +6,7 @@ from itertools import islice
 from math import inf
 from typing import assert_never
 
-from tidecell.control import deployments
+from tidecell.control import deployments, job_changes
 from tidecell.control.applying import apply, needs_rebuild
 from tidecell.control.calendar import Calendar
 from tidecell.control.colocation import Colocation
@@ -104,6 +104,8 @@ class Core:
                 self._colocation.sampled(engine, message, self._steering.latest(engine))
             case inputs.Cancel():
                 engine.cancel(message.workload, message.reason)
+            case inputs.Update() | inputs.Hold() | inputs.Release() | inputs.Rerun():
+                job_changes.take(engine, message)
             case inputs.Reconcile():
                 engine.reconcile(message.attempts)
             case inputs.SetHealth():
@@ -172,6 +174,10 @@ class Core:
             if engine.dirty.fleets:
                 engine.decide()
         return outbox.take()
+
+    def foresee(self, message: inputs.Update | inputs.Rerun, now: float) -> list[Reason]:
+        """Raises RefusedError if `accept` would, and else gives what its sender should know."""
+        return job_changes.foresee(self._at(now), message)
 
     def needs_rebuild(self, message: inputs.Input) -> bool:
         """Whether taking the input would cost in proportion to `size`."""

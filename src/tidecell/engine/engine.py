@@ -143,6 +143,8 @@ class Engine(Context):
             launched = [r for r in workload.replicas if r.phase is Phase.LAUNCHED]
             peers = launching.peers_of(workload) if launched else {}
             actions += [launching.launch_of(replica, peers, self.now) for replica in launched]
+            if workload.record.limit_changed:
+                actions += launching.limits_of(workload, self.now)
             for replica in workload.leaving:
                 left = max(0.0, (replica.kill_at or 0.0) - self.now)
                 # A job may never have been told, if the server died just then. If it was told,

@@ -1,5 +1,7 @@
 """Taking back an eviction that a disruption budget refused."""
 
+from collections import Counter
+
 from tidecell.engine.engine import Engine
 from tidecell.engine.lifecycle import queueing, stopping, transitions
 from tidecell.engine.placement.inplace import has_mixed_segment
@@ -50,8 +52,11 @@ def _may_go_on(replicas: list[Replica]) -> bool:
     evicted = (Outcome.PREEMPTED, Outcome.SHRUNK)
     if any(replica.outcome not in evicted for replica in replicas):
         return False
-    if workload.record.outcome not in (None, Outcome.PREEMPTED):
+    if workload.record.outcome not in (None, Outcome.PREEMPTED) or workload.record.held:
         return False
+    counts = Counter(replica.role for replica in {*replicas, *workload.replicas} if replica.attempt)
+    if any(count > role.most for role, count in counts.items()):
+        return False  # It has been made smaller since.
     places = {(replica.role, replica.index) for replica in replicas}
     is_whole = workload.record.guest or places.issuperset(workload.shape.minimum)
     return bool(is_whole) or workload.record.running_since is not None

@@ -53,8 +53,11 @@ def _check_workload(cluster: Cluster, workload: Workload) -> None:
     _expect(record.state not in FINISHED, f"{workload} is finished but kept")
     _expect(not (replicas and workload.holds), f"cells are held for {workload}, which runs")
     _expect(not (replicas and record.outcome), f"{workload} has ended but keeps its place")
+    _expect(not (replicas and record.held), f"{workload} is held but keeps its place")
     queued = workload.line and workload.line.lines is workload.queue.waiting
-    free_to_run = not (replicas or record.after or record.outcome or workload.is_stuck)
+    free_to_run = not (
+        replicas or record.after or record.outcome or record.held or workload.is_stuck
+    )
     if record.job.array_limit:
         turns = cluster.arrays.get((record.job.tenant, record.array), Turns())
         _expect(record.has_turn == (workload in turns.taken), f"the turn of {workload}")

@@ -59,6 +59,9 @@ class Meter:
             self._note(*self._rolling.pop(event.attempt, ()))
             if isinstance(event, StayChanged):
                 parts.append(replace(parts[-1], start=time, end=None, on_loan=event.on_loan))
+                if event.priority:
+                    new = parts[-1].holder._replace(priority=event.priority, loses=event.loses)
+                    parts[-1].holder = new
                 self._note(parts[-1])
             else:
                 self._ended(event, time, configuration.settings.eviction_loss)
@@ -120,13 +123,15 @@ class Meter:
         parts = self._held.pop(event.attempt)
         self.latest.pop(event.attempt, None)
         self._sampled_at.pop(event.attempt, None)
-        holder = parts[0].holder
+        holder = parts[-1].holder
         if event.outcome not in _EVICTED or holder.loses == "nothing":
             return
         is_all = holder.loses == "all" and event.outcome is not Outcome.SHRUNK
         left = inf if is_all else loss
         for part in reversed(parts):  # A jump of the clock may lie between two.
             end = part.end or 0.0
+            if is_all and part.holder.loses != "all":
+                break  # It could have resumed from there, had its owner not lowered it to P3.
             if end > (start := max(round(end - left, 3), part.start)):
                 self._note(replace(part, kind="lost", start=start, credited_at=time))
                 left -= end - start

@@ -51,6 +51,15 @@ class Stop:
 
 
 @dataclass(slots=True)
+class Limit:
+    """An attempt's time limit has changed. It is not answered."""
+
+    attempt: str
+    node: str
+    time_left: float | None
+
+
+@dataclass(slots=True)
 class Fetch:
     """Fill a node's cache of a dataset."""
 
@@ -74,4 +83,4 @@ class Throttle:
     quotas: dict[str, float]
 
 
-Action = Launch | Stop | Fetch | CancelFetch | Throttle
+Action = Launch | Stop | Limit | Fetch | CancelFetch | Throttle

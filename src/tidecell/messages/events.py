@@ -31,6 +31,10 @@ DecisionKind = Literal[
     "restored",
     "spared",
     "killed",
+    "updated",
+    "put_on_hold",
+    "released",
+    "rerun",
 ]
 Loss = Literal["nothing", "some", "all"]  # Of a replica's work, if it is evicted.
 
@@ -81,12 +85,14 @@ class StayBegan:
 
 @dataclass(slots=True)
 class StayChanged:
-    """A running replica's loan became a seat, or the reverse."""
+    """A running replica's loan became a seat, or the reverse, or its priority changed."""
 
     time: float
     workload: int
     attempt: str
     on_loan: bool
+    priority: str = ""  # If that has changed, and then `loses` is new too.
+    loses: Loss = "some"
 
 
 @dataclass(slots=True)

@@ -4,11 +4,12 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from enum import StrEnum
 
-from tidecell.messages.dependencies import Expectations
+from tidecell.messages.dependencies import Awaited, Expectations
 from tidecell.messages.forecasts import ForecastState
 from tidecell.messages.guests import Guest, PodName, PriorityClass
 from tidecell.messages.health import Verdict
 from tidecell.messages.reasons import Reason
+from tidecell.messages.records import Held, WorkloadRecord
 from tidecell.messages.signals import NodeSignals
 from tidecell.messages.spreading import Spreading
 from tidecell.messages.states import NodeState
@@ -60,6 +61,47 @@ class Cancel:
 
     workload: int
     reason: Reason | None = None  # If it is not the job that was named.
+
+
+@dataclass(slots=True)
+class Revision:
+    """A new document for an unfinished job."""
+
+    workload: int
+    job: Job
+    awaited: Awaited | None = None  # If its dependencies have changed.
+
+
+@dataclass(slots=True)
+class Update:
+    """Change all of these jobs, or none."""
+
+    revisions: tuple[Revision, ...]
+    reason: Reason
+
+
+@dataclass(slots=True)
+class Hold:
+    """Keep a job out of the queue, and first stop it if it runs."""
+
+    workload: int
+    held: Held = field(default_factory=Held)
+
+
+@dataclass(slots=True)
+class Release:
+    """Let a held job into the queue."""
+
+    workload: int
+
+
+@dataclass(slots=True)
+class Rerun:
+    """Queue all of these finished jobs again, or none. Each keeps its id."""
+
+    submissions: tuple[Submission, ...]
+    earlier: tuple[WorkloadRecord, ...]  # As each of them finished.
+    reason: Reason | None = None
 
 
 @dataclass(slots=True)
@@ -340,6 +382,10 @@ class Spared:
 Input = (
     Apply
     | Cancel
+    | Update
+    | Hold
+    | Release
+    | Rerun
     | Started
     | Checkpointed
     | Exited

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, field
 
+from tidecell.messages.access import UserRole
 from tidecell.messages.dependencies import Awaited, Expectations
 from tidecell.messages.forecasts import ForecastState
 from tidecell.messages.guests import Guest, PriorityClass
@@ -50,6 +51,17 @@ class ReplicaRecord:
     outcome: Outcome | None = None  # Why it is being stopped.
     address: str | None = None  # Where a service's replica listens.
     grace: float = 0.0  # That it was given when it was told to stop.
+
+
+@dataclass(slots=True, frozen=True)
+class Held:
+    """That somebody keeps a job out of the queue."""
+
+    by: str = ""  # Empty for whoever runs the server.
+    needs: UserRole = UserRole.MEMBER  # The least role that may release it.
+
+    def is_firmer_than(self, other: "Held") -> bool:
+        return list(UserRole).index(self.needs) > list(UserRole).index(other.needs)
 
 
 @dataclass(slots=True)
@@ -108,6 +120,14 @@ class WorkloadRecord:
     earlier_time: float = 0.0  # The run time before its latest run.
     expects: Expectations | None = None  # Of the jobs in `after`.
     has_turn: bool = False  # It is one of the jobs that its array's limit lets in.
+    held: Held | None = None
+    changed: tuple[str, ...] = ()  # The keys of `job` that may differ from what was submitted.
+    limit_changed: bool = False  # In this run, so a node may still have the old time limit.
+
+    def changed_with(self, job: Job) -> tuple[str, ...]:
+        """What `changed` is once that document has taken the place of its own."""
+        keys = (key for key, value in job if value != getattr(self.job, key))
+        return tuple(sorted({*self.changed, *keys}))
 
     @property
     def awaited(self) -> Awaited:

@@ -28,6 +28,7 @@ class Outcome(StrEnum):
     FAILED = "failed"
     PREEMPTED = "preempted"
     SHRUNK = "shrunk"
+    INTERRUPTED = "interrupted"  # Stopped or shrunk at a user's request, to go on later.
     LOST = "lost"
     TIMED_OUT = "timed_out"
     CANCELLED = "cancelled"

@@ -12,9 +12,11 @@ import os
 import shutil
 import subprocess
 import sys
+import time
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import asdict, dataclass, field
+from math import inf
 from pathlib import Path
 
 import psutil
@@ -127,6 +129,14 @@ class Runs:
         else:
             with suppress(BrokenPipeError, BlockingIOError):
                 os.write(control, b"%f\n" % grace)
+
+    def limit(self, name: str, time_left: float | None) -> None:
+        """Change a run's time limit. Its supervisor reads that before it acts on the old one."""
+        ends_at = inf if time_left is None else time.monotonic() + time_left
+        file = self._folder / name / supervisor.LIMIT
+        with suppress(OSError):  # It has gone, or else the core starts it again at its old limit.
+            (draft := file.with_suffix(".new")).write_text(repr(ends_at))
+            draft.replace(file)
 
     def release(self, name: str) -> None:
         """Forget a run, killing it first if need be."""

@@ -28,6 +28,7 @@ if TYPE_CHECKING:
     from typing import Any
 
 ORDER, STATUS, PID, CONTROL = "order", "status", "pid", "control"
+LIMIT = "limit"  # When its time limit ends on the monotonic clock, if that was changed.
 KILLED = "killed"
 
 _STATUS_BYTES = 32
@@ -45,7 +46,7 @@ class RunFolder:
         self.controls = [0]
         self.path = path
         self._files = {PID: b"%d" % os.getpid()}
-        for name in set(os.listdir(path)) - {CONTROL}:
+        for name in set(os.listdir(path)) - {CONTROL, LIMIT, f"{LIMIT}.new"}:
             with open(f"{path}/{name}", "rb") as file:
                 self._files[name] = file.read()
         self._status = self._open_status()
@@ -67,6 +68,10 @@ class RunFolder:
             os.utime(self._status)
         except OSError:
             return  # It is tried again at the next heartbeat.
+
+    def limit_at(self, otherwise: float) -> float:
+        words = _words(f"{self.path}/{LIMIT}")
+        return float(words[0]) if words else otherwise
 
     def finish(self, status: str) -> None:
         self.touch()
@@ -157,9 +162,12 @@ class Supervisor:
 
     def wait(self) -> None:
         """Returns once the whole tree is gone."""
-        grace = self._order["grace"]
+        grace, looked_at = self._order["grace"], time.monotonic()
         while self._reap():
-            if self.code is not None or time.monotonic() >= self._limit_at:
+            now = time.monotonic()
+            if not self._termination and now >= min(self._limit_at, looked_at + _HEARTBEAT):
+                self._limit_at, looked_at = self._folder.limit_at(self._limit_at), now
+            if self.code is not None or now >= self._limit_at:
                 self._limit_at = _NEVER
                 if not self._termination:
                     self._stop(grace, "timed_out")

@@ -6,7 +6,7 @@ backlog at a time, and a request that could get in its way is postponed until it
 """
 
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Container, Iterable, Sequence
 from dataclasses import replace
 
 from tidecell.messages.dependencies import Awaited, ruled_out
@@ -136,9 +136,15 @@ def _submit_slice(batch: Batch, backlog: Backlog, store: Store) -> int:
     return first
 
 
-def still_awaited(batch: Batch, store: Store, awaited: Awaited) -> Awaited:
-    """Without the jobs that have finished. Raises RefusedError if one of those rules it out."""
-    finished = set(awaited.after).difference(batch.core.unfinished_among(awaited.after))
+def still_awaited(
+    batch: Batch, store: Store, awaited: Awaited, coming: Container[int] = ()
+) -> Awaited:
+    """Without the jobs that have finished, unless they are `coming` again.
+
+    Raises RefusedError if one of those rules it out.
+    """
+    finished = {id_ for id_ in awaited.after if id_ not in coming}
+    finished.difference_update(batch.core.unfinished_among(finished))
     if not finished:
         return awaited
     unstarted = {r.id: r for r in batch.commit.changes.workloads if r.id in finished}

@@ -13,7 +13,7 @@ from typing import Any, TypeVar, assert_never
 from tidecell.backends import Backend, Tell
 from tidecell.control import Core
 from tidecell.ledger.meter import Meter
-from tidecell.messages.actions import Action, CancelFetch, Fetch, Launch, Stop, Throttle
+from tidecell.messages.actions import Action, CancelFetch, Fetch, Launch, Limit, Stop, Throttle
 from tidecell.messages.events import Event, Notice, StayBegan, StayEnded
 from tidecell.messages.inputs import Input, Reconcile, Sampled
 from tidecell.messages.reasons import Reason
@@ -405,6 +405,8 @@ class Writer:
                     self.backend.launch(action, environment)
                 case Stop():
                     (self.backend.stop if action.drain is None else self.drain)(action)
+                case Limit():
+                    self.backend.limit(action)
                 case Fetch():
                     self.backend.fetch(action)
                 case Throttle():

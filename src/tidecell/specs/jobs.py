@@ -5,7 +5,7 @@ from typing import Annotated, Literal, Self
 
 from pydantic import AfterValidator, BeforeValidator, Discriminator, Field, Tag, model_validator
 
-from tidecell.specs import arrays, base
+from tidecell.specs import base
 from tidecell.specs.containers import FromSecret, Image, PodTemplate, PullSecrets, Volumes
 from tidecell.specs.errors import quote
 from tidecell.specs.fields import Amount, Count, Rate, Seconds, Size, Span
@@ -13,6 +13,7 @@ from tidecell.specs.hardware import Custom
 from tidecell.specs.notices.wishes import Notify
 from tidecell.specs.quantities import Range
 from tidecell.specs.ray import Digest, Driver, RuntimeEnv
+from tidecell.specs.reading import arrays
 
 MAX_REPLICAS = 100_000
 MAX_ROLES = 32
@@ -146,6 +147,7 @@ class Job(base.Spec):
     retries: Count = 0
     array: Annotated[str, BeforeValidator(arrays.written)] | None = None
     array_limit: Annotated[Count, Field(ge=1)] | None = None  # Of its jobs at once.
+    hold: bool = False  # It is submitted as held.
     after: _References = ()
     after_any: _References = ()
     after_failure: _References = ()
@@ -193,6 +195,13 @@ class Job(base.Spec):
         if not (self.after or self.after_any or self.after_failure):
             return []
         return [(key, name) for key in DEPENDENCY_KEYS for name in getattr(self, key)]
+
+    def differences(self, other: "Job") -> list[str]:
+        """The keys in which they differ. A role's `replicas` and `resources` go by those names."""
+        keys = [key for key, value in self if key != "roles" and value != getattr(other, key)]
+        for name, role in self.roles.items():
+            keys += [key for key, value in role if value != getattr(other.roles[name], key)]
+        return list(dict.fromkeys(keys))
 
     def takes_loans(self, max_loan_grace: float) -> bool:
         """Rule 3. A P3 job is killed at once, so it has no grace to lose."""

@@ -123,6 +123,8 @@ class Commit:
     events: list[Event] = field(default_factory=list)
     submitted: list[Submitted] = field(default_factory=list)
     deployed: list[Deployed] = field(default_factory=list)
+    # For the documents of these jobs, which are run again and have lost their own.
+    environments: list[tuple[int, dict[str, str] | None]] = field(default_factory=list)
     history: list[list[Gauge]] = field(default_factory=list)  # Imported, each in order.
     deleted: list[int] = field(default_factory=list)
     learned: Learned | None = None

@@ -7,8 +7,15 @@ from itertools import groupby
 from sqlalchemy import Connection, insert, select, update
 
 from tidecell.store.commits import Deployed
-from tidecell.store.rows import UNFINISHED
-from tidecell.store.schema import documents, environments, service_environments, services, workloads
+from tidecell.store.rows import UNFINISHED, UNSUCCESSFUL
+from tidecell.store.schema import (
+    documents,
+    environments,
+    events,
+    service_environments,
+    services,
+    workloads,
+)
 
 
 def write_environments(
@@ -33,6 +40,17 @@ def write_deployed(connection: Connection, deployed: list[Deployed]) -> None:
         connection.execute(insert(service_environments), row)
 
 
+def renew_environments(
+    connection: Connection, given: list[tuple[int, dict[str, str] | None]]
+) -> None:
+    digests = write_environments(connection, [environment for _, environment in given])
+    for (workload, _), digest in zip(given, digests, strict=True):
+        its = select(workloads.c.document).where(workloads.c.id == workload).scalar_subquery()
+        connection.execute(
+            update(documents).where(documents.c.id == its).values(environment=digest)
+        )
+
+
 def read_environment(
     connection: Connection, workload: int, revision: int | None = None
 ) -> dict[str, str] | None:
@@ -52,9 +70,11 @@ def read_environment(
 
 def forget_environments(connection: Connection) -> None:
     # Not NOT IN, which PostgreSQL does in quadratic time once the list outgrows its memory.
-    needed = select(workloads.c.id).where(
-        workloads.c.document == documents.c.id, workloads.c.state.in_(UNFINISHED)
-    )
+    job = workloads.c
+    # A job that did not succeed may be rerun, so it keeps its own for as long as its story.
+    has_story = select(events.c.id).where(events.c.workload == job.id).exists()
+    may_run = job.state.in_(UNFINISHED) | (job.state.in_(UNSUCCESSFUL) & ~job.deleted & has_story)
+    needed = select(job.id).where(job.document == documents.c.id, may_run)
     spent = documents.c.environment.is_not(None), ~needed.exists()
     connection.execute(update(documents).where(*spent).values(environment=None))
     gone = select(services.c.id).where(services.c.finished)

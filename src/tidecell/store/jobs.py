@@ -32,6 +32,7 @@ class JobFilter:
     document: int | None = None
     tenant: str | None = None  # With its descendants.
     states: Collection[State] = ()
+    ids: Collection[int] | None = None  # No more than a few hundred.
     containing: str = ""  # In its name, in any case.
     user: str | None = None  # Who submitted it.
     recent: bool = False  # Only those that have finished, the latest first.
@@ -45,7 +46,9 @@ def write_jobs(
     new: list[dict[str, Any]] = []
     changed: list[dict[str, Any]] = []
     for record in {record.id: record for record in records}.values():
-        body = _RECORD.dump_json(record, exclude={"job"}).decode()
+        # A job has its document's keys, but for those that have been changed since.
+        same = {"job": Job.model_fields.keys() - record.changed} if record.changed else {"job"}
+        body = _RECORD.dump_json(record, exclude=same).decode()
         row = {"state": record.state.value, "record": body, "finished_at": record.finished_at}
         if record.id in document_of:
             job = record.job
@@ -75,7 +78,7 @@ def read_jobs(
     backwards: bool = False,
 ) -> list[WorkloadRecord]:
     column = workloads.c
-    query = _matching(select(column.document, column.name, column.record), wanted)
+    query = matching(select(column.document, column.name, column.record), wanted)
     if wanted.recent:
         query = query.where(column.finished_at.is_not(None)).order_by(column.finished_at.desc())
     query = stretch(query, column.id, after, backwards or wanted.recent).limit(limit)
@@ -87,7 +90,7 @@ def read_jobs(
 
 
 def read_ids(connection: Connection, wanted: JobFilter) -> list[int]:
-    query = _matching(select(workloads.c.id), wanted).order_by(workloads.c.id)
+    query = matching(select(workloads.c.id), wanted).order_by(workloads.c.id)
     return list(connection.scalars(query))
 
 
@@ -173,13 +176,15 @@ def read_documents_named(
     return {id_: Job.model_validate_json(body) for id_, body in connection.execute(query)}
 
 
-def _matching(query: Rows, wanted: JobFilter) -> Rows:
+def matching(query: Rows, wanted: JobFilter) -> Rows:
     column = workloads.c
     query = query.where(~column.deleted)
     if wanted.containing:
         query = query.where(column.name.icontains(wanted.containing, autoescape=True))
     if wanted.id is not None:
         query = query.where(column.id == min(wanted.id, _LARGEST_ID))
+    if wanted.ids is not None:
+        query = query.where(column.id.in_(wanted.ids))
     if wanted.document is not None:
         query = query.where(column.document == wanted.document)
     if wanted.tenant is not None:
@@ -208,4 +213,7 @@ def _write_documents(connection: Connection, submitted: list[Submitted]) -> None
 
 def _record(document: Job, name: str, body: str) -> WorkloadRecord:
     job = document.model_copy(update={"name": name, "array": None}) if document.array else document
-    return _RECORD.validate_python(from_json(body) | {"job": job})
+    stored = from_json(body)
+    if changes := stored.get("job"):
+        job = Job.model_validate(job.model_dump(mode="json", exclude_defaults=True) | changes)
+    return _RECORD.validate_python(stored | {"job": job})

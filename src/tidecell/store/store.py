@@ -18,6 +18,7 @@ from tidecell.store import (
     events,
     histories,
     jobs,
+    listings,
     metering,
     notices,
     schema,
@@ -54,6 +55,7 @@ class Store:
     recent_names = _reading(jobs.recent_names)
     document_of = _reading(jobs.read_document)
     ids_of = _reading(jobs.read_ids)
+    listed = _reading(listings.read_listed)
     outcomes = _reading(jobs.read_outcomes)
     record_of = _reading(jobs.read_record)
     unfinished_documents = _reading(jobs.read_unfinished_documents)
@@ -196,6 +198,7 @@ def _write(connection: Connection, commit: Commit) -> None:
     for history in commit.history:
         services.write_history(connection, history)
     environments.write_deployed(connection, commit.deployed)
+    environments.renew_environments(connection, commit.environments)
     events.write_events(connection, commit.events)
     notices.write_notices(connection, changes.workloads, commit.events)
     notices.remove_sent(connection, commit.sent)

@@ -52,7 +52,7 @@ from tidecell.backends.kubernetes.volumes.binding import VolumeBinder
 from tidecell.backends.kubernetes.volumes.objects import Claim
 from tidecell.backends.protocol import AnyKind, CoreHandle, Tell
 from tidecell.backends.tasks import Tasks
-from tidecell.messages.actions import CancelFetch, Fetch, Launch, Stop, Throttle
+from tidecell.messages.actions import CancelFetch, Fetch, Launch, Limit, Stop, Throttle
 from tidecell.messages.agents import CheckpointPlace
 from tidecell.messages.health import Verdict
 from tidecell.messages.records import ReplicaRecord, Snapshot, WorkloadRecord
@@ -72,6 +72,7 @@ class KubernetesBackend:
     def __init__(self, folder: Path, api: Api, identity: str, tell: Tell) -> None:
         self.reconciler, self.archives = self, None
         self.name, self.can_switch_accounts = "kubernetes", None
+        self.can_extend_time_limits = False
         self._api = api
         self._wake: Callable[[], None] = lambda: None
         self._alarm: tuple[float, asyncio.TimerHandle] | None = None
@@ -221,6 +222,9 @@ class KubernetesBackend:
 
     def stop(self, stop: Stop) -> None:
         self._evictor.stop(stop)
+
+    def limit(self, limit: Limit) -> None:
+        """A pod keeps its deadline. The core stops it sooner, or starts it again afterwards."""
 
     def fetch(self, fetch: Fetch) -> None:
         self._fetches.fetch(fetch)

@@ -109,6 +109,11 @@ class NodeActor(Outlets):
             self._give_up_preparing(attempt)
             self._set(attempt, Exited(attempt, Cause.STOPPED, None))
 
+    async def limit(self, attempt: str, time_left: float | None) -> None:
+        if preparing := self._preparing.get(attempt):
+            await asyncio.wait([preparing])
+        self._station.attempts.limit(attempt, time_left)
+
     async def release(self, attempt: str) -> None:
         self._give_up_preparing(attempt)
         self._station.attempts.release(attempt)

@@ -29,11 +29,11 @@ from tidecell.backends.ray.protocol import NAMESPACE, News
 from tidecell.backends.ray.replicas import Replicas
 from tidecell.backends.ray.tunnels import open_tunnel
 from tidecell.backends.tasks import Tasks
-from tidecell.messages.actions import CancelFetch, Fetch, Launch, Stop, Throttle
+from tidecell.messages.actions import CancelFetch, Fetch, Launch, Limit, Stop, Throttle
 from tidecell.messages.health import Verdict
 from tidecell.messages.records import ReplicaRecord, Snapshot, WorkloadRecord
 from tidecell.messages.signals import Check, NodeSignals
-from tidecell.messages.states import FINISHED
+from tidecell.messages.states import FINISHED, State
 from tidecell.messages.status import RunningJob
 from tidecell.messages.tunnels import Destination, Tunnel
 from tidecell.node.checkpoints import with_checkpoints
@@ -46,6 +46,7 @@ from tidecell.transfer.selection import Selection
 _TIME_TO_GREET, _TIME_TO_MEASURE, _TIME_TO_ANSWER = 60.0, 5.0, 30.0
 _TIME_TO_CONNECT, _TRY_AGAIN = 5.0, 0.5
 _SWEEP_EVERY = 3600.0
+_KEEP_FOR_RERUNS = 6 * 86400.0  # Beyond the day for which any upload is kept.
 
 _log = logging.getLogger(__name__)
 
@@ -84,6 +85,7 @@ class RayBackend:
     ) -> None:
         self.reconciler, self.name, self.can_switch_accounts = self, "ray", False
         self.archives = Archives(folder / "archives")
+        self.can_extend_time_limits = True
         self._tell = tell
         self._checkpoints = checkpoints / identity if checkpoints else None
         self._loop = asyncio.get_running_loop()
@@ -163,6 +165,9 @@ class RayBackend:
 
     def stop(self, stop: Stop) -> None:
         (self._grants if stop.attempt in self._grants.attempts else self._replicas).stop(stop)
+
+    def limit(self, limit: Limit) -> None:
+        self._replicas.limit(limit)
 
     def fetch(self, fetch: Fetch) -> None:
         async def send() -> None:
@@ -262,6 +267,9 @@ class RayBackend:
             self._archives_used[record.id] = record.job.archive
             if record.state in FINISHED:
                 del self._archives_used[record.id]
+                if record.job.archive:
+                    has_succeeded = record.state is State.SUCCEEDED
+                    self.archives.keep(record.job.archive, 0 if has_succeeded else _KEEP_FOR_RERUNS)
             else:
                 self._replicas.spares.notice(record.job.archive)
 

@@ -1,6 +1,7 @@
 """Each attempt's process on its node, followed from its launch until the store has its exit."""
 
 import asyncio
+import time
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -22,7 +23,7 @@ from tidecell.backends.ray.resizes import Resizes
 from tidecell.backends.ray.spares import Spares
 from tidecell.backends.ray.whereabouts import Whereabouts
 from tidecell.backends.tasks import Tasks
-from tidecell.messages.actions import Launch, Stop
+from tidecell.messages.actions import Launch, Limit, Stop
 from tidecell.messages.inputs import Cause, Exited, Started
 from tidecell.messages.records import WorkloadRecord
 from tidecell.messages.states import Phase
@@ -42,6 +43,7 @@ class _Attempt:
     sending: asyncio.Task[None] | None = None
     told: Started | Exited | None = None
     is_wanted: bool = True
+    ends_at: float | None = None  # By a time limit that has changed, on the monotonic clock.
 
 
 @dataclass(eq=False, repr=False)
@@ -97,6 +99,21 @@ class Replicas:
             self._tasks.start(self._end(attempt, "stop", stop.attempt, stop.grace))
         else:
             self._tell(Exited(stop.attempt, Cause.STOPPED, None))
+
+    def limit(self, limit: Limit) -> None:
+        async def send(attempt: _Attempt) -> None:
+            if attempt.sending:
+                await asyncio.wait([attempt.sending])
+            ends_at = attempt.ends_at
+            left = None if ends_at is None else ends_at - time.monotonic()
+            with suppress(GoneError):
+                await self._link(attempt.node).call("limit", limit.attempt, left)
+
+        if attempt := self.attempts.get(limit.attempt):
+            # Noted here, so that the latest change holds in whatever order they are sent.
+            left = limit.time_left
+            attempt.ends_at = None if left is None else time.monotonic() + left
+            self._tasks.start(send(attempt))
 
     def survey(self) -> set[str]:
         for attempt in self.attempts.values():

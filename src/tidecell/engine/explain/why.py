@@ -6,6 +6,7 @@ from tidecell.engine.engine import Engine
 from tidecell.engine.explain.blockers import blockers_among, blockers_of, names_of
 from tidecell.engine.explain.diagnosis import Diagnosis
 from tidecell.engine.lifecycle.launching import in_the_way
+from tidecell.engine.lifecycle.user_holds import reason_for
 from tidecell.engine.placement.admission import never_fits
 from tidecell.engine.state.services import Fleet
 from tidecell.engine.state.workloads import Workload
@@ -17,6 +18,8 @@ from tidecell.specs.quantities import format_seconds, plural
 def explain(engine: Engine, workload: Workload, has_time: Callable[[], bool]) -> Explanation:
     record = workload.record
     explanation = _not_queued(engine, workload) or Diagnosis(engine, workload).explain(has_time)
+    if explanation.reason.code == "on_hold":
+        return explanation
     if record.state is State.STOPPING and not (record.outcome or workload.is_stuck):
         message = f"{_stopping(workload)}. After that, {explanation.reason}"
         explanation.reason = Reason("stopping", message, {"replicas": len(workload.leaving)})
@@ -57,6 +60,8 @@ def _not_queued(engine: Engine, workload: Workload) -> Explanation | None:
     if record.outcome:
         message = _stopping(workload)
         return Explanation(Reason("stopping", message, {"replicas": len(workload.leaving)}))
+    if record.held:
+        return Explanation(reason_for(record.held))
     if record.after:
         others = [cluster.workloads[other] for other in record.after]
         reason = Reason("dependency", f"it runs after {names_of(others)}", {"jobs": len(others)})

@@ -5,7 +5,7 @@ left by itself has succeeded, failed or been lost. Only failure uses up the job'
 also reflects on the node, which is cordoned if it fails too many launches in a row.
 """
 
-from tidecell.engine.lifecycle import blame, damage, queueing, stopping, transitions
+from tidecell.engine.lifecycle import arrays, blame, damage, queueing, stopping, transitions
 from tidecell.engine.lifecycle.context import Context
 from tidecell.engine.lifecycle.damage import about
 from tidecell.engine.state.nodes import Node
@@ -90,7 +90,9 @@ def _left_by_itself(
     if cause is Cause.EXITED and code == 0:
         outcome = Outcome.SUCCEEDED
     elif cause is Cause.TIMED_OUT:
-        outcome = Outcome.TIMED_OUT
+        left = workload.time_left(at)
+        has_more = workload.record.limit_changed and (left is None or left > _PROMPT)
+        outcome = Outcome.INTERRUPTED if has_more else Outcome.TIMED_OUT
     elif cause in (Cause.EXITED, Cause.OVER_MEMORY):
         outcome = Outcome.FAILED
     elif cause is Cause.REMOVED and workload.record.guest:
@@ -108,6 +110,9 @@ def _left_by_itself(
         blame.note_failure(ctx, replica, ending_of(code))
     if outcome is Outcome.TIMED_OUT:
         stopping.time_out(ctx, workload)
+    elif outcome is Outcome.INTERRUPTED:
+        reason = Reason("restarted", "its node stopped it at the time limit that it began with")
+        stopping.stop(ctx, workload, outcome, reason, [replica], resumable=True)
     elif workload.record.guest:
         _pod_left(ctx, replica, outcome, code)
     elif outcome is Outcome.SUCCEEDED:
@@ -229,6 +234,8 @@ def _left_as_told(ctx: Context, replica: Replica, told: Outcome, news: Exited, a
     else:
         if replica.phase is Phase.QUARANTINED:
             queueing.retry(ctx, workload)
+        if record.held and record.has_turn and not workload.leaving:
+            arrays.leave(ctx, workload)
         transitions.update_state(ctx, workload)
 
 
@@ -238,7 +245,7 @@ def _was_last_to_finish(replica: Replica) -> bool:
     if replica.attempt in record.unfinished:
         record.unfinished = tuple(a for a in record.unfinished if a != replica.attempt)
         return not record.unfinished
-    return workload.shape.most == 1
+    return workload.is_single
 
 
 def _name_of(replica: Replica) -> str:

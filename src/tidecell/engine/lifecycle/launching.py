@@ -13,7 +13,7 @@ from tidecell.engine.state.nodes import Node
 from tidecell.engine.state.occupancy import room_with
 from tidecell.engine.state.requests import P3
 from tidecell.engine.state.workloads import Replica, Workload, in_order
-from tidecell.messages.actions import Launch
+from tidecell.messages.actions import Launch, Limit
 from tidecell.messages.events import Loss, StayBegan
 from tidecell.messages.reasons import Reason, capped_grace
 from tidecell.messages.states import Phase
@@ -118,7 +118,7 @@ def _launch(ctx: Context, workload: Workload, replicas: list[Replica]) -> None:
         return
     peers, job, names = peers_of(workload), record.job, workload.shape.datasets
     datasets = sum(ctx.cluster.caches.specs[n].size for n in names) if names else 0
-    loses: Loss = "nothing" if workload.online else "all" if workload.priority == P3 else "some"
+    loses = loss_of(workload)
     for replica in ordered:
         launch, model = launch_of(replica, peers, now), replica.node.model
         gpu = model.gpu_in(replica.demand)
@@ -149,6 +149,16 @@ def _launch(ctx: Context, workload: Workload, replicas: list[Replica]) -> None:
         ctx.dirty.set(now + services.membership(workload).service.warmup, Timer.READINESS, workload)
     capped = None if all(map(_SEAT, replicas)) else loan_cap(workload)
     outbox.tell(workload, "started" if starts else "grew", capped, replicas=replicas)
+
+
+def loss_of(workload: Workload) -> Loss:
+    return "nothing" if workload.online else "all" if workload.priority == P3 else "some"
+
+
+def limits_of(workload: Workload, now: float) -> list[Limit]:
+    """What tells its nodes of a time limit that has changed."""
+    launched = (replica for replica in workload.replicas if replica.phase is not Phase.PLACED)
+    return [Limit(each.attempt, each.node.name, workload.time_left(now)) for each in launched]
 
 
 def loan_cap(workload: Workload) -> Reason | None:

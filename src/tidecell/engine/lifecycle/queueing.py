@@ -1,7 +1,7 @@
 """Putting workloads in line and taking them out, and promoting those that starve there.
 
 A workload is in line for its minimum while it has no replicas, no outcome and no job to wait for,
-unless its array or its budget keeps it out.
+unless a user, its array or its budget keeps it out.
 The first P2 and the first P3 job of each queue are timed. One that stays first for `promote_after`
 is promoted by one priority until its next start (rule 8).
 """
@@ -21,7 +21,7 @@ from tidecell.specs.quantities import format_seconds
 def enqueue(ctx: Context, workload: Workload) -> None:
     """Put it in line for its minimum, unless something other than hardware holds it up."""
     record = workload.record
-    if record.after or record.outcome or (workload.leaving and workload.is_stuck):
+    if record.after or record.outcome or record.held or (workload.leaving and workload.is_stuck):
         return
     if record.job.array_limit and not record.has_turn:
         arrays.await_turn(ctx, workload)
@@ -82,6 +82,17 @@ def dequeue(ctx: Context, workload: Workload) -> None:
             put_first(ctx, cap, None)
     if queue.first or queue.lanes:
         ctx.dirty.review(queue)
+
+
+def forfeit_place(ctx: Context, workload: Workload) -> None:
+    """As `dequeue`, and it also loses what it has earned by being first. It keeps its age."""
+    record, first = workload.record, workload.queue.first
+    dequeue(ctx, workload)
+    if first.get(workload.priority) is workload:
+        del first[workload.priority]
+    record.first_since = record.blocked_since = None
+    record.promoted = False
+    ctx.outbox.store(workload)
 
 
 def put_first(ctx: Context, cap: Cap, first: tuple[Workload, str] | None) -> None:

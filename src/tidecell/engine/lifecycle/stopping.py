@@ -100,7 +100,7 @@ def stop(
         ctx.outbox.notice(Reason("unsettled", message, {"job": workload.id}), alert=True)
     replicas = [*gone, *workload.replicas]
     _halt(ctx, workload, outcome)
-    evicted = ran and outcome is not Outcome.FAILED
+    evicted = ran and outcome not in (Outcome.FAILED, Outcome.INTERRUPTED)
     transitions.requeue(ctx, workload, reason, withdrawn=withdrawn, evicted=evicted)
     ctx.outbox.tell(workload, "stopped", reason, outcome, replicas)
     queueing.enqueue(ctx, workload)
@@ -121,11 +121,12 @@ def expire(ctx: Context, workload: Workload) -> bool:
     record = workload.record
     if record.outcome or record.started_at is not None or workload.replicas:
         return False
+    if (most := record.job.max_wait) is None or ctx.now < record.submitted_at + most:
+        return False  # It has been changed since the timer was set.
     if ctx.cluster.constraints.are_stale:
         # Placing is suspended, so it has not had its chance yet.
         ctx.dirty.set(nextafter(ctx.now, inf), Timer.MAX_WAIT, workload)
         return False
-    most = record.job.max_wait or 0.0
     message = f"it did not start within its max_wait of {format_seconds(most)}"
     end(ctx, workload, Outcome.EXPIRED, Reason("max_wait", message, {"seconds": most}))
     return True
@@ -145,7 +146,7 @@ def remove(ctx: Context, victim: Victim, reason: Reason) -> None:
     if victim.stops:
         stop(ctx, workload, Outcome.PREEMPTED, reason)
     else:
-        _shed(ctx, victim.replicas)
+        shed(ctx, victim.replicas)
         shrunk(ctx, workload, victim.replicas, reason)
 
 
@@ -168,7 +169,7 @@ def lose(
     if not ((spare or stands_in) and runs):
         stop(ctx, workload, Outcome.LOST, reason, [replica], resumable=resumable)
         return
-    _shed(ctx, others)
+    shed(ctx, others)
     if stands_in:
         unseat_all(ctx, workload, reason)
     shrunk(ctx, workload, [replica, *others], reason, Outcome.LOST)
@@ -227,10 +228,10 @@ def finish_if_gone(ctx: Context, ended: Workload) -> None:
                 ending.append(dependent)
 
 
-def _shed(ctx: Context, replicas: Iterable[Replica]) -> None:
+def shed(ctx: Context, replicas: Iterable[Replica], outcome: Outcome = Outcome.SHRUNK) -> None:
     for replica in replicas:
         release(ctx, replica)
-        dismiss(ctx, replica, Outcome.SHRUNK, replica.workload.record.job.grace)
+        dismiss(ctx, replica, outcome, replica.workload.record.job.grace)
 
 
 def _halt(ctx: Context, workload: Workload, outcome: Outcome) -> None:
@@ -244,7 +245,7 @@ def _halt(ctx: Context, workload: Workload, outcome: Outcome) -> None:
     for replica in list(workload.replicas):
         release(ctx, replica)
         dismiss(ctx, replica, outcome, grace)
-    if workload.shape.most > 1 and record.running_since is not None:
+    if not workload.is_single and record.running_since is not None:
         stopped = (r for r in workload.leaving if r.outcome is outcome and _must_succeed(r))
         record.unfinished = () if record.cut_short else tuple(sorted(r.attempt for r in stopped))
     transitions.end_run(ctx, workload, outcome)

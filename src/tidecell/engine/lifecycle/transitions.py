@@ -59,7 +59,7 @@ STATES: dict[State, set[State]] = {
     State.STOPPING: {State.WAITING, State.STARTING, State.RUNNING, *FINISHED},
 }
 
-REVOCABLE = {Outcome.PREEMPTED, Outcome.TIMED_OUT}
+REVOCABLE = {Outcome.PREEMPTED, Outcome.INTERRUPTED, Outcome.TIMED_OUT}
 
 # Looking up an enum's member is slow, and every event of every replica needs these.
 _WAITING, _STARTING, _RUNNING = State.WAITING, State.STARTING, State.RUNNING
@@ -135,6 +135,16 @@ def unblock(ctx: Context, workload: Workload, left: Awaited) -> None:
     record.after, record.expects = left
     record.waiting_since = ctx.now
     update_state(ctx, workload)
+
+
+def await_jobs(ctx: Context, workload: Workload, awaited: Awaited) -> None:
+    """It runs after these jobs, in place of those that it had."""
+    record = workload.record
+    for other in record.after:
+        ctx.dependents[other].remove(workload)
+    record.after, record.expects = awaited
+    for other in record.after:
+        ctx.dependents.setdefault(other, []).append(workload)
 
 
 def place(ctx: Context, workload: Workload, is_first: bool) -> None:
@@ -294,7 +304,7 @@ def end_run(ctx: Context, workload: Workload, outcome: Outcome) -> None:
     record.running_since = record.resized_at = None
     ctx.limited_in_silence.pop(workload, None)
     record.done = record.awaits = ()
-    record.cut_short = False
+    record.cut_short = record.limit_changed = False
     _disarm_time_limit(workload)
     ctx.dirty.launches.pop(workload, None)
 
@@ -378,6 +388,16 @@ def arm_time_limit(ctx: Context, workload: Workload) -> None:
         workload.ends_at = ctx.now + left
         insort(workload.queue.pool.ends, (workload.ends_at, workload.id, workload))
         ctx.dirty.set(workload.ends_at, Timer.TIME_LIMIT, workload)
+
+
+def reset_timers(ctx: Context, workload: Workload) -> None:
+    """Its document has changed."""
+    _disarm_time_limit(workload)
+    if workload.replicas:
+        arm_time_limit(ctx, workload)
+    ctx.limited_in_silence.pop(workload, None)
+    _watch_silence(ctx, workload)
+    _arm_max_wait(ctx, workload)
 
 
 def _disarm_time_limit(workload: Workload) -> None:

@@ -16,7 +16,7 @@ from tidecell.engine.state.tenants import Tenant
 from tidecell.engine.state.workloads import Workload, least_usage
 from tidecell.messages.inputs import Submission
 from tidecell.messages.reasons import Facts, QueueFullError, Reason, RefusedError
-from tidecell.messages.records import WorkloadRecord
+from tidecell.messages.records import Held, WorkloadRecord
 from tidecell.specs import Job, Service
 from tidecell.specs.base import DEFAULT_POOL
 from tidecell.specs.errors import suggest
@@ -57,23 +57,34 @@ def admit(cluster: Cluster, submissions: Iterable[Submission], now: float) -> li
         record.online, record.guest = each.online, each.guest
         record.priority_class, record.unrecallable = each.priority_class, each.unrecallable
         if job.segment:
-            record.segment_level = "".join(cluster.pools[pool].domains.levels[-1:])
+            record.segment_level = lowest_level(cluster, job, pool)
+        if job.hold:
+            record.held = Held(job.owner or "")
         shape = shape_of(job, each.online, cluster.inner_levels, record.segment_level)
         workload = Workload(record, shape, cluster.queue(job.tenant, pool))
-        key = (workload.shape, workload.priority, workload.may_borrow, workload.online)
-        if key not in workload.queue.admitted:
-            if reason := never_fits(cluster, workload):
-                reason.reword(f"{subject[1]} can never run: {reason}")
-                raise RefusedError(reason, subject)
-            if len(workload.queue.admitted) > _MAX_REMEMBERED:
-                workload.queue.admitted.clear()
-            workload.queue.admitted.add(key)
+        check_fits(cluster, workload, subject)
         admitted[name] = workload
         ids.add(each.id)
         for tenant in workload.queue.tenant.lineage[:-1] if each.counts_as else ():
             added[tenant] = added.get(tenant, 0) + each.counts_as
     _check_queues(cluster, added)
     return list(admitted.values())
+
+
+def check_fits(cluster: Cluster, workload: Workload, subject: tuple[str, str]) -> None:
+    key = (workload.shape, workload.priority, workload.may_borrow, workload.online)
+    if key not in workload.queue.admitted:
+        if reason := never_fits(cluster, workload):
+            reason.reword(f"{subject[1]} can never run: {reason}")
+            raise RefusedError(reason, subject)
+        if len(workload.queue.admitted) > _MAX_REMEMBERED:
+            workload.queue.admitted.clear()
+        workload.queue.admitted.add(key)
+
+
+def lowest_level(cluster: Cluster, job: Job, pool: str) -> str:
+    """Above the node, if the job has segments."""
+    return "".join(cluster.pools[pool].domains.levels[-1:]) if job.segment else ""
 
 
 def never_serves(cluster: Cluster, service: Service, pool: str, replicas: int) -> Reason | None:

@@ -43,7 +43,7 @@ def _is_plain(ctx: Context, workload: Workload) -> bool:
     cluster, record, shape, queue = ctx.cluster, workload.record, workload.shape, workload.queue
     if record.after or record.outcome or workload.caps or shape.most > 1 or shape.together:
         return False
-    if record.job.array_limit:
+    if record.held or record.job.array_limit:
         return False
     if queue.chain[-1].queues or queue.pool.needed or queue.pool.has_small_cells:
         return False

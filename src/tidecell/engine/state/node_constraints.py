@@ -70,6 +70,12 @@ class NodeConstraints:
         if self.in_force:
             self.shifted.add(workload)
 
+    def ask_again(self, workload: Workload) -> None:
+        """Its document has changed, and its terms may follow from that."""
+        if self.in_force:
+            self.protect(workload, "")
+            self.unknown[workload] = None
+
     def forget(self, workload: Workload) -> None:
         self.unknown.pop(workload, None)
         workload.queue.pool.budgeted.discard(workload)

@@ -308,6 +308,12 @@ class Workload:
         return len(self.replicas) - sum(self.seated)
 
     @property
+    def is_single(self) -> bool:
+        """Whether it has never had more than one replica at a time."""
+        changed = self.record.changed
+        return self.shape.most == 1 and not ("replicas" in changed or "roles" in changed)
+
+    @property
     def is_stuck(self) -> bool:
         """Whether an old replica may still run. Nothing new starts, or it could run twice."""
         return bool(self.leaving) and any(r.phase is Phase.QUARANTINED for r in self.leaving)
@@ -321,8 +327,12 @@ class Workload:
         position = role.position
         if not seats and self.has_seats:
             return self.placed[position] - self.seated[position]
-        done = countOf(map(itemgetter(0), self.record.done), role.name) if self.record.done else 0
+        done = self.without_need(role) if self.record.done else 0
         return (self.seated if seats else self.placed)[position] + done - role.fewest
+
+    def without_need(self, role: Role) -> int:
+        """How many of a role's replicas count towards its minimum, though they have no place."""
+        return countOf(map(itemgetter(0), self.record.done), role.name)
 
     def may_evict(self, now: float) -> bool:
         """False once it has lost its place too often in one instant, so that cycles end."""

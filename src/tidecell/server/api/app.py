@@ -40,6 +40,7 @@ from tidecell.server.console import (
 from tidecell.server.console.cache import PageCache
 from tidecell.server.entering import routes as entering
 from tidecell.server.entering.visits import Visits
+from tidecell.server.job_changes import routes as job_changes
 from tidecell.server.notices import routes as channel_routes
 from tidecell.server.services.serving import Serving
 from tidecell.server.writer import Writer
@@ -48,7 +49,7 @@ _OF_WORK = job_routes, file_routes, service_routes, log_routes, calendar_routes,
 _OF_THE_CLUSTER = cluster_routes, user_routes, quota_routes, ledger_routes, channel_routes
 _PAGES = signing_in, single_sign_on, cluster, workloads, services, calendar, costs, logs
 ROUTERS = [
-    *((each.router, "/v1") for each in (*_OF_WORK, entering, *_OF_THE_CLUSTER)),
+    *((each.router, "/v1") for each in (job_changes, *_OF_WORK, entering, *_OF_THE_CLUSTER)),
     *((each.router, "") for each in (metrics, *_PAGES)),
 ]
 

@@ -25,7 +25,9 @@ from tidecell.server.api.parameters import (
 )
 from tidecell.server.api.usage import usage_now, usage_so_far
 from tidecell.server.auth.route_roles import TheUser, scope_for
+from tidecell.server.batch import Batch
 from tidecell.server.forks import Fork, search_time
+from tidecell.server.job_changes.remedies import add_command
 from tidecell.server.writer import Writer
 from tidecell.specs import Job
 from tidecell.store import UNFINISHED, JobFilter
@@ -125,6 +127,8 @@ async def explain_job(writer: TheWriter, user: TheUser, record: One) -> models.W
         keeps_priority = found and found.remedy and found.remedy.facts["field"] != "priority"
         if found and keeps_priority and record.job.priority < user.max_priority:
             found.remedy = None  # This user could not submit the changed job.
+        if found and found.remedy:
+            add_command(found.remedy, record, user)
         return views.why_view(current or record, found)
 
     if record.state in (State.WAITING, State.STOPPING):
@@ -184,9 +188,15 @@ async def delete_job(
     for busy in await asyncio.to_thread(writer.store.jobs, unfinished, limit=1):
         message = f"{busy.job.name} ({busy.id}) is still {busy.state}; cancel it first"
         raise RefusedError(Reason("in_use", message, {"job": busy.id}))
+
+    def step(batch: Batch) -> None:
+        if batch.core.unfinished_among(deletion.jobs):
+            raise RefusedError(Reason("in_use", f"{document.name} has just been queued again"))
+        backlog.delete(batch, deletion.jobs, document)
+
     if not dry_run:
         async with changes.turn_for(writer, user, len(deletion.jobs)):
-            await writer.perform(lambda batch: backlog.delete(batch, deletion.jobs, document))
+            await writer.perform(step)
             await writer.cleared(ids)
             await asyncio.to_thread(lambda: list(map(writer.backend.discard, deletion.jobs)))
     return deletion

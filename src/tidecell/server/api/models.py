@@ -37,20 +37,22 @@ class RequestBody(Spec):
         return data
 
 
-class _Submitting(RequestBody):
+class Submitting(RequestBody):
+    """The base of a request that may start processes."""
+
     environment: Annotated[dict[str, str], AfterValidator(_fit_for_a_process)] | None = Field(
         None, description="The submitter's variables. A job's own `env` goes on top."
     )
     dry_run: bool = False
 
 
-class SubmitRequest(_Submitting):
+class SubmitRequest(Submitting):
     """A job to submit."""
 
     job: Job
 
 
-class ApplyRequest(_Submitting):
+class ApplyRequest(Submitting):
     """Documents to apply: all of them, or none."""
 
     documents: list[Document]
@@ -121,6 +123,7 @@ class JobView(BaseModel):
     array: str | None
     array_index: int | None
     after: list[int] = Field(description="The jobs that it still waits for.")
+    held: bool = Field(description="Whether it stays out of the queue until it is released.")
     gpu: float = Field(description="The GPUs that it has now.")
     replicas: list[ReplicaView]
     outcome: Outcome | None

@@ -54,6 +54,10 @@ _VERBS = {
     "restored": ("got CPU back", "would get CPU back"),
     "killed": ("was killed at the end of its grace", "would be killed at the end of its grace"),
     "spared": ("goes on", "would go on"),
+    "updated": ("was updated", "would be updated"),
+    "put_on_hold": ("was put on hold", "would be put on hold"),
+    "released": ("was released", "would be released"),
+    "rerun": ("was queued again", "would be queued again"),
     "held": ("holds its size", "would hold its size"),
 }
 _SETBACKS = {Outcome.FAILED: "failed, and waits again", Outcome.LOST: "was lost, and waits again"}
@@ -82,6 +86,7 @@ def job_view(record: WorkloadRecord) -> models.JobView:
         array=record.array,
         array_index=record.array_index,
         after=list(record.after),
+        held=record.held is not None and record.outcome is None,
         gpu=round(sum(roles[replica.role].resources.gpu for replica in record.replicas), 3),
         replicas=[
             models.ReplicaView(

@@ -22,7 +22,8 @@ class Done(NamedTuple):
 def deed_of(actor: Actor, now: float, result: object) -> Deed | None:
     """None if the step changed nothing."""
     if not isinstance(result, Change):
-        return Deed(now, *actor, detail=getattr(result, "audited", ""))
+        detail = getattr(result, "audited", "")
+        return None if detail is None else Deed(now, *actor, detail=detail)
     changed = [each for each in result.documents if each.result != "unchanged"]
     if result.dry_run or not changed:
         return None

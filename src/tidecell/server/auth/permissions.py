@@ -38,7 +38,7 @@ def claimed(
     if fault := _fault_in(work, user):
         raise ForbiddenError(f"{document.name}: {fault}", subject)
     starts_processes = can_switch is not None and not getattr(work, "driver", None)
-    account = _account_for(user, bool(can_switch), configuration) if starts_processes else None
+    account = account_for(user, bool(can_switch), configuration) if starts_processes else None
     update |= {"owner": None if user is OWNER else user.name, "account": account}
     return work.model_copy(update=update)  # type: ignore[return-value]
 
@@ -50,7 +50,7 @@ def check_reading_files(
     if can_switch is None or user.role is UserRole.ADMIN:
         return
     with suppress(ForbiddenError):
-        if _account_for(user, can_switch, configuration) == job.account:
+        if account_for(user, can_switch, configuration) == job.account:
             return
     account = f"the account {job.account}" if job.account else "Tidecell's own account"
     raise ForbiddenError(f"the files of {job.name} belong to {account}, which is not {user.name}'s")
@@ -166,7 +166,7 @@ def _fault_in(work: Runnable, user: User) -> str | None:
     return None
 
 
-def _account_for(user: User, can_switch: bool, configuration: Configuration) -> str | None:
+def account_for(user: User, can_switch: bool, configuration: Configuration) -> str | None:
     """None is the server's own."""
     if user.account and can_switch:
         return user.account

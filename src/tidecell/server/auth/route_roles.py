@@ -32,6 +32,7 @@ _ROUTES = {
     Rule(UserRole.MEMBER): """
         submit_job cancel_job delete_job apply_documents get_archive put_archive create_token
         scale_service import_history delete_service delete_event delete_request show_submit
+        update_jobs hold_jobs release_jobs rerun_jobs cancel_jobs
         show_quota_form
         read_files assess_job_deletion assess_service_deletion
         exec_command forward_port

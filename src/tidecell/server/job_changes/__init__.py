@@ -1,0 +1,1 @@
+"""Updating, holding, releasing, rerunning and cancelling the jobs that a request selects."""
