@@ -36,7 +36,7 @@ FILES = {
     "Grafana": rows(
         'sep=,\n"Time","sum(rate(hits{job=""bots""}[5m]))"',
         lambda at, load: f"2027-01-08 12:0{at // 60}:00,{load}",
-        [*LOADS, (240, "")],
+        [*LOADS, (240, ""), (300, "NaN")],
     ),
     "Grafana, unformatted": rows("Time,bots", lambda at, load: f"{(NOON + at) * 1000},{load}"),
     "Prometheus": answer(HALVES, [*HALVES, (240, "NaN")]),

@@ -95,9 +95,9 @@ def _read_table(path: Path, timeline: Timeline) -> Reading:
 
 
 def _read_values(table: Table, timeline: Timeline, may_lack: bool = False) -> Reading:
-    """An export leaves a value out where nothing was measured."""
+    """An export leaves a value out, or writes NaN, where nothing was measured."""
     table.check_room("samples", memory.SAMPLE)
-    known = (row for row in table if not may_lack or "value" in row.cells)
+    known = (row for row in table if not may_lack or row.cells.get("value", "NaN") != "NaN")
     rows = [(row.place, _time_in(row, timeline), row.read("value", _load)) for row in known]
     return Reading(timeline, rows, table.notes())
 
