@@ -46,10 +46,11 @@ api:
     type: ClusterIP
     annotations: {}
 
-# A headless Service reaches every port of the gateway. Those in `ports` get a Service of `type`.
+# A headless Service reaches every port of the gateway. Those listed here get a Service of `type`.
 gateway:
   service:
     ports: []
+    udpPorts: []
     type: ClusterIP
     annotations: {}
 

@@ -18,6 +18,7 @@ spec:
       ports:
         - {port: 1, endPort: 9469}
         - {port: 9473, endPort: 65535}
+        - {port: 1, endPort: 65535, protocol: UDP}
 ---
 # The token travels in plain HTTP, so only the server may reach an agent. An agent calls nobody.
 apiVersion: networking.k8s.io/v1

@@ -4,7 +4,6 @@ import os
 import shutil
 import signal
 import socket
-import subprocess
 import sys
 from collections import Counter
 
@@ -12,6 +11,7 @@ import pytest
 
 from tests.live import TWO_TENANTS, eventually, is_gone
 from tests.serving import Load, document, fetch, url_of
+from tests.traefik import traefik_for
 
 SLOW = {"DELAY": "0.15"}  # So that requests are in flight whenever a replica stops.
 A_GPU = {"gpu": 1, "cpu": 0.01}
@@ -144,18 +144,6 @@ def test_traefik_routes_by_the_name_service_and_asks_for_tokens(live):
     live.write(ECHO, "echo.py")
     live.apply(document("echo", tenant="lab/a", command=[sys.executable, "echo.py"], gateway=False))
     ann, bob = live.user("ann", tenant="lab/a"), live.user("bob", tenant="lab/b")
-    with socket.create_server(("127.0.0.1", 0)) as spare:
-        address = f"127.0.0.1:{spare.getsockname()[1]}"
-    url, token = ((live.state / name).read_text().strip() for name in ("url", "token"))
-    options = {
-        "global.checkNewVersion": "false",
-        "global.sendAnonymousUsage": "false",
-        "entryPoints.web.address": address,
-        "providers.providersThrottleDuration": "10ms",
-        "providers.http.endpoint": f"{url}/v1/traefik",
-        "providers.http.pollInterval": "100ms",
-        "providers.http.headers.Authorization": f"Bearer {token}",
-    }
 
     def versions(count):
         answers = (
@@ -166,20 +154,17 @@ def test_traefik_routes_by_the_name_service_and_asks_for_tokens(live):
     def echo(headers):
         return fetch(f"http://{address}", headers={"Host": "echo.a.lab"} | headers)
 
-    command = ["traefik", *(f"--{key}={value}" for key, value in options.items())]
-    with subprocess.Popen(command, cwd=live.folder, env={"PATH": os.environ["PATH"]}) as traefik:
-        try:
-            eventually(lambda: versions(1) == {"v1": 1})
-            live.apply(document(**fields, version="v2"))
-            eventually(lambda: "v2" in versions(4))
-            assert versions(100) == pytest.approx({"v1": 75, "v2": 25}, abs=1)
-            assert fetch(f"http://{address}", headers={"Host": "idle.default"})[0] == 503
+    with traefik_for(live, {"web": "tcp"}) as addresses:
+        address = addresses["web"]
+        eventually(lambda: versions(1) == {"v1": 1})
+        live.apply(document(**fields, version="v2"))
+        eventually(lambda: "v2" in versions(4))
+        assert versions(100) == pytest.approx({"v1": 75, "v2": 25}, abs=1)
+        assert fetch(f"http://{address}", headers={"Host": "idle.default"})[0] == 503
 
-            eventually(lambda: echo(ann.headers)[0] == 200)
-            assert ann.token not in echo(ann.headers)[1]
-            assert [echo({})[0], echo(bob.headers)[0]] == [401, 404]
-        finally:
-            traefik.kill()
+        eventually(lambda: echo(ann.headers)[0] == 200)
+        assert ann.token not in echo(ann.headers)[1]
+        assert [echo({})[0], echo(bob.headers)[0]] == [401, 404]
 
 
 def test_a_request_that_outlasts_the_grace_still_finishes_in_a_scale_down(live):

@@ -46,3 +46,24 @@ async def test_replicas_that_differ_twofold_in_speed_are_equally_busy(load):
 async def test_a_replica_that_is_slower_than_its_weight_says_builds_no_long_queue():
     _, worst = await utilisation([1, 1, 1], [1, 1, 0.2], load=0.7)
     assert worst < 100
+
+
+async def test_a_key_stays_with_its_replica_until_that_leaves_and_holds_up_no_other():
+    def route(*names):
+        endpoints = [Endpoint(name, 0, None, "-", 1) for name in names]
+        return Route(1, "a/bots", "bots.a", 1, 1, 10, 1, 1, None, endpoints, sticky="Match")
+
+    balancer, never = Balancer(route("a"), asyncio.Event()), float("inf")
+    one, two = (balancer.key_in({"Match": match}) for match in "12")
+    first = await balancer.acquire(never, one)
+    second, other = (asyncio.create_task(balancer.acquire(never, key)) for key in (one, two))
+    await asyncio.sleep(0)
+    balancer.update(route("a", "b", "c"))
+    assert ((await other).attempt, (await balancer.acquire(never)).attempt) == ("b", "c")
+    balancer.release(await other)
+    await asyncio.sleep(0)
+    assert not second.done()
+    balancer.release(first)
+    assert await second is first
+    balancer.update(route("b", "c"))
+    assert (await balancer.acquire(never, one)).attempt == "b"

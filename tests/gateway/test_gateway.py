@@ -2,12 +2,10 @@
 
 import asyncio
 import gzip
-import socket
 import subprocess
 import sys
 from collections import Counter
-from contextlib import AsyncExitStack, ExitStack
-from dataclasses import replace
+from contextlib import ExitStack
 
 import aiohttp
 import pytest
@@ -15,48 +13,10 @@ from aiohttp import web
 from yarl import URL
 
 from tests import serving
+from tests.gateway_rig import free_port
 from tests.live import soon
-from tidecell.gateway.gateway import Gateway
-from tidecell.messages.traffic import Endpoint, Route, Routes
 
 pytestmark = pytest.mark.anyio
-
-
-def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as spare:
-        return spare.getsockname()[1]
-
-
-class Rig:
-    def __init__(self, stack, client):
-        self.gateway, self.client, self._stack = Gateway("127.0.0.1"), client, stack
-        self._route = Route(1, "a/bots", "bots.a", free_port(), 100, 100, 30, 30, None, [])
-        self.url = f"http://127.0.0.1:{self._route.port}"
-
-    async def replica(self, handler):
-        http = web.Server(handler, auto_decompress=False)
-        listener = await asyncio.get_running_loop().create_server(http, "127.0.0.1", 0)
-        self._stack.callback(listener.close)
-        self._stack.push_async_callback(http.shutdown, 0.1)
-        return f"127.0.0.1:{listener.sockets[0].getsockname()[1]}"
-
-    async def route(self, *addresses, weights=None, **fields):
-        endpoints = [Endpoint(a, 0, None, a, weights[a] if weights else 1) for a in addresses]
-        self._route = replace(self._route, endpoints=endpoints, **fields)
-        await self.gateway.route(Routes(1, 1, [self._route]))
-
-    async def status(self, method="GET", **options):
-        async with self.client.request(method, self.url, **options) as answer:
-            await answer.read()
-            return answer.status
-
-
-@pytest.fixture
-async def rig():
-    async with AsyncExitStack() as stack, aiohttp.ClientSession(auto_decompress=False) as client:
-        rig = Rig(stack, client)
-        yield rig
-        await rig.gateway.close()
 
 
 async def fine(request):
@@ -196,3 +156,14 @@ async def test_processes_that_differ_twofold_in_speed_are_equally_busy(rig):
         await rig.route(*weights, weights=weights)
         await asyncio.gather(*(player() for _ in range(4)))
     assert max(busy.values()) < 1.05 * min(busy.values())
+
+
+async def test_requests_with_the_same_sticky_header_reach_the_same_replica(rig):
+    async def port_of(request):
+        host, port = request.transport.get_extra_info("sockname")
+        return web.Response(status=200 + addresses.index(f"{host}:{port}"))
+
+    addresses = [await rig.replica(port_of) for _ in range(2)]
+    await rig.route(*addresses, sticky="match")
+    statuses = [await rig.status(headers={"Match": match}) for match in "112212"]
+    assert statuses == [200, 200, 201, 201, 200, 201]

@@ -28,7 +28,7 @@ spec:
   clusterIP: None
   selector: {{ include "tidecell.leader" $ }}
 {{- with .Values.gateway.service }}
-{{- if .ports }}
+{{- if or .ports .udpPorts }}
 ---
 apiVersion: v1
 kind: Service
@@ -44,7 +44,10 @@ spec:
   selector: {{ include "tidecell.leader" $ }}
   ports:
     {{- range .ports }}
-    - {name: http-{{ int . }}, port: {{ int . }}, appProtocol: http}
+    - {name: tcp-{{ int . }}, port: {{ int . }}}
+    {{- end }}
+    {{- range .udpPorts }}
+    - {name: udp-{{ int . }}, port: {{ int . }}, protocol: UDP}
     {{- end }}
 {{- end }}
 {{- end }}
@@ -76,6 +79,7 @@ spec:
       ports:
         - {port: 1, endPort: 9469}
         - {port: 9473, endPort: 65535}
+        - {port: 1, endPort: 65535, protocol: UDP}
     {{- end }}
 ---
 # The token travels in plain HTTP, so only the server may reach an agent. An agent calls nobody.

@@ -42,6 +42,8 @@ def observe(client: Client, service: Data, rate: float, path: str, seconds: floa
         raise InputError(
             f"{service['name']} is not behind the gateway: load it yourself, with --rate 0"
         )
+    if rate and not service["url"].startswith("http:"):
+        raise InputError(f"{service['name']} does not speak HTTP: load it yourself, with --rate 0")
     if rate and (fault := service["last_fault"]) and fault["code"] == "gateway":
         raise InputError(f"{service['name']} cannot be reached: {fault['message']}")
     if not path.startswith("/"):

@@ -1,7 +1,8 @@
 """Which replica takes each request of one service, and the queue for when none can."""
 
 import asyncio
-from collections import deque
+from collections import OrderedDict, deque
+from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from math import ceil, log2
 from time import monotonic
@@ -13,6 +14,7 @@ from tidecell.messages.traffic import BUCKETS_IN_A_DOUBLING, Meter, Route, Servi
 _TURNS_FOR_A_REQUEST = 4
 _MOST_TURNS_BEHIND = 24
 _SIDELINED_FOR = 0.25
+_KEYS_KEPT, _KEYS_KEPT_FOR = 100_000, 3600.0
 
 
 class OverloadedError(Exception):
@@ -49,7 +51,7 @@ class Target:
     """One replica, with its place in the weighted rotation."""
 
     attempt: str
-    url: str
+    address: str
     turn: float
     stride: float = 1.0  # One over its weight.
     sidelined: bool = False
@@ -66,7 +68,9 @@ class Balancer:
         self._news = news
         self._targets: list[Target] = []
         self._known: dict[str, Target] = {}  # With those that have left, and still have requests.
-        self._waiters: deque[asyncio.Future[Target]] = deque()
+        self._waiters: deque[tuple[asyncio.Future[Target], int | None]] = deque()
+        # The replica of each sticky key, and when it was last used. The oldest is first.
+        self._homes: OrderedDict[int, tuple[Target, float]] = OrderedDict()
         self._clock = 0.0
         self.update(route)
 
@@ -74,39 +78,49 @@ class Balancer:
         self.route, self._targets = route, []
         for each in route.endpoints:
             if each.attempt not in self._known:
-                target = Target(each.attempt, f"http://{each.address}", self._clock)
+                target = Target(each.attempt, each.address, self._clock)
                 self._known[each.attempt] = target
             self._targets.append(self._known[each.attempt])
             self._targets[-1].stride = 1 / each.weight
+        self._routed = set(self._targets)
         self._dispatch()
+
+    def routes_to(self, target: Target) -> bool:
+        return target in self._routed
+
+    def key_in(self, headers: Mapping[str, str]) -> int | None:
+        """Calls with the same key stay on one replica. A hash takes little room to keep."""
+        value = self.route.sticky and headers.get(self.route.sticky)
+        return hash(value) if value else None
 
     def close(self) -> None:
         self.update(replace(self.route, endpoints=[], queue=0))
-        for waiter in self._waiters:
+        for waiter, _ in self._waiters:
             if not waiter.done():
                 waiter.set_exception(OverloadedError("it is being deleted"))
 
     def is_full(self) -> bool:
         return len(self._waiters) >= self.route.queue and not any(map(self._is_open, self._targets))
 
-    async def acquire(self, deadline: float) -> Target:
+    async def acquire(self, deadline: float, key: int | None = None) -> Target:
         """Raises OverloadedError. The deadline is on the event loop's clock."""
-        if not self._waiters and (target := self._pick()):
+        # It overtakes nobody: whoever still waits has no use for the replicas that are open.
+        if target := self._pick(key):
             return target
         if not self._targets:
             self._news.set()
         if len(self._waiters) >= self.route.queue:
             raise OverloadedError("its queue is full")
         waiter: asyncio.Future[Target] = asyncio.get_running_loop().create_future()
-        self._waiters.append(waiter)
+        self._waiters.append((waiter, key))
         try:
             async with asyncio.timeout_at(deadline):
                 return await waiter
         except BaseException as error:
             if waiter.done() and not waiter.cancelled() and not waiter.exception():
                 self.release(waiter.result())
-            elif waiter in self._waiters:
-                self._waiters.remove(waiter)
+            elif (waiter, key) in self._waiters:
+                self._waiters.remove((waiter, key))
             if isinstance(error, TimeoutError):
                 raise OverloadedError("no replica was free in time") from None
             raise
@@ -115,7 +129,7 @@ class Balancer:
         target.tally.step(-1)
         if self._waiters:
             self._dispatch()
-        if not target.tally.in_flight and target not in self._targets:
+        if not target.tally.in_flight and target not in self._routed:
             self._news.set()
 
     def sideline(self, target: Target) -> None:
@@ -132,7 +146,7 @@ class Balancer:
     def report(self) -> tuple[ServiceTraffic, list[str]]:
         """Its traffic since the last call, and the attempts that it may still use."""
         meters = {attempt: target.tally.take() for attempt, target in self._known.items()}
-        routed = set(self._targets)
+        routed = self._routed
         self._known = {a: t for a, t in self._known.items() if t in routed or t.tally.in_flight}
         waiting, tally = len(self._waiters), self.tally
         traffic = ServiceTraffic(
@@ -143,7 +157,25 @@ class Balancer:
     def _is_open(self, target: Target) -> bool:
         return target.tally.in_flight < self.route.concurrency and not target.sidelined
 
-    def _pick(self) -> Target | None:
+    def _pick(self, key: int | None) -> Target | None:
+        if key is None:
+            return self._take_turn()
+        homes, now = self._homes, monotonic()
+        target, used_at = homes.get(key, (None, now))
+        if not target or target not in self._routed or now - used_at > _KEYS_KEPT_FOR:
+            target = self._take_turn()
+        elif self._is_open(target):
+            target.tally.step(1)
+        else:
+            return None
+        if target:
+            homes[key] = target, now
+            homes.move_to_end(key)
+            if len(homes) > _KEYS_KEPT:
+                homes.popitem(last=False)
+        return target
+
+    def _take_turn(self) -> Target | None:
         best, least, clock = None, 0.0, self._clock
         for target in filter(self._is_open, self._targets):
             stride = target.stride
@@ -158,11 +190,13 @@ class Balancer:
         return best
 
     def _dispatch(self) -> None:
-        waiters = self._waiters
-        while waiters:
-            if waiters[0].done():
-                waiters.popleft()
-            elif target := self._pick():
-                waiters.popleft().set_result(target)
+        waiters, passed_over = self._waiters, []
+        while waiters and any(map(self._is_open, self._targets)):
+            waiter, key = waiters.popleft()
+            if waiter.done():
+                continue
+            if target := self._pick(key):
+                waiter.set_result(target)
             else:
-                return
+                passed_over.append((waiter, key))  # Its own replica is busy.
+        waiters.extendleft(reversed(passed_over))

@@ -1,35 +1,18 @@
 """A listener for each service, kept in line with the server's routes."""
 
 import asyncio
-import logging
 import os
-from dataclasses import dataclass
 from ipaddress import ip_address
 from time import monotonic
 
-from aiohttp import web
-from aiohttp.http import HttpProcessingError
-
 from tidecell.gateway.balancer import Balancer
+from tidecell.gateway.frontend import Frontend
+from tidecell.gateway.grpc import GrpcFrontend
 from tidecell.gateway.guard import Guard
-from tidecell.gateway.proxy import LONGEST_LINE, Proxy, new_session
-from tidecell.messages.traffic import Routes, TrafficReport
-
-_BACKLOG = 2048
-_LAST_REQUESTS = 30.0
-
-_log = logging.getLogger(__name__)
-# The error for a malformed request quotes it, with whatever secrets it holds.
-_log.addFilter(
-    lambda told: not (told.exc_info and isinstance(told.exc_info[1], HttpProcessingError))
-)
-
-
-@dataclass(slots=True)
-class _Frontend:
-    balancer: Balancer
-    http: web.Server
-    listener: asyncio.Server | None = None
+from tidecell.gateway.proxy import HttpFrontend
+from tidecell.gateway.tcp import TcpFrontend
+from tidecell.gateway.udp import UdpFrontend
+from tidecell.messages.traffic import Route, Routes, TrafficReport
 
 
 class Gateway:
@@ -40,9 +23,9 @@ class Gateway:
         self._guard = Guard(asks_for_tokens=not ip_address(host).is_loopback)
         self.news = asyncio.Event()
         self.version = 0
-        self._session = new_session()
-        self._frontends: dict[int, _Frontend] = {}
-        self._closing: dict[asyncio.Task[None], _Frontend] = {}
+        self._ports: dict[Frontend, int] = {}  # Of those that listen.
+        self._frontends: dict[int, Frontend] = {}
+        self._closing: dict[asyncio.Task[None], Frontend] = {}
         self._reported_at = monotonic()
 
     @property
@@ -52,44 +35,53 @@ class Gateway:
     async def route(self, routes: Routes, owners_token: str = "") -> None:
         self._guard.follow(routes.callers, owners_token)
         wanted = {route.service: route for route in routes.routes if route.port}
-        for service in self._frontends.keys() - wanted.keys():
-            self._shut(self._frontends.pop(service))
+        for service, frontend in list(self._frontends.items()):
+            route = wanted.get(service)
+            if not route or route.protocol != frontend.balancer.route.protocol:
+                self._shut(self._frontends.pop(service))
+                continue
+            if route.port != self._ports.get(frontend) or not self._guard.can_guard(route):
+                self._stop_listening(frontend)
+            frontend.balancer.update(route)
+            frontend.follow_routes()
         for service, route in wanted.items():
-            if frontend := self._frontends.get(service):
-                if frontend.listener and frontend.balancer.route.port != route.port:
-                    frontend.listener.close()
-                    frontend.listener = None
-                frontend.balancer.update(route)
-            else:
-                balancer = Balancer(route, self.news)
-                http = web.Server(
-                    Proxy(balancer, self._guard, self._session).handle,
-                    handler_cancellation=True,
-                    access_log=None,
-                    logger=_log,
-                    max_line_size=LONGEST_LINE,
-                    max_field_size=LONGEST_LINE,
-                    auto_decompress=False,
-                )
-                self._frontends[service] = _Frontend(balancer, http)
-        await self._listen()
+            if service not in self._frontends:
+                self._frontends[service] = self._frontend_for(route)
+        for frontend in [each for each in self._frontends.values() if each not in self._ports]:
+            frontend.balancer.fault = await self._listen(frontend)
         self.version = routes.version
         self.news.set()
 
-    async def _listen(self) -> None:
-        """Open every port that is not open. One that is taken is tried with the next routes."""
-        loop = asyncio.get_running_loop()
-        closed = [frontend for frontend in self._frontends.values() if not frontend.listener]
-        for frontend in closed:
-            port = frontend.balancer.route.port or 0
-            try:
-                frontend.listener = await loop.create_server(
-                    frontend.http, self._host, port, backlog=_BACKLOG
-                )
-                frontend.balancer.fault = None
-            except OSError as error:
-                cause = os.strerror(error.errno or 0)
-                frontend.balancer.fault = f"cannot listen on port {port}: {cause}"
+    def _frontend_for(self, route: Route) -> Frontend:
+        balancer = Balancer(route, self.news)
+        match route.protocol:
+            case "grpc":
+                return GrpcFrontend(balancer, self._guard)
+            case "tcp":
+                return TcpFrontend(balancer)
+            case "udp":
+                return UdpFrontend(balancer)
+        return HttpFrontend(balancer, self._guard)
+
+    async def _listen(self, frontend: Frontend) -> str | None:
+        """Returns why it cannot. It is then tried again with the next routes."""
+        route = frontend.balancer.route
+        port = route.port or 0
+        if not self._guard.can_guard(route):
+            return (
+                f"keeps port {port} shut, since {route.protocol} cannot carry the token that it "
+                "asks for beyond loopback. To admit anyone, give the service `public: true`"
+            )
+        try:
+            await frontend.listen(self._host, port)
+        except OSError as error:
+            return f"cannot listen on port {port}: {os.strerror(error.errno or 0)}"
+        self._ports[frontend] = port
+        return None
+
+    def _stop_listening(self, frontend: Frontend) -> None:
+        if self._ports.pop(frontend, None):
+            frontend.stop_listening()
 
     def report(self) -> TrafficReport:
         now = monotonic()
@@ -105,17 +97,11 @@ class Gateway:
         while self._frontends:
             self._shut(self._frontends.popitem()[1])
         await asyncio.gather(*self._closing)
-        await self._session.close()
 
-    def _shut(self, frontend: _Frontend) -> None:
-        async def finish() -> None:
-            frontend.http.pre_shutdown()
-            await frontend.http.shutdown(_LAST_REQUESTS)
-
-        if frontend.listener:
-            frontend.listener.close()
+    def _shut(self, frontend: Frontend) -> None:
+        self._stop_listening(frontend)
         frontend.balancer.close()
-        task = asyncio.create_task(finish())
+        task = asyncio.create_task(frontend.finish())
         self._closing[task] = frontend
         task.add_done_callback(self._closing.pop)
         task.add_done_callback(lambda _: self.news.set())

@@ -2,16 +2,23 @@
 
 import re
 import time
+from collections.abc import Mapping
 from hashlib import sha256
+from typing import NamedTuple
 
-from aiohttp import hdrs, web
+from aiohttp import hdrs
 from multidict import CIMultiDict
 
-from tidecell.messages.traffic import CHALLENGE, TOKEN_HEADER, Caller, Route
+from tidecell.messages.traffic import TOKEN_HEADER, Caller, Route
 from tidecell.specs.tenants import is_within
 
 _ISSUED = re.compile(r"tc_[\w-]{43}")  # Any user's token, also one that has not been heard of.
 _CONSOLE_COOKIE = "tidecell-"
+
+
+class Refusal(NamedTuple):
+    status: int  # HTTP's.
+    text: str
 
 
 class Guard:
@@ -26,21 +33,23 @@ class Guard:
         owner = {_digest_of(owners_token): Caller("", None)} if owners_token else {}
         self._callers = callers | owner
 
-    def refusal(self, request: web.BaseRequest, route: Route) -> web.Response | None:
+    def can_guard(self, route: Route) -> bool:
+        return route.carries_tokens or route.public or not self._asks_for_tokens
+
+    def refusal(self, headers: Mapping[str, str], route: Route) -> Refusal | None:
         """A refusal does not name the service, since its reader may not see that."""
         if route.public or not self._asks_for_tokens:
             return None
-        headers = request.headers
         token = headers.get(TOKEN_HEADER) or _bearer_in(headers.get(hdrs.AUTHORIZATION, ""))
         caller = self._callers.get(_digest_of(token)) if token else None
         if not caller or (caller.expires_at and caller.expires_at <= time.time()):
             text = (
                 "the token is missing, wrong, expired or revoked. Send one as `Authorization: "
-                f"Bearer TOKEN` or `{TOKEN_HEADER}: TOKEN`, or give the service `public: true`\n"
+                f"Bearer TOKEN` or `{TOKEN_HEADER}: TOKEN`, or give the service `public: true`"
             )
-            return web.Response(status=401, text=text, headers={hdrs.WWW_AUTHENTICATE: CHALLENGE})
+            return Refusal(401, text)
         if not is_within(route.name.rpartition("/")[0], caller.tenant):
-            return web.Response(status=403, text="this is another tenant's service\n")
+            return Refusal(403, "this is another tenant's service")
         return None
 
     def remove_credentials(self, headers: CIMultiDict[str]) -> None:

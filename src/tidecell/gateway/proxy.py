@@ -1,16 +1,21 @@
 """Passing one service's requests to its replicas, and their answers back as they come."""
 
 import asyncio
+import logging
 from collections.abc import AsyncIterator
 from time import monotonic
 
 import aiohttp
 from aiohttp import hdrs, web
+from aiohttp.http import HttpProcessingError
 from multidict import CIMultiDict, CIMultiDictProxy
 from yarl import URL
 
+from tidecell.gateway import websockets
 from tidecell.gateway.balancer import Balancer, OverloadedError, Target
+from tidecell.gateway.frontend import LAST_REQUESTS, StreamFrontend
 from tidecell.gateway.guard import Guard
+from tidecell.messages.traffic import CHALLENGE
 
 LONGEST_LINE = 2**16  # Of a header or a request.
 
@@ -26,12 +31,18 @@ _SMALL_LIMIT = 32 * 2**20  # So is every request to a service whose `max_body` i
 
 _Body = bytes | AsyncIterator[bytes] | None
 
+_log = logging.getLogger(__name__)
+# The error for a malformed request quotes it, with whatever secrets it holds.
+_log.addFilter(
+    lambda told: not (told.exc_info and isinstance(told.exc_info[1], HttpProcessingError))
+)
+
 
 class _TooLargeError(Exception):
     pass
 
 
-def new_session() -> aiohttp.ClientSession:
+def _new_session(*middlewares: aiohttp.ClientMiddlewareType) -> aiohttp.ClientSession:
     return aiohttp.ClientSession(
         # Shorter than servers keep an idle connection, so none closes one just as it is reused.
         connector=aiohttp.TCPConnector(limit=0, keepalive_timeout=1),
@@ -40,38 +51,59 @@ def new_session() -> aiohttp.ClientSession:
         auto_decompress=False,
         max_field_size=LONGEST_LINE,
         skip_auto_headers=_NOT_ADDED,
+        middlewares=middlewares,
     )
 
 
-class Proxy:
-    """The handler of one service's requests."""
+class HttpFrontend(StreamFrontend):
+    """A WebSocket counts as one request, which is in flight until it closes."""
 
-    def __init__(self, balancer: Balancer, guard: Guard, session: aiohttp.ClientSession) -> None:
-        self._balancer = balancer
+    def __init__(self, balancer: Balancer, guard: Guard) -> None:
+        super().__init__(balancer)
         self._guard = guard
-        self._session = session
+        self._session = _new_session()
+        self._socket_session = _new_session(websockets.watch_handshake)
+        self._http = web.Server(
+            self.handle,
+            handler_cancellation=True,
+            access_log=None,
+            logger=_log,
+            max_line_size=LONGEST_LINE,
+            max_field_size=LONGEST_LINE,
+            auto_decompress=False,
+        )
+
+    async def finish(self) -> None:
+        self._http.pre_shutdown()
+        await self._http.shutdown(LAST_REQUESTS)
+        await self._session.close()
+        await self._socket_session.close()
+
+    def _accept(self) -> asyncio.BaseProtocol:
+        return self._http()
 
     async def handle(self, request: web.BaseRequest) -> web.StreamResponse:
         # Before it is counted, so that a stranger's request scales and wakes nothing.
-        if (refusal := self._guard.refusal(request, self._balancer.route)) is not None:
-            return refusal
+        if refusal := self._guard.refusal(request.headers, self.balancer.route):
+            asked = {hdrs.WWW_AUTHENTICATE: CHALLENGE} if refusal.status == 401 else None
+            return web.Response(status=refusal.status, text=f"{refusal.text}\n", headers=asked)
         if not request.raw_path.startswith("/"):
             return self._refusal(400, "the target of a request must be a path")
-        if request.headers.get(hdrs.UPGRADE, "").lower() == "websocket":
-            return self._refusal(501, "the gateway does not carry WebSockets")
-        tally = self._balancer.tally
+        if websockets.is_asked_for(request) and not websockets.is_well_formed(request):
+            return self._refusal(400, "that is not a WebSocket's handshake")
+        tally = self.balancer.tally
         tally.step(1)
         try:
             return await self._serve(request, monotonic())
         except OverloadedError as error:
             return self._refusal(503, str(error), {hdrs.RETRY_AFTER: "1"})
         except _TooLargeError:
-            return self._refusal(413, f"a request is at most {self._balancer.route.max_body} bytes")
+            return self._refusal(413, f"a request is at most {self.balancer.route.max_body} bytes")
         finally:
             tally.step(-1)
 
     async def _serve(self, request: web.BaseRequest, began: float) -> web.StreamResponse:
-        balancer, route = self._balancer, self._balancer.route
+        balancer, route = self.balancer, self.balancer.route
         body = await self._body_of(request) if request.body_exists else None
         headers = _passed_on(request.headers)
         self._guard.remove_credentials(headers)
@@ -80,7 +112,7 @@ class Proxy:
         may_repeat = request.method in _IDEMPOTENT and not isinstance(body, AsyncIterator)
         deadline, tries = asyncio.get_running_loop().time() + route.wait, 0
         while True:
-            target = await balancer.acquire(deadline)
+            target = await balancer.acquire(deadline, balancer.key_in(request.headers))
             sent = monotonic()
             try:
                 return await self._exchange(request, target, headers, body, began)
@@ -110,14 +142,16 @@ class Proxy:
         began: float,
     ) -> web.StreamResponse:
         """Raises only while nothing has been written to the client."""
-        url, sent = URL(target.url + request.raw_path, encoded=True), monotonic()
-        async with asyncio.timeout(self._balancer.route.timeout):
+        url, sent = URL(f"http://{target.address}{request.raw_path}", encoded=True), monotonic()
+        if websockets.is_asked_for(request):
+            return await self._upgrade(request, target, url, headers, began)
+        async with asyncio.timeout(self.balancer.route.timeout):
             answer = await self._session.request(
                 request.method, url, headers=headers, data=body, allow_redirects=False
             )
         async with answer:
             target.tally.answered(sent, answer.status >= 500)
-            self._balancer.tally.answered(began, answer.status >= 500)
+            self.balancer.tally.answered(began, answer.status >= 500)
             head = _passed_on(answer.headers)
             if answer.content.is_eof() and request.method != "HEAD":
                 content = await answer.read()
@@ -135,11 +169,35 @@ class Proxy:
                     request.transport.abort()
             return response
 
+    async def _upgrade(
+        self,
+        request: web.BaseRequest,
+        target: Target,
+        url: URL,
+        headers: CIMultiDict[str],
+        began: float,
+    ) -> web.StreamResponse:
+        """Raises only while nothing has been written to the client."""
+        route, sent = self.balancer.route, monotonic()
+        largest = websockets.LARGEST_MESSAGE if route.max_body is None else route.max_body
+        try:
+            async with asyncio.timeout(route.timeout):
+                socket, head = await websockets.connect(self._socket_session, url, headers, largest)
+        except websockets.DeclinedError as answer:
+            target.tally.answered(sent, answer.status >= 500)
+            self.balancer.tally.answered(began, answer.status >= 500)
+            kept = _passed_on(answer.headers)
+            kept.popall(hdrs.CONTENT_LENGTH, None)
+            return web.Response(body=answer.body, status=answer.status, headers=kept)
+        target.tally.answered(sent, failed=False)
+        self.balancer.tally.answered(began, failed=False)
+        return await websockets.relay(request, socket, _passed_on(head), largest)
+
     async def _body_of(self, request: web.BaseRequest) -> _Body:
-        limit, length = self._balancer.route.max_body, request.content_length
+        limit, length = self.balancer.route.max_body, request.content_length
         if limit is not None and (length or 0) > limit:
             raise _TooLargeError
-        if self._balancer.is_full():
+        if self.balancer.is_full():
             raise OverloadedError("its queue is full")
         if request.headers.get(hdrs.EXPECT, "").lower() == "100-continue" and request.transport:
             request.transport.write(b"HTTP/1.1 100 Continue\r\n\r\n")
@@ -152,7 +210,7 @@ class Proxy:
     def _refusal(
         self, status: int, cause: str, headers: dict[str, str] | None = None
     ) -> web.Response:
-        text = f"{self._balancer.route.name}: {cause}\n"
+        text = f"{self.balancer.route.name}: {cause}\n"
         return web.Response(status=status, text=text, headers=headers)
 
 

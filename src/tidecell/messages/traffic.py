@@ -11,6 +11,11 @@ TOKEN_HEADER = "Tidecell-Token"  # For callers of a service that has its own use
 CHALLENGE = 'Bearer realm="tidecell"'  # The gateway's WWW-Authenticate.
 
 
+def host_and_port(address: str) -> tuple[str, int]:
+    host, _, port = address.rpartition(":")
+    return host.strip("[]"), int(port)
+
+
 @dataclass(slots=True)
 class Endpoint:
     """A ready replica of a service."""
@@ -37,6 +42,12 @@ class Route:
     max_body: int | None
     endpoints: list[Endpoint]
     public: bool = False
+    protocol: str = "http"
+    sticky: str | None = None  # The header whose value keeps calls on one replica.
+
+    @property
+    def carries_tokens(self) -> bool:
+        return self.protocol in ("http", "grpc")
 
 
 @dataclass(slots=True)

@@ -37,9 +37,10 @@ class Ports:
 
     def free(self) -> int:
         for port in islice(self._next, len(self._span)):
-            with socket.socket() as probe:
+            with socket.socket() as tcp, socket.socket(type=socket.SOCK_DGRAM) as udp:
                 try:
-                    probe.bind((self._host, port))
+                    tcp.bind((self._host, port))
+                    udp.bind((self._host, port))
                 except OSError:
                     continue
             return port

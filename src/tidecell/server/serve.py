@@ -184,9 +184,8 @@ class Server:
                 _log.info("node %s is %s", node.name, node.state)
         for record in self._writer.core.services():
             if record.port:
-                _log.info(
-                    "%s is served at %s", record.document.key, self._serving.url_of(record.port)
-                )
+                url = self._serving.url_of(record.port, record.document.as_service().protocol)
+                _log.info("%s is served at %s", record.document.key, url)
 
     async def _sync_managed(self) -> None:
         if self._managed:

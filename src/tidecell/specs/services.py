@@ -27,8 +27,8 @@ _PATH = r"/[!-~]*"
 
 
 def _probe(text: str) -> str:
-    if text not in ("tcp", "none") and not re.fullmatch(_PATH, text):
-        raise ValueError(f"{quote(text)} is not tcp, none or a path such as /healthz")
+    if text not in ("tcp", "grpc", "udp", "none") and not re.fullmatch(_PATH, text):
+        raise ValueError(f"{quote(text)} is not tcp, grpc, udp, none or a path such as /healthz")
     return text
 
 
@@ -38,6 +38,7 @@ Period = Annotated[Seconds, Field(gt=0)]
 Metric = Annotated[
     str, AfterValidator(base.matching(r"[a-zA-Z_:][a-zA-Z0-9_:]*", "a metric's name"))
 ]
+Header = Annotated[str, AfterValidator(base.matching(r"[A-Za-z0-9_.-]+", "a header's name"))]
 Handler = Annotated[
     str,
     AfterValidator(base.matching(r"[\w./ -]+:[A-Za-z_]\w*", "a handler such as score.py:handle")),
@@ -143,6 +144,7 @@ class Service(_Online):
     metrics: Metrics | None = None
     rollout: Rollout = Rollout()
     gateway: bool = True
+    sticky: Header | None = None
     concurrency: Positive = 100
     timeout: Period = 300.0
     max_body: Size | None = None
@@ -203,6 +205,32 @@ class Service(_Online):
             return data
         has_pods = isinstance(adopt, dict | Adopt) and dict(adopt).get("deployment")
         return (_ADOPTED_PODS if has_pods else _ADOPTED_PROCESS) | data
+
+    @model_validator(mode="before")
+    @classmethod
+    def _default_for_protocol(cls, data: Any) -> Any:
+        if not isinstance(data, dict) or data.get("adopt"):
+            return data
+        protocol = base.as_word(data.get("protocol"))
+        defaults: dict[str, object] = {"probe": protocol} if protocol in ("grpc", "udp") else {}
+        if protocol in ("tcp", "udp") and data.get("gateway", True):
+            # Its load is the connections that are open, and one replica holds many.
+            defaults |= {"concurrency": 1000}
+            defaults |= {} if data.get("metrics") else {"scale_on": "in_flight"}
+        return defaults | data
+
+    @model_validator(mode="after")
+    def _check_protocol(self) -> Self:
+        if self.sticky and self.protocol in ("tcp", "udp"):
+            raise ValueError(
+                f"sticky names a header, and {self.protocol} has none. "
+                "Each caller stays on one replica without it"
+            )
+        if self.sticky and not self.gateway:
+            raise ValueError("only the gateway keeps calls together, so sticky needs gateway: true")
+        if self.max_body is not None and self.protocol != "http":
+            raise ValueError(f"max_body is for http, and this service speaks {self.protocol}")
+        return self
 
     @model_validator(mode="after")
     def _check_sharing(self) -> Self:

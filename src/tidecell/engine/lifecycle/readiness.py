@@ -53,7 +53,7 @@ def _await_answer(ctx: Context, workload: Workload, warm_at: float) -> None:
     if ctx.now < since + patience:
         ctx.dirty.set(since + patience, Timer.READINESS, workload)
         return
-    target = "on $PORT" if service.probe == "tcp" else service.probe
+    target = service.probe if service.probe.startswith("/") else "on $PORT"
     message = f"it did not answer {target} for {format_seconds(patience)}"
     reason = Reason("unanswered", message, {"seconds": patience})
     stopping.end(ctx, workload, Outcome.FAILED, reason)

@@ -7,7 +7,9 @@ from contextlib import suppress
 
 from tidecell.messages.inputs import Probed
 from tidecell.messages.status import ServiceStatus
+from tidecell.messages.traffic import host_and_port
 from tidecell.server.http_client import FAILURES, request
+from tidecell.server.services.protocol_probes import grpc_serves, udp_listens
 
 _EVERY = 5.0
 _PATIENCE = 5.0
@@ -64,10 +66,13 @@ class Probes:
             return True
         with suppress(*FAILURES):
             async with asyncio.timeout(_PATIENCE):
+                if probe == "grpc":
+                    return await grpc_serves(address)
+                if probe == "udp":
+                    return await udp_listens(address)
                 if probe != "tcp":
                     async with request("GET", f"http://{address}{probe}") as answer:
                         return answer.status < 400
-                host, _, port = address.rpartition(":")
-                (await asyncio.open_connection(host, int(port)))[1].close()
+                (await asyncio.open_connection(*host_and_port(address)))[1].close()
                 return True
         return False

@@ -81,12 +81,12 @@ class Serving:
     def dismiss_gateway(self) -> None:
         self._gateway.dismiss()
 
-    def url_of(self, port: int) -> str:
+    def url_of(self, port: int, protocol: str) -> str:
         """Of a service, at the gateway."""
         host = ip_address(self._gateway_host)
         if host.is_unspecified:
             host = ip_address("127.0.0.1" if host.version == 4 else "::1")
-        return f"http://{host}:{port}" if host.version == 4 else f"http://[{host}]:{port}"
+        return f"{protocol}://{host if host.version == 4 else f'[{host}]'}:{port}"
 
     def routes(self) -> Routes:
         every = min(1.0, self._sample_every / 2)

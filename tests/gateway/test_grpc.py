@@ -1,0 +1,181 @@
+"""The gateway between grpcio's own client and servers."""
+
+import asyncio
+import os
+from collections import Counter
+
+import grpc
+import pytest
+from grpc import StatusCode
+
+from tests.gateway_rig import free_port
+from tests.live import soon
+from tidecell.server.services.protocol_probes import grpc_serves
+
+pytestmark = pytest.mark.anyio
+
+UNLIMITED = [("grpc.max_receive_message_length", -1)]
+
+
+async def replica(rig, handler, options=(), name="/Game/Play"):
+    """Every kind of call is a stream both ways, to its server."""
+    _, service, method = name.split("/")
+    methods = {method: grpc.stream_stream_rpc_method_handler(handler)}
+    handlers = [grpc.method_handlers_generic_handler(service, methods)]
+    rig.server = grpc.aio.server(handlers=handlers, options=[*UNLIMITED, *options])
+    port = rig.server.add_insecure_port("127.0.0.1:0")
+    await rig.server.start()
+    rig.stack.push_async_callback(rig.server.stop, None)
+    return f"127.0.0.1:{port}"
+
+
+def says(answer):
+    async def handler(moves, _):
+        async for _ in moves:
+            yield answer
+
+    return handler
+
+
+async def echo(moves, _):
+    async for move in moves:
+        yield move
+
+
+@pytest.fixture
+async def channel(rig):
+    await rig.route(protocol="grpc")
+    options = [*UNLIMITED, ("grpc.enable_retries", 0), ("grpc.enable_http_proxy", 0)]
+    async with grpc.aio.insecure_channel(rig.address, options) as channel:
+        yield channel
+
+
+def call(channel, move=b"", **options):
+    return channel.unary_unary("/Game/Play")(move, **options)
+
+
+async def test_calls_on_one_connection_are_balanced_unless_they_stick(rig, channel):
+    addresses = [await replica(rig, says(name)) for name in (b"a", b"b")]
+    await rig.route(f"127.0.0.1:{free_port()}", *addresses, sticky="Match")
+    assert Counter([await call(channel) for _ in range(20)]) == {b"a": 10, b"b": 10}
+    await rig.route(*addresses)
+    homes = [
+        {await call(channel, metadata=[("match", match)]) for _ in range(5)} for match in "1234"
+    ]
+    assert sorted(map(sorted, homes)) == [[b"a"], [b"a"], [b"b"], [b"b"]]
+
+
+async def test_metadata_trailers_a_status_and_the_deadline_pass(rig, channel):
+    seen = {}
+
+    async def handler(_, context):
+        seen.update(context.invocation_metadata(), left=context.time_remaining())
+        await context.send_initial_metadata([("first", "1")])
+        await context.abort(StatusCode[seen["code"]], "naïve 100%", (("why-bin", b"\0\xff"),))
+
+    await rig.route(await replica(rig, handler))
+    for code in ("NOT_FOUND", "INTERNAL"):
+        made = call(channel, metadata=[("code", code), ("key-bin", b"\xfe")], timeout=100)
+        assert ((await made.code()).name, await made.details()) == (code, "naïve 100%")
+        assert (await made.initial_metadata())["first"] == "1"
+        assert (await made.trailing_metadata())["why-bin"] == b"\0\xff"
+    assert (seen["key-bin"], 10 < seen["left"] < 102) == (b"\xfe", True)
+    total = rig.traffic().total
+    assert (total.requests, total.errors, sum(total.latencies.values())) == (2, 1, 2)
+
+
+async def test_large_messages_pass_beside_a_stream_that_nobody_reads(rig, channel):
+    async def handler(moves, _):
+        async for move in moves:
+            while move == b"flood":
+                yield bytes(2**20)
+            yield move
+
+    await rig.route(await replica(rig, handler))
+    stalled = channel.unary_stream("/Game/Play")(b"flood")
+    await stalled.read()
+    moves = [os.urandom(size) for size in (5 * 2**20, 70_000, 1, 0)]
+    assert await asyncio.gather(*(call(channel, move) for move in moves)) == moves
+    assert await call(channel, bytes(10**6), compression=grpc.Compression.Gzip) == bytes(10**6)
+    stalled.cancel()
+    await soon(lambda: not rig.traffic().in_flight)
+
+
+async def test_a_call_is_held_for_a_replica_within_its_deadline(rig, channel):
+    assert await call(channel, timeout=0.1).code() == StatusCode.DEADLINE_EXCEEDED
+    await soon(lambda: not rig.traffic().in_flight)
+    await rig.route(queue=1)
+    held = call(channel, bytes(2**20))
+    await soon(lambda: rig.traffic().waiting)
+    shed = call(channel)
+    assert await shed.code() == StatusCode.UNAVAILABLE
+    assert await shed.details() == "a/bots: its queue is full"
+    await rig.route(await replica(rig, echo))
+    assert await held == bytes(2**20)
+
+
+async def test_a_stream_outlives_its_route_and_its_replicas_goaway(rig, channel):
+    await rig.route(address := await replica(rig, echo))
+    match = channel.stream_stream("/Game/Play")()
+    await match.write(b"1")
+    assert await match.read() == b"1"
+    stopping = asyncio.create_task(rig.server.stop(100))
+    await rig.route(await replica(rig, says(b"new")))
+    assert await call(channel) == b"new"
+    await match.write(b"2")
+    assert await match.read() == b"2"
+    assert address in rig.gateway.report().in_use
+    await match.done_writing()
+    assert await match.code() == StatusCode.OK
+    await soon(lambda: address not in rig.gateway.report().in_use)
+    await stopping
+
+
+async def test_replicas_that_limit_their_streams_and_connections_fail_no_call(rig, channel):
+    limits = [("grpc.max_concurrent_streams", 2), ("grpc.max_connection_age_ms", 50)]
+    await rig.route(await replica(rig, echo, limits))
+    moves = [b"%d" % number for number in range(8)]
+    for _ in range(30):
+        assert await asyncio.gather(*(call(channel, move) for move in moves)) == moves
+        await asyncio.sleep(0.005)
+
+
+async def test_a_replica_that_hangs_or_dies_fails_the_call(rig, channel):
+    ended = []
+
+    async def hangs(*_):
+        try:
+            await asyncio.sleep(600)
+        finally:
+            ended.append(True)
+
+    await rig.route(await replica(rig, hangs), timeout=0.5)
+    assert await call(channel).details() == "a/bots: a replica did not answer in time"
+    await soon(lambda: ended)
+    made = call(channel, timeout=100)
+    await asyncio.sleep(0.7)
+    assert not made.done()
+    await rig.server.stop(None)
+    assert await made.code() == StatusCode.UNAVAILABLE
+
+
+async def test_a_call_needs_a_token_which_its_replica_never_gets(rig, channel):
+    async def names(_, context):
+        yield " ".join(key for key, _ in context.invocation_metadata()).encode()
+
+    rig.ask_for_tokens(ann="a", bob="b")
+    await rig.route(await replica(rig, names))
+    assert await call(channel).code() == StatusCode.UNAUTHENTICATED
+    stranger = call(channel, metadata=[("authorization", "Bearer bob")])
+    assert await stranger.code() == StatusCode.PERMISSION_DENIED
+    assert rig.traffic().total.requests == 0
+    for header in (("authorization", "Bearer ann"), ("tidecell-token", "ann")):
+        assert await call(channel, metadata=[header]) == b"user-agent x-forwarded-for"
+
+
+async def test_the_probe_follows_the_health_service_if_there_is_one(rig):
+    async def probed(answer, name="/grpc.health.v1.Health/Check"):
+        return await grpc_serves(await replica(rig, says(answer), name=name))
+
+    assert [await probed(b"\x08\1"), await probed(b"\x08\2")] == [True, False]
+    assert await probed(b"", "/Game/Play")
