@@ -216,7 +216,8 @@ class Service(_Online):
         if protocol in ("tcp", "udp") and data.get("gateway", True):
             # Its load is the connections that are open, and one replica holds many.
             defaults |= {"concurrency": 1000}
-            defaults |= {} if data.get("metrics") else {"scale_on": "in_flight"}
+            if not data.get("metrics") and data.get("sessions") is None:
+                defaults |= {"scale_on": "in_flight"}
         return defaults | data
 
     @model_validator(mode="after")
