@@ -11,8 +11,9 @@ from tidecell.engine.placement.reliability import on_probation
 from tidecell.engine.placement.search import best_spot
 from tidecell.engine.preemption.bind import Binder
 from tidecell.engine.scheduling.settlement import commit, note_served
+from tidecell.engine.state.cells import Cell
 from tidecell.engine.state.plan import Plan
-from tidecell.engine.state.workloads import Workload
+from tidecell.engine.state.workloads import Replica, Workload
 
 
 def receive(ctx: Context, workload: Workload) -> None:
@@ -60,9 +61,16 @@ def _seat(ctx: Context, workload: Workload) -> bool:
     spot = best_spot(node_filter.indexes, role, index, None)
     if spot and workload.queue.pool.on_probation and on_probation(spot, workload):
         return False
-    if not spot or is_lent(spot.space):
+    if not spot:
         return False
-    if Binder(plan, node_filter, cluster.paused).seat([spot]) or len(plan.victims) > 1:
+    cell = spot.space
+    if isinstance(cell, Cell) and (node := cell.node) and not (node.loans or node.outside):
+        # There is nothing to bind and nobody to call back.
+        cards = cell.node_cards(spot.cards)
+        plan.place(Replica(workload, role, index, node, spot.demand, cards, cell))
+    elif is_lent(cell):
+        return False
+    elif Binder(plan, node_filter, cluster.paused).seat([spot]) or len(plan.victims) > 1:
         plan.roll_back()
         return False
     note_served(plan, workload)
