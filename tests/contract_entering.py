@@ -128,9 +128,10 @@ class Entering:
         with (
             client.spawn(job, ["python3", "-c", SAVER], stdin=True) as saver,
             Terminal(host.live, "exec", "-it", job, "--", "bash", "--norc") as shell,
+            Terminal(host.live, "exec", "-it", job, "--", "sh") as trapping,
         ):
-            # Some versions of bash handle SIGTERM at their prompt even without a trap.
-            shell.types("trap : TERM; echo $((6 * 7))\n", "42")
+            shell.types("echo $((6 * 7))\n", "42")
+            trapping.types("trap : TERM; echo $((6 * 7))\n", "42")
             assert next(iter(saver))[1].startswith(b"ready")
             client.cancel(job)
             assert b"saved" in b"".join(piece for _, piece in saver)

@@ -7,6 +7,7 @@ import signal
 import socket
 import subprocess
 from contextlib import ExitStack
+from functools import partial
 
 import aiohttp
 import pytest
@@ -112,6 +113,18 @@ def test_bad_input_changes_nothing_and_names_the_cause(shared):
         assert cause in last_message(shared, f"/jobs/{job}/exec", cat, *later)["refused"]
     assert shared.state_of(job) == "running"
     assert "Traceback" not in shared.printed()
+
+
+def test_ctrl_c_twice_leaves_a_command_that_ignores_it(shared):
+    job = running(shared, "deaf")
+    script = "trap 'echo heard' INT; echo ready; while :; do sleep 0.05; done"
+    as_in_a_shell = partial(signal.signal, signal.SIGINT, signal.SIG_DFL)
+    command = shared.spawn("exec", job, "--", "sh", "-c", script, preexec_fn=as_in_a_shell)
+    assert command.stdout.readline() == "ready\n"
+    command.send_signal(signal.SIGINT)
+    assert command.stdout.readline() == "heard\n"
+    eventually(lambda: command.send_signal(signal.SIGINT) or command.poll() is not None)
+    assert command.returncode in (128 + signal.SIGINT, -signal.SIGINT)
 
 
 def test_the_leader_is_entered_by_default(shared):

@@ -26,7 +26,7 @@ else:
     time.sleep(9999)
 """
 ENTER = """
-import signal, time, urllib.request, tidecell
+import contextlib, signal, time, urllib.request, tidecell
 client = tidecell.Client()
 def until(process, text, seen=b""):
     for _, data in process:
@@ -48,11 +48,8 @@ while client.exec("entered", f"kill -0 {pid}")["exit_code"] == 0:
     time.sleep(1)
 with client.port_forward("entered", 8080) as there:
     assert urllib.request.urlopen(f"{there.url}/page").read() == b"served\\n"
-with client.port_forward("entered", 8081) as there:
-    try:
-        urllib.request.urlopen(there.url)
-    except OSError:
-        assert "does not listen on port 8081" in there._last_fault, there._last_fault
+with client.port_forward("entered", 8081) as there, contextlib.suppress(OSError):
+    urllib.request.urlopen(there.url)
 with client.spawn("entered", ["sh"], stdin=True, terminal=(31, 97)) as shell:
     shell.write(b"sleep 1; stty size\\n")
     until(shell, b"31 97")
@@ -116,7 +113,9 @@ def test_a_job_is_entered_and_its_port_is_reached(cluster):
     cluster.submit("entered", serve, grace=600, borrow=True)
     eventually(lambda: cluster.tidecell("/jobs/entered")["state"] == "running")
     python = f"kubectl -n tidecell exec deploy/tidecell -c main -- python3 -c {quote(ENTER)}"
-    assert cluster.run(python).endswith("all is well")
+    said = cluster.run(python)
+    assert "it does not listen on port 8081" in said
+    assert "all is well" in said
     assert cluster.finished("entered")["state"] == "cancelled"
 
 

@@ -64,7 +64,9 @@ async def find_target(
         now = writer.core.record(record.id)
         if not now or now.state not in (State.STARTING, State.RUNNING):
             raise _not_running(f"{title} {f'is {now.state}' if now else 'has finished'}")
-        own = {each.index: each for each in now.replicas if each.role == role}
+        # Where one is still leaving, the one that takes its place comes later, and so counts.
+        ordered = sorted(now.replicas, key=lambda each: each.outcome is None)
+        own = {each.index: each for each in ordered if each.role == role}
         running = [number for number, each in own.items() if each.phase is Phase.RUNNING]
         staying = [number for number, each in own.items() if each.outcome is None]
         replica = own.get(min(staying, default=0) if index is None else index)
