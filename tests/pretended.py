@@ -30,7 +30,7 @@ class Pretended(Platform):
 
     def launch(self, launch, _):
         self._alive.add(launch.attempt)
-        self._tell(Started(launch.attempt, None))
+        self._tell(Started(launch.attempt, launch.job.env.get("PRETENDED_ADDRESS")))
 
     def stop(self, stop):
         self._tell(Exited(stop.attempt, Cause.STOPPED, None))

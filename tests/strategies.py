@@ -112,5 +112,6 @@ services = stated(
     strategy=sometimes(st.sampled_from(["spread", "strict_spread"])),
     borrow=sometimes(st.booleans()),
     grace=sometimes(st.just("10m")),
+    sessions=sometimes(st.sampled_from([{"per_replica": 2}, {"max_length": 30, "spare": 0}])),
     rollout=sometimes(st.sampled_from([{"canary": 0.2}, {"unavailable": 1}])),
 )

@@ -1,7 +1,9 @@
 """Random clusters and random histories, with the rules checked after every step."""
 
+import itertools
 import os
 import re
+from collections import Counter
 from contextlib import suppress
 from datetime import UTC, datetime
 
@@ -50,6 +52,10 @@ class Histories(RuleBasedStateMachine):
 
     world_type = World
     has_samples = False
+
+    def __init__(self):
+        super().__init__()
+        self.sessions, self.serials = {}, itertools.count()
 
     @initialize(
         big=st.integers(1, 4),
@@ -143,6 +149,33 @@ class Histories(RuleBasedStateMachine):
                 world.plan(f"e{which % 3}", **when, services={name: {"replicas": size}})
             elif size == 1:
                 world.tell(inputs.DeleteService(world.service_ids[name]))
+
+    @precondition(lambda self: self.serving())
+    @rule(which=picks, starts=st.integers(0, 3), ends=st.integers(0, 2))
+    def make_matches(self, which, starts, ends):
+        world = self.world
+        id_ = world.service_ids[self.pick(self.serving(), which)]
+        for session in world.core.sessions(id_)[:ends]:
+            del self.sessions[id_, session.id]
+            world.tell(inputs.EndSession(id_, session.id))
+        for name in (f"s{next(self.serials)}" for _ in range(starts)):
+            with suppress(RefusedError):
+                world.core.accept(inputs.StartSession(id_, name), world.now)
+                (self.sessions[id_, name],) = world.core.sessions(id_, name)
+                world.tell()
+
+    @invariant()
+    def no_session_is_cut_or_shares_a_place(self):
+        world = self.world
+        ended = {e.attempt: e.outcome for e in world.events if isinstance(e, StayEnded)}
+        for (id_, name), session in list(self.sessions.items()):
+            if world.core.sessions(id_, name) == [session]:
+                assert session.attempt in self.running_attempts()
+                continue
+            del self.sessions[id_, name]
+            if session.ends_at > world.now and not world.services[id_].deleted:
+                assert ended.get(session.attempt) not in ("cancelled", "preempted")
+        assert max(Counter(s.attempt for s in self.sessions.values()).values(), default=0) <= 2
 
     @precondition(lambda self: self.world.core.configuration.tenants)
     @rule(minutes=st.sampled_from([0, 10]))

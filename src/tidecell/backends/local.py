@@ -39,13 +39,14 @@ from tidecell.transfer.selection import Selection
 class LocalBackend:
     """Build it inside the event loop. It adopts whatever an earlier one left in `folder`."""
 
-    def __init__(self, folder: Path, gpus: Gpus, tell: Tell) -> None:
+    def __init__(self, folder: Path, gpus: Gpus, tell: Tell, public_host: str = HOST) -> None:
         self.hardware = LocalHardware(describe_machine(gpus, folder))
         self.reconciler = self.archives = None
         self.name, self.can_switch_accounts = "local", os.geteuid() == 0
         self.can_extend_time_limits = True
         self._folder = folder
         self._tell = tell
+        self._public_host = public_host
         self._ports = Ports()
         self._queued: dict[str, tuple[Launch, dict[str, str] | None]] = {}
         self._launching: asyncio.Handle | None = None
@@ -179,7 +180,8 @@ class LocalBackend:
         if launch.job.account:
             open_folder(self._folder)
             give_folder(checkpoint, launch.job.account)
-        return Site(variables, addresses, HOST, port, launch.job.workdir, checkpoint, home / "log")
+        host = self._public_host if launch.is_called_directly else HOST
+        return Site(variables, addresses, host, port, launch.job.workdir, checkpoint, home / "log")
 
     def _ports_of(self, launch: Launch) -> tuple[int, dict[str, list[str]]]:
         """Its own port, and the addresses of its gang."""

@@ -23,7 +23,10 @@ _COMMANDS = {
         changing.cancel changing.update changing.hold changing.release changing.rerun
     """,
     "Inside a job": "entering.exec entering.port_forward entering.notebook",
-    "Services": "services.scale services.approve services.review colocation.calibrate",
+    "Services": """
+        services.scale sessions.sessions=session services.approve services.review
+        colocation.calibrate
+    """,
     "Any kind": "cluster.apply get.get describe.describe cluster.delete",
     "Cluster": """
         top.top top.console cluster.cordon cluster.uncordon cluster.drain cluster.mark

@@ -176,7 +176,9 @@ def _describe_service(client: "Client", service: Data) -> None:
     print_table((key, _shown(key, value)) for key, value in facts.items() if value is not None)
     if service["replicas"]:
         say("")
+        keys: tuple[str, ...]
         keys = ("replica", "revision", "state", "node", "gpus", "on_loan", "address", "weight")
+        keys += ("sessions",) * any(each["sessions"] for each in service["replicas"])
         header = [key.upper().replace("_", " ") for key in keys]
         print_table(
             [header, *([flat(each[key]) for key in keys] for each in service["replicas"])],

@@ -172,6 +172,7 @@ def up(
                 ray_address,
                 labels,
                 checkpoints and checkpoints.absolute(),
+                gateway_host,
             )
             options = Options(
                 folder.path,

@@ -163,6 +163,20 @@ class Client(Entering, Changing, Governing):
     def scale(self, service: Reference, replicas: int) -> Data:
         return self._ask("POST", service, "/scale", "services", {"replicas": replicas})
 
+    def start_session(self, service: Reference, max_length: float | str | None = None) -> Data:
+        """Take a place on a replica. The answer has its `id`, `host` and `port`.
+
+        It raises InputError if no place is free.
+        """
+        body = {"service": str(service), "max_length": max_length}
+        return self._server.request("POST", "/sessions", body)
+
+    def end_session(self, session: str) -> Data:
+        return self._server.request("DELETE", f"/sessions/{segment(session)}")
+
+    def sessions(self, service: Reference) -> list[Data]:
+        return list(self._server.pages("/sessions", service=service))
+
     def import_history(self, service: Reference, samples: Iterable[tuple[float, float]]) -> Data:
         """Teach its forecast from Unix times, each with the load until the next."""
         return self._ask("POST", service, "/history", "services", {"samples": list(samples)})

@@ -23,7 +23,7 @@ T = TypeVar("T")
 _UNIX = "unix:"
 _PAGE = 1000
 _RECONNECT_AFTER = 0.5
-_DONE_ONCE = ("/jobs", "/apply")  # A POST to these takes an idempotency key.
+_DONE_ONCE = ("/jobs", "/apply", "/sessions")  # A POST to these takes an idempotency key.
 _RETRY_FOR = 120.0  # Time enough for a restart or a takeover.
 _TIMEOUT = httpx.Timeout(300, connect=10)
 

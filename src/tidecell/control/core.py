@@ -6,7 +6,7 @@ from itertools import islice
 from math import inf
 from typing import assert_never
 
-from tidecell.control import deployments, job_changes
+from tidecell.control import deployments, job_changes, sessions
 from tidecell.control.applying import apply, needs_rebuild
 from tidecell.control.calendar import Calendar
 from tidecell.control.colocation import Colocation
@@ -40,6 +40,7 @@ from tidecell.messages.status import (
     Proposal,
     RunningJob,
     ServiceStatus,
+    SessionStatus,
     TenantStatus,
     Waiter,
 )
@@ -131,6 +132,8 @@ class Core:
                 self._steering.train(deployments.fleet_of(engine, message.service), message.state)
             case inputs.Scale():
                 deployments.scale(engine, message)
+            case inputs.StartSession() | inputs.EndSession():
+                sessions.take(engine, message)
             case inputs.DeleteService():
                 deployments.delete(engine, message.service)
                 self._calendar.next_edge = -inf
@@ -220,6 +223,10 @@ class Core:
         """What a store must write, since the last call, to keep a snapshot up to date."""
         cluster, outbox = self._engine.cluster, self._engine.outbox
         changes = Changes([record_of(workload) for workload in outbox.changed])
+        for member in outbox.sessions:
+            if member not in outbox.changed:
+                changes.workloads.append(record_of(member))
+                changes.only_sessions.add(member.id)
         if outbox.configuration_changed:
             changes.configuration = cluster.configuration
         if outbox.configuration_changed or outbox.conditions_changed:
@@ -391,6 +398,11 @@ class Core:
         members = members_of(fleet, watch.quotas if watch else {})
         gauge = self._steering.gauge(engine, fleet, fleet.census()[0])
         return ServiceStatus(fleet.record.copy(), fleet.service, members, gauge)
+
+    def sessions(self, service: int, only: str | None = None) -> list[SessionStatus]:
+        """All of a service's, or the one of that id."""
+        fleet = self._engine.cluster.fleets.get(service)
+        return sessions.sessions_of(fleet, only) if fleet else []
 
     def calendar(self) -> list[EventRecord]:
         return list(self._calendar.records.values())

@@ -1,6 +1,7 @@
 """What users ask of services: to create, change, scale and delete them."""
 
 from tidecell.engine.engine import Engine
+from tidecell.engine.lifecycle import sessions
 from tidecell.engine.placement.admission import never_serves, pool_for
 from tidecell.engine.state.services import Fleet
 from tidecell.messages.inputs import Deployment, Scale
@@ -75,6 +76,7 @@ def delete(engine: Engine, service: int) -> None:
     record.size = record.wanted = 0
     for revision in record.revisions:
         revision.wanted = 0
+    sessions.end_all(engine, fleet)
     engine.dirty.reconcile(fleet)
 
 

@@ -31,7 +31,8 @@ def _status(
     elif workload.leaving:
         state = "draining"
     elif member.ready:
-        state, weight = "ready", _strength(replica) * quotas.get(replica.attempt, 1.0)
+        state = "closing" if member.is_closing else "ready"
+        weight = _strength(replica) * quotas.get(replica.attempt, 1.0)
     else:
         state = "unanswering" if member.was_ready else "warming"
     return MemberStatus(
@@ -45,6 +46,7 @@ def _status(
         on_loan=bool(workload.loans),
         address=replica.address if replica else None,
         weight=weight,
+        sessions=len(member.sessions),
     )
 
 

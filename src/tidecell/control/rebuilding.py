@@ -128,7 +128,7 @@ def carry_outbox_over(old: Engine, new: Engine) -> None:
     """Earlier inputs of the same batch have yet to be told of and stored."""
     outbox, workloads = new.outbox, new.cluster.workloads
     outbox.actions[:0], outbox.events[:0] = old.outbox.actions, old.outbox.events
-    for workload in old.outbox.changed:
+    for workload in old.outbox.changed | old.outbox.sessions:
         outbox.store(workloads.get(workload.id, workload))
     for node in old.outbox.histories:
         outbox.store_history(node)

@@ -11,7 +11,7 @@ from tidecell.messages.events import Gauge
 from tidecell.messages.forecasts import ForecastState
 from tidecell.messages.inputs import ReplicaSample, Sampled
 from tidecell.messages.reasons import Reason
-from tidecell.policies import rollouts
+from tidecell.policies import idleness, rollouts
 from tidecell.policies.canary import Evidence
 from tidecell.policies.scaling import PERIOD, Autoscaler, Standing, planner_class
 from tidecell.specs.quantities import plural
@@ -76,7 +76,7 @@ class Steering:
             return
         record, watch, total = fleet.record, self.watch(sample.service), fleet.census()[0]
         watch.sample, watch.quotas = sample, {each.attempt: each.quota for each in sample.replicas}
-        watch.sampled_at = outbox.now
+        watch.sampled_at, fleet.busyness = outbox.now, idleness.busyness_of(sample.replicas)
         if sample.load is not None:
             watch.peak = max(watch.peak or 0.0, sample.load)
         if sample.p99 is not None:
@@ -119,12 +119,13 @@ class Steering:
         now, watch = engine.outbox.now, self.watches.get(fleet.record.id) or Watch(Autoscaler())
         sample = None if watch.scaler.has_fallen_silent(now) else watch.sample
         declared = fleet.service.load_for_one()
+        speed = 1.0 if fleet.service.scales_on_sessions else total.mean_speed
         return Gauge(
             time=now,
             workload=fleet.record.id,
             load=sample.load if sample else None,
             forecast=watch.scaler.expected(now) if sample else None,
-            capacity=declared * total.mean_speed if declared else watch.scaler.capacity,
+            capacity=declared * speed if declared else watch.scaler.capacity,
             p99=sample.p99 if sample else None,
             wanted=fleet.record.wanted,
             booked=0,
@@ -159,6 +160,11 @@ class Steering:
     def _resize(self, engine: Engine, fleet: Fleet, floor: Floor | None) -> None:
         record, outbox, watch = fleet.record, engine.outbox, self.watch(fleet.record.id)
         proposal = watch.scaler.size(outbox.now, fleet.service)
+        if fleet.service.sessions and fleet.service.scales_itself:
+            hosts = sum(bool(member.sessions) for member in fleet.members.values())
+            for_spares = watch.scaler.size_with_spares(outbox.now, fleet.service, hosts)
+            if for_spares[0] > (proposal[0] if proposal else record.size):
+                proposal = for_spares
         if fleet.service.scales_itself and proposal:
             size, reason = proposal
             if fleet.queue.pool.spec.mode != "observe":

@@ -12,6 +12,7 @@ from tidecell.engine.lifecycle import (
     nodes,
     queueing,
     readiness,
+    sessions,
     stopping,
     transitions,
     windows,
@@ -146,6 +147,8 @@ class Engine(Context):
             if workload.record.limit_changed:
                 actions += launching.limits_of(workload, self.now)
             for replica in workload.leaving:
+                if workload.has_sessions and stopping.waits_for_sessions(replica.outcome):
+                    continue
                 left = max(0.0, (replica.kill_at or 0.0) - self.now)
                 # A job may never have been told, if the server died just then. If it was told,
                 # its node keeps to the earlier deadline.
@@ -194,6 +197,8 @@ class Engine(Context):
                 exits.quarantine(self, subject)
         elif timer is Timer.READINESS:
             readiness.check(self, subject)
+        elif timer is Timer.SESSION:
+            sessions.expire(self, subject)
         elif timer is Timer.KEPT_OFF:
             colocation.let_back(self, subject)
         elif timer is Timer.PROMOTION:

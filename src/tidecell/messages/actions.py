@@ -31,6 +31,7 @@ class Launch:
     adopt: Adopt | None = None  # Then there is nothing to run, but this to watch.
     pod: PodName | None = None  # Then there is nothing to run, but this to bind.
     time_left: float | None = None  # Of its time limit, for the node to enforce with no server.
+    is_called_directly: bool = False  # So it must listen where players can reach it.
 
     @property
     def label(self) -> str:

@@ -238,6 +238,7 @@ class ReplicaSample:
     quota: float = 1.0  # The part of what it has booked that it may use just now.
     p95: float | None = None
     latencies: Histogram = field(default_factory=dict)
+    in_flight: float = 0.0  # The mean of its open requests or connections, at the gateway.
 
 
 @dataclass(slots=True)
@@ -267,6 +268,23 @@ class Scale:
     service: int
     replicas: int
     found: bool = False  # That is how many its Deployment has, and nobody's wish.
+
+
+@dataclass(slots=True)
+class StartSession:
+    """Give a session a place on one of a service's replicas."""
+
+    service: int
+    session: str
+    max_length: float | None = None  # If it is shorter than the service's.
+
+
+@dataclass(slots=True)
+class EndSession:
+    """Free a session's place."""
+
+    service: int
+    session: str
 
 
 @dataclass(slots=True)
@@ -403,6 +421,8 @@ Input = (
     | NodeSignals
     | Trained
     | Scale
+    | StartSession
+    | EndSession
     | DeleteService
     | Approve
     | DeleteEvent

@@ -298,3 +298,4 @@ class Changes:
     services: list[ServiceRecord] = field(default_factory=list)
     calendar: list[EventRecord] | None = None
     histories: dict[str, NodeHistory | None] = field(default_factory=dict)  # None is a deletion.
+    only_sessions: set[int] = field(default_factory=set)  # Workloads with no other change.

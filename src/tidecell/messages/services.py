@@ -20,6 +20,10 @@ class Member:
     ready: bool = False
     was_ready: bool = False
     silent_since: float | None = None
+    # When each ends at the latest, by id. Copies of the record share it, so it is only replaced.
+    sessions: dict[str, float] = field(default_factory=dict)
+    has_hosted: bool = False  # It has had a session.
+    is_closing: bool = False  # It takes no more sessions, and stops after its last.
 
 
 @dataclass(slots=True)

@@ -63,13 +63,25 @@ class MemberStatus:
     replica: int
     revision: int
     version: str | None
-    state: str  # waiting, warming, ready, unanswering or draining
+    state: str  # waiting, warming, ready, closing, unanswering or draining
     attempt: str | None
     node: str | None
     gpus: list[int]
     on_loan: bool
     address: str | None
     weight: float
+    sessions: int = 0
+
+
+@dataclass(slots=True)
+class SessionStatus:
+    """One session, with the replica that it is on."""
+
+    id: str
+    replica: int
+    attempt: str
+    address: str | None
+    ends_at: float
 
 
 @dataclass(slots=True)

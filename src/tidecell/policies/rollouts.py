@@ -28,7 +28,7 @@ Counts = Mapping[int, Count]
 def runs_alike(one: Service, other: Service) -> bool:
     if one.deployment:
         return True  # Its Deployment does the rolling out.
-    keys = ("protocol", "probe", "whole_cores")
+    keys = ("protocol", "probe", "whole_cores", "is_called_directly")
     alike = all(getattr(one, key) == getattr(other, key) for key in keys)
     # Whether loans are allowed outright or by default makes no difference to a running replica.
     first, second = (

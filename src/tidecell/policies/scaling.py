@@ -14,6 +14,7 @@ from tidecell.policies.sizing import Terms
 from tidecell.policies.strain import Strain, without_hot_replica
 from tidecell.specs import Service
 from tidecell.specs.local_time import LocalTime
+from tidecell.specs.quantities import plural
 
 if TYPE_CHECKING:
     from tidecell.policies.headroom import Planner
@@ -55,6 +56,7 @@ class Autoscaler:
         self._wishes: list[_Wish] = []
         self._present: _Wish | None = None
         self._expected: deque[tuple[float, float]] = deque()
+        self._hosts: list[tuple[int, float]] = []  # Counts of them, and until when each is kept.
         self._pooled: list[float] = []
         self._planned_at = self._sampled_at = -inf
         self._gaps: deque[float] = deque(maxlen=5)
@@ -66,7 +68,9 @@ class Autoscaler:
         if sample.load is None:
             return None
         linger, declared = service.shrink_after, service.load_for_one()
-        declared = declared and declared * has.speed
+        # A faster node has no more places for sessions.
+        declared = declared and declared * (1.0 if service.scales_on_sessions else has.speed)
+        spare = service.sessions.spare if service.sessions and service.scales_on_sessions else 0
         if self.silent_from() <= now:
             self._wishes.append(_Wish(now, now + linger, has.size, "steady", 0.0))
         if -inf < self._sampled_at < now:
@@ -75,7 +79,7 @@ class Autoscaler:
         load, note = without_hot_replica(sample, declared)
         note = self._strain.observe(now, sample, service, declared, has.size, has.ready) or note
         self.capacity = self._strain.capacity(now, declared)
-        replicas = _enough(load, self.capacity) if self.capacity else has.size
+        replicas = _enough(load, self.capacity) + spare if self.capacity else has.size
         if self._strain.is_slow:
             replicas = max(replicas, has.size)
         if self._present:
@@ -84,9 +88,8 @@ class Autoscaler:
         self._present = _Wish(now, inf, replicas, code, load)
         self._wishes.append(self._present)
         if self.capacity and service.forecast:
-            self._look_ahead(
-                now, load, _terms_of(service, self.capacity, has.start_time, has.epoch)
-            )
+            terms = _terms_of(service, self.capacity, has.start_time, has.epoch)
+            self._look_ahead(now, load, terms, spare)
         return note
 
     def size(self, now: float, service: Service) -> tuple[int, Reason] | None:
@@ -107,6 +110,17 @@ class Autoscaler:
         message += f", which calls for {wish.replicas:,}" if wish.replicas > high else ""
         facts: Facts = {"load": wish.load, "needs": wish.replicas}
         return min(high, max(low, wish.replicas)), Reason(wish.code, message, facts)
+
+    def size_with_spares(self, now: float, service: Service, hosts: int) -> tuple[int, Reason]:
+        """The least size, given the replicas that have sessions. It waits for no sample."""
+        assert service.sessions
+        earlier = self._hosts if now < self.silent_from() else []
+        self._hosts = [(most, until) for most, until in earlier if most > hosts and until > now]
+        self._hosts.append((hosts, now + service.shrink_after))
+        hosts, spare = self._hosts[0][0], service.sessions.spare
+        message = f"its sessions take {plural(hosts, 'replica')}, and it keeps {spare:,} spare"
+        reason = Reason("sessions", message, {"needs": hosts + spare})
+        return min(service.replicas.high, hosts + spare), reason
 
     def silent_from(self) -> float:
         """When its metrics count as missing, unless another sample comes."""
@@ -129,7 +143,7 @@ class Autoscaler:
             self._expected.popleft()
         return self._expected[0][1] if self._expected and self._expected[0][0] <= now + 1 else None
 
-    def _look_ahead(self, now: float, load: float, terms: Terms) -> None:
+    def _look_ahead(self, now: float, load: float, terms: Terms, spare: int) -> None:
         self._pooled.append(load)
         if now - self._planned_at < PERIOD - 1:
             return
@@ -141,7 +155,7 @@ class Autoscaler:
         if not idle:
             replicas, until = _enough(cover.load, terms.capacity), cover.until + terms.linger
             self._wishes.append(
-                _Wish(cover.time - terms.lead, until, replicas, "forecast", cover.load)
+                _Wish(cover.time - terms.lead, until, replicas + spare, "forecast", cover.load)
             )
 
 

@@ -97,6 +97,8 @@ def _shift(snapshot: Snapshot, jump: float) -> None:
     for record in snapshot.workloads:
         move(record, *_OF_A_WORKLOAD)
         move(record.member, "not_before", "silent_since")
+        if member := record.member:
+            member.sessions = {id_: until + jump for id_, until in member.sessions.items()}
         record.kept_off = tuple((node, until + jump) for node, until in record.kept_off)
         record.shrank_at = tuple((role, when + jump) for role, when in record.shrank_at)
         for replica in record.replicas:

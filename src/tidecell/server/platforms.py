@@ -13,6 +13,7 @@ from tidecell.backends.leader_guard import LeaderGuard
 from tidecell.backends.local import LocalBackend
 from tidecell.backends.sources import Sources
 from tidecell.node.gpus import Gpus, find_gpus, numbered_as, pretend_gpus
+from tidecell.node.ports import HOST
 from tidecell.server.batch import Batch
 from tidecell.server.discovery import adopt_hardware
 from tidecell.server.writer import Writer
@@ -33,6 +34,7 @@ class Choice:
     ray_address: str | None = None
     ray_labels: dict[str, str] = field(default_factory=dict)
     checkpoints: Path | None = None
+    gateway_host: str = HOST
 
 
 class Platform(ABC):
@@ -69,12 +71,14 @@ def platform_for(choice: Choice, folder: Path, store: Store, leader_guard: Leade
         return _Kubernetes(folder, store, choice.kubeconfig, leader_guard)
     if choice.backend == "ray":
         return _Ray(folder, store, choice, leader_guard)
-    return _Local(folder, store, choice.fake_gpus)
+    return _Local(folder, store, choice.fake_gpus, choice.gateway_host)
 
 
 class _Local(Platform):
-    def __init__(self, folder: Path, store: Store, fake_gpus: int | None) -> None:
+    def __init__(self, folder: Path, store: Store, fake_gpus: int | None, host: str) -> None:
         self._folder = folder
+        # A replica's address is HOST:PORT everywhere, with no place for IPv6.
+        self._public_host = HOST if ":" in host else host
         self._gpus = find_gpus() if fake_gpus is None else pretend_gpus(fake_gpus)
         stored = self._stored = store.discovery()
         is_changed = stored and stored.uuids and stored.uuids != self._gpus.uuids
@@ -87,7 +91,7 @@ class _Local(Platform):
             self._gpus = numbered_as(self._gpus, stored.uuids, stored.node_type)
 
     def connect(self, tell: Tell) -> Backend:
-        self._backend = LocalBackend(self._folder, self._gpus, tell)
+        self._backend = LocalBackend(self._folder, self._gpus, tell, self._public_host)
         return self._backend
 
     async def open(self, writer: Writer) -> None:

@@ -379,7 +379,8 @@ class Writer:
             self._publish(events)
             if self.backend.reconciler:
                 self.backend.reconciler.stored(batch, commit.changes.workloads)
-            members = (record.member for record in commit.changes.workloads)
+            records, unrouted = commit.changes.workloads, commit.changes.only_sessions
+            members = (record.member for record in records if record.id not in unrouted)
             services = {member.service for member in members if member}
             self.on_services(services.union(record.id for record in commit.changes.services))
             self._send(actions)

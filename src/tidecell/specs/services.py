@@ -2,6 +2,7 @@
 
 import re
 import shlex
+from math import inf
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import AfterValidator, BeforeValidator, Field, model_validator
@@ -76,6 +77,14 @@ class Rollout(base.Spec):
     max_errors: Fraction = 0.01
 
 
+class Sessions(base.Spec):
+    """The matches, or other long stays, for which a matchmaker asks for a place on a replica."""
+
+    per_replica: Annotated[Count, Field(ge=1, le=1000)] = 1
+    spare: Count = 1  # Empty replicas.
+    max_length: Period = 3600.0
+
+
 class _Online(base.Spec):
     name: base.Name
     tenant: base.TenantName = base.DEFAULT_TENANT
@@ -143,6 +152,7 @@ class Service(_Online):
     slo: Slo = Slo()
     metrics: Metrics | None = None
     rollout: Rollout = Rollout()
+    sessions: Sessions | None = None
     gateway: bool = True
     sticky: Header | None = None
     concurrency: Positive = 100
@@ -157,6 +167,16 @@ class Service(_Online):
     def scales_itself(self) -> bool:
         is_allowed = not self.adopt or self.adopt.scale
         return self.autoscale and is_allowed and self.replicas.low < self.replicas.high
+
+    @property
+    def scales_on_sessions(self) -> bool:
+        """Without `sessions`, that word is the name of one of its own metrics."""
+        return self.sessions is not None and self.scale_on == "sessions"
+
+    @property
+    def is_called_directly(self) -> bool:
+        """Whether anybody may reach its replicas without passing the gateway."""
+        return self.public and self.sessions is not None
 
     @property
     def deployment(self) -> str | None:
@@ -181,6 +201,8 @@ class Service(_Online):
         fields = {key: getattr(self, key) for key in (*shared, *placing, *hosting)}
         if self.loans_only:
             fields["borrow"] = True
+        elif self.borrow is None and self.sessions and self.sessions.max_length > self.grace:
+            fields["borrow"] = False  # On loan it would count as a spare, and take no session.
         if self.adopt:
             fields["command"] = ("adopt", *self.adopt.target())  # A back end reads `adopt` itself.
         return Job.model_construct(
@@ -193,6 +215,8 @@ class Service(_Online):
 
     def load_for_one(self) -> float | None:
         """How much of its `scale_on` signal one replica takes, if that is known."""
+        if self.sessions and self.scales_on_sessions:
+            return min(self.capacity or inf, self.sessions.per_replica)
         resources = self.resources
         cpu = 1.0 if resources.cpu is None and not resources.gpu else resources.cpu
         booked = {"cpu": cpu, "gpu": resources.gpu}.get(self.scale_on)
@@ -205,6 +229,12 @@ class Service(_Online):
             return data
         has_pods = isinstance(adopt, dict | Adopt) and dict(adopt).get("deployment")
         return (_ADOPTED_PODS if has_pods else _ADOPTED_PROCESS) | data
+
+    @model_validator(mode="before")
+    @classmethod
+    def _default_for_sessions(cls, data: Any) -> Any:
+        has_sessions = isinstance(data, dict) and data.get("sessions") is not None
+        return {"scale_on": "sessions"} | data if has_sessions else data
 
     @model_validator(mode="before")
     @classmethod
@@ -244,6 +274,7 @@ class Service(_Online):
                 "pull_secrets": (),
                 "volumes": {},
                 "pod": {},
+                "sessions": None,
             }
             fixed = (
                 unset
@@ -264,6 +295,8 @@ class Service(_Online):
             )
         if self.loans_only and (self.reserve or self.borrow is False):
             raise ValueError("with loans_only it has no seats, so no reserve and no borrow: false")
+        if self.scales_on_sessions:
+            return self
         if self.scale_on not in BUILT_IN_SIGNALS and not self.metrics:
             message = f"scale_on is none of {', '.join(BUILT_IN_SIGNALS)}, so it needs `metrics`"
             raise ValueError(message)

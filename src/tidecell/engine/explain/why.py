@@ -33,6 +33,8 @@ def explain_service(engine: Engine, fleet: Fleet) -> Explanation:
     facts: Facts = {"wanted": record.wanted, "ready": total.ready}
     message = f"it has {total.ready:,} of {plural(record.wanted, 'replica')} ready"
     message += f", with {total.loans:,} on loan" if total.loans else ""
+    if closing := sum(member.is_closing for member in fleet.members.values()):
+        message += f", of which {closing:,} will stop once their sessions have ended"
     if fleet.service.adopt and not fleet.service.deployment and total.placed > total.ready:
         message += f", as there is no process at its {' '.join(fleet.service.adopt.target())}"
     explanation = Explanation(Reason("stopping" if record.deleted else "serving", message, facts))

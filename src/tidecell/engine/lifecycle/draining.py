@@ -23,8 +23,11 @@ def drain(ctx: Context) -> None:
 
 def _move(ctx: Context, workload: Workload, reason: Reason) -> None:
     """Move a member of a service, and keep the service up meanwhile."""
-    _, member, _ = services.membership(workload)
-    if member.ready and not workload.record.guest:
+    fleet, member, _ = services.membership(workload)
+    if member.sessions or member.is_closing:
+        if not (member.sessions and workload in fleet.drained):
+            ctx.dirty.reconcile(fleet)
+    elif member.ready and not workload.record.guest:
         services.enrol(ctx, services.replacement_for(ctx, workload), reason)
     elif DrainPolicy().may_stop_member(workload):
         stopping.stop(ctx, workload, Outcome.PREEMPTED, reason)

@@ -106,6 +106,7 @@ def launch_of(replica: Replica, peers: dict[str, list[str]], now: float) -> Laun
         _, member, service = services.membership(workload)
         launch.replica, launch.revision = member.index, member.revision
         launch.whole_cores, launch.adopt = service.whole_cores, service.adopt
+        launch.is_called_directly = service.is_called_directly
     return launch
 
 

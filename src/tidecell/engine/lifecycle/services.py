@@ -2,7 +2,8 @@
 
 Each replica is a workload of its own, called a *member*. One that ends is replaced by a new one,
 after a back-off that doubles with each crash in a row. To move a member, its replacement starts
-first, and it is stopped only when that is ready.
+first, and it is stopped only when that is ready. A member with sessions is never retired. It is
+*closed* instead: it takes no more, and is retired after its last unless it is wanted again.
 """
 
 from collections.abc import Iterator
@@ -24,7 +25,7 @@ from tidecell.messages.records import WorkloadRecord
 from tidecell.messages.services import Member, Revision
 from tidecell.messages.states import Outcome
 from tidecell.specs import Service
-from tidecell.specs.quantities import format_seconds
+from tidecell.specs.quantities import format_seconds, plural
 
 _SERIAL_BITS = 32  # A member's id is its service's, followed by these bits of its own.
 _HEALTHY_AFTER = 60.0  # A replica that has served this long ends a run of crashes.
@@ -52,16 +53,22 @@ def reconcile(ctx: Context, fleet: Fleet) -> None:
     delays = _note_ended(ctx, fleet)
     replaced = _settle_moves(ctx, fleet)
     own: dict[int, list[Workload]] = {each.number: [] for each in fleet.record.revisions}
+    fleet.drained = _leave_draining_nodes(ctx, fleet)
+    closing = set(fleet.drained)
     for workload, member in fleet.members.items():
-        if workload.id not in replaced:
+        if workload.id not in replaced and workload not in closing:
             own[member.revision].append(workload)
     # An adopted Deployment makes its own replicas.
     for revision in () if fleet.service.deployment else fleet.record.revisions:
         surplus = len(own[revision.number]) - revision.wanted
         if surplus > 0:
-            _retire(ctx, fleet, own[revision.number], surplus)
+            closing |= _retire(ctx, fleet, own[revision.number], surplus)
         elif surplus < 0:
             _recruit(ctx, fleet, revision, -surplus, delays.get(revision.number, []))
+    for workload, member in fleet.members.items():
+        if member.is_closing != (workload in closing):
+            member.is_closing = not member.is_closing
+            ctx.outbox.store(workload)
     # Retiring a replacement leaves the member that it was for to be counted again.
     if not (replaced and fleet.ended):
         ctx.dirty.reconciled(fleet)
@@ -121,11 +128,27 @@ def _recruit(
     fleet.queue.observe(workload.shape, number)
 
 
-def _retire(ctx: Context, fleet: Fleet, members: list[Workload], number: int) -> None:
+def _retire(ctx: Context, fleet: Fleet, members: list[Workload], number: int) -> set[Workload]:
+    """Returns those that must stay for their sessions."""
     halted = ctx.cluster.paused and not fleet.record.deleted
-    for workload in list(islice(_least_needed_first(fleet, members), number)):
-        if not (halted and workload.record.running_since is not None):
+    chosen = list(islice(_least_needed_first(fleet, members), number))
+    for workload in chosen:
+        if not (workload.has_sessions or (halted and workload.record.running_since is not None)):
             stopping.end(ctx, workload, Outcome.CANCELLED)
+    return {workload for workload in chosen if workload.has_sessions}
+
+
+def _leave_draining_nodes(ctx: Context, fleet: Fleet) -> set[Workload]:
+    """Returns the members that stay there for their sessions. Others are started in their place."""
+    staying, paused = set(), ctx.cluster.paused
+    for workload, member in list(fleet.members.items()) if ctx.draining else ():
+        is_host = member.is_closing or (member.sessions and not paused)
+        if is_host and any(replica.node.condition.is_draining for replica in workload.replicas):
+            if member.sessions or (paused and not fleet.record.deleted):
+                staying.add(workload)
+            else:
+                stopping.end(ctx, workload, Outcome.CANCELLED)
+    return staying
 
 
 def _least_needed_first(fleet: Fleet, members: list[Workload]) -> Iterator[Workload]:
@@ -144,8 +167,10 @@ def _least_needed_first(fleet: Fleet, members: list[Workload]) -> Iterator[Workl
     return iter(sorted(order, key=order.__getitem__))
 
 
-def _service_by(fleet: Fleet, workload: Workload) -> tuple[bool, bool, bool]:
-    return fleet.members[workload].ready, bool(workload.replicas), workload.has_seats
+def _service_by(fleet: Fleet, workload: Workload) -> tuple[int, ...]:
+    member, replica = fleet.members[workload], next(iter(workload.replicas), None)
+    busyness = fleet.busyness.get(replica.attempt, 0) if replica else -1
+    return len(member.sessions), not member.is_closing, member.ready, busyness, workload.has_seats
 
 
 def _by_strategy(fleet: Fleet, members: list[Workload]) -> Iterator[Workload]:
@@ -155,7 +180,7 @@ def _by_strategy(fleet: Fleet, members: list[Workload]) -> Iterator[Workload]:
     """
     sign, service_by = 1 if fleet.service.strategy == "pack" else -1, partial(_service_by, fleet)
 
-    def entry(there: list[Workload]) -> tuple[tuple[bool, ...], int, int, list[Workload]]:
+    def entry(there: list[Workload]) -> tuple[tuple[int, ...], int, int, list[Workload]]:
         return service_by(there[-1]), sign * len(there), -there[-1].id, there
 
     by_node: dict[Node | None, list[Workload]] = {}
@@ -193,11 +218,20 @@ def _note_ended(ctx: Context, fleet: Fleet) -> dict[int, list[float]]:
     delays: dict[int, list[float]] = {}
     for workload in fleet.ended:
         record = workload.record
-        if record.outcome is Outcome.CANCELLED or record.started_at is None:
+        member, cut = membership(workload).member, 0
+        if member.sessions and not (
+            workload.leaving and stopping.waits_for_sessions(record.outcome)
+        ):
+            cut, member.sessions = len(member.sessions), {}
+            ctx.outbox.store(workload)
+        # A game server commonly exits once its match is over.
+        is_done = record.outcome is Outcome.SUCCEEDED and member.has_hosted
+        if is_done or record.outcome is Outcome.CANCELLED or record.started_at is None:
             continue
-        member = membership(workload).member
         cause = record.reason or Reason("failed", "it exited with code 0", {"exit_code": 0})
         reason = Reason(cause.code, f"{cause}", cause.facts | {"replica": member.index})
+        if cut:
+            reason.reword(f"{reason}; {plural(cut, 'session')} ended with it")
         if record.outcome in (Outcome.FAILED, Outcome.SUCCEEDED):
             revision = fleet.record.revision(member.revision)
             delay = _back_off(ctx, revision, workload)

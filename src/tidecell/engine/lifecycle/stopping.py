@@ -39,8 +39,19 @@ def release(ctx: Context, replica: Replica) -> None:
 
 def dismiss(ctx: Context, replica: Replica, outcome: Outcome, grace: float) -> None:
     """Tell a released replica to exit. Nothing launches on its hardware until it has."""
-    if transitions.stop(ctx, replica, outcome, grace):
+    member = replica.workload.record.member
+    if member and member.sessions and waits_for_sessions(outcome):
+        # The end of its last session sends the signal. On loan, that is within its grace.
+        longest = max(member.sessions.values())
+        extra = longest - ctx.now if longest > ctx.now + grace else 0.0
+        transitions.stop(ctx, replica, outcome, grace + extra)
+    elif transitions.stop(ctx, replica, outcome, grace):
         ctx.outbox.actions.append(stop_of(replica, grace))
+
+
+def waits_for_sessions(outcome: Outcome | None) -> bool:
+    """An eviction does. A replica that has failed, or lost its hardware, has lost them already."""
+    return outcome is Outcome.PREEMPTED
 
 
 def shrunk(

@@ -111,6 +111,8 @@ def enter(ctx: Context, workload: Workload) -> None:
     if fleet := workload.fleet:
         assert record.member
         (fleet.leaving if record.outcome else fleet.members)[workload] = record.member
+        for until in record.member.sessions.values():
+            ctx.dirty.set(until, Timer.SESSION, workload)
     elif not record.guest:
         cluster.names[record.job.tenant, record.job.name] = workload
     if cluster.constraints.in_force:
@@ -198,6 +200,14 @@ def stop(ctx: Context, replica: Replica, outcome: Outcome, grace: float) -> bool
         replica.outcome, replica.grace, replica.kill_at = outcome, grace, ctx.now + grace
         _await_exit(ctx, replica)
     return has_process
+
+
+def begin_grace(ctx: Context, replica: Replica) -> float:
+    """Its stop has waited for its sessions, which are over. Returns the grace that is left."""
+    left = min(max(0.0, (replica.kill_at or 0.0) - ctx.now), replica.workload.record.job.grace)
+    replica.grace, replica.kill_at = left, ctx.now + left
+    ctx.dirty.set(replica.kill_at + ctx.cluster.settings.exit_timeout, Timer.EXIT, replica)
+    return left
 
 
 def quarantine(replica: Replica) -> None:

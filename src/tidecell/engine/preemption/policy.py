@@ -135,7 +135,7 @@ class PreemptionPolicy(_ClaimantPolicy):
 
     def may_be_interrupted(self, workload: Workload) -> bool:
         """Whether it may be stopped for fairness or to defragment, by one that is no higher."""
-        return workload.is_resumable and self.has_run_enough(workload)
+        return workload.is_resumable and not workload.has_sessions and self.has_run_enough(workload)
 
     def is_exposed(self, workload: Workload) -> bool:
         """Work that started by promotion is shielded for a while from all but P0 (rule 8)."""
@@ -524,7 +524,7 @@ class Reach(NamedTuple):
 
 def may_be_moved(workload: Workload) -> bool:
     """Whether it may be taken off a node that it disturbs, or that is being drained."""
-    return not (workload.budget or workload.do_not_disrupt)
+    return not (workload.budget or workload.do_not_disrupt or workload.has_sessions)
 
 
 def _lead(claimant: Workload, other: Workload, by_rank: int) -> int:

@@ -36,6 +36,7 @@ class Timer(Enum):
     EXIT = auto()
     READINESS = auto()
     KEPT_OFF = auto()
+    SESSION = auto()
     BACK_OFF = auto()  # It only causes a decision, which launches whatever is ready.
 
 

@@ -42,6 +42,7 @@ PROTECTED = Harm(step=10)
 _SHRINK = {P3: 2, P2: 4, P1: 5, P0: 7}
 # P0 and P1 are stopped only on loan, after their guarantee shrank or as a service's overflow.
 _STOP = {P3: 3, P2: 6, P1: 8, P0: 9}
+_CLOSE_A_HOST = 9.5  # A replica with sessions goes last, since the claimant must wait for those.
 _RANKS_IN_A_STEP = 2**33  # A priority class's rank orders victims only within one step.
 _CPUS_WORTH_A_GPU = 100
 # Every stop delays someone's job, however small, so one larger victim can beat many small ones.
@@ -67,7 +68,8 @@ class Victim:
             size += _COST_OF_A_STOP
         steps = _STOP if self.stops and not (workload.fleet and workload.is_spare) else _SHRINK
         priority, order = workload.class_order or (workload.priority, 0)
-        self.harm = Harm(steps[priority] - order / _RANKS_IN_A_STEP, size, self.stops, -began)
+        step = _CLOSE_A_HOST if workload.fleet and workload.has_sessions else steps[priority]
+        self.harm = Harm(step - order / _RANKS_IN_A_STEP, size, self.stops, -began)
 
 
 def harm_of(victims: Iterable[Victim]) -> Harm:

@@ -22,6 +22,7 @@ class Outbox:
         self.actions: list[Action] = []
         self.events: list[Event] = []
         self.changed: dict[Workload, None] = {}  # Workloads whose records must be stored.
+        self.sessions: dict[Workload, None] = {}  # The same, for a change that moves no route.
         self.conditions_changed = self.configuration_changed = False
         self.histories: dict[str, None] = {}  # Nodes whose records must be stored.
         self.fleets: dict[Fleet, None] = {}  # Services whose records must be stored.
@@ -29,6 +30,9 @@ class Outbox:
 
     def store(self, workload: Workload) -> None:
         self.changed[workload] = None
+
+    def store_sessions(self, member: Workload) -> None:
+        self.sessions[member] = None
 
     def store_service(self, fleet: Fleet) -> None:
         self.fleets[fleet] = None
@@ -50,6 +54,7 @@ class Outbox:
     def stored(self) -> None:
         """The driver has taken all that had to be stored."""
         self.changed.clear()
+        self.sessions.clear()
         self.fleets.clear()
         self.histories.clear()
         self.conditions_changed = self.configuration_changed = False

@@ -38,7 +38,9 @@ class Fleet:
         self.members: dict[Workload, Member] = {}  # Oldest first.
         self.leaving: dict[Workload, Member] = {}  # Ended, and yet to exit.
         self.ended: list[Workload] = []  # Members whose end has yet to be told and made up for.
+        self.drained: set[Workload] = set()  # Closing members that are on draining nodes.
         self.booked = 0  # The replicas that it has seats booked for just now.
+        self.busyness: dict[str, int] = {}  # By attempt, at the last sample. The idle have none.
 
     def __str__(self) -> str:
         return self.service.key

@@ -156,6 +156,11 @@ class Workload:
         return self.fleet is not None and self.rank >= self.fleet.service.replicas.low
 
     @property
+    def has_sessions(self) -> bool:
+        member = self.record.member
+        return member is not None and bool(member.sessions)
+
+    @property
     def is_firm(self) -> bool:
         """Whether its minimum's seats are safe from preemption: it is P0, P1 or booked."""
         if not self.fleet:

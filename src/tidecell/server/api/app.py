@@ -17,6 +17,7 @@ from tidecell.server.api import (
     metrics,
     quota_routes,
     service_routes,
+    session_routes,
     user_routes,
 )
 from tidecell.server.api.followers import Followers
@@ -46,10 +47,11 @@ from tidecell.server.services.serving import Serving
 from tidecell.server.writer import Writer
 
 _OF_WORK = job_routes, file_routes, service_routes, log_routes, calendar_routes, archive_routes
+_OF_LIVE_WORK = entering, session_routes
 _OF_THE_CLUSTER = cluster_routes, user_routes, quota_routes, ledger_routes, channel_routes
 _PAGES = signing_in, single_sign_on, cluster, workloads, services, calendar, costs, logs
 ROUTERS = [
-    *((each.router, "/v1") for each in (job_changes, *_OF_WORK, entering, *_OF_THE_CLUSTER)),
+    *((each.router, "/v1") for each in (job_changes, *_OF_WORK, *_OF_LIVE_WORK, *_OF_THE_CLUSTER)),
     *((each.router, "") for each in (metrics, *_PAGES)),
 ]
 

@@ -21,6 +21,7 @@ _STATUS_OF_CODE = {
     "not_found": 404,
     "name_taken": 409,
     "in_use": 409,
+    "no_free_place": 409,
     "not_running": 409,
     "key_reused": 422,
     "queue_full": 429,

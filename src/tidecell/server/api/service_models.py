@@ -11,7 +11,7 @@ from tidecell.server.api.models import RequestBody
 from tidecell.specs import Event
 from tidecell.specs.fields import Count
 from tidecell.specs.quantities import MAX_LOAD
-from tidecell.specs.services import Online
+from tidecell.specs.services import Online, Period
 
 MAX_HISTORY = 500_000
 
@@ -65,6 +65,25 @@ class ScaleRequest(RequestBody):
     """The number of replicas wanted."""
 
     replicas: Count
+
+
+class SessionRequest(RequestBody):
+    """A matchmaker's request for a place."""
+
+    service: str = Field(description="An id, NAME or TENANT/NAME.")
+    max_length: Period | None = Field(None, description="If it is shorter than the service's.")
+
+
+class SessionView(BaseModel):
+    """A session, with the address of its replica."""
+
+    id: str
+    host: str
+    port: int
+    service: str
+    tenant: str
+    replica: int
+    ends_at: float = Field(description="When it reaches its `max_length`.")
 
 
 class HistoryRequest(RequestBody):

@@ -23,7 +23,7 @@ _ROUTES = {
         list_nodes get_node_signals list_node_checks get_node_health list_queue
         list_jobs get_job explain_job read_logs stay_following list_job_decisions
         list_services get_service resolve_service explain_service read_service_logs
-        list_service_decisions list_events get_event review_event
+        list_service_decisions list_sessions list_events get_event review_event
         list_requests get_request get_bill get_report get_sla create_link sign_out
         show_map get_map show_tenants show_workloads show_workload show_services show_service
         show_node show_calendar show_review show_costs get_bill_csv get_job_log get_service_log
@@ -31,6 +31,7 @@ _ROUTES = {
     Rule(UserRole.VIEWER, whole=True): "get_metrics configure_traefik",
     Rule(UserRole.MEMBER): """
         submit_job cancel_job delete_job apply_documents get_archive put_archive create_token
+        start_session end_session
         scale_service import_history delete_service delete_event delete_request show_submit
         update_jobs hold_jobs release_jobs rerun_jobs cancel_jobs
         show_quota_form

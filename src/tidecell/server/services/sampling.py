@@ -42,6 +42,7 @@ class Sampler:
         self._pages: dict[str, Reading] = {}
         self._pooled: Histogram = {}  # The latencies that no sample has told of yet.
         self._pooled_since = 0.0
+        self.turned_away = 0  # The sessions that found no place since the last sample.
 
     def add(self, report: ServiceTraffic, seconds: float) -> None:
         traffic = self._traffic = self._traffic or _Traffic()
@@ -73,6 +74,10 @@ class Sampler:
             sample.load = _total(replicas, measure(ready, nodes))
         if traffic and traffic.waiting:
             sample.load = max(sample.load or 0.0, _A_LITTLE)
+        if service.scales_on_sessions:
+            # Matchmakers ask again and again, so their refusals may at most double the load.
+            held = sum(each.sessions for each in status.members)
+            sample.load, self.turned_away = held + min(self.turned_away, max(1, held)), 0
         sample.replicas = tuple(replicas.values())
         is_measured = traffic or (sample.load, sample.p99) != (None, None) or histogram
         return sample if is_measured or sample.fault else None
@@ -161,6 +166,7 @@ def _take_traffic(
         if meter := traffic.replicas.get(attempt):
             replica.load, replica.latencies = load(meter), _histogram(meter.latencies)
             replica.requests, replica.errors = meter.requests, meter.errors
+            replica.in_flight = meter.busy / seconds
 
 
 def _total(replicas: dict[str, ReplicaSample], loads: dict[str, float]) -> float | None:

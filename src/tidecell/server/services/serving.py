@@ -105,6 +105,13 @@ class Serving:
                 _log.error("alert: the gateway of %s %s", route.name, each.fault)
         self.faults = {each.service: each.fault for each in report.services if each.fault}
 
+    def turned_away(self, service: int) -> None:
+        """A session has found no place."""
+        if sampler := self._samplers.get(service):
+            sampler.turned_away += 1
+            if not self.routing.routes[service].endpoints:
+                self._sample_soon(service)
+
     def _tend_gateway(self) -> bool:
         try:
             return self._gateway.tend()
