@@ -146,3 +146,41 @@ def test_a_member_asks_for_quota_and_an_approval_shows_with_text_selected(browse
         page.locator("blockquote").select_text()
         press(page, "Approve")
         expect(page.locator("#requests")).to_contain_text("Judged by owner")
+
+
+def test_a_member_holds_changes_releases_and_reruns_only_their_own_job(browser, live):
+    live.up().apply(LAB)
+    ann, others = live.user("ann", tenant="lab"), live.submit("others", tenant="lab")
+    command = 'cd $TIDECELL_CHECKPOINT_DIR; echo run-$(ls | wc -l); mktemp -p "$PWD"; sleep 600'
+    job = ann.submit(command, name="fit", cpu=0.01)["id"]
+    with tab(browser, live) as page:
+        enter(page, ann)
+        page.goto(f"/workloads/{others}")
+        expect(page.locator("#change")).to_have_count(0)
+        page.goto(f"/workloads/{job}")
+        said, log = page.locator("#change output"), page.get_by_role("log")
+        expect(log).to_contain_text("/tmp.")
+        expect(page.get_by_label("Priority").locator("option")).to_have_text(
+            ["as it is", "P2", "P3"]
+        )
+        page.get_by_label("Memory").fill("lots")
+        press(page, "Change")
+        expect(said).to_have_text(re.compile("^Memory: 'lots' is not"))
+        page.get_by_label("Memory").fill("2Gi")
+        page.once("dialog", lambda dialog: dialog.accept())
+        press(page, "Hold")
+        expect(page.locator("h1")).to_contain_text("waiting held")
+        press(page, "Change")
+        expect(page.locator("#request")).to_contain_text("2Gi")
+        press(page, "Release")
+        expect(log).to_contain_text("run-1")
+
+        page.get_by_label("Time limit").fill("2h")
+        page.keyboard.press("Enter")
+        expect(page.locator("#facts")).to_contain_text("Time limit2h")
+        ann.cancel(job)
+        page.get_by_label("Time limit").fill("3h")
+        press(page, "Run it again")
+        expect(said).to_have_text("It is queued again.")
+        expect(page.locator("#facts")).to_contain_text("Time limit3h")
+        expect(log).to_contain_text(re.compile("run-0.*run-1.*run-2", re.S))

@@ -57,6 +57,20 @@ def test_mail_is_sent_before_a_server_that_is_done_exits(live, inbox):
     assert (message["To"], message["Subject"]) == ("ann@lab.test", "default/once (1) succeeded")
 
 
+def test_a_running_job_can_be_given_a_channel(live, inbox):
+    hook = inbox()
+    live.up().apply(channel("chat", hook))
+    live.reaches(live.submit("late"), "running")
+    assert "no channel 'mail'" in live.cli("update", "late", "--notify=mail", code=2).stderr
+    live.cli("update", "late", "--notify=chat:end,eviction")
+    live.client.hold("late")
+    live.reaches("late", "waiting")
+    assert "waiting (held)" in live.cli("get", "jobs").stdout
+    live.client.cancel("late")
+    [line] = eventually(hook.lines)
+    assert "late (1) was cancelled" in line
+
+
 def test_the_jobs_of_an_array_share_a_line(live, inbox):
     hook = inbox()
     live.up().apply(channel("chat", hook))

@@ -33,6 +33,8 @@ def _replicas(job: Data) -> str:
 
 
 def _state(job: Data) -> str:
+    if job["held"]:
+        return f"{job['state']} (held)"
     if job["outcome"] == "failed" and job["exit_code"]:
         return f"{job['state']} ({signal_words(job['exit_code']) or job['exit_code']})"
     differs = job["outcome"] not in (None, job["state"])

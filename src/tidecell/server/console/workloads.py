@@ -20,6 +20,7 @@ from tidecell.server.api.parameters import Cursor, TheWriter
 from tidecell.server.auth.route_roles import TheUser, scope_for
 from tidecell.server.console.cache import ThePageCache
 from tidecell.server.console.rendering import render
+from tidecell.server.job_changes.rights import may_change
 from tidecell.specs import Job
 from tidecell.specs.profiles import Profile
 from tidecell.specs.tenants import is_within, lineage_of
@@ -88,6 +89,7 @@ async def show_workload(
         request,
         "job",
         job=await get_job(writer, record),
+        may_change=may_change(user, record) and not (record.guest or record.job.driver),
         is_finished=record.state in FINISHED,
         why=await page_cache.at(
             ("why", record.id, record.state, user.max_priority),

@@ -23,7 +23,7 @@ export async function submitting(form, step) {
 
 /** The server names a key, such as `resources.gpu`, where the reader sees a label. */
 function withLabel(form, message) {
-  const [, key, rest] = message.match(/^(?:[\w-]+: )??(?:\w+\.)*(\w+): (.*)/s) ?? [];
+  const [, key, rest] = message.match(/^(?:[\w-]+: )?(?:\w+\.)*(\w+): (.*)/s) ?? [];
   const label = key && form.querySelector(`[name="${key}" i]`)?.labels?.[0];
   return label ? `${label.firstChild.textContent.trim()}: ${rest}` : message;
 }
