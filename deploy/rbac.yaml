@@ -68,6 +68,10 @@ rules:
   - apiGroups: [apps]
     resources: [deployments/scale]
     verbs: [patch]
+  # Which game servers have a match.
+  - apiGroups: [agones.dev]
+    resources: [gameservers]
+    verbs: [list, watch]
   # To choose only victims whose budgets can spare them.
   - apiGroups: [policy]
     resources: [poddisruptionbudgets]

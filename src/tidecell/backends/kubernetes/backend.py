@@ -24,6 +24,7 @@ from tidecell.backends.kubernetes.cluster.cache import ClusterCache
 from tidecell.backends.kubernetes.cluster.inventory import Inventory
 from tidecell.backends.kubernetes.config_maps import ConfigMaps
 from tidecell.backends.kubernetes.events import Reporter
+from tidecell.backends.kubernetes.external.agones import Allocations
 from tidecell.backends.kubernetes.external.deployments import Deployments
 from tidecell.backends.kubernetes.external.disruption import DoNotDisrupt
 from tidecell.backends.kubernetes.external.families import Families
@@ -126,7 +127,7 @@ class KubernetesBackend:
         self._rebooker = Rebooker(cache, register, usage, self._guests.disown)
         self._inventory.on_emptied = self._rebooker.leave
         self._terms: TermsKeeper = TermsKeeper(
-            cache, predicates, budgets, undisturbed, self._candidates
+            cache, predicates, budgets, undisturbed, Allocations(cache, register), self._candidates
         )
         self._deployments = Deployments(api, cache, tasks, self._stir)
         self._fetches = Fetches(api, cache, identity, evictor, tasks, tell)

@@ -466,6 +466,14 @@ class Deployment(Object, frozen=True, kw_only=True):
     spec: DeploymentSpec
 
 
+class GameServerStatus(Part, frozen=True):
+    state: str = ""
+
+
+class GameServer(Object, frozen=True):
+    status: GameServerStatus = GameServerStatus()
+
+
 class BudgetSpec(Part, frozen=True):
     min_available: int | str | None = None
     max_unavailable: int | str | None = None

@@ -29,6 +29,7 @@ NATIVE = tuple(f"scheduling.k8s.io/{each}" for each in ("v1alpha2", "v1alpha3", 
 _WORKLOADS = "/apis/scheduling.k8s.io/v1alpha1/workloads"
 _STORAGE = "/apis/storage.k8s.io/v1"
 _JOB_SETS = "/apis/jobset.x-k8s.io/v1alpha2/jobsets"
+AGONES = "/apis/agones.dev/v1"
 _LWS = "/apis/leaderworkerset.x-k8s.io/v1/leaderworkersets"
 
 
@@ -62,6 +63,9 @@ class ClusterCache:
         self.stateful_sets = Informer(api, "/apis/apps/v1/statefulsets", objects.StatefulSet)
         self.job_sets = Informer(api, _JOB_SETS, objects.JobSet, optional=True)
         self.leader_worker_sets = Informer(api, _LWS, objects.LeaderWorkerSet, optional=True)
+        self.game_servers = Informer(
+            api, f"{AGONES}/gameservers", objects.GameServer, optional=True
+        )
         self.workloads = Informer(api, _WORKLOADS, objects.Workload, optional=True)
         self.groups = {
             group: Informer(api, f"/apis/{group}/podgroups", objects.PodGroup, optional=True)

@@ -6,6 +6,7 @@ from math import ceil, inf
 
 from tidecell.backends.kubernetes.client.objects import BatchJob, Budget, Pod
 from tidecell.backends.kubernetes.cluster.cache import ClusterCache
+from tidecell.backends.kubernetes.external.agones import is_game_server
 from tidecell.backends.kubernetes.external.owners import maker_of
 from tidecell.backends.kubernetes.external.register import Register
 from tidecell.messages.records import WorkloadRecord
@@ -30,6 +31,8 @@ def why_unrecallable(pod: Pod, budgets: list[Budget], cache: ClusterCache) -> st
     """`budgets` are those that cover it."""
     if undisturbed_until(pod):
         return f"it has {DO_NOT_DISRUPT}"
+    if is_game_server(pod):
+        return "it is a game server, which is not evicted during a match"
     if len(budgets) > 1:
         return "it has several disruption budgets, and Kubernetes evicts no such pod"
     if budgets and _never_allows(budgets[0], pod, cache):

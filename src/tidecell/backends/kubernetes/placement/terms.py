@@ -8,6 +8,7 @@ from itertools import count
 from tidecell.backends.kubernetes.claims.usage import DEVICES
 from tidecell.backends.kubernetes.client.selectors import Term
 from tidecell.backends.kubernetes.cluster.cache import ClusterCache
+from tidecell.backends.kubernetes.external.agones import Allocations
 from tidecell.backends.kubernetes.external.disruption import DoNotDisrupt
 from tidecell.backends.kubernetes.placement.constraints import Candidate, Constraints, with_mounts
 from tidecell.backends.kubernetes.placement.disruption_budgets import Budgets
@@ -40,6 +41,7 @@ class TermsKeeper:
     _predicates: Predicates
     _budgets: Budgets
     _undisturbed: DoNotDisrupt
+    _allocations: Allocations
     _candidates_of: Callable[[WorkloadRecord], list[Candidate]]
 
     def __post_init__(self) -> None:
@@ -81,6 +83,7 @@ class TermsKeeper:
         self._outdated.clear()
         lacking = core.lacking_terms()
         due = self._budgets.changed(core.steady) | self._undisturbed.changed(lacking)
+        due |= self._allocations.changed(lacking)
         terms, opened = set(self._cache.repellers), list[Candidate]()
         for record in (*records, *lacking):
             due.add(record.id)
@@ -99,12 +102,15 @@ class TermsKeeper:
                     due.add(id_)
         if new or is_news:
             self._cache.keep_terms(self._terms | self._spreader.terms)
-        workloads = {id_: Terms(self._assign(id_), self._budgets.of(id_)) for id_ in due}
+        workloads = {id_: Terms(self._assign(id_), self._protector_of(id_)) for id_ in due}
         for id_ in self._undisturbed.workloads.intersection(workloads):
             workloads[id_].do_not_disrupt = True
         touched, self._cache.touched = self._cache.touched, set()
         constraints = self._changed_constraints(touched)
         core.accept(SetTerms(constraints, workloads, self._spreader.changed_tallies(touched)))
+
+    def _protector_of(self, workload: int) -> str:
+        return self._allocations.of(workload) or self._budgets.of(workload)
 
     def _namespace_changed(self, *_: object) -> None:
         if any(term.reads_namespace_labels for term in self._spreader.terms):
