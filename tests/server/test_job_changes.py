@@ -184,3 +184,63 @@ def test_changes_and_holds_outlast_the_server_and_bills_follow_the_priority(live
     assert (before[0]["time_limit"], before[1]["roles"]["a"]["replicas"]) == (None, "1..3")
     assert (live.client.job(job)["starts"], live.client.job(held)["held"]) == (1, True)
     eventually(lambda: float(live.client.bill()["total"]) > 0)
+
+
+def test_a_name_does_not_reach_past_the_user_that_was_given(team):
+    job = submit(team.ann, "train")
+    with pytest.raises(InputError, match=rf"train \({job}\) is not bob's"):
+        team.lead.cancel("train", user="bob")
+    with pytest.raises(InputError, match=rf"train \({job}\) is not bob's"):
+        team.lead.hold(job, user="bob")
+    assert team.lead.hold("train", user="ann")["jobs"] == [job]
+
+
+def test_a_user_who_is_unknown_or_out_of_reach_is_refused(team):
+    team.user("outsider", tenant="elsewhere")
+    team.user("idle", tenant="lab")
+    with pytest.raises(InputError, match="there is no user 'anm'; did you mean 'ann'"):
+        team.lead.cancel("*", user="anm")
+    with pytest.raises(InputError, match="there is no user 'outsider'") as refusal:
+        team.lead.hold("*", user="outsider")
+    assert str(refusal.value).count("outsider") == 1
+    assert team.lead.cancel("*", user="idle") == []
+    job = submit(team.user("leaver", tenant="lab"), "left")
+    team.cli("user", "remove", "leaver")
+    assert team.lead.cancel("*", user="leaver") == [job]
+
+
+def test_a_job_can_be_changed_after_its_channel_has_gone(team):
+    team.apply("{kind: Channel, name: chat, url: 'json://127.0.0.1:9/'}")
+    job = submit(team.ann, "told", "true", hold=True, notify={"chat": "eviction"})
+    team.cli("delete", "channel", "chat", "--yes")
+    assert team.ann.update(job, time_limit="1h")["jobs"] == [job]
+    with pytest.raises(InputError, match="lab has no channel 'chat'"):
+        team.ann.update(job, notify={"chat": "end"})
+    team.ann.cancel(job)
+    assert team.ann.rerun(job)["jobs"] == [job]
+    team.reaches(job, "succeeded")
+
+
+def test_a_hold_shows_for_as_long_as_it_lasts(team):
+    job = submit(team.ann, "shown", hold=True)
+    assert "waiting (held)" in team.cli("get", "jobs", str(job)).stdout
+    team.ann.release(job)
+    team.reaches(job, "running")
+    assert "\nhold " not in team.cli("describe", str(job)).stdout
+
+
+def test_the_audit_log_says_which_jobs_a_name_stood_for_and_what_it_left_out(team):
+    job = submit(team.ann, "noted")
+    team.reaches(job, "running")
+    team.ann.exec(job, ["true", "x" * 5000, "last"])
+    assert team.client.audit()[-1]["detail"].endswith("x last")
+    team.ann.exec(job, ["true", "x" * 50_000])
+    assert team.client.audit()[-1]["detail"].endswith(" more characters)")
+    team.ann.cancel("noted")
+    assert team.client.audit()[-1]["detail"] == f"lab/noted ({job})"
+    team.reaches(job, "cancelled")
+    team.ann.rerun(job, hold=True, retries=1)
+    assert team.client.audit()[-1]["detail"] == f"lab/noted ({job}): retries 1, hold true"
+    first = submit(team.ann, "several", array=3, hold=True)
+    team.ann.cancel("several")
+    assert team.client.audit()[-1]["detail"] == f"lab/several ({first} to {first + 2})"

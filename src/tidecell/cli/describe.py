@@ -203,7 +203,8 @@ def _facts(job: Data) -> Iterator[tuple[str, object]]:
         if key == "roles":
             for name, role in value.items():
                 yield from ((f"{name}.{k}", _shown(k, v)) for k, v in role.items())
-        elif key not in ("name", "tenant", "priority", "pool", "resumable"):
+        # `hold` says only how it was submitted. The first line says whether it is held now.
+        elif key not in ("name", "tenant", "priority", "pool", "resumable", "hold"):
             yield key, _shown(key, value)
     if job["loan_grace"] is not None:
         yield "grace_on_loan", format_seconds(job["loan_grace"])

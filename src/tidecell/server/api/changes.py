@@ -24,7 +24,7 @@ from tidecell.server.auth import permissions
 from tidecell.server.batch import Batch
 from tidecell.server.forks import Fork, search_time
 from tidecell.server.lanes import LONGEST_REST
-from tidecell.server.notices.checks import check_channels
+from tidecell.server.notices.checks import check_channels, check_notify
 from tidecell.server.writer import Writer
 from tidecell.specs import (
     AnyDocument,
@@ -259,6 +259,7 @@ def _change(store: Store, batch: Batch, wishes: _Wishes, rehearsals: _Rehearsals
     check_channels(core.configuration, configuration)
     for job in wishes.jobs:
         check_job(job, configuration)
+        check_notify(job, configuration)
     for service in wishes.services:
         check_job(service.as_service().replica(), configuration, service.kind)
     numbered = number(wishes.jobs, store, batch.last_id, wishes.user.tenant)

@@ -3,7 +3,7 @@
 import asyncio
 import time
 from dataclasses import replace
-from typing import Annotated
+from typing import Annotated, NamedTuple
 
 from anyio import from_thread
 from fastapi import APIRouter, Depends, Path, Query
@@ -162,11 +162,25 @@ async def cancel_job(writer: TheWriter, user: TheUser, named: Named) -> models.A
     document, ids = _document_of(writer, named)
     async with changes.turn_for(writer, user, len(ids)):
         affected = await writer.perform(
-            lambda batch: models.Affected(jobs=backlog.cancel(batch, ids, document))
+            lambda batch: _Cancelled(document, backlog.cancel(batch, ids, document))
         )
         if affected.jobs and writer.backlog and writer.backlog.kind == "cancel":
             await writer.cleared(ids)
-    return affected
+    return models.Affected(jobs=affected.jobs)
+
+
+class _Cancelled(NamedTuple):
+    """Names are used again, so the audit log needs the ids."""
+
+    document: Job
+    jobs: list[int]
+
+    @property
+    def audited(self) -> str:
+        if not self.jobs:
+            return ""
+        span = f"{self.jobs[0]} to {self.jobs[-1]}" if self.jobs[1:] else self.jobs[0]
+        return f"{self.document.tenant}/{self.document.name} ({span})"
 
 
 @router.get("/jobs/{job}/deletion")

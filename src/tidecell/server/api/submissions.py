@@ -10,7 +10,6 @@ from tidecell.messages.inputs import Submission
 from tidecell.messages.mentions import suggest_tenant
 from tidecell.messages.reasons import Reason, RefusedError
 from tidecell.server.api.names import find_jobs
-from tidecell.server.notices.checks import check_notify
 from tidecell.specs import Configuration, Job
 from tidecell.store import UNFINISHED, UNSUCCESSFUL, Store
 
@@ -47,7 +46,6 @@ def check_job(job: Job, configuration: Configuration, kind: str = "Job") -> None
         known = configuration.tenant_names()
         message = f"there is no tenant {job.tenant!r}{suggest_tenant(job.tenant, known)}"
         raise _refusal(job, "unknown_tenant", message, kind)
-    check_notify(job, configuration)
 
 
 def number(jobs: list[Job], store: Store, last_id: int, scope: str = "") -> list[Numbered]:

@@ -23,7 +23,7 @@ from tidecell.store import StoreError
 _MOST_IN_A_REPLICA = 256
 _FILES_EACH, _SHARE_OF_FILES = 5, 0.5  # The rest is for scheduling.
 _AUDIT_PORT_EVERY = 600.0  # A browser makes many connections.
-_LONGEST_DETAIL = 1000
+_LONGEST_DETAIL = 10_000
 
 
 class Visits:
@@ -99,8 +99,10 @@ class Visit:
         else:
             what = f"port {destination}"
         detail = f"{self.target} on {replica.node}: {what}"
+        if (excess := len(detail) - _LONGEST_DETAIL) > 0:
+            detail = f"{detail[:_LONGEST_DETAIL]} (and {excess:,} more characters)"
         try:
-            await self.writer.perform(lambda _: Done(detail[:_LONGEST_DETAIL]))
+            await self.writer.perform(lambda _: Done(detail))
         except (StoreError, UnavailableError) as error:
             raise TunnelError(f"the audit log cannot be written: {error}") from None
         if key:

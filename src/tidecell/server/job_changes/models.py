@@ -19,7 +19,7 @@ class JobSelection(RequestBody):
     )
     states: list[State] = Field([], description="Only those of them that are in such a state.")
     user: str | None = Field(
-        None, description="Whose jobs patterns match; by default the caller's."
+        None, description="Whose the jobs must be. Patterns match the caller's by default."
     )
     dry_run: bool = False
 

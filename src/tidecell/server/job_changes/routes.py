@@ -7,7 +7,7 @@ from functools import partial
 
 from fastapi import APIRouter
 
-from tidecell.messages.access import User
+from tidecell.messages.access import User, UserRole
 from tidecell.messages.changeable import check_keys
 from tidecell.messages.inputs import Cancel
 from tidecell.messages.reasons import Reason, RefusedError
@@ -23,7 +23,7 @@ from tidecell.server.job_changes.models import (
     RerunRequest,
     UpdateRequest,
 )
-from tidecell.server.job_changes.selection import select
+from tidecell.server.job_changes.selection import check_user, select
 from tidecell.server.job_changes.steps import Done, Steps
 from tidecell.server.writer import Writer
 from tidecell.specs import InputError
@@ -89,6 +89,10 @@ async def _selected(
     states: Collection[State],
     must_find: bool = True,
 ) -> list[Listed]:
+    # Users are not told to members, who can match only their own jobs anyway.
+    if request.user and user.is_at_least(UserRole.TENANT_ADMIN):
+        users = list(writer.access.users.values())
+        await asyncio.to_thread(check_user, writer.store, request.user, user, users)
     find = partial(select, writer.store, request, user, states, must_find)
     found = await asyncio.to_thread(find)
     if (

@@ -9,7 +9,7 @@ from tidecell.messages.reasons import ForbiddenError, Reason, RefusedError
 from tidecell.messages.states import FINISHED, State
 from tidecell.server.api.names import find_jobs
 from tidecell.server.job_changes.models import JobSelection
-from tidecell.specs.errors import quote
+from tidecell.specs.errors import quote, suggest
 from tidecell.store import JobFilter, Store
 from tidecell.store.listings import Listed
 
@@ -27,7 +27,7 @@ def select(
         if is_pattern(reference):
             named = _matching(store, reference, _owner_meant(wanted, user), user, asked)
         else:
-            named = store.listed(find_jobs(store, reference, user.tenant, user.tenant))
+            named = _named(store, reference, wanted.user, user)
         suitable = [each for each in named if each.state in asked]
         if not (suitable or wanted.states or reference == "*"):
             _refuse_if_meant(reference, named, wanted.user, must_find)
@@ -35,8 +35,27 @@ def select(
     return [found[id_] for id_ in sorted(found)]
 
 
+def check_user(store: Store, name: str, reader: User, users: Collection[User]) -> None:
+    """A misspelt name must not pass for a user with no jobs. One who has left may still have some."""
+    known = {each.name for each in users if reader.covers(each.tenant)} | {reader.name}
+    if name not in known and not store.jobs(JobFilter(tenant=reader.tenant, user=name), limit=1):
+        message = f"there is no user {quote(name)}{suggest(name, known)}"
+        raise RefusedError(Reason("not_found", message))
+
+
 def is_pattern(reference: str) -> bool:
     return not set("*?[").isdisjoint(reference)
+
+
+def _named(store: Store, reference: str, owner: str | None, user: User) -> list[Listed]:
+    """A name means its latest job, which need not be that of the user who was asked for."""
+    wanted = find_jobs(store, reference, user.tenant, user.tenant)
+    named = store.listed(wanted)
+    if owner and named and not store.jobs(replace(wanted, user=owner), limit=1):
+        first = named[0]
+        who = first.array if named[1:] else f"{first.name} ({first.id})"
+        raise RefusedError(Reason("not_found", f"{who} is not {owner}'s", {"job": first.id}))
+    return named
 
 
 def _matching(

@@ -22,6 +22,7 @@ from tidecell.server.batch import Batch
 from tidecell.server.job_changes import rights
 from tidecell.server.job_changes.models import JobSelection, RerunRequest, UpdateRequest
 from tidecell.server.job_changes.rights import title_of
+from tidecell.server.notices.checks import check_notify
 from tidecell.server.writer import Writer
 from tidecell.specs import InputError, Job
 from tidecell.specs.jobs import DEPENDENCY_KEYS
@@ -117,6 +118,7 @@ class Steps:
         if is_real:
             batch.accept(message)
             batch.commit.environments += [(each.id, request.environment) for each in own]
+        what = in_words(request.changes | {"hold": True}, request.role) if request.hold else what
         return Done(records, [_environment_gone(each, each in own) for each in forgotten], what)
 
     def _unfinished(self, batch: Batch, ids: Sequence[int]) -> list[WorkloadRecord]:
@@ -138,6 +140,9 @@ class Steps:
         job = changed(old, request.changes, request.role)
         permissions.check_sizing(self._user, [job])
         check_job(job, configuration)
+        # A channel that has gone since must not keep a job from any other change.
+        if "notify" in request.changes:
+            check_notify(job, configuration)
         archives = self._writer.backend.archives
         if job.archive and archives and not archives.has(job.archive):
             message = f"the folder of {title_of(record)} is no longer kept; submit it anew"
