@@ -34,6 +34,7 @@ def test_the_forms_of_an_array(array, indexes, limit):
         ("0-9:0", "must be at least 1"),
         ("0-9%0", "greater than or equal to 1"),
         ("0-9%", "whole number"),
+        *((text, "array: the limit after %") for text in ("0-9%0", "0-9%x", "0-9%-1")),
         ("0-60000,70000-130000", "from 1 to 100,000 jobs"),
         (0, "from 1 to 100,000 jobs"),
         *((text, "indexes such as 0-99") for text in ("-3", "1,,2", "a", "1 2", "3:2", [])),

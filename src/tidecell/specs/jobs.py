@@ -256,7 +256,7 @@ class Job(base.Spec):
         if data.get("array_limit") is not None:
             raise ValueError("give the array's limit once: after % or as array_limit")
         array, _, limit = str(data["array"]).partition("%")
-        return data | {"array": array, "array_limit": limit}
+        return data | {"array": array, "array_limit": arrays.limit_in(limit)}
 
     @model_validator(mode="after")
     def _check_gang(self) -> Self:

@@ -36,7 +36,7 @@ def select(
 
 
 def check_user(store: Store, name: str, reader: User, users: Collection[User]) -> None:
-    """A misspelt name must not pass for a user with no jobs. One who has left may still have some."""
+    """A misspelt name must not pass for a user with no jobs. One who has left may have some."""
     known = {each.name for each in users if reader.covers(each.tenant)} | {reader.name}
     if name not in known and not store.jobs(JobFilter(tenant=reader.tenant, user=name), limit=1):
         message = f"there is no user {quote(name)}{suggest(name, known)}"

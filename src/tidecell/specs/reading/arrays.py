@@ -3,6 +3,7 @@
 import re
 from collections import Counter
 from collections.abc import Sequence
+from contextlib import suppress
 from functools import lru_cache
 
 from tidecell.specs.errors import quote
@@ -36,6 +37,15 @@ def written(value: object) -> str:
         else f"{each[0]}..{each[-1]}{f':{each.step}' * (each.step > 1)}"
         for each in ranges
     )
+
+
+def limit_in(text: str) -> int:
+    """What follows `%`. The user wrote no `array_limit`, so a fault must name the array."""
+    with suppress(ValueError):
+        if limit := parse_count(text):
+            return limit
+    expected = "a whole number greater than or equal to 1"
+    raise ValueError(f"array: the limit after % should be {expected}, not {quote(text)}")
 
 
 @lru_cache(maxsize=64)
