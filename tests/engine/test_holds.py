@@ -59,6 +59,28 @@ def test_held_room_cannot_be_had_by_evicting_the_job_that_backfills_it(priority,
     assert world.running() == {"early", "later"}
 
 
+def test_a_job_with_a_selector_takes_its_node_from_the_hold_of_a_lower_priority():
+    world = World(nodes(1, gpu=4, labels={"zone": "x"}), NO_LENDING)
+    there = {"priority": "P1", "selector": {"zone": "x"}}
+    trickle = Trickle(world, {"tenant": "b", "gpu": 1} | there)
+    world.submit("low", tenant="c", gpu=2, priority="P3")
+    trickle.flow(2 * LONG_FIRST)
+    world.submit("large", tenant="a", gpu=4, **there)
+    assert trickle.lets_start("large", within=2 * LONG_FIRST)
+
+
+def test_a_borrower_evicts_elsewhere_than_on_a_node_whose_cpu_is_held():
+    world = World(nodes(2, gpu=1, cpu=4), owns("away", 2))
+    world.submit("stays", tenant="b", cpu=2, time_limit="9h")
+    world.submit("cheap", tenant="b", cpu=2, priority="P3")
+    world.submit("long", tenant="b", cpu=1, time_limit="20h")
+    world.submit("dear", tenant="b", cpu=3, priority="P3")
+    world.submit("large", tenant="c", cpu=4)
+    world.advance(LONG_FIRST)
+    world.submit("small", tenant="d", cpu=2)
+    assert (world.state("small"), world.stopped()) == ("running", ["dear"])
+
+
 def test_nothing_is_held_beside_a_service():
     world = World(nodes(2, gpu=4, labels=SHARED), NO_LENDING)
     world.deploy("chat", gpu=1, tier="gold")

@@ -184,7 +184,8 @@ class NodeFilter:
 
     def trim(self, space: Space) -> Room:
         """The part of a space's room that is on offer."""
-        return self.picked(space, self.open_room(space))
+        room = self.open_room(space)
+        return self.picked(space, room.at_most(room.free) if self.held else room)
 
     def picked(self, space: Space, room: Room) -> Room:
         """A room of the space, with only those sets of GPUs for the workload that are idle."""
@@ -198,7 +199,10 @@ class NodeFilter:
         return room.only(self.workload.cards_on(node, room.idle << offset) >> offset)
 
     def open_room(self, space: Space) -> Room:
-        """What is on offer, and what would be if other GPUs of the same sets were freed."""
+        """What is on offer, and what would be if other GPUs of the same sets were freed.
+
+        An amount is negative while a hold lacks some of it, since victims would free that first.
+        """
         room = space.room
         if isinstance(space, Node):
             if space.has_harvested:
@@ -423,7 +427,7 @@ def _left_beside(room: Room, places: list[Place]) -> Room:
     free = room.free
     for place in places:
         free = tuple(map(sub, free, place.demand.amounts))
-    return room.at_most(free).only(~cards_of(places))
+    return room.kind.room(room.cards, free, room.blocked).only(~cards_of(places))
 
 
 def cards_of(places: list[Place]) -> int:

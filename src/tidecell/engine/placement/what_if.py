@@ -134,5 +134,5 @@ class WhatIf(Shortfall):
             if tier is not None and node_filter.passes(space, self.gone):
                 index, barred = node_filter.indexes[tier], node_filter.roles_barred_from(space)
                 quota = node_filter.workload.quota_on(node_of(space))
-                left = node_filter.picked(space, room)
+                left = node_filter.picked(space, room.at_most(room.free))
                 yield Offer(left, [space.ordinal], index, tier, barred=barred, quota=quota)

@@ -22,7 +22,7 @@ from tidecell.engine.placement.spreading import SpreadSearch
 from tidecell.engine.preemption.policy import LoanPolicy, SeatPolicy
 from tidecell.engine.scheduling.hold_choice import Choice, Chooser
 from tidecell.engine.scheduling.hold_segments import SegmentChooser
-from tidecell.engine.scheduling.holders import displaced_by, take_over
+from tidecell.engine.scheduling.holders import displaced_by, outranked_by, take_over
 from tidecell.engine.scheduling.outlook import SHORTEST_STAY, Outlook, Stage
 from tidecell.engine.state import occupancy
 from tidecell.engine.state.cells import Cell
@@ -53,6 +53,7 @@ class HoldReview:
     def __init__(self, ctx: Context, holder: Holder) -> None:
         self._ctx, self._holder, self._workload = ctx, holder, holder.workload
         self._displaced: list[Holder] = []
+        self._outranked: list[Holder] = []
         self._filter = NodeFilter(holder.workload, ctx.cluster.caches, holder.seats)
         self._filter.held = {}
         self._is_crowded = holder.is_partial  # Whether others hold what it could use.
@@ -76,7 +77,8 @@ class HoldReview:
             holder.chosen_at = now
             holder.review_at = now + max(SHORTEST_STAY, 0 if since is None else now - since)
         self._displaced = displaced_by(holder, now) if holder.hardware != holder.claimed else []
-        for each in (holder, *self._displaced) if holder.seats else ():
+        self._outranked = outranked_by(holder, now)
+        for each in (holder, *self._displaced, *self._outranked) if holder.seats else ():
             occupancy.drop_holds(each.workload)
         choice = self._choose(opened, is_new or is_woken, is_stalled)
         if choice.short and not self._is_crowded:
@@ -87,6 +89,11 @@ class HoldReview:
             choice.nodes = []
         else:
             take_over(ctx, holder)
+        for each in self._outranked:
+            if holder.hardware and not each.places.keys().isdisjoint(choice.places):
+                holding.release(ctx, each)
+            else:
+                holding.fill(each)
         _settle_on(ctx, holder, choice)
 
     def _choose_by_the_time_it_has_long_been_first(self) -> None:
@@ -180,7 +187,7 @@ class HoldReview:
         if space.hardware not in holder.claimed:
             return False
         other = self._workload.queue.pool.held.get(space, holder)
-        if other is holder or other in self._displaced:
+        if other is holder or other in self._displaced or other in self._outranked:
             return True
         self._is_crowded = True
         return False

@@ -109,6 +109,21 @@ def displaced_by(holder: Holder, now: float) -> list[Holder]:
     ]
 
 
+def outranked_by(holder: Holder, now: float) -> list[Holder]:
+    """Those that stay holders, as they may use other nodes too, but must give it those it picks."""
+    workload = holder.workload
+    if not workload.has_long_been_first(now):
+        return []
+    return [
+        other
+        for other in holders_around(workload, holder.seats)
+        if other.places
+        and not other.hardware.isdisjoint(holder.claimed)
+        and not _covers(workload, other.workload)
+        and _comes_before(workload, other.workload, now)
+    ]
+
+
 def _unclaimed(
     workload: Workload, hardware: Iterable[Hardware], seats: bool, now: float
 ) -> set[Hardware]:

@@ -185,7 +185,7 @@ class Room:
         count = MAX_REPLICAS
         for free, amount in zip(self.free, demand.amounts, strict=True):
             if amount and free < amount * count:
-                count = free // amount
+                count = max(0, free // amount)
         if not (count and demand.cards):
             return count
         if demand.share == WHOLE and demand.card_memory <= self.kind.model.card_memory:
