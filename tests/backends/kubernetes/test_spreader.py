@@ -14,6 +14,7 @@ from tests.kubernetes.preferences import (
     spread,
 )
 from tidecell.backends.kubernetes.cluster.cache import Resident
+from tidecell.backends.kubernetes.external.agones import Allocations
 from tidecell.backends.kubernetes.external.disruption import DoNotDisrupt
 from tidecell.backends.kubernetes.external.register import Register
 from tidecell.backends.kubernetes.placement.constraints import candidates_of
@@ -42,7 +43,10 @@ class Waiting(Listed):
         [self._pod] = found = candidates_of([(decoded("web", **fields), None)], cache.selects)
         self._predicates = Predicates(cache)
         budgets, undisturbed = Budgets(cache, lambda _: ()), DoNotDisrupt(cache, Register(cache))
-        self._keeper = TermsKeeper(cache, self._predicates, budgets, undisturbed, lambda _: found)
+        allocations = Allocations(cache, Register(cache))
+        self._keeper = TermsKeeper(
+            cache, self._predicates, budgets, undisturbed, allocations, lambda _: found
+        )
         self._new = [SimpleNamespace(id=1, guest=None, pool="default")]
 
     def allowed(self):

@@ -4,6 +4,7 @@ from types import SimpleNamespace
 
 from tests.backends.kubernetes.listed import Listed, decoded
 from tests.kubernetes.objects import HOST, REQUIRED, an, away_from, nodes, pod, using, volume
+from tidecell.backends.kubernetes.external.agones import Allocations
 from tidecell.backends.kubernetes.external.disruption import DoNotDisrupt
 from tidecell.backends.kubernetes.external.register import Register
 from tidecell.backends.kubernetes.placement.constraints import candidates_of
@@ -32,7 +33,10 @@ class Waiting(Listed):
 
         predicates.node_constraint = counted
         budgets, undisturbed = Budgets(cache, lambda _: ()), DoNotDisrupt(cache, Register(cache))
-        self._keeper = TermsKeeper(cache, predicates, budgets, undisturbed, lambda _: found)
+        allocations = Allocations(cache, Register(cache))
+        self._keeper = TermsKeeper(
+            cache, predicates, budgets, undisturbed, allocations, lambda _: found
+        )
         self._sync([SimpleNamespace(id=1, guest=None, pool="default")])
 
     def barred(self):
