@@ -145,6 +145,41 @@ class Contract(Entering):
         assert client.cancel("swe*", states="waiting") == [first + 1, first + 2]
         assert [client.job(job)[key] for key in ("state", "starts")] == ["running", 1]
 
+    def test_an_actor_is_replaced_alone_and_its_peers_find_it(self, host, tmp_path):
+        program = """if True:
+            import json, time, tidecell
+            while True:
+                print(json.dumps(tidecell.addresses("actor")), flush=True)
+                time.sleep(0.2)
+        """
+        mark = f"{tmp_path}/crashed-$TIDECELL_REPLICA"
+        actor = f"[ -e {mark} ] || {{ touch {mark}; exit 1; }}; touch {mark}-again; exec sleep 600"
+        small, client = {"resources": {"cpu": 0.01}}, host.live.client
+        roles = {
+            "learner": small | {"leader": True, "command": ["python3", "-c", program]},
+            "actor": small | {"replicas": 2, "command": actor},
+            "extra": small | {"on_failure": "ignore", "command": "exit 1"},
+        }
+        job = host.submit("rl", roles=roles)
+        eventually(lambda: len(list(tmp_path.glob("crashed-*-again"))) == 2)
+
+        def is_found():
+            seen = json.loads(("[]\n" + client.logs(job, role="learner")).split("\n")[-2])
+            real = [each["address"] for each in client.job(job)["replicas"]]
+            is_named = client.status()["backend"] == "kubernetes"
+            return (
+                len(real) == 3 and all(real) and (len(seen) == 2 if is_named else seen == real[:2])
+            )
+
+        eventually(is_found)
+        host.live.cli("update", job, "--role", "actor", "--replicas", 3)
+        eventually((tmp_path / "crashed-2-again").exists)
+        assert [client.job(job)[key] for key in ("state", "starts", "failures")] == [
+            "running",
+            1,
+            0,
+        ]
+
     def test_a_killed_server_loses_and_repeats_nothing(self, host, tmp_path):
         script = f"echo before; {until_exists(tmp_path / 'go')}; echo after; touch {tmp_path}/done"
         job, stays = host.submit("ends", f"{script}; exit 3"), host.submit("stays")

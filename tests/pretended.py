@@ -38,6 +38,8 @@ class Pretended(Platform):
     def limit(self, _):
         pass
 
+    announce = limit
+
     def survey(self):
         return frozenset(self._alive)
 

@@ -58,10 +58,17 @@ resources = stated(
     custom=sometimes(sometimes(st.just({"ssd": 1}))),
 )
 replicas = st.sampled_from(["1", "1", "1", "2", "3", "1..3", "2..6"])
+policies = st.sampled_from(["replace", "restart", "ignore"])
 roles = st.fixed_dictionaries(
     {
-        "learner": stated(resources=resources, leader=st.booleans()),
-        "actor": stated(resources=resources, replicas=st.sampled_from(["2", "0..2", "1..4"])),
+        "learner": stated(
+            resources=resources, leader=st.booleans(), on_failure=sometimes(policies)
+        ),
+        "actor": stated(
+            resources=resources,
+            replicas=st.sampled_from(["2", "0..2", "1..4"]),
+            on_failure=st.none() | policies,
+        ),
     }
 )
 options = stated(

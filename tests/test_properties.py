@@ -23,6 +23,7 @@ from tests.strategies import (
     options,
     picks,
     replicas,
+    roles,
     services,
     sizes,
     sometimes,
@@ -56,6 +57,9 @@ class Histories(RuleBasedStateMachine):
     def __init__(self):
         super().__init__()
         self.sessions, self.serials = {}, itertools.count()
+        self.attempts = set()
+        # The jobs that were on loan when they were updated, and the attempts that were leaving.
+        self.lent, self.leaving = set(), set()
 
     @initialize(
         big=st.integers(1, 4),
@@ -85,7 +89,7 @@ class Histories(RuleBasedStateMachine):
         )
         for tenant in declared:
             self.declare(tenant)
-        self.seen, self.lent, self.leaving, self.attempts = 0, set(), set(), set()
+        self.seen = 0
         self.homes = dict(zip(SERVICES, homes, strict=True))
         self.world.mute_versions.add("mute")
 
@@ -216,6 +220,24 @@ class Histories(RuleBasedStateMachine):
     @rule(which=picks, cause=st.sampled_from(inputs.Cause))
     def end_one_replica(self, which, cause):
         self.world.exit([self.pick(list(self.world.alive), which)], cause)
+
+    @rule(fields=options, roles=roles)
+    def submit_a_gang(self, fields, roles):
+        self.submit([(fields, {"roles": roles}, 1)], after=None)
+
+    @precondition(lambda self: any(each.job.roles for each in self.world.alive.values()))
+    @rule(which=picks, times=st.sampled_from([1, 2, 9]), is_lost=sometimes(st.just(True), False))
+    def crash_a_replica_of_a_role(self, which, times, is_lost):
+        def place_of(launch):
+            return launch.workload, launch.role, launch.replica
+
+        world, cause = self.world, inputs.Cause.LOST if is_lost else inputs.Cause.EXITED
+        place = self.pick(
+            [place_of(each) for each in world.alive.values() if each.job.roles], which
+        )
+        for time in range(times):
+            world.advance(40 * (time > 1))
+            world.exit([a for a, each in world.alive.items() if place_of(each) == place], cause, 1)
 
     @precondition(lambda self: self.world.stopping)
     @rule()

@@ -7,16 +7,18 @@ if TYPE_CHECKING:
     from tidecell.client.client import Client
     from tidecell.client.errors import ServerError
     from tidecell.client.grants import Grant
+    from tidecell.client.peers import addresses
     from tidecell.client.stopping import stop_requested
     from tidecell.specs import InputError
 
-__all__ = ["Client", "Grant", "InputError", "ServerError", "stop_requested"]
+__all__ = ["Client", "Grant", "InputError", "ServerError", "addresses", "stop_requested"]
 
 _HOMES = {
     "Client": "client.client",
     "Grant": "client.grants",
     "InputError": "specs",
     "ServerError": "client.errors",
+    "addresses": "client.peers",
     "stop_requested": "client.stopping",
 }
 

@@ -375,6 +375,31 @@ def test_a_killed_server_and_a_killed_actor_adopt_what_runs(tidecell, tmp_path):
     eventually(lambda: is_gone(pid_in(tmp_path / "stays")))
 
 
+def test_a_learner_learns_where_its_actor_has_moved(tidecell):
+    program = "import time, tidecell\nwhile 1: print(*tidecell.addresses('actor')); time.sleep(0.1)"
+    roles = {
+        "learner": {"resources": {"gpu": 4}, "leader": True, "command": ["python3", "-c", program]},
+        "actor": {"resources": {"gpu": 4}},
+    }
+    job = tidecell.submit("rl", roles=roles)
+    tidecell.reaches(job, "running")
+    old = tidecell.client.job(job)["replicas"][0]
+    tidecell.writes(job, old["address"])
+    tidecell.client.mark(old["node"], broken=True)
+    try:
+        new = eventually(
+            lambda: (
+                (now := tidecell.client.job(job)["replicas"][0])["node"] != old["node"]
+                and now["role"] == "actor"
+                and now["address"]
+            )
+        )
+        tidecell.writes(job, new)
+        assert (new != old["address"], tidecell.client.job(job)["starts"]) == (True, 1)
+    finally:
+        tidecell.client.mark(old["node"], broken=False)
+
+
 def test_a_killed_nodes_gang_resumes_elsewhere_and_the_node_may_join_again(tidecell, tmp_path):
     tidecell.client.cordon("n1")
     script = f"echo $$ > {tmp_path}/$TIDECELL_RESTARTS.$TIDECELL_REPLICA; exec sleep 600"

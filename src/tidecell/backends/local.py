@@ -8,6 +8,7 @@ from contextlib import suppress
 from itertools import chain
 from pathlib import Path
 
+from tidecell.backends.addresses import AddressBook
 from tidecell.backends.admission import refuse_foreign, with_head
 from tidecell.backends.environment import inheritable, ray_token, variables_of
 from tidecell.backends.local_hardware import NODE, LocalHardware
@@ -21,6 +22,7 @@ from tidecell.messages.signals import Check, NodeSignals
 from tidecell.messages.status import RunningJob
 from tidecell.messages.tunnels import Destination, Tunnel
 from tidecell.node.accounts import give_folder, open_folder
+from tidecell.node.addresses import FILE, write_addresses
 from tidecell.node.checkpoints import with_checkpoints
 from tidecell.node.disks import LOOK_FOR_ROOM_EVERY, is_disk_full
 from tidecell.node.downloads import pack_as
@@ -48,6 +50,7 @@ class LocalBackend:
         self._tell = tell
         self._public_host = public_host
         self._ports = Ports()
+        self._addresses = AddressBook()
         self._queued: dict[str, tuple[Launch, dict[str, str] | None]] = {}
         self._launching: asyncio.Handle | None = None
         self._station = Station(
@@ -79,6 +82,12 @@ class LocalBackend:
             self._queued[limit.attempt][0].time_left = limit.time_left
         else:
             self._attempts.limit(limit.attempt, limit.time_left)
+
+    def announce(self, records: Sequence[WorkloadRecord]) -> None:
+        for record in self._addresses.changed(records):
+            with suppress(OSError):  # Then its replicas cannot be launched either.
+                file = self._peers_file(record.id, record.job.account)
+                write_addresses(file, self._addresses.told[record.id])
 
     def fetch(self, fetch: Fetch) -> None:
         with suppress(OSError):  # Then the fetch fails too.
@@ -140,6 +149,8 @@ class LocalBackend:
         others = beside_state(self._folder).glob(f"checkpoint-{workload}-*")
         for folder in (self._home(workload), *others):
             shutil.rmtree(folder, ignore_errors=True)
+        with suppress(OSError):
+            (beside_state(self._folder) / f"{workload}-{FILE}").unlink()
 
     def close(self) -> None:
         """Replicas go on, and those not yet launched are left to the next server."""
@@ -150,6 +161,11 @@ class LocalBackend:
 
     def _home(self, workload: int) -> Path:
         return home_in(self._folder, workload)
+
+    def _peers_file(self, workload: int, account: str | None) -> Path:
+        if account:
+            return open_folder(self._folder) / f"{workload}-{FILE}"
+        return self._home(workload) / FILE
 
     def _schedule(self) -> None:
         # One launch for each turn of the loop, so that a large gang holds up no request.
@@ -181,7 +197,8 @@ class LocalBackend:
             open_folder(self._folder)
             give_folder(checkpoint, launch.job.account)
         host = self._public_host if launch.is_called_directly else HOST
-        return Site(variables, addresses, host, port, launch.job.workdir, checkpoint, home / "log")
+        log, peers = home / "log", self._peers_file(launch.workload, launch.job.account)
+        return Site(variables, addresses, host, port, launch.job.workdir, checkpoint, log, peers)
 
     def _ports_of(self, launch: Launch) -> tuple[int, dict[str, list[str]]]:
         """Its own port, and the addresses of its gang."""

@@ -99,6 +99,9 @@ class Backend(Protocol):
 
     def limit(self, limit: Limit) -> None: ...
 
+    def announce(self, records: Sequence[WorkloadRecord]) -> None:
+        """These are stored, so let the replicas of each gang know where the others are now."""
+
     def fetch(self, fetch: Fetch) -> None: ...
 
     def cancel_fetch(self, cancel: CancelFetch) -> None: ...

@@ -53,7 +53,7 @@ def rank_variables(
             # Else the workers share the agents' store, and growth hangs.
             "TORCH_DISABLE_SHARE_RDZV_TCP_STORE": "1",
         }
-    if low < high:
+    if low < high or not addresses[next(iter(roles))]:  # The first role may have left already.
         return {}
     host, _, port = addresses[next(iter(roles))][0].rpartition(":")
     variables = {"PET_MASTER_ADDR": host, "PET_MASTER_PORT": port}

@@ -125,6 +125,7 @@ class Engine(Context):
             if self.draining or self._must_trim:
                 self._clear_out()
             for workload in arrays.give_turns(self) if dirty.arrays else ():
+                transitions.begin_waiting(self, workload)
                 queueing.enqueue(self, workload)
             self._scheduler.run()
             expired = due and self._expire(due)

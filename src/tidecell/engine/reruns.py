@@ -16,11 +16,9 @@ def rerun(engine: Engine, message: Rerun) -> None:
     """Its wait, its time limit and its retries begin anew."""
     for workload, earlier in zip(check(engine, message), message.earlier, strict=True):
         record = workload.record
-        # Back ends tell starts and attempts apart by their numbers, so those go on.
-        record.starts, record.attempts = earlier.starts, earlier.attempts
         record.checkpointed_at, record.failed_on = earlier.checkpointed_at, earlier.failed_on
         record.changed = earlier.changed_with(record.job)
         workload.queue.observe(workload.shape)
-        transitions.enter(engine, workload)
+        transitions.enter_again(engine, workload, earlier)
         engine.outbox.tell(workload, "rerun", message.reason)
         queueing.enqueue(engine, workload)

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from tidecell.engine.engine import Engine
-from tidecell.engine.lifecycle import damage, queueing, transitions
+from tidecell.engine.lifecycle import damage, queueing, setbacks, transitions
 from tidecell.engine.lifecycle.recalling import recall_histories
 from tidecell.engine.placement import inplace
 from tidecell.engine.state import foreign_usage, harvest, occupancy
@@ -184,6 +184,8 @@ def _resume(engine: Engine, workload: Workload, seats: dict[Replica, records.Sea
         queueing.enqueue(engine, workload)
         return
     transitions.arm_time_limit(engine, workload)
+    if workload.record.setbacks:
+        setbacks.resume(engine, workload)
     queueing.offer_growth(engine, workload)
     unseated = False
     for replica in workload.replicas:

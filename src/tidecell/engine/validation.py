@@ -54,6 +54,10 @@ def _check_workload(cluster: Cluster, workload: Workload) -> None:
     _expect(not (replicas and workload.holds), f"cells are held for {workload}, which runs")
     _expect(not (replicas and record.outcome), f"{workload} has ended but keeps its place")
     _expect(not (replicas and record.held), f"{workload} is held but keeps its place")
+    if record.setbacks:
+        _expect(record.running_since is not None, f"{workload} has the setbacks of another run")
+        is_settled = not record.setbacks.vacant or cluster.constraints.are_stale
+        _expect(is_settled, f"{workload} is left below its minimum")
     queued = workload.line and workload.line.lines is workload.queue.waiting
     free_to_run = not (
         replicas or record.after or record.outcome or record.held or workload.is_stuck
@@ -76,7 +80,8 @@ def _check_workload(cluster: Cluster, workload: Workload) -> None:
         counted = workload.placed[role.position], workload.seated[role.position]
         _expect((len(own), seated) == counted, "counts")
         _expect(len({replica.index for replica in own}) == len(own) <= role.most, "indexes")
-        done = sum(name == role.name for name, _ in record.done)
+        done, absent = workload.without_need(role), workload.absent(role)
+        _expect({r.index for r in own}.isdisjoint(absent), f"{workload} has an absent replica")
         _expect(len(own) + done >= role.fewest, f"{workload} is below its minimum")
         if workload.has_seats:
             _expect(seated + done >= role.fewest, f"{workload} has a mixed minimum")

@@ -31,6 +31,7 @@ DecisionKind = Literal[
     "restored",
     "spared",
     "killed",
+    "replaced",
     "updated",
     "put_on_hold",
     "released",

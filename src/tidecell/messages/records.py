@@ -64,6 +64,16 @@ class Held:
         return list(UserRole).index(self.needs) > list(UserRole).index(other.needs)
 
 
+@dataclass(slots=True, frozen=True)
+class Setbacks:
+    """The replicas that a run has lost and has gone on without. Keys are `ROLE/INDEX`."""
+
+    crashes: dict[str, int] = field(default_factory=dict)  # In a row, each soon after a launch.
+    replacing: dict[str, float] = field(default_factory=dict)  # Each with the end of its back-off.
+    vacant: tuple[tuple[str, int], ...] = ()  # Those of them that need a new place.
+    given_up: tuple[tuple[str, int], ...] = ()
+
+
 @dataclass(slots=True)
 class WorkloadRecord:
     """All that is stored of a job, or of one replica of a service."""
@@ -123,6 +133,7 @@ class WorkloadRecord:
     held: Held | None = None
     changed: tuple[str, ...] = ()  # The keys of `job` that may differ from what was submitted.
     limit_changed: bool = False  # In this run, so a node may still have the old time limit.
+    setbacks: Setbacks | None = None  # Of this run.
 
     def changed_with(self, job: Job) -> tuple[str, ...]:
         """What `changed` is once that document has taken the place of its own."""

@@ -35,6 +35,7 @@ class Site:
     workdir: str | None
     checkpoint: Path
     log: Path
+    peers: Path  # The file with its gang's present addresses.
 
 
 class Station:
@@ -134,6 +135,8 @@ class Station:
         }
         if launch.revision:
             variables |= {"PORT": str(site.port), RUNNER_VARIABLE: str(_RUNNER)}
+        else:
+            variables["TIDECELL_PEERS_FILE"] = str(site.peers)
         inherited = inheritance.decoded(variables.pop(inheritance.VARIABLE, None))
         card = shared_card(launch, self._gpus)
         return Order(

@@ -328,6 +328,7 @@ class Writer:
         if self.backend.reconciler:
             self.backend.reconciler.restored(snapshot)
         self.on_services([record.id for record in snapshot.services])
+        self.backend.announce(snapshot.workloads)
         self._send(core.pending_actions())
 
     def _reconcile_if_due(self) -> bool:
@@ -383,6 +384,7 @@ class Writer:
             members = (record.member for record in records if record.id not in unrouted)
             services = {member.service for member in members if member}
             self.on_services(services.union(record.id for record in commit.changes.services))
+            self.backend.announce(commit.changes.workloads)
             self._send(actions)
         except Exception as error:
             self._undo(error)  # Restoring sends them again.

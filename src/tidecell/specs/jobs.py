@@ -25,6 +25,7 @@ _ALL = slice(None)
 _SIZE = re.compile(r"[Cc]([0-9]{1,6})-([0-9]{1,6})(?:-([0-9]{1,9}))?")
 _TORCHRUN = re.compile(r"torchrun|torch\.distributed\.run")
 
+OnFailure = Literal["replace", "restart", "ignore"]
 Strategy = Literal["pack", "spread", "strict_pack", "strict_spread"]
 
 
@@ -111,6 +112,7 @@ class Role(base.Spec):
     resources: Resources = Resources()
     env: Environment = Field(default_factory=dict)
     leader: bool = False
+    on_failure: Annotated[OnFailure, BeforeValidator(base.as_word)] | None = None
     image: Image | None = None
     pod: PodTemplate = Field(default_factory=dict)
 
@@ -195,6 +197,13 @@ class Job(base.Spec):
         if not (self.after or self.after_any or self.after_failure):
             return []
         return [(key, name) for key in DEPENDENCY_KEYS for name in getattr(self, key)]
+
+    def on_failure_of(self, role: str) -> OnFailure:
+        """By default the gang restarts, but a role that serves a leader is replaced."""
+        if not (own := self.roles.get(role)):
+            return "restart"
+        is_led = not own.leader and any(each.leader for each in self.roles.values())
+        return own.on_failure or ("replace" if is_led else "restart")
 
     def differences(self, other: "Job") -> list[str]:
         """The keys in which they differ. A role's `replicas` and `resources` go by those names."""

@@ -227,6 +227,9 @@ class KubernetesBackend:
     def limit(self, limit: Limit) -> None:
         """A pod keeps its deadline. The core stops it sooner, or starts it again afterwards."""
 
+    def announce(self, records: Sequence[WorkloadRecord]) -> None:
+        """A replacement takes the name in DNS of the pod that it replaces."""
+
     def fetch(self, fetch: Fetch) -> None:
         self._fetches.fetch(fetch)
 

@@ -22,6 +22,7 @@ from tidecell.messages.health import Verdict
 from tidecell.messages.inputs import Cause, Exited, Fetched, Started
 from tidecell.messages.signals import Check, NodeSignals
 from tidecell.messages.tunnels import Destination
+from tidecell.node.addresses import FILE, Addresses, write_addresses
 from tidecell.node.checkpoints import with_checkpoints
 from tidecell.node.logs import trim, whole_entries
 from tidecell.node.machine import describe_machine
@@ -165,6 +166,9 @@ class NodeActor(Outlets):
 
     async def joining(self, workload: int, start: int) -> dict[str, str]:
         return self._sites.joining(workload, start) if self._opened else {}
+
+    async def announce(self, workload: int, addresses: Addresses) -> None:
+        write_addresses(home_in(self._folder, workload) / FILE, addresses)
 
     async def catch_up(self, workload: int, sources: protocol.Sources) -> None:
         if self._opened:

@@ -20,6 +20,7 @@ from tidecell.backends.archives import Archives
 from tidecell.backends.leader_guard import LeaderGuard
 from tidecell.backends.protocol import AnyKind, CoreHandle, Tell
 from tidecell.backends.ray.admission import check
+from tidecell.backends.ray.announcer import Announcer
 from tidecell.backends.ray.downloads import Download
 from tidecell.backends.ray.grants import Grants
 from tidecell.backends.ray.internals import ray_constants, services
@@ -98,6 +99,7 @@ class RayBackend:
         self._replicas = Replicas(
             folder, self._links, self.archives, self._rendezvous, shared, tasks, tell
         )
+        self._announcer = Announcer(self._links, tasks)
         self._grants = Grants(self._membership, tasks, tell)
         self._knows_records = asyncio.Event()
         self._fetches: dict[tuple[str, str], tuple[Fetch, bool]] = {}  # With whether it was sent.
@@ -168,6 +170,9 @@ class RayBackend:
 
     def limit(self, limit: Limit) -> None:
         self._replicas.limit(limit)
+
+    def announce(self, records: Sequence[WorkloadRecord]) -> None:
+        self._announcer.announce(records)
 
     def fetch(self, fetch: Fetch) -> None:
         async def send() -> None:

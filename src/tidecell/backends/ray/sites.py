@@ -21,7 +21,7 @@ from tidecell.backends.ray.folders import Folders
 from tidecell.backends.ray.protocol import NODE_ID, RAY_TOKEN, RENDEZVOUS, Errand, Sources
 from tidecell.backends.ray.versions import CHECKPOINT, folder_name
 from tidecell.messages.actions import Launch
-from tidecell.node import logs
+from tidecell.node import addresses, logs
 from tidecell.node.station import Site
 from tidecell.node.workdirs import unpack
 
@@ -72,6 +72,7 @@ class Sites:
             if "working_dir" in job.runtime_env:  # Ray removes its own copy once it is unused.
                 upload = partial(_copy_folder, folder)
         home = self._folders.home(launch.workload)
+        peers = home / addresses.FILE
         if upload:
             workdir = str(place := self._folder / "work" / launch.attempt)
             if not launch.revision:
@@ -89,10 +90,8 @@ class Sites:
             home = Path(errand.checkpoints, self._identity, str(launch.workload))
             if not launch.revision:
                 self._mark(launch, home)
-        log = self.log_of(launch.attempt)
-        return Site(
-            variables, errand.addresses, self._host, errand.port, workdir, home / CHECKPOINT, log
-        )
+        files = home / CHECKPOINT, self.log_of(launch.attempt), peers
+        return Site(variables, errand.addresses, self._host, errand.port, workdir, *files)
 
     def joining(self, workload: int, start: int) -> dict[str, str]:
         """What the replicas of that start were given in order to meet, if any was launched here."""

@@ -110,4 +110,8 @@ def _running(workload: Workload) -> Reason:
         message += ", and may be called back"
         if workload.loan_grace is not None:
             message += f" with a grace of only {format_seconds(workload.loan_grace)}"
+    if (setbacks := workload.record.setbacks) and setbacks.given_up:
+        message += f"; it goes on without {plural(len(setbacks.given_up), 'replica')} that failed"
+    if count := sum(replica.is_replacement for replica in workload.replicas):
+        message += f"; it is replacing {plural(count, 'replica')}"
     return Reason("running", message, {"replicas": size, "loans": loans})

@@ -48,8 +48,6 @@ def give_turns(ctx: Context) -> Iterator[Workload]:
                     break
                 del turns.waiting[workload.id]
                 take_turn(ctx, workload)
-                workload.record.waiting_since = ctx.now
-                ctx.outbox.store(workload)
                 yield workload
             heappop(turns.order)
         if not (turns.taken or turns.waiting):

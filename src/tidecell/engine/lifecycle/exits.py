@@ -1,11 +1,21 @@
 """What happens when a replica exits, or fails to.
 
 One that was told to stop only frees its hardware, since its workload was dealt with then. One that
-left by itself has succeeded, failed or been lost. Only failure uses up the job's retries. An exit
-also reflects on the node, which is cordoned if it fails too many launches in a row.
+left by itself has succeeded, failed or been lost. Only failure uses up the job's retries, and
+only if `role_failures` does not absorb it. An exit also reflects on the node, which is cordoned if
+it fails too many launches in a row.
 """
 
-from tidecell.engine.lifecycle import arrays, blame, damage, queueing, stopping, transitions
+from tidecell.engine.lifecycle import (
+    arrays,
+    blame,
+    damage,
+    queueing,
+    role_failures,
+    setbacks,
+    stopping,
+    transitions,
+)
 from tidecell.engine.lifecycle.context import Context
 from tidecell.engine.lifecycle.damage import about
 from tidecell.engine.state.nodes import Node
@@ -103,6 +113,10 @@ def _left_by_itself(
     if outcome is Outcome.LOST:
         _lost(ctx, replica, cause, at)
         return
+    if outcome is Outcome.FAILED and workload.record.job.roles:
+        fault = _fault_of(replica, cause, code)
+        if role_failures.absorb(ctx, replica, fault, code, at):
+            return
     stopping.release(ctx, replica)
     if outcome is Outcome.SUCCEEDED:
         blame.note_success(ctx, replica, at)
@@ -127,6 +141,7 @@ def _lost(ctx: Context, replica: Replica, cause: Cause, at: float) -> None:
     """A loss uses no retry. So a job that is lost again and again backs off, and then fails."""
     workload, record = replica.workload, replica.workload.record
     who = "it" if workload.fleet else f"replica {replica.index}"
+    who = f"{replica.role.name} {who}" if record.job.roles and not record.guest else who
     message = f"{who} {_LOSSES.get(cause, 'was lost')} on {replica.node.name}"
     reason = about(replica.node, cause.value, message)
     never_ran = cause in (Cause.NODE_FAULT, Cause.REFUSED)
@@ -191,6 +206,9 @@ def _succeeded(ctx: Context, replica: Replica, at: float) -> None:
     is_last = not workload.replicas or not any(
         r.launched_at is not None and (r.role is role or not role.leader) for r in workload.replicas
     )
+    if is_last and setbacks.has_work_pending(workload):
+        is_last = not workload.replicas
+        record.cut_short |= is_last
     if is_last and record.cut_short:
         message = "a replica was stopped after another had finished, so its work is undone"
         reason = Reason("unfinished", message)
@@ -206,9 +224,9 @@ def _succeeded(ctx: Context, replica: Replica, at: float) -> None:
 def _failed(ctx: Context, replica: Replica, cause: Cause, code: int | None) -> None:
     workload, record = replica.workload, replica.workload.record
     record.failures += 1
-    message = f"{_name_of(replica)} {ending_of(code)}"
-    if cause is Cause.OVER_MEMORY:
-        message = f"{_name_of(replica)} was killed for memory: {_memory_fault_of(replica)}"
+    message = _fault_of(replica, cause, code)
+    if setbacks.policy_of(workload, replica.role) == "replace":
+        message += f", and has failed {setbacks.MAX_CRASHES} times in a row"
     facts: Facts = {"failures": record.failures, "exit_code": code or 0}
     if record.failures > record.job.retries:
         record.exit_code = code
@@ -251,6 +269,12 @@ def _was_last_to_finish(replica: Replica) -> bool:
 def _name_of(replica: Replica) -> str:
     is_alone = replica.workload.shape.most == 1
     return "it" if is_alone else f"{replica.role.name} replica {replica.index}"
+
+
+def _fault_of(replica: Replica, cause: Cause, code: int | None) -> str:
+    if cause is Cause.OVER_MEMORY:
+        return f"{_name_of(replica)} was killed for memory: {_memory_fault_of(replica)}"
+    return f"{_name_of(replica)} {ending_of(code)}"
 
 
 def _memory_fault_of(replica: Replica) -> str:

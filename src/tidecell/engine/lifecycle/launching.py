@@ -1,11 +1,12 @@
 """Launching replicas that have a place, once those that were there before have exited.
 
-All the PLACED replicas of a workload launch together or not at all.
+All the PLACED replicas of a workload launch together or not at all, but for replacements that are
+backing off.
 """
 
 from operator import attrgetter
 
-from tidecell.engine.lifecycle import queueing, services, transitions
+from tidecell.engine.lifecycle import queueing, services, setbacks, transitions
 from tidecell.engine.lifecycle.context import Context
 from tidecell.engine.state import occupancy
 from tidecell.engine.state.dirty import Timer
@@ -14,7 +15,7 @@ from tidecell.engine.state.occupancy import room_with
 from tidecell.engine.state.requests import P3
 from tidecell.engine.state.workloads import Replica, Workload, in_order
 from tidecell.messages.actions import Launch, Limit
-from tidecell.messages.events import Loss, StayBegan
+from tidecell.messages.events import DecisionKind, Loss, StayBegan
 from tidecell.messages.reasons import Reason, capped_grace
 from tidecell.messages.states import Phase
 
@@ -42,8 +43,11 @@ def launch_ready(ctx: Context) -> None:
         replicas = [replica for replica in workload.replicas if replica.phase is Phase.PLACED]
         backs_off = workload.not_before > ctx.now
         unsure = workload in ctx.cluster.constraints.unknown
-        if not (backs_off or unsure or in_the_way(ctx, workload, replicas)):
-            _launch(ctx, workload, replicas)
+        due = setbacks.due_among(ctx, workload, replicas) if workload.record.setbacks else replicas
+        if not (backs_off or unsure or in_the_way(ctx, workload, due)):
+            _launch(ctx, workload, due)
+            if len(due) < len(replicas):
+                transitions.put_off_launch(ctx, workload)
 
 
 def found_running(ctx: Context, workload: Workload) -> None:
@@ -112,7 +116,9 @@ def launch_of(replica: Replica, peers: dict[str, list[str]], now: float) -> Laun
 
 def _launch(ctx: Context, workload: Workload, replicas: list[Replica]) -> None:
     outbox, record, now = ctx.outbox, workload.record, ctx.now
-    starts = record.running_since is None
+    kind: DecisionKind = "started"
+    if record.running_since is not None:
+        kind = "replaced" if all(replica.is_replacement for replica in replicas) else "grew"
     ordered = in_order(replicas) if len(replicas) > 1 else replicas
     transitions.launch(ctx, workload, ordered)
     if not replicas:
@@ -149,7 +155,7 @@ def _launch(ctx: Context, workload: Workload, replicas: list[Replica]) -> None:
     if workload.fleet:
         ctx.dirty.set(now + services.membership(workload).service.warmup, Timer.READINESS, workload)
     capped = None if all(map(_SEAT, replicas)) else loan_cap(workload)
-    outbox.tell(workload, "started" if starts else "grew", capped, replicas=replicas)
+    outbox.tell(workload, kind, capped, replicas=replicas)
 
 
 def loss_of(workload: Workload) -> Loss:

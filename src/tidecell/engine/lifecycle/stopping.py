@@ -8,7 +8,7 @@ not, `stop` queues it again, or `end` gives it an outcome.
 from collections.abc import Iterable, Sequence
 from math import inf, nextafter
 
-from tidecell.engine.lifecycle import queueing, transitions
+from tidecell.engine.lifecycle import queueing, setbacks, transitions
 from tidecell.engine.lifecycle.context import Context
 from tidecell.engine.state import occupancy
 from tidecell.engine.state.dirty import Timer
@@ -62,9 +62,9 @@ def shrunk(
     outcome: Outcome = Outcome.SHRUNK,
 ) -> None:
     """Note that a gang goes on without some released replicas."""
-    launched = [replica for replica in replicas if replica.launched_at is not None]
+    launched = [r for r in replicas if r.launched_at is not None or r.is_replacement]
     if not workload.replicas:
-        if launched and not workload.record.guest:
+        if (launched or setbacks.has_work_pending(workload)) and not workload.record.guest:
             # The others have finished, but the work of these is undone.
             why = Outcome.PREEMPTED if outcome is Outcome.SHRUNK else outcome
             stop(ctx, workload, why, reason, launched)
@@ -178,12 +178,23 @@ def lose(
     # Replicas that have yet to launch keep no gang alive.
     runs = workload.record.running_since is None or _runs_enough(workload, role, others)
     if not ((spare or stands_in) and runs):
-        stop(ctx, workload, Outcome.LOST, reason, [replica], resumable=resumable)
+        if not _await_new_place(ctx, replica, reason):
+            stop(ctx, workload, Outcome.LOST, reason, [replica], resumable=resumable)
         return
     shed(ctx, others)
     if stands_in:
         unseat_all(ctx, workload, reason)
     shrunk(ctx, workload, [replica, *others], reason, Outcome.LOST)
+
+
+def is_not_alone(replica: Replica) -> bool:
+    """Whether others carry on its part: of its role, or any that must succeed as it must."""
+    workload, role = replica.workload, replica.role
+    roles = [role] if not _must_succeed(replica) or role.leader else list(workload.shape.roles)
+    vacant = workload.record.setbacks.vacant if workload.record.setbacks else ()
+    others = (r for r in workload.replicas if r is not replica and r.role in roles)
+    has_others = any(r.launched_at is not None or r.is_replacement for r in others)
+    return has_others or any(name == each.name for name, _ in vacant for each in roles)
 
 
 def withdraw(ctx: Context, replicas: Iterable[Replica], reason: Reason) -> None:
@@ -239,6 +250,25 @@ def finish_if_gone(ctx: Context, ended: Workload) -> None:
                 ending.append(dependent)
 
 
+def _await_new_place(ctx: Context, lost: Replica, reason: Reason) -> bool:
+    """Have a released replica replaced alone, if its role allows. A segment moves only whole."""
+    workload, role = lost.workload, lost.role
+    goes_on = workload.replicas and workload.record.running_since is not None
+    if not goes_on or workload.shape.segment or setbacks.policy_of(workload, role) == "restart":
+        return False
+    crashes = setbacks.crashes_with(lost, ctx.now)
+    if crashes >= setbacks.MAX_CRASHES:
+        return False
+    setbacks.back_off(ctx, lost, crashes)
+    setbacks.add_vacancies(ctx, workload, role, [lost.index])
+    if lost.launched_at is not None:
+        ctx.outbox.tell(workload, "replica_lost", reason, Outcome.LOST, [lost])
+    if not workload.loans:
+        workload.queue.remove(workload)
+    transitions.update_state(ctx, workload)
+    return True
+
+
 def shed(ctx: Context, replicas: Iterable[Replica], outcome: Outcome = Outcome.SHRUNK) -> None:
     for replica in replicas:
         release(ctx, replica)
@@ -253,12 +283,13 @@ def _halt(ctx: Context, workload: Workload, outcome: Outcome) -> None:
         # Nobody is evicting it, so its requests have all the time that they are allowed.
         service = fleet.service
         grace = grace + service.drain + (service.timeout if service.gateway else 0)
+    is_undone = record.cut_short or setbacks.has_work_pending(workload)
     for replica in list(workload.replicas):
         release(ctx, replica)
         dismiss(ctx, replica, outcome, grace)
     if not workload.is_single and record.running_since is not None:
         stopped = (r for r in workload.leaving if r.outcome is outcome and _must_succeed(r))
-        record.unfinished = () if record.cut_short else tuple(sorted(r.attempt for r in stopped))
+        record.unfinished = () if is_undone else tuple(sorted(r.attempt for r in stopped))
     transitions.end_run(ctx, workload, outcome)
     queueing.dequeue(ctx, workload)
     workload.queue.growing.pop(workload, None)
@@ -277,10 +308,10 @@ def _is_irreplaceable(replica: Replica) -> bool:
 
 
 def _must_succeed(replica: Replica) -> bool:
-    return replica.role.leader or not any(role.leader for role in replica.workload.shape.roles)
+    return setbacks.must_succeed(replica.workload, replica.role)
 
 
 def _runs_enough(workload: Workload, role: Role, without: list[Replica]) -> bool:
-    running = sum(r.role is role and r.launched_at is not None for r in workload.replicas)
-    running -= sum(replica.launched_at is not None for replica in without)
-    return running + sum(name == role.name for name, _ in workload.record.done) >= role.fewest
+    own = (r for r in workload.replicas if r.role is role and r not in without)
+    running = sum(r.launched_at is not None or r.is_replacement for r in own)
+    return running + workload.without_need(role) >= role.fewest

@@ -25,7 +25,7 @@ from bisect import bisect_left, insort
 from collections.abc import Iterable, Sequence
 from typing import Literal
 
-from tidecell.engine.lifecycle import arrays
+from tidecell.engine.lifecycle import arrays, setbacks
 from tidecell.engine.lifecycle.context import Context
 from tidecell.engine.state import occupancy
 from tidecell.engine.state.dirty import Timer
@@ -33,7 +33,7 @@ from tidecell.engine.state.services import Fleet
 from tidecell.engine.state.workloads import Replica, Workload
 from tidecell.messages.dependencies import Awaited
 from tidecell.messages.reasons import Reason
-from tidecell.messages.records import ReplicaRecord
+from tidecell.messages.records import ReplicaRecord, WorkloadRecord
 from tidecell.messages.states import FINAL_STATE, FINISHED, Outcome, Phase, State
 
 Event = Literal["launch", "start", "stop", "reprieve", "quarantine", "exit"]
@@ -131,6 +131,18 @@ def enter(ctx: Context, workload: Workload) -> None:
         _watch_silence(ctx, workload)
 
 
+def enter_again(ctx: Context, workload: Workload, earlier: WorkloadRecord) -> None:
+    """A finished job is rerun. Back ends tell starts and attempts apart, so their numbers go on."""
+    workload.record.starts, workload.record.attempts = earlier.starts, earlier.attempts
+    enter(ctx, workload)
+
+
+def begin_waiting(ctx: Context, workload: Workload) -> None:
+    """It was released, or its turn in its array has come. Its wait counts from here."""
+    workload.record.waiting_since = ctx.now
+    update_state(ctx, workload)
+
+
 def unblock(ctx: Context, workload: Workload, left: Awaited) -> None:
     """A job that it runs after has ended as it should. Its wait in the queue counts from here."""
     record = workload.record
@@ -159,6 +171,14 @@ def place(ctx: Context, workload: Workload, is_first: bool) -> None:
         ctx.outbox.service_changed(workload.fleet)
 
 
+def place_again(ctx: Context, exited: Replica) -> None:
+    """A new replica takes over the place of one that has exited."""
+    workload, spot = exited.workload, (exited.node, exited.demand, exited.cards, exited.cell)
+    occupancy.vacate(exited, ctx.now)
+    occupancy.occupy(Replica(workload, exited.role, exited.index, *spot), ctx.now)
+    place(ctx, workload, is_first=False)
+
+
 def launch(ctx: Context, workload: Workload, replicas: Sequence[Replica]) -> None:
     """Give each replica an attempt. That begins a run, or grows the present one."""
     record, now = workload.record, ctx.now
@@ -173,8 +193,10 @@ def launch(ctx: Context, workload: Workload, replicas: Sequence[Replica]) -> Non
         _watch_silence(ctx, workload)
         if record.started_at is None:
             record.started_at = now
-    else:
+    elif not all(replica.is_replacement for replica in replicas):
         record.resized_at = now
+    if record.setbacks:
+        setbacks.note_launched(workload, replicas)
     for replica in replicas:
         _move(replica, "launch")
         record.attempts += 1
@@ -182,6 +204,11 @@ def launch(ctx: Context, workload: Workload, replicas: Sequence[Replica]) -> Non
         ctx.cluster.attempts[replica.attempt] = replica
     occupancy.reprice_loans(workload)
     update_state(ctx, workload)
+
+
+def put_off_launch(ctx: Context, workload: Workload) -> None:
+    """Some of its PLACED replicas are left for a later decision."""
+    ctx.dirty.launches[workload] = None
 
 
 def start(ctx: Context, replica: Replica, address: str | None) -> None:
@@ -311,7 +338,7 @@ def end_run(ctx: Context, workload: Workload, outcome: Outcome) -> None:
             # It had no chance to save, and nobody knows when it last did.
             record.lost_time += min(ran, ctx.cluster.settings.eviction_loss)
         record.lost_time = min(record.lost_time, record.run_time)
-    record.running_since = record.resized_at = None
+    record.running_since = record.resized_at = record.setbacks = None
     ctx.limited_in_silence.pop(workload, None)
     record.done = record.awaits = ()
     record.cut_short = record.limit_changed = False

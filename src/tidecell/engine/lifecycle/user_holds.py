@@ -1,6 +1,6 @@
 """Keeping a job out of the queue until somebody releases it."""
 
-from tidecell.engine.lifecycle import arrays, queueing, stopping
+from tidecell.engine.lifecycle import arrays, queueing, stopping, transitions
 from tidecell.engine.lifecycle.context import Context
 from tidecell.engine.state.workloads import Workload
 from tidecell.messages.reasons import Reason
@@ -27,7 +27,8 @@ def hold(ctx: Context, workload: Workload, held: Held) -> None:
 def release(ctx: Context, workload: Workload) -> None:
     record = workload.record
     if record.held and not record.outcome:
-        record.held, record.reason, record.waiting_since = None, None, ctx.now
+        record.held = record.reason = None
+        transitions.begin_waiting(ctx, workload)
         ctx.outbox.tell(workload, "released")
         queueing.enqueue(ctx, workload)
 

@@ -24,7 +24,7 @@ from tidecell.engine.lifecycle import holding, services
 from tidecell.engine.lifecycle.context import Context
 from tidecell.engine.lifecycle.damage import make_good
 from tidecell.engine.placement import inplace
-from tidecell.engine.scheduling import arrivals
+from tidecell.engine.scheduling import arrivals, refilling
 from tidecell.engine.scheduling.claims import Claims
 from tidecell.engine.scheduling.growth import grow
 from tidecell.engine.scheduling.passes import Pass
@@ -64,6 +64,8 @@ class Scheduler:
                 for queue in take_all(self._growing):
                     dirty.nudge(queue)
                 break
+            elif dirty.vacancies:
+                refilling.refill_next(ctx)
             elif dirty.families:
                 self._give_seats()
             elif dirty.pools:

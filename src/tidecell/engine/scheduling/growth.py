@@ -88,15 +88,19 @@ def _tries(ctx: Context, workload: Workload, chances: Chances) -> Iterator[tuple
 
 def _step(ctx: Context, workload: Workload, chances: Chances) -> bool:
     placed, queue, pool = workload.placed, workload.queue, workload.queue.pool
-    roles = [role for role in workload.shape.roles if placed[role.position] < role.most]
-    roles.sort(key=lambda role: (placed[role.position] - role.fewest) / (role.most - role.fewest))
+    roles = [
+        role for role in workload.shape.roles if placed[role.position] < workload.most_of(role)
+    ]
+    roles.sort(
+        key=lambda role: (placed[role.position] - role.fewest) / (role.most - role.fewest or 1)
+    )
     tries, stamp = list(_tries(ctx, workload, chances)), pool.openings.count
     for role in roles:
         size, segment = placed[role.position], workload.shape.segment or 1
         least = segment - size % segment
-        stride = (min(size + size // _STEP, role.most) // segment) * segment - size
+        stride = (min(size + size // _STEP, workload.most_of(role)) // segment) * segment - size
         for step in (stride, least) if stride > least else (least,):
-            wanted = _next_replicas(workload, role, step)
+            wanted = next_replicas(workload, role, step)
             for evicting, seats in tries:
                 allocation = Allocation(ctx.cluster, workload, wanted, Plan(ctx.now), seats)
                 if seats and pool.needed:
@@ -116,7 +120,9 @@ def _kind(workload: Workload) -> object:
     picky = workload.heavy or workload.record.kept_off or workload.is_constrained
     if shape.choosy or shape.together or picky:
         return workload
-    requests = tuple(r.request for r in shape.roles if workload.placed[r.position] < r.most)
+    requests = tuple(
+        r.request for r in shape.roles if workload.placed[r.position] < workload.most_of(r)
+    )
     return workload.group, requests, workload.has_seats, workload.may_grow_on_loan
 
 
@@ -126,6 +132,8 @@ def _turn(workload: Workload, now: float) -> tuple[tuple[object, ...], Workload]
     return (workload.priority, standing, gpu, size, workload.age, workload.id), workload
 
 
-def _next_replicas(workload: Workload, role: Role, step: int) -> Wanted:
+def next_replicas(workload: Workload, role: Role, step: int) -> Wanted:
     used = {replica.index for replica in workload.replicas if replica.role is role}
+    used.update(workload.absent(role))
+    used.update(index for name, index in workload.record.done if name == role.name)
     return tuple((role, i) for i in islice((i for i in count() if i not in used), step))

@@ -63,6 +63,7 @@ class Dirty:
         self.reviews: dict[Queue, None] = {}  # Queues whose first job may have changed.
         self.fleets: dict[Fleet, None] = {}  # Services that may have too many members or too few.
         self.arrays: dict[ArrayName, None] = {}  # Arrays in which a turn may have come.
+        self.vacancies: dict[Workload, None] = {}  # Gangs with replicas that need a new place.
         self.launches: dict[Workload, None] = {}  # Workloads with replicas that have yet to launch.
         self.urgent: dict[Workload, None] = {}  # P0 jobs, which raise an alert if they must wait.
         self.next_time = inf  # Of the first timer.
@@ -82,6 +83,12 @@ class Dirty:
 
     def review(self, queue: Queue) -> None:
         self.reviews[queue] = None
+
+    def refill(self, workload: Workload) -> None:
+        self.vacancies[workload] = None
+
+    def refilled(self, workload: Workload) -> None:
+        del self.vacancies[workload]
 
     def review_array(self, name: ArrayName) -> None:
         self.arrays[name] = None
@@ -235,6 +242,12 @@ class Dirty:
         for other in [each for each in waiting if waiting[each] or each.top in queue.chain]:
             del waiting[other]
             self.nudge(other)
+
+    def asks_anew(self, workload: Workload) -> None:
+        """A waiting job has changed, so searches that failed for it may now succeed."""
+        if workload.queue.chain:
+            workload.queue.top.releases += 1
+        self.wake(workload.queue)
 
     def became_evictable(self, workload: Workload) -> None:
         """Running work may now be shrunk or stopped on more grounds."""

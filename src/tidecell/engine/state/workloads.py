@@ -57,6 +57,17 @@ class Replica:
         return self.workload.id, self.role.position, self.index
 
     @property
+    def key(self) -> str:
+        """What it and its replacements go by in `Setbacks`."""
+        return key_of(self.role.name, self.index)
+
+    @property
+    def is_replacement(self) -> bool:
+        """Whether it has yet to launch, in place of one that failed or was lost."""
+        setbacks = self.workload.record.setbacks
+        return bool(setbacks and self.launched_at is None and self.key in setbacks.replacing)
+
+    @property
     def spaces(self) -> tuple[Cell | Node, ...]:
         """The cells of its seat, or else the node of its loan."""
         return self.cell.members if self.cell else (self.node,)
@@ -325,19 +336,34 @@ class Workload:
 
     @property
     def can_grow(self) -> bool:
-        return 0 < len(self.replicas) < self.shape.most and not (self.record.done or self.is_stuck)
+        most, setbacks = self.shape.most, self.record.setbacks
+        if setbacks and (setbacks.vacant or setbacks.given_up):
+            most = 0 if setbacks.vacant else sum(map(self.most_of, self.shape.roles))
+        return 0 < len(self.replicas) < most and not (self.record.done or self.is_stuck)
+
+    def most_of(self, role: Role) -> int:
+        """How many replicas the role can have in this run."""
+        return role.most - len(self.absent(role)) if self.record.setbacks else role.most
+
+    def absent(self, role: Role) -> list[int]:
+        """The indexes of a role's replicas that were given up, or await a new place."""
+        setbacks = self.record.setbacks
+        gone = (*setbacks.vacant, *setbacks.given_up) if setbacks else ()
+        return [index for name, index in gone if name == role.name]
 
     def spare(self, role: Role, seats: bool) -> int:
         """How many of a role's replicas, or of its seats, can go without breaking the gang."""
         position = role.position
         if not seats and self.has_seats:
             return self.placed[position] - self.seated[position]
-        done = self.without_need(role) if self.record.done else 0
-        return (self.seated if seats else self.placed)[position] + done - role.fewest
+        done = countOf(map(itemgetter(0), self.record.done), role.name) if self.record.done else 0
+        spare = (self.seated if seats else self.placed)[position] + done - role.fewest
+        # Absent replicas make up its minimum, but are no reason to give up any other.
+        return min(0, spare + len(self.absent(role))) if spare < 0 else spare
 
     def without_need(self, role: Role) -> int:
         """How many of a role's replicas count towards its minimum, though they have no place."""
-        return countOf(map(itemgetter(0), self.record.done), role.name)
+        return countOf(map(itemgetter(0), self.record.done), role.name) + len(self.absent(role))
 
     def may_evict(self, now: float) -> bool:
         """False once it has lost its place too often in one instant, so that cycles end."""
@@ -354,6 +380,10 @@ class Workload:
             return None
         running = 0.0 if record.running_since is None else now - record.running_since
         return record.job.time_limit - record.run_time - running
+
+
+def key_of(role: str, index: int) -> str:
+    return f"{role}/{index}"
 
 
 def in_order(replicas: Iterable[Replica]) -> list[Replica]:

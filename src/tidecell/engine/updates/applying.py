@@ -1,7 +1,8 @@
 """Making a change that has passed its checks, and drawing its consequences."""
 
 from tidecell.engine.engine import Engine
-from tidecell.engine.lifecycle import arrays, launching, queueing, stopping, transitions
+from tidecell.engine.lifecycle import arrays, launching, queueing, setbacks, stopping, transitions
+from tidecell.engine.scheduling.growth import next_replicas
 from tidecell.engine.state.workloads import Workload
 from tidecell.engine.updates.checks import Change, check
 from tidecell.engine.updates.swapping import swap
@@ -43,7 +44,7 @@ def _make(engine: Engine, change: Change, reason: Reason) -> None:
         _charge_anew(engine, workload)
     if not workload.replicas:
         queueing.enqueue(engine, workload)
-        engine.dirty.wake(workload.queue)
+        engine.dirty.asks_anew(workload)
         return
     if job.time_limit != old.time_limit and record.running_since is not None:
         record.limit_changed = True
@@ -63,7 +64,9 @@ def _charge_anew(engine: Engine, workload: Workload) -> None:
 
 
 def _fit_to_range(engine: Engine, workload: Workload, reason: Reason) -> None:
-    """Give up what is beyond its new maximum: loans first, and then the highest indexes."""
+    """Get its new minimum. Beyond its maximum loans go first, and then the highest indexes."""
+    for role in workload.shape.roles if workload.record.setbacks else ():
+        setbacks.take_vacancies(workload, role)  # It may need fewer now.
     by_worth = sorted(workload.replicas, key=lambda replica: (not replica.cell, replica.index))
     beyond = [
         replica
@@ -72,6 +75,11 @@ def _fit_to_range(engine: Engine, workload: Workload, reason: Reason) -> None:
     ]
     stopping.shed(engine, beyond, Outcome.INTERRUPTED)
     roles = workload.shape.roles
+    for role in roles:
+        lacking = role.fewest - workload.without_need(role) - workload.placed[role.position]
+        if lacking > 0:
+            indexes = (index for _, index in next_replicas(workload, role, lacking))
+            setbacks.add_vacancies(engine, workload, role, indexes)
     if workload.has_seats and any(workload.spare(role, seats=True) < 0 for role in roles):
         stopping.unseat_all(engine, workload, reason)
     if beyond:

@@ -5,7 +5,10 @@ from dataclasses import dataclass
 from math import inf
 
 from tidecell.engine.engine import Engine
+from tidecell.engine.lifecycle import setbacks
 from tidecell.engine.placement.admission import check_fits
+from tidecell.engine.scheduling import refilling
+from tidecell.engine.scheduling.growth import next_replicas
 from tidecell.engine.state.bookings import Guard
 from tidecell.engine.state.cells import Span
 from tidecell.engine.state.requests import P1
@@ -15,7 +18,7 @@ from tidecell.messages.changeable import is_in_place
 from tidecell.messages.inputs import Revision, Update
 from tidecell.messages.reasons import Reason, RefusedError
 from tidecell.specs import Job
-from tidecell.specs.quantities import format_seconds
+from tidecell.specs.quantities import Range, format_seconds, plural
 
 
 @dataclass(slots=True)
@@ -75,6 +78,8 @@ def _checked(engine: Engine, revision: Revision) -> Change:
         _check_time_limit(engine, change)
     if runs and job.replicas_by_role() != record.job.replicas_by_role():
         change.restart = _why_restarted(change)
+        if not change.restart:
+            _check_minimum(engine, change)
     return change
 
 
@@ -133,13 +138,27 @@ def _why_restarted(change: Change) -> str:
         is_wider = role.fewest < was.fewest or role.most > was.most
         if new.needs_rendezvous and (is_wider or not old.needs_rendezvous):
             return "torchrun keeps the range of sizes that it began with"
-        if not workload.shape.elastic and (workload.shape.most > 1 or not shape.elastic):
+        is_rigid = not workload.shape.elastic and (workload.shape.most > 1 or not shape.elastic)
+        if is_rigid and setbacks.policy_of(workload, was) == "restart":
             return "its replicas were told their ranks and their number"
-        seats = workload.has_seats and not change.variant.may_borrow
-        present = (workload.seated if seats else workload.placed)[role.position]
-        if present + workload.without_need(role) < role.fewest:
-            return "it has less than its new minimum"
+        if shape.segment and (was.most == 1 or not workload.shape.elastic):
+            return "its segments were laid out for its size"
     return ""
+
+
+def _check_minimum(engine: Engine, change: Change) -> None:
+    """It runs on, so it must be able to have its new minimum at once (rule 7)."""
+    workload = change.workload
+    for was, role in zip(workload.shape.roles, change.variant.shape.roles, strict=True):
+        lacking = role.fewest - workload.without_need(was) - workload.placed[was.position]
+        loans = workload.placed[was.position] - workload.seated[was.position]
+        if workload.has_seats and not change.variant.may_borrow and lacking > -loans < 0:
+            raise _refusal(workload, "its new minimum would be on loan, which it may not be")
+        wanted = next_replicas(workload, was, max(0, lacking))
+        if wanted and not refilling.has_room(engine.cluster, workload, wanted, engine.now):
+            grows = Range(role.fewest - lacking, role.most)
+            message = f"there is no room for {plural(lacking, 'more replica')} now"
+            raise _refusal(workload, f"{message}; with {grows} it would grow when there is")
 
 
 def _check_bookings(engine: Engine, changes: list[Change]) -> None:

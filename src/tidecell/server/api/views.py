@@ -54,6 +54,7 @@ _VERBS = {
     "restored": ("got CPU back", "would get CPU back"),
     "killed": ("was killed at the end of its grace", "would be killed at the end of its grace"),
     "spared": ("goes on", "would go on"),
+    "replaced": ("started a replacement", "would start a replacement"),
     "updated": ("was updated", "would be updated"),
     "put_on_hold": ("was put on hold", "would be put on hold"),
     "released": ("was released", "would be released"),
