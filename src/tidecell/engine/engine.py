@@ -161,6 +161,7 @@ class Engine(Context):
     def wake_all(self) -> None:
         """Have the next decision try every queue, and check every limit that has a window."""
         self._must_trim = True
+        self._scheduler.start_afresh()
         for pool in self.cluster.pools.values():
             holding.release_all(self, pool)
             self.dirty.start_afresh(pool)

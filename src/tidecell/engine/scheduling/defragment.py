@@ -50,6 +50,9 @@ class Defragmenter:
         self._clearings: dict[Workload, _Clearing] = {}
         self._rests: dict[Workload, _Rest] = {}
 
+    def forget_rests(self) -> None:
+        self._rests.clear()
+
     def spots_being_cleared(self, workload: Workload) -> list[Spot] | None:
         for claimant, clearing in list(self._clearings.items()):
             if not claimant.line or not any(each.is_being_replaced for each in clearing.leavers):
