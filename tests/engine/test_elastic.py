@@ -114,3 +114,16 @@ def test_a_time_limit_counts_run_time_across_stops():
     assert world.state("job") == "running"
     world.advance(1)
     assert (world.state("job"), world.record("job").outcome) == ("failed", "timed_out")
+
+
+def test_a_gang_that_loses_all_but_the_replicas_that_it_has_just_gained_is_stopped():
+    world = World(
+        nodes(1, gpu=1, labels={"disk": "ssd"}), nodes(1, gpu=1, name="m", labels={"kind": "plain"})
+    )
+    world.submit("gang", gpu=1, replicas="1..2", priority="P3")
+    world.submit("brief", gpu=1, selector={"disk": "ssd"})
+    world.advance(3600)
+    world.finish("brief")
+    assert sorted(world.nodes_of("gang")) == ["m1", "n1"]
+    world.submit("claimant", gpu=1, selector={"kind": "plain"})
+    assert (world.size("gang"), world.stopped()) == (0, ["gang"])

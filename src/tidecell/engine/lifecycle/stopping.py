@@ -5,6 +5,7 @@ and `dismiss` tells its process to exit. Its workload is then `shrunk` if it kee
 not, `stop` queues it again, or `end` gives it an outcome.
 """
 
+from collections import Counter
 from collections.abc import Iterable, Sequence
 from math import inf, nextafter
 
@@ -70,6 +71,9 @@ def shrunk(
             stop(ctx, workload, why, reason, launched)
         else:
             end(ctx, workload, Outcome.SUCCEEDED)
+        return
+    if outcome is Outcome.SHRUNK and _has_lost_its_run(workload, launched, ctx.now):
+        stop(ctx, workload, Outcome.PREEMPTED, reason, launched)
         return
     if launched:
         workload.record.cut_short |= any(_is_irreplaceable(replica) for replica in launched)
@@ -299,6 +303,16 @@ def stop_of(replica: Replica, grace: float) -> Stop:
     fleet, member = replica.workload.fleet, replica.workload.record.member
     drain = fleet.service.drain if fleet and member and member.was_ready else None
     return Stop(replica.attempt, replica.node.name, grace, drain, replica.workload.record.job.grace)
+
+
+def _has_lost_its_run(workload: Workload, gone: Sequence[Replica], now: float) -> bool:
+    """Whether its minimum is left only in replicas that have yet to run, and so know nothing."""
+    record = workload.record
+    if not workload.is_batch or record.guest or record.running_since in (None, now):
+        return False
+    ran = Counter(r.role for r in workload.replicas if r.launched_at not in (None, now))
+    roles = {replica.role for replica in gone if replica.launched_at != now}
+    return any(ran[role] + workload.without_need(role) < role.fewest for role in roles)
 
 
 def _is_irreplaceable(replica: Replica) -> bool:
