@@ -167,7 +167,8 @@ def test_signals_checks_and_a_calibration_can_be_read(live):
     checks = json.loads(live.cli("doctor", "-o", "json").stdout)
     assert {each["name"]: each["works"] for each in checks}["GPU shares"] is False
     eventually(lambda: signal_of(live, "bots", "cpu") is not None)
-    header, row = (line.split() for line in live.cli("get", "signals").stdout.splitlines())
+    table = live.cli("get", "signals", "-o", "wide").stdout
+    header, row = (line.split() for line in table.splitlines())
     assert (header[-1], row[1], row[-1]) == ("P99", "bots", "-")
     proposal = live.cli("calibrate", "bots", "--rate", 200, "--duration", 4).stdout
     [service] = parse_documents(f"kind: Service\nname: bots\n{proposal}").items

@@ -151,7 +151,7 @@ def test_time_without_samples_counts_as_used():
 
 
 @pytest.mark.parametrize(
-    ("outcome", "credit"), [(Outcome.INTERRUPTED, None), (Outcome.PREEMPTED, (2, -2))]
+    ("outcome", "credit"), [(Outcome.INTERRUPTED, None), (Outcome.PREEMPTED, (-2, -2))]
 )
 def test_a_new_priority_is_billed_and_credited_only_from_its_moment(outcome, credit):
     meter, prices = Meter(), [Prices(gpu={"default": 10}, priority={"P3": "10%"})]

@@ -280,7 +280,8 @@ def test_a_job_cannot_name_its_own_account_or_wait_for_a_strangers(world):
 def test_a_pattern_does_not_reach_another_tenants_jobs(world, verb):
     body, headers = {"jobs": ["*"], "user": "(owner)"}, world.headers["tenant-admin"]
     answer = world.http("POST", f"/v1/jobs/{verb}", headers=headers, json=body)
-    assert (answer.json()["jobs"], world.state_of("secret-job")) == ([], "running")
+    assert 400 <= answer.status_code < 500
+    assert ("secret" in answer.text, world.state_of("secret-job")) == (False, "running")
 
 
 def test_an_event_means_its_own_tenants_service_of_a_name(world):
