@@ -25,7 +25,11 @@ class AddressBook:
 
 
 def _addresses_of(record: WorkloadRecord) -> Addresses:
-    known: dict[str, dict[int, str | None]] = {role: {} for role in record.job.replicas_by_role()}
+    """A role's list is never shorter than its minimum, so a program can index it safely."""
+    known: dict[str, dict[int, str | None]] = {
+        role: dict.fromkeys(range(counts.low))
+        for role, counts in record.job.replicas_by_role().items()
+    }
     for replica in record.replicas:
         if not replica.outcome:
             known[replica.role][replica.index] = replica.address
