@@ -362,9 +362,11 @@ class Histories(RuleBasedStateMachine):
         world = self.world
         world.prompt_exits, prompt_exits = True, world.prompt_exits
         world.confirm_exits()
-        # A replica that never answers is restarted for ever, as it should be.
+        # A replica that never answers is restarted for ever, as it should be. An event may
+        # start one in a service that has none now.
         for name in self.serving():
-            if any(each.version == "mute" for each in world.members(name)):
+            record = next(r for r in world.core.services() if r.id == world.service_ids[name])
+            if any(each.service.version == "mute" for each in record.revisions):
                 world.tell(inputs.DeleteService(world.service_ids[name]))
         world.advance(10 * 86400)
         assert world.core.next_timer() is None
