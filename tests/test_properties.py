@@ -425,6 +425,9 @@ class Histories(RuleBasedStateMachine):
                 protected &= (
                     event.attempt not in self.leaving
                 )  # It was told under another priority.
+                # A lost replica takes its segment with it, at any priority.
+                is_segment = record.job.segment and event.outcome == "shrunk"
+                protected &= not (is_segment and lost_a_replica(world, event.workload))
                 on_loan = record.online or was_unseated(world, event.workload)
                 on_loan |= event.workload in self.lent
                 assert not protected or on_loan or self.has_excuse()
@@ -483,6 +486,11 @@ def was_unseated(world, workload):
         isinstance(e, Decision) and e.kind == "unseated" and e.workload == workload
         for e in world.events
     )
+
+
+def lost_a_replica(world, workload):
+    shrinks = (each for each in world.decisions("shrank") if each.workload == workload)
+    return any(each.outcome == "lost" for each in shrinks)
 
 
 def unreclaimable(owner):
