@@ -146,7 +146,7 @@ def test_a_time_limit_holds_and_real_end_times_are_kept_while_the_server_is_down
         lambda: {each["status"]["phase"] for each in cluster.pods()} == {"Failed", "Succeeded"}
     )
     all_ended = time.time()
-    time.sleep(1)  # A kubelet gives whole seconds.
+    time.sleep(2)  # A kubelet gives whole seconds, and news under a second old counts as of now.
     tidecell.up()
     ends, limited = map(tidecell.finished, ("ends", "limited"))
     assert (ends["state"], limited["outcome"]) == ("succeeded", "timed_out")

@@ -38,6 +38,9 @@ class Obedient:
     def stop(self, stop):
         self._tell(inputs.Exited(stop.attempt, inputs.Cause.STOPPED, None))
 
+    def announce(self, records):
+        pass
+
     def survey(self):
         return frozenset(self._alive)
 
