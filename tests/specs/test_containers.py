@@ -77,7 +77,7 @@ def test_a_pool_says_who_picks_gpus():
         (JOB + "env: {A: {fiel: a}}", "did you mean 'file'?"),
         (JOB + "pod: {tolerations: []}", "metadata and spec, and not 'tolerations'"),
         (SERVICE + "adopt: {deployment: lobby}", "is not NAMESPACE/NAME of a Deployment"),
-        (SERVICE + "adopt: {pid: 7, scale: true}", "only a deployment can be scaled"),
+        (SERVICE + "adopt: {pid: 7, scale: true}", "only a deployment or a fleet can be scaled"),
         (ADOPT + "image: app:1", "so leave image out"),
         (ADOPT + "volumes: {/data: {claim: a}}", "so leave volumes out"),
         ("kind: Pool\nname: a\ngpus: all", "should be 'plugin' or 'exact'"),

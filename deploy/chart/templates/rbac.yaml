@@ -67,10 +67,13 @@ rules:
   - apiGroups: [apps]
     resources: [deployments/scale]
     verbs: [patch]
-  # Which game servers have a match.
+  # Which game servers have a match, and the Fleets that services adopt and scale.
   - apiGroups: [agones.dev]
-    resources: [gameservers]
+    resources: [gameservers, fleets]
     verbs: [list, watch]
+  - apiGroups: [agones.dev]
+    resources: [fleets/scale]
+    verbs: [patch]
   # To choose only victims whose budgets can spare them.
   - apiGroups: [policy]
     resources: [poddisruptionbudgets]

@@ -30,8 +30,8 @@ def deploy(engine: Engine, deployment: Deployment) -> Fleet:
     if fleet and pool != fleet.record.pool:
         message = f"{service.name} is in pool {fleet.record.pool}; delete it to move it"
         raise RefusedError(Reason("in_use", message), subject)
-    if fleet and fleet.service.deployment != service.deployment:
-        message = f"{service.name} cannot change which Deployment it adopts; delete it first"
+    if fleet and _adopted_by(fleet.service) != _adopted_by(service):
+        message = f"{service.name} cannot change what it adopts; delete it first"
         raise RefusedError(Reason("in_use", message), subject)
     if reason := never_serves(cluster, service, pool, max(1, service.replicas.low)):
         reason.reword(f"{service.name} can never run: {reason}")
@@ -53,11 +53,11 @@ def scale(engine: Engine, asked: Scale) -> None:
     if asked.found:
         bounded = min(fleet.service.most, max(low, replicas))
         fleet.record.size = bounded if adopt and adopt.scale else replicas
-        fleet.record.reason = Reason("found", "its Deployment has that many")
+        fleet.record.reason = Reason("found", f"its {adopt and adopt.maker} has that many")
         engine.outbox.service_changed(fleet)
         return
-    if adopt and adopt.deployment and not adopt.scale:
-        message = f"{fleet} leaves its Deployment's replicas alone; give its adopt scale: true"
+    if adopt and adopt.maker and not adopt.scale:
+        message = f"{fleet} leaves its {adopt.maker}'s replicas alone; give its adopt scale: true"
         raise RefusedError(Reason("not_scaled", message))
     if fleet.service.scales_itself:
         message = f"{fleet} scales by itself; give it autoscale: false, or change its replicas"
@@ -78,6 +78,10 @@ def delete(engine: Engine, service: int) -> None:
         revision.wanted = 0
     sessions.end_all(engine, fleet)
     engine.dirty.reconcile(fleet)
+
+
+def _adopted_by(service: Service) -> tuple[str, str] | None:
+    return service.adopt.target() if service.adopt and service.deployment else None
 
 
 def _change(engine: Engine, fleet: Fleet, deployment: Deployment, service: Service) -> None:
@@ -111,7 +115,7 @@ def _check_names(engine: Engine, deployment: Deployment, service: Service) -> No
             stopping = f"{other} is still stopping; try again once it has gone"
             alike = f"{service.key} and {other} would both be the host {service.host}"
             message = stopping if other.record.deleted else alike
-        elif service.deployment and other.service.deployment == service.deployment:
+        elif service.deployment and _adopted_by(other.service) == _adopted_by(service):
             message = f"{other} has adopted {service.deployment} already"
         elif deployment.port and other.record.port == deployment.port and not other.record.deleted:
             message = f"port {deployment.port} is that of {other}"

@@ -1,7 +1,7 @@
 """The parts of documents that say how a service shares a node with jobs."""
 
 from dataclasses import dataclass
-from typing import Annotated, Self
+from typing import Annotated, Literal, Self
 
 from pydantic import AfterValidator, Field, model_validator
 
@@ -14,7 +14,7 @@ Unit = Annotated[
 DeploymentName = Annotated[
     str,
     AfterValidator(
-        matching(r"[a-z0-9-]{1,63}/[a-z0-9.-]{1,253}", "NAMESPACE/NAME of a Deployment")
+        matching(r"[a-z0-9-]{1,63}/[a-z0-9.-]{1,253}", "NAMESPACE/NAME of a Deployment or a Fleet")
     ),
 ]
 
@@ -52,21 +52,27 @@ class Thresholds:
 
 
 class Adopt(Spec):
-    """A process, or a Deployment's pods, that something else starts."""
+    """A process, or the pods of a Deployment or an Agones Fleet, that something else starts."""
 
     pid: Annotated[Count, Field(ge=2, le=2**22)] | None = None
     pid_file: Text | None = None
     unit: Unit | None = None
     deployment: DeploymentName | None = None
-    scale: bool = False  # Whether Tidecell sets the Deployment's replicas.
+    fleet: DeploymentName | None = None
+    scale: bool = False  # Whether Tidecell sets the replicas of that Deployment or Fleet.
+
+    @property
+    def maker(self) -> Literal["Deployment", "Fleet"] | None:
+        """The kind of Kubernetes object that makes its pods."""
+        return "Fleet" if self.fleet else "Deployment" if self.deployment else None
 
     def target(self) -> tuple[str, str]:
         return next((key, str(value)) for key, value in self if value)
 
     @model_validator(mode="after")
     def _check_one(self) -> Self:
-        if sum(map(bool, (self.pid, self.pid_file, self.unit, self.deployment))) != 1:
-            raise ValueError("give one of pid, pid_file, unit and deployment")
-        if self.scale and not self.deployment:
-            raise ValueError("only a deployment can be scaled")
+        if sum(map(bool, (self.pid, self.pid_file, self.unit, self.deployment, self.fleet))) != 1:
+            raise ValueError("give one of pid, pid_file, unit, deployment and fleet")
+        if self.scale and not self.maker:
+            raise ValueError("only a deployment or a fleet can be scaled")
         return self

@@ -180,8 +180,8 @@ class Service(_Online):
 
     @property
     def deployment(self) -> str | None:
-        """The Kubernetes Deployment whose pods are its replicas."""
-        return self.adopt.deployment if self.adopt else None
+        """The Kubernetes Deployment, or Agones Fleet, whose pods are its replicas."""
+        return (self.adopt.deployment or self.adopt.fleet) if self.adopt else None
 
     @property
     def most(self) -> int:
@@ -203,6 +203,8 @@ class Service(_Online):
             fields["borrow"] = True
         elif self.borrow is None and self.sessions and self.sessions.max_length > self.grace:
             fields["borrow"] = False  # On loan it would count as a spare, and take no session.
+        elif self.borrow is None and self.adopt and self.adopt.fleet:
+            fields["borrow"] = False  # An owner could wait without end for a match.
         if self.adopt:
             fields["command"] = ("adopt", *self.adopt.target())  # A back end reads `adopt` itself.
         return Job.model_construct(
@@ -227,7 +229,8 @@ class Service(_Online):
     def _default_for_adoption(cls, data: Any) -> Any:
         if not (isinstance(data, dict) and (adopt := data.get("adopt"))):
             return data
-        has_pods = isinstance(adopt, dict | Adopt) and dict(adopt).get("deployment")
+        stated = dict(adopt) if isinstance(adopt, dict | Adopt) else {}
+        has_pods = stated.get("deployment") or stated.get("fleet")
         return (_ADOPTED_PODS if has_pods else _ADOPTED_PROCESS) | data
 
     @model_validator(mode="before")

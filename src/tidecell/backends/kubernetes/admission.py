@@ -11,6 +11,7 @@ from tidecell.backends.kubernetes.claims.wishes import Wishes
 from tidecell.backends.kubernetes.client.amounts import requests_of
 from tidecell.backends.kubernetes.client.objects import Pod
 from tidecell.backends.kubernetes.cluster.cache import ClusterCache
+from tidecell.backends.kubernetes.external.deployments import Adoptee, every, find, template_of
 from tidecell.backends.kubernetes.external.translation import resources_of
 from tidecell.backends.kubernetes.placement.constraints import check_supported, layout_of, tightened
 from tidecell.backends.kubernetes.placement.levels import LevelLabels
@@ -73,20 +74,19 @@ def admitted(
 def _adopted(
     service: Service, configuration: Configuration, cache: ClusterCache, wishes: Wishes
 ) -> Resources:
-    if not service.deployment:
-        raise InputError("on Kubernetes a service adopts a deployment, and not a process")
-    namespace, _, name = service.deployment.partition("/")
+    if not (service.adopt and service.deployment):
+        raise InputError("on Kubernetes a service adopts a deployment or a fleet, not a process")
+    kind, (namespace, _) = adoptee = Adoptee.of(service.adopt)
     Tenancy(configuration.tenants).tenant_for(namespace, service.tenant)
-    if not (found := cache.deployments.items.get((namespace, name))):
-        known = [
-            each.title for each in cache.deployments.items.values() if each.key[0] == namespace
-        ]
+    if not (found := find(adoptee, cache)):
+        known = [each.title for each in every(kind, cache).values() if each.key[0] == namespace]
         hint = suggest(service.deployment, known)
-        raise InputError(f"there is no Deployment {service.deployment}{hint}")
-    if found.spec.template.spec.scheduler_name != words.SCHEDULER:
+        raise InputError(f"there is no {kind} {service.deployment}{hint}")
+    template = template_of(found)
+    if template.spec.scheduler_name != words.SCHEDULER:
         raise InputError(f"the pods of {found.title} need schedulerName: {words.SCHEDULER}")
-    pod = Pod(found.metadata, found.spec.template.spec)
-    return resources_of(found.spec.template, wishes.expected_for(pod)[0].footprint)
+    pod = Pod(found.metadata, template.spec)
+    return resources_of(template, wishes.expected_for(pod)[0].footprint)
 
 
 def _layout(

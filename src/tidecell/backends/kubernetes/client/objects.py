@@ -474,6 +474,23 @@ class GameServer(Object, frozen=True):
     status: GameServerStatus = GameServerStatus()
 
 
+class GameServerSpec(Part, frozen=True):
+    template: Pod
+
+
+class GameServerTemplate(Part, frozen=True):
+    spec: GameServerSpec
+
+
+class FleetSpec(Part, frozen=True):
+    template: GameServerTemplate
+    replicas: int = 0
+
+
+class Fleet(Object, frozen=True, kw_only=True):
+    spec: FleetSpec
+
+
 class BudgetSpec(Part, frozen=True):
     min_available: int | str | None = None
     max_unavailable: int | str | None = None

@@ -63,6 +63,7 @@ class ClusterCache:
         self.stateful_sets = Informer(api, "/apis/apps/v1/statefulsets", objects.StatefulSet)
         self.job_sets = Informer(api, _JOB_SETS, objects.JobSet, optional=True)
         self.leader_worker_sets = Informer(api, _LWS, objects.LeaderWorkerSet, optional=True)
+        self.fleets = Informer(api, f"{AGONES}/fleets", objects.Fleet, optional=True)
         self.game_servers = Informer(
             api, f"{AGONES}/gameservers", objects.GameServer, optional=True
         )

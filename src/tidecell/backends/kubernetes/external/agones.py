@@ -7,6 +7,7 @@ from tidecell.backends.kubernetes.cluster.cache import ClusterCache
 from tidecell.backends.kubernetes.external.register import Register
 from tidecell.messages.records import WorkloadRecord
 
+_FLEET = "agones.dev/fleet"
 _IN_USE = ("Allocated", "Reserved")  # Agones itself deletes neither in a scale-down.
 
 
@@ -20,6 +21,11 @@ def is_game_server(pod: Pod) -> bool:
 def game_server_of(pod: Pod, cache: ClusterCache) -> GameServer | None:
     """A GameServer's pod has its name."""
     return cache.game_servers.items.get(pod.key) if is_game_server(pod) else None
+
+
+def fleet_of(server: GameServer | None) -> Key | None:
+    name = server.metadata.labels.get(_FLEET) if server else None
+    return (server.metadata.namespace, name) if server and name else None
 
 
 class Allocations:

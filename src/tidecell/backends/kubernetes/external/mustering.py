@@ -8,17 +8,17 @@ from collections import Counter
 from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass
 
-from tidecell.backends.kubernetes.client.objects import Key, Pod
+from tidecell.backends.kubernetes.client.objects import GameServer, Key, Pod
 from tidecell.backends.kubernetes.cluster.cache import ClusterCache
 from tidecell.backends.kubernetes.cluster.inventory import gpus_of
 from tidecell.backends.kubernetes.external import gangs
-from tidecell.backends.kubernetes.external.deployments import adopters_in
+from tidecell.backends.kubernetes.external.agones import fleet_of
+from tidecell.backends.kubernetes.external.deployments import Adoptee, adoptee_of, adopters_in
 from tidecell.backends.kubernetes.external.families import TRY_AGAIN, Families, Family
 from tidecell.backends.kubernetes.external.gangs import GangKey
 from tidecell.backends.kubernetes.external.guesses import awaits_exits
 from tidecell.backends.kubernetes.external.held_places import HeldPlaces
 from tidecell.backends.kubernetes.external.layouts import Layouts, Segment
-from tidecell.backends.kubernetes.external.owners import deployment_of
 from tidecell.backends.kubernetes.external.register import Register
 from tidecell.backends.kubernetes.external.stand_ins import is_warming_up, stand_ins_for
 from tidecell.backends.kubernetes.external.translation import Translator, by_turns, title_of
@@ -54,7 +54,8 @@ class Musterer:
 
     def __post_init__(self) -> None:
         self.held_back: Collection[str] | None = ()
-        self._adopters: dict[Key, ServiceRecord] = {}
+        self._adopters: dict[Adoptee, ServiceRecord] = {}
+        self._cache.game_servers.listeners.append(self._game_server_changed)
 
     def follow_adopters(self, core: CoreHandle) -> None:
         before, self._adopters = self._adopters, adopters_in(core)
@@ -341,5 +342,10 @@ class Musterer:
         self._families.wake_at(key, core.steady + TRY_AGAIN)
 
     def _adopter(self, pod: Pod) -> ServiceRecord | None:
-        deployment = deployment_of(pod) if self._adopters else None
-        return self._adopters.get(deployment) if deployment else None
+        adoptee = adoptee_of(pod, self._cache) if self._adopters else None
+        return self._adopters.get(adoptee) if adoptee else None
+
+    def _game_server_changed(self, old: GameServer | None, new: GameServer | None) -> None:
+        """Only it names its Fleet, and its pod may have been seen first."""
+        if new and fleet_of(new) != fleet_of(old) and (pod := self._cache.pods.items.get(new.key)):
+            self._families.dirty[gangs.family_of(pod)] = None
