@@ -38,7 +38,7 @@ class Pretended(Platform):
     def limit(self, _):
         pass
 
-    announce = limit
+    announce = public_address = limit
 
     def survey(self):
         return frozenset(self._alive)

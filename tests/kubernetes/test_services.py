@@ -2,10 +2,14 @@
 
 import json
 import sys
+from contextlib import suppress
 
-from tests.kubernetes.objects import deployment, job, name_of, nodes
+import pytest
+
+from tests.kubernetes.objects import deployment, job, name_of, nodes, pod
 from tests.live import eventually
 from tests.serving import Load, fetch, url_of
+from tidecell import InputError
 
 # At its pod's address, since no network namespace keeps the pods' ports apart.
 SERVER = """
@@ -42,6 +46,11 @@ def bots(root, **fields):
     return f"kind: Settings\nsample_every: 0.2\n---\n{json.dumps(service | fields)}\n"
 
 
+def is_accepted(tidecell, documents):
+    with suppress(InputError):
+        return tidecell.apply(documents)
+
+
 def image_ids(cluster):
     return {each["status"]["containerStatuses"][0]["imageID"] for each in cluster.running(None)}
 
@@ -67,6 +76,35 @@ def test_a_service_grows_on_its_pinned_image_and_a_rollout_takes_the_new_one(clu
 
     tidecell.cli("delete", "service", "bots")
     eventually(lambda: not cluster.pods())
+
+
+def test_a_public_session_is_at_a_free_port_of_its_nodes_external_address(cluster, pytestconfig):
+    tidecell = cluster.up(nodes(1))
+    external = [{"type": "ExternalIP", "address": "192.0.2.7"}]
+    addresses = cluster.kubelet.status()["addresses"] + external
+    cluster.plane.patch("/api/v1/nodes/n1/status", {"status": {"addresses": addresses}})
+    match = bots(pytestconfig.rootpath, sessions={}, replicas=2, public=True, gateway=False)
+    with pytest.raises(InputError, match="Pod Security's baseline forbids"):
+        tidecell.apply(match)
+    cluster.label("tidecell-jobs", {"pod-security.kubernetes.io/enforce": "privileged"})
+    taken = [{"containerPort": 1 + n, "hostPort": 20002 + n} for n in range(1998)]
+    cluster.apply(pod("greedy", nodeName="n1", schedulerName="other", main={"ports": taken}))
+    cluster.runs("greedy")
+    eventually(lambda: is_accepted(tidecell, match))
+    url_of(tidecell, 2)
+
+    sessions = [tidecell.client.start_session("bots") for _ in range(2)]
+    assert {(each["host"], each["port"]) for each in sessions} == {
+        ("192.0.2.7", 20000),
+        ("192.0.2.7", 20001),
+    }
+    own = [each for each in cluster.pods() if name_of(each) != "greedy"]
+    ports = (port for each in own for port in each["spec"]["containers"][0]["ports"])
+    assert sorted((p["containerPort"], p["hostPort"], p["protocol"]) for p in ports) == [
+        (8000, number, protocol) for number in (20000, 20001) for protocol in ("TCP", "UDP")
+    ]
+    tidecell.down()
+    assert tidecell.up().client.sessions("bots") == sessions
 
 
 def test_an_adopted_deployment_keeps_its_pods_and_its_own_size(cluster):

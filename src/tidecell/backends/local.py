@@ -89,6 +89,9 @@ class LocalBackend:
                 file = self._peers_file(record.id, record.job.account)
                 write_addresses(file, self._addresses.told[record.id])
 
+    def public_address(self, attempt: str) -> str | None:
+        return None
+
     def fetch(self, fetch: Fetch) -> None:
         with suppress(OSError):  # Then the fetch fails too.
             open_folder(self._folder)

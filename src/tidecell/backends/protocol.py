@@ -102,6 +102,9 @@ class Backend(Protocol):
     def announce(self, records: Sequence[WorkloadRecord]) -> None:
         """These are stored, so let the replicas of each gang know where the others are now."""
 
+    def public_address(self, attempt: str) -> str | None:
+        """Where players reach a service's replica, unless that is the address it started with."""
+
     def fetch(self, fetch: Fetch) -> None: ...
 
     def cancel_fetch(self, cancel: CancelFetch) -> None: ...

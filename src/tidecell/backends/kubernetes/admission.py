@@ -16,7 +16,7 @@ from tidecell.backends.kubernetes.external.translation import resources_of
 from tidecell.backends.kubernetes.placement.constraints import check_supported, layout_of, tightened
 from tidecell.backends.kubernetes.placement.levels import LevelLabels
 from tidecell.backends.kubernetes.pods.render import SHARED_OUT, Renderer
-from tidecell.backends.kubernetes.pods.security import check_security
+from tidecell.backends.kubernetes.pods.security import check_host_ports, check_security
 from tidecell.backends.kubernetes.tenancy import Tenancy
 from tidecell.backends.protocol import AnyKind
 from tidecell.messages.reasons import Reason, RefusedError
@@ -61,6 +61,8 @@ def admitted(
             update = {"resources": _adopted(document, configuration, cache, wishes)}
         elif isinstance(document, Service | Function):
             _layout(document.as_service().replica(), configuration, cache, renderer, wishes)
+            if document.as_service().is_called_directly:
+                check_host_ports(document.tenant, Tenancy(configuration.tenants), cache)
         elif isinstance(document, Job):
             update = _layout(document, configuration, cache, renderer, wishes)
     except RefusedError as error:

@@ -230,6 +230,9 @@ class KubernetesBackend:
     def announce(self, records: Sequence[WorkloadRecord]) -> None:
         """A replacement takes the name in DNS of the pod that it replaces."""
 
+    def public_address(self, attempt: str) -> str | None:
+        return self._attempts.public_address(attempt)
+
     def fetch(self, fetch: Fetch) -> None:
         self._fetches.fetch(fetch)
 

@@ -174,6 +174,9 @@ class RayBackend:
     def announce(self, records: Sequence[WorkloadRecord]) -> None:
         self._announcer.announce(records)
 
+    def public_address(self, attempt: str) -> str | None:
+        return None
+
     def fetch(self, fetch: Fetch) -> None:
         async def send() -> None:
             await self._ask(fetch.node, "fetch", fetch.dataset)

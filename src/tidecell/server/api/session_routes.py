@@ -7,6 +7,7 @@ from typing import Annotated, NamedTuple
 
 from fastapi import APIRouter, Header, Query, Request
 
+from tidecell.backends.protocol import Backend
 from tidecell.control import Core
 from tidecell.messages import inputs
 from tidecell.messages.reasons import Reason, RefusedError
@@ -101,7 +102,9 @@ def _outcome(record: ServiceRecord, status: SessionStatus, request: Request) -> 
 
 
 def _view(record: ServiceRecord, status: SessionStatus, request: Request) -> SessionView:
-    host, _, port = (status.address or ":0").rpartition(":")
+    backend: Backend = request.app.state.writer.backend
+    address = backend.public_address(status.attempt) or status.address
+    host, _, port = (address or ":0").rpartition(":")
     host = host.strip("[]")
     if _is_every_address(host):
         host = request.url.hostname or host  # The caller has reached this machine by that name.

@@ -330,7 +330,13 @@ class NodeSpec(Part, frozen=True):
     taints: tuple[Taint, ...] = ()
 
 
+class NodeAddress(Part, frozen=True):
+    type: str = ""
+    address: str = ""
+
+
 class NodeStatus(Part, frozen=True):
+    addresses: tuple[NodeAddress, ...] = ()
     capacity: Quantities = field(default_factory=dict)
     allocatable: Quantities = field(default_factory=dict)
     conditions: tuple[Condition, ...] = ()

@@ -13,7 +13,7 @@ from tidecell.backends.kubernetes.client.back_off import BackOff
 from tidecell.backends.kubernetes.client.objects import Key, Pod
 from tidecell.backends.kubernetes.cluster.assumed import AssumedPods
 from tidecell.backends.kubernetes.cluster.cache import ClusterCache
-from tidecell.backends.kubernetes.pods import endings, pins
+from tidecell.backends.kubernetes.pods import endings, host_ports, pins
 from tidecell.backends.kubernetes.pods.endings import Ending
 from tidecell.backends.kubernetes.pods.logs import Copier, Transcript
 from tidecell.backends.kubernetes.pods.render import JOB_PORT, SERVICE_PORT, Renderer
@@ -101,6 +101,11 @@ class Attempts:
     def pod_of(self, tracked: TrackedAttempt) -> Pod | None:
         pod = self._cache.pods.items.get(tracked.key)
         return pod if pod and tracked.uid in ("", pod.uid) else None
+
+    def public_address(self, attempt: str) -> str | None:
+        pod = self.pod_of(tracked) if (tracked := self.by_attempt.get(attempt)) else None
+        node = self._cache.node(pod.spec.node_name) if pod else None
+        return host_ports.public_address(pod, SERVICE_PORT, node) if pod and node else None
 
     def is_there(self, tracked: TrackedAttempt) -> bool:
         pod = self.pod_of(tracked)

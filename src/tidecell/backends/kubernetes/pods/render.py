@@ -16,6 +16,7 @@ from tidecell.backends.kubernetes.client.objects import Key, Pod
 from tidecell.backends.kubernetes.cluster.cache import ClusterCache
 from tidecell.backends.kubernetes.files.storage import DATASETS_DIR, Manifest, claimed, host_folder
 from tidecell.backends.kubernetes.placement.constraints import Candidate, GpuNeed, candidates_of
+from tidecell.backends.kubernetes.pods.host_ports import ports_for
 from tidecell.backends.kubernetes.pods.pre_stop import POD_VARIABLE, pre_stop_command
 from tidecell.backends.ranks import Rendezvous
 from tidecell.messages.actions import Launch
@@ -123,6 +124,9 @@ class Renderer:
         stated = next(c for c in manifest["spec"]["containers"] if c["name"] == main["name"])
         if not (isinstance(hooks := stated.get("lifecycle"), dict) and "preStop" in hooks):
             main["lifecycle"] = {"preStop": {"exec": {"command": pre_stop_command(name)}}}
+        if launch.is_called_directly:
+            so_far = msgspec.convert(merge(manifest, {"metadata": metadata}), Pod)
+            main["ports"] = ports_for(launch, so_far, SERVICE_PORT, self._cache)
         merged: Manifest = merge(manifest, {"metadata": metadata, "spec": {"containers": [main]}})
         return merged
 

@@ -74,6 +74,16 @@ def check_security(job: Job, tenancy: Tenancy, cache: ClusterCache) -> None:
             raise InputError(f"{path}: the volume {value} is Tidecell's own; choose another name")
 
 
+def check_host_ports(tenant: str, tenancy: Tenancy, cache: ClusterCache) -> None:
+    if cache.pod_security_of(namespace := tenancy.namespace_of(tenant)) != "privileged":
+        raise InputError(
+            "players reach a public service's sessions at ports of the nodes, which Pod Security's "
+            f"baseline forbids in the namespace {namespace}. An admin can give its tenant a "
+            f"namespace with the label {words.POD_SECURITY}=privileged. Without `public`, a "
+            "session has its pod's address"
+        )
+
+
 def _stated_in(job: Job) -> Iterator[tuple[str, Any]]:
     """Each field that its submitter gave for its pods, by its path."""
     for template in (job.pod, *(role.pod for role in job.all_roles().values())):
