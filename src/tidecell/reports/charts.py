@@ -36,9 +36,10 @@ def figure_of(series: list[Figure], *panes: str, **options: object) -> Figure:
 
 
 def series_of(kind: str, name: str, colour: str, x: Values, y: Values, **style: object) -> Figure:
-    """A `line` or an `area` in steps, a `bar` for each x, or a `triangle` or `diamond` at each.
+    """A `line` or an `area` in steps, a `bar` for each x, or a mark at each.
 
-    It may have a `pane`. A line may have a `dash`, and marks have `texts` in place of y.
+    It may have a `pane`. A line may have a `dash`. Marks are a `triangle`, a `diamond` or a
+    `cross`, and have `texts` in place of y. With a `dash`, each has a line through all the panes.
     """
     rounded = [value and round(value, 2) for value in y]
     return {"kind": kind, "name": name, "colour": colour, "x": x, "y": rounded} | style

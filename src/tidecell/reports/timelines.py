@@ -15,7 +15,12 @@ _LINES = {
     "wanted": ("wanted", 1, _SKY, "dot"),
     "p99": ("p99", 2, _PINK, "solid"),
 }
-_MARKS = {"interference": ("triangle", _RED), "rollout": ("diamond", _BLUE)}
+# For each kind of mark: its symbol, its colour, and the dash of a line through all the panes.
+_MARKS = {
+    "interference": ("triangle", _RED, None),
+    "rollout": ("diamond", _BLUE, "dot"),
+    "rollback": ("cross", _RED, "solid"),
+}
 
 
 class Booking(NamedTuple):
@@ -47,10 +52,10 @@ def service_timeline(
     if objective:
         level = [objective * 1000]
         series.append(series_of("line", "p99 objective", _RED, span, level, dash="dash", pane=2))
-    for kind, (symbol, colour) in _MARKS.items():
+    for kind, (symbol, colour, across) in _MARKS.items():
         if own := [(time, words) for time, its, words in marks if its == kind and time >= start]:
             at, texts = zip(*own, strict=True)
-            series.append(series_of(symbol, kind, colour, at, (), texts=texts, pane=1))
+            series.append(series_of(symbol, kind, colour, at, (), texts=texts, pane=1, dash=across))
     return figure_of(series, f"load ({signal})", "replicas", "p99 (ms)", dates=True, span=span)
 
 

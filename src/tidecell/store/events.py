@@ -1,9 +1,10 @@
 """The rows of what happened: the core's events, and users' deeds."""
 
+from collections.abc import Collection
 from typing import Any
 
 from pydantic import TypeAdapter
-from sqlalchemy import Connection, func, insert, select
+from sqlalchemy import Connection, func, insert, or_, select
 
 from tidecell.messages.access import Deed
 from tidecell.messages.events import (
@@ -61,6 +62,18 @@ def read_story(
         query = query.where(column.workload == workload)
     rows = connection.execute(stretch(query, column.id, after, backwards).limit(limit))
     return [(id_, _EVENTS[type_].validate_json(body)) for id_, type_, body in rows]
+
+
+def read_latest(
+    connection: Connection, workload: int, kinds: Collection[str], limit: int
+) -> list[tuple[int, Decision]]:
+    """A workload's decisions of some kinds, newest first, however many others came between."""
+    column, name = events.c, KEYS[Decision]
+    # Quotes in a user's text are escaped, so this matches only the field itself.
+    wanted = or_(*(column.body.contains(f'"kind":"{kind}"') for kind in kinds))
+    query = select(column.id, column.body).where(column.workload == workload, column.type == name)
+    rows = connection.execute(query.where(wanted).order_by(column.id.desc()).limit(limit))
+    return [(id_, _EVENTS[name].validate_json(body)) for id_, body in rows]
 
 
 def read_decisions(connection: Connection, start: float, end: float) -> list[Decision]:

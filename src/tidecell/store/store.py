@@ -67,6 +67,7 @@ class Store:
     peaks = _reading(services.read_peaks)
     first_measured = _reading(services.first_measured)
     story = _reading(events.read_story)
+    latest_decisions = _reading(events.read_latest)
     decisions_between = _reading(events.read_decisions)
     last_event_time = _reading(events.last_event_time)
     deeds = _reading(events.read_deeds)

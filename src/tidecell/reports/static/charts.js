@@ -4,7 +4,7 @@
 const [LEFT, RIGHT, TOP, BOTTOM] = [60, 16, 8, 44];
 const [LETTER_WIDTH, LONGEST_LABEL] = [7, 18];
 const DASHES = {dot: "2 4", dash: "8 5"};
-const SYMBOLS = {triangle: "l-6 10h12z", diamond: "l-6 6l6 6l6-6z"};
+const SYMBOLS = {triangle: "l-6 10h12z", diamond: "l-6 6l6 6l6-6z", cross: "m0 3l-4-4l-3 3l4 4l-4 4l3 3l4-4l4 4l3-3l-4-4l4-4l-3-3z"};
 const TIME_STEPS = [1, 2, 5, 10, 15, 30, 60, 120, 300, 600, 900, 1800, 3600, 3 * 3600, 6 * 3600, 12 * 3600, 86400, 2 * 86400, 7 * 86400];
 const MOMENT = new Intl.DateTimeFormat(undefined, {year: "numeric", month: "short", day: "numeric", hour: "2-digit", minute: "2-digit", hourCycle: "h23", timeZoneName: "short"});
 const resizes = new ResizeObserver((entries) => entries.forEach(({target}) => draw(target)));
@@ -32,6 +32,9 @@ function draw(chart) {
   const floor = height - BOTTOM - slant;
   const picture = shape("svg", {width, height});
   if (band) picture.append(shape("rect", {class: "band", x: x(band[0]), y: TOP, width: x(Math.min(band[1], last)) - x(band[0]), height: floor - TOP}));
+  for (const each of series.filter(({kind, dash}) => kind in SYMBOLS && dash)) {
+    picture.append(lineOf(each, each.x.map((at) => `M${x(at)} ${TOP}V${floor}`).join(""), 1));
+  }
   const pitch = (floor - TOP + 16) / panes.length;
   for (const [index, title] of panes.entries()) {
     const own = series.filter((each) => (each.pane ?? 0) === index);

@@ -49,6 +49,7 @@ class ServiceView(BaseModel):
     revision: int
     version: str | None
     rollout: RolloutView | None
+    rolled_back: bool = Field(description="Whether its last rollout was.")
     reason: Reason | None = Field(description="Why scaling last chose its size.")
     last_fault: Reason | None
     submitted_at: float

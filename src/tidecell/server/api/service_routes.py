@@ -267,6 +267,7 @@ def service_view(status: ServiceStatus, serving: Serving) -> ServiceView:
         and RolloutView(
             revision=progress.candidate, version=versions[progress.candidate], share=progress.share
         ),
+        rolled_back=record.rolled_back,
         reason=record.reason,
         last_fault=Reason("gateway", f"the gateway {fault}") if fault else record.last_fault,
         submitted_at=record.submitted_at,

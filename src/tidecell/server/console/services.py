@@ -8,10 +8,12 @@ from fastapi import APIRouter, Request, Response
 
 from tidecell.reports.timelines import service_timeline
 from tidecell.server.api.deployments import services_within
+from tidecell.server.api.models import DecisionView
 from tidecell.server.api.parameters import TheWriter
 from tidecell.server.api.service_models import ServiceView
 from tidecell.server.api.service_routes import Status, TheServing, explain_service, service_view
 from tidecell.server.api.usage import usage_now
+from tidecell.server.api.views import decision_view
 from tidecell.server.auth.route_roles import TheUser
 from tidecell.server.console.cache import ThePageCache
 from tidecell.server.console.rendering import render
@@ -20,7 +22,7 @@ from tidecell.specs.quantities import parse_seconds
 
 router = APIRouter(include_in_schema=False)
 
-_POINTS, _DECISIONS = 400, 300
+_POINTS, _MARKS, _STORY = 400, 300, 100
 _MARKED = {"disturbed": "interference", "rollout": "rollout"}
 
 
@@ -57,10 +59,9 @@ async def show_service(
         ("gauges", id_, last),
         lambda: asyncio.to_thread(writer.store.peaks, id_, now - length, step),
     )
-    story = await story_of(writer.store, id_, _DECISIONS)
-    marks = [
-        (each.time, _MARKED[each.kind], each.message) for each in story if each.kind in _MARKED
-    ]
+    latest = await asyncio.to_thread(writer.store.latest_decisions, id_, _MARKED, _MARKS)
+    marked = [decision_view(*each) for each in latest]
+    marks = [(each.time, _mark_of(each), each.message) for each in marked]
     spec = status.service
     return render(
         request,
@@ -68,8 +69,14 @@ async def show_service(
         service=service_view(status, serving),
         members=status.members,
         why=why,
-        story=story[:100],
+        story=await story_of(writer.store, id_, _STORY),
+        last_step=next((each for each in marked if each.kind == "rollout"), None),
         usage=usage_now(writer, [id_]).get(id_, []),
         last=last,
         chart=service_timeline(gauges, marks, now - length, now, spec.scale_on, spec.slo.p99),
     )
+
+
+def _mark_of(decision: DecisionView) -> str:
+    is_rollback = decision.reason is not None and decision.reason.code == "rolled_back"
+    return "rollback" if is_rollback else _MARKED[decision.kind]
