@@ -2,6 +2,7 @@
 
 import asyncio
 import gzip
+import socket
 import subprocess
 import sys
 from collections import Counter
@@ -87,6 +88,15 @@ async def test_only_what_is_safe_is_sent_again(rig, method, statuses):
 
     await rig.route(f"127.0.0.1:{free_port()}", await rig.replica(breaks), await rig.replica(fine))
     assert [await rig.status(method, data=b"move") for _ in statuses] == statuses
+
+
+async def test_a_request_leaves_a_replica_whose_host_answers_nothing(rig, monkeypatch):
+    monkeypatch.setattr("tidecell.gateway.proxy.CONNECT_PATIENCE", 0.5, raising=False)
+    # Once its backlog is full, a listener drops each further attempt to connect.
+    mute = rig.stack.enter_context(socket.create_server(("127.0.0.1", 0), backlog=0))
+    rig.stack.enter_context(socket.create_connection(mute.getsockname()))
+    await rig.route(f"127.0.0.1:{mute.getsockname()[1]}", await rig.replica(fine), timeout=20)
+    assert await rig.status("POST", data=b"move") == 200
 
 
 async def test_beyond_its_queue_load_is_shed_and_the_queue_is_served_in_order(rig):

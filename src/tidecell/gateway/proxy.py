@@ -13,7 +13,7 @@ from yarl import URL
 
 from tidecell.gateway import websockets
 from tidecell.gateway.balancer import Balancer, OverloadedError, Target
-from tidecell.gateway.frontend import LAST_REQUESTS, StreamFrontend
+from tidecell.gateway.frontend import CONNECT_PATIENCE, LAST_REQUESTS, StreamFrontend
 from tidecell.gateway.guard import Guard
 from tidecell.messages.traffic import CHALLENGE
 
@@ -46,7 +46,7 @@ def _new_session(*middlewares: aiohttp.ClientMiddlewareType) -> aiohttp.ClientSe
     return aiohttp.ClientSession(
         # Shorter than servers keep an idle connection, so none closes one just as it is reused.
         connector=aiohttp.TCPConnector(limit=0, keepalive_timeout=1),
-        timeout=aiohttp.ClientTimeout(total=None),
+        timeout=aiohttp.ClientTimeout(total=None, sock_connect=CONNECT_PATIENCE),
         cookie_jar=aiohttp.DummyCookieJar(),
         auto_decompress=False,
         max_field_size=LONGEST_LINE,
@@ -116,7 +116,7 @@ class HttpFrontend(StreamFrontend):
             sent = monotonic()
             try:
                 return await self._exchange(request, target, headers, body, began)
-            except aiohttp.ClientConnectorError:
+            except (aiohttp.ClientConnectorError, aiohttp.ConnectionTimeoutError):
                 # Nothing was sent, so any request may go again.
                 target.tally.meter.errors += 1
                 balancer.sideline(target)
