@@ -19,6 +19,7 @@ from urllib.parse import urlsplit
 
 PROTOCOLS = ("http", "grpc", "tcp", "udp")
 PATIENCE = 120
+OWNER = "kind: Tenant\nname: lab/b\nguarantee: {cell: node}\n---\nkind: Tenant\nname: lab/a\n"
 NAME = f"{os.environ.get('TIDECELL_VERSION')}/{os.getpid()}"
 
 
@@ -148,9 +149,9 @@ class Players:
                 return
 
 
-def documents(protocols=PROTOCOLS, **fields):
+def documents(protocols=PROTOCOLS, settings=None, **fields):
     """A service for each protocol, which is named after it."""
-    found = [{"kind": "Settings", "sample_every": 0.2}]
+    found = [{"kind": "Settings", "sample_every": 0.2} | (settings or {})]
     for protocol in protocols:
         service = {"kind": "Service", "name": protocol, "protocol": protocol, "drain": 0}
         service |= {"command": [sys.executable, __file__, protocol], "resources": {"cpu": 0.01}}

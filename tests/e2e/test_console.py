@@ -147,7 +147,9 @@ def test_approve_an_event_and_a_quota_request_and_read_a_service(browser, live):
         expect(page.locator(".chart")).to_contain_text(re.compile("load.*ready.*rollout"))
         expect(page.locator("#rollout")).to_contain_text("Rolling out v2 in place of v1")
         live.apply(FUTURE.replace("exec python3", "exit 3; python3"))
-        expect(page.locator("#rollout")).to_contain_text(re.compile("Rolled back to.*keep failing", re.S))
+        expect(page.locator("#rollout")).to_contain_text(
+            re.compile("Rolled back to.*keep failing", re.S)
+        )
         expect(page.locator(".chart li").last).to_have_text("rollback")
         expect(page.locator("#story .rolled-back")).to_have_count(1)
 

@@ -5,11 +5,13 @@ import signal
 import socket
 import sys
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
+from contextlib import ExitStack, suppress
+from itertools import count
 
 import pytest
 
 from tests.live import TWO_TENANTS, eventually
+from tests.protocols import OWNER, documents, joined
 from tidecell import InputError
 
 # SIGTERM kills it at once, so only Tidecell's patience saves a match.
@@ -81,22 +83,49 @@ def test_a_match_outlasts_a_scale_down_a_rollout_and_a_killed_server(live):
         has(live, "ready")
 
 
-def test_an_owner_waits_for_the_match_on_its_loan(live):
-    live.up().apply(TWO_TENANTS)
-    fields = {"resources": {"gpu": 1, "cpu": 0.01}, "grace": 100, "sessions": {"max_length": 100}}
-    deploy(live, **fields, tenant="lab/a", loans_only=True)
-    has(live, "ready")
-    session = live.client.start_session("match")
-    with join(session) as player:
-        for tenant in ("lab/a", "lab/b"):
-            live.submit(tenant[-1], tenant=tenant, gpu=1)
-        has(live, "draining", "waiting")
-        live.down()
-        live.up()
-        live.finished(live.submit("meanwhile", "sleep 1", tenant="lab/a"))
-        assert move(player) == "v1"
-        live.client.end_session(session["id"])
-        eventually(lambda: {live.state_of(name) for name in "ab"} == {"running"})
+def test_udp_matches_on_loan_outlast_scaling_a_rollout_a_call_back_and_a_restart(live):
+    def apply(**changes):
+        fields.update(changes)
+        live.apply(documents(["udp"], {"max_loan_grace": 600}, **fields))
+
+    def begin(stack):
+        session, number = eventually(lambda: try_start(live.client)), count()
+        send = stack.enter_context(joined("udp", f"{session['host']}:{session['port']}"))
+
+        def play():
+            server, seen = send().split()
+            assert int(seen) == next(number)
+            return server.partition("/")[0]
+
+        return session, play
+
+    fields = {"name": "match", "tenant": "lab/a", "resources": {"gpu": 1, "cpu": 0.01}}
+    fields |= {"sessions": {"max_length": 600}, "grace": 600, "rollout": {"step_time": 0}}
+    live.up(gpus=8).apply(OWNER)
+    apply(replicas="0..3", version="v1")
+    with ExitStack() as stack:
+        (short, _), (long, play_long) = begin(stack), begin(stack)
+        has(live, "ready", "ready", "ready")
+        live.client.end_session(short["id"])
+        apply(replicas="0..1")
+        has(live, "ready")
+        assert play_long() == "v1"
+
+        apply(version="v2")
+        has(live, "closing", "ready")
+        late, play_late = begin(stack)
+        live.submit("owner", ["true"], tenant="lab/b", gpu=8)
+        has(live, "draining", "draining", "waiting")
+        live.down(signal.SIGKILL)
+        assert (play_long(), play_late()) == ("v1", "v2")
+        live.up(gpus=8)
+        live.finished(live.submit("meanwhile", "sleep 1", tenant="lab/b"))
+        assert (play_long(), play_late(), try_start(live.client)) == ("v1", "v2", None)
+        for session in (long, late):
+            assert live.state_of("owner") == "starting"
+            live.client.end_session(session["id"])
+        live.reaches("owner", "succeeded")
+        assert begin(stack)[1]() == "v2"
 
 
 def test_a_refusal_wakes_it_and_a_public_replica_listens_where_the_gateway_does(live):

@@ -8,11 +8,9 @@ import grpc
 import pytest
 
 from tests.live import eventually, need
-from tests.protocols import PROTOCOLS, Players, documents, play
+from tests.protocols import OWNER, PROTOCOLS, Players, documents, play
 from tests.serving import fetch
 from tests.traefik import traefik_for
-
-OWNER = "kind: Tenant\nname: lab/b\nguarantee: {cell: node}\n---\nkind: Tenant\nname: lab/a\n"
 
 
 def settles(live, ready, version="v1"):
