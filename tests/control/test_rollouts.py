@@ -5,6 +5,7 @@ import pytest
 
 from tests.harness import World, nodes
 from tidecell.messages.events import Gauge
+from tidecell.server.services.routing import Routing
 
 BOTS = {"gpu": 1, "replicas": 8, "warmup": 60}
 
@@ -149,6 +150,22 @@ def test_a_version_that_never_answers_is_rolled_back_and_can_be_tried_again():
     world.deploy("bots", **BOTS, version="v2")
     world.advance(400)
     assert ready(world) == {"v2": 8}
+
+
+def test_a_route_has_one_protocol_and_a_rollback_restores_the_old_one():
+    def route():
+        routing, id_ = Routing(), world.service_ids["bots"]
+        routing.refresh(world.core, [id_])
+        return routing.routes[id_].protocol, {m.version for m in world.members("bots") if m.weight}
+
+    world = World(nodes(2, gpu=8))
+    world.deploy("bots", **BOTS, version="v1")
+    world.advance(60)
+    world.deploy("bots", **BOTS, version="v2", protocol="grpc", rollout={"canary": "25%"})
+    world.advance(60)
+    assert route() == ("grpc", {"v2"})
+    world.sample("bots", 1, each=lambda m: {"requests": 100, "errors": 100 * (m.version == "v2")})
+    assert (steps(world), route()) == (["began", "rolled_back"], ("http", {"v1"}))
 
 
 def test_a_fix_replaces_a_first_version_that_never_worked():

@@ -13,7 +13,10 @@ from tidecell.policies import rollouts
 def members_of(fleet: Fleet, quotas: Mapping[str, float]) -> list[MemberStatus]:
     found = [_status(fleet, *each, quotas) for each in (fleet.members | fleet.leaving).items()]
     sums: dict[int, float] = dict.fromkeys((each.number for each in fleet.record.revisions), 0.0)
+    protocol = fleet.record.protocol
+    alike = {each.number for each in fleet.record.revisions if each.service.protocol == protocol}
     for status in found:
+        status.weight *= status.revision in alike
         sums[status.revision] += status.weight
     factors = rollouts.factors(fleet.record, sums)
     for status in found:

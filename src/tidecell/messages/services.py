@@ -77,6 +77,12 @@ class ServiceRecord:
     def revision(self, number: int) -> Revision:
         return next(revision for revision in self.revisions if revision.number == number)
 
+    @property
+    def protocol(self) -> str:
+        """What callers are to speak. After a rollback that is not what the document says."""
+        number = self.rollout.candidate if self.rollout else self.stable
+        return self.revision(number).service.protocol
+
     def copy(self) -> "ServiceRecord":
         revisions = [replace(revision) for revision in self.revisions]
         return replace(self, revisions=revisions, rollout=self.rollout and replace(self.rollout))

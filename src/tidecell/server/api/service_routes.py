@@ -251,7 +251,7 @@ def service_view(status: ServiceStatus, serving: Serving) -> ServiceView:
         state="stopping" if record.deleted else serves,
         tier=service.tier,
         pool=record.pool,
-        url=serving.url_of(record.port, service.protocol) if record.port else None,
+        url=serving.url_of(record.port, record.protocol) if record.port else None,
         host=service.host,
         wanted=record.wanted,
         ready=gauge.ready or 0,

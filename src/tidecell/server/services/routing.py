@@ -87,6 +87,6 @@ def _route(status: ServiceStatus) -> Route:
             if each.weight and each.attempt and each.address and not service.adopt
         ],
         public=service.public,
-        protocol=service.protocol,
+        protocol=status.record.protocol,
         sticky=service.sticky,
     )
