@@ -68,7 +68,7 @@ def test_an_owner_calls_back_the_empty_game_server_and_waits_for_the_match(clust
 
 
 def test_an_event_grows_an_adopted_fleet_and_a_drain_waits_for_its_match(cluster):
-    tidecell = cluster.up(nodes(1))
+    tidecell = cluster.up(nodes(1, labels={"allow-co-locate": "true"}))
     cluster.apply(fleet("arena", gpu=2))
     cluster.apply(game_server("busy", "Allocated", "arena"), game_server("late"))
     cluster.apply(*(pod_of(cluster, name, app="arena", gpu=2) for name in ("busy", "late")))

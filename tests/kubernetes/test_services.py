@@ -125,6 +125,14 @@ def test_an_adopted_deployment_keeps_its_pods_and_its_own_size(cluster):
     assert not [each for each in cluster.requests() if "/scale" in each["requestURI"]]
 
 
+def test_a_pod_beside_offline_work_is_told_why_it_is_not_adopted(cluster):
+    tidecell = cluster.up(nodes(1))
+    cluster.apply(deployment("lobby", 1), pod("batch"))
+    cluster.runs("lobby"), cluster.runs("batch")
+    tidecell.apply(LOBBY % "false")
+    assert "may not share n1" in cluster.describes(cluster.pods("lobby")[0], "NotAdopted")
+
+
 def test_an_event_scales_an_adopted_deployment_and_training_gives_way(cluster):
     tidecell = cluster.up(nodes(2))
     cluster.apply(deployment("lobby", 2, gpu=4, labels={"tidecell.io/strategy": "pack"}))

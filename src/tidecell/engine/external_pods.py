@@ -13,6 +13,7 @@ from tidecell.engine.state.workloads import Replica, Workload
 from tidecell.messages.inputs import Submission, Substitute, Welcome
 from tidecell.messages.reasons import Reason, RefusedError
 from tidecell.messages.states import Outcome, Phase
+from tidecell.specs.hardware import CO_LOCATE_LABEL
 
 
 def welcome(engine: Engine, message: Welcome) -> None:
@@ -107,7 +108,10 @@ def _as_it_runs(engine: Engine, workload: Workload, message: Welcome) -> Replica
         for cards in choices or [*guesses, *room.choices(demand)]:
             if room.can_take(demand, cards):
                 return Replica(workload, role, 0, node, demand, cards)
-    raise RefusedError(Reason("no_room", f"{node.name} has no room left for it"))
+    cause = f"{node.name} has no room left for it"
+    if node.clashes(workload, dict.fromkeys(node.replicas())):
+        cause = f"online and offline work may not share {node.name}, which has no {CO_LOCATE_LABEL}"
+    raise RefusedError(Reason("no_room", cause))
 
 
 def _left_on(node: Node, workload: Workload) -> Room | None:

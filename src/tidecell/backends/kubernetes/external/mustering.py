@@ -73,6 +73,8 @@ class Musterer:
         if len(pods) > 1 and reason.code == "never_fits":
             advice = f'If it is no gang, set {MIN_AVAILABLE}: "1"'
             reason.reword(f"{reason}. {advice}")
+        for pod in pods if message.node and message.service else ():
+            self._tell(pod.key, pod.uid, "NotAdopted", f"it runs on outside its service: {reason}")
         self._refuse(key, pods, reason, core)
 
     def review(self, key: GangKey, family: Family, core: CoreHandle) -> Iterator[Welcome]:
