@@ -1,6 +1,8 @@
 """Exports and logs give the same series as a plain table."""
 
 import json
+from datetime import UTC, datetime
+from zoneinfo import ZoneInfo
 
 import pytest
 
@@ -9,6 +11,7 @@ from tidecell.sim.timeline import Timeline
 from tidecell.specs import InputError
 
 NOON = 1_799_409_600  # 2027-01-08 12:00 UTC.
+BERLIN, AUTUMN = ZoneInfo("Europe/Berlin"), 1_792_879_200  # Three hours before its clocks go back.
 LOADS = [(0, 0.05), (60, 0), (120, 0.1), (180, 0)]
 
 
@@ -23,10 +26,10 @@ def rows(header, each, loads=LOADS):
     return "\n".join([header, *(each(at, load) for at, load in loads)])
 
 
-def read(tmp_path, content):
+def read(tmp_path, content, zone=UTC):
     path = tmp_path / ("load.csv" if isinstance(content, str) else "load.json")
     path.write_text(content if isinstance(content, str) else json.dumps(content))
-    timeline = Timeline()
+    timeline = Timeline(zone)
     return read_series(path, timeline).series(), timeline.epoch
 
 
@@ -39,6 +42,9 @@ FILES = {
         [*LOADS, (240, ""), (300, "NaN")],
     ),
     "Grafana, unformatted": rows("Time,bots", lambda at, load: f"{(NOON + at) * 1000},{load}"),
+    "Grafana, joined with an overlap": rows(
+        "Time,bots", lambda at, load: f"{(NOON + at) * 1000},{load}", [*LOADS[:2], *LOADS[1:]]
+    ),
     "Prometheus": answer(HALVES, [*HALVES, (240, "NaN")]),
     "promtool": answer(LOADS)["data"]["result"],
     "a log": rows(
@@ -52,6 +58,30 @@ FILES = {
 @pytest.mark.parametrize("content", FILES.values(), ids=FILES)
 def test_each_format_gives_the_same_series(tmp_path, content):
     assert read(tmp_path, content) == (LOADS, NOON)
+
+
+def in_berlin(header, loads):
+    def row(at, load):
+        return f"{datetime.fromtimestamp(AUTUMN + at, BERLIN):%Y-%m-%d %H:%M:%S},{load}"
+
+    return rows(header, row, loads)
+
+
+@pytest.mark.parametrize("header", ["Time,bots", "timestamp,value"])
+@pytest.mark.parametrize(("step", "order"), [(300, 1), (1800, -1), (3600, 1)])
+def test_an_export_in_local_time_keeps_the_hour_that_comes_twice(tmp_path, header, step, order):
+    loads = [(at, at + 1) for at in range(0, 6 * 3600, step)]
+    content = in_berlin(header, loads[::order])
+    assert read(tmp_path, content, BERLIN) == (loads, AUTUMN)
+    with pytest.raises(InputError, match="has another value for this time"):
+        read(tmp_path, content)
+
+
+def test_a_log_in_local_time_keeps_the_hour_that_comes_twice(tmp_path):
+    # A log has each request when it ends, so their times are a little out of order.
+    times = [minute + at for minute in range(0, 6 * 3600, 60) for at in (0, 31, 24)]
+    series, _ = read(tmp_path, in_berlin("time,path", [(at, "/") for at in times]), BERLIN)
+    assert [load for _, load in series] == [0.05] * 360 + [0]
 
 
 @pytest.mark.parametrize(

@@ -28,7 +28,10 @@ _TIMES = ("timestamp", "time", "datetime", "date", "@timestamp")
 _LOADS = ("load", "rate", "requests", "count", "rps", "qps")
 _MILLISECONDS = re.compile(r"1\d{12}", re.ASCII)
 _COUNTED = "%s: it has no column `value`, so each row counts as one request"
+_IF_CLOCKS_WENT_BACK = "if the clocks went back, give times in UTC, or import it with --timezone"
 _LEAST_STEP = 0.1
+_LEAST_EXPORTED_STEP = 5  # Below it, times that repeat are those of a steady log.
+_DISORDER_OF_A_LOG = 600
 _DAY = 86400
 _LONGEST_BY_MINUTES, _LONGEST_LOG = 180 * _DAY, 1500 * _DAY
 
@@ -47,7 +50,7 @@ class Reading:
             other, known = loads.setdefault(self.timeline.seconds(time), (place, load))
             if known != load:
                 are_adjacent = place.line == other.line + 1
-                hint = "" if are_adjacent else "; if the clocks went back, give times in UTC"
+                hint = "" if are_adjacent else f"; {_IF_CLOCKS_WENT_BACK}"
                 raise place.fault(f"line {other.line} has another value for this time{hint}")
         series = sorted((time, load) for time, (_, load) in loads.items())
         if series[-1][0] - series[0][0] < _LEAST_STEP * (len(series) - 1):
@@ -80,7 +83,9 @@ def _read_table(path: Path, timeline: Timeline) -> Reading:
         return _read_values(Table(sheet, _COLUMNS, (), _COLUMNS, renamed), timeline)
     log = Table(sheet, ("timestamp",), ("value",), ("timestamp",), renamed)
     log.check_room("samples", memory.SAMPLE)
-    times = sorted((_time_in(row, timeline), row.place.line) for row in log)
+    written = {row.place.line: _time_in(row, timeline) for row in log}
+    unfolded = timeline.unfolded(list(written.values()), _DISORDER_OF_A_LOG)
+    times = sorted(zip(unfolded, written, strict=True))
     seconds = [timeline.seconds(each) for each, _ in times]
     is_named = len(others) == 1 and others[0] in _LOADS
     if len(times) > 1 and not (is_named or (others and _has_even_steps(seconds))):
@@ -99,6 +104,8 @@ def _read_values(table: Table, timeline: Timeline, may_lack: bool = False) -> Re
     table.check_room("samples", memory.SAMPLE)
     known = (row for row in table if not may_lack or row.cells.get("value", "NaN") != "NaN")
     rows = [(row.place, _time_in(row, timeline), row.read("value", _load)) for row in known]
+    times = timeline.unfolded([time for _, time, _ in rows])
+    rows = [(place, time, load) for (place, _, load), time in zip(rows, times, strict=True)]
     return Reading(timeline, rows, table.notes())
 
 
@@ -111,7 +118,9 @@ def _time_in(row: Row, timeline: Timeline) -> Time:
 
 def _has_even_steps(seconds: list[float]) -> bool:
     steps = Counter(round(later - earlier, 3) for earlier, later in pairwise(seconds))
-    return 0 not in steps and 2 * max(steps.values()) > steps.total()
+    ((usual, count),) = steps.most_common(1)
+    # An export repeats times where files were joined, or where the clocks went back.
+    return 2 * count > steps.total() and (0 not in steps or usual >= _LEAST_EXPORTED_STEP)
 
 
 def _rates(

@@ -1,5 +1,6 @@
 """The one clock that all the tables of a run share."""
 
+from collections.abc import Sequence
 from contextlib import suppress
 from datetime import UTC, datetime, tzinfo
 from math import inf, remainder
@@ -11,7 +12,7 @@ from tidecell.specs.quantities import parse_seconds
 
 Time = float | datetime
 
-_ZONED = "a date with a time zone"
+_ZONED, _LOCAL = "a date with a time zone", "a date with no time zone"
 # Numbers that were more likely dates of this century, if all of a run's times are among them.
 _DAY_NUMBERS = range(40_000, 55_000)
 _LIKE_DATES = {
@@ -46,7 +47,7 @@ class Timeline:
     def read(self, row: Row, column: str) -> Time:
         time = row.read(column, lambda text: _parse(text, row))
         if isinstance(time, datetime):
-            style = _ZONED if time.tzinfo else "a date with no time zone"
+            style = _ZONED if time.tzinfo else _LOCAL
             time = time.replace(tzinfo=time.tzinfo or self._zone).astimezone(UTC)
             self._origin = min(time, self._origin or time)
         else:
@@ -64,6 +65,25 @@ class Timeline:
             )
         self._style = style
         return time
+
+    def unfolded(self, times: Sequence[Time], disorder: float = 0.0) -> list[Time]:
+        """A file's times, with the hour that comes twice told apart by the order of its rows.
+
+        A time that is at least `disorder` seconds behind the last shows that the clocks went back.
+        """
+        dates = [each for each in times if isinstance(each, datetime)]
+        if self._style != _LOCAL or not dates:
+            return list(times)
+        order = 1 if dates[0] <= dates[-1] else -1
+        found: list[Time] = []
+        last = None
+        for time in dates[::order]:
+            is_behind = last is not None and (last - time).total_seconds() >= disorder
+            last = (
+                time.astimezone(self._zone).replace(fold=1).astimezone(UTC) if is_behind else time
+            )
+            found.append(last)
+        return found[::order]
 
     def include(self, time: datetime, place: Place) -> None:
         """Take in the earliest time of a file that is not a table."""
