@@ -8,7 +8,7 @@ from zoneinfo import ZoneInfo
 import pytest
 
 from tidecell.policies.headroom import Planner, Terms
-from tidecell.specs.local_time import LocalTime
+from tidecell.specs.times.local_time import LocalTime
 
 STEP, DAY = 1800, 86400
 

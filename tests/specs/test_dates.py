@@ -4,7 +4,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from tidecell.specs.dates import parse_date, shows_day_first
+from tidecell.specs.times.dates import parse_date, shows_day_first
 
 DATES = st.datetimes(datetime(1970, 1, 1), datetime(2999, 1, 1))
 ZONES = st.integers(-1439, 1439).map(lambda minutes: timezone(timedelta(minutes=minutes)))

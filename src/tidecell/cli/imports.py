@@ -13,12 +13,12 @@ from tidecell.cli.simulate import RestartCostOption
 from tidecell.cli.terminal import clock, note, say
 from tidecell.specs import InputError, NodeType
 from tidecell.specs.base import check_name
-from tidecell.specs.dates import zone_named
 from tidecell.specs.files import MAX_FILE_BYTES
 from tidecell.specs.quantities import parse_seconds, plural
 from tidecell.specs.reading.faults import first_fault
 from tidecell.specs.reading.nvidia_smi import node_type_in
 from tidecell.specs.reading.texts import read_text
+from tidecell.specs.times.dates import zone_named
 
 _EARLIEST = 10**8  # A time before 1973 was surely counted from something else.
 

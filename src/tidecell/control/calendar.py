@@ -19,9 +19,9 @@ from tidecell.policies import rollouts
 from tidecell.policies.calendar import LOOK_BACK, Suggestion, past_spans, steps_of, suggest_replicas
 from tidecell.specs import Event
 from tidecell.specs.errors import quote, suggest
-from tidecell.specs.local_time import LocalTime
 from tidecell.specs.quantities import plural
 from tidecell.specs.tenants import lineage_of
+from tidecell.specs.times.local_time import LocalTime
 
 _OCCURRENCES_BOOKED = 60
 _STEPS_KEPT = 400

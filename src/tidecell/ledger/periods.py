@@ -4,8 +4,8 @@ import re
 from datetime import UTC, date, datetime, timedelta
 
 from tidecell.specs import InputError
-from tidecell.specs.dates import parse_date
 from tidecell.specs.errors import quote
+from tidecell.specs.times.dates import parse_date
 
 DAY, WEEK = 86400, 7 * 86400
 

@@ -11,8 +11,8 @@ from tidecell.messages.services import EventRecord, Step
 from tidecell.policies.rollouts import duration_of
 from tidecell.policies.sizing import DAY, WEEK
 from tidecell.specs import Service
-from tidecell.specs.local_time import LocalTime
 from tidecell.specs.quantities import plural
+from tidecell.specs.times.local_time import LocalTime
 
 LOOK_BACK = 400 * DAY
 

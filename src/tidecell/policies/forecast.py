@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 
 from tidecell.messages.forecasts import Tides
 from tidecell.policies.sizing import DAY, WEEK
-from tidecell.specs.local_time import LocalTime
+from tidecell.specs.times.local_time import LocalTime
 
 _T = TypeVar("_T")
 

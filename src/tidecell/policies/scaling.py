@@ -13,8 +13,8 @@ from tidecell.messages.reasons import Facts, Reason
 from tidecell.policies.sizing import Terms
 from tidecell.policies.strain import Strain, without_hot_replica
 from tidecell.specs import Service
-from tidecell.specs.local_time import LocalTime
 from tidecell.specs.quantities import plural
+from tidecell.specs.times.local_time import LocalTime
 
 if TYPE_CHECKING:
     from tidecell.policies.headroom import Planner

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field
 
-from tidecell.specs.local_time import LocalTime
+from tidecell.specs.times.local_time import LocalTime
 
 DAY, WEEK = 86400, 7 * 86400
 

@@ -12,9 +12,9 @@ from tidecell.sim import memory
 from tidecell.sim.numbers import plain_number, shown_mark
 from tidecell.sim.sheets import Sheet, column_name
 from tidecell.specs import InputError
-from tidecell.specs.dates import shows_day_first
 from tidecell.specs.errors import quote
 from tidecell.specs.quantities import plural
+from tidecell.specs.times.dates import shows_day_first
 
 _T = TypeVar("_T")
 

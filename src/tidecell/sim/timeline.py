@@ -6,9 +6,9 @@ from datetime import UTC, datetime, tzinfo
 from math import inf, remainder
 
 from tidecell.sim.tables import Place, Row
-from tidecell.specs.dates import AmbiguousDateError, parse_date
 from tidecell.specs.errors import quote
 from tidecell.specs.quantities import parse_seconds
+from tidecell.specs.times.dates import AmbiguousDateError, parse_date
 
 Time = float | datetime
 

@@ -6,8 +6,8 @@ from pydantic import BeforeValidator, Field, model_validator
 
 from tidecell.specs.base import Name, Spec, TenantName, as_list
 from tidecell.specs.fields import Count, Seconds
-from tidecell.specs.schedules import Schedule
 from tidecell.specs.tenants import Limit
+from tidecell.specs.times.schedules import Schedule
 
 
 class Preparation(Spec):

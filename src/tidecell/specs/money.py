@@ -7,9 +7,9 @@ from typing import Annotated, Literal
 from pydantic import AfterValidator, BeforeValidator, Field, PlainSerializer
 
 from tidecell.specs.base import Name, Priority, Spec, matching
-from tidecell.specs.dates import Moment
 from tidecell.specs.errors import quote
 from tidecell.specs.fields import Fraction
+from tidecell.specs.times.dates import Moment
 
 ANY_MODEL = "default"
 

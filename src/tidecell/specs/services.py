@@ -15,7 +15,7 @@ from tidecell.specs.fields import Amount, Count, Fraction, Seconds, Size
 from tidecell.specs.jobs import MAX_REPLICAS, Environment, Job, Replicas, Resources
 from tidecell.specs.quantities import Range
 from tidecell.specs.ray import RAY_FIELDS, Digest, RuntimeEnv
-from tidecell.specs.schedules import Timezone
+from tidecell.specs.times.schedules import Timezone
 
 PRIORITY_OF_TIER: dict[str, base.Priority] = {"gold": "P0", "silver": "P1", "bronze": "P2"}
 BUILT_IN_SIGNALS = ("requests", "in_flight", "cpu", "gpu")

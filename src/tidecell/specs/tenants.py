@@ -5,11 +5,11 @@ from typing import Annotated, Literal, Self
 from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
 from tidecell.specs import base
-from tidecell.specs.dates import Moment
 from tidecell.specs.fields import Amount, Count, Rate, Seconds, Size
 from tidecell.specs.hardware import Custom
 from tidecell.specs.money import Budget
 from tidecell.specs.quantities import thousandths
+from tidecell.specs.times.dates import Moment
 
 Weekday = Literal["monday", "tuesday", "wednesday", "thursday", "friday", "saturday", "sunday"]
 

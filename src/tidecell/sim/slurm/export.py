@@ -10,7 +10,7 @@ from pathlib import Path
 from tidecell.sim.sheets import MAX_CELL, MAX_COLUMNS, Cells, Sheet, column_name
 from tidecell.sim.slurm.layout import FREE_TEXT, Layout
 from tidecell.specs import InputError
-from tidecell.specs.dates import shows_day_first
+from tidecell.specs.times.dates import shows_day_first
 
 # Names hold whatever bytes their users typed. So cp1252, which takes any byte, would spoil the rest
 # for one odd name, and GBK could take the bar after such a byte for half of a character.

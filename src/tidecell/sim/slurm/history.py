@@ -15,12 +15,12 @@ from tidecell.sim import memory
 from tidecell.sim.slurm import values
 from tidecell.sim.slurm.export import Export
 from tidecell.specs import InputError
-from tidecell.specs.dates import AmbiguousDateError, parse_date
 from tidecell.specs.errors import quote
 from tidecell.specs.hardware import MAX_GPUS_IN_NODE
 from tidecell.specs.hostlists import count_hosts
 from tidecell.specs.jobs import MAX_REPLICAS
 from tidecell.specs.quantities import MAX_SECONDS, parse_count
+from tidecell.specs.times.dates import AmbiguousDateError, parse_date
 
 _T = TypeVar("_T")
 

@@ -11,10 +11,10 @@ from dateutil.rrule import rrulestr
 from pydantic import AfterValidator, Field, model_validator
 
 from tidecell.specs.base import Name, Spec
-from tidecell.specs.dates import AmbiguousDateError, parse_date, zone_named
 from tidecell.specs.errors import quote
 from tidecell.specs.fields import Seconds
 from tidecell.specs.quantities import parse_seconds
+from tidecell.specs.times.dates import AmbiguousDateError, parse_date, zone_named
 
 MAX_RULE_LENGTH = 200
 
