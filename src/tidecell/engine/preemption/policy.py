@@ -18,6 +18,7 @@ shrunk, but is stopped only for a guarantee, a booking or a service's own CPU an
 
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
+from functools import lru_cache
 from math import inf
 from typing import NamedTuple
 
@@ -77,6 +78,12 @@ class _ClaimantPolicy(Policy):
                 replicas = [each for each in replicas if not constraint.spares(each.workload)]
         return super().victims(replicas, already)
 
+    def evictable(self, replicas: list[Replica]) -> set[Replica]:
+        """Those that are part of some victim. That needs no victim to be priced, for most."""
+        if self.claimant.constraints or any([each.workload.shape.elastic for each in replicas]):
+            return {replica for victim in self.victims(replicas) for replica in victim.replicas}
+        return {each for each in replicas if self.may_take(each) and self.may_stop(each.workload)}
+
 
 @dataclass
 class PreemptionPolicy(_ClaimantPolicy):
@@ -116,8 +123,9 @@ class PreemptionPolicy(_ClaimantPolicy):
                 if workload.placed[role.position] <= role.fewest and not workload.record.done:
                     continue
                 if workload.spare(role, seats) > 0 and self.may_shrink(workload):
-                    one = Victim(workload, (next(iter(replicas)),), stops=False)
-                    if self.allows([one]):
+                    # A minimum may take any number of them, so only growth is weighed.
+                    one = (next(iter(replicas)),)
+                    if not self.growing or self.allows([Victim(workload, one, stops=False)]):
                         yield from replicas
 
     def retry_by(self, time: float) -> None:
@@ -313,6 +321,7 @@ class DefragmentPolicy(PreemptionPolicy):
     """Resumable P2 jobs and services below gold are moved, if they are no larger."""
 
     immovable: set[Workload] = field(default_factory=set)  # They would find no other place.
+    _has_room: dict[Workload, bool] = field(default_factory=dict, init=False)
 
     fewest_gangs_first = True
 
@@ -331,11 +340,21 @@ class DefragmentPolicy(PreemptionPolicy):
             and not (workload.is_being_replaced or workload.loans)
             and workload.shape.gpu <= self.claimant.shape.gpu
             and self.is_exposed(workload)
+            and self._has_room_elsewhere(workload)
             and self.may_be_interrupted(workload)
         )
 
+    def _has_room_elsewhere(self, workload: Workload) -> bool:
+        """Most work in a full cluster has none, and a plan that moved it would be made in vain."""
+        if (known := self._has_room.get(workload)) is None:
+            known = self._has_room[workload] = _may_fit_elsewhere(workload)
+        return known
+
     def cause(self, victim: Victim) -> EvictionCause:
         return EvictionCause.DEFRAGMENT
+
+    def candidates(self, occupants: Iterable[Occupants], seats: bool) -> Iterator[Replica]:
+        return (each for each in super().candidates(occupants, seats) if self.may_stop(each.workload))
 
 
 @dataclass
@@ -504,14 +523,14 @@ class Reach(NamedTuple):
     rank: float
     class_order: ClassOrder | None
 
-    @classmethod
-    def of(cls, claimant: Workload, seats: bool) -> "Reach":
+    @staticmethod
+    def of(claimant: Workload, seats: bool) -> "Reach":
         if claimant.replicas:
-            return cls(seats, inf, None)
+            return _shared_reach(seats, inf, None)
         if not seats:
-            return cls(seats, _loan_rank(claimant), claimant.class_order)
+            return _shared_reach(seats, _loan_rank(claimant), claimant.class_order)
         is_booked = claimant.fleet and claimant.fleet.booked
-        return cls(seats, P0 if is_booked else claimant.priority, claimant.class_order)
+        return _shared_reach(seats, P0 if is_booked else claimant.priority, claimant.class_order)
 
     def covers(self, replica: Replica) -> bool:
         workload, role = replica.workload, replica.role
@@ -522,9 +541,28 @@ class Reach(NamedTuple):
         return (workload.priority if self.seats else _loan_rank(workload)) > self.rank
 
 
+_shared_reach = lru_cache(maxsize=2**10)(Reach)
+
+
 def may_be_moved(workload: Workload) -> bool:
     """Whether it may be taken off a node that it disturbs, or that is being drained."""
     return not (workload.budget or workload.do_not_disrupt or workload.has_sessions)
+
+
+def _may_fit_elsewhere(workload: Workload) -> bool:
+    """Whether some replica has room in a cell that it is not in. Small cells could add up to that."""
+    if workload.queue.pool.has_small_cells:
+        return True
+    own = {replica.cell for replica in workload.replicas} if len(workload.replicas) == 1 else ()
+    for role in workload.shape.roles:
+        request = role.request
+        for index in workload.queue.indexes:
+            for room, members in index.groups.items():
+                if room.gpu >= request.gpu and (demand := room.kind.model.demand(request)):
+                    is_other = len(members) > 1 or index.spaces[members[0]] not in own
+                    if is_other and room.count(demand):
+                        return True
+    return False
 
 
 def _lead(claimant: Workload, other: Workload, by_rank: int) -> int:

@@ -74,6 +74,18 @@ class Prospects:
                 found[space] = found.get(space, 0) + replica.demand.gpu
         return found
 
+    def could_hold(self, wanted: Wanted) -> bool:
+        """False if the role that is hardest to fit would lack GPUs even were all of that won."""
+        role, node_filter = wanted[0][0], self._filter
+        each, lacking = role.request.gpu, sum([other is role for other, _ in wanted])
+        if not each or node_filter.workload.queue.pool.has_small_cells:
+            return True
+        for space, won in self.gpu.items():
+            lacking -= (space.room.gpu + won) // each - space.room.gpu // each
+        for index in node_filter.fresh_indexes() if lacking > 0 else ():
+            lacking -= sum([room.gpu // each * len(at) for room, at in index.groups.items()])
+        return lacking <= 0
+
 
 def choose_victims(
     node_filter: NodeFilter,

@@ -83,6 +83,8 @@ class Allocation(Placing):
             return False
         node_filter.excluded.clear()
         prospects = Prospects(node_filter, self.policy())
+        if len(self.wanted) > 1 and not prospects.could_hold(self.wanted):
+            return False
         if not (workload.shape.domain or workload.shape.segment):
             return self.evict_and_place(prospects)
         if not prospects.gpu:

@@ -4,7 +4,7 @@ A request that has failed can succeed only where it fits under such a ceiling in
 opened since. That is far cheaper to see than an attempt is to make.
 """
 
-from typing import NamedTuple
+from functools import lru_cache
 
 from tidecell.engine.placement.search import Space
 from tidecell.engine.placement.shortfall import LEAVE, room_after
@@ -15,12 +15,19 @@ from tidecell.engine.state.queues import Holder
 from tidecell.engine.state.requests import SHARER_CLASSES, WHOLE, Request
 
 
-class Ceiling(NamedTuple):
+class Ceiling:
     """A room, with the most GPU that one replica could have of it."""
 
-    room: Room
-    idle: int  # In whole cards.
-    shares: dict[int, int]  # The most of one card that is shared already, by its sharer's class.
+    __slots__ = ("idle", "most", "room", "shares")
+
+    def __init__(self, room: Room) -> None:
+        self.room, self.idle = room, room.idle.bit_count() * WHOLE  # That is in whole cards.
+        self.shares: dict[int, int] = {}  # The most of one shared card, by its sharer's class.
+        self.most = self.idle  # For a sharer of any class.
+        for card, (share, _, sharer) in enumerate(room.cards if room.gpu and not self.idle else ()):
+            left, sharer = WHOLE - share, sharer % SHARER_CLASSES
+            if left > self.shares.get(sharer, 0) and not room.blocked >> card & 1:
+                self.shares[sharer], self.most = left, max(left, self.most)
 
     def gpu_for(self, sharer: int) -> int:
         return self.idle or self.shares.get(sharer % SHARER_CLASSES, -(self.room.blocked == CLOSED))
@@ -54,11 +61,4 @@ class Ceilings:
         return found
 
 
-def ceiling_of(room: Room) -> Ceiling:
-    shares: dict[int, int] = {}
-    if room.gpu and not room.idle:
-        for card, (share, _, sharer) in enumerate(room.cards):
-            sharer %= SHARER_CLASSES
-            if WHOLE - share > shares.get(sharer, 0) and not room.blocked >> card & 1:
-                shares[sharer] = WHOLE - share
-    return Ceiling(room, room.idle.bit_count() * WHOLE, shares)
+ceiling_of = lru_cache(maxsize=2**12)(Ceiling)

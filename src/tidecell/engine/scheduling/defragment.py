@@ -63,13 +63,14 @@ class Defragmenter:
         """Whether it has seats now. If service replicas are in the way, it gets them later."""
         workload = holder.workload
         cluster, record = self._ctx.cluster, workload.record
-        may_move = workload.priority <= P2 and workload.preempts and not cluster.paused
-        if not (may_move and _is_scattered(workload)):
+        if not _may_defragment(self._ctx, workload):
             return False
         policy = DefragmentPolicy(workload, cluster.settings, self._ctx.now)
         has_waited = policy.has_passed(record.waiting_since + cluster.settings.min_run_time)
         found = self._plan_moves_unless_resting(policy) if has_waited else None
         holder.retry_at = policy.retry_at
+        if rest := self._rests.get(workload):
+            holder.rests_until = rest.until
         if not found:
             return False
         allocation, movers = found
@@ -168,8 +169,26 @@ class Defragmenter:
             self._ctx.outbox.tell(workload, "observed", reason)
 
 
+def is_worth_a_search(ctx: Context, holder: Holder) -> bool:
+    """Seats have been freed. If it is too early to search, the holder gets a turn when it is not."""
+    workload = holder.workload
+    due = max(holder.rests_until, workload.record.waiting_since + ctx.cluster.settings.min_run_time)
+    if holder.retry_at <= due or not _may_defragment(ctx, workload):
+        return False
+    if due > ctx.now:
+        holder.retry_at = due
+        ctx.dirty.retry(workload.queue, due)
+    return due <= ctx.now
+
+
+def _may_defragment(ctx: Context, workload: Workload) -> bool:
+    may_move = workload.priority <= P2 and workload.preempts and not ctx.cluster.paused
+    return may_move and _is_scattered(workload)
+
+
 def _is_scattered(workload: Workload) -> bool:
     """Whether there is enough free GPU in its commons, if only it were together."""
-    groups = (group for index in workload.queue.indexes for group in index.groups.items())
-    held = sum(hold.demand.gpu for hold in workload.holds)
-    return 0 < workload.shape.gpu <= held + sum(room.gpu * len(each) for room, each in groups)
+    free = sum([hold.demand.gpu for hold in workload.holds])
+    for index in workload.queue.indexes:
+        free += sum([room.gpu * len(each) for room, each in index.groups.items()])
+    return 0 < workload.shape.gpu <= free

@@ -7,6 +7,7 @@ comes twice as late as the last, so the time between two grows until a cell can 
 """
 
 from collections.abc import Iterable, Iterator, Sequence
+from functools import cached_property
 from heapq import nlargest
 from itertools import islice
 from math import inf
@@ -21,6 +22,7 @@ from tidecell.engine.placement.search import Search, Space, Spot, node_of
 from tidecell.engine.placement.spreading import SpreadSearch
 from tidecell.engine.preemption.policy import LoanPolicy, SeatPolicy
 from tidecell.engine.scheduling.hold_choice import Choice, Chooser
+from tidecell.engine.scheduling.hold_news import may_be_sooner
 from tidecell.engine.scheduling.hold_segments import SegmentChooser
 from tidecell.engine.scheduling.holders import displaced_by, outranked_by, take_over
 from tidecell.engine.scheduling.outlook import SHORTEST_STAY, Outlook, Stage
@@ -54,9 +56,13 @@ class HoldReview:
         self._ctx, self._holder, self._workload = ctx, holder, holder.workload
         self._displaced: list[Holder] = []
         self._outranked: list[Holder] = []
-        self._filter = NodeFilter(holder.workload, ctx.cluster.caches, holder.seats)
-        self._filter.held = {}
         self._is_crowded = holder.is_partial  # Whether others hold what it could use.
+
+    @cached_property
+    def _filter(self) -> NodeFilter:
+        node_filter = NodeFilter(self._workload, self._ctx.cluster.caches, self._holder.seats)
+        node_filter.held = {}
+        return node_filter
 
     def run(self) -> None:
         ctx, holder, workload = self._ctx, self._holder, self._workload
@@ -168,17 +174,14 @@ class HoldReview:
         return Outlook(policy, holder.seats, holder.chosen_at or 0.0)
 
     def _may_be_sooner(self, space: Space) -> bool:
-        """False if the space surely has no place that is free before the last of those held."""
-        holder, shape, node = self._holder, self._workload.shape, node_of(space)
+        """This also asks the policy whom it could really evict."""
+        holder, shape = self._holder, self._workload.shape
+        if not may_be_sooner(holder, space):
+            return False
         if space in holder.places or self._workload.queue.pool.has_small_cells:
             return True
-        is_elsewhere = node and holder.domain and not holder.domain.has(node)
-        if is_elsewhere or (node and not node.matches(shape.selector)):
-            return False
         there = space.seats if isinstance(space, Cell) else space.loans
         gpu = shape.gpu if shape.together else shape.minimum[-1][0].request.gpu
-        if space.room.gpu + sum([replica.demand.gpu for replica in there]) < gpu:
-            return False
         stage = Stage(space, space.room, self._outlook().stays(there, is_held=False))
         return stage.least_wait(gpu) < holder.wait
 

@@ -71,6 +71,9 @@ def elect(ctx: Context, workload: Workload, seats: bool) -> Holder | None:
         return None
     usable = usable_hardware(workload) if seats else _usable_nodes(workload)
     hardware = _unclaimed(workload, usable, seats, ctx.now)
+    is_senior = workload.has_long_been_first(ctx.now)
+    if holder:
+        holder.is_senior = is_senior
     if holder and holder.seen != UNTRIED and hardware == holder.claimed:
         return holder
     if hardware and seats and waits_for_repairs(workload):
@@ -82,7 +85,7 @@ def elect(ctx: Context, workload: Workload, seats: bool) -> Holder | None:
             holding.release(ctx, holder)
         return None
     if not holder:
-        holder = holders[workload] = Holder(workload, seats)
+        holder = holders[workload] = Holder(workload, seats, is_senior=is_senior)
     if hardware != holder.claimed:
         holder.claimed, holder.chosen_at = hardware, None
     holder.is_partial = len(hardware) < len(set(usable))

@@ -99,17 +99,23 @@ class Outlook:
         evictable: set[Replica] = set()
         reached = list(filter(self._reach.covers, replicas)) if evicting else []
         if reached and self._policy.claimant.preempts:
-            victims = self._policy.victims(reached)
-            evictable = {replica for victim in victims for replica in victim.replicas}
+            evictable = self._policy.evictable(reached)
         for replica in replicas:
-            workload, began = replica.workload, replica.launched_at
             if replica in evictable:
                 found.append(Stay(0.0, False, replica.position, replica))
-            elif workload.ends_at is not None:
-                found.append(Stay(workload.ends_at - since, False, replica.position, replica))
-            elif not workload.fleet or workload.is_spare:
-                age = 0.0 if began is None else since - began
-                seconds = max(age, SHORTEST_STAY) if age >= 0 or is_held else _LAST_RESORT
-                found.append(Stay(seconds, True, replica.position, replica))
+            elif (seconds := stay_of(replica, since, is_held)) < inf:
+                is_guess = replica.workload.ends_at is None
+                found.append(Stay(seconds, is_guess, replica.position, replica))
         found.sort()
         return found
+
+
+def stay_of(replica: Replica, since: float, is_held: bool) -> float:
+    """How long it is expected to keep its place from that time, if nobody evicts it."""
+    workload, began = replica.workload, replica.launched_at
+    if workload.ends_at is not None:
+        return workload.ends_at - since
+    if workload.fleet and not workload.is_spare:
+        return inf
+    age = 0.0 if began is None else since - began
+    return max(age, SHORTEST_STAY) if age >= 0 or is_held else _LAST_RESORT

@@ -8,14 +8,15 @@ from tidecell.engine.placement import inplace
 from tidecell.engine.placement.search import node_of
 from tidecell.engine.preemption.policy import LoanPolicy, Reach, SeatPolicy, fair_from
 from tidecell.engine.scheduling.ceilings import Ceilings
+from tidecell.engine.scheduling.hold_news import concerns
 from tidecell.engine.scheduling.holders import lacks_holder
 from tidecell.engine.scheduling.share_reviews import may_compare_shares
 from tidecell.engine.scheduling.sieve import News, Sieve, View
 from tidecell.engine.scheduling.turns import Turns
 from tidecell.engine.state.cells import Cell
 from tidecell.engine.state.nodes import Node, Pool
-from tidecell.engine.state.queues import UNTRIED, Holder, Lane, Line, Queue
-from tidecell.engine.state.requests import P2, WHOLE, Selector, sharer_of
+from tidecell.engine.state.queues import UNTRIED, Lane, Line, Queue
+from tidecell.engine.state.requests import P2, WHOLE, Selector
 from tidecell.engine.state.workloads import Workload
 
 
@@ -34,7 +35,6 @@ class Pass:
         self._lanes_news: dict[tuple[Queue, Selector, bool], News] = {}
         self._sieves: dict[Lane, Sieve] = {}
         self._news: dict[Queue, News] = {}  # Of the queues that it looks at.
-        self._most: dict[object, int] = {}  # For `_may_fit`. It holds until the first turn.
         for queue in self._queues:
             if queue.is_doubted:
                 queue.forget_failures()
@@ -88,11 +88,11 @@ class Pass:
         for lane in queue.lanes.values():
             if (lane.shuns_seats and lends) if seats else not lane.may_borrow:
                 continue
-            if may_elect or lane.has_untried[seats] or self._may_fit(queue, lane, self._most):
+            if may_elect or lane.has_untried[seats] or self._may_fit(queue, lane):
                 turns.add_lane(lane, self._lines(queue, lane))
         for holder in (queue.holders if seats else self._pool.loan_holders).values():
             workload = holder.workload
-            if workload.queue is queue and workload.line and self._concerns(holder, opened):
+            if workload.queue is queue and workload.line and concerns(self._ctx, holder, opened):
                 turns.add(workload.line, workload)
 
     def _check_times(self, queue: Queue) -> None:
@@ -118,48 +118,31 @@ class Pass:
             return not (lane.shuns_seats and self._view.settings.lending)
         return lane.may_borrow
 
-    def _concerns(self, holder: Holder, opened: News) -> bool:
-        if holder.seen == UNTRIED or holder.retry_at <= self._ctx.now:
-            return True
-        for space, stamp in opened:
-            if stamp > holder.seen and (space.hardware in holder.claimed or space in holder.nodes):
-                return True
-        return False
-
     def _lines(self, queue: Queue, lane: Lane) -> Iterator[Line]:
         """By the time of its turn, those before it have most often taken what had opened."""
         if not lane.lines:
             return
         may_elect = self._seats and queue.may_lack_holders
         elects = may_elect and lacks_holder(lane, lane.head, self._ctx.now)
-        if elects or lane.has_untried[self._seats] or self._may_fit(queue, lane, {}):
+        if elects or lane.has_untried[self._seats] or self._may_fit(queue, lane):
             yield from self.sieve_of(queue, lane).lines(lacks_holder if elects else None)
 
-    def _may_fit(self, queue: Queue, lane: Lane, known: dict[object, int]) -> bool:
-        """Lanes that differ only in their tenant share what is `known` of the room for loans."""
-        if self._compares_shares(queue) and self._fair_gpu(queue, lane) >= lane.gpu:
+    def _may_fit(self, queue: Queue, lane: Lane) -> bool:
+        """Whether its smallest replica could have the GPU that it needs, in a space that opened."""
+        seats, pool, compares = self._seats, self._pool, self._compares.get(queue)
+        if compares is not False and self._fair_gpu(queue, lane) >= lane.gpu:
             return True
-        head = lane.lines[0].entries[0].workload
-        if self._seats:
-            news = self._news_for(queue, lane) if lane.on_hardware else self._news[queue]
-            if not news or self._pool.has_small_cells:
-                return bool(news)
-            return self._most_gpu(news, lane, head) >= lane.gpu
-        key = queue.seen[False], lane.selector, head.priority, head.online, head.class_order
-        if (most := known.get(key)) is None:
-            most = known[key] = self._most_gpu(self._news[queue], lane, head)
-        return most >= lane.gpu
-
-    def _most_gpu(self, news: News, lane: Lane, head: Workload) -> int:
-        """That one replica could have in those spaces. It is negative if none is open to it."""
-        seats, held, ceilings = self._seats, self._pool.held, self._view.ceilings
-        most, reach, sharer = -1, Reach.of(head, seats), sharer_of(head.priority, head.online)
+        news = self._news_for(queue, lane) if seats and lane.on_hardware else self._news[queue]
+        if not news or (seats and pool.has_small_cells):
+            return bool(news)
+        head, selector = lane.lines[0].entries[0].workload, lane.selector
+        reach, ceilings = Reach.of(head, seats), self._view.ceilings
         for space, _ in news:
-            if lane.selector and (node := node_of(space)) and not node.matches(lane.selector):
-                continue
-            gpu = ceilings.of(space, reach, held.get(space) if seats else None).gpu_for(sharer)
-            most = gpu if gpu > most else most
-        return most
+            ceiling = ceilings.of(space, reach, pool.held.get(space) if seats else None)
+            if ceiling.most >= lane.gpu and ceiling.gpu_for(lane.sharer) >= lane.gpu:
+                if not (selector and (node := node_of(space))) or node.matches(selector):
+                    return True
+        return False
 
     def _news_for(self, queue: Queue, lane: Lane) -> News:
         key = queue, lane.selector, self._seats and lane.on_hardware
@@ -210,7 +193,7 @@ class Pass:
     def _fair_gpu(self, queue: Queue, lane: Lane) -> float:
         """The most that a line could claim by stops for fairness. It also sets their timers."""
         ctx, settings, head = self._ctx, self._view.settings, lane.head
-        if (head.priority < P2 and self._seats) or not self._compares_shares(queue):
+        if not self._compares_shares(queue) or (head.priority < P2 and self._seats):
             return -1
         key = head.group, head.fleet
         if key not in self._fair:

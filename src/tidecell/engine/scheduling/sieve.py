@@ -18,7 +18,7 @@ from tidecell.engine.scheduling.allocation import Allocation
 from tidecell.engine.scheduling.ceilings import Ceiling, Ceilings, ceiling_of
 from tidecell.engine.scheduling.holders import yields
 from tidecell.engine.state.queues import UNTRIED, Holder, Lane, Line, Queue
-from tidecell.engine.state.requests import Shape, is_no_larger, sharer_of
+from tidecell.engine.state.requests import Shape, is_no_larger
 from tidecell.engine.state.workloads import Workload
 from tidecell.specs import Settings
 
@@ -85,8 +85,20 @@ class Sieve:
                     or line.failed[way] == UNTRIED
                     or (line.gpu <= backfill_gpu and line.shortest <= backfill_time)
                 ]
-            if rest:
-                yield rest.pop()
+            while rest:
+                if (line := rest.pop()).entries and self._is_worth_a_turn(line):
+                    yield line
+                    break
+
+    def _is_worth_a_turn(self, line: Line) -> bool:
+        """One that has long been first has its turn in any case, since it may become a holder."""
+        view, head = self._view, line.entries[0].workload
+        if self.is_hopeful(line, head, None) or (view.seats and self.may_backfill(line)):
+            return True
+        queue = line.queue
+        if head in (queue.holders if view.seats else queue.pool.loan_holders):
+            return False
+        return (view.seats and queue.may_lack_holders) or head.has_long_been_first(view.now)
 
     def is_hopeful(self, line: Line, workload: Workload, holder: Holder | None) -> bool:
         view = self._view
@@ -157,7 +169,7 @@ class Sieve:
 
     def _bounds(self) -> _Bounds:
         head, view = self._lane.head, self._view
-        sharer, held = sharer_of(head.priority, head.online), head.queue.pool.held
+        sharer, held = self._lane.sharer, head.queue.pool.held
         gpu, backfill_gpu, latest = -1, -1, -inf
         for space, _ in self._news:
             gpu = max(gpu, self._ceiling(space, head).gpu_for(sharer))

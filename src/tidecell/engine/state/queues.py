@@ -14,6 +14,7 @@ from dataclasses import dataclass, field
 from math import inf
 from typing import TYPE_CHECKING, NamedTuple
 
+from tidecell.engine.state.requests import sharer_of
 from tidecell.engine.state.tenants import Account, Tenant
 
 if TYPE_CHECKING:
@@ -75,6 +76,7 @@ class Lane:
     selector: tuple[tuple[str, str], ...]
     may_borrow: bool
     shuns_seats: bool
+    sharer: int  # The class of those with whom its fractions could share a card.
     lines: list[Line] = field(default_factory=list)
     sizes: dict[int, int] = field(default_factory=dict)  # How many lines have each `gpu`.
     # Whether a line may be untried for loans, and for seats.
@@ -117,6 +119,7 @@ class Holder:
     claimed: set[Hardware] = field(default_factory=set)  # It is first in line for this.
     hardware: set[Hardware] = field(default_factory=set)  # The same, or none if waiting is futile.
     is_partial: bool = False  # Whether others are first for more that it could use.
+    is_senior: bool = False  # Whether it had long been first, when it last claimed hardware.
     places: dict[Cell | Node, list[Place]] = field(default_factory=dict)
     wait: float = inf  # How long the last of those was expected to take, from `chosen_at`.
     until: float | None = None  # When time limits will have cleared all of those.
@@ -126,6 +129,7 @@ class Holder:
     chosen_at: float | None = None  # When it last looked beyond its places and the openings.
     review_at: float = inf  # The hold has stalled if it is not met by then.
     retry_at: float = inf  # When time alone may allow a defragmentation.
+    rests_until: float = -inf  # No defragmentation is searched for before then.
     seen: int = UNTRIED  # The pool's count of openings at its last turn.
     let_in: set[Workload] = field(default_factory=set)  # Lower priorities, seated in its places.
 
@@ -229,7 +233,8 @@ class Queue:
         lane_key = (who, where, workload.constraints, not record.guest, record.priority_class)
         lane = self.lanes.get(lane_key)
         if lane is None:
-            lane = Lane(lane_key, least.gpu, shape.selector, borrows, workload.shuns_seats)
+            shuns, sharer = workload.shuns_seats, sharer_of(workload.priority, workload.online)
+            lane = Lane(lane_key, least.gpu, shape.selector, borrows, shuns, sharer)
             self.lanes[lane_key] = lane
         left = workload.time_left(now)
         key = (lane, shape, left is None)
