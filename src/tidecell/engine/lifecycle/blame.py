@@ -56,7 +56,7 @@ def note_success(ctx: Context, replica: Replica, at: float) -> None:
 
 def note_job_succeeded(ctx: Context, last: Replica) -> None:
     """It says nothing against that very node, or one whose GPUs may just not suit the job."""
-    for subject in _subjects(last.workload) if ctx.suspects else ():
+    for subject in _subjects(last.workload):
         if len(nodes := ctx.suspects.get(subject, set())) <= _FEW_NODES:
             for node in sorted(nodes - {last.node}, key=lambda node: node.name):
                 if _gpus_of(node) == _gpus_of(last.node):

@@ -34,6 +34,8 @@ _LOSSES = {
 MAX_LOSSES = 6  # In a row, each within `_STEADY_AFTER` of its start.
 _STEADY_AFTER = 600.0
 _PROMPT = 1.0  # News of an exit that is no older than this is taken to be of now.
+# Looking up an enum's member is slow, and every exit needs these.
+_EXITED, _NODE_FAULT, _SUCCEEDED = Cause.EXITED, Cause.NODE_FAULT, Outcome.SUCCEEDED
 
 
 def exited(ctx: Context, news: Exited) -> None:
@@ -45,20 +47,24 @@ def exited(ctx: Context, news: Exited) -> None:
     at = news.at
     if at is None or not (replica.launched_at or 0.0) <= at < now - _PROMPT:
         at = now
-    workload.exited_at, workload.last_exit = at, max(at, workload.last_exit)
+    workload.exited_at = at
+    if at > workload.last_exit:
+        workload.last_exit = at
     transitions.exit(ctx, replica)
     if news.killed:
         _tell_of_kill(ctx, replica)
     if replica.outcome:
         _left_as_told(ctx, replica, replica.outcome, news, at)
+    elif news.code == 0 and news.cause is _EXITED:
+        _left_with_success(ctx, replica, at)
     else:
-        _left_by_itself(ctx, replica, news.cause, news.code, at)
+        _left_otherwise(ctx, replica, news.cause, news.code, at)
     workload.exited_at = None
     if replica in node.quarantined:
         del node.quarantined[replica]
         message = f"{workload} has exited, so the quarantine on {node.name} is over"
         damage.node_changed(ctx, node, about(node, "quarantine_over", message))
-    if news.cause is Cause.NODE_FAULT and not node.condition.cordoned:
+    if news.cause is _NODE_FAULT and not node.condition.cordoned:
         _count_launch_failure(ctx, node)
 
 
@@ -93,13 +99,25 @@ def _count_launch_failure(ctx: Context, node: Node) -> None:
         damage.node_changed(ctx, node, reason, alert=True)
 
 
-def _left_by_itself(
+def _left_with_success(ctx: Context, replica: Replica, at: float) -> None:
+    record = replica.workload.record
+    ctx.outbox.stay_ended(replica, at, _SUCCEEDED, 0)
+    stopping.release(ctx, replica)
+    if ctx.histories:
+        blame.note_success(ctx, replica, at)
+    if record.guest:
+        _pod_left(ctx, replica, _SUCCEEDED, 0)
+    else:
+        _succeeded(ctx, replica, at)
+    if ctx.suspects and record.outcome is _SUCCEEDED:
+        blame.note_job_succeeded(ctx, replica)
+
+
+def _left_otherwise(
     ctx: Context, replica: Replica, cause: Cause, code: int | None, at: float
 ) -> None:
     workload = replica.workload
-    if cause is Cause.EXITED and code == 0:
-        outcome = Outcome.SUCCEEDED
-    elif cause is Cause.TIMED_OUT:
+    if cause is Cause.TIMED_OUT:
         left = workload.time_left(at)
         has_more = workload.record.limit_changed and (left is None or left > _PROMPT)
         outcome = Outcome.INTERRUPTED if has_more else Outcome.TIMED_OUT
@@ -118,9 +136,7 @@ def _left_by_itself(
         if role_failures.absorb(ctx, replica, fault, code, at):
             return
     stopping.release(ctx, replica)
-    if outcome is Outcome.SUCCEEDED:
-        blame.note_success(ctx, replica, at)
-    elif cause is Cause.EXITED and not workload.fleet:
+    if cause is Cause.EXITED and not workload.fleet:
         blame.note_failure(ctx, replica, ending_of(code))
     if outcome is Outcome.TIMED_OUT:
         stopping.time_out(ctx, workload)
@@ -129,12 +145,8 @@ def _left_by_itself(
         stopping.stop(ctx, workload, outcome, reason, [replica], resumable=True)
     elif workload.record.guest:
         _pod_left(ctx, replica, outcome, code)
-    elif outcome is Outcome.SUCCEEDED:
-        _succeeded(ctx, replica, at)
     else:
         _failed(ctx, replica, cause, code)
-    if workload.record.outcome is Outcome.SUCCEEDED:
-        blame.note_job_succeeded(ctx, replica)
 
 
 def _lost(ctx: Context, replica: Replica, cause: Cause, at: float) -> None:
@@ -206,7 +218,7 @@ def _succeeded(ctx: Context, replica: Replica, at: float) -> None:
     is_last = not workload.replicas or not any(
         r.launched_at is not None and (r.role is role or not role.leader) for r in workload.replicas
     )
-    if is_last and setbacks.has_work_pending(workload):
+    if is_last and record.setbacks and setbacks.has_work_pending(workload):
         is_last = not workload.replicas
         record.cut_short |= is_last
     if is_last and record.cut_short:
@@ -215,7 +227,7 @@ def _succeeded(ctx: Context, replica: Replica, at: float) -> None:
         stopping.stop(ctx, workload, Outcome.PREEMPTED, reason, [replica])
     elif is_last:
         record.exit_code = 0
-        stopping.end(ctx, workload, Outcome.SUCCEEDED)
+        stopping.end(ctx, workload, _SUCCEEDED)
     else:
         record.done += ((role.name, replica.index),)
         transitions.update_state(ctx, workload)

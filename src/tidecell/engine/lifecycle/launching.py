@@ -20,7 +20,6 @@ from tidecell.messages.reasons import Reason, capped_grace
 from tidecell.messages.states import Phase
 
 _BY_PRIORITY, _BY_INDEX = attrgetter("priority", "id"), attrgetter("index")
-_SEAT = attrgetter("cell")
 
 
 def placed(ctx: Context, workload: Workload) -> None:
@@ -36,15 +35,16 @@ def placed(ctx: Context, workload: Workload) -> None:
 
 
 def launch_ready(ctx: Context) -> None:
-    placed = list(ctx.dirty.launches)
-    if len(placed) > 1:
-        placed.sort(key=_BY_PRIORITY)
-    for workload in placed:
-        replicas = [replica for replica in workload.replicas if replica.phase is Phase.PLACED]
-        backs_off = workload.not_before > ctx.now
-        unsure = workload in ctx.cluster.constraints.unknown
+    launches, unknown = ctx.dirty.launches, ctx.cluster.constraints.unknown
+    for workload in sorted(launches, key=_BY_PRIORITY) if len(launches) > 1 else (*launches,):
+        if workload.not_before > ctx.now or workload in unknown:
+            continue
+        replicas = [*workload.replicas]
+        # Before its run has begun, none of them has been launched.
+        if workload.record.running_since is not None:
+            replicas = [replica for replica in replicas if replica.phase is Phase.PLACED]
         due = setbacks.due_among(ctx, workload, replicas) if workload.record.setbacks else replicas
-        if not (backs_off or unsure or in_the_way(ctx, workload, due)):
+        if not in_the_way(ctx, workload, due):
             _launch(ctx, workload, due)
             if len(due) < len(replicas):
                 transitions.put_off_launch(ctx, workload)
@@ -75,12 +75,12 @@ def in_the_way(ctx: Context, workload: Workload, placed: list[Replica]) -> list[
         awaited = [attempts[name] for name in workload.record.awaits if name in attempts]
         if awaited := [replica for replica in awaited if replica.phase is Phase.STOPPING]:
             return awaited
-    clear: set[Node] = set()
+    clear: dict[Node, None] = {}
     for replica in placed:
         if (node := replica.node).leaving and node not in clear:
             if not _has_room_now(node, workload):
                 return list(node.leaving)
-            clear.add(node)
+            clear[node] = None
     return []
 
 
@@ -125,7 +125,7 @@ def _launch(ctx: Context, workload: Workload, replicas: list[Replica]) -> None:
         return
     peers, job, names = peers_of(workload), record.job, workload.shape.datasets
     datasets = sum(ctx.cluster.caches.specs[n].size for n in names) if names else 0
-    loses = loss_of(workload)
+    loses, (tenant, name), borrows = loss_of(workload), workload.name, False
     for replica in ordered:
         launch, model = launch_of(replica, peers, now), replica.node.model
         gpu = model.gpu_in(replica.demand)
@@ -142,8 +142,8 @@ def _launch(ctx: Context, workload: Workload, replicas: list[Replica]) -> None:
             launch.cpu,
             launch.memory,
             replica.cell is None,
-            job.tenant,
-            job.name,
+            tenant,
+            name,
             job.priority,
             model.gpu_model if gpu else "",
             job.has_image or bool(record.guest),
@@ -152,10 +152,10 @@ def _launch(ctx: Context, workload: Workload, replicas: list[Replica]) -> None:
         )
         outbox.actions.append(launch)
         outbox.events.append(began)
+        borrows |= began.on_loan
     if workload.fleet:
         ctx.dirty.set(now + services.membership(workload).service.warmup, Timer.READINESS, workload)
-    capped = None if all(map(_SEAT, replicas)) else loan_cap(workload)
-    outbox.tell(workload, kind, capped, replicas=replicas)
+    outbox.tell(workload, kind, loan_cap(workload) if borrows else None, None, replicas)
 
 
 def loss_of(workload: Workload) -> Loss:

@@ -124,7 +124,7 @@ def stop(
 def end(ctx: Context, workload: Workload, outcome: Outcome, reason: Reason | None = None) -> None:
     """End a workload for good. It finishes once its last replica has exited."""
     if workload.record.outcome is None:
-        if outcome is Outcome.CANCELLED and workload.record.running_since is None:
+        if workload.record.running_since is None and outcome is Outcome.CANCELLED:
             workload.record.earlier_time = workload.record.run_time  # Its last run is lost too.
         _halt(ctx, workload, outcome)
         transitions.conclude(ctx, workload, outcome, reason)
@@ -281,6 +281,16 @@ def shed(ctx: Context, replicas: Iterable[Replica], outcome: Outcome = Outcome.S
 
 def _halt(ctx: Context, workload: Workload, outcome: Outcome) -> None:
     """Release and dismiss every replica, and leave every line."""
+    queue = workload.queue
+    if workload.replicas or workload.leaving or workload.record.unfinished:
+        _dismiss_all(ctx, workload, outcome)
+    transitions.end_run(ctx, workload, outcome)
+    queueing.dequeue(ctx, workload)
+    if workload in queue.growing:
+        del queue.growing[workload]
+
+
+def _dismiss_all(ctx: Context, workload: Workload, outcome: Outcome) -> None:
     record, fleet = workload.record, workload.fleet
     grace = record.job.grace
     if fleet and record.member and record.member.was_ready and outcome is Outcome.CANCELLED:
@@ -294,9 +304,6 @@ def _halt(ctx: Context, workload: Workload, outcome: Outcome) -> None:
     if not workload.is_single and record.running_since is not None:
         stopped = (r for r in workload.leaving if r.outcome is outcome and _must_succeed(r))
         record.unfinished = () if is_undone else tuple(sorted(r.attempt for r in stopped))
-    transitions.end_run(ctx, workload, outcome)
-    queueing.dequeue(ctx, workload)
-    workload.queue.growing.pop(workload, None)
 
 
 def stop_of(replica: Replica, grace: float) -> Stop:

@@ -63,7 +63,7 @@ REVOCABLE = {Outcome.PREEMPTED, Outcome.INTERRUPTED, Outcome.TIMED_OUT}
 
 # Looking up an enum's member is slow, and every event of every replica needs these.
 _WAITING, _STARTING, _RUNNING = State.WAITING, State.STARTING, State.RUNNING
-_LAUNCHED = Phase.LAUNCHED
+_LAUNCHED, _TIMED_OUT = Phase.LAUNCHED, Outcome.TIMED_OUT
 
 
 def _move(replica: Replica, event: Event) -> bool:
@@ -93,8 +93,10 @@ def update_state(ctx: Context, workload: Workload) -> None:
         state = _STARTING if workload.replicas else _WAITING
     if state is not was:
         assert state in STATES.get(was, ()), f"{workload.id}: {was} to {state}"
-        if state is _WAITING or was is _WAITING:
-            _count_waiting(workload, 1 if state is _WAITING else -1)
+        if was is _WAITING:
+            _count_waiting(workload, -1)
+        elif state is _WAITING:
+            _count_waiting(workload, 1)
         if was is _STARTING and record.running_since is not None:
             record.lost_time += ctx.now - record.running_since
         record.state = state
@@ -114,10 +116,11 @@ def enter(ctx: Context, workload: Workload) -> None:
         for until in record.member.sessions.values():
             ctx.dirty.set(until, Timer.SESSION, workload)
     elif not record.guest:
-        cluster.names[record.job.tenant, record.job.name] = workload
+        cluster.names[workload.name] = workload
     if cluster.constraints.in_force:
         cluster.constraints.unknown[workload] = None
-    workload.queue.pool.online += workload.online
+    if workload.online:
+        workload.queue.pool.online += 1
     if record.state is _WAITING:
         _count_waiting(workload, 1)
     for other in record.after:
@@ -325,24 +328,26 @@ def undo_growth(lost: Replica) -> None:
 def end_run(ctx: Context, workload: Workload, outcome: Outcome) -> None:
     """It has given up its place. `requeue` or `conclude` must follow."""
     record = workload.record
-    if record.running_since is not None:
+    if (began := record.running_since) is not None:
         end = ctx.now if workload.exited_at is None else workload.last_exit
-        if outcome is Outcome.TIMED_OUT and workload.ends_at is not None:
+        if outcome is _TIMED_OUT and workload.ends_at is not None:
             end = min(end, workload.ends_at)
-        workload.halted_at = max(end, record.running_since)
-        ran = workload.halted_at - record.running_since
-        record.run_time += ran
+        workload.halted_at = end = end if end > began else began
+        record.run_time += end - began
         if record.state is _STARTING:
-            record.lost_time += ran
+            record.lost_time += end - began
         elif outcome in (Outcome.LOST, Outcome.FAILED):
             # It had no chance to save, and nobody knows when it last did.
-            record.lost_time += min(ran, ctx.cluster.settings.eviction_loss)
-        record.lost_time = min(record.lost_time, record.run_time)
+            record.lost_time += min(end - began, ctx.cluster.settings.eviction_loss)
+        if record.lost_time > record.run_time:
+            record.lost_time = record.run_time
     record.running_since = record.resized_at = record.setbacks = None
-    ctx.limited_in_silence.pop(workload, None)
     record.done = record.awaits = ()
     record.cut_short = record.limit_changed = False
-    _disarm_time_limit(workload)
+    if ctx.limited_in_silence:
+        ctx.limited_in_silence.pop(workload, None)
+    if workload.ends_at is not None:
+        _disarm_time_limit(workload)
     ctx.dirty.launches.pop(workload, None)
 
 
@@ -400,11 +405,12 @@ def finish(ctx: Context, workload: Workload) -> None:
         del fleet.leaving[workload]
         ctx.dirty.reconcile(fleet)
     elif not record.guest:
-        del cluster.names[record.job.tenant, record.job.name]
+        del cluster.names[workload.name]
     if record.job.array_limit:
         arrays.leave(ctx, workload)
     cluster.constraints.forget(workload)
-    workload.queue.pool.online -= workload.online
+    if workload.online:
+        workload.queue.pool.online -= 1
     ctx.outbox.tell(workload, "finished", record.reason, record.outcome)
 
 

@@ -5,7 +5,8 @@ workload may not borrow. A request that has passed is remembered for its queue.
 """
 
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
+from typing import NoReturn
 
 from tidecell.engine.placement.bare_fit import unfit
 from tidecell.engine.state.cluster import Cluster
@@ -25,50 +26,60 @@ from tidecell.specs.quantities import format_resource, format_seconds
 _MAX_REMEMBERED = 10_000
 
 
-def admit(cluster: Cluster, submissions: Iterable[Submission], now: float) -> list[Workload]:
+def admit(cluster: Cluster, submissions: Iterable[Submission], now: float) -> Collection[Workload]:
     """The workloads for some submissions, not yet in the cluster. Raises if any is refused."""
-    admitted: dict[tuple[str, str], Workload] = {}
-    ids: set[int] = set()
+    admitted: dict[int, Workload] = {}
+    names: dict[tuple[str, str], Workload] = {}
     added: dict[Tenant, int] = {}
     for each in submissions:
-        job = each.job
-        subject = ("Job", each.array or job.name)
-        name = (job.tenant, job.name)
-        if not each.guest:
-            if other := cluster.names.get(name) or admitted.get(name):
-                message = f"tenant {job.tenant} already has an unfinished job named {job.name}"
-                raise RefusedError(Reason("name_taken", message, {"job": other.id}), subject)
-            if cluster.fleets and "/".join(name) in map(str, cluster.fleets.values()):
-                message = f"tenant {job.tenant} already has a service named {job.name}"
-                raise RefusedError(Reason("name_taken", message), subject)
-        if each.id in cluster.workloads or each.id in ids:
-            raise RefusedError(Reason("id_taken", f"id {each.id} is in use"), subject)
+        id_, job = each.id, each.job
+        name = tenant, own = job.tenant, job.name
+        subject = ("Job", each.array or own)
+        if not each.guest and (name in cluster.names or name in names or cluster.fleets):
+            _check_name(cluster, name, names, subject)
+        if id_ in cluster.workloads or id_ in admitted:
+            raise RefusedError(Reason("id_taken", f"id {id_} is in use"), subject)
         for needed in each.after:
-            if needed not in cluster.workloads and needed not in ids:
-                message = f"{job.name} runs after job {needed}, which does not come before it"
+            if needed not in cluster.workloads and needed not in admitted:
+                message = f"{own} runs after job {needed}, which does not come before it"
                 raise RefusedError(Reason("unknown_job", message, {"job": needed}), subject)
-        pool = pool_for(cluster, job, subject)
-        record = WorkloadRecord(each.id, job, pool, now, each.after, waiting_since=now)
-        record.array, record.array_index, record.expects = (
-            each.array,
-            each.array_index,
-            each.expects,
+        pool, online = pool_for(cluster, job, subject), each.online
+        record = WorkloadRecord(
+            id_, job, pool, now, each.after, each.array, each.array_index, online
         )
-        record.online, record.guest = each.online, each.guest
-        record.priority_class, record.unrecallable = each.priority_class, each.unrecallable
+        record.waiting_since, record.expects = now, each.expects
+        record.guest, record.priority_class = each.guest, each.priority_class
+        record.unrecallable = each.unrecallable
         if job.segment:
             record.segment_level = lowest_level(cluster, job, pool)
         if job.hold:
             record.held = Held(job.owner or "")
-        shape = shape_of(job, each.online, cluster.inner_levels, record.segment_level)
-        workload = Workload(record, shape, cluster.queue(job.tenant, pool))
+        shape = shape_of(job, online, cluster.inner_levels, record.segment_level)
+        workload = Workload(record, shape, cluster.queue(tenant, pool))
         check_fits(cluster, workload, subject)
-        admitted[name] = workload
-        ids.add(each.id)
-        for tenant in workload.queue.tenant.lineage[:-1] if each.counts_as else ():
-            added[tenant] = added.get(tenant, 0) + each.counts_as
-    _check_queues(cluster, added)
-    return list(admitted.values())
+        admitted[id_] = names[name] = workload
+        for above in workload.queue.tenant.lineage if each.counts_as else ():
+            if above.parent:
+                added[above] = added.get(above, 0) + each.counts_as
+    for above, count in added.items():
+        if above.waiting + count > above.max_queued:
+            _refuse_queueing(above, count)
+    return admitted.values()
+
+
+def _check_name(
+    cluster: Cluster,
+    name: tuple[str, str],
+    beside: dict[tuple[str, str], Workload],
+    subject: tuple[str, str],
+) -> None:
+    tenant, own = name
+    if other := cluster.names.get(name) or beside.get(name):
+        message = f"tenant {tenant} already has an unfinished job named {own}"
+        raise RefusedError(Reason("name_taken", message, {"job": other.id}), subject)
+    if f"{tenant}/{own}" in map(str, cluster.fleets.values()):
+        message = f"tenant {tenant} already has a service named {own}"
+        raise RefusedError(Reason("name_taken", message), subject)
 
 
 def check_fits(cluster: Cluster, workload: Workload, subject: tuple[str, str]) -> None:
@@ -196,14 +207,10 @@ def _below_the_node(pool: Pool, key: str, level: str) -> Reason | None:
     return Reason("unknown_level", message, {"level": level})
 
 
-def _check_queues(cluster: Cluster, added: dict[Tenant, int]) -> None:
-    for tenant, count in added.items():
-        stated = tenant.spec.max_queued if tenant.spec else None
-        most = cluster.settings.max_queued if stated is None else stated
-        if tenant.waiting + count > most:
-            facts: Facts = {"tenant": tenant.name, "max_queued": most}
-            message = f"the queue of {tenant} holds at most {most:,} jobs"
-            if count > most:
-                raise RefusedError(Reason("too_many_jobs", f"{message}, not {count:,}", facts))
-            message += f", and {tenant.waiting:,} wait"
-            raise QueueFullError(Reason("queue_full", message, facts))
+def _refuse_queueing(tenant: Tenant, count: int) -> NoReturn:
+    most = tenant.max_queued
+    facts: Facts = {"tenant": tenant.name, "max_queued": most}
+    message = f"the queue of {tenant} holds at most {most:,} jobs"
+    if count > most:
+        raise RefusedError(Reason("too_many_jobs", f"{message}, not {count:,}", facts))
+    raise QueueFullError(Reason("queue_full", f"{message}, and {tenant.waiting:,} wait", facts))

@@ -4,7 +4,7 @@ That is the commonest decision of all, and most of its cost would be to join a l
 job is seated here only where a pass would have done just the same. Any other joins its line.
 """
 
-from tidecell.engine.lifecycle import queueing
+from tidecell.engine.lifecycle import queueing, transitions
 from tidecell.engine.lifecycle.context import Context
 from tidecell.engine.placement.filter import NodeFilter, is_lent
 from tidecell.engine.placement.reliability import on_probation
@@ -12,8 +12,9 @@ from tidecell.engine.placement.search import best_spot
 from tidecell.engine.preemption.bind import Binder
 from tidecell.engine.scheduling.settlement import commit, note_served
 from tidecell.engine.state.cells import Cell
+from tidecell.engine.state.occupancy import occupy
 from tidecell.engine.state.plan import Plan
-from tidecell.engine.state.workloads import Replica, Workload
+from tidecell.engine.state.workloads import Replica, Workload, is_shared
 
 
 def receive(ctx: Context, workload: Workload) -> None:
@@ -35,42 +36,44 @@ def put_in_line(ctx: Context) -> None:
 def seat_or_enqueue(ctx: Context) -> None:
     workload = ctx.dirty.swap_arrival(None)
     assert workload
+    queueing.appraise(ctx, workload)
     if ctx.dirty.families or not (_is_plain(ctx, workload) and _seat(ctx, workload)):
         queueing.enqueue(ctx, workload)
 
 
 def _is_plain(ctx: Context, workload: Workload) -> bool:
-    """Whether it is one replica that only a lack of room could hold up."""
+    """Whether it is one replica that only a lack of room could hold up, or keep off a node."""
     cluster, record, shape, queue = ctx.cluster, workload.record, workload.shape, workload.queue
-    if record.after or record.outcome or workload.caps or shape.most > 1 or shape.together:
+    pool = queue.pool
+    if shape.most > 1 or shape.together or shape.choosy or workload.caps or workload.heavy:
         return False
-    if record.held or record.job.array_limit:
+    if record.after or record.outcome or record.held or record.kept_off or record.job.array_limit:
         return False
-    if queue.chain[-1].queues or queue.pool.needed or queue.pool.has_small_cells:
+    if pool.needed or pool.has_small_cells or pool.online or pool.shared or pool.budgeted:
         return False
-    return not (cluster.moments or cluster.over_budget or cluster.constraints.in_force)
+    is_barred = cluster.moments or cluster.over_budget or cluster.constraints.in_force
+    return not (is_barred or queue.chain[-1].queues)
 
 
 def _seat(ctx: Context, workload: Workload) -> bool:
-    cluster, plan = ctx.cluster, Plan(ctx.now)
-    queueing.appraise(ctx, workload)
-    node_filter = NodeFilter(workload, cluster.caches, True)
-    if node_filter.is_choosy:
-        return False
-    [(role, index)] = workload.shape.minimum
-    spot = best_spot(node_filter.indexes, role, index, None)
-    if spot and workload.queue.pool.on_probation and on_probation(spot, workload):
-        return False
-    if not spot:
+    queue, [(role, index)] = workload.queue, workload.shape.minimum
+    spot = best_spot(queue.indexes, role, index, None)
+    if not spot or (queue.pool.on_probation and on_probation(spot, workload)):
         return False
     cell = spot.space
     if isinstance(cell, Cell) and (node := cell.node) and not (node.loans or node.outside):
-        # There is nothing to bind and nobody to call back.
+        # There is nothing to bind and nobody to call back, so nothing could have to be undone.
         cards = cell.node_cards(spot.cards)
-        plan.place(Replica(workload, role, index, node, spot.demand, cards, cell))
-    elif is_lent(cell):
+        occupy(Replica(workload, role, index, node, spot.demand, cards, cell), ctx.now)
+        if is_shared(workload, cell):
+            queue.served_at = workload.record.served_at = ctx.now
+            ctx.dirty.share_changed(queue)
+        transitions.place(ctx, workload, is_first=True)
+        return True
+    if is_lent(cell):
         return False
-    elif Binder(plan, node_filter, cluster.paused).seat([spot]) or len(plan.victims) > 1:
+    plan, node_filter = Plan(ctx.now), NodeFilter(workload, ctx.cluster.caches, True)
+    if Binder(plan, node_filter, ctx.cluster.paused).seat([spot]) or len(plan.victims) > 1:
         plan.roll_back()
         return False
     note_served(plan, workload)

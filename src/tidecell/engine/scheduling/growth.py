@@ -57,18 +57,17 @@ def _is_ready(ctx: Context, workload: Workload) -> bool:
 
 def _due_in(ctx: Context, queue: Queue, chances: Chances) -> Iterator[Workload]:
     """Those that are worth a step. The others count as having failed just now."""
-    growing, stamp, compares = queue.growing, queue.pool.openings.count, None
+    growing, pool, compares = queue.growing, queue.pool, None
     for workload, failed in list(growing.items()):
+        if not _is_ready(ctx, workload):
+            continue
         is_idle = failed != UNTRIED and not workload.caps and chances.is_too_large(workload)
-        if is_idle and compares is False:
-            growing[workload] = stamp
-        elif _is_ready(ctx, workload):
-            if is_idle and compares is None:
-                compares = may_compare_shares(ctx, queue)
-            if (compares or not is_idle) and next(_tries(ctx, workload, chances), None):
-                yield workload
-            else:
-                growing[workload] = stamp
+        if is_idle and compares is None:
+            compares = may_compare_shares(ctx, queue)
+        if (compares or not is_idle) and next(_tries(ctx, workload, chances), None):
+            yield workload
+        else:
+            growing[workload] = pool.openings.count
 
 
 def _tries(ctx: Context, workload: Workload, chances: Chances) -> Iterator[tuple[bool, bool]]:

@@ -37,7 +37,7 @@ class Cluster:
         self.over_budget = frozenset(conditions.over_budget)
         self.pools: dict[str, Pool] = {}
         self.nodes: dict[str, Node] = {}
-        self.root = Tenant("", None, None)
+        self.root = Tenant("", None, None, self.settings)
         self.tenants: dict[str, Tenant] = {}
         self.workloads: dict[int, Workload] = {}
         self.names: dict[tuple[str, str], Workload] = {}
@@ -72,7 +72,8 @@ class Cluster:
         if tenant is None:
             above = name.rpartition("/")[0]
             parent = self.tenant(above) if above else self.root
-            tenant = self.tenants[name] = Tenant(name, parent, self._declared.get(name))
+            spec = self._declared.get(name)
+            tenant = self.tenants[name] = Tenant(name, parent, spec, self.settings)
         return tenant
 
     def queue(self, tenant_name: str, pool_name: str) -> Queue:

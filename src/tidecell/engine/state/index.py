@@ -67,8 +67,8 @@ class Index:
         while heap:
             first = None
             for room in rooms[heap[0]]:
-                if (members := groups.get(room)) and (first is None or members[0] < first):
-                    first = members[0]
+                if room in groups and (first is None or groups[room][0] < first):
+                    first = groups[room][0]
             if first is not None:
                 return self.spaces[first]
             del rooms[heappop(heap)]

@@ -39,7 +39,7 @@ def reseat(replica: Replica, cell: Cell | None, now: float) -> None:
 
 def reprice_loans(workload: Workload) -> None:
     """The cost of calling one back depends on the size of the whole gang, which has changed."""
-    for replica in workload.replicas if workload.loans else ():
+    for replica in workload.replicas if workload.placed != workload.seated else ():
         if not replica.cell:
             replica.node.stock.stale[replica.node] = None
 

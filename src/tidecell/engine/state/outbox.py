@@ -54,9 +54,8 @@ class Outbox:
     def stored(self) -> None:
         """The driver has taken all that had to be stored."""
         self.changed.clear()
-        self.sessions.clear()
-        self.fleets.clear()
-        self.histories.clear()
+        if self.sessions or self.fleets or self.histories:
+            self.sessions, self.fleets, self.histories = {}, {}, {}
         self.conditions_changed = self.configuration_changed = False
 
     def stored_elsewhere(self, ids: Container[int]) -> None:
@@ -93,29 +92,20 @@ class Outbox:
             # A service has one history, and its members have none.
             self.service_changed(workload.fleet)
             return
-        job, size = workload.record.job, len(workload.replicas)
-        nodes: tuple[str, ...] = ()
-        if len(replicas) == 1:
-            nodes = (replicas[0].node.name,)
+        (tenant, name), record = workload.name, workload.record
+        time = self.now if workload.exited_at is None else workload.last_exit
+        decision = Decision(time, workload.id, name, tenant, kind, reason, outcome)
+        decision.priority = record.job.priority
+        if workload.replicas:
+            decision.replicas = len(workload.replicas)
+            decision.loans = decision.replicas - sum(workload.seated)
+        if replicas and len(replicas) == 1:
+            decision.nodes = (replicas[0].node.name,)
         elif replicas:
-            nodes = tuple(dict.fromkeys(map(_NODE_NAME, replicas)))
-        self.events.append(
-            Decision(
-                self.now if workload.exited_at is None else workload.last_exit,
-                workload.id,
-                job.name,
-                job.tenant,
-                kind,
-                reason,
-                outcome,
-                size,
-                size - sum(workload.seated) if size else 0,
-                nodes,
-                False,
-                job.priority,
-                self.now - workload.record.waiting_since if kind == "started" else 0.0,
-            )
-        )
+            decision.nodes = tuple(dict.fromkeys(map(_NODE_NAME, replicas)))
+        if kind == "started":
+            decision.waited = self.now - record.waiting_since
+        self.events.append(decision)
 
     def tell_of(
         self,

@@ -15,6 +15,7 @@ from math import inf
 from typing import TYPE_CHECKING, NamedTuple
 
 from tidecell.engine.state.requests import sharer_of
+from tidecell.engine.state.scoring import as_mixed
 from tidecell.engine.state.tenants import Account, Tenant
 
 if TYPE_CHECKING:
@@ -142,13 +143,15 @@ class Queue:
         self.pool = pool
         self.chain = tuple(t.commons[pool] for t in tenant.lineage if pool in t.commons)
         self.indexes = tuple(commons.index for commons in self.chain)
+        self._mixes = (pool.mix, *(commons.mix for commons in self.chain))
         self.caps = tuple(t.cap for t in tenant.lineage if t.cap)
         for each in tenant.lineage:
             if each.parent and pool not in each.accounts:
-                each.accounts[pool] = Account(each.weight, each.parent.scale(pool), half_life)
+                scale, siblings = each.parent.scale(pool), each.parent.children
+                each.accounts[pool] = Account(each.weight, scale, half_life, siblings)
         # From the top of the tree down. Its own workloads compete with its children as one more.
         ancestors = (each.accounts[pool] for each in reversed(tenant.lineage[:-1]))
-        self.accounts = (*ancestors, Account(1.0, tenant.scale(pool), half_life))
+        self.accounts = (*ancestors, Account(1.0, tenant.scale(pool), half_life, tenant.children))
         self.waiting: dict[Hashable, Line] = {}
         self.lanes: dict[Hashable, Lane] = {}
         self.borrowers: dict[Hashable, Line] = {}  # Lines of loans that may become seats.
@@ -209,9 +212,10 @@ class Queue:
     def observe(self, shape: Shape, count: int = 1) -> None:
         """Add so many workloads to the request mixes that place them."""
         for role in shape.roles:
-            self.pool.mix.observe(role.request, count * role.fewest)
-            for commons in self.chain:
-                commons.mix.observe(role.request, count * role.fewest)
+            if weight := role.request.gpu and count * role.fewest:
+                request = as_mixed(role.request)
+                for mix in self._mixes:
+                    mix.observe(request, weight)
 
     def forget_failures(self) -> None:
         self.is_doubted, self.is_nudged, self.may_lack_holders = False, [True, True], True

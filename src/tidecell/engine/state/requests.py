@@ -69,8 +69,8 @@ shared_request = lru_cache(maxsize=2**16)(Request)
 _RoleKey = tuple[str, Request, Range, bool]
 
 
-def _request_of(resources: Resources, sharer: int) -> Request:
-    gpu = thousandths(resources.gpu)
+def _request_of(resources: Resources, job: Job, online: bool) -> Request:
+    gpu, cpu = thousandths(resources.gpu), resources.cpu
     models: tuple[str, ...] = ()
     if resources.gpu_model:
         models = tuple(sorted({m.strip().lower() for m in resources.gpu_model.split("|")} - {""}))
@@ -78,9 +78,8 @@ def _request_of(resources: Resources, sharer: int) -> Request:
     if resources.disk or resources.bandwidth or resources.custom:
         stated = {"disk": resources.disk, "bandwidth": resources.bandwidth, **resources.custom}
         others = tuple(sorted(item for item in stated.items() if item[1]))
-    cpu = None if resources.cpu is None else thousandths(resources.cpu)
-    if not 0 < gpu < WHOLE:
-        sharer = 0
+    cpu = None if cpu is None else thousandths(cpu)
+    sharer = sharer_of(PRIORITIES[job.priority], online, job.account) if 0 < gpu < WHOLE else 0
     return shared_request(gpu, resources.gpu_memory, cpu, resources.memory, models, others, sharer)
 
 
@@ -120,25 +119,30 @@ def shape_of(
     job: Job, online: bool = False, inner: frozenset[str] = IN_EVERY_NODE, lowest: str = ""
 ) -> Shape:
     """`inner` are the levels that are not above the node, and `lowest` is the next one up."""
-    sharer = sharer_of(PRIORITIES[job.priority], online, job.account)
     roles: tuple[_RoleKey, ...]
-    if job.roles:
+    if stated := job.roles:
         roles = tuple(
-            (name, _request_of(role.resources, sharer), role.replicas, role.leader)
-            for name, role in job.roles.items()
+            (name, _request_of(role.resources, job, online), role.replicas, role.leader)
+            for name, role in stated.items()
         )
     else:
-        roles = ((MAIN_ROLE, _request_of(job.resources, sharer), job.replicas, False),)
+        roles = ((MAIN_ROLE, _request_of(job.resources, job, online), job.replicas, False),)
     selector = tuple(sorted(job.selector.items())) if job.selector else ()
-    level = job.segment_within or lowest if job.segment else ""
-    layout = job.strategy, job.within, job.within in inner, job.segment or 0, level
-    return _shared_shape(roles, layout, selector, job.datasets)
+    within, segment = job.within, job.segment or 0
+    level = job.segment_within or lowest if segment else ""
+    return _shared_shape(
+        roles, job.strategy, within, within in inner, segment, level, selector, job.datasets
+    )
 
 
 @lru_cache(maxsize=2**16)
 def _shared_shape(
     keys: tuple[_RoleKey, ...],
-    layout: tuple[str, str | None, bool, int, str],
+    strategy: str,
+    within: str | None,
+    together: bool,
+    segment: int,
+    segment_within: str,
     selector: Selector,
     datasets: tuple[str, ...],
 ) -> Shape:
@@ -146,7 +150,6 @@ def _shared_shape(
         Role(position, name, request, counts.low, counts.high, leader)
         for position, (name, request, counts, leader) in enumerate(keys)
     )
-    strategy, within, together, segment, segment_within = layout
     if strategy == "strict_pack" and not together:
         within, together = "node", True
     domain = None if together else within

@@ -5,7 +5,8 @@ for the requests seen so far, and then it is the fullest. A score depends only o
 mix, so it is cached until the mix has drifted.
 """
 
-from collections import Counter
+from collections import Counter, defaultdict
+from math import ceil
 from typing import NamedTuple
 
 from tidecell.engine.state.capacity import Cards, CellKind, Demand, Room
@@ -41,11 +42,10 @@ class Mix:
     """How often each request has been seen in a commons or pool, and the scores that follow."""
 
     def __init__(self) -> None:
-        self.weights: dict[Request, float] = {}
         self.supply = Counter[CellKind]()  # The cells or nodes that it places on.
-        self._total = 0.0
-        self._fresh: dict[Request, int] = {}  # Seen since `relearn`.
-        self._fresh_total = 0
+        self._weights: dict[Request, float] = {}
+        self._fresh: dict[Request, int] = defaultdict(int)  # Seen since those were last added to.
+        self._until_relearning = 0.0
         self._learned: dict[Request, float] = {}
         self._stranding = Stranding({}, self.supply)
         self._ranks: dict[Request, dict[Room, Rank | None]] = {}
@@ -53,47 +53,47 @@ class Mix:
         self._remembered = 0
 
     def observe(self, request: Request, weight: int) -> None:
-        if not (request.gpu and weight):
-            return
-        if request.sharer or request.others:
-            request = shared_request(
-                request.gpu, request.gpu_memory, request.cpu, request.memory, request.models, (), 0
-            )
-        self.weights[request] = self.weights.get(request, 0.0) + weight
-        self._total += weight
-        self._fresh[request] = self._fresh.get(request, 0) + weight
-        self._fresh_total += weight
-        fresh = self._fresh_total
-        if fresh >= _RELEARN_AT_LEAST_EVERY or fresh >= self._total * _RELEARN_AFTER:
+        """The request has a GPU, and is as `as_mixed` gives it."""
+        self._fresh[request] += weight
+        self._until_relearning -= weight
+        if self._until_relearning <= 0:
             self.relearn()
 
     def export(self) -> dict[Request, Seen]:
+        weights, learned, fresh = self._weights, self._learned, self._fresh
         return {
             each: Seen(
-                self.weights.get(each, 0.0), self._learned.get(each, 0.0), self._fresh.get(each, 0)
+                weights.get(each, 0.0) + fresh.get(each, 0),
+                learned.get(each, 0.0),
+                fresh.get(each, 0),
             )
-            for each in self.weights | self._learned
+            for each in (*weights, *fresh, *learned)
         }
 
     def restore(self, seen: dict[Request, Seen]) -> None:
         """Take what `export` gave, so that scores are as they were."""
-        self.weights = {request: each.weight for request, each in seen.items() if each.weight}
+        self._weights = {r: each.weight - each.fresh for r, each in seen.items() if each.weight}
         self._learned = {request: each.share for request, each in seen.items() if each.share}
-        self._fresh = {request: each.fresh for request, each in seen.items()}
-        self._total, self._fresh_total = sum(self.weights.values()), sum(self._fresh.values())
+        self._fresh.update({request: each.fresh for request, each in seen.items() if each.fresh})
+        self._until_relearning = _batch_after(self._weights) - sum(self._fresh.values())
         self.forget_scores()
         if not self._learned:
             self.relearn()
 
     def relearn(self) -> None:
         """Scores hold still between calls, so that each is worked out once for many decisions."""
-        self._fresh, self._fresh_total = {}, 0
-        if self._total > _MEMORY or len(self.weights) > _MAX_KINDS:
-            fade = min(1.0, _MEMORY / self._total)
-            kept = sorted(self.weights.items(), key=lambda item: -item[1])[:_MAX_KINDS]
-            self.weights = {request: weight * fade for request, weight in kept}
-            self._total = sum(self.weights.values())
-        shares = {request: weight / self._total for request, weight in self.weights.items()}
+        weights = self._weights
+        for request, weight in self._fresh.items():
+            weights[request] = weights.get(request, 0.0) + weight
+        self._fresh.clear()
+        total = sum(weights.values())
+        if total > _MEMORY or len(weights) > _MAX_KINDS:
+            fade = min(1.0, _MEMORY / total)
+            kept = sorted(weights.items(), key=lambda item: -item[1])[:_MAX_KINDS]
+            weights = self._weights = {request: weight * fade for request, weight in kept}
+            total = sum(weights.values())
+        self._until_relearning = _batch_after(weights)
+        shares = {request: weight / total for request, weight in weights.items()}
         drift = sum(abs(share - self._learned.get(r, 0.0)) for r, share in shares.items())
         if drift > _NOTICEABLE_DRIFT:
             self._learned = shares
@@ -139,3 +139,18 @@ class Mix:
         self._ranks = {}
         self._cards = {}
         self._remembered = 0
+
+
+def as_mixed(request: Request) -> Request:
+    """Without the parts that no score looks at, so that a mix has fewer kinds."""
+    if not (request.sharer or request.others):
+        return request
+    return shared_request(
+        request.gpu, request.gpu_memory, request.cpu, request.memory, request.models, (), 0
+    )
+
+
+def _batch_after(weights: dict[Request, float]) -> float:
+    """How many more requests are seen before the mix is reviewed. It is a whole number."""
+    enough = sum(weights.values()) * _RELEARN_AFTER / (1 - _RELEARN_AFTER)
+    return min(_RELEARN_AT_LEAST_EVERY, ceil(round(enough, 6)))

@@ -7,7 +7,7 @@ added, and the sum is divided by its weight. Two queues are compared from the to
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING
 
 from tidecell import specs
@@ -28,7 +28,9 @@ _LEAST_WEIGHT = 1e-12  # Stands in for zero, so that equal weights still cancel.
 class Tenant:
     """One place in the tenant tree, with its commons, queue and account in each pool."""
 
-    def __init__(self, name: str, parent: Tenant | None, spec: specs.Tenant | None) -> None:
+    def __init__(
+        self, name: str, parent: Tenant | None, spec: specs.Tenant | None, settings: specs.Settings
+    ) -> None:
         self.name = name
         self.parent = parent
         self.spec = spec
@@ -37,6 +39,8 @@ class Tenant:
         self.weight = max(spec.weight, _LEAST_WEIGHT) if spec else 1.0
         inherited = parent.max_priority if parent else 0
         self.max_priority: int = max(inherited, PRIORITIES[spec.max_priority] if spec else 0)
+        stated = spec.max_queued if spec else None
+        self.max_queued = settings.max_queued if stated is None else stated
         self.commons: dict[Pool, Commons] = {}
         self.owned: dict[Pool, Totals] = {}  # With its descendants' cells.
         self.accounts: dict[Pool, Account] = {}
@@ -68,12 +72,15 @@ class Tenant:
 class Account:
     """What one competitor uses beyond its own guarantee: loans, and seats that it shares."""
 
-    __slots__ = ("_half_life", "cpu", "gpu", "memory", "past", "scale", "time", "weight")
+    __slots__ = ("_half_life", "_rivals", "cpu", "gpu", "memory", "past", "scale", "time", "weight")
 
-    def __init__(self, weight: float, scale: Totals, half_life: float) -> None:
+    def __init__(
+        self, weight: float, scale: Totals, half_life: float, rivals: Sequence[Tenant] = ()
+    ) -> None:
+        """Its past is followed only while there are `rivals`, since nobody else would ask."""
         self.weight = weight
         self.scale = scale
-        self._half_life = half_life
+        self._half_life, self._rivals = half_life, rivals
         self.gpu = self.cpu = self.memory = 0
         self.past = 0.0  # Its decayed mean share, as of `time`.
         self.time = 0.0
@@ -97,8 +104,9 @@ class Account:
         return self.past * kept + share * (1 - kept)
 
     def charge(self, now: float, gpu: int, cpu: int, memory: int) -> None:
-        if now != self.time:
-            self.past, self.time = self.past_at(now, self.share()), now
+        if self._rivals and now != self.time:
+            self.past = self.past_at(now, self.share())
+        self.time = now
         self.gpu += gpu
         self.cpu += cpu
         self.memory += memory

@@ -92,6 +92,8 @@ class Workload:
     fleet: Fleet | None = None  # Set if it is one replica of a service.
 
     id: int = field(init=False)
+    public_id: int = field(init=False)  # The id that users know it by.
+    name: tuple[str, str] = field(init=False)  # Its tenant's, and its own.
     rank: int = field(init=False)  # Among its service's replicas, oldest first.
     online: bool = field(init=False)
     priority: int = field(init=False)
@@ -123,21 +125,21 @@ class Workload:
     held_by: str | None = None  # The budget that it was last reported to wait for.
 
     def __post_init__(self) -> None:
-        record, queue = self.record, self.queue
-        self.id = record.id
-        self.rank = len(self.fleet.members) if self.fleet else 0
-        self.online = record.online
-        self.priority = PRIORITIES[record.job.priority]
-        if record.guest and not self.fleet:
-            own = record.priority_class or PriorityClass(record.job.priority, is_plain=True)
+        record, queue, fleet = self.record, self.queue, self.fleet
+        job, pool, online = record.job, queue.pool, record.online
+        self.id, self.online, self.age = record.id, online, record.submitted_at
+        self.public_id = fleet.record.id if fleet else record.id
+        self.name = job.tenant, job.name
+        self.rank = len(fleet.members) if fleet else 0
+        self.priority = priority = PRIORITIES[job.priority]
+        if record.guest and not fleet:
+            own = record.priority_class or PriorityClass(job.priority, is_plain=True)
             self.priority_class, self.class_order = own, (PRIORITIES[own.priority], -own.rank)
-        self.group = (self.priority, self.online, queue, self.class_order)
-        ceiling = queue.pool.ceiling
-        self.caps = (*queue.caps, ceiling) if ceiling and not self.online else queue.caps
-        self.takes_loans = record.lent_job.takes_loans(queue.pool.max_loan_grace)
+        self.group = (priority, online, queue, self.class_order)
+        self.caps = (*queue.caps, pool.ceiling) if pool.ceiling and not online else queue.caps
+        self.takes_loans = record.lent_job.takes_loans(pool.max_loan_grace)
         self.placed = [0] * len(self.shape.roles)
-        self.seated = [0] * len(self.shape.roles)
-        self.age = record.submitted_at
+        self.seated = self.placed.copy()
 
     def __str__(self) -> str:
         job = self.record.job
@@ -151,11 +153,6 @@ class Workload:
         guest = self.record.guest
         namespace = next(iter(guest.values()))[0].namespace if guest else ""
         return mention(name, self.record.job.tenant, otherwise, namespace)
-
-    @property
-    def public_id(self) -> int:
-        """The id that users know it by."""
-        return self.fleet.record.id if self.fleet else self.id
 
     @property
     def is_booked(self) -> bool:
