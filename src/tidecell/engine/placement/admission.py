@@ -45,9 +45,9 @@ def admit(cluster: Cluster, submissions: Iterable[Submission], now: float) -> Co
                 raise RefusedError(Reason("unknown_job", message, {"job": needed}), subject)
         pool, online = pool_for(cluster, job, subject), each.online
         record = WorkloadRecord(
-            id_, job, pool, now, each.after, each.array, each.array_index, online
+            id_, job, pool, now, each.after, each.array, each.array_index, online, waiting_since=now
         )
-        record.waiting_since, record.expects = now, each.expects
+        record.expects = each.expects
         record.guest, record.priority_class = each.guest, each.priority_class
         record.unrecallable = each.unrecallable
         if job.segment:

@@ -80,7 +80,7 @@ class _ClaimantPolicy(Policy):
 
     def evictable(self, replicas: list[Replica]) -> set[Replica]:
         """Those that are part of some victim. That needs no victim to be priced, for most."""
-        if self.claimant.constraints or any([each.workload.shape.elastic for each in replicas]):
+        if self.claimant.constraints or any(each.workload.shape.elastic for each in replicas):
             return {replica for victim in self.victims(replicas) for replica in victim.replicas}
         return {each for each in replicas if self.may_take(each) and self.may_stop(each.workload)}
 
@@ -354,7 +354,9 @@ class DefragmentPolicy(PreemptionPolicy):
         return EvictionCause.DEFRAGMENT
 
     def candidates(self, occupants: Iterable[Occupants], seats: bool) -> Iterator[Replica]:
-        return (each for each in super().candidates(occupants, seats) if self.may_stop(each.workload))
+        return (
+            each for each in super().candidates(occupants, seats) if self.may_stop(each.workload)
+        )
 
 
 @dataclass
@@ -550,7 +552,7 @@ def may_be_moved(workload: Workload) -> bool:
 
 
 def _may_fit_elsewhere(workload: Workload) -> bool:
-    """Whether some replica has room in a cell that it is not in. Small cells could add up to that."""
+    """Whether some replica has room in a cell that it is not in, or in several small ones."""
     if workload.queue.pool.has_small_cells:
         return True
     own = {replica.cell for replica in workload.replicas} if len(workload.replicas) == 1 else ()

@@ -170,7 +170,7 @@ class Defragmenter:
 
 
 def is_worth_a_search(ctx: Context, holder: Holder) -> bool:
-    """Seats have been freed. If it is too early to search, the holder gets a turn when it is not."""
+    """Seats have been freed. If it is too early to search, the holder gets a turn later."""
     workload = holder.workload
     due = max(holder.rests_until, workload.record.waiting_since + ctx.cluster.settings.min_run_time)
     if holder.retry_at <= due or not _may_defragment(ctx, workload):

@@ -139,9 +139,10 @@ class Pass:
         reach, ceilings = Reach.of(head, seats), self._view.ceilings
         for space, _ in news:
             ceiling = ceilings.of(space, reach, pool.held.get(space) if seats else None)
-            if ceiling.most >= lane.gpu and ceiling.gpu_for(lane.sharer) >= lane.gpu:
-                if not (selector and (node := node_of(space))) or node.matches(selector):
-                    return True
+            if ceiling.most < lane.gpu or ceiling.gpu_for(lane.sharer) < lane.gpu:
+                continue
+            if not (selector and (node := node_of(space))) or node.matches(selector):
+                return True
         return False
 
     def _news_for(self, queue: Queue, lane: Lane) -> News:

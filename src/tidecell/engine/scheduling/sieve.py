@@ -41,6 +41,8 @@ class _Bounds(NamedTuple):
     gpu: int  # The most that one replica could have in the spaces that have opened.
     backfill_gpu: int  # The same, with the cells that are held until a known time.
     backfill_time: float  # The longest that a job could run in those.
+    cpu: float  # The most in any of these that has the GPU for the lane's smallest replica.
+    memory: float
 
 
 class _Failure(NamedTuple):
@@ -74,16 +76,20 @@ class Sieve:
         while rest and lane.lines:
             # Each start leaves less, and most often too little for any of the others.
             if (now := self._bounds()) != bounds:
-                gpu, backfill_gpu, backfill_time = bounds = now
-                most = max(gpu, self._fair_gpu)
-                if max(most, backfill_gpu) < lane.gpu and not lane.has_untried[way]:
+                gpu, backfill_gpu, backfill_time, cpu, memory = bounds = now
+                fair_gpu = self._fair_gpu
+                if max(gpu, fair_gpu, backfill_gpu) < lane.gpu and not lane.has_untried[way]:
                     return
                 rest = [
                     line
                     for line in rest
-                    if line.gpu <= most
+                    if (
+                        line.memory <= memory
+                        and line.cpu <= cpu
+                        and line.gpu <= (gpu if line.shortest > backfill_time else backfill_gpu)
+                    )
+                    or line.gpu <= fair_gpu
                     or line.failed[way] == UNTRIED
-                    or (line.gpu <= backfill_gpu and line.shortest <= backfill_time)
                 ]
             while rest:
                 if (line := rest.pop()).entries and self._is_worth_a_turn(line):
@@ -168,18 +174,22 @@ class Sieve:
         return self._view.seats and spanning.parts(workload) is not None
 
     def _bounds(self) -> _Bounds:
-        head, view = self._lane.head, self._view
-        sharer, held = self._lane.sharer, head.queue.pool.held
-        gpu, backfill_gpu, latest = -1, -1, -inf
+        lane, view = self._lane, self._view
+        head, sharer, pool = lane.head, lane.sharer, lane.head.queue.pool
+        if self._news and view.seats and pool.has_small_cells:
+            return _Bounds(_ANY_GPU, _ANY_GPU, inf, inf, inf)
+        gpu = backfill_gpu = cpu = memory = -1
+        latest = -inf
         for space, _ in self._news:
-            gpu = max(gpu, self._ceiling(space, head).gpu_for(sharer))
-            if view.seats and (holder := held.get(space)) and holder.until is not None:
+            ceiling = self._ceiling(space, head)
+            gpu = max(gpu, most := ceiling.gpu_for(sharer))
+            if view.seats and (holder := pool.held.get(space)) and holder.until is not None:
                 ceiling = view.ceilings.of(space, self._reach, holder)
-                backfill_gpu = max(backfill_gpu, ceiling.gpu_for(sharer))
-                latest = max(latest, holder.until)
-        if self._news and view.seats and head.queue.pool.has_small_cells:
-            gpu = max(gpu, _ANY_GPU)
-        return _Bounds(gpu, backfill_gpu, latest - view.now)
+                most, latest = ceiling.gpu_for(sharer), max(latest, holder.until)
+            if most >= lane.gpu:
+                backfill_gpu = max(backfill_gpu, most)
+                cpu, memory = max(cpu, ceiling.room.cpu), max(memory, ceiling.room.memory)
+        return _Bounds(gpu, backfill_gpu, latest - view.now, cpu, memory)
 
     def _ceiling(self, space: Space, workload: Workload) -> Ceiling:
         view = self._view

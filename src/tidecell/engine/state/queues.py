@@ -55,6 +55,8 @@ class Line:
     entries: list[InLine] = field(default_factory=list)
     lane: Lane | None = None  # Borrowers have none.
     gpu: int = 0  # The least that one of its replicas needs, in thousandths.
+    cpu: int = 0  # The same of CPU and of memory, as far as it states them.
+    memory: int = 0
     shortest: float = inf  # No entry has less of its time limit left.
     # The pool's count of openings when it last failed to get loans, and to get seats.
     failed: list[int] = field(default_factory=lambda: [UNTRIED, UNTRIED])
@@ -245,6 +247,8 @@ class Queue:
         entry, line = InLine(workload.age, workload.id, workload), self.waiting.get(key)
         if line is None:
             line = Line(self, self.waiting, key, workload.band, 0, [entry], lane, least.gpu)
+            line.cpu = min([role.request.cpu or 0 for role in shape.roles])
+            line.memory = min([role.request.memory or 0 for role in shape.roles])
             self.waiting[key] = line
             lane.count(line, 1)
             insort(lane.lines, line, key=_head_of)
