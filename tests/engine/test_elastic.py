@@ -1,6 +1,9 @@
 """Rule 7: gangs, roles and elastic replicas."""
 
+import pytest
+
 from tests.harness import World, nodes, owns
+from tidecell.messages import inputs
 from tidecell.messages.inputs import Cause
 
 RL = {
@@ -127,3 +130,52 @@ def test_a_gang_that_loses_all_but_the_replicas_that_it_has_just_gained_is_stopp
     assert sorted(world.nodes_of("gang")) == ["m1", "n1"]
     world.submit("claimant", gpu=1, selector={"kind": "plain"})
     assert (world.size("gang"), world.stopped()) == (0, ["gang"])
+
+
+def about_to_grow(priority, prompt_exits=True):
+    """A gang runs on m1, and can grow onto n1 once `brief` has left it."""
+    plain = nodes(1, gpu=1, name="m", labels={"kind": "plain"})
+    world = World(nodes(1, gpu=1, labels={"disk": "ssd"}), plain, prompt_exits=prompt_exits)
+    world.submit("brief", gpu=1, selector={"disk": "ssd"})
+    world.submit("gang", gpu=1, replicas="1..2", priority=priority)
+    world.advance(3600)
+    return world
+
+
+@pytest.mark.parametrize(("priority", "claimant"), [("P1", "P0"), ("P1", "P2"), ("P2", "P3")])
+def test_a_gang_that_may_only_be_shrunk_keeps_its_run_until_its_new_replicas_have_run(
+    priority, claimant
+):
+    world = about_to_grow(priority)
+    world.finish("brief")
+    world.submit("claimant", gpu=1, selector={"kind": "plain"}, priority=claimant)
+    assert world.size("gang") == 2
+    world.advance(0.001)
+    assert (world.nodes_of("gang"), world.stopped()) == (["n1"], [])
+    assert world.running() == {"gang", "claimant"}
+
+
+@pytest.mark.parametrize("restarts", [False, True])
+def test_a_replica_that_awaits_its_launch_is_no_reason_to_take_the_one_that_runs(restarts):
+    world = about_to_grow("P1", prompt_exits=False)
+    world.cancel("brief")
+    world.advance(5)
+    if restarts:
+        world.restart(twin=True)
+    world.submit("claimant", gpu=1, selector={"kind": "plain"}, priority="P0")
+    world.advance(5)
+    assert (world.stop_order, world.state("claimant")) == (["brief"], "waiting")
+    world.confirm_exits()
+    world.advance(0.001)
+    world.confirm_exits()
+    assert (world.nodes_of("gang"), world.running()) == (["n1"], {"gang", "claimant"})
+
+
+def test_a_drain_takes_no_replica_of_a_p1_job_before_the_one_that_takes_over_has_run():
+    world = about_to_grow("P1", prompt_exits=False)
+    world.cancel("brief")
+    world.tell(inputs.Cordon("m1", drain=True))
+    assert world.stop_order == ["brief"]
+    world.confirm_exits()
+    world.advance(0.001)
+    assert (world.nodes_of("gang"), world.stopped()) == (["n1"], [])

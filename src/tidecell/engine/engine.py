@@ -203,6 +203,9 @@ class Engine(Context):
             sessions.expire(self, subject)
         elif timer is Timer.KEPT_OFF:
             colocation.let_back(self, subject)
+        elif timer is Timer.NEWCOMERS:
+            transitions.note_newcomers(self, subject)
+            self.dirty.became_evictable(subject)
         elif timer is Timer.PROMOTION:
             queueing.promote_if_due(self, subject)
         elif timer is Timer.TIME_LIMIT:

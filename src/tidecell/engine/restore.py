@@ -184,6 +184,7 @@ def _resume(engine: Engine, workload: Workload, seats: dict[Replica, records.Sea
         queueing.enqueue(engine, workload)
         return
     transitions.arm_time_limit(engine, workload)
+    transitions.note_newcomers(engine, workload)
     if workload.record.setbacks:
         setbacks.resume(engine, workload)
     queueing.offer_growth(engine, workload)

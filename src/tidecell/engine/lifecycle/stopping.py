@@ -315,7 +315,7 @@ def stop_of(replica: Replica, grace: float) -> Stop:
 def _has_lost_its_run(workload: Workload, gone: Sequence[Replica], now: float) -> bool:
     """Whether its minimum is left only in replicas that have yet to run, and so know nothing."""
     record = workload.record
-    if not workload.is_batch or record.guest or record.running_since in (None, now):
+    if workload.online or record.guest or record.running_since in (None, now):
         return False
     ran = Counter(r.role for r in workload.replicas if r.launched_at not in (None, now))
     roles = {replica.role for replica in gone if replica.launched_at != now}

@@ -23,6 +23,7 @@ mark the record to be stored. A move that is not in the tables is a bug, and fai
 
 from bisect import bisect_left, insort
 from collections.abc import Iterable, Sequence
+from math import inf, nextafter
 from typing import Literal
 
 from tidecell.engine.lifecycle import arrays, setbacks
@@ -168,6 +169,8 @@ def place(ctx: Context, workload: Workload, is_first: bool) -> None:
     """It has new PLACED replicas: its minimum if `is_first`, and else more."""
     if is_first:
         _start_clocks(ctx, workload)
+    elif workload.newcomers_from is None:
+        note_newcomers(ctx, workload)
     ctx.dirty.launches[workload] = None
     update_state(ctx, workload)
     if workload.fleet:
@@ -205,6 +208,8 @@ def launch(ctx: Context, workload: Workload, replicas: Sequence[Replica]) -> Non
         record.attempts += 1
         replica.attempt, replica.launched_at = f"{workload.public_id}.{record.attempts}", now
         ctx.cluster.attempts[replica.attempt] = replica
+    if workload.newcomers_from is not None:
+        note_newcomers(ctx, workload)
     occupancy.reprice_loans(workload)
     update_state(ctx, workload)
 
@@ -341,7 +346,7 @@ def end_run(ctx: Context, workload: Workload, outcome: Outcome) -> None:
             record.lost_time += min(end - began, ctx.cluster.settings.eviction_loss)
         if record.lost_time > record.run_time:
             record.lost_time = record.run_time
-    record.running_since = record.resized_at = record.setbacks = None
+    record.running_since = record.resized_at = record.setbacks = workload.newcomers_from = None
     record.done = record.awaits = ()
     record.cut_short = record.limit_changed = False
     if ctx.limited_in_silence:
@@ -431,6 +436,20 @@ def arm_time_limit(ctx: Context, workload: Workload) -> None:
         workload.ends_at = ctx.now + left
         insort(workload.queue.pool.ends, (workload.ends_at, workload.id, workload))
         ctx.dirty.set(workload.ends_at, Timer.TIME_LIMIT, workload)
+
+
+def note_newcomers(ctx: Context, workload: Workload) -> None:
+    """A replica that joins a running gang has run only once the instant of its launch is over."""
+    record, now = workload.record, ctx.now
+    if record.running_since is None or record.guest or workload.online:
+        return
+    next_instant = nextafter(now, inf)
+    since = now if record.running_since < now else next_instant
+    launches = {replica.launched_at for replica in workload.replicas}
+    has_launched = since in launches
+    workload.newcomers_from = since if has_launched or None in launches else None
+    if has_launched:
+        ctx.dirty.set(next_instant, Timer.NEWCOMERS, workload)
 
 
 def reset_timers(ctx: Context, workload: Workload) -> None:

@@ -24,7 +24,7 @@ from tidecell.engine.preemption.policy import PreemptionPolicy
 from tidecell.engine.preemption.selector import cheapest_of, select_victims
 from tidecell.engine.state.capacity import Room
 from tidecell.engine.state.cells import Cell
-from tidecell.engine.state.eviction_cost import Shrinks, Victim, harm_of, kin_beside
+from tidecell.engine.state.eviction_cost import Shrinks, Victim, harm_of, kin_beside, kind_of
 from tidecell.engine.state.plan import EvictionCause
 from tidecell.engine.state.requests import Role
 from tidecell.engine.state.workloads import Replica, Wanted
@@ -139,7 +139,7 @@ class _Auction:
             self.paid = max(self.paid, bid.price)
             self._taken += bid.victims
             shrunk = (r for each in bid.victims if not each.stops for r in each.replicas)
-            self._shrunk.update((r.workload, r.role, bool(r.cell)) for r in shrunk)
+            self._shrunk.update(map(kind_of, shrunk))
             leaving = [r for each in bid.victims for r in each.replicas if r not in what_if.gone]
             yield bid.victims
             for space in {space: None for r in leaving for space in what_if.spaces_of(r)}:

@@ -37,6 +37,7 @@ class Timer(Enum):
     READINESS = auto()
     KEPT_OFF = auto()
     SESSION = auto()
+    NEWCOMERS = auto()
     BACK_OFF = auto()  # It only causes a decision, which launches whatever is ready.
 
 

@@ -21,8 +21,8 @@ if TYPE_CHECKING:
     from tidecell.engine.state.nodes import Node
     from tidecell.engine.state.workloads import Replica, Workload
 
-# How many replicas a plan takes from each elastic role, on seats (True) or on loan.
-Shrinks = Counter[tuple["Workload", Role, bool]]
+_Kind = tuple["Workload", Role, bool, bool]
+Shrinks = Counter[_Kind]  # How many elastic replicas of each `kind_of` a plan takes.
 NO_SHRINKS: Shrinks = Counter()
 
 
@@ -91,14 +91,14 @@ def victims_among(
     """
     ranks: dict[Victim, tuple[Harm, bool, int]] = {}
     stopped: set[Workload] = set()
-    shrunk: dict[tuple[Workload, Role, bool], int] = defaultdict(int)
+    shrunk: dict[_Kind, int] = defaultdict(int)
     taken: set[Replica] = set()
     for replica in sorted(replicas, key=_newest_first):
         workload, seated = replica.workload, replica.cell is not None
-        key = (workload, replica.role, seated) if workload.shape.elastic else None
+        key = kind_of(replica) if workload.shape.elastic else None
         if key and replica in taken:
             continue
-        spare = workload.spare(replica.role, seated) if key and may_shrink(workload) else 0
+        spare = workload.spare_like(replica) if key and may_shrink(workload) else 0
         segment = workload.segment_of(replica) if spare > 0 else ()
         if key and segment and shrunk[key] + already[key] + len(segment) <= spare:
             shrunk[key] += len(segment)
@@ -111,6 +111,11 @@ def victims_among(
             continue
         ranks[victim] = victim.harm, seated, -workload.id
     return sorted(ranks, key=ranks.__getitem__)
+
+
+def kind_of(replica: Replica) -> _Kind:
+    """Replicas of one kind are taken out of the same spare."""
+    return replica.workload, replica.role, replica.cell is not None, replica.is_newcomer
 
 
 def _newest_first(replica: Replica) -> tuple[bool, int, int]:

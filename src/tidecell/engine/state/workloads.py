@@ -68,6 +68,12 @@ class Replica:
         return bool(setbacks and self.launched_at is None and self.key in setbacks.replacing)
 
     @property
+    def is_newcomer(self) -> bool:
+        """Whether it has joined a gang that runs, and has yet to run itself."""
+        since = self.workload.newcomers_from
+        return since is not None and (self.launched_at is None or self.launched_at >= since)
+
+    @property
     def spaces(self) -> tuple[Cell | Node, ...]:
         """The cells of its seat, or else the node of its loan."""
         return self.cell.members if self.cell else (self.node,)
@@ -108,6 +114,7 @@ class Workload:
     placed: list[int] = field(init=False)  # Replicas of each role.
     seated: list[int] = field(init=False)
     unstarted: int = 0  # Replicas that are launched, and not yet known to run.
+    newcomers_from: float | None = None  # Set while it has any. No older launch is one.
     age: float = field(init=False)  # The queue takes it to have waited since then.
     line: Line | None = None
     heavy: int = 0  # Whether it uses the network or the disk heavily, as a mask.
@@ -357,6 +364,15 @@ class Workload:
         spare = (self.seated if seats else self.placed)[position] + done - role.fewest
         # Absent replicas make up its minimum, but are no reason to give up any other.
         return min(0, spare + len(self.absent(role))) if spare < 0 else spare
+
+    def spare_like(self, replica: Replica) -> int:
+        """As `spare`, but newcomers know nothing of the run, so no other can go in their stead."""
+        role, seats = replica.role, replica.cell is not None
+        spare = self.spare(role, seats)
+        if self.newcomers_from is None or seats != self.has_seats:
+            return spare
+        new = sum(r.role is role and bool(r.cell) == seats and r.is_newcomer for r in self.replicas)
+        return min(spare, new) if replica.is_newcomer else spare - new
 
     def without_need(self, role: Role) -> int:
         """How many of a role's replicas count towards its minimum, though they have no place."""
