@@ -77,6 +77,7 @@ def test_jobs_are_listed_by_user_within_what_the_reader_may_see(live):
         ("get jobs --state running", "did you mean --status running?"),
         ("get jobs --state PENDING,failed", "did you mean --status waiting,failed?"),
         ("get jobs --status runing", "did you mean 'running'?"),
+        ("get jobs --status held", "a held job is 'waiting', and is listed as 'waiting (held)'"),
         ("get nodes --status running", "--status goes only with jobs"),
         ("get jobs --mine --user ann", "not both"),
         ("get jobs -o yaml", "'-o': 'yaml' is not one of"),

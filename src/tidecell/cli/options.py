@@ -81,6 +81,8 @@ def statuses(given: Sequence[str]) -> list[State]:
     words = [word.strip().lower() for each in given for word in each.split(",")]
     for word in (each for each in words if each not in STATUSES):
         hint = f"; did you mean {quote(_SYNONYMS[word])}?" if word in _SYNONYMS else ""
+        if word == "held":
+            hint = "; a held job is 'waiting', and is listed as 'waiting (held)'"
         hint = hint or suggest(word, STATUSES)
         raise InputError(f"--status: there is no status {quote(word)}{hint}")
     return [state for word in words for state in STATUSES[word]]
