@@ -171,6 +171,11 @@ def test_a_resource_at_the_top_of_a_document_is_sent_to_its_place(kind, key):
         parse_documents(f"kind: {kind}\nname: a\n{key}: 1\n")
 
 
+def test_a_roles_key_at_the_top_of_a_job_is_sent_to_its_place():
+    with pytest.raises(InputError, match="only a role has that, under roles; 'retries'"):
+        parse_documents("kind: Job\nname: a\non_failure: restart\n")
+
+
 def aliases(leaf, levels):
     tens = (f"a{n}: &a{n} [{', '.join([f'*a{n - 1}'] * 10)}]" for n in range(1, levels + 1))
     return "\n".join([f"a0: &a0 {leaf}", *tens])

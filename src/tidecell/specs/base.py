@@ -41,6 +41,9 @@ class Spec(BaseModel):
     def _hint_for(cls, key: str) -> str:
         if key == "priority" and "tier" in cls.model_fields:
             return "; a service has a tier: gold, silver or bronze"
+        if key in ("on_failure", "leader") and "roles" in cls.model_fields:
+            retries = "; 'retries' has a whole job that fails run again" * (key == "on_failure")
+            return f"; only a role has that, under roles{retries}"
         inner = cls.model_fields.get("resources")
         nested = getattr(inner and inner.annotation, "model_fields", {})
         nearest = get_close_matches(key[:100].lower(), [*cls.model_fields, *nested], n=1)
