@@ -183,3 +183,12 @@ def test_actors_are_added_and_removed_in_place_if_there_is_room():
         world.update("rl", role="actor", replicas=5)
     world.update("rl", role="actor", replicas=1)
     assert (alive(world), world.record("rl").starts) == ([0], 1)
+
+
+def test_the_start_of_a_replacement_names_its_replica():
+    world = World(nodes(1, gpu=4))
+    world.submit("rl", roles=roles())
+    end(world, 2)
+    world.advance(60)
+    (replaced,) = world.decisions("replaced")
+    assert replaced.reason.message == "actor replica 2 runs again, on n1"

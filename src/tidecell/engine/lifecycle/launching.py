@@ -18,6 +18,7 @@ from tidecell.messages.actions import Launch, Limit
 from tidecell.messages.events import DecisionKind, Loss, StayBegan
 from tidecell.messages.reasons import Reason, capped_grace
 from tidecell.messages.states import Phase
+from tidecell.specs.quantities import plural
 
 _BY_PRIORITY, _BY_INDEX = attrgetter("priority", "id"), attrgetter("index")
 
@@ -155,7 +156,17 @@ def _launch(ctx: Context, workload: Workload, replicas: list[Replica]) -> None:
         borrows |= began.on_loan
     if workload.fleet:
         ctx.dirty.set(now + services.membership(workload).service.warmup, Timer.READINESS, workload)
-    outbox.tell(workload, kind, loan_cap(workload) if borrows else None, None, replicas)
+    capped = loan_cap(workload) if borrows else None
+    reason = _replacing(ordered, capped) if kind == "replaced" else capped
+    outbox.tell(workload, kind, reason, None, replicas)
+
+
+def _replacing(replicas: list[Replica], warning: Reason | None) -> Reason:
+    first, others = replicas[0], len(replicas) - 1
+    message = f"{first.role.name} replica {first.index} runs again, on {first.node.name}"
+    message += f", with {plural(others, 'other')}" if others else ""
+    message += f"; {warning}" if warning else ""
+    return Reason("replaced", message, {"replica": first.index, "node": first.node.name})
 
 
 def loss_of(workload: Workload) -> Loss:
