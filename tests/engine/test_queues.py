@@ -283,3 +283,19 @@ def test_a_job_that_a_lowered_limit_rules_out_keeps_nobody_waiting_at_it(was_fir
     assert (world.running(), world.why("large").reason.code) == ({"small"}, "over_limit")
     world.apply(Tenant(name="lab", limit={"gpu": 17}))
     assert world.running() == {"small", "large"}
+
+
+@pytest.mark.parametrize("restarts", [False, True])
+def test_a_futile_search_for_moves_is_repeated_after_a_pause_or_when_all_are_woken(restarts):
+    world = World(nodes(2, gpu=4))
+    jobs = world.submit_many("small", 8, gpu=1)
+    world.finish(*jobs[1:4], *jobs[6:])
+    world.submit("large", gpu=4)
+    world.advance(610)
+    world.checkpoint(jobs[0])
+    assert world.stopped() == []
+    if restarts:
+        world.restart(twin=True)
+    else:
+        world.advance(50)
+    assert (world.stopped(), world.state("large")) == ([jobs[0]], "running")
