@@ -158,3 +158,14 @@ def test_a_tenant_that_gets_work_while_it_is_being_deleted_stays():
         world.tell(inputs.Apply(configuration=wanted))
     world.tell()
     assert [each.state for each in world.core.snapshot().workloads] == ["running"]
+
+
+def test_an_undeclared_tenant_that_has_used_nothing_is_as_it_was_after_a_restart():
+    world = World(nodes(1, gpu=2), owns("lab", 1))
+    world.advance(100)
+    world.submit("blink", tenant="lab/child", gpu=1)
+    world.cancel("blink")
+    world.restart(twin=True)
+    assert ("lab/child", 100) in [(u.tenant, u.served_at) for u in world.core.learned().usage]
+    world.submit("own", tenant="lab", gpu=1)
+    assert world.record("own").served_at == 100  # Its cells are shared with that child.

@@ -9,12 +9,12 @@ from tests.live import is_gone, kill_replicas, pid_in, soon, until_exists
 from tidecell.backends.local import LocalBackend
 from tidecell.messages.actions import Launch
 from tidecell.messages.events import StayEnded
-from tidecell.messages.inputs import Exited
+from tidecell.messages.inputs import Apply, Exited
 from tidecell.node.gpus import pretend_gpus
 from tidecell.server import writer
 from tidecell.server.api import changes
 from tidecell.server.discovery import adopt_hardware
-from tidecell.specs import InputError, Job
+from tidecell.specs import InputError, Job, Tenant
 from tidecell.store import JobFilter, Store, sqlite_at
 
 pytestmark = pytest.mark.anyio
@@ -157,3 +157,18 @@ async def test_no_request_waits_for_a_writer_that_has_ended(rig):
     assert isinstance(rig._task.exception(), ZeroDivisionError)
     with pytest.raises(writer.UnavailableError, match="ZeroDivisionError"):
         await rig.submit("job", "true")
+
+
+async def test_a_deleted_tenant_is_not_brought_back_by_its_past_usage(rig):
+    def configure(change):
+        def apply(batch):
+            batch.accept(Apply(configuration=change(batch.core.configuration)))
+
+        return rig.writer.perform(apply)
+
+    await configure(lambda old: old.applying([Tenant(name="gone")]))
+    await rig.submit("job", "true", tenant="gone")
+    await soon(lambda: rig.states() == {"job": "succeeded"})
+    rig.writer.store_learned()
+    await configure(lambda old: old.without("Tenant", "gone"))
+    assert "gone" not in {each.tenant for each in rig.store.snapshot().learned.usage}

@@ -206,9 +206,8 @@ def _resume(engine: Engine, workload: Workload, seats: dict[Replica, records.Sea
 
 def _recall(cluster: Cluster, learned: records.Learned) -> None:
     for usage in learned.usage:
-        pool = cluster.pools.get(usage.pool)
-        # A deleted tenant stays deleted.
-        if pool and (usage.tenant in cluster.tenants or usage.share):
+        # Even a tenant that has used nothing makes its parent's cells shared ones.
+        if usage.pool in cluster.pools:
             queue = cluster.queue(usage.tenant, usage.pool)
             account = queue.accounts[-1 if usage.direct else -2]
             account.past, account.time = usage.share, usage.time

@@ -353,7 +353,8 @@ class Writer:
         commit.events += events
         unstarted, commit.changes = commit.changes.workloads, core.take_changes()
         commit.changes.workloads += unstarted
-        if time.monotonic() >= self._learn_at:
+        # Past usage that was stored earlier would bring a deleted tenant back at a restart.
+        if time.monotonic() >= self._learn_at or commit.changes.configuration:
             self._learn_at, commit.learned = time.monotonic() + LEARN_EVERY, core.learned()
             self.meter.flush()
         commit.access = None if batch.access is self.access else batch.access
