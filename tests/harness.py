@@ -258,6 +258,7 @@ class World:
         original, self.core = getattr(self.core, "original", self.core), Core(self.stored, self.now)
         if twin:
             # A rebuild looks at every queue and loan once, and past usage has decayed meanwhile.
+            original._engine.advance(self.now)
             original._engine.wake_all()
             for node in original._engine.cluster.nodes.values():
                 original._engine.dirty.offer_seats(node)

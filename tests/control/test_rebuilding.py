@@ -169,3 +169,13 @@ def test_an_undeclared_tenant_that_has_used_nothing_is_as_it_was_after_a_restart
     assert ("lab/child", 100) in [(u.tenant, u.served_at) for u in world.core.learned().usage]
     world.submit("own", tenant="lab", gpu=1)
     assert world.record("own").served_at == 100  # Its cells are shared with that child.
+
+
+def test_a_job_that_has_yet_to_launch_is_expected_to_end_as_by_a_rebuilt_core():
+    world = World(nodes(1, gpu=1), prompt_exits=False)
+    world.submit("victim", gpu=1, grace=100)
+    world.submit("placed", gpu=1, priority="P1", time_limit=1000)
+    world.advance(50)
+    world.restart(twin=True)
+    cores = world.core.rebuilt, world.core.original
+    assert [core._engine.workload(world.ids["placed"]).ends_at for core in cores] == [1050, 1050]

@@ -162,6 +162,8 @@ class Engine(Context):
         """Have the next decision try every queue, and check every limit that has a window."""
         self._must_trim = True
         self._scheduler.start_afresh()
+        for workload in self.dirty.launches:
+            transitions.arm_time_limit(self, workload)
         for pool in self.cluster.pools.values():
             holding.release_all(self, pool)
             self.dirty.start_afresh(pool)

@@ -430,10 +430,11 @@ def finish_service(ctx: Context, fleet: Fleet) -> None:
 
 
 def arm_time_limit(ctx: Context, workload: Workload) -> None:
-    """Note when its time limit would end it, if it ran from now."""
-    if (left := workload.time_left(ctx.now)) is not None:
+    """Note when its time limit ends its run, or would end one that began now."""
+    began = ctx.now if (since := workload.record.running_since) is None else since
+    if (left := workload.time_left(began)) is not None:
         _disarm_time_limit(workload)
-        workload.ends_at = ctx.now + left
+        workload.ends_at = began + left
         insort(workload.queue.pool.ends, (workload.ends_at, workload.id, workload))
         ctx.dirty.set(workload.ends_at, Timer.TIME_LIMIT, workload)
 
