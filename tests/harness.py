@@ -229,6 +229,9 @@ class World:
     def release(self, name):
         self.tell(inputs.Release(self.ids[name]))
 
+    def requeue(self, name):
+        self.tell(inputs.Requeue(self.ids[name]))
+
     def rerun(self, name, **changes):
         old = self.record(name)
         again = inputs.Submission(old.id, changed(old.job, changes), (), old.array, old.array_index)

@@ -278,6 +278,11 @@ class Histories(RuleBasedStateMachine):
         self.world.hold(name)
         assert not self.world.replicas(name)
 
+    @precondition(lambda self: self.own_jobs(finished=False))
+    @rule(which=picks)
+    def requeue(self, which):
+        self.world.requeue(self.pick(self.own_jobs(finished=False), which))
+
     @precondition(lambda self: any(record.held for record in self.world.records.values()))
     @rule()
     def release(self):

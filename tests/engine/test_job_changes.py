@@ -243,3 +243,38 @@ def test_a_rerun_is_refused_while_another_has_the_name():
     world.ids["j"] = first
     with pytest.raises(RefusedError, match="already has an unfinished job named j"):
         world.rerun("j")
+
+
+@pytest.mark.parametrize(("each_start", "left"), [(False, 40), (True, 100)])
+def test_a_requeue_uses_no_retry_and_may_give_a_whole_new_time_limit(each_start, left):
+    world = World(nodes(1, gpu=1))
+    world.submit("job", gpu=1, priority="P3", time_limit=100, time_limit_each_start=each_start)
+    world.advance(60)
+    world.requeue("job")
+    world.restart(twin=True)
+    world.advance(left - 1)
+    record = world.record("job")
+    assert (world.state("job"), record.starts, record.failures) == ("running", 2, 0)
+    world.advance(2)
+    assert world.record("job").outcome == "timed_out"
+
+
+def test_a_job_that_exits_well_after_asking_to_be_requeued_runs_again():
+    world = World(nodes(1, gpu=1), prompt_exits=False)
+    world.submit("job", gpu=1)
+    world.advance(1)
+    world.requeue("job")
+    world.finish("job")
+    assert (world.state("job"), world.record("job").starts) == ("running", 2)
+
+
+def test_a_job_that_says_requeue_false_ends_when_it_is_evicted_but_not_when_it_is_held():
+    world = World(nodes(1, gpu=1))
+    world.submit("once", gpu=1, requeue=False)
+    world.advance(1)
+    world.hold("once")
+    world.release("once")
+    world.advance(1)
+    assert world.running() == {"once"}
+    world.submit("urgent", gpu=1, priority="P0")
+    assert world.record("once").outcome == "preempted"

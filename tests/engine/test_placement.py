@@ -85,6 +85,18 @@ def test_labels_models_and_custom_resources_select_nodes():
     assert "1 ssd" in world.why("ssd1").reason.message
 
 
+def test_a_selector_may_name_the_nodes_to_use_or_to_avoid():
+    world = World(nodes(4, gpu=1))
+    world.submit("only", gpu=1, selector={"tidecell.io/nodes": "n3"})
+    world.submit_many("avoids", 2, gpu=1, selector={"tidecell.io/not-nodes": "n[1-2]"})
+    assert (world.nodes_of("only"), world.nodes_of("avoids0")) == (["n3"], ["n4"])
+    assert world.state("avoids1") == "waiting"
+    world.finish("only")
+    assert world.nodes_of("avoids1") == ["n3"]
+    with pytest.raises(ValueError, match="unmatched bracket"):
+        world.submit("typo", selector={"tidecell.io/not-nodes": "n[1"})
+
+
 def test_a_selector_decides_where_a_cell_binds():
     world = World(nodes(2, gpu=4), Nodes(names="n3", labels={"zone": "b"}), owns("a", 1))
     world.submit("job", tenant="a", gpu=4, selector={"zone": "b"}, priority="P1")

@@ -136,6 +136,14 @@ async def test_a_time_limit_holds_with_no_server_and_gives_the_grace(machine):
     assert machine.output() == b"saved\n"
 
 
+async def test_a_warning_of_the_time_limit_waits_for_a_program_that_handles_it(machine):
+    inner = 'trap "echo warned; exit 4" USR2; sleep 600 & wait'
+    command = f"sleep 1.2; bash -c '{inner}'; exit $?"
+    machine.start(command, time_limit=600, warning=(signal.SIGUSR2, 600))
+    assert await machine.ending() == (Cause.EXITED, 4)
+    assert machine.output() == b"warned\n"
+
+
 async def test_a_command_that_removes_its_run_folder_keeps_its_exit_code(machine):
     machine.start(f"{until_exists('go')}; rm -r $TIDECELL_RUN_DIR; exit 3")
     await soon(lambda: machine.started)

@@ -22,8 +22,13 @@ def refuse_foreign(document: AnyDocument, backend: str) -> None:
     ]
     if any(isinstance(value, FromSecret) for value in variables):
         needs.append(("a variable from a secret", "kubernetes"))
-    if backend == "kubernetes" and getattr(document, "ray", False):
-        needs.append(("ray: true", "local or ray"))
+    if backend == "kubernetes" and isinstance(document, Job):
+        stated = {
+            "ray: true": document.ray,
+            "own_token": document.own_token,
+            "warn_before": document.warn_before is not None,
+        }
+        needs += [(what, "local or ray") for what, is_stated in stated.items() if is_stated]
     for what, its in needs:
         if its != backend:
             message = f"{document.name}: {what} needs --backend {its}"

@@ -51,6 +51,17 @@ class Changing:
         body = selection_of(jobs, states, user, dry_run)
         return self._server.request("POST", "/jobs/release", body)
 
+    def requeue(
+        self,
+        *jobs: Reference,
+        states: Iterable[str] = (),
+        user: str | None = None,
+        dry_run: bool = False,
+    ) -> Data:
+        """Stop jobs that run with their grace, and queue them again."""
+        body = selection_of(jobs, states, user, dry_run)
+        return self._server.request("POST", "/jobs/requeue", body)
+
     def rerun(
         self,
         *jobs: Reference,

@@ -105,7 +105,13 @@ class Core:
                 self._colocation.sampled(engine, message, self._steering.latest(engine))
             case inputs.Cancel():
                 engine.cancel(message.workload, message.reason)
-            case inputs.Update() | inputs.Hold() | inputs.Release() | inputs.Rerun():
+            case (
+                inputs.Update()
+                | inputs.Hold()
+                | inputs.Release()
+                | inputs.Requeue()
+                | inputs.Rerun()
+            ):
                 job_changes.take(engine, message)
             case inputs.Reconcile():
                 engine.reconcile(message.attempts)

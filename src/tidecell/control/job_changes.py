@@ -5,11 +5,11 @@ from tidecell.engine.engine import Engine
 from tidecell.engine.lifecycle import user_holds
 from tidecell.engine.scheduling import arrivals
 from tidecell.engine.updates import applying, checks
-from tidecell.messages.inputs import Hold, Release, Rerun, Update
+from tidecell.messages.inputs import Hold, Release, Requeue, Rerun, Update
 from tidecell.messages.reasons import Reason, RefusedError
 
 
-def take(engine: Engine, message: Update | Hold | Release | Rerun) -> None:
+def take(engine: Engine, message: Update | Hold | Release | Requeue | Rerun) -> None:
     arrivals.put_in_line(engine)
     mark = engine.cluster.mark()
     try:
@@ -20,6 +20,8 @@ def take(engine: Engine, message: Update | Hold | Release | Rerun) -> None:
                 user_holds.hold(engine, engine.workload(message.workload), message.held)
             case Release():
                 user_holds.release(engine, engine.workload(message.workload))
+            case Requeue():
+                user_holds.requeue(engine, engine.workload(message.workload))
             case Rerun():
                 reruns.rerun(engine, message)
     except RefusedError:

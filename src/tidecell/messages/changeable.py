@@ -11,7 +11,7 @@ from tidecell.specs.reading.faults import first_fault
 
 _IN_PLACE = (
     *("priority", "time_limit", "replicas", "retries", "resumable"),
-    *("max_wait", "max_silence", "deadline", "array_limit", "notify"),
+    *("max_wait", "max_silence", "deadline", "array_limit", "notify", "annotations"),
 )
 # A replica that runs was placed or started by these. The rest, such as the command, decide what
 # runs under the owner's account, so nobody changes them.

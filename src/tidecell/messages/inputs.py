@@ -96,6 +96,13 @@ class Release:
 
 
 @dataclass(slots=True)
+class Requeue:
+    """Stop a job that runs, and queue it again."""
+
+    workload: int
+
+
+@dataclass(slots=True)
 class Rerun:
     """Queue all of these finished jobs again, or none. Each keeps its id."""
 
@@ -403,6 +410,7 @@ Input = (
     | Update
     | Hold
     | Release
+    | Requeue
     | Rerun
     | Started
     | Checkpointed

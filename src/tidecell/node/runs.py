@@ -50,6 +50,7 @@ class Order:
     time_limit: float | None = None
     inherited: dict[str, int] = field(default_factory=dict)  # The submitter's umask and limits.
     mps: tuple[str, str] | None = None  # The folder and the UUID of a card that it shares.
+    warning: tuple[int, float] | None = None  # A signal, and how long before its time limit.
 
 
 @dataclass(slots=True)
@@ -239,6 +240,7 @@ def _spawn(folder: Path, order: Order) -> subprocess.Popen[bytes]:
         "tied_to": order.tied_to,
         "account": order.account,
         "time_limit": order.time_limit,
+        "warning": order.warning and (int(order.warning[0]), order.warning[1]),
         "inherited": order.inherited,
         "mps": order.mps,
         "memory": (held.has_memory_limit, held.memory),

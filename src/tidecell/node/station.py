@@ -1,6 +1,8 @@
 """One machine's part in hosting: it starts, stops and measures replicas, and fetches datasets."""
 
 import logging
+import signal
+import sys
 from collections.abc import Callable, Collection
 from dataclasses import dataclass, replace
 from importlib.resources import files
@@ -130,6 +132,8 @@ class Station:
             **gpu_variables(launch, self._gpus, instances, self._host.faulty_gpus),
             "TIDECELL_PORT": str(site.port),
             "TIDECELL_HOST": site.host,
+            "TIDECELL_NODE": launch.node,
+            "TIDECELL_PYTHON": sys.executable,
             "TIDECELL_CHECKPOINT_DIR": str(site.checkpoint),
             "TIDECELL_DATASETS_DIR": str(self._datasets),
         }
@@ -138,7 +142,7 @@ class Station:
         else:
             variables["TIDECELL_PEERS_FILE"] = str(site.peers)
         inherited = inheritance.decoded(variables.pop(inheritance.VARIABLE, None))
-        card = shared_card(launch, self._gpus)
+        card, before = shared_card(launch, self._gpus), launch.job.warn_before
         return Order(
             command_of(launch, site.addresses),
             workdir,
@@ -155,6 +159,7 @@ class Station:
             launch.time_left,
             inherited,
             (str(self._folder / "running/mps" / card), card) if card else None,
+            None if before is None else (getattr(signal, f"SIG{launch.job.warn_signal}"), before),
         )
 
     def _exited(self, exited: Exited) -> None:

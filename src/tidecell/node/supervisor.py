@@ -35,6 +35,7 @@ _STATUS_BYTES = 32
 _PR_SET_CHILD_SUBREAPER = 36
 _PIDFD_OPEN = 434  # The system call's number, since conda's Python lacks `os.pidfd_open`.
 _HEARTBEAT = 10.0
+_WARN_WITHIN = 1.0
 _NEVER = float("inf")
 _ENDING_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP)
 
@@ -133,6 +134,8 @@ class Supervisor:
         self._kill_at = self._late_at = self._limit_at = _NEVER
         if order["time_limit"] is not None:
             self._limit_at = time.monotonic() + order["time_limit"]
+        self._warned_of = _NEVER  # The end of the time limit of which it has been warned.
+        self._warn_at = time.monotonic() + _WARN_WITHIN if order["warning"] else _NEVER
         self._streams: dict[int, bytes] = {}
         self._signals, wake = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
         signal.set_wakeup_fd(wake)
@@ -167,6 +170,8 @@ class Supervisor:
             now = time.monotonic()
             if not self._termination and now >= min(self._limit_at, looked_at + _HEARTBEAT):
                 self._limit_at, looked_at = self._folder.limit_at(self._limit_at), now
+            if now >= self._warn_at and not self._termination:
+                self._warn(*self._order["warning"])
             if self.code is not None or now >= self._limit_at:
                 self._limit_at = _NEVER
                 if not self._termination:
@@ -209,6 +214,14 @@ class Supervisor:
                 self.code = code
             self._entrance.exited(pid, code)
 
+    def _warn(self, number: int, before: float) -> None:
+        """Once for each time limit, and only when a process is ready for the signal."""
+        self._limit_at = self._folder.limit_at(self._limit_at)
+        self._warn_at = time.monotonic() + _WARN_WITHIN
+        is_due = self._limit_at != self._warned_of and time.monotonic() >= self._limit_at - before
+        if is_due and termination.signal_handlers(self._child, number):
+            self._warned_of = self._limit_at
+
     def _stop(self, grace: float, cause: str) -> None:
         """The first cause stands, unless the command had exited by then."""
         if not self._termination:
@@ -224,7 +237,7 @@ class Supervisor:
     def _signal_tree(self) -> float:
         """Send the signals that are due. Returns the time until it must be called again."""
         if not self._termination:
-            return max(0.0, min(_HEARTBEAT, self._limit_at - time.monotonic()))
+            return max(0.0, min(_HEARTBEAT, min(self._limit_at, self._warn_at) - time.monotonic()))
         if time.monotonic() < self._kill_at:
             self._termination.advance(time.monotonic() >= self._late_at)
         else:

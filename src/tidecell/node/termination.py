@@ -199,11 +199,7 @@ class Termination:
 
     def _scan(self) -> list[Process]:
         """The living processes of the tree whose parent is not in it, each with its children."""
-        every = [_process(int(name)) for name in os.listdir("/proc") if name.isdigit()]
-        living = {each.pid: each for each in every if each and not each.has_exited}
-        for each in living.values():
-            if each.parent in living:
-                living[each.parent].children.append(each)
+        living = _living()
         seeds = [
             p for p in living.values() if p.parent == self._reaper or p.identity in self._known
         ]
@@ -292,6 +288,28 @@ class Termination:
         for each in new.values():
             hangs_up = each.input() in self._entered.values() and each.is_interactive_shell()
             each.send(signal.SIGHUP if hangs_up else signal.SIGTERM, signal.SIGCONT)
+
+
+def signal_handlers(command: int, number: int) -> bool:
+    """Signal the outermost processes of a command that handle it. Returns whether any does."""
+    left, has_sent = [each for each in [_living().get(command)] if each], False
+    for each in left:
+        if each.has(b"SigCgt", number):
+            each.send(number)
+            has_sent = True
+        else:
+            left += each.children
+    return has_sent
+
+
+def _living() -> dict[int, Process]:
+    """By id, each with its children."""
+    every = [_process(int(name)) for name in os.listdir("/proc") if name.isdigit()]
+    living = {each.pid: each for each in every if each and not each.has_exited}
+    for each in living.values():
+        if each.parent in living:
+            living[each.parent].children.append(each)
+    return living
 
 
 def _process(pid: int) -> Process | None:

@@ -21,6 +21,7 @@ from tidecell.messages.signals import NodeSignals
 from tidecell.server.api.idempotency import KEY, Key
 from tidecell.server.auth.audit import ACTOR, Actor, deed_of
 from tidecell.server.auth.identities import follow_provider
+from tidecell.server.auth.job_tokens import JobTokens
 from tidecell.server.backlog import clear_a_slice
 from tidecell.server.batch import Batch, NeedsRebuildError, PostponedError
 from tidecell.server.clock import Clock
@@ -80,6 +81,7 @@ class Writer:
         self.store = store
         self.access, self.governance, self.meter = store.access(), store.governance(), Meter()
         self.clock, self.lanes = Clock(store), Lanes()
+        self.job_tokens = JobTokens(store)
         self.backlog: Backlog | None = None
         self._publish = publish
         self._core: Core | None = None
@@ -406,7 +408,7 @@ class Writer:
                     self.backend.launch(action, None)
                 case Launch():
                     environment = self.store.environment_of(action.workload, action.revision)
-                    self.backend.launch(action, environment)
+                    self.backend.launch(self.job_tokens.given_to(action), environment)
                 case Stop():
                     (self.backend.stop if action.drain is None else self.drain)(action)
                 case Limit():

@@ -9,7 +9,7 @@ from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, mod
 from pydantic_core import PydanticCustomError
 
 from tidecell.specs.errors import quote, suggest
-from tidecell.specs.hostlists import count_hosts
+from tidecell.specs.hostlists import NOT_NODES, ONLY_NODES, count_hosts
 
 DEFAULT_POOL = "default"
 DEFAULT_TENANT = "default"
@@ -101,6 +101,12 @@ def _as_label(value: object) -> object:
     return str(value).lower() if isinstance(value, bool) else value
 
 
+def _with_host_lists(selector: dict[str, str]) -> dict[str, str]:
+    for key in selector.keys() & {ONLY_NODES, NOT_NODES}:
+        count_hosts(selector[key])
+    return selector
+
+
 def argv_of(command: str | tuple[str, ...]) -> tuple[str, ...]:
     """A string runs in a shell."""
     return ("/bin/sh", "-c", command) if isinstance(command, str) else command
@@ -143,3 +149,4 @@ HostList = Annotated[str, BeforeValidator(joined_by(",")), AfterValidator(_check
 Text = Annotated[str, AfterValidator(_without_nul)]
 Command = Annotated[Text | tuple[Text, ...], AfterValidator(_not_blank)]
 Labels = dict[str, Annotated[str, BeforeValidator(_as_label)]]
+Selector = Annotated[Labels, AfterValidator(_with_host_lists)]

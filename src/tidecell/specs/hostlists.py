@@ -7,6 +7,8 @@ from itertools import groupby, product
 from tidecell.specs.errors import quote
 
 MAX_HOSTS = 100_000
+# In a selector, these keys take a host list: the nodes that it may use, and those that it may not.
+ONLY_NODES, NOT_NODES = "tidecell.io/nodes", "tidecell.io/not-nodes"
 
 _ENTRY = re.compile(r"(?:[^,\s\[\]]|\[[^\[\]]*\])+")
 _BRACKETS = re.compile(r"\[([^\[\]]*)\]")

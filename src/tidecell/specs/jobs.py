@@ -19,6 +19,7 @@ MAX_REPLICAS = 100_000
 MAX_ROLES = 32
 MAIN_ROLE = "main"
 DEFAULT_GRACE = 30.0
+MAX_ANNOTATIONS = 16_384  # Characters in all, since lists carry them.
 DEPENDENCY_KEYS = ("after", "after_any", "after_failure")
 
 _ALL = slice(None)
@@ -26,6 +27,7 @@ _SIZE = re.compile(r"[Cc]([0-9]{1,6})-([0-9]{1,6})(?:-([0-9]{1,9}))?")
 _TORCHRUN = re.compile(r"torchrun|torch\.distributed\.run")
 
 OnFailure = Literal["replace", "restart", "ignore"]
+WarningSignal = Literal["USR1", "USR2", "TERM"]
 Strategy = Literal["pack", "spread", "strict_pack", "strict_spread"]
 
 
@@ -45,6 +47,16 @@ def _variable_name(name: str) -> str:
     if not name or "=" in name:
         raise ValueError(f"{quote(name)} cannot name an environment variable")
     return name
+
+
+def _as_signal(name: object) -> object:
+    return name.upper().removeprefix("SIG") if isinstance(name, str) else name
+
+
+def _few_enough(annotations: dict[str, str]) -> dict[str, str]:
+    if sum(len(key) + len(value) for key, value in annotations.items()) > MAX_ANNOTATIONS:
+        raise ValueError(f"they have over {MAX_ANNOTATIONS:,} characters")
+    return annotations
 
 
 def size_named(name: str) -> dict[str, str] | None:
@@ -137,16 +149,20 @@ class Job(base.Spec):
     within: base.Name | None = None
     segment: Annotated[Count, Field(ge=1, le=MAX_REPLICAS)] | None = None
     segment_within: base.Name | None = None  # By default, the lowest level above the node.
-    selector: base.Labels = Field(default_factory=dict)
+    selector: base.Selector = Field(default_factory=dict)
     datasets: Annotated[tuple[base.Name, ...], BeforeValidator(base.as_list)] = ()
     borrow: bool | None = None  # By default, if a loan would leave it its whole grace.
     resumable: bool | None = None  # By default, once it has written a checkpoint.
     time_limit: Annotated[Seconds, Field(gt=0)] | None = None
+    time_limit_each_start: bool = False
+    warn_before: Seconds | None = None  # Before the end of its time limit.
+    warn_signal: Annotated[WarningSignal, BeforeValidator(_as_signal)] = "USR1"
     max_wait: Seconds | None = None
     max_silence: Annotated[Seconds, Field(ge=1)] | None = None
     deadline: Seconds | None = None
     grace: Seconds = DEFAULT_GRACE
     retries: Count = 0
+    requeue: bool = True  # After an eviction or a loss.
     array: Annotated[str, BeforeValidator(arrays.written)] | None = None
     array_limit: Annotated[Count, Field(ge=1)] | None = None  # Of its jobs at once.
     hold: bool = False  # It is submitted as held.
@@ -154,6 +170,8 @@ class Job(base.Spec):
     after_any: _References = ()
     after_failure: _References = ()
     notify: Notify = Field(default_factory=dict)
+    annotations: Annotated[base.Labels, AfterValidator(_few_enough)] = Field(default_factory=dict)
+    own_token: bool = False  # Its replicas get a token that ends with them.
     image: Image | None = None
     pull_secrets: PullSecrets = ()
     volumes: Volumes = Field(default_factory=dict)

@@ -93,7 +93,7 @@ class _Online(base.Spec):
     workdir: base.Text | None = None
     env: Environment = Field(default_factory=dict)
     resources: Resources = Resources()
-    selector: base.Labels = Field(default_factory=dict)
+    selector: base.Selector = Field(default_factory=dict)
     spread_over: base.Name | None = None
     datasets: Annotated[tuple[base.Name, ...], BeforeValidator(base.as_list)] = ()
     version: base.Name | None = None

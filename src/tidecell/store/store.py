@@ -25,6 +25,7 @@ from tidecell.store import (
     services,
     sessions,
     singletons,
+    summaries,
 )
 from tidecell.store.commits import Backlog, ClockSetting, Commit, Discovery, Owed, Startup
 from tidecell.store.database import is_shared, reading, writing
@@ -56,6 +57,7 @@ class Store:
     document_of = _reading(jobs.read_document)
     ids_of = _reading(jobs.read_ids)
     listed = _reading(listings.read_listed)
+    summarise = _reading(summaries.read_summaries)
     outcomes = _reading(jobs.read_outcomes)
     record_of = _reading(jobs.read_record)
     unfinished_documents = _reading(jobs.read_unfinished_documents)
@@ -144,6 +146,10 @@ class Store:
     def backend(self, chosen: str) -> str:
         """The one that its work runs on, which is the one that it was first used with."""
         return self._first("Backend", chosen)
+
+    def job_key(self) -> str:
+        """The secret that signs jobs' own tokens, which so outlast a restart or a takeover."""
+        return self._first("JobKey", token_hex(32))
 
     def last_id(self) -> int:
         return self._read(last_id)

@@ -15,6 +15,7 @@ from tidecell.engine.lifecycle import (
     setbacks,
     stopping,
     transitions,
+    user_holds,
 )
 from tidecell.engine.lifecycle.context import Context
 from tidecell.engine.lifecycle.damage import about
@@ -240,6 +241,8 @@ def _failed(ctx: Context, replica: Replica, cause: Cause, code: int | None) -> N
     if setbacks.policy_of(workload, replica.role) == "replace":
         message += f", and has failed {setbacks.MAX_CRASHES} times in a row"
     facts: Facts = {"failures": record.failures, "exit_code": code or 0}
+    if cause is Cause.OVER_MEMORY:
+        facts["resource"] = "memory"
     if record.failures > record.job.retries:
         record.exit_code = code
         stopping.end(ctx, workload, Outcome.FAILED, Reason("failed", message, facts))
@@ -253,6 +256,8 @@ def _left_as_told(ctx: Context, replica: Replica, told: Outcome, news: Exited, a
     workload, record = replica.workload, replica.workload.record
     # If it finished its work before the request to stop reached it, it must not run again.
     succeeded = news.cause is Cause.EXITED and news.code == 0 and not workload.fleet
+    # But one that asks to be requeued and then exits has more to do.
+    succeeded = succeeded and not user_holds.was_requeued(workload)
     finished = succeeded and told in transitions.REVOCABLE and _was_last_to_finish(replica)
     ctx.outbox.stay_ended(replica, at, Outcome.SUCCEEDED if finished else told, news.code)
     if finished and record.outcome in (None, told):

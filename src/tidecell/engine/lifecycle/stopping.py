@@ -95,9 +95,10 @@ def stop(
     gone: Sequence[Replica] = (),
     resumable: bool = False,
 ) -> None:
-    """Stop a whole gang, and queue it again. A P3 job that ran ends, unless it is `resumable`.
+    """Stop a whole gang, and queue it again.
 
-    `gone` are replicas of it that were already released.
+    A job that ran ends instead if it is P3 or says `requeue: false`, unless this stop is
+    `resumable`. `gone` are replicas of it that were already released.
     """
     record, now = workload.record, ctx.now
     # A start that is withdrawn in the same instant never happened.
@@ -105,7 +106,8 @@ def stop(
     ran = record.running_since is not None and not withdrawn
     # A bound pod cannot move. A service gets a new member, which need not wait for this to exit.
     for_good = (record.running_since is not None) if record.guest else bool(workload.fleet)
-    if for_good or (workload.priority == P3 and ran and not resumable):
+    runs_once = workload.priority == P3 or not record.job.requeue
+    if for_good or (runs_once and ran and not resumable):
         end(ctx, workload, outcome, reason)
         return
     workload.bounces = workload.bounces + 1 if workload.bounced_at == now else 1

@@ -1,4 +1,4 @@
-"""Keeping a job out of the queue until somebody releases it."""
+"""Keeping a job out of the queue until somebody releases it, or sending it back there."""
 
 from tidecell.engine.lifecycle import arrays, queueing, stopping, transitions
 from tidecell.engine.lifecycle.context import Context
@@ -31,6 +31,18 @@ def release(ctx: Context, workload: Workload) -> None:
         transitions.begin_waiting(ctx, workload)
         ctx.outbox.tell(workload, "released")
         queueing.enqueue(ctx, workload)
+
+
+def requeue(ctx: Context, workload: Workload) -> None:
+    """Stop a job that runs with its grace. That is no eviction, and uses no retry."""
+    if workload.record.running_since is not None:
+        reason = Reason("requeued", "it was sent back to the queue")
+        stopping.stop(ctx, workload, Outcome.INTERRUPTED, reason, resumable=True)
+
+
+def was_requeued(workload: Workload) -> bool:
+    reason = workload.record.reason
+    return reason is not None and reason.code == "requeued"
 
 
 def reason_for(held: Held) -> Reason:

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from functools import lru_cache
 from math import inf
 from typing import TYPE_CHECKING
 
@@ -18,6 +19,7 @@ from tidecell.engine.state.requests import Request, Selector, Shape
 from tidecell.engine.state.scoring import Mix
 from tidecell.messages.records import NodeCondition
 from tidecell.specs.hardware import CO_LOCATE_LABEL
+from tidecell.specs.hostlists import NOT_NODES, ONLY_NODES, expand_hosts
 from tidecell.specs.levels import Levels, Path, path_of
 
 if TYPE_CHECKING:
@@ -29,6 +31,11 @@ if TYPE_CHECKING:
 
 _MAX_USAGES = 10_000
 _MAX_SELECTORS = 256
+
+
+@lru_cache(_MAX_SELECTORS)
+def _names_in(host_list: str) -> frozenset[str]:
+    return frozenset(expand_hosts(host_list))
 
 
 @dataclass(slots=True, eq=False, repr=False)
@@ -86,7 +93,13 @@ class Node:
         return mask_of(cards.union(*(replica.cards for replica in self.quarantined)))
 
     def matches(self, selector: Selector) -> bool:
-        return not selector or all(map(self.labels.items().__contains__, selector))
+        return not selector or all(map(self._meets, selector))
+
+    def _meets(self, term: tuple[str, str]) -> bool:
+        key, value = term
+        if key in (ONLY_NODES, NOT_NODES):
+            return (self.name in _names_in(value)) == (key == ONLY_NODES)
+        return self.labels.get(key) == value
 
     def is_crowded_for(self, workload: Workload) -> bool:
         """Whether another heavy user of the same network or disk is here."""

@@ -392,7 +392,8 @@ class Workload:
         if record.job.time_limit is None:
             return None
         running = 0.0 if record.running_since is None else now - record.running_since
-        return record.job.time_limit - record.run_time - running
+        earlier = 0.0 if record.job.time_limit_each_start else record.run_time
+        return record.job.time_limit - earlier - running
 
 
 def key_of(role: str, index: int) -> str:

@@ -6,6 +6,7 @@ from importlib.metadata import version
 from fastapi import Depends, FastAPI
 from fastapi.security import HTTPBearer
 
+from tidecell.server import summaries
 from tidecell.server.api import (
     archive_routes,
     calendar_routes,
@@ -47,7 +48,7 @@ from tidecell.server.services.serving import Serving
 from tidecell.server.writer import Writer
 
 _OF_WORK = job_routes, file_routes, service_routes, log_routes, calendar_routes, archive_routes
-_OF_LIVE_WORK = entering, session_routes
+_OF_LIVE_WORK = entering, session_routes, summaries
 _OF_THE_CLUSTER = cluster_routes, user_routes, quota_routes, ledger_routes, channel_routes
 _PAGES = signing_in, single_sign_on, cluster, workloads, services, calendar, costs, logs
 ROUTERS = [

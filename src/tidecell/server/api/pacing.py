@@ -16,7 +16,7 @@ ROUTES = {
     "listings": """
         list_jobs list_decisions list_job_decisions list_service_decisions list_audit list_queue
         list_nodes list_tenants list_documents list_services list_events get_event get_metrics
-        list_sessions show_workloads show_calendar assess_job_deletion
+        summarise_jobs list_sessions show_workloads show_calendar assess_job_deletion
     """,
     "reports": "get_bill get_bill_csv get_sla get_report show_costs review_event show_review",
 }

@@ -14,12 +14,14 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from tidecell.messages.access import OWNER, User
 from tidecell.server.api.models import Problem
 from tidecell.server.api.problems import respond, wants_page
+from tidecell.server.auth import job_tokens
 from tidecell.server.auth.sessions import KEY_HEADER, Sessions, is_same
 from tidecell.server.auth.users import bearer_of, digest_of
-from tidecell.server.writer import Writer
+from tidecell.server.writer import UnavailableError, Writer
 from tidecell.specs.archives import MAX_ARCHIVE_BYTES
 from tidecell.specs.errors import quote
 from tidecell.specs.quantities import format_size
+from tidecell.store import StoreError
 
 MAX_REQUEST_BYTES = 32 * 2**20
 _MAX_STRANGERS_BYTES = 4096
@@ -38,6 +40,15 @@ class Keys:
         if is_same(digest, self._owners):
             return OWNER
         return bearer_of(digest, self._writer.access, time.time())
+
+    def submitter_of(self, token: str) -> User | None:
+        """Whom a job's own token stands for."""
+        writer = self._writer
+        try:
+            record = writer.job_tokens.job_of(token, writer.core.record)
+        except (StoreError, UnavailableError):
+            return None
+        return job_tokens.submitter_of(record.job, writer.access, time.time()) if record else None
 
 
 class AuthMiddleware:
@@ -83,6 +94,9 @@ class AuthMiddleware:
         digest = digest_of(token) if cookie is None else self._sessions.digest_in(cookie)
         scope["digest"], scope["cookie"] = digest, cookie
         scope["user"] = self._keys.holder_of(digest) if digest else None
+        scope["is_job"] = not scope["user"] and cookie is None
+        if scope["is_job"]:
+            scope["user"] = self._keys.submitter_of(token)
         if _OPEN.fullmatch(scope["path"]):
             return None
         if not scope["user"] and wants_page(request):

@@ -7,6 +7,7 @@ from fastapi import Depends, Request
 from tidecell.messages.access import User, UserRole
 from tidecell.messages.reasons import ForbiddenError
 from tidecell.server.auth.audit import ACTOR
+from tidecell.server.auth.job_tokens import BY_A_JOB
 
 
 class Rule(NamedTuple):
@@ -21,7 +22,7 @@ _ROUTES = {
     Rule(UserRole.VIEWER): """
         get_status get_self revoke_token list_tokens list_documents list_tenants list_decisions
         list_nodes get_node_signals list_node_checks get_node_health list_queue
-        list_jobs get_job explain_job read_logs stay_following list_job_decisions
+        list_jobs summarise_jobs get_job explain_job read_logs stay_following list_job_decisions
         list_services get_service resolve_service explain_service read_service_logs
         list_service_decisions list_sessions list_events get_event review_event
         list_requests get_request get_bill get_report get_sla create_link sign_out
@@ -33,7 +34,7 @@ _ROUTES = {
         submit_job cancel_job delete_job apply_documents get_archive put_archive create_token
         start_session end_session
         scale_service import_history delete_service delete_event delete_request show_submit
-        update_jobs hold_jobs release_jobs rerun_jobs cancel_jobs
+        update_jobs hold_jobs release_jobs requeue_jobs rerun_jobs cancel_jobs
         show_quota_form
         read_files assess_job_deletion assess_service_deletion
         exec_command forward_port
@@ -48,6 +49,12 @@ _ROUTES = {
     """,
 }
 RULES = {name: rule for rule, names in _ROUTES.items() for name in names.split()}
+# All that a job's own token may do. It reads no logs or files, and makes no other credential.
+_FOR_JOBS = """
+    get_status get_self list_documents list_tenants list_nodes summarise_jobs get_job submit_job
+    update_jobs hold_jobs release_jobs requeue_jobs rerun_jobs cancel_jobs
+"""
+FOR_JOBS = frozenset(_FOR_JOBS.split())
 
 
 async def user_of(request: Request) -> User:
@@ -62,6 +69,9 @@ async def user_of(request: Request) -> User:
             f"the role {rule.role}{' over the whole cluster' * rule.whole}" if rule else "a rule"
         )
         raise ForbiddenError(f"{user.name} is a {user.role}, and that needs {needs}")
+    if request.scope["is_job"] and name not in FOR_JOBS:
+        raise ForbiddenError("a job's own token only submits, lists and changes jobs")
+    BY_A_JOB.set(request.scope["is_job"])
     query = request.scope["query_string"].decode("latin-1")
     ACTOR.set((user.name, name, "?".join(filter(None, (request.scope["path"], query)))[:1000]))
     return user

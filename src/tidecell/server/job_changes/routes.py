@@ -10,11 +10,12 @@ from fastapi import APIRouter
 from tidecell.messages.access import User, UserRole
 from tidecell.messages.changeable import check_keys
 from tidecell.messages.inputs import Cancel
-from tidecell.messages.reasons import Reason, RefusedError
+from tidecell.messages.reasons import ForbiddenError, Reason, RefusedError
 from tidecell.messages.states import FINISHED, State
 from tidecell.server import backlog
 from tidecell.server.api.changes import turn_for
 from tidecell.server.api.parameters import TheWriter
+from tidecell.server.auth.job_tokens import BY_A_JOB
 from tidecell.server.auth.route_roles import TheUser
 from tidecell.server.batch import Batch
 from tidecell.server.job_changes.models import (
@@ -60,6 +61,13 @@ async def release_jobs(writer: TheWriter, user: TheUser, request: JobSelection) 
     return await _in_slices(writer, user, request, ids, Steps(writer, user, request).release)
 
 
+@router.post("/jobs/requeue")
+async def requeue_jobs(writer: TheWriter, user: TheUser, request: JobSelection) -> JobsChanged:
+    """Stop jobs with their grace, and queue them again. The answer names those that ran."""
+    ids = [each.id for each in await _selected(writer, user, request, UNFINISHED)]
+    return await _in_slices(writer, user, request, ids, Steps(writer, user, request).requeue)
+
+
 @router.post("/jobs/rerun")
 async def rerun_jobs(writer: TheWriter, user: TheUser, request: RerunRequest) -> JobsChanged:
     """Queue finished jobs again, each with its id, its log and its checkpoint folder."""
@@ -89,6 +97,11 @@ async def _selected(
     states: Collection[State],
     must_find: bool = True,
 ) -> list[Listed]:
+    if BY_A_JOB.get():
+        # Even an admin's job changes only its submitter's jobs.
+        if request.user not in (None, user.name):
+            raise ForbiddenError(f"a job's own token changes only the jobs of {user.name}")
+        request = request.model_copy(update={"user": user.name})
     # Users are not told to members, who can match only their own jobs anyway.
     if request.user and user.is_at_least(UserRole.TENANT_ADMIN):
         users = list(writer.access.users.values())

@@ -82,6 +82,13 @@ class Steps:
             batch.accept(inputs.Release(record.id))
         return Done(records)
 
+    def requeue(self, batch: Batch, ids: Sequence[int], is_real: bool) -> Done:
+        records = self._own(self._unfinished(batch, ids))
+        records = [each for each in records if each.running_since is not None]
+        for record in records if is_real else ():
+            batch.accept(inputs.Requeue(record.id))
+        return Done(records)
+
     def update(self, batch: Batch, ids: Sequence[int], is_real: bool) -> Done:
         request, records = self._request, self._own(self._unfinished(batch, ids))
         assert isinstance(request, UpdateRequest)

@@ -20,7 +20,7 @@ def written(value: object) -> str:
     is_list = isinstance(value, list | tuple)
     text = ",".join(map(str, value)) if isinstance(value, list | tuple) else str(value)
     if is_list or re.search(r"[-,:]|\.\.", text):
-        ranges = _ranges_in(text)
+        ranges = ranges_in(text)
     else:
         try:
             ranges = [range(parse_count(text))]
@@ -51,11 +51,11 @@ def limit_in(text: str) -> int:
 @lru_cache(maxsize=64)
 def indexes_of(array: str) -> Sequence[int]:
     """In order, from what `written` gave."""
-    ranges = _ranges_in(array)
+    ranges = ranges_in(array)
     return ranges[0] if len(ranges) == 1 else sorted(index for each in ranges for index in each)
 
 
-def _ranges_in(text: str) -> list[range]:
+def ranges_in(text: str) -> list[range]:
     ranges = []
     for part in re.sub(r"\s*(,|-|:|\.\.)\s*", r"\1", text.strip()).split(","):
         if not (match := _PART.fullmatch(part)):
