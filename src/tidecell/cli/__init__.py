@@ -17,7 +17,10 @@ from tidecell.specs import InputError
 
 # For each panel of the help: MODULE.FUNCTION, or else MODULE.GROUP=COMMAND.
 _COMMANDS = {
-    "Start": "up.up simulate.simulate imports.importing=import screen/completion.completion",
+    "Start": """
+        up.up simulate.simulate imports.importing=import slurm/installing.slurm=slurm
+        screen/completion.completion
+    """,
     "Jobs": "run.run jobs.why jobs.logs jobs.wait files.cp",
     "Changing jobs": """
         changing.cancel changing.update changing.hold changing.release changing.rerun

@@ -46,7 +46,7 @@ def sacct(
     restart_cost: RestartCostOption = "60s",
 ) -> None:
     """Print a Slurm site's history as a trace, or replay it to see what Tidecell would do."""
-    from tidecell.cli.slurm import import_sacct
+    from tidecell.cli.slurm.sacct import import_sacct
 
     cost = parsed("restart-cost", parse_seconds, restart_cost)
     import_sacct(file, fields, cluster or [], out, "P1" if no_stops else "P2", cost)
@@ -97,7 +97,7 @@ def topology(
     memory: Annotated[str | None, typer.Option(metavar="SIZE", help="The node's memory.")] = None,
 ) -> None:
     """Print the levels above the node that Slurm has, or those inside it that nvidia-smi shows."""
-    from tidecell.cli.slurm_topology import import_slurm_topology
+    from tidecell.cli.slurm.topology import import_slurm_topology
     from tidecell.specs.reading.slurm_topology import is_slurms
 
     text = read_text(file, MAX_FILE_BYTES)

@@ -111,6 +111,7 @@ def run(
     It runs in your folder and environment. Ctrl-C cancels it; a hang-up leaves it running.
     """
     own = ("command", "interactive", "detach", "dry_run", "state")
+    _refuse_batch_script(command or [], workdir)
     fields = fields_in({key: value for key, value in context.params.items() if key not in own})
     if interactive and not (dry_run or detach):
         from tidecell.cli.entering.interactive import run_on_terminal
@@ -130,6 +131,17 @@ def run(
         _tell_where_files_are(receipt)
     else:
         raise typer.Exit(_Attachment(state).run(command, fields))
+
+
+def _refuse_batch_script(command: list[str], workdir: str | None) -> None:
+    """It would run, and exit with 0, without the GPUs and the array that it asks for."""
+    from tidecell.slurm.scripts import batch_script_in
+
+    if script := batch_script_in(command, Path(workdir or ".")):
+        raise InputError(
+            f"{script} has #SBATCH lines, which `run` does not read. Submit it with `sbatch`, "
+            "which `tidecell slurm install DIR` provides"
+        )
 
 
 def fields_in(options: Data) -> Data:

@@ -122,8 +122,11 @@ def up(
     is_public = host != _HOST or tls is not None
     documents = read_documents(files or [])
 
+    from tidecell.client.slurm_traces import path_without_commands
     from tidecell.client.state import StateFolder
 
+    if "PATH" in os.environ:  # Work that is submitted with no environment gets the server's.
+        os.environ["PATH"] = path_without_commands(os.environ["PATH"])
     folder = StateFolder(state)
     with (
         folder.claimed(),

@@ -14,13 +14,13 @@ from typing import Any, NoReturn, Self, TypeVar
 
 import httpx
 
-from tidecell.client.errors import ServerError
+from tidecell.client.errors import AwayError, ServerError
+from tidecell.client.finding import UNIX, find_server
 from tidecell.client.state import StateFolder
 from tidecell.specs import InputError
 
 T = TypeVar("T")
 
-_UNIX = "unix:"
 _PAGE = 1000
 _RECONNECT_AFTER = 0.5
 _DONE_ONCE = ("/jobs", "/apply", "/sessions")  # A POST to these takes an idempotency key.
@@ -30,11 +30,7 @@ _TIMEOUT = httpx.Timeout(300, connect=10)
 log = logging.getLogger("tidecell.client")
 
 
-class _AwayError(ServerError):
-    """It may be back soon."""
-
-
-class _BrokenError(_AwayError):
+class _BrokenError(AwayError):
     """The request may have reached it."""
 
 
@@ -76,8 +72,8 @@ class Connection:
     def way_in(self) -> tuple[str, str, str | None, ssl.SSLContext | None]:
         """For another HTTP client: the API's URL, the token, any Unix socket, and whom to trust."""
         url, token = self._address()
-        if url.startswith(_UNIX):
-            return "http://localhost/v1", token, url.removeprefix(_UNIX), None
+        if url.startswith(UNIX):
+            return "http://localhost/v1", token, url.removeprefix(UNIX), None
         trust = self._trust() if url.startswith("https:") else None
         return f"{url.rstrip('/')}/v1", token, None, trust
 
@@ -156,7 +152,7 @@ class Connection:
             client = self._client_for(url)
             request = client.build_request(
                 method,
-                f"{'http://localhost' if url.startswith(_UNIX) else url.rstrip('/')}{prefix}{path}",
+                f"{'http://localhost' if url.startswith(UNIX) else url.rstrip('/')}{prefix}{path}",
                 content=body,
                 params={name: value for name, value in parameters.items() if value is not None},
                 headers=headers | ({"Idempotency-Key": key} if key else {}),
@@ -166,11 +162,11 @@ class Connection:
             raise InputError(f"cannot ask the server at {url}: {error}") from None
         except httpx.TransportError as error:
             is_unsent = isinstance(error, httpx.ConnectError | httpx.ConnectTimeout)
-            kind = _AwayError if is_unsent else _BrokenError
+            kind = AwayError if is_unsent else _BrokenError
             raise kind(f"cannot reach the server at {url}: {error}") from None
 
     def _client_for(self, url: str) -> httpx.Client:
-        socket = url.removeprefix(_UNIX) if url.startswith(_UNIX) else ""
+        socket = url.removeprefix(UNIX) if url.startswith(UNIX) else ""
         key = socket or url.partition(":")[0]
         if key not in self._clients:
             # Loading the usual authorities takes longer than a request does.
@@ -192,34 +188,8 @@ class Connection:
         return self._trusted
 
     def _address(self) -> tuple[str, str]:
-        folder = self._folder
-        if self._url and self._token:
-            url, token = self._url, self._token
-        else:
-            try:
-                while (local := folder.url()) is None and folder.is_claimed():
-                    if folder.is_standing_by():
-                        raise _AwayError(f"the server on {folder.path} stands by; ask the leader")
-                    time.sleep(0.05)  # It is starting.
-                login = folder.login() if local is None else None
-                if login and self._url in (None, login["url"]):
-                    self._ca = self._ca or login.get("ca")
-                    return login["url"], self._token or login["token"]
-                # The folder's token goes to the folder's server and to no other.
-                if self._url and self._url.rstrip("/") != local:
-                    raise InputError(f"the server at {self._url} needs a token: set TIDECELL_TOKEN")
-                if local is None:
-                    message = f"no server is running on {folder.path}; start one with `tidecell up`"
-                    message += ", or `tidecell login`"
-                    if host := folder.other_host():
-                        message += f". That folder's server was last on {host}, not on this machine"
-                    raise _AwayError(message)
-                url, token = local, self._token or folder.token()
-            except OSError as error:
-                raise ServerError(f"cannot read {folder.path}: {error.strerror}") from None
-        token = token.strip()
-        if not (token.isascii() and token.isprintable()):
-            raise InputError("the token has characters that no token has")
+        url, token, ca = find_server(self._url, self._token, self._folder)
+        self._ca = self._ca or ca
         return url, token
 
 
@@ -236,7 +206,7 @@ def _until_answered(send: Callable[[], httpx.Response]) -> httpx.Response:
     while True:
         try:
             response = send()
-        except (_AwayError, InputError) as error:  # The second is about the server's address.
+        except (AwayError, InputError) as error:  # The second is about the server's address.
             fault = str(error)
         else:
             # A server that refuses the sender has not looked for the key.
@@ -254,7 +224,7 @@ def patiently(read: Callable[[], T], until: float | None = None) -> T:
     while True:
         try:
             return read()
-        except _AwayError:
+        except AwayError:
             if until is not None and time.monotonic() >= until:
                 raise
             if not told:
@@ -268,7 +238,7 @@ def _refuse(response: httpx.Response) -> NoReturn:
     if response.status_code == 401:
         raise ServerError(answer["message"])
     if response.is_server_error:
-        raise _AwayError(answer["message"])
+        raise AwayError(answer["message"])
     subject = answer.get("subject")
     raise InputError(answer["message"], (subject[0], subject[1]) if subject else None)
 

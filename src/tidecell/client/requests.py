@@ -7,13 +7,14 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 from urllib.parse import quote as escape
 
+from tidecell.client.slurm_traces import without_slurm
 from tidecell.specs.errors import InputError, quote, suggest
 from tidecell.specs.inheritance import own_environment
 
 if TYPE_CHECKING:
     from tidecell.specs import Job
 
-_SECRETS = ("TIDECELL_TOKEN", "TIDECELL_DATABASE")
+_SECRETS = ("TIDECELL_TOKEN", "TIDECELL_DATABASE", "TIDECELL_JOB_TOKEN", "TIDECELL_SLURM_KEY")
 
 
 def job_of(command: Any, fields: dict[str, Any]) -> "Job":
@@ -58,9 +59,13 @@ def references(jobs: Any) -> list[str] | str:
 
 
 def body_of(*, dry_run: bool = False, **documents: Any) -> dict[str, Any]:
-    """With the caller's environment, less Tidecell's own secrets."""
-    environment = {k: v for k, v in own_environment().items() if k and k not in _SECRETS}
-    return documents | {"environment": environment, "dry_run": dry_run}
+    """For native work."""
+    return documents | {"environment": without_slurm(environment_to_send()), "dry_run": dry_run}
+
+
+def environment_to_send() -> dict[str, str]:
+    """The caller's, less Tidecell's own secrets."""
+    return {k: v for k, v in own_environment().items() if k and k not in _SECRETS}
 
 
 def as_data(document: Any) -> dict[str, Any]:

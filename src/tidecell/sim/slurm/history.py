@@ -12,8 +12,8 @@ from typing import TypeVar
 from unicodedata import normalize
 
 from tidecell.sim import memory
-from tidecell.sim.slurm import values
 from tidecell.sim.slurm.export import Export
+from tidecell.slurm import values
 from tidecell.specs import InputError
 from tidecell.specs.errors import quote
 from tidecell.specs.hardware import MAX_GPUS_IN_NODE

@@ -2,7 +2,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from tidecell.sim.slurm import values
+from tidecell.slurm import values
 
 GI = 2**30
 

@@ -1,0 +1,1 @@
+"""The commands that bring a site over from Slurm."""

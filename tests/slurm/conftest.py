@@ -1,0 +1,31 @@
+import pytest
+
+from tests.live import Live
+from tests.slurm_site import Site
+
+CLUSTER = """
+{kind: NodeType, name: box, cpu: 16, memory: 64Gi, gpu: 4, gpu_model: A100}
+---
+{kind: Nodes, names: local, labels: {fabric: ib, nvlink: "true"}}
+---
+{kind: Settings, share_account: true}
+"""
+
+
+@pytest.fixture(scope="module")
+def _site(tmp_path_factory):
+    live = Live(tmp_path_factory.mktemp("slurm"))
+    try:
+        live.up(gpus=4).apply(CLUSTER)
+        yield Site(live)
+    finally:
+        live.close()
+
+
+@pytest.fixture
+def site(_site, tmp_path):
+    """One node of 16 CPUs and four A100s, with the test's own folder to submit from."""
+    _site.folder = tmp_path
+    yield _site
+    _site.live.clear()
+    assert "Traceback" not in _site.live.printed()
