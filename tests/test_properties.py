@@ -391,6 +391,7 @@ class Histories(RuleBasedStateMachine):
                     and kind.size
                     and not commons.pool.online
                     and not unreclaimable(owner)
+                    and not is_first_at_a_limit(owner)
                 ):
                     assert can_seat(self.world, owner.name, kind), f"{owner}: {kind.name}"
 
@@ -498,6 +499,12 @@ def lost_a_replica(world, workload):
     return any(each.outcome == "lost" for each in shrinks)
 
 
+def is_first_at_a_limit(owner):
+    """Whether a job of its own has the next turn at a limit, which holds its cells in effect."""
+    firsts = (tenant.cap.first for tenant in owner.lineage if tenant.cap)
+    return any(first and owner in first.queue.tenant.lineage for first in firsts)
+
+
 def unreclaimable(owner):
     """Whether a limit above the tenant is taken up by work that a P3 seat may not reclaim."""
     for tenant in owner.lineage:
@@ -506,7 +513,7 @@ def unreclaimable(owner):
                 tenant not in r.cell.commons.owner.lineage for r in workload.replicas if r.cell
             ]
             outranks = workload.priority < P3 and owner in workload.queue.tenant.lineage
-            if outranks and all(outside):
+            if (outranks or workload.queue.tenant is owner) and all(outside):
                 return True
             if any(outside) and (workload.priority <= P1 or not all(outside)):
                 return True

@@ -177,10 +177,9 @@ def _resume(engine: Engine, workload: Workload, seats: dict[Replica, records.Sea
     if workload.record.first_since is not None:
         queueing.note_first(engine, workload)
     if not workload.replicas:
-        first_at = dict(workload.record.first_at_limits)
         for cap in workload.caps:
-            if (resource := first_at.get(cap.tenant.name, "")) in cap.amounts and not cap.first:
-                cap.first = workload, resource
+            if cap.tenant.name in workload.record.first_at_limits and not cap.first:
+                cap.first = workload
         queueing.enqueue(engine, workload)
         return
     transitions.arm_time_limit(engine, workload)

@@ -116,8 +116,7 @@ class WorkloadRecord:
     cut_short: bool = False  # This run lost a replica whose work no other will take over.
     unfinished: tuple[str, ...] = ()  # Stopped attempts that end the job if they all succeed.
     shrank_at: tuple[tuple[str, float], ...] = ()  # When each role last gave up work.
-    # The limits at which it is first in line, by tenant, each with the resource that it lacks.
-    first_at_limits: tuple[tuple[str, str], ...] = ()
+    first_at_limits: tuple[str, ...] = ()  # The tenants at whose limits it is first in line.
     losses: int = 0  # Runs in a row that were lost soon after their start.
     not_before: float = 0.0  # When its back-off after the last of those ends.
     priority_class: PriorityClass | None = None  # A guest's.

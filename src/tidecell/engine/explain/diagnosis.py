@@ -29,7 +29,7 @@ from tidecell.engine.placement.misfits import misfit, segment_misfit
 from tidecell.engine.placement.search import node_of, offers_in
 from tidecell.engine.placement.span_misfits import span_misfit
 from tidecell.engine.placement.what_if import WhatIf
-from tidecell.engine.preemption.limits import Capped
+from tidecell.engine.preemption.limits import Capped, wanted_by_first
 from tidecell.engine.preemption.policy import PreemptionPolicy
 from tidecell.engine.preemption.span_victims import choose_span_victims
 from tidecell.engine.preemption.victims import choose_victims
@@ -99,7 +99,7 @@ class Diagnosis:
             return Explanation(Reason("fetching", message, {"dataset": name}))
         if made:
             fits = Reason("next", "it fits, and starts at the next decision")
-            return self._awaits_share_review() or Explanation(fits)
+            return self._awaits_share_review() or self._awaits_turn() or Explanation(fits)
         if (kept_off := workload.record.kept_off) and self._starts_if_let_back():
             names, times = zip(*kept_off, strict=True)
             nodes, left = ", ".join(names), times[0] - self._now
@@ -143,6 +143,15 @@ class Diagnosis:
         message = "it fits if work over its fair share is stopped, and shares are next compared in "
         reason = Reason("share_review", message + format_seconds(due - now), {"seconds": due - now})
         return Explanation(reason, estimated_start=due)
+
+    def _awaits_turn(self) -> Explanation | None:
+        """If it was behind another at a limit. Past usage fades without waking anybody."""
+        workload = self._workload
+        usage = least_usage(workload, workload.shape.minimum)
+        for cap in workload.caps:
+            if workload.queue in cap.stalled and (name := wanted_by_first(cap, workload, usage)):
+                return self._capped(Capped(cap, name, behind=cap.first))
+        return None
 
     def _borrowers_first(self) -> list[Workload]:
         """Those for which idle hardware is held, if it would start but for that."""

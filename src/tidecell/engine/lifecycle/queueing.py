@@ -78,7 +78,7 @@ def dequeue(ctx: Context, workload: Workload) -> None:
     if queue.pool.loan_holders and (holder := queue.pool.loan_holders.get(workload)):
         holding.release(ctx, holder)
     for cap in workload.caps:
-        if cap.first and cap.first[0] is workload:
+        if cap.first is workload:
             put_first(ctx, cap, None)
     if queue.first or queue.lanes:
         ctx.dirty.review(queue)
@@ -95,15 +95,14 @@ def forfeit_place(ctx: Context, workload: Workload) -> None:
     ctx.outbox.store(workload)
 
 
-def put_first(ctx: Context, cap: Cap, first: tuple[Workload, str] | None) -> None:
-    """Note who is first in line at a limit, and for which resource."""
+def put_first(ctx: Context, cap: Cap, first: Workload | None) -> None:
+    """Note who is first in line at a limit."""
     was, cap.first = cap.first, first
-    for workload, _ in filter(None, (was, first)):
-        firsts = ((each.tenant.name, *each.first) for each in workload.caps if each.first)
-        own = ((tenant, resource) for tenant, who, resource in firsts if who is workload)
+    for workload in filter(None, (was, first)):
+        own = (each.tenant.name for each in workload.caps if each.first is workload)
         workload.record.first_at_limits = tuple(own)
         ctx.outbox.store(workload)
-    if not first:
+    if was:
         ctx.dirty.relieve(cap)
 
 

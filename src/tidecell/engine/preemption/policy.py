@@ -404,8 +404,10 @@ class LimitPolicy(_ClaimantPolicy):
         if self._room.growing or (workload.has_seats and _is_firm_against(workload, claimant)):
             return False
         if self._guaranteed and all(map(self._is_beyond_guarantees, workload.replicas)):
-            # Inside one commons priority decides, or the two would take turns for ever.
-            return not ((lead < 0 or self.resists(workload)) and self._is_open_to(workload))
+            # Inside one commons the queue's order decides, or the two would take turns for ever.
+            is_older = workload.queue is claimant.queue and workload.id < claimant.id
+            is_ahead = lead < 0 or (not lead and is_older)
+            return not ((is_ahead or self.resists(workload)) and self._is_open_to(workload))
         if self.resists(workload) or not all(map(self._could_use, workload.replicas)):
             return False
         if not lead:

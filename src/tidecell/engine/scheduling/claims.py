@@ -6,13 +6,14 @@ from math import inf
 from tidecell.engine.lifecycle import holding
 from tidecell.engine.lifecycle.context import Context
 from tidecell.engine.placement.search import Spot
+from tidecell.engine.preemption.limits import holds_hardware
 from tidecell.engine.preemption.victims import Shortlist
 from tidecell.engine.scheduling import disruption_budgets
 from tidecell.engine.scheduling.allocation import Allocation
 from tidecell.engine.scheduling.defragment import Defragmenter
 from tidecell.engine.scheduling.hold_review import HoldReview, hold_spots
 from tidecell.engine.scheduling.holders import elect, holders_around, yields
-from tidecell.engine.scheduling.settlement import settle
+from tidecell.engine.scheduling.settlement import give_up_turns, settle
 from tidecell.engine.scheduling.sieve import Sieve
 from tidecell.engine.state.plan import Plan
 from tidecell.engine.state.queues import Holder, Line
@@ -66,6 +67,8 @@ class Claims:
             line.failed[seats] = queue.pool.openings.count
         may_be_first = seats and (is_tried or queue.may_lack_holders)
         if holder or may_be_first or workload.has_long_been_first(ctx.now):
+            if workload.record.first_at_limits:
+                return self._hold_with_its_turns(workload, seats, spots)
             return self._hold(workload, seats, spots)
         return False
 
@@ -108,6 +111,20 @@ class Claims:
                 if settle(ctx, allocation, allocation.make(evicting=False)):
                     ctx.dirty.nudge(workload.queue)
                     return True
+        return False
+
+    def _hold_with_its_turns(
+        self, workload: Workload, seats: bool, spots: list[Spot] | None
+    ) -> bool:
+        """It stays first at its limits while room is held for it, or it would never have both."""
+        had_hold = holds_hardware(workload)
+        if self._hold(workload, seats, spots):
+            return True
+        if not holds_hardware(workload):
+            give_up_turns(self._ctx, workload, seats)
+        elif not had_hold:
+            for cap in workload.caps:
+                self._ctx.dirty.relieve(cap)  # Those that want other nodes need wait no longer.
         return False
 
     def _hold(self, workload: Workload, seats: bool, spots: list[Spot] | None) -> bool:

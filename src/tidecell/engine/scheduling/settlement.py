@@ -3,12 +3,14 @@
 from tidecell.engine.lifecycle import evicting, holding, launching, queueing
 from tidecell.engine.lifecycle.context import Context
 from tidecell.engine.placement import inplace
+from tidecell.engine.placement.holds import usable_hardware
+from tidecell.engine.preemption.limits import turn_of
 from tidecell.engine.scheduling.allocation import Allocation
 from tidecell.engine.scheduling.fetching import fetch_for
 from tidecell.engine.state.bookings import guard_for
+from tidecell.engine.state.limits import Cap
 from tidecell.engine.state.plan import Plan
-from tidecell.engine.state.queues import order_of
-from tidecell.engine.state.workloads import Workload, is_shared
+from tidecell.engine.state.workloads import Workload, is_shared, least_usage
 
 
 def settle(ctx: Context, allocation: Allocation, made: bool) -> bool:
@@ -102,7 +104,7 @@ def _note_caps(ctx: Context, allocation: Allocation) -> None:
     """Keep the order of those that wait at a limit, so that small jobs cannot starve a large."""
     workload, capped, now = allocation.workload, allocation.capped, ctx.now
     for cap in workload.caps:
-        first = cap.first[0] if cap.first else None
+        first = cap.first
         if capped and capped.cap is cap:
             cap.stalled[workload.queue] = None
         if capped and (capped.cap is cap or first is workload) and _is_too_large(allocation):
@@ -110,13 +112,22 @@ def _note_caps(ctx: Context, allocation: Allocation) -> None:
                 queueing.put_first(ctx, cap, None)
         elif capped and capped.cap is cap:
             waits = not (capped.behind or workload.replicas or workload.record.job.max_wait == 0)
-            if waits and (not first or order_of(workload, now) < order_of(first, now)):
-                queueing.put_first(ctx, cap, (workload, capped.resource))
-        elif (
-            first is workload
-            and (allocation.seats or not workload.queue.chain)
-            and not cap.excess(allocation.least_usage())
-        ):
+            if waits and (not first or turn_of(workload, now) < turn_of(first, now)):
+                queueing.put_first(ctx, cap, workload)
+    if capped or allocation.booking or not workload.has_long_been_first(now):
+        give_up_turns(ctx, workload, allocation.seats, capped.cap if capped else None)
+
+
+def give_up_turns(ctx: Context, workload: Workload, seats: bool, but: Cap | None = None) -> None:
+    """Let others use the limits that no longer block it. Only the way that it needs decides."""
+    if not workload.record.first_at_limits:
+        return
+    borrows = workload.may_borrow and ctx.cluster.settings.lending
+    if seats == (borrows and (workload.shuns_seats or not usable_hardware(workload))):
+        return
+    needs = least_usage(workload, workload.shape.minimum)
+    for cap in workload.caps:
+        if cap.first is workload and cap is not but and not cap.excess(needs):
             queueing.put_first(ctx, cap, None)
 
 

@@ -23,8 +23,8 @@ class Cap:
     usual: dict[str, int] = field(init=False)
     used: dict[str, int] = field(init=False)
     members: dict[Replica, None] = field(default_factory=dict)
-    # The first workload that it blocks, and on what. Smaller ones may not slip past it for ever.
-    first: tuple[Workload, str] | None = None
+    # The first workload that it blocks. Smaller ones may not slip past it for ever.
+    first: Workload | None = None
     stalled: dict[Queue, None] = field(default_factory=dict)  # To wake when use falls.
 
     def __post_init__(self) -> None:
