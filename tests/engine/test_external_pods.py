@@ -165,7 +165,7 @@ def test_a_deployment_is_adopted_once_and_scaled_only_by_leave():
         world.scale("lobby", 2)
     with pytest.raises(RefusedError, match="has adopted moba/lobby already"):
         world.deploy("other", gpu=1, adopt=LOBBY)
-    with pytest.raises(RefusedError, match="cannot change which Deployment"):
+    with pytest.raises(RefusedError, match="cannot change what it adopts"):
         world.deploy("lobby", gpu=1)
 
 
