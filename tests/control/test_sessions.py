@@ -170,9 +170,16 @@ def test_a_loan_takes_only_sessions_that_end_within_its_grace():
 
 
 def test_a_service_whose_sessions_outlast_its_grace_borrows_only_if_it_says_so():
-    with pytest.raises(RefusedError, match="can never run"):
+    with pytest.raises(RefusedError, match=r"can never run.*max_length of 31s is longer than its"):
         borrower(sessions={"max_length": 31})
     assert borrower(sessions={"max_length": 30}).ready("match") == 2
+
+
+def test_a_replica_that_waits_beside_idle_hardware_says_that_its_sessions_are_too_long():
+    world = World(nodes(2, gpu=1), owns("a", 1), owns("b", 1))
+    world.deploy("lobby", tenant="a", gpu=1)
+    world.deploy("match", tenant="a", gpu=1, sessions={})
+    assert "It takes no loan, as its sessions' max_length of 1h" in str(world.why("match"))
 
 
 def test_a_call_back_takes_the_empty_loan_and_signals_the_other_after_its_session():

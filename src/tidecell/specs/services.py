@@ -13,7 +13,7 @@ from tidecell.specs.containers import CONTAINER_FIELDS, Image, PodTemplate, Pull
 from tidecell.specs.errors import quote
 from tidecell.specs.fields import Amount, Count, Fraction, Seconds, Size
 from tidecell.specs.jobs import MAX_REPLICAS, Environment, Job, Replicas, Resources
-from tidecell.specs.quantities import Range
+from tidecell.specs.quantities import Range, format_seconds
 from tidecell.specs.ray import RAY_FIELDS, Digest, RuntimeEnv
 from tidecell.specs.times.schedules import Timezone
 
@@ -201,10 +201,8 @@ class Service(_Online):
         fields = {key: getattr(self, key) for key in (*shared, *placing, *hosting)}
         if self.loans_only:
             fields["borrow"] = True
-        elif self.borrow is None and self.sessions and self.sessions.max_length > self.grace:
-            fields["borrow"] = False  # On loan it would count as a spare, and take no session.
-        elif self.borrow is None and self.adopt and self.adopt.fleet:
-            fields["borrow"] = False  # An owner could wait without end for a match.
+        elif self.why_no_loan():
+            fields["borrow"] = False
         if self.adopt:
             fields["command"] = ("adopt", *self.adopt.target())  # A back end reads `adopt` itself.
         return Job.model_construct(
@@ -214,6 +212,18 @@ class Service(_Online):
             grace=self.grace,
             **fields,
         )
+
+    def why_no_loan(self) -> str | None:
+        """Why its matches keep it off loans, if it states no `borrow`."""
+        if self.borrow is not None or self.loans_only:
+            return None
+        if self.sessions and self.sessions.max_length > self.grace:
+            # On loan it would count as a spare, and take no session.
+            length, grace = format_seconds(self.sessions.max_length), format_seconds(self.grace)
+            return f"its sessions' max_length of {length} is longer than its grace of {grace}"
+        if self.adopt and self.adopt.fleet:
+            return "an owner could wait without end for a match; borrow: true accepts that"
+        return None
 
     def load_for_one(self) -> float | None:
         """How much of its `scale_on` signal one replica takes, if that is known."""

@@ -21,7 +21,7 @@ from tidecell.engine.explain.blockers import (
 from tidecell.engine.explain.remedies import smallest_change
 from tidecell.engine.explain.status import state_of
 from tidecell.engine.placement import spanning
-from tidecell.engine.placement.admission import never_fits, why_no_loan
+from tidecell.engine.placement.admission import never_fits, why_matches_bar_loans, why_no_loan
 from tidecell.engine.placement.census import Census, roomiest
 from tidecell.engine.placement.filter import NodeFilter, must_heed
 from tidecell.engine.placement.holds import foresee, usable_hardware
@@ -222,6 +222,8 @@ class Diagnosis:
             notes.append(f"No {noun} can be cleared of work that it may evict")
         if shared and self._borrows:
             notes.append("Nothing idle is large enough to borrow")
+        elif shared and (matches := why_matches_bar_loans(workload)):
+            notes.append(f"It takes no loan, as {matches}")
         elif shared and workload.record.unrecallable and not workload.takes_loans:
             notes.append(f"It takes no loan, as {why_no_loan(workload)}")
         if ahead:

@@ -106,11 +106,13 @@ def never_serves(cluster: Cluster, service: Service, pool: str, replicas: int) -
     own, level = workload.queue.pool, service.spread_over
     if level and own.nodes:
         reason = _unknown_level(own, level) or _below_the_node(own, "spread_over", level)
-        return reason or never_fits(cluster, workload)
-    return never_fits(cluster, workload)
+        return reason or never_fits(cluster, workload, service)
+    return never_fits(cluster, workload, service)
 
 
-def never_fits(cluster: Cluster, workload: Workload) -> Reason | None:
+def never_fits(
+    cluster: Cluster, workload: Workload, service: Service | None = None
+) -> Reason | None:
     """Why it could not run even on an empty, healthy cluster."""
     shape, queue = workload.shape, workload.queue
     if workload.priority < queue.tenant.max_priority:
@@ -127,6 +129,8 @@ def never_fits(cluster: Cluster, workload: Workload) -> Reason | None:
     if not (workload.may_borrow and lending) and (reason := unfit(workload, seats=True)):
         if not lending:
             why = "lending is off"
+        elif matches := (service.why_no_loan() if service else why_matches_bar_loans(workload)):
+            why = f"it takes no loan, as {matches}"
         elif job.borrow is False:
             why = "it has borrow: false"
         elif not workload.takes_loans and not workload.waits_for_seats:
@@ -143,6 +147,10 @@ def never_fits(cluster: Cluster, workload: Workload) -> Reason | None:
                 message = f"it needs {asked}, and {cap.title} is {allowed}"
                 return Reason("over_limit", message, {"resource": name, "largest": most})
     return None
+
+
+def why_matches_bar_loans(workload: Workload) -> str | None:
+    return workload.fleet.service.why_no_loan() if workload.fleet else None
 
 
 def why_no_loan(workload: Workload) -> str:
