@@ -133,6 +133,18 @@ def test_a_short_breach_shows_in_the_gauges_for_as_long_as_it_lasted():
     assert slow == [(130, 155, 1.54)]
 
 
+def test_a_quiet_service_has_a_p99_between_the_samples_that_pool_enough_requests():
+    world = World(nodes(1, gpu=8))
+    world.deploy("bots", gpu=1, slo={"p99": 1})
+    world.load("bots", 0.4, 5, every=5, p99=1.54)
+    for load in (0.2, 0.6) * 5:
+        world.load("bots", load, 5, every=5)
+    gauges = [each for each in world.events if isinstance(each, Gauge) and each.load]
+    assert {each.p99 for each in gauges} == {1.54}
+    world.load("bots", 0, 30, every=5)
+    assert world.core.service(world.service_ids["bots"]).gauge.p99 is None
+
+
 def test_errors_that_both_versions_have_roll_nothing_back():
     world, figures = rolling_out(), {"requests": 100, "errors": 10, "latencies": taking(0.5)}
     world.load("bots", 800, 280, each=lambda _: figures)

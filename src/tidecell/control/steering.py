@@ -10,6 +10,7 @@ from tidecell.engine.state.services import Census, Fleet
 from tidecell.messages.events import Gauge
 from tidecell.messages.forecasts import ForecastState
 from tidecell.messages.inputs import ReplicaSample, Sampled
+from tidecell.messages.latencies import LONGEST_POOLED
 from tidecell.messages.reasons import Reason
 from tidecell.policies import idleness, rollouts
 from tidecell.policies.canary import Evidence
@@ -31,6 +32,9 @@ class Watch:
     sampled_at: float = -inf
     peak: float | None = None  # Of the samples since that gauge.
     worst: float | None = None  # Their highest p99.
+    # A quiet service has a p99 only in some samples, so the latest stands until the next is due.
+    p99: float | None = None
+    p99_until: float = -inf
     evidence: Evidence = field(default_factory=Evidence)
     quotas: dict[str, float] = field(default_factory=dict)
     notes: dict[str, float] = field(default_factory=dict)  # When each kind was last told.
@@ -80,7 +84,8 @@ class Steering:
         if sample.load is not None:
             watch.peak = max(watch.peak or 0.0, sample.load)
         if sample.p99 is not None:
-            watch.worst = max(watch.worst or 0.0, sample.p99)
+            watch.worst, watch.p99 = max(watch.worst or 0.0, sample.p99), sample.p99
+            watch.p99_until = outbox.now + LONGEST_POOLED + 2 * engine.cluster.settings.sample_every
         if sample.fault:
             self._note(engine, fleet, Reason("unreadable_metrics", sample.fault))
         standing = Standing(
@@ -126,7 +131,7 @@ class Steering:
             load=sample.load if sample else None,
             forecast=watch.scaler.expected(now) if sample else None,
             capacity=declared * speed if declared else watch.scaler.capacity,
-            p99=sample.p99 if sample else None,
+            p99=watch.p99 if sample and now <= watch.p99_until else None,
             wanted=fleet.record.wanted,
             booked=0,
             running=total.placed,

@@ -6,6 +6,7 @@ from math import isfinite
 from tidecell.messages.traffic import Histogram
 
 FEWEST_FOR_A_TAIL = 20
+LONGEST_POOLED = 60.0  # Then the few requests that there are give the tail.
 
 
 def add(total: Histogram, more: Mapping[tuple[float, float], float]) -> None:

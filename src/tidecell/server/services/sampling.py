@@ -21,7 +21,6 @@ from tidecell.server.services.scraping import Reading, UnreadableError, between,
 from tidecell.specs.services import BUILT_IN_SIGNALS
 
 _SHORTEST_WINDOW = 0.5  # One request in a shorter one is no rate.
-_LONGEST_POOLED = 60.0  # Then the few requests that there are give the tail.
 _A_LITTLE = 1e-3  # Enough load to wake a service that has no replica.
 
 
@@ -88,7 +87,7 @@ class Sampler:
         if not self._pooled:
             self._pooled_since = now
         latencies.add(self._pooled, histogram)
-        is_overdue = now - self._pooled_since >= _LONGEST_POOLED
+        is_overdue = now - self._pooled_since >= latencies.LONGEST_POOLED
         tail = _tail(self._pooled, 1 if is_overdue else latencies.FEWEST_FOR_A_TAIL)
         if tail != (None, None):
             self._pooled = {}
