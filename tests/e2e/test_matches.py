@@ -130,8 +130,9 @@ def test_udp_matches_on_loan_outlast_scaling_a_rollout_a_call_back_and_a_restart
 
 def test_a_refusal_wakes_it_and_a_public_replica_listens_where_the_gateway_does(live):
     live.up("--gateway-host", "127.0.0.2")
-    deploy(live, sessions={"spare": 0}, replicas="0..2", public=True)
+    deploy(live, sessions={"spare": 0, "max_length": "20m"}, replicas="0..2", public=True)
     has(live)
+    assert "spare=0 max_length=20m" in live.cli("describe", "match").stdout
     session = eventually(lambda: try_start(live.client))
     with join(session) as player:
         assert (session["host"], move(player)) == ("127.0.0.2", "v1")

@@ -34,6 +34,9 @@ _TIMES = (
     "timeout",
     "shrink_after",
     "start_timeout",
+    "max_length",
+    "canary_time",
+    "step_time",
 )
 _SIZES = ("memory", "memory_used", "memory_harvested", "memory_available", "outside_memory")
 _PRESSURES = ("cpu_pressure", "memory_pressure", "io_pressure")
@@ -236,6 +239,8 @@ def _shown(key: str, value: object) -> str:
         return shlex.join(value)
     if key == "env" and isinstance(value, dict):
         return ", ".join(value)
+    if key in ("slo", "sessions", "rollout") and isinstance(value, dict):
+        return flat({name: _shown(name, each) for name, each in value.items()})
     if key in _SIZES and isinstance(value, int):
         return format_size(value >> 20 << 20)
     if key in (*_SHARES, "network", "disk") and isinstance(value, float):
