@@ -71,6 +71,7 @@ class World:
         self.prompt_exits = prompt_exits
         self.failing_nodes = set()
         self.mute_versions = set()  # Their replicas never answer.
+        self.address = None  # That each replica reports.
         self.ids = {}
         self.arrays = {}
         self.service_ids = {}
@@ -338,7 +339,7 @@ class World:
                 yield inputs.Exited(action.attempt, Cause.NODE_FAULT, None)
             case Launch():
                 self.alive[action.attempt] = action
-                yield inputs.Started(action.attempt)
+                yield inputs.Started(action.attempt, address=self.address)
                 version = action.job.env.get("TIDECELL_VERSION")
                 if action.revision and version not in self.mute_versions:
                     yield inputs.Probed(action.attempt, answers=True)

@@ -11,7 +11,9 @@ from tidecell.policies import rollouts
 
 
 def members_of(fleet: Fleet, quotas: Mapping[str, float]) -> list[MemberStatus]:
-    found = [_status(fleet, *each, quotas) for each in (fleet.members | fleet.leaving).items()]
+    versions = {each.number: each.service.version for each in fleet.record.revisions}
+    members = (fleet.members | fleet.leaving).items()
+    found = [_status(workload, each, versions[each.revision], quotas) for workload, each in members]
     sums: dict[int, float] = dict.fromkeys((each.number for each in fleet.record.revisions), 0.0)
     protocol = fleet.record.protocol
     alike = {each.number for each in fleet.record.revisions if each.service.protocol == protocol}
@@ -25,7 +27,7 @@ def members_of(fleet: Fleet, quotas: Mapping[str, float]) -> list[MemberStatus]:
 
 
 def _status(
-    fleet: Fleet, workload: Workload, member: Member, quotas: Mapping[str, float]
+    workload: Workload, member: Member, version: str | None, quotas: Mapping[str, float]
 ) -> MemberStatus:
     replica = next(iter(workload.replicas or workload.leaving), None)
     weight = 0.0
@@ -41,7 +43,7 @@ def _status(
     return MemberStatus(
         replica=member.index,
         revision=member.revision,
-        version=fleet.record.revision(member.revision).service.version,
+        version=version,
         state=state,
         attempt=(replica.attempt or None) if replica else None,
         node=replica.node.name if replica else None,

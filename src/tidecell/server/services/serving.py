@@ -7,6 +7,7 @@ from contextlib import suppress
 from ipaddress import ip_address
 from pathlib import Path
 
+from tidecell.messages.actions import Stop
 from tidecell.messages.reasons import Reason
 from tidecell.messages.signals import NodeSignals
 from tidecell.messages.traffic import Routes, TrafficReport
@@ -17,6 +18,9 @@ from tidecell.server.services.sampling import Sampler
 from tidecell.server.writer import UnavailableError, Writer
 
 _TEND_EVERY = 0.5
+# Making a service's routes walks all its replicas. For a large one that would hold up each answer,
+# such as a session's, so its changes are gathered for a time that grows with its size.
+_LARGE, _GATHERING_FOR_EACH, _LONGEST_GATHERING = 200, 200e-6, 0.25
 
 _log = logging.getLogger(__name__)
 
@@ -36,7 +40,8 @@ class Serving:
         self._sample_every = 5.0
         self._nodes: list[NodeSignals] = []
         self._set_aside: dict[str, list[int]] = {}
-        writer.on_services, writer.drain = self._follow, self._gateway.drain
+        self._gathering: dict[int, asyncio.TimerHandle] = {}
+        writer.on_services, writer.drain = self._changed, self._drain
 
     async def run(self) -> None:
         measuring = asyncio.create_task(self._keep_measuring())
@@ -47,6 +52,8 @@ class Serving:
         finally:
             self._probes.close()
             self._gateway.close()
+            for timer in self._gathering.values():
+                timer.cancel()
             for task in (measuring, *self._sampling.values()):
                 task.cancel()
 
@@ -64,6 +71,7 @@ class Serving:
 
     async def await_gateway(self, services: list[int]) -> list[Reason]:
         """Wait a little for it to listen for these. Returns why it cannot, if it cannot."""
+        self._catch_up()
         routes = [self.routing.routes[id_] for id_ in services if id_ in self.routing.routes]
         if any(route.port for route in routes) and self._tend_gateway():
             await self._gateway.await_routes(self.routing.version)
@@ -131,6 +139,27 @@ class Serving:
                 await self.measure()
             except Exception:
                 _log.exception("cannot measure the nodes")
+
+    def _changed(self, services: Collection[int]) -> None:
+        for service in services:
+            route = self.routing.routes.get(service)
+            if route and len(route.endpoints) >= _LARGE and service not in self._gathering:
+                delay = min(len(route.endpoints) * _GATHERING_FOR_EACH, _LONGEST_GATHERING)
+                loop = asyncio.get_running_loop()
+                self._gathering[service] = loop.call_later(delay, self._catch_up)
+        self._follow([service for service in services if service not in self._gathering])
+
+    def _catch_up(self) -> None:
+        gathered, self._gathering = self._gathering, {}
+        for timer in gathered.values():
+            timer.cancel()
+        with suppress(UnavailableError):  # The writer names every service once it is back.
+            if gathered:
+                self._follow(gathered)
+
+    def _drain(self, stop: Stop) -> None:
+        self._catch_up()
+        self._gateway.drain(stop)
 
     def _follow(self, services: Collection[int]) -> None:
         core = self._writer.core
