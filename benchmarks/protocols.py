@@ -13,7 +13,7 @@ import tempfile
 import time
 from contextlib import AsyncExitStack, ExitStack, closing
 from pathlib import Path
-from statistics import quantiles
+from statistics import median, quantiles
 from urllib.parse import urlsplit
 
 import aiohttp
@@ -23,8 +23,10 @@ from aiohttp import web
 from tests.live import Live, eventually
 from tests.traefik import traefik_for
 
-RATE, SECONDS, CONNECTIONS = 1000, 10, 20
-FLAT_OUT_SECONDS = 3
+RATE, SECONDS, ROUNDS, CONNECTIONS = 1000, 2, 5, 20
+WARM_UP = 200  # Messages of each round that are not timed.
+FLAT_OUT_SECONDS, PATIENCE = 3, 60
+STRAIGHT, GATEWAY = "straight to the replica", "the gateway"
 MOVE = bytes(64)
 # The protocol of each kind of message. A gRPC call is balanced anew, and a stream's message is not.
 KINDS = {
@@ -130,20 +132,26 @@ async def connected(stack, kind, address):
     return exchange
 
 
-async def measure(kind, address):
-    """The p99 in milliseconds at RATE, and the most messages in a second."""
-    latencies, count = [], 0
+async def latencies_of(exchanges):
+    """The median and the p99 at RATE, in milliseconds. A wait for a busy connection counts."""
+    latencies, start = [], time.perf_counter()
 
     async def on_schedule(first, exchange):
-        """A message that waits for its connection counts that wait."""
-        for number in range(first, RATE * (SECONDS + 1), CONNECTIONS):
+        for number in range(first, WARM_UP + RATE * SECONDS, CONNECTIONS):
             began = start + number / RATE
             if (early := began - time.perf_counter()) > 0:
                 await asyncio.sleep(early)
                 began = time.perf_counter()
             await exchange()
-            if number >= RATE:
-                latencies.append(time.perf_counter() - began)
+            if number >= WARM_UP:
+                latencies.append(1000 * (time.perf_counter() - began))
+
+    await asyncio.gather(*map(on_schedule, range(CONNECTIONS), exchanges))
+    return median(latencies), quantiles(latencies, n=100)[-1]
+
+
+async def greatest_rate(exchanges):
+    count, start = 0, time.perf_counter()
 
     async def flat_out(exchange):
         nonlocal count
@@ -152,14 +160,34 @@ async def measure(kind, address):
             count += 1
             await asyncio.sleep(0)
 
+    await asyncio.gather(*map(flat_out, exchanges))
+    return count / (time.perf_counter() - start)
+
+
+async def measure(kind, address, method):
     # A datagram that is lost would be waited for without end.
-    async with asyncio.timeout(10 * (SECONDS + FLAT_OUT_SECONDS)), AsyncExitStack() as stack:
-        exchanges = [await connected(stack, kind, address) for _ in range(CONNECTIONS)]
-        start = time.perf_counter() + 0.2
-        await asyncio.gather(*map(on_schedule, range(CONNECTIONS), exchanges))
-        start = time.perf_counter()
-        await asyncio.gather(*map(flat_out, exchanges))
-        return quantiles(latencies, n=100)[-1] * 1000, count / (time.perf_counter() - start)
+    async with asyncio.timeout(PATIENCE), AsyncExitStack() as stack:
+        return await method([await connected(stack, kind, address) for _ in range(CONNECTIONS)])
+
+
+def compare(kind, ways):
+    """The ways take turns, so that a moment of other work on the machine decides no figure."""
+    rounds = [
+        {name: asyncio.run(measure(kind, address, latencies_of)) for name, address in ways.items()}
+        for _ in range(ROUNDS)
+    ]
+    for name, address in ways.items():
+        medians, tails = zip(*(each[name] for each in rounds), strict=True)
+        middle, p99 = median(medians), median(tails)
+        if name == STRAIGHT:
+            base = middle, p99
+            figures = f"{kind}, {name}: median {middle:.2f} ms, p99 {p99:.2f} ms"
+        else:
+            figures = f"  {name} adds {middle - base[0]:.2f} ms to the median and "
+            figures += f"{p99 - base[1]:.2f} ms to the p99{' (2)' if name == GATEWAY else ''}"
+        most = asyncio.run(measure(kind, address, greatest_rate))
+        spread = f"the rounds' p99 was {min(tails):.1f} to {max(tails):.1f} ms"
+        print(f"{figures}; {spread}; at most {most:,.0f} a second")
 
 
 def document(kind):
@@ -179,19 +207,10 @@ def main():
         else:
             print("traefik is not on PATH, so only the gateway is measured")
         for kind in KINDS:
-            p99, most = asyncio.run(measure(kind, live.client.resolve(kind)[0]["address"]))
-            print(
-                f"{kind}, straight to the replica: p99 {p99:.2f} ms; at most {most:,.0f} a second"
-            )
-            ways = {"the gateway": urlsplit(live.client.service(kind)["url"]).netloc}
+            ways = {STRAIGHT: live.client.resolve(kind)[0]["address"]}
+            ways[GATEWAY] = urlsplit(live.client.service(kind)["url"]).netloc
             ways |= {"Traefik": at.get(f"default/{kind}", at["web"])} if at else {}
-            for name, address in ways.items():
-                through, most = asyncio.run(measure(kind, address))
-                target = " (2)" if name == "the gateway" else ""
-                print(
-                    f"  {name} adds {through - p99:.2f} ms to the p99{target}; "
-                    f"at most {most:,.0f} a second"
-                )
+            compare(kind, ways)
 
 
 if __name__ == "__main__":
