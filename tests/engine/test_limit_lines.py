@@ -108,3 +108,14 @@ def test_why_names_the_turn_that_a_job_waits_for_while_past_usage_fades():
     world.submit("small", tenant="y", gpu=1)
     world.advance(20 * 86400)
     assert (world.state("small"), world.why("small").reason.code) == ("waiting", "limit")
+
+
+def test_an_older_job_that_rejoins_a_line_does_not_wait_for_the_one_behind_it():
+    world = World(nodes(2, gpu=4), SOON, Tenant(name="lab", limit={"gpu": 4}))
+    for name in ("running", "older", "younger"):
+        world.submit(name, tenant="lab", gpu=4, priority="P1")
+    world.hold("older")
+    world.advance(3600)
+    world.release("older")
+    world.finish("running")
+    assert world.running() == {"older"}

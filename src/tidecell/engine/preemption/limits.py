@@ -73,7 +73,14 @@ def holds_hardware(workload: Workload) -> bool:
     return any(holder and holder.hardware for holder in holders)
 
 
-def turn_of(workload: Workload, now: float) -> tuple[Band, float, Order]:
+def goes_before(one: Workload, other: Workload, now: float) -> bool:
+    """Only the head of a line is tried, so it must never wait for one behind it."""
+    if one.line and one.line is other.line:
+        return (one.age, one.id) < (other.age, other.id)
+    return _turn_of(one, now) < _turn_of(other, now)
+
+
+def _turn_of(workload: Workload, now: float) -> tuple[Band, float, Order]:
     """Those that have long been first take turns, or a tenant with a large share would get none."""
     since = workload.record.blocked_since if workload.has_long_been_first(now) else None
     return workload.band, inf if since is None else since, order_of(workload, now)
@@ -86,7 +93,7 @@ def _is_behind(
     is_poorer = claimant.queue.standing(now) < first.queue.standing(now)
     if is_poorer and claimant.priority <= first.priority and cap.excess(usage):
         return False
-    return turn_of(first, now) < turn_of(claimant, now)
+    return goes_before(first, claimant, now)
 
 
 def _is_owed(first: Workload, owner: Tenant, cap: Cap) -> bool:

@@ -4,7 +4,7 @@ from tidecell.engine.lifecycle import evicting, holding, launching, queueing
 from tidecell.engine.lifecycle.context import Context
 from tidecell.engine.placement import inplace
 from tidecell.engine.placement.holds import usable_hardware
-from tidecell.engine.preemption.limits import turn_of
+from tidecell.engine.preemption.limits import goes_before
 from tidecell.engine.scheduling.allocation import Allocation
 from tidecell.engine.scheduling.fetching import fetch_for
 from tidecell.engine.state.bookings import guard_for
@@ -112,7 +112,7 @@ def _note_caps(ctx: Context, allocation: Allocation) -> None:
                 queueing.put_first(ctx, cap, None)
         elif capped and capped.cap is cap:
             waits = not (capped.behind or workload.replicas or workload.record.job.max_wait == 0)
-            if waits and (not first or turn_of(workload, now) < turn_of(first, now)):
+            if waits and (not first or goes_before(workload, first, now)):
                 queueing.put_first(ctx, cap, workload)
     if capped or allocation.booking or not workload.has_long_been_first(now):
         give_up_turns(ctx, workload, allocation.seats, capped.cap if capped else None)
