@@ -179,3 +179,13 @@ def test_a_drain_takes_no_replica_of_a_p1_job_before_the_one_that_takes_over_has
     world.confirm_exits()
     world.advance(0.001)
     assert (world.nodes_of("gang"), world.stopped()) == (["n1"], [])
+
+
+def test_a_gang_that_grows_in_the_instant_of_its_start_can_spare_any_replica():
+    plain = nodes(1, gpu=1, name="m", labels={"kind": "plain"})
+    world = World(nodes(1, gpu=1, labels={"disk": "ssd"}), plain)
+    world.submit("brief", gpu=1, selector={"disk": "ssd"})
+    world.submit("gang", gpu=1, replicas="1..2")
+    world.submit("claimant", gpu=1, selector={"kind": "plain"})
+    world.finish("brief")
+    assert (world.nodes_of("gang"), world.running()) == (["n1"], {"gang", "claimant"})

@@ -210,6 +210,9 @@ def launch(ctx: Context, workload: Workload, replicas: Sequence[Replica]) -> Non
         ctx.cluster.attempts[replica.attempt] = replica
     if workload.newcomers_from is not None:
         note_newcomers(ctx, workload)
+        if workload.newcomers_from is None:
+            # The run began in this same instant, so any of its replicas can be spared at once.
+            ctx.dirty.set(now, Timer.NEWCOMERS, workload)
     occupancy.reprice_loans(workload)
     update_state(ctx, workload)
 
