@@ -9,6 +9,7 @@ from zipfile import ZipFile
 import pytest
 
 from tests.contract import Contract, Host
+from tests.contract_machines import OnMachines
 from tests.live import PATIENCE, eventually, is_gone, need, pid_in, until_exists
 from tests.notebooks import evaluated
 from tests.rays import OnRay, RayCluster, need_offline
@@ -69,7 +70,7 @@ def booked(tidecell, job):
     return sorted([each["node"], gpu] for each in replicas for gpu in each["gpus"])
 
 
-class TestRay(Contract):
+class TestRay(Contract, OnMachines):
     @pytest.fixture
     def host(self, tidecell):
         return Host(tidecell, everything={"gpu": 4, "tenant": "b", "borrow": False})

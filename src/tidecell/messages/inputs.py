@@ -139,6 +139,7 @@ class Cause(StrEnum):
     NODE_FAULT = "node_fault"  # The node could not launch it.
     OVER_MEMORY = "over_memory"  # The kernel killed it, and it had booked less or nothing.
     OUT_OF_MEMORY = "out_of_memory"  # The kernel killed it, though it was within its booking.
+    OVER_DISK = "over_disk"  # Its node killed it, since its folders held more than its `disk`.
     REFUSED = "refused"  # Its pod could not be bound, through no fault of the node.
     REMOVED = "removed"  # Someone else deleted a guest's pod.
 

@@ -55,6 +55,10 @@ class Confinement:
     priority: str = ""
     cpu: float = 0.0  # Booked, as is `memory`.
     memory: int = 0
+    disk: int = 0  # The most that it may hold in its own folders and its part of the shared one.
+    own_folders: list[str] = field(default_factory=list)
+    shared_folder: str = ""
+    sharers_disk: int = 0  # Of all the replicas of its job, which write in the shared folder.
 
 
 class Isolation:

@@ -28,6 +28,7 @@ from tidecell.specs.base import argv_of
 
 _ADDRESS = "address"
 _CONFINEMENT = "confinement"
+_OVER_DISK = "over-disk"
 RUN_MARK = "TIDECELL_RUN_DIR"
 
 
@@ -58,6 +59,7 @@ class _Run:
     control: int | None  # None once it has ended.
     process: subprocess.Popen[bytes] | None = None  # None if it was adopted.
     released: bool = False
+    is_stopping: bool = False
     confinement: Confinement = field(default_factory=Confinement)
 
 
@@ -128,8 +130,17 @@ class Runs:
         if control is None:
             self.report(name)
         else:
+            self._runs[name].is_stopping = True
             with suppress(BrokenPipeError, BlockingIOError):
                 os.write(control, b"%f\n" % grace)
+
+    def kill_for_disk(self, name: str) -> None:
+        """One that was already told to stop is left to finish saving."""
+        run = self._runs.get(name)
+        if run and run.control is not None and not run.is_stopping:
+            with suppress(OSError):
+                (self._folder / name / _OVER_DISK).touch()
+            self.stop(name, 0.0)
 
     def limit(self, name: str, time_left: float | None) -> None:
         """Change a run's time limit. Its supervisor reads that before it acts on the old one."""
@@ -279,6 +290,8 @@ def _ending(folder: Path) -> Exited:
     except OSError:
         return Exited(folder.name, Cause.NODE_FAULT if folder.exists() else Cause.LOST, None)
     try:
+        if words[0] == Cause.STOPPED and (folder / _OVER_DISK).exists():
+            return Exited(folder.name, Cause.OVER_DISK, int(words[1]), at)
         return Exited(folder.name, Cause(words[0]), int(words[1]), at, supervisor.KILLED in words)
     except (IndexError, ValueError):
         return Exited(folder.name, Cause.LOST, None, at)

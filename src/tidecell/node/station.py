@@ -13,6 +13,7 @@ from tidecell.messages.actions import Launch
 from tidecell.messages.inputs import Cause, Exited, Fetched, Started
 from tidecell.messages.signals import Check, NodeSignals
 from tidecell.node.commands import command_of
+from tidecell.node.disks import DiskWatch, with_disk_limit
 from tidecell.node.gpu_sharing import gpu_variables, instances_for, shared_card
 from tidecell.node.gpus import Gpus
 from tidecell.node.host import Host
@@ -38,6 +39,8 @@ class Site:
     checkpoint: Path
     log: Path
     peers: Path  # The file with its gang's present addresses.
+    is_copy: bool = False  # Its workdir is its own copy of an uploaded folder.
+    has_shared_storage: bool = False  # For its checkpoints, which then take none of this disk.
 
 
 class Station:
@@ -65,6 +68,7 @@ class Station:
         self._tied_to = tied_to
         self._datasets = datasets or folder / "datasets"
         self._host = Host(node, folder, gpus, self.attempts)
+        self._disks = DiskWatch(self.attempts)
         self._fetches = Runs(folder / "running/fetches", lambda _: None, self._fetched)
 
     def start(self, launch: Launch, arrange: Callable[[], Site]) -> None:
@@ -109,6 +113,7 @@ class Station:
             _log.error("cannot set a CPU quota: %s", error)
 
     async def measure(self, set_aside: Collection[int]) -> NodeSignals:
+        self._disks.look()
         return await self._host.measure(set_aside)
 
     def checks(self) -> list[Check]:
@@ -118,6 +123,7 @@ class Station:
         """Replicas go on."""
         self.throttle({})  # Nobody would be left to lift a quota.
         self._host.close()
+        self._disks.close()
         self.attempts.close()
         self._fetches.close()
         self.checker.close()
@@ -143,6 +149,12 @@ class Station:
             variables["TIDECELL_PEERS_FILE"] = str(site.peers)
         inherited = inheritance.decoded(variables.pop(inheritance.VARIABLE, None))
         card, before = shared_card(launch, self._gpus), launch.job.warn_before
+        held = with_disk_limit(
+            replace(self._host.confine(launch), mig=instances),
+            launch,
+            workdir if site.is_copy else None,
+            None if site.has_shared_storage else site.checkpoint,
+        )
         return Order(
             command_of(launch, site.addresses),
             workdir,
@@ -153,7 +165,7 @@ class Station:
             launch.job.grace,
             {name: value.file for name, value in variables.items() if isinstance(value, FromFile)},
             f"{site.host}:{site.port}",
-            replace(self._host.confine(launch), mig=instances),
+            held,
             self._tied_to,
             None if launch.adopt else launch.job.account,  # The watcher is our own program.
             launch.time_left,

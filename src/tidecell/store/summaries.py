@@ -117,7 +117,8 @@ def _summary(
         "state": record["state"],
         "outcome": record["outcome"],
         "reason": reason.get("code"),
-        "over_memory": reason.get("code") == "failed" and "resource" in reason["facts"],
+        "over_memory": reason.get("code") == "failed"
+        and reason["facts"].get("resource") == "memory",
         "exit_code": record["exit_code"],
         "priority": job.get("priority", _DEFAULT_PRIORITY),
         "pool": record["pool"],

@@ -91,7 +91,9 @@ class Sites:
             if not launch.revision:
                 self._mark(launch, home)
         files = home / CHECKPOINT, self.log_of(launch.attempt), peers
-        return Site(variables, errand.addresses, self._host, errand.port, workdir, *files)
+        site = Site(variables, errand.addresses, self._host, errand.port, workdir, *files)
+        site.is_copy, site.has_shared_storage = bool(upload), bool(errand.checkpoints)
+        return site
 
     def joining(self, workload: int, start: int) -> dict[str, str]:
         """What the replicas of that start were given in order to meet, if any was launched here."""

@@ -32,6 +32,7 @@ _LOSSES = {
     Cause.REFUSED: "could not be bound",
     Cause.OUT_OF_MEMORY: "was killed as memory ran out",
 }
+_EXCESSES = {Cause.OVER_MEMORY: "memory", Cause.OVER_DISK: "disk"}
 MAX_LOSSES = 6  # In a row, each within `_STEADY_AFTER` of its start.
 _STEADY_AFTER = 600.0
 _PROMPT = 1.0  # News of an exit that is no older than this is taken to be of now.
@@ -122,7 +123,7 @@ def _left_otherwise(
         left = workload.time_left(at)
         has_more = workload.record.limit_changed and (left is None or left > _PROMPT)
         outcome = Outcome.INTERRUPTED if has_more else Outcome.TIMED_OUT
-    elif cause in (Cause.EXITED, Cause.OVER_MEMORY):
+    elif cause in (Cause.EXITED, *_EXCESSES):
         outcome = Outcome.FAILED
     elif cause is Cause.REMOVED and workload.record.guest:
         outcome = Outcome.CANCELLED
@@ -241,8 +242,8 @@ def _failed(ctx: Context, replica: Replica, cause: Cause, code: int | None) -> N
     if setbacks.policy_of(workload, replica.role) == "replace":
         message += f", and has failed {setbacks.MAX_CRASHES} times in a row"
     facts: Facts = {"failures": record.failures, "exit_code": code or 0}
-    if cause is Cause.OVER_MEMORY:
-        facts["resource"] = "memory"
+    if cause in _EXCESSES:
+        facts["resource"] = _EXCESSES[cause]
     if record.failures > record.job.retries:
         record.exit_code = code
         stopping.end(ctx, workload, Outcome.FAILED, Reason("failed", message, facts))
@@ -291,6 +292,9 @@ def _name_of(replica: Replica) -> str:
 def _fault_of(replica: Replica, cause: Cause, code: int | None) -> str:
     if cause is Cause.OVER_MEMORY:
         return f"{_name_of(replica)} was killed for memory: {_memory_fault_of(replica)}"
+    if cause is Cause.OVER_DISK:
+        limit = format_size(dict(replica.role.request.others).get("disk", 0))
+        return f"{_name_of(replica)} was killed for disk: its folders held more than its {limit}"
     return f"{_name_of(replica)} {ending_of(code)}"
 
 
