@@ -6,6 +6,14 @@ import textwrap
 
 from tests.live import PATIENCE, eventually
 
+CLUSTER = """
+{kind: NodeType, name: box, cpu: 16, memory: 64Gi, gpu: 4, gpu_model: A100}
+---
+{kind: Nodes, names: local, labels: {fabric: ib, nvlink: "true"}}
+---
+{kind: Settings, share_account: true}
+"""
+
 
 class Site:
     def __init__(self, live):

@@ -1,15 +1,7 @@
 import pytest
 
 from tests.live import Live
-from tests.slurm_site import Site
-
-CLUSTER = """
-{kind: NodeType, name: box, cpu: 16, memory: 64Gi, gpu: 4, gpu_model: A100}
----
-{kind: Nodes, names: local, labels: {fabric: ib, nvlink: "true"}}
----
-{kind: Settings, share_account: true}
-"""
+from tests.slurm_site import CLUSTER, Site
 
 
 @pytest.fixture(scope="module")

@@ -1,5 +1,6 @@
 """Slurm's commands, as programs, against a real server."""
 
+import json
 import re
 import signal
 import subprocess
@@ -9,9 +10,11 @@ from pathlib import Path
 import pytest
 
 from tests.live import PATIENCE, TIDECELL, eventually, is_gone, pid_in, until_exists
+from tests.slurm_site import CLUSTER
 from tests.terminals import Terminal
 from tidecell import Client, InputError, ServerError
 
+PAGE = Path(__file__).parents[2] / "docs/slurm.md"
 WAIT = "sleep 600 & wait"
 
 
@@ -53,7 +56,7 @@ def test_a_script_from_another_site_runs_as_an_array_with_its_files_and_variable
 
 
 def test_the_manuals_example_runs(site):
-    page = (Path(__file__).parents[2] / "docs/slurm.md").read_text()
+    page = PAGE.read_text()
     site.write("sweep.sh", re.search(r"(?s)```bash\n(.*?)```", page)[1])
     lines = re.search(r"(?s)```sh\n(sbatch.*?)```", page)[1].splitlines()
     assert [site.out(line) for line in lines][-1] == "seed 2 has 1 GPU\n"
@@ -152,6 +155,26 @@ def test_dependencies_wait_for_whole_arrays_and_for_namesakes(site):
     assert states == ["cancelled", "succeeded", "succeeded", "succeeded"]
 
 
+def test_cancelling_the_waiting_jobs_of_an_array_spares_the_one_that_runs(site):
+    array = site.sbatch(f"echo up; {WAIT}", "-a 0-3%1")
+    site.live.reaches(array, "running")
+    site.run(f"scancel -t PD {array}")
+    assert site.out("squeue -ho '%i %t'") == f"{array}_0 R\n"
+    site.run(f"scancel {array}")
+    assert site.live.finished(array)["state"] == "cancelled"
+
+
+def test_the_manuals_names_are_given_their_meaning(site):
+    [declared] = re.findall(r"(?s)```yaml\n(.*?)```", PAGE.read_text())
+    site.live.apply(declared)
+    try:
+        script = "echo $SLURM_JOB_PARTITION $SLURM_JOB_ACCOUNT; squeue -ho %l"
+        id_ = site.sbatch(script, "-p gpu -A vision -q debug -C infiniband")
+        assert site.lines_of(id_) == ["gpu vision", "30:00"]
+    finally:
+        site.live.apply(CLUSTER)
+
+
 def test_aftercorr_pairs_the_jobs_of_two_arrays(site):
     first = site.sbatch("exit $SLURM_ARRAY_TASK_ID", "-H -a 0-2")
     site.run(f"scancel {first}_2")
@@ -195,6 +218,8 @@ def test_the_queue_and_the_nodes_are_shown_and_changed_as_in_slurm(site):
     assert set(shown) >= {*wanted, "JobState=RUNNING", f"Command={site.folder}/job.sh"}
     site.run(f"scancel {array}_[1-8]")
     assert site.out("squeue -hr -n sweep -o %K").split() == ["0", "9"]
+    site.run(f"scancel {array + 9}")
+    assert site.out("squeue -hr -n sweep -o %K").split() == ["0"]
     site.run("scancel --me -t PENDING")
     assert site.out("squeue -ho %A").split() == [str(id_)]
     site.run(f"scancel {id_}")
@@ -337,11 +362,15 @@ def test_a_jobs_token_is_its_submitters_for_jobs_alone_and_ends_with_it(site):
     live, url = site.live, (site.live.state / "url").read_text().strip()
     theirs, ann = live.submit("theirs", hold=True), live.user("ann", tenant="lab/bots")
     try:
+        show_token = "grep -o 'tcj_[0-9a-f_]*' $TIDECELL_SLURM_FILE"
         env = {"TIDECELL_URL": url, "TIDECELL_TOKEN": ann.token}
-        script = f"echo $TIDECELL_JOB_TOKEN $SLURM_JOB_ACCOUNT up; {WAIT}"
+        script = f"{show_token}; srun env > env; echo $SLURM_JOB_ACCOUNT up; {WAIT}"
         site.says(id_ := site.sbatch(script, "-A bots", env=env), "up")
         token, account, _ = site.output(id_).split()
         assert account == "lab/bots"
+        printed = (site.folder / "env").read_text()  # As many scripts print it.
+        secrets = json.loads(Path(re.search("TIDECELL_SLURM_FILE=(.*)", printed)[1]).read_text())
+        assert [each for each in (ann.token, *secrets.values()) if each in printed] == []
         assert token not in f"{ann.token} {live.client.job(id_)}"
         assert site.out("squeue -ho '%i %u'", env=env) == f"{id_} ann\n"
         with Client(url, token) as job, Client(url, token[:-1] + "01"[token[-1] == "0"]) as forger:

@@ -14,7 +14,7 @@ from tidecell.specs.inheritance import own_environment
 if TYPE_CHECKING:
     from tidecell.specs import Job
 
-_SECRETS = ("TIDECELL_TOKEN", "TIDECELL_DATABASE", "TIDECELL_JOB_TOKEN", "TIDECELL_SLURM_KEY")
+_SECRETS = ("TIDECELL_TOKEN", "TIDECELL_DATABASE", "TIDECELL_JOB_TOKEN")
 
 
 def job_of(command: Any, fields: dict[str, Any]) -> "Job":

@@ -1,18 +1,21 @@
 """Nodes that are held for `salloc`, or for `srun` outside a job, for as long as that runs."""
 
+import os
 import signal
 import sys
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
+from tempfile import NamedTemporaryFile
 
 from tidecell.client.errors import ServerError
+from tidecell.slurm import credentials
 from tidecell.slurm.api import Api
 from tidecell.slurm.arguments import Options
 from tidecell.slurm.jobs import Job, JobId, find_jobs
 from tidecell.slurm.program import say
-from tidecell.slurm.running.wire import KEY, Agents, BrokenError
+from tidecell.slurm.running.wire import Agents, BrokenError
 from tidecell.slurm.submitting import Submission
 from tidecell.specs.errors import InputError
 
@@ -42,7 +45,7 @@ def allocated(options: Options, name: str) -> Iterator[Allocation]:
             [_first_address(api, id_, "quiet" in options)], submission.plan.key_for(id_, 0)
         )
         wire = first.call(0, _TIME_TO_LISTEN, do="hold")
-        variables = wire.answer()["variables"] | {KEY: first.key.hex()}
+        variables = wire.answer()["variables"]
     except BaseException as error:
         with suppress(InputError, ServerError):
             Api().post("/jobs/cancel", {"jobs": [str(id_)]})
@@ -51,8 +54,9 @@ def allocated(options: Options, name: str) -> Iterator[Allocation]:
                 f"job {id_} began, but {error}; `tidecell logs {id_}` may say more"
             ) from None
         raise
-    allocation = Allocation(id_, variables)
-    with wire:
+    with wire, NamedTemporaryFile(prefix="tidecell-") as private:
+        credentials.credentials_in(os.environ)._replace(key=first.key.hex()).write_to(private)
+        allocation = Allocation(id_, variables | {credentials.VARIABLE: private.name})
         try:
             yield allocation
         finally:

@@ -14,6 +14,7 @@ from urllib.parse import urlencode, urlsplit
 from tidecell.client.errors import AwayError, ServerError
 from tidecell.client.finding import UNIX, Server, find_server
 from tidecell.client.state import StateFolder
+from tidecell.slurm.credentials import credentials_in
 from tidecell.slurm.program import warn
 from tidecell.specs.errors import InputError
 
@@ -72,7 +73,7 @@ class Api:
 
     def _server(self) -> Server:
         given = os.environ.get
-        token = given("TIDECELL_TOKEN") or given("TIDECELL_JOB_TOKEN")
+        token = given("TIDECELL_TOKEN") or credentials_in(os.environ).token or None
         server = find_server(given("TIDECELL_URL"), token, self._folder)
         return server._replace(ca=given("TIDECELL_CA") or server.ca)
 

@@ -4,7 +4,7 @@ import getpass
 import os
 import re
 import socket
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from functools import cache
 from typing import Any, NamedTuple
 
@@ -243,9 +243,18 @@ def find_jobs(
     return jobs
 
 
-def change_jobs(api: Api, action: str, jobs: list[Job], **terms: Any) -> None:
-    """Waiting jobs go first, or they would start in the room that the others leave."""
-    ids = [str(job["id"]) for job in sorted(jobs, key=lambda j: (j.state != "PENDING", -j["id"]))]
+def change_jobs(
+    api: Api, action: str, jobs: list[Job], whole: Collection[int] = (), **terms: Any
+) -> None:
+    """`whole` are the ids of arrays of which all is meant. Those go by name, which is quicker."""
+
+    def reference(job: Job) -> str:
+        is_whole = job["array_id"] in whole and job.note("user")  # No other will have its name.
+        return f"{job['tenant']}/{job['array']}" if is_whole else str(job["id"])
+
+    # Waiting jobs go first, or they would start in the room that the others leave.
+    ordered = sorted(jobs, key=lambda job: (job.state != "PENDING", -job["id"]))
+    ids = list(dict.fromkeys(map(reference, ordered)))
     # With states named, a job that has finished meanwhile is passed over and not refused.
     terms = terms if action == "rerun" else {"states": UNFINISHED} | terms
     for at in range(0, len(ids), _CHANGES_AT_ONCE):

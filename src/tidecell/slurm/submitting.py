@@ -93,7 +93,7 @@ class Submission:
             id_ = change["documents"][0]["id"]
             pair_by_index(self._api, id_, paired, job.get("after", []))
             if not self.job["hold"]:
-                change_jobs(self._api, "release", find_jobs(self._api, [JobId(id_)]))
+                change_jobs(self._api, "release", find_jobs(self._api, [JobId(id_)]), {id_})
         return change
 
     def _identity(self) -> Data:

@@ -10,6 +10,7 @@ from tidecell.slurm.hardware import hosts_in
 from tidecell.slurm.jobs import (
     UNFINISHED,
     Job,
+    JobId,
     change_jobs,
     find_jobs,
     narrowed,
@@ -42,7 +43,8 @@ def main(arguments: list[str]) -> int:
             raise InputError(f"--{name} is empty")
     if not (ids or options.keys() & {*_FILTERS, "me", "nodelist", "state", "user"}):
         raise InputError("No job identification provided")
-    jobs, code = _chosen(api, options, words), 0
+    found = _unfinished(api, options, ids)
+    jobs, code = _chosen(found, options), 0
     for id_ in ids if "quiet" not in options else ():
         if not any(map(id_.covers, jobs)) and not find_jobs(api, [id_]):
             say(f"error: Kill job error on job id {id_.number}: Invalid job id specified")
@@ -57,7 +59,10 @@ def main(arguments: list[str]) -> int:
         if each.step and each.covers(job)
     ]
     if number is None or (number == signal.SIGKILL and scope == "steps"):
-        change_jobs(api, "cancel", doomed)
+        arrays = {job["array_id"] for job in doomed} - {None}
+        arrays &= {each.number for each in whole if each.indexes is None} if ids else arrays
+        spared = {job["array_id"] for job in {*found} - {*doomed}}
+        change_jobs(api, "cancel", doomed, arrays - spared)
     else:
         signals += [(job, number, scope) for job in doomed]
     for job, each, to in signals:
@@ -69,13 +74,16 @@ def main(arguments: list[str]) -> int:
     return code
 
 
-def _chosen(api: Api, options: Options, words: list[str]) -> list[Job]:
+def _unfinished(api: Api, options: Options, ids: list[JobId]) -> list[Job]:
     """As in Slurm, filters alone choose among the caller's own jobs, unless that is an admin."""
-    ids = parse_ids(words) or None
     is_open = ids or api.user["role"] == "admin"
     users = options.listed("user") or ([] if is_open and "me" not in options else [own_account()])
+    return find_jobs(api, ids or None, users, state=UNFINISHED)
+
+
+def _chosen(jobs: list[Job], options: Options) -> list[Job]:
     return narrowed(
-        find_jobs(api, ids, users, state=UNFINISHED),
+        jobs,
         state=parse_states(options.listed("state")),
         nodes=options.read("nodelist", hosts_in) or (),
         **{name: options.listed(name) for name in _FILTERS},

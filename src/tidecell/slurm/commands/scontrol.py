@@ -44,9 +44,9 @@ def main(arguments: list[str]) -> int:
         case "requeue" | "requeuehold":
             _requeue(api, _named(api, rest, may_mean_own=True), verb == "requeuehold")
         case "hold" | "uhold":
-            _hold(api, _named(api, rest))
+            _hold(api, _named(api, rest), _whole(rest))
         case "release":
-            change_jobs(api, "release", _unfinished(_named(api, rest)))
+            change_jobs(api, "release", _unfinished(_named(api, rest)), _whole(rest))
         case "update":
             _update(api, rest)
         case "ping":
@@ -77,15 +77,20 @@ def _named(api: Api, words: list[str], may_mean_own: bool = False) -> list[Job]:
     return jobs
 
 
+def _whole(words: list[str]) -> set[int]:
+    """The ids that are given alone, and so mean all of an array."""
+    return {int(word) for word in words if word.isdecimal()}
+
+
 def _unfinished(jobs: list[Job]) -> list[Job]:
     if not (found := [job for job in jobs if not job["outcome"]]):
         raise InputError(f"Job has already finished for job {jobs[0].id}")
     return found
 
 
-def _hold(api: Api, jobs: list[Job]) -> None:
+def _hold(api: Api, jobs: list[Job], whole: set[int]) -> None:
     jobs = _unfinished(jobs)
-    change_jobs(api, "hold", jobs, states=["waiting"])
+    change_jobs(api, "hold", jobs, whole, states=["waiting"])
     if running := [job for job in jobs if job["state"] != "waiting"]:
         warn(f"job {running[0].id} has begun, and goes on; `scontrol requeuehold` would stop it")
 

@@ -11,15 +11,17 @@ import shutil
 import signal
 import socket
 import sys
+import tempfile
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from math import inf
 from pathlib import Path
-from typing import NoReturn
+from typing import IO, NoReturn
 
 from tidecell.client.errors import ServerError
+from tidecell.slurm import credentials
 from tidecell.slurm.api import Api, Data
 from tidecell.slurm.installing import install_commands
 from tidecell.slurm.plans import KILL_WAIT, Plan, take_plan
@@ -27,7 +29,7 @@ from tidecell.slurm.running import variables
 from tidecell.slurm.running.batch import Batch
 from tidecell.slurm.running.desk import Desk
 from tidecell.slurm.running.variables import Node
-from tidecell.slurm.running.wire import ADDRESSES, KEY, Agents, BrokenError
+from tidecell.slurm.running.wire import ADDRESSES, Agents, BrokenError
 from tidecell.slurm.times import format_moment
 from tidecell.specs.errors import InputError
 
@@ -211,11 +213,14 @@ def _complain(text: str) -> None:
     print(f"slurmstepd: error: {text}", file=sys.stderr, flush=True)
 
 
-def _main(arguments: list[str]) -> int:
+def _main(arguments: list[str], private: IO[bytes]) -> int:
     if not (plan := take_plan(os.environ)):
         raise InputError("its script is no longer kept; submit it again with sbatch")
     job, restarts = (int(os.environ[f"TIDECELL_{name}"]) for name in ("JOB_ID", "RESTARTS"))
-    os.environ.update(plan.server | {KEY: plan.key_for(job, restarts).hex()})
+    token = os.environ.pop("TIDECELL_JOB_TOKEN", "")
+    credentials.Credentials(plan.key_for(job, restarts).hex(), token).write_to(private)
+    os.environ[credentials.VARIABLE] = f"/proc/{os.getpid()}/fd/{private.fileno()}"
+    os.environ.update(plan.server)
     if not (agents := Agents.named_in(os.environ)):
         raise InputError("it has too many nodes for their addresses to fit in a variable")
     if arguments:  # `scancel` runs this inside the first replica, where the key is.
@@ -234,7 +239,9 @@ def _main(arguments: list[str]) -> int:
 
 def main() -> NoReturn:
     try:
-        code = _main(sys.argv[1:])
+        # It has no name on any disk, so it goes with this process however that ends.
+        with tempfile.TemporaryFile() as private:
+            code = _main(sys.argv[1:], private)
     except (InputError, OSError) as error:
         _complain(str(error))
         code = 1

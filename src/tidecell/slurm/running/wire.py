@@ -16,7 +16,9 @@ from multiprocessing import AuthenticationError
 from multiprocessing.connection import Connection, answer_challenge, deliver_challenge
 from typing import Any, NamedTuple, Self
 
-KEY, ADDRESSES = "TIDECELL_SLURM_KEY", "TIDECELL_ADDRESSES_MAIN"
+from tidecell.slurm.credentials import credentials_in
+
+ADDRESSES = "TIDECELL_ADDRESSES_MAIN"
 STDIN, STDOUT, STDERR, _JSON = range(4)
 CHUNK = 2**16
 
@@ -116,9 +118,9 @@ class Agents(NamedTuple):
 
     @classmethod
     def named_in(cls, environment: Mapping[str, str]) -> Self | None:
-        if not (environment.get(KEY) and environment.get(ADDRESSES)):
+        if not ((key := credentials_in(environment).key) and environment.get(ADDRESSES)):
             return None
-        return cls(environment[ADDRESSES].split(","), bytes.fromhex(environment[KEY]))
+        return cls(environment[ADDRESSES].split(","), bytes.fromhex(key))
 
     def call(self, node: int, patience: float = 0.0, **request: Any) -> Wire:
         """With `patience` it waits for an agent that has yet to listen."""
