@@ -39,6 +39,7 @@ _COMMANDS = {
         users.login users.logout bills.bill bills.report bills.sla
         users.users=user users.tokens=token bills.quota=quota cluster.channels=channel
     """,
+    "Machines": "machines.invite machines.join machines.leave",
     "Kubernetes": "node.node export.exporting=export",
 }
 

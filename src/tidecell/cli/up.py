@@ -17,6 +17,7 @@ from typing import Annotated
 
 import typer
 
+from tidecell.cli.machines import AdvertiseOption, LabelOption, advertised, labels_of
 from tidecell.cli.options import StateOption, pairs
 from tidecell.cli.terminal import note
 from tidecell.specs import InputError
@@ -67,14 +68,21 @@ def up(
         int | None,
         typer.Option(min=0, max=65535, help="Also serve /healthz and /readyz here, in plain HTTP."),
     ] = None,
-    link: Annotated[bool, typer.Option(help="Print a link that signs in to the console.")] = True,
+    link: Annotated[bool, typer.Option(help="Print links to sign in, and to join.")] = True,
     backend: Annotated[Backend, typer.Option(help="What hosts the replicas.")] = Backend.LOCAL,
     kubeconfig: Annotated[
         Path | None, typer.Option(help="Without it, the service account of the server's pod.")
     ] = None,
     ray_address: Annotated[
-        str | None, typer.Option(metavar="HOST:PORT", help="Ray's head; `auto` by default.")
+        str | None,
+        typer.Option(metavar="HOST:PORT", help="The head of a Ray of your own, or `auto`."),
     ] = None,
+    advertise: AdvertiseOption = None,
+    join_port: Annotated[
+        int | None,
+        typer.Option(min=0, max=65535, help="Where machines join; 7471 by default. 0 picks one."),
+    ] = None,
+    label: LabelOption = None,
     ray_label: Annotated[
         list[str] | None, typer.Option(metavar="KEY=VALUE", help="Take only Ray's nodes with this.")
     ] = None,
@@ -101,7 +109,10 @@ def up(
     if sys.platform != "linux":
         raise InputError("the server runs on Linux only; `tidecell simulate` runs anywhere")
     for flag, is_given, its in (
-        ("--fake-gpus", fake_gpus is not None, ["local"]),
+        ("--fake-gpus", fake_gpus is not None, ["local", "ray"]),
+        ("--advertise", advertise, ["ray"]),
+        ("--join-port", join_port is not None, ["ray"]),
+        ("--label", label, ["ray"]),
         ("--until-done", until_done, ["local", "ray"]),
         ("--tear-down", tear_down, ["local", "ray"]),
         ("--kubeconfig", kubeconfig, ["kubernetes"]),
@@ -111,6 +122,12 @@ def up(
     ):
         if is_given and backend not in its:
             raise InputError(f"{flag} is only for --backend {' or '.join(its)}")
+    if ray_address and (advertise or label or (join_port, fake_gpus) != (None, None)):
+        raise InputError(
+            "--advertise, --join-port, --label and --fake-gpus are for a Ray that Tidecell "
+            "starts, and so not with --ray-address"
+        )
+    head = advertised(advertise), join_port, labels_of(label), fake_gpus
     labels = dict(pairs("ray-label", ray_label or []))
     _address("--gateway-host", gateway_host)
     tls = _checked_tls(tls_cert, tls_key)
@@ -139,6 +156,7 @@ def up(
     ):
         # After the claim, so that a client started just after us waits out these slow imports.
         with _uncollected():
+            from tidecell.backends.ray.machines.starting import HeadOptions
             from tidecell.node.measuring.counters import allow_open_files
             from tidecell.node.systemd import notify_ready
             from tidecell.server.platforms import Choice
@@ -176,6 +194,8 @@ def up(
                 labels,
                 checkpoints and checkpoints.absolute(),
                 gateway_host,
+                HeadOptions(*head),
+                link,
             )
             options = Options(
                 folder.path,

@@ -110,16 +110,20 @@ def _exit(number: int, _: object) -> None:
     sys.exit(128 + number)
 
 
-def start_node(folder: str, **stated: Any) -> Any:
+def start_node(folder: str, ends_with_caller: bool = False, **stated: Any) -> Any:
     from ray._private.node import Node
     from ray._private.parameter import RayParams
+
+    class QuietNode(Node):  # type: ignore[misc]
+        def start_api_server(self, **_: object) -> None:
+            """With the dashboard off, all that this process does is to probe clouds and report."""
 
     # Other Rays share the machine, so no port or socket can be the usual one.
     ports = {"min_worker_port": 0, "max_worker_port": 0, "dashboard_agent_listen_port": 0}
     sockets = {f"{name}_socket_name": f"{folder}/{name}" for name in ("raylet", "plasma_store")}
     parameters = RayParams(temp_dir=folder, **ports, **sockets, **stated)
     is_head = "gcs_address" not in stated
-    return Node(parameters, head=is_head, shutdown_at_exit=False, spawn_reaper=False)
+    return QuietNode(parameters, is_head, shutdown_at_exit=False, spawn_reaper=ends_with_caller)
 
 
 def _kill_children() -> None:

@@ -1,16 +1,20 @@
 """What the server does for each back end as it starts and stops."""
 
+import asyncio
 import logging
 import os
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from importlib.metadata import version
 from pathlib import Path
 
 from tidecell.backends import Backend, Tell
 from tidecell.backends.leader_guard import LeaderGuard
 from tidecell.backends.local import LocalBackend
+from tidecell.backends.ray.machines import starting
+from tidecell.backends.ray.machines.member import Member
 from tidecell.backends.sources import Sources
 from tidecell.node.gpus import Gpus, find_gpus, numbered_as, pretend_gpus
 from tidecell.node.ports import HOST
@@ -18,7 +22,13 @@ from tidecell.server.batch import Batch
 from tidecell.server.discovery import adopt_hardware
 from tidecell.server.writer import Writer
 from tidecell.specs import InputError, NodeType
-from tidecell.specs.quantities import format_resource, format_size, plural, thousandths
+from tidecell.specs.quantities import (
+    format_resource,
+    format_seconds,
+    format_size,
+    plural,
+    thousandths,
+)
 from tidecell.store import Store
 
 _log = logging.getLogger(__name__)
@@ -35,6 +45,8 @@ class Choice:
     ray_labels: dict[str, str] = field(default_factory=dict)
     checkpoints: Path | None = None
     gateway_host: str = HOST
+    head: starting.HeadOptions = field(default_factory=starting.HeadOptions)
+    prints_invitation: bool = True
 
 
 class Platform(ABC):
@@ -153,11 +165,26 @@ class _Ray(Platform):
     def __init__(
         self, folder: Path, store: Store, choice: Choice, leader_guard: LeaderGuard
     ) -> None:
-        with _extra("ray"):
-            from tidecell.backends.ray.backend import connect_to
         self._folder, self._store, self._choice = folder, store, choice
         self._leader_guard = leader_guard
-        connect_to(choice.ray_address or "auto")
+        self._head: Member | None = None  # Unless the Ray is somebody else's.
+        if choice.ray_address:
+            _connect_to_ray(choice.ray_address)
+        elif starting.wants_head(folder, choice.head, bool(store.snapshot().configuration.nodes)):
+            with _extra("ray"):
+                version("ray")
+            self._running, self._head = (
+                starting.start_head(folder, choice.head),
+                Member.head_of(folder),
+            )
+            with starting.as_driver(self._head):
+                _connect_to_ray(self._running.ray_address)
+        else:
+            try:
+                _connect_to_ray("auto")
+            except InputError as error:
+                advice = "With --advertise ADDRESS, Tidecell starts a Ray of its own"
+                raise InputError(f"{str(error).rstrip('.')}. {advice}") from None
 
     def connect(self, tell: Tell) -> Backend:
         from tidecell.backends.ray.backend import RayBackend
@@ -166,6 +193,8 @@ class _Ray(Platform):
         self._backend = RayBackend(
             self._folder, identity, choice.ray_labels, choice.checkpoints, self._leader_guard, tell
         )
+        # Every machine that joins a root head is root too, and no other account can reach its Ray.
+        self._backend.can_switch_accounts = bool(self._head) and os.geteuid() == 0
         return self._backend
 
     async def open(self, writer: Writer) -> None:
@@ -175,6 +204,26 @@ class _Ray(Platform):
 
     async def close(self, is_torn_down: bool) -> None:
         await self._backend.close(give_back=is_torn_down)
+        if is_torn_down and self._head:
+            import ray
+
+            ray.shutdown()
+            await asyncio.to_thread(starting.stop, self._head)
+
+    def begin(self) -> None:
+        if self._head and self._choice.prints_invitation:
+            from tidecell.backends.ray.machines.invitations import LIFETIME, invite
+
+            _log.info("to add a machine, run this on it within %s:", format_seconds(LIFETIME))
+            _log.info("tidecell join %s", invite(self._head, self._running.address))
+        elif self._head:
+            _log.info("`tidecell invite` prints the line that adds a machine")
+
+
+def _connect_to_ray(address: str) -> None:
+    with _extra("ray"):
+        from tidecell.backends.ray.backend import connect_to
+    connect_to(address)
 
 
 @contextmanager

@@ -7,6 +7,7 @@ import time
 from collections.abc import Sequence
 from contextlib import suppress
 from importlib.metadata import version
+from pathlib import Path
 from typing import Any
 
 from platformdirs import user_state_path
@@ -14,6 +15,7 @@ from platformdirs import user_state_path
 from tidecell.backends.archives import Archives
 from tidecell.backends.ray import protocol, raylet
 from tidecell.backends.ray.folders import Folders
+from tidecell.backends.ray.machines.member import FILES_VARIABLE
 from tidecell.backends.ray.outlets import Outlets
 from tidecell.backends.ray.sites import Sites
 from tidecell.backends.ray.tunnel_ends import TunnelEnds
@@ -22,6 +24,7 @@ from tidecell.messages.health import Verdict
 from tidecell.messages.inputs import Cause, Exited, Fetched, Started
 from tidecell.messages.signals import Check, NodeSignals
 from tidecell.messages.tunnels import Destination
+from tidecell.node.accounts import open_folder
 from tidecell.node.addresses import FILE, Addresses, write_addresses
 from tidecell.node.checkpoints import with_checkpoints
 from tidecell.node.logs import trim, whole_entries
@@ -29,7 +32,6 @@ from tidecell.node.machine import describe_machine
 from tidecell.node.ports import Ports
 from tidecell.node.station import Station
 from tidecell.specs import Dataset, HealthCheck
-from tidecell.specs.places import home_in
 
 _LONGEST_POLL, _LOOK_EVERY = 5.0, 0.1
 _OUTPUT_AT_ONCE = 2**22
@@ -43,10 +45,13 @@ class NodeActor(Outlets):
 
     def __init__(self, node: str, identity: str, host: str, gpus: int) -> None:
         self._node, self._identity, self._host, self._gpu_count = node, identity, host, gpus
-        self._folder = user_state_path("tidecell-node") / identity / node
+        files = os.environ.get(FILES_VARIABLE)  # It is set if Tidecell started this Ray.
+        self._folder = Path(files or user_state_path("tidecell-node")) / identity / node
         self._folder.mkdir(parents=True, exist_ok=True)
         self._folder.chmod(0o700)
-        super().__init__(Folders(self._folder, node))
+        # Jobs' folders and datasets are here, where jobs of other accounts can reach them.
+        self._open = open_folder(self._folder) if files else self._folder
+        super().__init__(Folders(self._open, node))
         self._archives = Archives(self._folder / "archives", _KEEP_ARCHIVES)
         self._spares = Archives(self._folder / "spares", keep_unused=0.0)
         self._ports = Ports(host=host)
@@ -168,14 +173,14 @@ class NodeActor(Outlets):
         return self._sites.joining(workload, start) if self._opened else {}
 
     async def announce(self, workload: int, addresses: Addresses) -> None:
-        write_addresses(home_in(self._folder, workload) / FILE, addresses)
+        write_addresses(self._folders.home(workload) / FILE, addresses)
 
     async def catch_up(self, workload: int, sources: protocol.Sources) -> None:
         if self._opened:
             await self._sites.catch_up(workload, sources)
 
     async def find_checkpoints(self, workloads: list[int]) -> set[int]:
-        folders = {each: home_in(self._folder, each) / CHECKPOINT for each in workloads}
+        folders = {each: self._folders.home(each) / CHECKPOINT for each in workloads}
         return await asyncio.to_thread(with_checkpoints, folders)
 
     async def open_tunnel(self, attempt: str, destination: Destination) -> str:
@@ -191,7 +196,7 @@ class NodeActor(Outlets):
         self._tunnels.renew(key, stays_open=False)
 
     async def discard(self, workload: int) -> None:
-        await asyncio.to_thread(shutil.rmtree, home_in(self._folder, workload), True)
+        await asyncio.to_thread(shutil.rmtree, self._folders.home(workload), True)
 
     async def forget(self, before: float, unfinished: set[int]) -> None:
         await asyncio.to_thread(self._folders.forget, before, unfinished)
@@ -226,7 +231,12 @@ class NodeActor(Outlets):
                 self._folder, self._identity, self._host, self._archives, self._folders
             )
             self._opened = Station(
-                self._node, self._folder, self._gpus[0], self._tell, raylet.pid()
+                self._node,
+                self._folder,
+                self._gpus[0],
+                self._tell,
+                raylet.pid(),
+                self._open / "datasets",
             )
             for attempt in self._opened.attempts.names():
                 self._states[attempt] = None

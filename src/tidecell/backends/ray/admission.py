@@ -16,6 +16,11 @@ def check(document: Runnable, archives: Archives) -> None:
     try:
         if document.archive and not archives.has(document.archive):
             raise InputError("its archive has not been uploaded")
+        if document.runtime_env and document.account not in (None, "root"):
+            raise InputError(
+                f"Ray would build its runtime_env as root, and not as {document.account}. "
+                "Use `env`, and make the environment in the command, as `uv run` does"
+            )
         if document.runtime_env:
             _check_runtime_env(document.runtime_env)
         if isinstance(document, Job) and document.driver:

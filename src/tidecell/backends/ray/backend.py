@@ -249,11 +249,11 @@ class RayBackend:
         job, sources = record.job, self._replicas.whereabouts.sources(record.id)
         download = Download(self._links, record.id, sources)
         if not selection.checkpoint and job.workdir and not _has_copies(job):
-            return download.from_folder(job.workdir, selection.path, is_shared=False)
+            return download.from_folder(job.workdir, selection.path, job.account, is_shared=False)
         if selection.checkpoint or not _has_copies(job):  # With no workdir, it ran there.
             if self._checkpoints:
                 root = self.checkpoint_dir(record.id, None)
-                return download.from_folder(root, selection.path, is_shared=True)
+                return download.from_folder(root, selection.path, job.account, is_shared=True)
             selection = replace(selection, checkpoint=True)
         return download.from_copies(selection)
 

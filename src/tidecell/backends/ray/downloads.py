@@ -32,14 +32,14 @@ class Download:
         self._sources = sources
 
     async def from_folder(
-        self, root: str, path: str, is_shared: bool
+        self, root: str, path: str, account: str | None, is_shared: bool
     ) -> AsyncGenerator[bytes, None]:
         """Of a folder that is not Tidecell's copy, from the first node that has the path."""
         expected = list(self._sources.expected)
         others = [node for node in self._sources.nodes if node not in expected]
         failure: InputError = NoSuchFileError("no node answers")
         for node in expected + others * (is_shared or not expected):
-            chunks = self._chunks(node, "send_folder", root, path)
+            chunks = self._chunks(node, "send_folder", root, path, account)
             try:
                 first = await anext(chunks)
             except (NoSuchFileError, _SilentError) as error:

@@ -12,6 +12,7 @@ from typing import NamedTuple
 from weakref import WeakValueDictionary
 
 from tidecell.backends.ray.versions import CHECKPOINT, Inventory, Version, Written
+from tidecell.node.accounts import as_owner_of, give_folder, give_tree, write_private
 from tidecell.specs.places import home_in
 from tidecell.transfer.reading import list_folder
 
@@ -40,19 +41,17 @@ class Folder:
                     self._save(start, current)
         return {path: each.version for path, each in current.items() if each.version}
 
-    def begin(self, start: int, upload: Path | None) -> None:
+    def begin(self, start: int, upload: Path | None, account: str | None = None) -> None:
         """From here on, what is written is of that start. Uploaded files fill the gaps."""
         with self._lock:
-            self.path.mkdir(parents=True, exist_ok=True)
+            self.path.mkdir(0o700, parents=True, exist_ok=True)
+            if account:
+                give_folder(self.path, account)
             index = self._scan(*self._load())
-            for path in _paths_in(upload) if upload else ():
-                parent = str(PurePosixPath(path).parent)
-                is_in_folder = parent == "." or (parent in index and index[parent][0] == [])
-                if upload and is_in_folder and path not in index:
-                    source = upload / path
-                    is_folder = stat.S_ISDIR(source.lstat().st_mode)
-                    (self.path / path).mkdir() if is_folder else source.rename(self.path / path)
-                    index[path] = _Entry(_fingerprint((self.path / path).lstat()), None)
+            if upload:
+                give_tree(upload, like=self.path)
+                with as_owner_of(self.path):
+                    self._take(upload, index)
             self._save(start, index)
 
     def update(self, versions: Written, staged: Path, seen: Written) -> None:
@@ -63,14 +62,16 @@ class Folder:
             fresh = {
                 p: v for p, v in versions.items() if index.get(p, _NONE).version == seen.get(p)
             }
+            give_tree(staged, like=self.path)
             try:
                 for path, version in sorted(fresh.items(), reverse=True):
                     if version.kind == "deleted" and self._remove(path):
                         index[path] = _Entry(None, version)
-                for path, version in sorted(fresh.items()):
-                    if version.kind != "deleted":
-                        self._put(path, None if version.kind == "folder" else staged / path)
-                        index[path] = _Entry(_fingerprint((self.path / path).lstat()), version)
+                with as_owner_of(self.path):
+                    for path, version in sorted(fresh.items()):
+                        if version.kind != "deleted":
+                            self._put(path, None if version.kind == "folder" else staged / path)
+                            index[path] = _Entry(_fingerprint((self.path / path).lstat()), version)
             finally:
                 self._save(start, index)
 
@@ -90,9 +91,20 @@ class Folder:
                 self._file.unlink()
                 self.path.rmdir()
 
+    def _take(self, upload: Path, index: dict[str, _Entry]) -> None:
+        for path in _paths_in(upload):
+            parent = str(PurePosixPath(path).parent)
+            is_in_folder = parent == "." or (parent in index and index[parent][0] == [])
+            if is_in_folder and path not in index:
+                source = upload / path
+                is_folder = stat.S_ISDIR(source.lstat().st_mode)
+                (self.path / path).mkdir() if is_folder else source.rename(self.path / path)
+                index[path] = _Entry(_fingerprint((self.path / path).lstat()), None)
+
     def _scan(self, start: int, index: dict[str, _Entry]) -> dict[str, _Entry]:
         """The index, with a new version for each file that the job has changed or deleted."""
-        listing, current = list_folder(self.path), {}
+        with as_owner_of(self.path):
+            listing, current = list_folder(self.path), {}
         for path, status in listing.found.items():
             before, fingerprint = index.get(path, _NONE), _fingerprint(status)
             if before.fingerprint == fingerprint:
@@ -133,12 +145,13 @@ class Folder:
 
     def _remove(self, path: str) -> bool:
         """Whether it is gone. A folder stays while it holds anything."""
-        if any((self.path / each).is_symlink() for each in PurePosixPath(path).parents):
-            return False
-        target = self.path / path
-        with suppress(OSError):
-            target.rmdir() if stat.S_ISDIR(target.lstat().st_mode) else target.unlink()
-        return not os.path.lexists(target)
+        with as_owner_of(self.path):
+            if any((self.path / each).is_symlink() for each in PurePosixPath(path).parents):
+                return False
+            target = self.path / path
+            with suppress(OSError):
+                target.rmdir() if stat.S_ISDIR(target.lstat().st_mode) else target.unlink()
+            return not os.path.lexists(target)
 
     def _load(self) -> tuple[int, dict[str, _Entry]]:
         """With no index, all that is there counts as written by the first start."""
@@ -153,7 +166,7 @@ class Folder:
 
     def _save(self, start: int, index: dict[str, _Entry]) -> None:
         draft = self._file.with_suffix(".draft")
-        draft.write_text(json.dumps([start, index]))
+        write_private(draft, json.dumps([start, index]))
         draft.replace(self._file)
 
 
@@ -161,12 +174,12 @@ class Folders:
     """All the jobs' folders on a node. While one is in use, everyone gets the same object."""
 
     def __init__(self, root: Path, node: str) -> None:
-        self._root, self.node = root, node
+        self.root, self.node = root, node
         self._open = WeakValueDictionary[Path, Folder]()
         self._lock = threading.Lock()
 
     def home(self, workload: int) -> Path:
-        return home_in(self._root, workload)
+        return home_in(self.root, workload)
 
     def at(self, path: Path) -> Folder:
         with self._lock:
@@ -184,7 +197,7 @@ class Folders:
 
     def forget(self, before: float, unfinished: set[int]) -> None:
         """Remove the replicas' folders of jobs that last ran here before then. It blocks."""
-        for index in self._root.glob("jobs/*/*.json"):
+        for index in self.root.glob("jobs/*/*.json"):
             is_needed = index.stem == CHECKPOINT or int(index.parent.name) in unfinished
             with suppress(FileNotFoundError):
                 if not is_needed and index.stat().st_mtime < before:

@@ -8,6 +8,7 @@ from pathlib import Path
 import psutil
 
 from tidecell.backends.environment import inheritable
+from tidecell.backends.ray.machines.member import HOME_VARIABLE
 from tidecell.messages.signals import Check
 from tidecell.node.gpus import Gpus, find_gpus, pretend_gpus
 
@@ -19,7 +20,10 @@ def pid() -> int:
 
 
 def environment() -> dict[str, str]:
-    return inheritable(psutil.Process(pid()).environ())
+    found = psutil.Process(pid()).environ()
+    # A Ray that Tidecell started has a home of its own, where a command would find no credentials.
+    home = {"HOME": found[HOME_VARIABLE]} if HOME_VARIABLE in found else {}
+    return inheritable(found) | home
 
 
 def gpus_of(count: int) -> tuple[Gpus, dict[str, int]]:

@@ -3,7 +3,9 @@
 import asyncio
 import json
 import os
+import pwd
 import shutil
+import stat
 import threading
 from collections.abc import Callable, Collection
 from concurrent.futures import ThreadPoolExecutor
@@ -22,8 +24,10 @@ from tidecell.backends.ray.protocol import NODE_ID, RAY_TOKEN, RENDEZVOUS, Erran
 from tidecell.backends.ray.versions import CHECKPOINT, folder_name
 from tidecell.messages.actions import Launch
 from tidecell.node import addresses, logs
+from tidecell.node.accounts import give_folder, give_tree, write_private
 from tidecell.node.station import Site
 from tidecell.node.workdirs import unpack
+from tidecell.specs import InputError
 
 _MOST_FILLING = 32
 _PATHS = ("PATH", "PYTHONPATH", "LD_LIBRARY_PATH")
@@ -45,8 +49,9 @@ class Sites:
         # These wait for other nodes, whose answers need the threads of the usual pool.
         self._threads = ThreadPoolExecutor(_MOST_FILLING)
         self._keepers: dict[str, Any] = {}
-        for name in ("logs", "work"):
-            (folder / name).mkdir(exist_ok=True)
+        self._work = folders.root / "work"
+        for each in (folder / "logs", self._work):
+            each.mkdir(exist_ok=True)
 
     def log_of(self, attempt: str) -> Path:
         return self._folder / "logs" / attempt
@@ -57,6 +62,8 @@ class Sites:
     async def prepare(self, errand: Errand) -> Site:
         launch, variables = errand.launch, dict(errand.variables)
         job, workdir = launch.job, launch.job.workdir
+        if job.account:
+            self._check_account(job.account)
         # The submitter's own programs may not be on this node.
         variables["PATH"] = _joined(variables.get("PATH"), os.environ.get("PATH"))
         upload = partial(self._unpack, job.archive) if job.archive else None
@@ -74,7 +81,7 @@ class Sites:
         home = self._folders.home(launch.workload)
         peers = home / addresses.FILE
         if upload:
-            workdir = str(place := self._folder / "work" / launch.attempt)
+            workdir = str(place := self._work / launch.attempt)
             if not launch.revision:
                 place.symlink_to(workdir := str(home / folder_name(launch.role, launch.replica)))
         abandoned = threading.Event()
@@ -90,6 +97,7 @@ class Sites:
             home = Path(errand.checkpoints, self._identity, str(launch.workload))
             if not launch.revision:
                 self._mark(launch, home)
+        _make_private(home / CHECKPOINT, job.account, is_shared=bool(errand.checkpoints))
         files = home / CHECKPOINT, self.log_of(launch.attempt), peers
         site = Site(variables, errand.addresses, self._host, errand.port, workdir, *files)
         site.is_copy, site.has_shared_storage = bool(upload), bool(errand.checkpoints)
@@ -119,16 +127,16 @@ class Sites:
         if filling := self._filling.pop(attempt, None):
             await asyncio.gather(filling, return_exceptions=True)
         self.log_of(attempt).unlink(missing_ok=True)
-        await asyncio.to_thread(self._vacate, self._folder / "work" / attempt)
+        await asyncio.to_thread(self._vacate, self._work / attempt)
 
     def sweep(self, kept: Collection[str]) -> None:
-        for path in (self._folder / "work").iterdir():
+        for path in self._work.iterdir():
             if path.name not in kept:
                 self._vacate(path)
         for path in (self._folder / "logs").iterdir():
             if path.name not in kept:
                 path.unlink()
-        for path in self._folder.glob("jobs/*/*.staged"):
+        for path in self._folders.root.glob("jobs/*/*.staged"):
             shutil.rmtree(path, ignore_errors=True)
 
     def _fill(
@@ -138,27 +146,43 @@ class Sites:
         launch = errand.launch
         if launch.revision:
             if upload:
-                upload(self._folder / "work" / launch.attempt)
+                with TemporaryDirectory(dir=self._work) as staged:
+                    upload(copy := Path(staged, "upload"))
+                    _make_private(copy, launch.job.account)
+                    give_tree(copy, like=copy)
+                    copy.rename(self._work / launch.attempt)
             return
         home, own = self._folders.home(launch.workload), []
         home.mkdir(parents=True, exist_ok=True)
         needs = {RENDEZVOUS: launch.job.needs_rendezvous, RAY_TOKEN: launch.job.ray}
         given = errand.variables.items()
         if joining := {name: v for name, v in given if needs.get(name) and isinstance(v, str)}:
-            (home / f"joining-{launch.restarts}").write_text(json.dumps(joining))
+            write_private(home / f"joining-{launch.restarts}", json.dumps(joining))
         if not errand.checkpoints:
             own.append(self._folders.at(home / CHECKPOINT))
-            own[-1].begin(launch.restarts, None)
+            own[-1].begin(launch.restarts, None, launch.job.account)
         if upload:
             own.append(self._folders.at(home / folder_name(launch.role, launch.replica)))
             with TemporaryDirectory(".staged", dir=home) as staged:
-                upload(Path(staged, "upload"))
-                own[-1].begin(launch.restarts, Path(staged, "upload"))
+                upload(copy := Path(staged, "upload"))
+                copy.chmod(0o700)
+                Path(staged).chmod(0o711)  # The job's account moves its files out of there.
+                own[-1].begin(launch.restarts, copy, launch.job.account)
         if sources := errand.sources:
             note = partial(self.note, launch)
             carrier = Carrier(self._folders, launch.workload, sources, abandoned, note)
             for each in own:
                 carrier.bring(each)
+
+    def _check_account(self, account: str) -> None:
+        """These are no faults of the node, which runs other accounts' work well."""
+        try:
+            pwd.getpwnam(account)
+        except KeyError:
+            raise InputError(f"{self._folders.node} has no account {account}") from None
+        for each in self._work.parents:
+            if not each.stat().st_mode & stat.S_IXOTH:
+                raise InputError(f"{account} cannot pass through {each} on {self._folders.node}")
 
     def _vacate(self, place: Path) -> None:
         if place.is_symlink():
@@ -170,7 +194,7 @@ class Sites:
             shutil.rmtree(place, ignore_errors=True)
 
     def _is_in_use(self, folder: Path) -> bool:
-        return any(each.resolve() == folder.resolve() for each in self._folder.glob("work/*"))
+        return any(each.resolve() == folder.resolve() for each in self._work.iterdir())
 
     def _unpack(self, digest: str, target: Path) -> None:
         unpack(self._archives.read(digest), target)
@@ -193,6 +217,15 @@ class Sites:
         changed = {name for name in _FROM_AN_ENVIRONMENT if variables.get(name) != os.getenv(name)}
         names = changed | set(wanted.get("env_vars", ()))
         return {name: variables[name] for name in names if name in variables}, folder
+
+
+def _make_private(folder: Path, account: str | None, is_shared: bool = False) -> None:
+    """On shared storage, a folder with no account is left as open as its admin has arranged."""
+    if account or not is_shared:
+        folder.mkdir(0o700, parents=True, exist_ok=True)
+        folder.chmod(0o700)
+    if account:
+        give_folder(folder, account)
 
 
 def _copy_folder(source: str, target: Path) -> None:

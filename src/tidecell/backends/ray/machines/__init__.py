@@ -1,0 +1,1 @@
+"""A Ray cluster that Tidecell starts itself: its head, and the machines that join it."""

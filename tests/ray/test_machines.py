@@ -1,0 +1,178 @@
+"""A head and two machines that join it with the printed line. The tests share them, in order."""
+
+import os
+import re
+import socket
+import ssl
+from configparser import ConfigParser
+from contextlib import closing
+from pathlib import Path
+
+import psutil
+import pytest
+
+from tests.joined import HEAD, Joined
+from tests.live import PATIENCE, eventually, is_gone, until_exists
+from tests.rays import need_offline
+from tidecell import InputError
+from tidecell.backends.ray.machines.invitations import invite
+
+ANN, BO = "daemon", "bin"
+ALL = {HEAD, "b", "c"}
+
+
+@pytest.fixture(scope="module")
+def _cluster():
+    need_offline()
+    with closing(Joined()) as cluster:
+        line = cluster.up("--label", f"at={HEAD}").line()
+        assert "b is in the cluster" in cluster.join("b", line, "--label", "at=b")
+        cluster.join("c", line, "--label", "at=c", "--advertise", "127.0.0.3")
+        eventually(lambda: cluster.ready() == ALL)
+        yield cluster
+
+
+@pytest.fixture
+def cluster(_cluster):
+    yield _cluster
+    print(_cluster.printed())  # Pytest shows it if the test failed.
+    assert "Traceback" not in _cluster.printed()
+    if _cluster.server.poll() is None:
+        _cluster.clear()
+
+
+def test_a_gang_runs_across_the_machines_and_outlives_the_server(cluster):
+    script = "echo $TIDECELL_NODE > from-$TIDECELL_REPLICA; echo $$; "
+    job = cluster.submit("gang", script + until_exists(cluster.folder / "go"), replicas=3, gpu=1)
+    eventually(lambda: len(re.findall(r"(?m)\d+$", cluster.client.logs(job))) == 3)
+    assert cluster.down() == 0
+    cluster.up()
+    assert cluster.ready() == ALL
+
+    look = "echo $TIDECELL_NODE $TIDECELL_RESTARTS $RAY_AUTH_TOKEN_PATH $RAY_USE_TLS"
+    said = [cluster.client.exec(job, look, replica=n)["stdout"] for n in range(3)]
+    assert sorted(said) == sorted(f"{node} 0\n" for node in ALL)
+    (cluster.folder / "go").touch()
+    assert cluster.finished(job)["state"] == "succeeded"
+    cluster.cli("cp", "gang:.", "results")
+    assert {each.read_text().strip() for each in cluster.folder.glob("results/from-*")} == ALL
+
+
+def test_a_wrong_or_expired_line_or_a_taken_name_is_refused_and_nothing_is_kept(cluster):
+    line = cluster.cli("invite", "--expires", "1m").stdout.split()[-1]
+    start, expiry, signature, fingerprint = re.fullmatch(r"(.*/)(\d+)-(.*)-(.*)", line).groups()
+    expired = invite(cluster.members[HEAD], "127.0.0.1", lifetime=-120)
+    for given, why in (
+        (expired, "the line expired 2m"),
+        (f"{start}{int(expiry) + 1}-{signature}-{fingerprint}", "the line is wrong"),
+        (f"{start}{expiry}-{signature}-{fingerprint[::-1]}", "is not the head that gave this line"),
+        (line[:-3], "not a whole line"),
+    ):
+        assert why in cluster.join("d", given, code=2)
+    assert "has a node named b" in cluster.join("d", line, "--name", "b", code=2)
+    assert not (cluster.folder / "d").exists()
+    assert "is in a cluster" in cluster.join("b", line, code=2)
+
+
+def test_ray_answers_only_those_with_a_certificate_and_is_kept_from_the_outside(cluster):
+    head = cluster.members[HEAD]
+    host, port = head.running().ray_address.split(":")
+
+    def greeting(*certificate):
+        context = ssl.create_default_context(cafile=head.folder / "ca.crt")
+        context.verify_flags &= ~ssl.VERIFY_X509_STRICT
+        context.set_alpn_protocols(["h2"])
+        if certificate:
+            context.load_cert_chain(*certificate)
+        with socket.create_connection((host, port), PATIENCE) as plain:
+            try:
+                with context.wrap_socket(plain, server_hostname=host) as secure:
+                    return secure.recv(100)
+            except (ssl.SSLError, ConnectionError):
+                return b""
+
+    assert greeting(cluster.folder / "b/node.crt", cluster.folder / "b/node.key")
+    assert not greeting()
+    for node in ALL:
+        env = cluster.raylet(node).environ()
+        assert (env["RAY_AUTH_MODE"], env["RAY_USAGE_STATS_ENABLED"]) == ("token", "0")
+        assert env["HOME"] != cluster.env["HOME"]
+        assert Path(env["HOME"], "ray_bootstrap_config.yaml").read_text() == "{}"
+    children = psutil.Process(head.keeper()).children()
+    assert sorted(each.name() for each in children) == ["gcs_server", "raylet"]
+
+
+@pytest.mark.skipif(os.geteuid() != 0, reason="switching accounts needs root")
+def test_a_job_runs_as_its_submitter_whose_files_follow_it_and_are_kept_from_others(cluster):
+    ann, bo = (cluster.user(name, account=name) for name in (ANN, BO))
+    (cluster.work / "input").write_text("uploaded\n")
+    script = """
+        id -un; echo $TIDECELL_NODE | tee -a input $TIDECELL_CHECKPOINT_DIR/saved
+        ln -sf /etc/shadow secret; echo ready $TIDECELL_RESTARTS; exec sleep 600
+    """
+    stated = {"workdir": cluster.work, "cpu": 0.01, "selector": {"at": "b"}}
+    job = ann.submit(script, name="train", **stated)["id"]
+    cluster.writes(job, "ready 0")
+    assert cluster.client.logs(job).split()[0] == ANN == ann.exec(job, "id -un")["stdout"].strip()
+
+    home = cluster.files_of("b") / f"jobs/{job}"
+    private = [*home.glob("*/*"), *home.glob("*.*.json"), *(cluster.folder / "b").glob("token")]
+    private += cluster.folder.glob("b.open/nodes/*/b/logs/*")
+    assert {"input", "saved", "token"} < {each.name for each in private}
+    reaches = [f"cat {each}" for each in private] + [f"touch {home}/x", f"ls {home}/checkpoint"]
+    script = "; ".join(f"{each} 2>/dev/null || echo denied" for each in reaches)
+    cluster.finished(nosy := bo.submit(script, name="nosy", **stated)["id"])
+    assert cluster.client.logs(nosy).split() == ["denied"] * len(reaches)
+
+    ann.hold(job)
+    cluster.reaches(job, "waiting")
+    ann.update(job, selector={"at": "c"})
+    ann.release(job)
+    cluster.writes(job, "ready 1")
+    ann.cp(job, "input", cluster.folder / "input")
+    assert (cluster.folder / "input").read_text() == "uploaded\nb\nc\n"
+    moved = list(cluster.files_of("c").glob(f"jobs/{job}/*/[is][na]*"))
+    assert [each.owner() for each in moved] == [ANN, ANN]
+    with pytest.raises(InputError, match="leads out"):
+        ann.cp(job, "secret", cluster.folder / "secret")
+
+    stated |= {"workdir": "/etc", "upload": False}
+    cluster.finished(job := ann.submit("true", name="in-place", **stated)["id"])
+    with pytest.raises(InputError, match="cannot read"):
+        ann.cp(job, "shadow", cluster.folder / "secret")
+    with pytest.raises(InputError, match="runtime_env as root"):
+        ann.submit("true", runtime_env={"env_vars": {"A": "1"}}, **stated)
+
+
+def test_a_rebooted_machine_rejoins_by_the_units_command_and_then_leaves(cluster, pytestconfig):
+    unit = ConfigParser(interpolation=None)
+    unit.read(pytestconfig.rootpath / "deploy/tidecell-node.service")
+    before = cluster.raylet("c").pid
+    psutil.Process(cluster.members["c"].keeper()).kill()
+    eventually(lambda: is_gone(before))
+    with (cluster.folder / "unit.log").open("w") as log:
+        words = unit["Service"]["ExecStart"].split()[1:]
+        service = cluster.fork(*words, *cluster.at("c"), stdout=log, stderr=log)
+    eventually(lambda: cluster.members["c"].running() and cluster.ready() == ALL)
+
+    job = cluster.submit_to("c", "stays", "echo $TIDECELL_NODE is back; exec sleep 600")
+    cluster.writes(job, "c is back")
+    assert "`tidecell drain c`" in cluster.cli("leave", *cluster.at("c"), code=2).stderr
+    assert "c has left" in cluster.cli("leave", "--now", *cluster.at("c")).stdout
+    assert service.wait(PATIENCE) == 0
+    eventually(lambda: cluster.ready() == {HEAD, "b"})
+    assert not list((cluster.folder / "c").glob("[tn]o[kd]e*"))
+
+
+def test_tearing_down_stops_the_heads_ray(cluster):
+    raylet = cluster.raylet(HEAD).pid
+    assert cluster.down() == 0
+    assert (
+        "a change would end all work"
+        in cluster.cli("up", "--backend", "ray", "--fake-gpus", 2, code=2).stderr
+    )
+    cluster.up("--tear-down", "--no-link")
+    assert cluster.down() == 0
+    assert "tidecell join" not in cluster.printed()
+    assert not cluster.members[HEAD].keeper()
+    eventually(lambda: is_gone(raylet))
