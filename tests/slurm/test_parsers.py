@@ -4,11 +4,13 @@ import shlex
 from datetime import datetime
 from itertools import chain
 from math import inf
+from types import SimpleNamespace
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from tests.harness import World, nodes
 from tidecell import InputError
 from tidecell.slurm import amounts, arrays, scripts, times
 from tidecell.slurm.arguments import Options
@@ -23,6 +25,8 @@ from tidecell.slurm.program import HelpAskedError
 from tidecell.slurm.running.bookings import Bookings, Wish
 from tidecell.slurm.running.steps import tasks_of, wish_of
 from tidecell.slurm.running.variables import Node, host_list
+from tidecell.slurm.submitting import Submission
+from tidecell.specs import Nodes
 from tidecell.specs.reading.arrays import indexes_of, written
 
 # Each with its letter, and the shortest form of its name that Slurm takes.
@@ -285,3 +289,14 @@ def test_steps_that_run_at_once_spread_over_the_nodes():
     bookings = Bookings([Node(name, name, ["0", "1"]) for name in "ab"], cpus=8)
     shares = [bookings.book(Wish(tasks=1, gpus=1), pytest.fail)[1][0] for _ in range(4)]
     assert [(each.node, *each.gpus) for each in shares] == [(0, "0"), (0, "1"), (1, "0"), (1, "1")]
+
+
+def test_a_segment_keeps_its_nodes_in_one_rack():
+    options = SBATCH.parse(["-N4", "--segment=2", "--gpus-per-node=1"])[0]
+    job = Submission(SimpleNamespace(way_back=dict), options, "train", is_batch=True).job
+    racks = {"a": "n[1-3]", "b": "n4", "c": "n[5-6]"}
+    kind, _ = nodes(6, gpu=1)
+    world = World([kind, *(Nodes(names=each, rack=rack) for rack, each in racks.items())])
+    world.submit(**job | {"name": "train"})
+    placed = sorted(world.nodes_of("train"))
+    assert (set(placed[:2]) < {"n1", "n2", "n3"}, placed[2:]) == (True, ["n5", "n6"])
