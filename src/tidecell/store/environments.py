@@ -4,7 +4,7 @@ import hashlib
 import json
 from itertools import groupby
 
-from sqlalchemy import Connection, insert, select, update
+from sqlalchemy import Connection, bindparam, insert, select, update
 
 from tidecell.store.commits import Deployed
 from tidecell.store.rows import UNFINISHED, UNSUCCESSFUL
@@ -15,6 +15,21 @@ from tidecell.store.schema import (
     service_environments,
     services,
     workloads,
+)
+
+# Each launch needs one of these, and making a statement takes longer than running it.
+_OF_JOB = (
+    select(environments.c.body)
+    .select_from(environments.join(documents).join(workloads))
+    .where(workloads.c.id == bindparam("workload"))
+)
+_OF_REVISION = (
+    select(environments.c.body)
+    .select_from(service_environments.outerjoin(environments))
+    .where(service_environments.c.service == bindparam("workload"))
+    .where(service_environments.c.revision <= bindparam("revision"))
+    .order_by(service_environments.c.revision.desc())
+    .limit(1)
 )
 
 
@@ -55,16 +70,8 @@ def read_environment(
     connection: Connection, workload: int, revision: int | None = None
 ) -> dict[str, str] | None:
     """A job's, or that of a service's revision."""
-    query = select(environments.c.body)
-    if revision is None:
-        joined = environments.join(documents).join(workloads)
-        query = query.select_from(joined).where(workloads.c.id == workload)
-    else:
-        column = service_environments.c
-        query = query.select_from(service_environments.outerjoin(environments))
-        query = query.where(column.service == workload, column.revision <= revision)
-        query = query.order_by(column.revision.desc()).limit(1)
-    body = connection.scalar(query)
+    query = _OF_JOB if revision is None else _OF_REVISION
+    body = connection.scalar(query, {"workload": workload, "revision": revision})
     return None if body is None else dict(json.loads(body))
 
 

@@ -1,8 +1,21 @@
 """What several tables' queries share."""
 
+from functools import cache
 from typing import Any, TypeVar
 
-from sqlalchemy import ColumnElement, Connection, Select, Table, bindparam, func, insert, or_, true
+from sqlalchemy import (
+    ColumnElement,
+    Connection,
+    Delete,
+    Insert,
+    Select,
+    Table,
+    bindparam,
+    func,
+    insert,
+    or_,
+    true,
+)
 
 from tidecell.messages.states import FINISHED, State
 
@@ -29,7 +42,17 @@ def replace_rows(
     connection: Connection, table: Table, keys: list[dict[str, Any]], rows: list[dict[str, Any]]
 ) -> None:
     if keys:
-        matches = (table.c[name] == bindparam(name) for name in keys[0])
-        connection.execute(table.delete().where(*matches), keys)
+        connection.execute(_deleting(table, *keys[0]), keys)
     if rows:
-        connection.execute(insert(table), rows)
+        connection.execute(_inserting(table), rows)
+
+
+# Making a statement takes longer than running it, and most commits need these.
+@cache
+def _deleting(table: Table, *names: str) -> Delete:
+    return table.delete().where(*(table.c[name] == bindparam(name) for name in names))
+
+
+@cache
+def _inserting(table: Table) -> Insert:
+    return insert(table)

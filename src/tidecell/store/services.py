@@ -4,7 +4,7 @@ from dataclasses import fields
 from typing import Any
 
 from pydantic import TypeAdapter
-from sqlalchemy import Connection, func, insert, select, tuple_
+from sqlalchemy import Connection, bindparam, func, insert, select, tuple_
 
 from tidecell.messages.events import Gauge
 from tidecell.messages.records import WorkloadRecord
@@ -15,14 +15,14 @@ from tidecell.store.schema import gauges, members, services
 
 _SERVICE = TypeAdapter(ServiceRecord)
 _MEMBER = TypeAdapter(WorkloadRecord)
+_UPDATE = services.update().where(services.c.id == bindparam("service"))
 
 
 def write_services(connection: Connection, records: list[ServiceRecord]) -> None:
     for record in records:
         finished = record.finished_at is not None
         row = {"finished": finished, "record": _SERVICE.dump_json(record).decode()}
-        updated = connection.execute(services.update().where(services.c.id == record.id), row)
-        if not updated.rowcount:
+        if not connection.execute(_UPDATE, row | {"service": record.id}).rowcount:
             connection.execute(insert(services), row | {"id": record.id})
 
 

@@ -75,8 +75,11 @@ def _choose(fleet: Fleet, length: float) -> Workload:
     revisions = {each.number: each for each in fleet.record.revisions}
     places = {n: r.service.sessions.per_replica for n, r in revisions.items() if r.service.sessions}
     replaced = {member.replaces for member in fleet.members.values()}
-    unfit, best, best_rank = list[str](), None, None
+    unfit, best, best_rank, ideal = list[str](), None, None, None
     for workload, member in fleet.members.items():
+        # Most are just like the best so far but younger, and so cannot beat it.
+        if (len(member.sessions), member.revision) == ideal and best and workload.id > best.id:
+            continue
         if len(member.sessions) >= places.get(member.revision, 0):
             unfit.append("full")
             continue
@@ -93,6 +96,7 @@ def _choose(fleet: Fleet, length: float) -> Workload:
             rank = is_sound, is_seated, len(member.sessions), member.revision, -workload.id
             if best_rank is None or rank > best_rank:
                 best, best_rank = workload, rank
+                ideal = (len(member.sessions), member.revision) if is_seated else None
     if not best:
         raise RefusedError(_no_place(fleet, Counter(unfit)))
     return best
