@@ -9,7 +9,15 @@ from tests.reason_codes import Source
 
 ROOT = Path(__file__).parents[1]
 # Values of types that become codes, which an `if` on the way keeps from being given.
-NEVER_GIVEN = {"exited", "over_memory", "request_pending", "shrunk", "unchanged", "would_give_up"}
+NEVER_GIVEN = {
+    "exited",
+    "over_disk",
+    "over_memory",
+    "request_pending",
+    "shrunk",
+    "unchanged",
+    "would_give_up",
+}
 SAMPLE = """
 class Reason:
     code: str
