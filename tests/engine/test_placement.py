@@ -6,6 +6,7 @@ import pytest
 
 from tests.harness import Dataset, Nodes, NodeType, World, nodes, owns
 from tidecell.messages import inputs
+from tidecell.messages.actions import Fetch
 from tidecell.messages.reasons import RefusedError
 
 LEVELS = {"switch": 2, "numa": 4}
@@ -167,6 +168,22 @@ def test_a_cold_node_fetches_before_the_job_takes_its_gpus():
     world.restart()
     world.tell(inputs.Fetched(node, "replays"))
     assert (world.nodes_of("job"), world.node(node).datasets) == ([node], ["replays"])
+
+
+def test_an_evicted_dataset_is_fetched_again_and_a_declared_one_is_kept():
+    sets = [Dataset(name=name, size="1Ti", fetch="get") for name in ("a", "b")]
+    world = World(nodes(1, gpu=4), *sets, Dataset(name="own", size=0, fetch="get", nodes="n1"))
+    world.submit("first", gpu=1, datasets="a")
+    world.tell(inputs.Fetched("n1", "a"))
+    world.submit("second", gpu=1, datasets="b")
+    assert [each.keep for each in world.core.pending_actions() if isinstance(each, Fetch)] == [
+        ("a", "own")
+    ]
+    for name in ("a", "own"):
+        world.tell(inputs.Uncached("n1", name, is_damaged=True))
+    assert (world.node("n1").datasets, world.alerts()) == (["own"], ["cache_damaged"])
+    world.submit("third", gpu=1, datasets="a")
+    assert world.why("third").reason.code == "fetching"
 
 
 def test_a_failed_fetch_raises_an_alert_and_the_job_runs_without_the_cache():

@@ -1,11 +1,14 @@
 """A head and two machines that join it with the printed line. The tests share them, in order."""
 
+import json
 import os
 import re
+import shutil
 import socket
 import ssl
 from configparser import ConfigParser
 from contextlib import closing
+from itertools import count
 from pathlib import Path
 
 import psutil
@@ -142,6 +145,53 @@ def test_a_job_runs_as_its_submitter_whose_files_follow_it_and_are_kept_from_oth
         ann.cp(job, "shadow", cluster.folder / "secret")
     with pytest.raises(InputError, match="runtime_env as root"):
         ann.submit("true", runtime_env={"env_vars": {"A": "1"}}, **stated)
+
+
+def test_a_dataset_reaches_three_nodes_with_one_read_and_damage_is_replaced(cluster):
+    origin, reads = cluster.folder / "origin", cluster.folder / "reads"
+    (origin / "part/empty").mkdir(parents=True)
+    (origin / "part/big").write_bytes(big := os.urandom(5 * 2**20))
+    (origin / "index").write_text("sound\n")
+    (origin / "latest").symlink_to("part/big")
+    fetch = f"echo $HOME >> {reads}; cp -a {origin}/. ."
+    cluster.apply(json.dumps({"kind": "Dataset", "name": "d", "size": "6Mi", "fetch": fetch}))
+    compare = f"diff -r --no-dereference {origin} $TIDECELL_DATASETS_DIR/d"
+
+    def is_sound_on(node):
+        job = cluster.submit_to(node, f"reader-{next(numbers)}", compare, datasets="d")
+        return cluster.finished(job)["state"] == "succeeded"
+
+    numbers = count()
+    gang = cluster.submit("readers", compare, replicas=3, gpu=1, datasets="d")
+    assert cluster.finished(gang)["state"] == "succeeded"
+    assert [each["datasets"] for each in cluster.client.nodes()] == [["d"]] * 3
+    assert reads.read_text().split() == [cluster.env["HOME"]]
+
+    copies = {node: cluster.files_of(node) / "datasets/d" for node in ALL}
+    (copies["b"] / "part/big").write_bytes(big[::-1])
+    (copies["b"] / "index").unlink()
+    assert is_sound_on("b")
+    assert len(reads.read_text().split()) == 1
+    eventually(lambda: "the copy of d on b is damaged" in cluster.printed())
+
+    for copy in copies.values():
+        (copy / "index").write_text("wrong\n")
+    assert all(map(is_sound_on, ("c", HEAD, "b")))
+    assert len(reads.read_text().split()) == 2
+
+    # Its stated size is nearly all that is free, so nodes give up d, which nothing is reading.
+    disk = shutil.disk_usage(cluster.folder)
+    size = f"{max(0, disk.free - disk.total // 40)}B"
+    fetch = f"echo $TIDECELL_DATASET >> {reads}"
+    cluster.apply(json.dumps({"kind": "Dataset", "name": "e", "size": size, "fetch": fetch}))
+    assert [each["datasets"] for each in cluster.client.nodes()] == [["d"]] * 3
+    for node in ("b", "c"):
+        cluster.finished(cluster.submit_to(node, f"other-{node}", "true", datasets="e"))
+    assert reads.read_text().split()[2:] == ["e", "e"]  # It left nothing to copy.
+    eventually(lambda: "c no longer caches d" in cluster.printed())
+    assert not copies["b"].exists()
+    assert is_sound_on("b")
+    assert len(reads.read_text().split()) == 4
 
 
 def test_a_rebooted_machine_rejoins_by_the_units_command_and_then_leaves(cluster, pytestconfig):

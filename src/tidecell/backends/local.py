@@ -95,10 +95,10 @@ class LocalBackend:
     def fetch(self, fetch: Fetch) -> None:
         with suppress(OSError):  # Then the fetch fails too.
             open_folder(self._folder)
-        self._station.fetch(fetch.dataset, inheritable(os.environ))
+        self._station.fetches.start(fetch.dataset, inheritable(os.environ), fetch.keep)
 
     def cancel_fetch(self, cancel: CancelFetch) -> None:
-        self._station.cancel_fetch(cancel.dataset)
+        self._station.fetches.cancel(cancel.dataset)
 
     def survey(self) -> frozenset[str]:
         found = frozenset(self._station.survey() | self._queued.keys())

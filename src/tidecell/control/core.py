@@ -134,6 +134,8 @@ class Core:
                 engine.hold_back(message.tenants)
             case inputs.Fetched():
                 fetching.fetched(engine, message)
+            case inputs.Uncached():
+                fetching.uncached(engine, message)
             case inputs.Trained():
                 self._steering.train(deployments.fleet_of(engine, message.service), message.state)
             case inputs.Scale():

@@ -27,7 +27,7 @@ from tidecell.engine.state.dirty import Subject, Timer
 from tidecell.engine.state.queues import Queue
 from tidecell.engine.state.services import Fleet
 from tidecell.engine.state.workloads import Replica, Workload
-from tidecell.messages.actions import Action, Fetch
+from tidecell.messages.actions import Action
 from tidecell.messages.inputs import Submission
 from tidecell.messages.reasons import Reason, RefusedError
 from tidecell.messages.states import Outcome, Phase
@@ -156,7 +156,7 @@ class Engine(Context):
                 grace = left if workload.fleet else replica.grace or left
                 actions.append(stopping.stop_of(replica, grace))
         caches = self.cluster.caches
-        return actions + [Fetch(node.name, caches.specs[name]) for node, name in caches.fetching]
+        return actions + [caches.fetch_of(node, name) for node, name in caches.fetching]
 
     def wake_all(self) -> None:
         """Have the next decision try every queue, and check every limit that has a window."""

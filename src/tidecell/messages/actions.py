@@ -66,6 +66,7 @@ class Fetch:
 
     node: str
     dataset: Dataset
+    keep: tuple[str, ...] = ()  # Other datasets, which the node must not evict to make room.
 
 
 @dataclass(slots=True)

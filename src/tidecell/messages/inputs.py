@@ -224,6 +224,17 @@ class Fetched:
     node: str
     dataset: str
     succeeded: bool = True
+    # The command whose data a node has got without being asked, in place of a copy that it lost.
+    replaced: str | tuple[str, ...] | None = None
+
+
+@dataclass(slots=True)
+class Uncached:
+    """A node has evicted a dataset that it had fetched, or has found it damaged."""
+
+    node: str
+    dataset: str
+    is_damaged: bool = False
 
 
 @dataclass(slots=True)
@@ -425,6 +436,7 @@ Input = (
     | SetPaused
     | HoldBack
     | Fetched
+    | Uncached
     | Probed
     | Sampled
     | NodeSignals

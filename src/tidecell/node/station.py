@@ -7,19 +7,20 @@ from collections.abc import Callable, Collection
 from dataclasses import dataclass, replace
 from importlib.resources import files
 from pathlib import Path
-from secrets import token_hex
 
 from tidecell.messages.actions import Launch
-from tidecell.messages.inputs import Cause, Exited, Fetched, Started
+from tidecell.messages.inputs import Cause, Exited, Fetched, Started, Uncached
 from tidecell.messages.signals import Check, NodeSignals
 from tidecell.node.commands import command_of
+from tidecell.node.datasets.caches import Caches
+from tidecell.node.datasets.fetches import Fetches
 from tidecell.node.disks import DiskWatch, with_disk_limit
 from tidecell.node.gpu_sharing import gpu_variables, instances_for, shared_card
 from tidecell.node.gpus import Gpus
 from tidecell.node.host import Host
 from tidecell.node.measuring.checker import Checker
 from tidecell.node.runs import Order, Runs
-from tidecell.specs import Dataset, FromFile, FromSecret, inheritance
+from tidecell.specs import FromFile, FromSecret, inheritance
 from tidecell.specs.services import RUNNER_VARIABLE
 
 _RUNNER = files("tidecell.node") / "runner.py"
@@ -51,7 +52,7 @@ class Station:
         node: str,
         folder: Path,
         gpus: Gpus,
-        tell: Callable[[Started | Exited | Fetched], None],
+        tell: Callable[[Started | Exited | Fetched | Uncached], None],
         tied_to: int = 0,
         datasets: Path | None = None,
     ) -> None:
@@ -66,44 +67,34 @@ class Station:
         self._gpus = gpus
         self._tell = tell
         self._tied_to = tied_to
-        self._datasets = datasets or folder / "datasets"
+        self.caches = Caches(
+            datasets or folder / "datasets",
+            folder / "caches",
+            self.attempts,
+            lambda name: tell(Uncached(node, name)),
+        )
         self._host = Host(node, folder, gpus, self.attempts)
         self._disks = DiskWatch(self.attempts)
-        self._fetches = Runs(folder / "running/fetches", lambda _: None, self._fetched)
+        self.fetches = Fetches(
+            folder, self.caches, tied_to, lambda name, ok: tell(Fetched(node, name, ok))
+        )
 
     def start(self, launch: Launch, arrange: Callable[[], Site]) -> None:
         try:
+            if self.caches.has_lost(launch.job.datasets):  # So it is placed again, and fetches.
+                self._tell(Exited(launch.attempt, Cause.LOST, None))
+                return
             self.attempts.start(launch.attempt, self._order(launch, arrange()))
+            self.caches.began(launch.attempt, launch.job.datasets)
             if launch.revision:
                 self._rearrange()
         except OSError as error:
             _log.error("cannot launch %s (%d): %s", launch.job.name, launch.workload, error)
             self._tell(Exited(launch.attempt, Cause.NODE_FAULT, None))
 
-    def fetch(self, dataset: Dataset, environment: dict[str, str]) -> None:
-        name = dataset.name
-        cache, log = self._datasets / name, self._folder / "fetches" / f"{name}.log"
-        env = environment | {"TIDECELL_DATASET": name, "CUDA_VISIBLE_DEVICES": ""}
-        try:
-            cache.mkdir(parents=True, exist_ok=True)
-            log.parent.mkdir(exist_ok=True)
-            command = dataset.fetch or "true"
-            order = Order(command, str(cache), env, log, "fetch", tied_to=self._tied_to)
-            # The suffix tells it from a cancelled fetch that has yet to die.
-            self._fetches.start(self._fetch_of(name) or f"{name}@{token_hex(4)}", order)
-        except OSError as error:
-            _log.error("cannot fetch %s: %s", name, error)
-            self._tell(Fetched(self._node, name, succeeded=False))
-
-    def cancel_fetch(self, dataset: str) -> None:
-        if run := self._fetch_of(dataset):
-            self._fetches.release(run)
-
-    def fetching(self) -> list[str]:
-        return [run.partition("@")[0] for run in self._fetches.names()]
-
     def survey(self) -> set[str]:
-        self._fetches.survey()
+        self.fetches.runs.survey()
+        self.caches.report()
         return self.attempts.survey()
 
     def throttle(self, quotas: dict[str, float]) -> None:
@@ -125,7 +116,7 @@ class Station:
         self._host.close()
         self._disks.close()
         self.attempts.close()
-        self._fetches.close()
+        self.fetches.close()
         self.checker.close()
 
     def _order(self, launch: Launch, site: Site) -> Order:
@@ -141,7 +132,7 @@ class Station:
             "TIDECELL_NODE": launch.node,
             "TIDECELL_PYTHON": sys.executable,
             "TIDECELL_CHECKPOINT_DIR": str(site.checkpoint),
-            "TIDECELL_DATASETS_DIR": str(self._datasets),
+            "TIDECELL_DATASETS_DIR": str(self.caches.folder),
         }
         if launch.revision:
             variables |= {"PORT": str(site.port), RUNNER_VARIABLE: str(_RUNNER)}
@@ -176,6 +167,7 @@ class Station:
 
     def _exited(self, exited: Exited) -> None:
         self._rearrange()
+        self.caches.touch(exited.attempt)
         self._tell(replace(exited, cause=self._host.cause_of(exited.attempt, exited.cause)))
 
     def _rearrange(self) -> None:
@@ -183,11 +175,3 @@ class Station:
             self._host.rearrange()
         except OSError as error:
             _log.error("cannot put jobs behind services: %s", error)
-
-    def _fetch_of(self, dataset: str) -> str | None:
-        return next((run for run in self._fetches.names() if run.startswith(f"{dataset}@")), None)
-
-    def _fetched(self, exited: Exited) -> None:
-        self._fetches.release(exited.attempt)
-        succeeded = exited.cause is Cause.EXITED and exited.code == 0
-        self._tell(Fetched(self._node, exited.attempt.partition("@")[0], succeeded))

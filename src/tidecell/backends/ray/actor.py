@@ -6,14 +6,17 @@ import shutil
 import time
 from collections.abc import Sequence
 from contextlib import suppress
+from functools import cached_property
 from importlib.metadata import version
 from pathlib import Path
+from secrets import token_hex
 from typing import Any
 
 from platformdirs import user_state_path
 
 from tidecell.backends.archives import Archives
 from tidecell.backends.ray import protocol, raylet
+from tidecell.backends.ray.datasets.stock import Stock
 from tidecell.backends.ray.folders import Folders
 from tidecell.backends.ray.machines.member import FILES_VARIABLE
 from tidecell.backends.ray.outlets import Outlets
@@ -21,12 +24,14 @@ from tidecell.backends.ray.sites import Sites
 from tidecell.backends.ray.tunnel_ends import TunnelEnds
 from tidecell.backends.ray.versions import CHECKPOINT
 from tidecell.messages.health import Verdict
-from tidecell.messages.inputs import Cause, Exited, Fetched, Started
+from tidecell.messages.inputs import Cause, Exited, Fetched, Started, Uncached
 from tidecell.messages.signals import Check, NodeSignals
 from tidecell.messages.tunnels import Destination
 from tidecell.node.accounts import open_folder
 from tidecell.node.addresses import FILE, Addresses, write_addresses
 from tidecell.node.checkpoints import with_checkpoints
+from tidecell.node.datasets.caches import CacheState
+from tidecell.node.datasets.manifests import Contents
 from tidecell.node.logs import trim, whole_entries
 from tidecell.node.machine import describe_machine
 from tidecell.node.ports import Ports
@@ -58,7 +63,7 @@ class NodeActor(Outlets):
         self._began, self._changes = time.time(), 0
         self._states: dict[str, Started | Exited | None] = {}
         self._preparing: dict[str, asyncio.Task[None]] = {}
-        self._fetched: dict[str, Fetched] = {}
+        self._evicted: dict[str, Uncached] = {}
         self._opened: Station | None = None
         self._lapse: asyncio.TimerHandle | None = None
         self._term = 0
@@ -149,15 +154,26 @@ class NodeActor(Outlets):
         states |= dict.fromkeys(held_back)
         has_more = held_back or sum(len(data) for data, _ in output.values()) > _OUTPUT_AT_ONCE / 8
         now = (self._began, -1 if has_more else self._changes)
-        return protocol.News(now, states, output, station.fetching(), list(self._fetched.values()))
+        return protocol.News(now, states, output, list(self._evicted.values()))
 
-    async def fetch(self, dataset: Dataset) -> None:
-        self._fetched.pop(dataset.name, None)
-        self._station.fetch(dataset, raylet.environment())
-        self._touch()
+    async def fill_dataset(
+        self, dataset: Dataset, source: str | None, keep: Sequence[str]
+    ) -> protocol.Filled:
+        self._evicted.pop(dataset.name, None)
+        return await self._stock.fill(dataset, source, keep)
 
-    async def cancel_fetch(self, dataset: str) -> None:
-        self._station.cancel_fetch(dataset)
+    async def drop_fill(self, name: str) -> None:
+        self._stock.drop(name)
+
+    async def check_dataset(self, name: str, reads_all: bool) -> CacheState | None:
+        return await self._stock.check(name, reads_all)
+
+    async def dataset_contents(self, name: str) -> Contents | None:
+        return await self._stock.contents(name)
+
+    async def send_dataset(self, name: str, paths: list[str]) -> str:
+        """Opens a stream of tar entries, for `read_chunk`."""
+        return self._keep(token_hex(8), self._stock.chunks(name, paths), 0)
 
     async def throttle(self, quotas: dict[str, float]) -> None:
         self._station.throttle(quotas)
@@ -212,13 +228,16 @@ class NodeActor(Outlets):
         station = self._station
         for attempt in list(self._states):
             await self.release(attempt)
-        for dataset in station.fetching():
-            station.cancel_fetch(dataset)
+        self._stock.drop_all()
         while station.attempts.confinements():
             await asyncio.sleep(_LOOK_EVERY)
         for name in ("archives", "spares"):
             shutil.rmtree(self._folder / name, ignore_errors=True)
         return True
+
+    @cached_property
+    def _stock(self) -> Stock:
+        return Stock(self._station.caches, self._station.fetches)
 
     @property
     def _station(self) -> Station:
@@ -247,7 +266,8 @@ class NodeActor(Outlets):
     async def _start(self, station: Station, errand: protocol.Errand) -> None:
         attempt = errand.launch.attempt
         try:
-            site = await self._sites.prepare(errand)
+            with station.caches.pinned(*errand.launch.job.datasets):
+                site = await self._sites.prepare(errand)
             station.start(errand.launch, lambda: site)
         except Exception as error:
             self._sites.note(errand.launch, f"cannot prepare it: {error}")
@@ -271,9 +291,11 @@ class NodeActor(Outlets):
                 trim(log, _OUTPUT_KEPT, unread=offset)
         return output
 
-    def _tell(self, message: Started | Exited | Fetched) -> None:
+    def _tell(self, message: Started | Exited | Fetched | Uncached) -> None:
         if isinstance(message, Fetched):
-            self._fetched[message.dataset] = message
+            self._stock.fetched(message.dataset, message.succeeded)
+        elif isinstance(message, Uncached):
+            self._evicted[message.dataset] = message
             self._touch()
         elif message.attempt in self._states and message != self._states[message.attempt]:
             self._set(message.attempt, message)

@@ -21,12 +21,13 @@ from tidecell.backends.leader_guard import LeaderGuard
 from tidecell.backends.protocol import AnyKind, CoreHandle, Tell
 from tidecell.backends.ray.admission import check
 from tidecell.backends.ray.announcer import Announcer
+from tidecell.backends.ray.datasets.spreader import Spreader
 from tidecell.backends.ray.downloads import Download
 from tidecell.backends.ray.grants import Grants
 from tidecell.backends.ray.internals import ray_constants, services
 from tidecell.backends.ray.links import FOREIGN, GoneError, Link
 from tidecell.backends.ray.membership import Membership
-from tidecell.backends.ray.protocol import NAMESPACE, News
+from tidecell.backends.ray.protocol import NAMESPACE
 from tidecell.backends.ray.replicas import Replicas
 from tidecell.backends.ray.tunnels import open_tunnel
 from tidecell.backends.tasks import Tasks
@@ -96,13 +97,20 @@ class RayBackend:
         host = ray.util.get_node_ip_address()
         self._rendezvous = RendezvousHost(folder / "running/meetings", host, Ports(host=host))
         shared = str(checkpoints) if checkpoints else None
+        self._spreader = Spreader(self._links, tasks, tell)
         self._replicas = Replicas(
-            folder, self._links, self.archives, self._rendezvous, shared, tasks, tell
+            folder,
+            self._links,
+            self.archives,
+            self._rendezvous,
+            shared,
+            self._spreader,
+            tasks,
+            tell,
         )
         self._announcer = Announcer(self._links, tasks)
         self._grants = Grants(self._membership, tasks, tell)
         self._knows_records = asyncio.Event()
-        self._fetches: dict[tuple[str, str], tuple[Fetch, bool]] = {}  # With whether it was sent.
         self._archives_used: dict[int, str | None] = {}
         self._services_archives: set[str | None] = set()
         self._swept_at, self._booted_at = -inf, time.time() - time.monotonic()
@@ -134,6 +142,7 @@ class RayBackend:
 
     def restored(self, snapshot: Snapshot) -> None:
         self._membership.restored()
+        self._spreader.restored(snapshot)
         self._take(snapshot.workloads)
 
     def sync(self, core: CoreHandle) -> None:
@@ -141,6 +150,7 @@ class RayBackend:
 
     def stored(self, core: CoreHandle, records: list[WorkloadRecord]) -> None:
         self._take(records)
+        self._spreader.follow(core.configuration)
         is_due = core.steady > self._swept_at + _SWEEP_EVERY
         if is_due or self._membership.leader_guard.term:
             revisions = (each for record in core.services() for each in record.revisions)
@@ -178,17 +188,10 @@ class RayBackend:
         return None
 
     def fetch(self, fetch: Fetch) -> None:
-        async def send() -> None:
-            await self._ask(fetch.node, "fetch", fetch.dataset)
-            if key in self._fetches:
-                self._fetches[key] = fetch, True
-
-        self._fetches[key := (fetch.node, fetch.dataset.name)] = fetch, False
-        self._tasks.start(send())
+        self._spreader.fetch(fetch)
 
     def cancel_fetch(self, cancel: CancelFetch) -> None:
-        self._fetches.pop((cancel.node, cancel.dataset), None)
-        self._tasks.start(self._ask(cancel.node, "cancel_fetch", cancel.dataset))
+        self._spreader.cancel(cancel.node, cancel.dataset)
 
     def survey(self) -> frozenset[str]:
         return frozenset(self._replicas.survey() | self._grants.survey())
@@ -289,12 +292,12 @@ class RayBackend:
                 if link.fault:
                     await link.greet()
                     self._set_fault(link, "")
-                sent = [f for (n, _), (f, was) in self._fetches.items() if was and n == link.name]
                 news = await asyncio.wait_for(
                     self._replicas.hear_from(link, known), _TIME_TO_ANSWER
                 )
                 known = news.version
-                self._follow_fetches(sent, news)
+                for each in news.evicted:
+                    self._spreader.lost(each)
             except Exception as error:  # Nothing else would hear of its replicas.
                 lines = str(error).strip().splitlines() or ["its actor does not answer"]
                 self._set_fault(link, lines[-1])
@@ -307,16 +310,6 @@ class RayBackend:
             _log.warning("nothing new can start on %s: %s", link.name, fault)
         link.fault = fault
         self._membership.wake()
-
-    def _follow_fetches(self, sent: list[Fetch], news: News) -> None:
-        ended = {each.dataset: each for each in news.fetched}
-        for fetch in sent:
-            key = fetch.node, fetch.dataset.name
-            if key in self._fetches and key[1] in ended:
-                del self._fetches[key]
-                self._tell(ended[key[1]])
-            elif key in self._fetches and key[1] not in news.fetching:
-                self.fetch(fetch)
 
     async def _measure(self, link: Link, set_aside: Sequence[int]) -> NodeSignals | None:
         try:

@@ -1,9 +1,10 @@
 """What the server and a node's actor tell each other."""
 
 from dataclasses import dataclass, field
+from enum import Enum, auto
 
 from tidecell.messages.actions import Launch
-from tidecell.messages.inputs import CANNOT_START, Cause, Exited, Fetched, Started
+from tidecell.messages.inputs import CANNOT_START, Cause, Exited, Started, Uncached
 from tidecell.specs import FromFile, FromSecret
 
 NAMESPACE = "tidecell"
@@ -57,8 +58,16 @@ class News:
     attempts: dict[str, Started | Exited | None]  # None if there is nothing to tell yet.
     # Whole entries of each log, from the offset that was asked for, and the offset after them.
     output: dict[str, tuple[bytes, int]]
-    fetching: list[str]
-    fetched: list[Fetched]
+    evicted: list[Uncached]
+
+
+class Filled(Enum):
+    """How a try at filling a node's cache of a dataset has ended."""
+
+    WHOLE = auto()
+    FAILED = auto()
+    NOTHING_TO_COPY = auto()  # The source has no sound copy, or its data is not in the folder.
+    BAD_COPY = auto()  # What the source sent is not what it listed.
 
 
 def failed_launch(attempt: str, is_nodes_fault: bool) -> Exited:

@@ -16,6 +16,7 @@ from tidecell.backends.environment import ray_token, variables_of
 from tidecell.backends.protocol import Tell
 from tidecell.backends.ranks import Rendezvous
 from tidecell.backends.ray.copies import Copy
+from tidecell.backends.ray.datasets.spreader import Spreader
 from tidecell.backends.ray.gangs import Gang, Gangs, gang_of
 from tidecell.backends.ray.links import GoneError, Link
 from tidecell.backends.ray.protocol import RENDEZVOUS, Errand, News, failed_launch
@@ -55,6 +56,7 @@ class Replicas:
     _archives: Archives
     _rendezvous: RendezvousHost
     _checkpoints: str | None
+    _spreader: Spreader
     _tasks: Tasks
     _tell: Tell
 
@@ -168,6 +170,7 @@ class Replicas:
             await asyncio.sleep(LOOK_FOR_ROOM_EVERY)
         try:
             link = self._link(launch.node)
+            await self._spreader.ensure(link, launch, lambda: attempt.is_wanted)
             errand = await self._errand(link, launch, environment, gang)
             if launch.job.archive:
                 await self._deliver(link, launch.job.archive)

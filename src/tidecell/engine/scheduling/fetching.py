@@ -3,8 +3,7 @@
 from tidecell.engine.lifecycle.context import Context
 from tidecell.engine.scheduling.allocation import Allocation
 from tidecell.engine.state.workloads import Workload
-from tidecell.messages.actions import Fetch
-from tidecell.messages.inputs import Fetched
+from tidecell.messages.inputs import Fetched, Uncached
 from tidecell.messages.reasons import Facts, Reason
 
 _LOOK_AHEAD = 64  # Workloads behind it in its line, whose nodes fetch at the same time.
@@ -29,8 +28,10 @@ def fetch_for(ctx: Context, allocation: Allocation) -> bool:
 
 def fetched(ctx: Context, result: Fetched) -> None:
     caches, node, dataset = ctx.cluster.caches, ctx.cluster.nodes.get(result.node), result.dataset
-    if node and (node, dataset) in caches.fetching:
-        del caches.fetching[node, dataset]
+    spec = caches.specs.get(dataset)
+    is_replaced = result.succeeded and spec and spec.fetch and spec.fetch == result.replaced
+    if node and (is_replaced or (node, dataset) in caches.fetching):
+        caches.fetching.pop((node, dataset), None)
         facts: Facts = {"node": node.name, "dataset": dataset}
         if result.succeeded:
             caches.fill(node, dataset)
@@ -42,6 +43,19 @@ def fetched(ctx: Context, result: Fetched) -> None:
         ctx.dirty.wake_pool(node.pool)
 
 
+def uncached(ctx: Context, news: Uncached) -> None:
+    node, dataset = ctx.cluster.nodes.get(news.node), news.dataset
+    if node and ctx.cluster.caches.remove(node, dataset):
+        facts: Facts = {"node": node.name, "dataset": dataset}
+        if news.is_damaged:
+            message = f"the copy of {dataset} on {node.name} is damaged, and will not be used"
+            ctx.outbox.notice(Reason("cache_damaged", message, facts), alert=True)
+        else:
+            message = f"{node.name} no longer caches {dataset}"
+            ctx.outbox.notice(Reason("cache_evicted", message, facts))
+        ctx.dirty.wake_pool(node.pool)
+
+
 def _fetch(ctx: Context, workload: Workload) -> bool:
     caches, outbox = ctx.cluster.caches, ctx.outbox
     nodes = (replica.node for replica in workload.replicas if replica.launched_at is None)
@@ -49,7 +63,7 @@ def _fetch(ctx: Context, workload: Workload) -> bool:
     for node, name in cold:
         if (node, name) not in caches.fetching:
             caches.fetching[node, name] = None
-            outbox.actions.append(Fetch(node.name, caches.specs[name]))
+            outbox.actions.append(caches.fetch_of(node, name, workload.shape.datasets))
             message = f"fetching {name} to {node.name}"
             reason = Reason("fetching", message, {"dataset": name, "node": node.name})
             outbox.tell(workload, "fetching", reason)

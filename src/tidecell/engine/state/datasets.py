@@ -4,7 +4,7 @@ from collections.abc import Iterable
 
 from tidecell.engine.state.domains import Domain
 from tidecell.engine.state.nodes import Node
-from tidecell.messages.actions import CancelFetch
+from tidecell.messages.actions import CancelFetch, Fetch
 from tidecell.messages.reasons import Reason, RefusedError
 from tidecell.messages.records import Conditions
 from tidecell.specs import Configuration, Dataset
@@ -43,6 +43,26 @@ class Caches:
         if node not in self.holders[name]:
             self.fetched.setdefault(name, []).append(node.name)
             self._add(node, name)
+
+    def remove(self, node: Node, name: str) -> bool:
+        """Whether it had fetched it. A copy that the dataset declares stays."""
+        if node.name not in self.fetched.get(name, ()):
+            return False
+        self.fetched[name].remove(node.name)
+        self.holders[name].remove(node)
+        self._domains[name] = {d for each in self.holders[name] for d in each.domains.values()}
+        return True
+
+    def fetch_of(self, node: Node, name: str, wanted: Iterable[str] = ()) -> Fetch:
+        """The node keeps what is wanted with it, what work there reads, and what is declared."""
+        keep = {*wanted, *(n for each in node.replicas() for n in each.workload.shape.datasets)}
+        for other, spec in self.specs.items():
+            is_declared = node in self.holders[other] and node.name not in self.fetched.get(
+                other, ()
+            )
+            if is_declared or not spec.fetch:
+                keep.add(other)
+        return Fetch(node.name, self.specs[name], tuple(sorted(keep - {name})))
 
     def forget_failures(self, node: Node) -> None:
         self.failed = {each: None for each in self.failed if each[0] is not node}
