@@ -25,6 +25,7 @@ class Joined(Live):
         self.work = self.folder / "work"
         self.work.mkdir()
         self.env = quiet_environment(self.folder / "home") | {"TIDECELL_STATE": str(self.state)}
+        self.env["RAY_gcs_rpc_server_reconnect_timeout_s"] = "10"  # In place of a minute.
         self.members = {HEAD: Member.head_of(self.state)}
 
     def up(self, *arguments):

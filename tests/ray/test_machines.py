@@ -214,14 +214,20 @@ def test_a_rebooted_machine_rejoins_by_the_units_command_and_then_leaves(cluster
     assert not list((cluster.folder / "c").glob("[tn]o[kd]e*"))
 
 
-def test_tearing_down_stops_the_heads_ray(cluster):
-    raylet = cluster.raylet(HEAD).pid
+def test_work_resumes_after_the_head_has_rebooted_and_tearing_down_stops_its_ray(cluster):
+    script = "cd $TIDECELL_CHECKPOINT_DIR; echo $TIDECELL_NODE >> saved; paste -s saved; sleep 600"
+    cluster.writes(job := cluster.submit_to("b", "train", script), "b")
+    cluster.client.hold(job)
+    cluster.reaches(job, "waiting")
+    cluster.client.update(job, selector={"at": HEAD})
     assert cluster.down() == 0
-    assert (
-        "a change would end all work"
-        in cluster.cli("up", "--backend", "ray", "--fake-gpus", 2, code=2).stderr
-    )
-    cluster.up("--tear-down", "--no-link")
+    refused = cluster.cli("up", "--backend", "ray", "--fake-gpus", 2, code=2)
+    assert "a change would end all work" in refused.stderr
+
+    cluster.power_off(HEAD)
+    cluster.up("--tear-down", "--no-link").client.release(job)
+    cluster.writes(job, f"b\t{HEAD}")
+    raylet = cluster.raylet(HEAD).pid
     assert cluster.down() == 0
     assert "tidecell join" not in cluster.printed()
     assert not cluster.members[HEAD].keeper()

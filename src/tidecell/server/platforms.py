@@ -171,20 +171,26 @@ class _Ray(Platform):
         if choice.ray_address:
             _connect_to_ray(choice.ray_address)
         elif starting.wants_head(folder, choice.head, bool(store.snapshot().configuration.nodes)):
-            with _extra("ray"):
-                version("ray")
-            self._running, self._head = (
-                starting.start_head(folder, choice.head),
-                Member.head_of(folder),
-            )
-            with starting.as_driver(self._head):
-                _connect_to_ray(self._running.ray_address)
+            self._start_head()
         else:
             try:
                 _connect_to_ray("auto")
             except InputError as error:
                 advice = "With --advertise ADDRESS, Tidecell starts a Ray of its own"
                 raise InputError(f"{str(error).rstrip('.')}. {advice}") from None
+
+    def _start_head(self) -> None:
+        with _extra("ray"):
+            version("ray")
+        self._head = Member.head_of(self._folder)
+        is_new = not self._head.keeper()
+        self._running = starting.start_head(self._folder, self._choice.head)
+        with starting.as_driver(self._head):
+            _connect_to_ray(self._running.ray_address)
+        if is_new and self._store.count_unfinished():
+            from tidecell.backends.ray.nodes import await_nodes
+
+            await_nodes(self._store.snapshot().configuration.nodes.keys())
 
     def connect(self, tell: Tell) -> Backend:
         from tidecell.backends.ray.backend import RayBackend

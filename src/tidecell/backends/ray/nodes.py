@@ -1,8 +1,10 @@
 """Ray's nodes, as the machines that the core knows."""
 
 import asyncio
+import logging
 import re
-from collections.abc import Callable
+import time
+from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from math import floor
 from typing import Any
@@ -12,10 +14,14 @@ import ray
 from tidecell.backends.discovered import Machine
 from tidecell.backends.ray.holds import CPU, GPU
 from tidecell.backends.ray.protocol import Description
+from tidecell.backends.ray.versions import some_of
 from tidecell.specs.base import DEFAULT_POOL, is_name
 from tidecell.specs.hardware import BUILT_IN_RESOURCES, MAX_GPUS_IN_NODE
 
 _NOT_USED_UP = ("object_store_memory", *(name for name in BUILT_IN_RESOURCES if name != "memory"))
+_TIME_TO_REJOIN, _LOOK_EVERY = 120.0, 0.5  # A raylet takes a minute to give up on its old head.
+
+_log = logging.getLogger(__name__)
 
 
 @dataclass(slots=True, frozen=True)
@@ -32,6 +38,19 @@ class RayNode:
 async def living_nodes() -> dict[str, RayNode]:
     rows = await asyncio.to_thread(ray.nodes)
     return {row["NodeID"]: _node_of(row) for row in rows if row["Alive"]}
+
+
+def await_nodes(names: Collection[str]) -> None:
+    """For a new head. Until a node is back, its jobs may still run, and their files are on it."""
+
+    def missing() -> set[str]:
+        return set(names) - {_node_of(row).name for row in ray.nodes() if row["Alive"]}
+
+    give_up_at = time.monotonic() + _TIME_TO_REJOIN
+    if absent := missing():
+        _log.info("waiting up to two minutes for %s to join again", some_of(absent))
+    while missing() and time.monotonic() < give_up_at:
+        time.sleep(_LOOK_EVERY)
 
 
 def _node_of(row: dict[str, Any]) -> RayNode:

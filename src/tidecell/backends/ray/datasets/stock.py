@@ -69,7 +69,9 @@ class Stock:
     async def chunks(self, name: str, paths: list[str]) -> AsyncIterator[bytes]:
         found = entries(self._caches.folder / name, {path: f"./{path}" for path in paths})
         with self._caches.pinned(name):
-            while chunk := await asyncio.to_thread(lambda: b"".join(islice(found, _CHUNKS_IN_A_CALL))):
+            while chunk := await asyncio.to_thread(
+                lambda: b"".join(islice(found, _CHUNKS_IN_A_CALL))
+            ):
                 yield chunk
 
     async def fill(self, dataset: Dataset, source: str | None, keep: Collection[str]) -> Filled:

@@ -77,10 +77,15 @@ def _run(own: Member, settings: Settings) -> bool:
             for child in psutil.Process().children():
                 child.kill()
             return False
+        # With no head to tell of their raylet's end, its agents would linger for minutes.
+        agents = [each for child in psutil.Process().children() for each in child.children()]
         try:
             return asyncio.run(_watch(own, node, running, listener))
         finally:
             node.kill_all_processes(check_alive=False, allow_graceful=True)
+            for each in agents:
+                with suppress(psutil.Error):
+                    each.kill()
 
 
 @contextmanager
