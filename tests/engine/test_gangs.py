@@ -241,3 +241,17 @@ def test_roles_evict_what_keeps_them_from_fitting_side_by_side():
     roles = {"compute": role(2, **COMPUTE), "cache": role(2, **CACHE)}
     world.submit("job", roles=roles, priority="P1")
     assert (world.stopped(), world.size("job")) == (["small"], 4)
+
+
+@pytest.mark.parametrize("rack", [None, "r"])
+@pytest.mark.parametrize("bound", [0, 1])
+@pytest.mark.parametrize("has_roles", [False, True])
+def test_strict_spread_evicts_where_its_free_cells_could_only_share_a_node(has_roles, bound, rack):
+    world = World(nodes(2, gpu=8, rack=rack), owns("lab", 8, "gpu"))
+    world.submit("low", tenant="other", gpu=8, borrow=False)
+    world.submit_many("sharer", bound, tenant="lab", priority="P1", gpu=0.25)
+    roles = {"actor": {"resources": {"gpu": 0.5}}, "learner": {"resources": {"gpu": 1}}}
+    size = {"roles": roles} if has_roles else {"replicas": 2, "gpu": 1}
+    size |= {"within": "rack"} if rack else {}
+    world.submit("gang", tenant="lab", priority="P1", strategy="strict_spread", **size)
+    assert sorted(world.nodes_of("gang")) == ["n1", "n2"]

@@ -384,7 +384,11 @@ class NodeFilter:
             return counts.count(0), site.distance, site.barred, -sum(counts)
 
         free = free_sites(self.workload.queue.pool, kind, self.domain)
-        sites = sorted((site_on(node, at) for node, at in free if self.admits(node)), key=order)
+        found = [(node, site_on(node, at)) for node, at in free if self.admits(node)]
+        if self.workload.shape.strategy == "strict_spread":
+            # It can use only one on each node, so keep the best.
+            found = list(dict(sorted(found, key=lambda each: order(each[1]), reverse=True)).items())
+        sites = sorted((site for _, site in found), key=order)
         if len(set(self.workload.constraints)) < 2:
             return iter(sites)
 

@@ -31,6 +31,7 @@ from tidecell.engine.state.plan import EvictionCause, Plan
 from tidecell.engine.state.workloads import Replica, Wanted, Workload, least_usage, usage_of
 
 _MAX_CELLS_REFUSED = 8
+_MAX_CHOICES = 4  # Of victims, for one claim.
 _DOMAINS_TRIED = 4
 _MAX_PLANS_COMPARED = 8
 
@@ -100,6 +101,16 @@ class Placing:
     def evict_and_place(
         self, prospects: Prospects, place: Callable[[], bool] | None = None
     ) -> bool:
+        """If a cell that it counted on cannot get hardware, victims are chosen anew without it."""
+        for _ in range(_MAX_CHOICES):
+            refused = len(self.node_filter.excluded)
+            if self._evict_and_place_once(prospects, place or self.place):
+                return True
+            if len(self.node_filter.excluded) <= refused:
+                break
+        return False
+
+    def _evict_and_place_once(self, prospects: Prospects, place: Callable[[], bool]) -> bool:
         """A victim that loses its seat becomes a loan, which the claimant may then call back."""
         plan, policy = self.plan, self.policy()
         victims = choose_victims(self.node_filter, self.wanted, policy, self.shortlist, prospects)
@@ -107,7 +118,9 @@ class Placing:
             others = choose_span_victims(self.node_filter, self.wanted, policy)
             victims = min(filter(None, (victims, others)), key=harm_of, default=None)
         if not victims:
-            return False
+            # It may seem to need none. Only binding tells which cells would be on one node.
+            is_strict = self.seats and self.workload.shape.strategy == "strict_spread"
+            return is_strict and self.workload.queue.pool.has_small_cells and place()
         mark = plan.mark()
         for victim in sorted(victims, key=lambda victim: victim.stops):
             cause = policy.cause(victim)
@@ -116,7 +129,7 @@ class Placing:
                 plan.unseat(victim, cause)
             else:
                 plan.evict(victim, cause)
-        if (place or self.place)():
+        if place():
             return True
         plan.roll_back(mark)
         return False
