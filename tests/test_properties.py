@@ -37,6 +37,7 @@ from tidecell.engine.scheduling.allocation import Allocation
 from tidecell.engine.snapshot import snapshot_of
 from tidecell.engine.state.plan import EvictionCause, Plan
 from tidecell.engine.state.requests import P1, P3
+from tidecell.engine.state.workloads import least_usage, usage_of
 from tidecell.messages import inputs
 from tidecell.messages.events import Decision, StayBegan, StayEnded
 from tidecell.messages.health import Verdict
@@ -386,14 +387,9 @@ class Histories(RuleBasedStateMachine):
         for commons in engine.cluster.all_commons():
             owner = commons.owner
             for kind in {cell.kind for cell in commons.cells if cell.room is cell.kind.empty}:
-                if (
-                    owner.parent
-                    and kind.size
-                    and not commons.pool.online
-                    and not unreclaimable(owner)
-                    and not is_first_at_a_limit(owner)
-                ):
-                    assert can_seat(self.world, owner.name, kind), f"{owner}: {kind.name}"
+                if owner.parent and kind.size and not commons.pool.online:
+                    made, probe = try_a_seat(self.world, owner.name, kind)
+                    assert made or may_wait(probe, kind), f"{owner}: {kind.name}"
 
     @invariant()
     def nothing_that_could_start_is_left_waiting(self):
@@ -499,25 +495,44 @@ def lost_a_replica(world, workload):
     return any(each.outcome == "lost" for each in shrinks)
 
 
-def is_first_at_a_limit(owner):
-    """Whether a job of its own has the next turn at a limit, which holds its cells in effect."""
-    firsts = (tenant.cap.first for tenant in owner.lineage if tenant.cap)
-    return any(first and owner in first.queue.tenant.lineage for first in firsts)
+def may_wait(probe, kind):
+    """Whether the rules let a P3 job wait beside a free cell that its tenant owns."""
+    owner, capped = probe.workload.queue.tenant, probe.capped
+    if any(owner in gang.queue.tenant.lineage for gang in probe.kept_for):
+        return True  # The cell is in effect held for a gang that it is open to.
+    if not capped:
+        return False
+    cap, name = capped.cap, capped.resource
+    needs = kind.model.usage(kind.model.demand(probe.wanted[0][0].request))[name]
+    if first := capped.behind:
+        together = cap.used[name] + needs + least_usage(first, first.shape.minimum)[name]
+        return together > cap.amounts[name] and waits_for_its_owner_alone(first, owner, cap)
+    kept = (r for r in cap.members if is_guaranteed(r, cap) or is_safe(r.workload, owner, cap))
+    return usage_of(kept).get(name, 0) + needs > cap.amounts[name] and any(
+        is_safe(replica.workload, owner, cap) for replica in cap.members
+    )
 
 
-def unreclaimable(owner):
-    """Whether a limit above the tenant is taken up by work that a P3 seat may not reclaim."""
-    for tenant in owner.lineage:
-        for workload in {replica.workload for replica in tenant.cap.members} if tenant.cap else ():
-            outside = [
-                tenant not in r.cell.commons.owner.lineage for r in workload.replicas if r.cell
-            ]
-            outranks = workload.priority < P3 and owner in workload.queue.tenant.lineage
-            if (outranks or workload.queue.tenant is owner) and all(outside):
-                return True
-            if any(outside) and (workload.priority <= P1 or not all(outside)):
-                return True
-    return False
+def waits_for_its_owner_alone(first, owner, cap):
+    """Otherwise its turn at a limit would make a guarantee wait for other tenants' work."""
+    needs = least_usage(first, first.shape.minimum)
+    gpu, cpu, memory = owner.owned[first.queue.pool]
+    fits = needs["gpu"] <= gpu and needs["cpu"] <= cpu and needs["memory"] <= memory
+    return owner in first.queue.tenant.lineage and (fits or cap.tenant is owner)
+
+
+def is_guaranteed(replica, cap):
+    return replica.cell and cap.tenant in replica.cell.commons.owner.lineage
+
+
+def is_safe(workload, owner, cap):
+    """Whether it runs beyond guarantees, and yet the owner's newest P3 job may not stop it."""
+    outside = [not is_guaranteed(r, cap) for r in workload.replicas if r.cell]
+    is_ahead = workload.priority < P3 or workload.record.turn_from is not None
+    outranks = is_ahead and owner in workload.queue.tenant.lineage
+    if (outranks or workload.queue.tenant is owner) and all(outside):
+        return True
+    return any(outside) and (workload.priority <= P1 or not all(outside))
 
 
 @pytest.fixture(autouse=True)
@@ -545,8 +560,8 @@ def every_plan_is_minimal(monkeypatch):
     monkeypatch.setattr(settlement, "commit", checked)
 
 
-def can_seat(world, tenant, kind):
-    """Whether a P3 job that fills one such cell, and may evict no seat, would get it."""
+def try_a_seat(world, tenant, kind):
+    """Whether a P3 job that fills such a cell, and may evict no seat, gets it, and its attempt."""
     cluster = world.core._engine.cluster
     asked = world.submission(
         "probe", tenant=tenant, priority="P3", gpu=kind.size, gpu_model=kind.model.gpu_model
@@ -555,7 +570,7 @@ def can_seat(world, tenant, kind):
     allocation = Allocation(cluster, probe, probe.shape.minimum, Plan(world.now), seats=True)
     made = allocation.make(evicting=False)
     allocation.plan.roll_back()
-    return made
+    return made, allocation
 
 
 class RestartedHistories(Histories):

@@ -110,15 +110,16 @@ def sharers(rng, counts):
 
 
 def lenders(rng, counts):
-    """The same where idle tenants own it all, but for a node that the job's tenant may own."""
+    """The same where idle tenants own it all, but for a node of the job's tenant or the root."""
     own = int(counts["a"] > 1 and rng.random() < 0.5)
-    tenants = [owns("away", counts["a"] - own, type="a")]
+    spare = int(counts["a"] > 1 + own and rng.random() < 0.5)
+    tenants = [owns("away", counts["a"] - own - spare, type="a")]
     tenants += [owns("absent", counts["b"], type="b")] if counts["b"] else []
     weight = rng.choice([0.01, 1, 5])
     tenants.append(
         owns("x", 1, type="a", weight=weight) if own else Tenant(name="x", weight=weight)
     )
-    return tenants, "x", ["y", "z/deep", "z/other", *([] if own else ["x"])]
+    return tenants, "x", ["y", "z/deep", "z/other", "x", "x/kin"]
 
 
 def runs_alone(case, fields):

@@ -102,6 +102,8 @@ class WorkloadRecord:
     first_since: float | None = None  # Since when it has been first in its tenant's queue.
     promoted: bool = False
     blocked_since: float | None = None  # And first among those that want the same hardware.
+    # What that was at its start, if it had long been first and is too large for its cells.
+    turn_from: float | None = None
     shielded_until: float = 0.0
     attempts: int = 0
     starts: int = 0

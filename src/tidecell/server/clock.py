@@ -18,6 +18,7 @@ _DOUBTED_FOR = 86400.0
 _OF_A_WORKLOAD = (
     *("submitted_at", "started_at", "running_since", "resized_at"),
     "blocked_since",
+    "turn_from",
     *("waiting_since", "first_since", "served_at", "shielded_until", "alerted_for", "not_before"),
 )
 

@@ -33,7 +33,7 @@ from tidecell.engine.preemption.limits import Capped, wanted_by_first
 from tidecell.engine.preemption.policy import PreemptionPolicy
 from tidecell.engine.preemption.span_victims import choose_span_victims
 from tidecell.engine.preemption.victims import choose_victims
-from tidecell.engine.scheduling.allocation import try_minimum
+from tidecell.engine.scheduling.allocation import Allocation, try_minimum
 from tidecell.engine.scheduling.disruption_budgets import holding_up
 from tidecell.engine.scheduling.share_reviews import next_review
 from tidecell.engine.state.capacity import CLOSED
@@ -80,7 +80,9 @@ class Diagnosis:
             explanation.reason.reword(f"{explanation.reason}. {waits}")
         holder = workload.queue.pool.loan_holders.get(workload)
         if holder and holder.hardware and holder.places:
-            kept = f"Other borrowers are kept off {plural(len(holder.places), 'node')} for it"
+            others = "Other borrowers"
+            others += ", and new seats in the cells open to it," if holder.closed else ""
+            kept = f"{others} are kept off {plural(len(holder.places), 'node')} for it"
             explanation.reason.reword(f"{explanation.reason}. {kept}")
         return explanation
 
@@ -122,6 +124,10 @@ class Diagnosis:
             )
             facts = {"gpu_held": sum(hold.demand.gpu for hold in holds) / WHOLE, "ahead": ahead}
             return Explanation(Reason("held", message, facts), blockers_of(holders))
+        if self._seats and (gangs := self._oversized_first()):
+            message = f"the hardware for its seats is kept for {names_of(gangs)}, which has long"
+            message += " been first and is too large for the cells that they share"
+            return Explanation(Reason("held", message, {"ahead": ahead}), blockers_of(gangs))
         if self._borrows and (first := self._borrowers_first()):
             message = f"the idle hardware that it could borrow is held for {names_of(first)}"
             reason = Reason("held", f"{message}, which has long been first", {"ahead": ahead})
@@ -152,6 +158,14 @@ class Diagnosis:
             if workload.queue in cap.stalled and (name := wanted_by_first(cap, workload, usage)):
                 return self._capped(Capped(cap, name, behind=cap.first))
         return None
+
+    def _oversized_first(self) -> list[Workload]:
+        """The gangs on loan, or waiting for one, but for which it would get seats."""
+        workload, plan = self._workload, Plan(self._now)
+        allocation = Allocation(self._cluster, workload, workload.shape.minimum, plan, seats=True)
+        allocation.make()
+        plan.roll_back()
+        return list(allocation.kept_for)
 
     def _borrowers_first(self) -> list[Workload]:
         """Those for which idle hardware is held, if it would start but for that."""

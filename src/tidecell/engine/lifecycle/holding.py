@@ -67,11 +67,25 @@ def need(ctx: Context, holder: Holder, nodes: Iterable[Node]) -> None:
             ctx.dirty.offer_seats(node)
 
 
+def close(ctx: Context, holder: Holder, nodes: Iterable[Node]) -> None:
+    """Keep the seats that an oversized gang competes with off these nodes, and off no others."""
+    had, holder.closed = holder.closed, frozenset(nodes)
+    if not had <= holder.closed:
+        ctx.dirty.wake_family(holder.workload.queue.top)
+
+
+def note_newcomer(ctx: Context, node: Node) -> None:
+    """What is let onto a closed node may never leave, so its holder must look at it again."""
+    if (holder := node.pool.held.get(node)) and holder.closed:
+        ctx.dirty.opened(node)
+
+
 def release(ctx: Context, holder: Holder) -> None:
     """It is first no longer, so another may be."""
     workload, queue = holder.workload, holder.workload.queue
     move(ctx, holder, {}, None)
     need(ctx, holder, ())
+    close(ctx, holder, ())
     del (queue.holders if holder.seats else queue.pool.loan_holders)[workload]
     give_up(ctx, holder, set(holder.hardware))
     queue.may_lack_holders = True

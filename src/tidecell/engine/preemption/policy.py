@@ -406,7 +406,8 @@ class LimitPolicy(_ClaimantPolicy):
         if self._guaranteed and all(map(self._is_beyond_guarantees, workload.replicas)):
             # Inside one commons the queue's order decides, or the two would take turns for ever.
             is_older = workload.queue is claimant.queue and workload.id < claimant.id
-            is_ahead = lead < 0 or (not lead and is_older)
+            has_its_turn = workload.record.turn_from is not None and not claimant.online
+            is_ahead = lead < 0 or (not lead and (is_older or has_its_turn))
             return not ((is_ahead or self.resists(workload)) and self._is_open_to(workload))
         if self.resists(workload) or not all(map(self._could_use, workload.replicas)):
             return False

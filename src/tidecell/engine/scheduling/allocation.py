@@ -18,6 +18,7 @@ from tidecell.engine.placement.segment_layout import SegmentLayout
 from tidecell.engine.preemption.limits import Capped
 from tidecell.engine.preemption.policy import PreemptionPolicy
 from tidecell.engine.preemption.victims import Prospects
+from tidecell.engine.scheduling import oversized
 from tidecell.engine.scheduling.placing import Placing
 from tidecell.engine.scheduling.segments import Segments
 from tidecell.engine.state.bookings import Booking, guard_for
@@ -40,10 +41,51 @@ class Allocation(Placing):
 
     booking: Booking | None = None  # The booking that it would have broken.
     lifted: tuple[Holder, ...] = ()
+    kept_for: tuple[Workload, ...] = ()  # The oversized gangs whose nodes it would have taken.
 
     def make(self, evicting: bool = True, policy: PreemptionPolicy | None = None) -> bool:
         """Without `evicting`, only loans in the way of a free seat are touched."""
         self._policy = policy
+        plan, mark = self.plan, self.plan.mark()
+        if not self._make_within_bookings(evicting):
+            return False
+        is_contested = self.seats and (plan.victims or self.workload.queue.pool.loan_holders)
+        if not (is_contested and (wronged := oversized.wronged_by(plan, self.workload))):
+            return True
+        plan.roll_back(mark)
+        return self._make_clear_of(wronged, evicting)
+
+    def _make_clear_of(self, wronged: dict[Workload, Collection[Node]], evicting: bool) -> bool:
+        """Try other nodes than these gangs', and then the cells that are not open to them."""
+        plan, node_filter, chain = self.plan, self.node_filter, self.workload.queue.chain
+        mark, shunned = plan.mark(), node_filter.shunned
+
+        def is_made() -> bool:
+            node_filter.excluded.clear()
+            if not self._make_within_bookings(evicting):
+                return False
+            more = oversized.wronged_by(plan, self.workload)
+            if more:
+                wronged.update(more)
+                plan.roll_back(mark)
+            return not more
+
+        known = 0
+        while known < len(wronged):
+            known = len(wronged)
+            node_filter.shunned = set(shunned).union(*wronged.values())
+            if is_made():
+                return True
+        node_filter.shunned = shunned
+        shared = [each for each in chain if any(each in gang.queue.chain for gang in wronged)]
+        if len(shared) < len(chain):
+            self.bar(cell for commons in shared for cell in commons.cells)
+            if is_made():
+                return True
+        self.kept_for, self.waiting_on_hardware = tuple(wronged), True
+        return False
+
+    def _make_within_bookings(self, evicting: bool) -> bool:
         plan = self.plan
         guard = guard_for(self.cluster, self.workload, plan.now) if self.seats else None
         if not guard:

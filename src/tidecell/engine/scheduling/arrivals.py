@@ -4,12 +4,13 @@ That is the commonest decision of all, and most of its cost would be to join a l
 job is seated here only where a pass would have done just the same. Any other joins its line.
 """
 
-from tidecell.engine.lifecycle import queueing, transitions
+from tidecell.engine.lifecycle import holding, queueing, transitions
 from tidecell.engine.lifecycle.context import Context
 from tidecell.engine.placement.filter import NodeFilter, is_lent
 from tidecell.engine.placement.reliability import on_probation
 from tidecell.engine.placement.search import best_spot
 from tidecell.engine.preemption.bind import Binder
+from tidecell.engine.scheduling.oversized import wronged_by
 from tidecell.engine.scheduling.settlement import commit, note_served
 from tidecell.engine.state.cells import Cell
 from tidecell.engine.state.occupancy import occupy
@@ -68,12 +69,15 @@ def _seat(ctx: Context, workload: Workload) -> bool:
         if is_shared(workload, cell):
             queue.served_at = workload.record.served_at = ctx.now
             ctx.dirty.share_changed(queue)
+        if queue.pool.loan_holders:
+            holding.note_newcomer(ctx, node)
         transitions.place(ctx, workload, is_first=True)
         return True
     if is_lent(cell):
         return False
     plan, node_filter = Plan(ctx.now), NodeFilter(workload, ctx.cluster.caches, True)
-    if Binder(plan, node_filter, ctx.cluster.paused).seat([spot]) or len(plan.victims) > 1:
+    is_refused = Binder(plan, node_filter, ctx.cluster.paused).seat([spot])
+    if is_refused or len(plan.victims) > 1 or (plan.victims and wronged_by(plan, workload)):
         plan.roll_back()
         return False
     note_served(plan, workload)

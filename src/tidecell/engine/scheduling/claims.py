@@ -13,6 +13,7 @@ from tidecell.engine.scheduling.allocation import Allocation
 from tidecell.engine.scheduling.defragment import Defragmenter
 from tidecell.engine.scheduling.hold_review import HoldReview, hold_spots
 from tidecell.engine.scheduling.holders import elect, holders_around, yields
+from tidecell.engine.scheduling.oversized import is_oversized
 from tidecell.engine.scheduling.settlement import give_up_turns, settle
 from tidecell.engine.scheduling.sieve import Sieve
 from tidecell.engine.state.plan import Plan
@@ -65,12 +66,26 @@ class Claims:
             sieve.keep_trying(line)
         elif is_tried and workload is line.head:
             line.failed[seats] = queue.pool.openings.count
+        if seats and self._must_close_nodes(workload):
+            self._hold(workload, False, None)
         may_be_first = seats and (is_tried or queue.may_lack_holders)
         if holder or may_be_first or workload.has_long_been_first(ctx.now):
             if workload.record.first_at_limits:
                 return self._hold_with_its_turns(workload, seats, spots)
             return self._hold(workload, seats, spots)
         return False
+
+    def _must_close_nodes(self, workload: Workload) -> bool:
+        """Seats are given before loans, so after a restart they would take what had been held.
+
+        Only its attempt at a loan can tell whether a limit blocks it, so it then waits for that.
+        """
+        ctx = self._ctx
+        if not workload.has_long_been_first(ctx.now) or workload.caps:
+            return False
+        borrows = workload.may_borrow and ctx.cluster.settings.lending
+        is_holder = workload in workload.queue.pool.loan_holders
+        return borrows and not is_holder and is_oversized(workload)
 
     def _attempt(self, workload: Workload, seats: bool) -> tuple[Allocation, bool]:
         """Nodes that another owner needs are left to it, if that delays nothing (rule 1)."""

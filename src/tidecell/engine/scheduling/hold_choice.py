@@ -16,9 +16,9 @@ from math import inf
 from tidecell.engine.placement.filter import NodeFilter
 from tidecell.engine.placement.search import Space, demands_on, holds_together, lay_out, node_of
 from tidecell.engine.scheduling.outlook import SHORTEST_STAY, Outlook, Stage
+from tidecell.engine.scheduling.oversized import leavers
 from tidecell.engine.state.binding import free_sites
 from tidecell.engine.state.capacity import CLOSED, CellKind, Room, cards_in, shared_demand
-from tidecell.engine.state.cells import Cell
 from tidecell.engine.state.domains import Domain
 from tidecell.engine.state.nodes import Node
 from tidecell.engine.state.queues import Place
@@ -81,7 +81,7 @@ class Chooser:
         tier, workload = node_filter.tier_of(space), self._workload
         if tier is None or space.room.blocked == CLOSED:
             return None
-        there = space.seats if isinstance(space, Cell) else space.loans
+        there = leavers(workload, space)
         is_whole = bool(node and not node_filter.admits(node))
         needs_vacancy = not node and node_filter.is_choosy
         if node and is_whole and not node_filter.admits(node, gone=there):

@@ -7,6 +7,7 @@ from tidecell.engine.placement.search import Space
 from tidecell.engine.preemption.policy import Reach
 from tidecell.engine.scheduling.defragment import is_worth_a_search
 from tidecell.engine.scheduling.outlook import stay_of
+from tidecell.engine.scheduling.oversized import leavers
 from tidecell.engine.state.cells import Cell
 from tidecell.engine.state.queues import UNTRIED, Holder
 from tidecell.engine.state.requests import WHOLE
@@ -40,7 +41,7 @@ def may_be_sooner(holder: Holder, space: Space) -> bool:
     if space in holder.places or workload.queue.pool.has_small_cells:
         return True
     shape = workload.shape
-    node, there = (space.node, space.seats) if isinstance(space, Cell) else (space, space.loans)
+    node = space.node if isinstance(space, Cell) else space
     if node and shape.selector and not node.matches(shape.selector):
         return False
     if node and holder.domain and not holder.domain.has(node):
@@ -48,7 +49,7 @@ def may_be_sooner(holder: Holder, space: Space) -> bool:
     gpu = shape.gpu if shape.together else shape.minimum[-1][0].request.gpu
     lacking, spare = gpu - space.room.gpu, space.room.kind.size * WHOLE - gpu
     since, reach = holder.chosen_at or 0.0, None
-    for replica in there:
+    for replica in leavers(workload, space):
         if lacking <= 0 or spare < 0:
             break
         leaves = stay_of(replica, since, False) < holder.wait

@@ -26,6 +26,7 @@ from tidecell.engine.scheduling.hold_news import may_be_sooner
 from tidecell.engine.scheduling.hold_segments import SegmentChooser
 from tidecell.engine.scheduling.holders import displaced_by, outranked_by, take_over
 from tidecell.engine.scheduling.outlook import SHORTEST_STAY, Outlook, Stage
+from tidecell.engine.scheduling.oversized import is_oversized, leavers
 from tidecell.engine.state import occupancy
 from tidecell.engine.state.cells import Cell
 from tidecell.engine.state.domains import Domain
@@ -180,7 +181,7 @@ class HoldReview:
             return False
         if space in holder.places or self._workload.queue.pool.has_small_cells:
             return True
-        there = space.seats if isinstance(space, Cell) else space.loans
+        there = leavers(self._workload, space)
         gpu = shape.gpu if shape.together else shape.minimum[-1][0].request.gpu
         stage = Stage(space, space.room, self._outlook().stays(there, is_held=False))
         return stage.least_wait(gpu) < holder.wait
@@ -260,16 +261,20 @@ def _settle_on(ctx: Context, holder: Holder, choice: Choice) -> None:
     until = max(ctx.now, (holder.chosen_at or 0.0) + choice.wait) if is_sure else None
     holding.move(ctx, holder, choice.places, until if choice.wait else None)
     holding.need(ctx, holder, choice.nodes)
+    if not holder.seats:
+        closes = not choice.short and is_oversized(holder.workload)
+        holding.close(ctx, holder, filter(None, map(node_of, choice.places)) if closes else ())
     holder.wait = inf if choice.short else choice.wait
     holder.domain, holder.segment_domains = choice.domain, choice.segment_domains
     holder.seen = holder.workload.queue.pool.openings.count
 
 
 def _is_transient(space: Space, node_filter: NodeFilter) -> bool:
-    """Whether all the work in it will leave, and no seats will be left on a node."""
+    """Whether all the work in it will leave, and no owner's seats will be left on a node."""
     node = node_of(space)
     there = space.seats if isinstance(space, Cell) else (*space.seats, *space.loans)
-    return not node or not any(r.workload.fleet or bool(r.cell) != node_filter.seats for r in there)
+    leaving = leavers(node_filter.workload, space)
+    return not node or not any(r.workload.fleet or r not in leaving for r in there)
 
 
 def _spaces_of(index: Index) -> Iterator[Space]:

@@ -98,6 +98,8 @@ class Outlook:
         since, found = self._since, []
         evictable: set[Replica] = set()
         reached = list(filter(self._reach.covers, replicas)) if evicting else []
+        if not self._reach.seats:
+            reached = [each for each in reached if not each.cell]
         if reached and self._policy.claimant.preempts:
             evictable = self._policy.evictable(reached)
         for replica in replicas:

@@ -5,6 +5,7 @@ from tidecell.engine.lifecycle.context import Context
 from tidecell.engine.placement import inplace
 from tidecell.engine.placement.holds import usable_hardware
 from tidecell.engine.preemption.limits import goes_before
+from tidecell.engine.scheduling import oversized
 from tidecell.engine.scheduling.allocation import Allocation
 from tidecell.engine.scheduling.fetching import fetch_for
 from tidecell.engine.state.bookings import guard_for
@@ -18,8 +19,10 @@ def settle(ctx: Context, allocation: Allocation, made: bool) -> bool:
     workload, plan = allocation.workload, allocation.plan
     queue = workload.queue
     if made and not (workload.shape.datasets and fetch_for(ctx, allocation)):
-        if len(workload.replicas) == len(plan.placed) and not plan.is_for_fairness():
-            note_served(plan, workload)
+        if len(workload.replicas) == len(plan.placed):
+            oversized.note_start(workload, plan.now)
+            if not plan.is_for_fairness():
+                note_served(plan, workload)
         commit(ctx, plan, workload)
         for holder in allocation.lifted:
             holding.fill(holder)
@@ -58,6 +61,9 @@ def commit(ctx: Context, plan: Plan, claimant: Workload) -> None:
     for replica in plan.placed:
         if replica.cell and replica.node.loans:
             ctx.dirty.offer_seats(replica.node)
+    if claimant.queue.pool.loan_holders:
+        for replica in (*plan.placed, *(each for each, _ in plan.reseated)):
+            holding.note_newcomer(ctx, replica.node)
     is_watched = claimant.queue.pool.waiting_on_fair_share
     if is_watched and (plan.victims or plan.reseated or _has_shared(plan, claimant)):
         ctx.dirty.share_changed(claimant.queue)

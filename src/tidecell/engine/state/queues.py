@@ -127,6 +127,8 @@ class Holder:
     wait: float = inf  # How long the last of those was expected to take, from `chosen_at`.
     until: float | None = None  # When time limits will have cleared all of those.
     nodes: list[Node] = field(default_factory=list)  # Other owners keep off these (rule 1).
+    # Of an oversized gang: its nodes, on which the commons that are open to it seat nobody.
+    closed: frozenset[Node] = frozenset()
     domain: Domain | None = None  # The one that a workload with `within` waits for.
     segment_domains: tuple[Domain, ...] = ()
     chosen_at: float | None = None  # When it last looked beyond its places and the openings.
