@@ -186,15 +186,20 @@ class Sites:
 
     def _vacate(self, place: Path) -> None:
         if place.is_symlink():
-            folder = self._folders.at(place.readlink())
-            place.unlink()
-            # The replica's next start may have taken the folder already.
-            folder.prune(partial(self._is_in_use, folder.path))
+            with suppress(FileNotFoundError):  # A repeated release may be doing the same.
+                folder = self._folders.at(place.readlink())
+                place.unlink()
+                # The replica's next start may have taken the folder already.
+                folder.prune(partial(self._is_in_use, folder.path))
         else:
             shutil.rmtree(place, ignore_errors=True)
 
     def _is_in_use(self, folder: Path) -> bool:
-        return any(each.resolve() == folder.resolve() for each in self._work.iterdir())
+        for each in self._work.iterdir():
+            with suppress(FileNotFoundError):  # Another replica has just been released.
+                if each.resolve() == folder.resolve():
+                    return True
+        return False
 
     def _unpack(self, digest: str, target: Path) -> None:
         unpack(self._archives.read(digest), target)
