@@ -67,6 +67,41 @@ def test_an_array_has_failed_once_it_is_over_and_any_of_it_has(codes):
     assert world.state("mourn") == ("running" if any(codes) else "cancelled")
 
 
+def test_after_start_waits_for_a_start_or_for_an_end_without_one():
+    world = World(nodes(1, gpu=8))
+    for name in ("a", "b"):
+        world.submit(name, gpu=1, hold=True)
+    world.submit("both", gpu=1, after_start=["a", "b"])
+    world.submit("strict", gpu=1, after_start="a", after="a")
+    world.restart(twin=True)
+    world.release("a")
+    world.advance(1)
+    world.submit("late", gpu=1, after_start="a")
+    assert world.running() == {"a", "late"}
+    world.cancel("b")
+    assert world.running() == {"a", "late", "both"}
+    world.finish("a")
+    assert world.running() == {"late", "both", "strict"}
+
+
+def test_a_delayed_job_stays_out_of_the_queue_and_takes_no_turn_until_its_time():
+    world = World(nodes(1, gpu=8), now=1000)
+    world.submit_array("s", "0-1%1", gpu=1, delay=60)
+    for name in ("plain", "sooner", "later"):
+        world.submit(name, gpu=1, delay=60)
+    world.submit("follows", gpu=1, delay=30, after="plain")
+    world.advance(59)
+    world.restart(twin=True)
+    world.update("sooner", delay=None)
+    world.update("later", "s-0", delay=120)
+    assert (world.running(), world.why("plain").reason.code) == ({"sooner"}, "delayed")
+    world.advance(1)
+    assert world.running() == {"sooner", "plain", "s-1"}
+    world.advance(60)
+    world.finish("plain")
+    assert world.running() == {"sooner", "later", "s-1", "follows"}
+
+
 def test_every_job_that_after_failure_names_must_fail():
     world = World(nodes(1, gpu=8))
     first, second = world.submit_many("j", 2, gpu=1)

@@ -25,6 +25,7 @@ if TYPE_CHECKING:
 
 _TIMES = (
     "time_limit",
+    "delay",
     "max_wait",
     "max_silence",
     "deadline",

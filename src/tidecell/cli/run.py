@@ -65,6 +65,8 @@ def run(
     after: Annotated[Texts, _field("Start once this job has succeeded.", "JOB")] = None,
     after_any: Annotated[Texts, _field("Start once this job has ended.", "JOB")] = None,
     after_failure: Annotated[Texts, _field("Start only if this job fails.", "JOB")] = None,
+    after_start: Annotated[Texts, _field("Start once this job has started.", "JOB")] = None,
+    delay: Annotated[Text, _field("Join the queue so long after its submission.", "TIME")] = None,
     strategy: Annotated[Text, _field("pack, spread, or either with strict_.", "NAME")] = None,
     within: Annotated[Text, _field("Keep all replicas in one such cell.", "LEVEL")] = None,
     segment: Annotated[Text, _field("Keep each run of so many replicas together.", "N")] = None,
@@ -150,7 +152,7 @@ def fields_in(options: Data) -> Data:
     fields |= {
         key: dict(pairs(key, fields[key])) for key in ("env", "selector", "custom") if key in fields
     }
-    lists = ("after", "after_any", "after_failure", "datasets")
+    lists = ("after", "after_any", "after_failure", "after_start", "datasets")
     fields |= {key: ",".join(fields[key]).split(",") for key in lists if key in fields}
     return fields
 

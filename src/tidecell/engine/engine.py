@@ -5,6 +5,7 @@ from collections.abc import Collection, Iterable
 from tidecell.engine.lifecycle import (
     arrays,
     colocation,
+    deferrals,
     draining,
     exits,
     holding,
@@ -208,6 +209,8 @@ class Engine(Context):
         elif timer is Timer.NEWCOMERS:
             transitions.note_newcomers(self, subject)
             self.dirty.became_evictable(subject)
+        elif timer is Timer.DEFERRAL:
+            deferrals.review(self, subject)
         elif timer is Timer.PROMOTION:
             queueing.promote_if_due(self, subject)
         elif timer is Timer.TIME_LIMIT:

@@ -62,6 +62,7 @@ def _check_workload(cluster: Cluster, workload: Workload) -> None:
     free_to_run = not (
         replicas or record.after or record.outcome or record.held or workload.is_stuck
     )
+    free_to_run = free_to_run and not record.delayed_until
     if record.job.array_limit:
         turns = cluster.arrays.get((record.job.tenant, record.array), Turns())
         _expect(record.has_turn == (workload in turns.taken), f"the turn of {workload}")

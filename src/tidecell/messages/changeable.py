@@ -17,7 +17,7 @@ _IN_PLACE = (
 # runs under the owner's account, so nobody changes them.
 _WHILE_WAITING = (
     *("pool", "strategy", "within", "segment", "segment_within", "selector", "datasets"),
-    *("borrow", "grace", "resources", *Resources.model_fields, *DEPENDENCY_KEYS),
+    *("borrow", "grace", "delay", "resources", *Resources.model_fields, *DEPENDENCY_KEYS),
 )
 CHANGEABLE = (*_IN_PLACE, *_WHILE_WAITING)
 _LONGEST_SHOWN = 100

@@ -15,10 +15,11 @@ class Expectations:
 
     may_fail: tuple[int, ...] = ()
     must_fail: tuple[tuple[int, ...], ...] = ()  # At least one job of each of these.
+    need_only_start: tuple[int, ...] = ()  # These are in `may_fail` too.
 
 
 class Awaited(NamedTuple):
-    """The jobs that one runs after. It starts once all of them have finished."""
+    """The jobs that one runs after. It starts once none of them is left."""
 
     after: tuple[int, ...] = ()
     expects: Expectations | None = None
@@ -33,7 +34,9 @@ class Awaited(NamedTuple):
         must_succeed = {id_ for key, ids in named if key == "after" for id_ in ids}
         may_fail = tuple(id_ for id_ in after if id_ not in must_succeed)
         must_fail = tuple(ids for key, ids in named if key == "after_failure")
-        return cls(after, Expectations(may_fail, must_fail))
+        must_end = {id_ for key, ids in named if key != "after_start" for id_ in ids}
+        need_only_start = tuple(id_ for id_ in after if id_ not in must_end)
+        return cls(after, Expectations(may_fail, must_fail, need_only_start))
 
     def ruled_out_by(self, ended: Ended) -> int | None:
         """A job whose end means that this one can never start."""
@@ -54,6 +57,7 @@ class Awaited(NamedTuple):
             Expectations(
                 tuple(id_ for id_ in self.expects.may_fail if id_ not in ended),
                 tuple(tuple(id_ for id_ in ids if id_ not in ended) for ids in unmet),
+                tuple(id_ for id_ in self.expects.need_only_start if id_ not in ended),
             ),
         )
 

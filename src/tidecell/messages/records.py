@@ -132,6 +132,7 @@ class WorkloadRecord:
     expects: Expectations | None = None  # Of the jobs in `after`.
     has_turn: bool = False  # It is one of the jobs that its array's limit lets in.
     held: Held | None = None
+    delayed_until: float | None = None  # Until its `delay` is over.
     changed: tuple[str, ...] = ()  # The keys of `job` that may differ from what was submitted.
     limit_changed: bool = False  # In this run, so a node may still have the old time limit.
     setbacks: Setbacks | None = None  # Of this run.

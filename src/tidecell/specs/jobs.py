@@ -20,7 +20,7 @@ MAX_ROLES = 32
 MAIN_ROLE = "main"
 DEFAULT_GRACE = 30.0
 MAX_ANNOTATIONS = 16_384  # Characters in all, since lists carry them.
-DEPENDENCY_KEYS = ("after", "after_any", "after_failure")
+DEPENDENCY_KEYS = ("after", "after_any", "after_failure", "after_start")
 
 _ALL = slice(None)
 _SIZE = re.compile(r"[Cc]([0-9]{1,6})-([0-9]{1,6})(?:-([0-9]{1,9}))?")
@@ -157,6 +157,7 @@ class Job(base.Spec):
     time_limit_each_start: bool = False
     warn_before: Seconds | None = None  # Before the end of its time limit.
     warn_signal: Annotated[WarningSignal, BeforeValidator(_as_signal)] = "USR1"
+    delay: Seconds | None = None  # From its submission until it joins the queue.
     max_wait: Seconds | None = None
     max_silence: Annotated[Seconds, Field(ge=1)] | None = None
     deadline: Seconds | None = None
@@ -169,6 +170,7 @@ class Job(base.Spec):
     after: _References = ()
     after_any: _References = ()
     after_failure: _References = ()
+    after_start: _References = ()
     notify: Notify = Field(default_factory=dict)
     annotations: Annotated[base.Labels, AfterValidator(_few_enough)] = Field(default_factory=dict)
     own_token: bool = False  # Its replicas get a token that ends with them.
@@ -212,7 +214,7 @@ class Job(base.Spec):
     @property
     def dependencies(self) -> list[tuple[str, str]]:
         """The jobs that it runs after, each as the key that names it and its name."""
-        if not (self.after or self.after_any or self.after_failure):
+        if not (self.after or self.after_any or self.after_failure or self.after_start):
             return []
         return [(key, name) for key in DEPENDENCY_KEYS for name in getattr(self, key)]
 

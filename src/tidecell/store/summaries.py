@@ -22,6 +22,8 @@ from tidecell.store.jobs import JobFilter, matching
 from tidecell.store.rows import UNFINISHED, stretch
 from tidecell.store.schema import documents, events, workloads
 
+_Wait = Literal["release", "admin", "delay", "dependency", "turn"]
+
 _DEFAULT_PRIORITY = Job.model_fields["priority"].default
 _size, _range = lru_cache(1024)(parse_size), lru_cache(1024)(parse_range)
 
@@ -44,7 +46,8 @@ class JobSummary(TypedDict):
     array_id: int | None
     array_index: int | None
     array_limit: int | None
-    waits_for: Literal["release", "admin", "dependency", "turn"] | None
+    waits_for: _Wait | None
+    delayed_until: float | None
     after: list[int]
     replicas: int
     nodes: list[str]
@@ -127,6 +130,7 @@ def _summary(
         "array_index": record["array_index"],
         "array_limit": job.get("array_limit"),
         "waits_for": _awaited(job, record) if record["state"] == "waiting" else None,
+        "delayed_until": record.get("delayed_until"),
         "after": record["after"],
         "replicas": sum(_range(role.get("replicas", "1")).low for role in roles),
         "nodes": list(dict.fromkeys(each["node"] for each in record["replicas"])),
@@ -146,9 +150,11 @@ def _summary(
     }
 
 
-def _awaited(job: Any, record: Any) -> Literal["release", "admin", "dependency", "turn"] | None:
+def _awaited(job: Any, record: Any) -> _Wait | None:
     if held := record.get("held"):
         return "release" if held["needs"] == "member" else "admin"
+    if record.get("delayed_until"):
+        return "delay"
     if record["after"]:
         return "dependency"
     return "turn" if job.get("array_limit") and not record.get("has_turn") else None

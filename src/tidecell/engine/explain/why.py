@@ -64,6 +64,10 @@ def _not_queued(engine: Engine, workload: Workload) -> Explanation | None:
         return Explanation(Reason("stopping", message, {"replicas": len(workload.leaving)}))
     if record.held:
         return Explanation(reason_for(record.held))
+    if record.delayed_until:
+        left = max(0, round(record.delayed_until - engine.now))
+        message = f"its delay is over in {format_seconds(left)}"
+        return Explanation(Reason("delayed", message, {"until": record.delayed_until}))
     if record.after:
         others = [cluster.workloads[other] for other in record.after]
         reason = Reason("dependency", f"it runs after {names_of(others)}", {"jobs": len(others)})

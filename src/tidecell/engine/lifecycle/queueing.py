@@ -1,7 +1,7 @@
 """Putting workloads in line and taking them out, and promoting those that starve there.
 
 A workload is in line for its minimum while it has no replicas, no outcome and no job to wait for,
-unless a user, its array or its budget keeps it out.
+unless a user, its delay, its array or its budget keeps it out.
 The first P2 and the first P3 job of each queue are timed. One that stays first for `promote_after`
 is promoted by one priority until its next start (rule 8).
 """
@@ -22,6 +22,8 @@ def enqueue(ctx: Context, workload: Workload) -> None:
     """Put it in line for its minimum, unless something other than hardware holds it up."""
     record = workload.record
     if record.after or record.outcome or record.held or (workload.leaving and workload.is_stuck):
+        return
+    if record.delayed_until:
         return
     if record.job.array_limit and not record.has_turn:
         arrays.await_turn(ctx, workload)

@@ -131,6 +131,7 @@ def enter(ctx: Context, workload: Workload) -> None:
     for _, until in record.kept_off:
         ctx.dirty.set(until, Timer.KEPT_OFF, workload)
     _arm_max_wait(ctx, workload)
+    _arm_deferral(ctx, workload)
     if record.running_since is not None:
         _watch_silence(ctx, workload)
 
@@ -163,6 +164,12 @@ def await_jobs(ctx: Context, workload: Workload, awaited: Awaited) -> None:
     record.after, record.expects = awaited
     for other in record.after:
         ctx.dependents.setdefault(other, []).append(workload)
+    _arm_deferral(ctx, workload)
+
+
+def delay_until(ctx: Context, workload: Workload, moment: float | None) -> None:
+    workload.record.delayed_until = moment
+    _arm_deferral(ctx, workload)
 
 
 def place(ctx: Context, workload: Workload, is_first: bool) -> None:
@@ -199,6 +206,9 @@ def launch(ctx: Context, workload: Workload, replicas: Sequence[Replica]) -> Non
         _watch_silence(ctx, workload)
         if record.started_at is None:
             record.started_at = now
+            for dependent in ctx.dependents.get(workload.id, ()):
+                if (expects := dependent.record.expects) and expects.need_only_start:
+                    ctx.dirty.set(nextafter(now, inf), Timer.DEFERRAL, dependent)
     elif not all(replica.is_replacement for replica in replicas):
         record.resized_at = now
     if record.setbacks:
@@ -485,6 +495,14 @@ def _arm_max_wait(ctx: Context, workload: Workload) -> None:
     record = workload.record
     if record.job.max_wait is not None and record.started_at is None:
         ctx.dirty.set(record.submitted_at + record.job.max_wait, Timer.MAX_WAIT, workload)
+
+
+def _arm_deferral(ctx: Context, workload: Workload) -> None:
+    record = workload.record
+    if record.delayed_until:
+        ctx.dirty.set(record.delayed_until, Timer.DEFERRAL, workload)
+    if record.expects and record.expects.need_only_start:
+        ctx.dirty.set(ctx.now, Timer.DEFERRAL, workload)  # They may have started already.
 
 
 def _watch_silence(ctx: Context, workload: Workload) -> None:

@@ -52,6 +52,8 @@ def admit(cluster: Cluster, submissions: Iterable[Submission], now: float) -> Co
         record.unrecallable = each.unrecallable
         if job.segment:
             record.segment_level = lowest_level(cluster, job, pool)
+        if job.delay:
+            record.delayed_until = now + job.delay
         if job.hold:
             record.held = Held(job.owner or "")
         shape = shape_of(job, online, cluster.inner_levels, record.segment_level)

@@ -50,6 +50,8 @@ def _is_plain(ctx: Context, workload: Workload) -> bool:
         return False
     if record.after or record.outcome or record.held or record.kept_off or record.job.array_limit:
         return False
+    if record.delayed_until:
+        return False
     if pool.needed or pool.has_small_cells or pool.online or pool.shared or pool.budgeted:
         return False
     is_barred = cluster.moments or cluster.over_budget or cluster.constraints.in_force

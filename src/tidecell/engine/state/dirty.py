@@ -32,6 +32,7 @@ class Timer(Enum):
     RETRY = auto()
     PROMOTION = auto()
     MAX_WAIT = auto()
+    DEFERRAL = auto()
     TIME_LIMIT = auto()
     EXIT = auto()
     READINESS = auto()

@@ -21,9 +21,10 @@ def _make(engine: Engine, change: Change, reason: Reason) -> None:
     workload, job, awaited = change.workload, change.revision.job, change.revision.awaited
     record, old, is_reshaped = workload.record, workload.record.job, change.is_reshaped
     has_yet_to_launch = workload.replicas and record.running_since is None
-    if change.restart or (has_yet_to_launch and (is_reshaped or awaited)):
+    is_deferred_anew = awaited or job.delay != old.delay
+    if change.restart or (has_yet_to_launch and (is_reshaped or is_deferred_anew)):
         stopping.stop(engine, workload, Outcome.INTERRUPTED, reason, resumable=True)
-    needs_new_turn = awaited or old.array_limit != job.array_limit
+    needs_new_turn = is_deferred_anew or old.array_limit != job.array_limit
     if is_reshaped or needs_new_turn:
         queueing.forfeit_place(engine, workload)
     else:
@@ -36,6 +37,8 @@ def _make(engine: Engine, change: Change, reason: Reason) -> None:
     engine.outbox.tell(workload, "updated", reason)
     if awaited:
         transitions.await_jobs(engine, workload, awaited)
+    if job.delay != old.delay:
+        transitions.delay_until(engine, workload, record.submitted_at + (job.delay or 0))
     if needs_new_turn:
         arrays.leave(engine, workload)
         if job.array_limit and (workload.replicas or workload.leaving):

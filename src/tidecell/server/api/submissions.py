@@ -122,7 +122,7 @@ def need_of(job: Job, key: str, reference: str, store: Store, scope: str) -> tup
     unfinished = store.ids_of(replace(named, states=UNFINISHED))
     for record in store.jobs(replace(named, states=UNSUCCESSFUL), limit=1):
         if key != "after":
-            return "after_any", unfinished
+            return "after_any" if key == "after_failure" else key, unfinished
         message = (
             f"{job.name} runs after {record.job.name} ({record.id}), "
             f"which has already ended as {record.state}"
