@@ -8,6 +8,7 @@ from fastapi import APIRouter
 from pydantic import Field
 
 from tidecell.messages import inputs
+from tidecell.messages.access import UserRole
 from tidecell.messages.health import NodeHealth
 from tidecell.messages.reasons import Reason, RefusedError
 from tidecell.messages.signals import Check, NodeReading
@@ -18,6 +19,7 @@ from tidecell.server.api.models import ApplyRequest, Change, HealthRequest, Page
 from tidecell.server.api.parameters import Paging, TheWriter
 from tidecell.server.api.service_routes import TheServing
 from tidecell.server.auth.audit import Done
+from tidecell.server.auth.job_tokens import BY_A_JOB
 from tidecell.server.auth.route_roles import TheUser
 from tidecell.server.batch import Batch
 from tidecell.server.writer import Writer
@@ -75,6 +77,8 @@ async def list_documents(
     writer: TheWriter, user: TheUser, kind: Kind, paging: Paging
 ) -> Page[AnyDeclaration]:
     documents = changes.declared(writer.core.configuration, kind)
+    if BY_A_JOB.get():  # What only an admin is shown may hold secrets.
+        user = replace(user, role=UserRole.MEMBER)
     shown = (views.document_for(user, documents[name]) for name in sorted(documents))
     return paging.slice_of([each for each in shown if each])
 
