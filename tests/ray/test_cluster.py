@@ -459,8 +459,9 @@ def test_a_slurm_script_trains_with_torchrun_on_two_nodes(site):
     learned = dict(line.split(" learned ") for line in site.lines_of(id_) if " learned " in line)
     # Each rank alone would learn 0 or 2.
     assert list(learned.values()) == ["1.000", "1.000"]
-    nodes = site.out(f"sacct -nP -j {id_} -o nodelist")
+    nodes, _, of_step = site.out(f"sacct -nP -j {id_} -o nodelist").split()
     assert site.out(["scontrol", "show", "hostnames", nodes]).split() == sorted(learned)
+    assert of_step == nodes
 
 
 def test_lightning_finds_its_ranks_in_a_slurm_job(site):

@@ -4,7 +4,7 @@ from tests.live import Live
 from tests.slurm_site import CLUSTER, Site
 
 
-@pytest.fixture(scope="module")
+@pytest.fixture(scope="package")
 def _site(tmp_path_factory):
     live = Live(tmp_path_factory.mktemp("slurm"))
     try:

@@ -13,6 +13,8 @@ from tests.live import PATIENCE, TIDECELL, eventually, is_gone, pid_in, until_ex
 from tests.slurm_site import CLUSTER
 from tests.terminals import Terminal
 from tidecell import Client, InputError, ServerError
+from tidecell.slurm.commands import squeue
+from tidecell.slurm.values import parse_duration
 
 PAGE = Path(__file__).parents[2] / "docs/slurm.md"
 WAIT = "sleep 600 & wait"
@@ -49,7 +51,7 @@ def test_a_script_from_another_site_runs_as_an_array_with_its_files_and_variable
         assert output.read_text() == f"{index}/3 2 a b normal\n"
         assert (site.folder / f"logs/{id_ + position}.err").read_text() == "none none 29500 hello\n"
     fields = "JobID,JobName,State,ExitCode,AllocTRES,NodeList,Timelimit"
-    assert site.out(f"sacct -nP -j {id_}_3 -o {fields}").split("|") == [
+    assert site.out(f"sacct -XnP -j {id_}_3 -o {fields}").split("|") == [
         *(f"{id_}_3", "my sweep", "FAILED", "3:0"),
         *("cpu=2,mem=2G,node=1,gres/gpu=2", "local", "01:30:00\n"),
     ]
@@ -122,7 +124,7 @@ def test_the_command_line_overrules_variables_and_those_the_script(site):
         ("sbatch -w gpu[1-2] --wrap true", "Invalid node name specified: gpu[1-2]"),
         ("sbatch -x local --wrap true", "all are excluded"),
         ("sbatch -d afterok:99999 --wrap true", "there is no job 99999"),
-        ("sbatch --begin=now+1hour --wrap true", "--begin is not supported"),
+        ("sbatch -d after:1+5 --wrap true", "a time (+) in --dependency is not supported"),
         ("srun --mpi=pmix true", "--mpi=pmix is not supported"),
         ("srun -n1 true : -n2 true", "heterogeneous"),
         ("squeue -j 99999", "Invalid job id specified"),
@@ -155,6 +157,60 @@ def test_dependencies_wait_for_whole_arrays_and_for_namesakes(site):
     assert states == ["cancelled", "succeeded", "succeeded", "succeeded"]
 
 
+def test_a_job_waits_for_its_begin_and_another_for_its_start(site):
+    first = site.sbatch(WAIT, "--begin=now+1hour")
+    second = site.sbatch("true", f"-d after:{first}")
+    env = {"SQUEUE_FORMAT2": "Reason:12,StartTime", "SLURM_TIME_FORMAT": "%s"}
+    reason, start, *rest = site.out("squeue -h", env=env).split()
+    assert (reason, rest) == ("BeginTime", ["Dependency", "N/A"])
+    assert int(start) - site.live.client.job(first)["submitted_at"] == pytest.approx(3600, abs=2)
+    site.run(f"scontrol update JobId={first} StartTime=now")
+    assert site.live.finished(second)["state"] == "succeeded"
+    # A pipeline goes on though its first job was too quick for the next line's `sbatch`.
+    doomed = site.sbatch("true", f"-d afternotok:{second}")
+    assert (
+        site.out(f"sacct -nPj {doomed} -o state,reason") == "CANCELLED|DependencyNeverSatisfied\n"
+    )
+    site.run(f"scancel {first}", env={"SCANCEL_STATE": "PENDING"})
+    assert site.live.state_of(first) == "running"
+
+
+def test_squeue_refuses_the_id_of_a_job_that_ended_long_ago(site, monkeypatch):
+    site.live.finished(id_ := site.live.submit("over", ["true"]))
+    monkeypatch.setenv("TIDECELL_STATE", str(site.live.state))
+    assert squeue.main([f"-j{id_}"]) == 0
+    monkeypatch.setattr(squeue, "KEPT_FOR", 0)
+    with pytest.raises(InputError, match="Invalid job id"):
+        squeue.main([f"-j{id_}"])
+
+
+def test_sacct_has_the_steps_and_srun_appends_if_its_job_does(site):
+    script = f"""
+        #SBATCH -n2 --open-mode=append --output=log
+        echo $SLURM_JOB_NAME
+        srun -o log -n1 -J load {sys.executable} -Sc 'print(len(b"x" * 2**26))'
+        srun sh -c 'kill -9 $$' 2>&-
+        sacct -nPj $SLURM_JOB_ID -o state | xargs
+        exit 139
+    """
+    id_ = site.sbatch(script, "-W -J données", code=139, env={"LC_ALL": "C"})
+    seen = ["données", str(2**26), "RUNNING RUNNING COMPLETED CANCELLED"]
+    assert (site.folder / "log").read_text().splitlines() == seen
+    fields = "JobID,JobName,State,ExitCode,NTasks,MaxRSS,TotalCPU"
+    shown = site.out(f"sacct -nPj {id_} --units=M -o {fields}", env={"LC_ALL": "C"})
+    rows = [line.split("|") for line in shown.splitlines()]
+    assert [row[:5] for row in rows] == [
+        [str(id_), "données", "FAILED", "139:0", ""],
+        [f"{id_}.batch", "batch", "FAILED", "139:0", "1"],
+        [f"{id_}.0", "load", "COMPLETED", "0:0", "1"],
+        [f"{id_}.1", "sh", "CANCELLED", "0:9", "2"],
+    ]
+    assert float(rows[3][5][:-1]) < 64 < float(rows[2][5].removesuffix("M")) < 128
+    total, *parts = (parse_duration(row[6]) for row in rows)
+    assert 0 < total == pytest.approx(sum(parts))
+    assert site.out(f"sacct -nPj {id_}.0 -o jobname") == "load\n"
+
+
 def test_cancelling_the_waiting_jobs_of_an_array_spares_the_one_that_runs(site):
     array = site.sbatch(f"echo up; {WAIT}", "-a 0-3%1")
     site.live.reaches(array, "running")
@@ -171,6 +227,7 @@ def test_the_manuals_names_are_given_their_meaning(site):
         script = "echo $SLURM_JOB_PARTITION $SLURM_JOB_ACCOUNT; squeue -ho %l"
         id_ = site.sbatch(script, "-p gpu -A vision -q debug -C infiniband")
         assert site.lines_of(id_) == ["gpu vision", "30:00"]
+        assert "Invalid account" in site.refusal("sbatch -A visoin --wrap true")
     finally:
         site.live.apply(CLUSTER)
 
@@ -224,7 +281,7 @@ def test_the_queue_and_the_nodes_are_shown_and_changed_as_in_slurm(site):
     assert site.out("squeue -ho %A").split() == [str(id_)]
     site.run(f"scancel {id_}")
     site.live.finished(id_)
-    assert site.out(f"sacct -bj {id_}").splitlines() == [
+    assert site.out(f"sacct -Xbj {id_}").splitlines() == [
         "JobID             State ExitCode ",
         "------------ ---------- -------- ",
         f"{id_:<12}  CANCELLED      0:0 ",
@@ -312,7 +369,7 @@ def test_scancel_signals_tasks_and_a_cancelled_job_gets_sigterm_and_not_its_sign
 def test_a_job_that_runs_out_of_time_is_a_timeout(site):
     late = site.sbatch(WAIT, "-t 0:01")
     site.live.finished(late)
-    assert site.out(f"sacct -nPj {late} -o state") == "TIMEOUT\n"
+    assert site.out(f"sacct -nPj {late} -o state") == "TIMEOUT\nCANCELLED\n"
 
 
 def test_an_evicted_job_that_says_no_requeue_ends(site):
@@ -320,7 +377,7 @@ def test_an_evicted_job_that_says_no_requeue_ends(site):
     site.says(id_, "up")
     assert "disabled" in site.refusal(f"scontrol requeue {id_}")
     site.live.finished(site.live.submit("urgent", ["true"], gpu=4, priority="P0"))
-    assert site.out(f"sacct -nPj {id_} -o state,restarts") == "PREEMPTED|0\n"
+    assert site.out(f"sacct -XnPj {id_} -o state,restarts") == "PREEMPTED|0\n"
     assert "DUE TO PREEMPTION" in site.output(id_)
 
 
@@ -398,12 +455,19 @@ def test_a_jobs_token_is_its_submitters_for_jobs_alone_and_ends_with_it(site):
         live.client.delete("tenant", "lab/bots")
 
 
-def test_even_an_admins_job_changes_only_its_submitters_jobs(site):
+def test_even_an_admins_job_changes_only_its_submitters_jobs_and_reads_no_secrets(site):
     live, bob = site.live, site.live.user("bob")
     own, theirs = live.submit("own", hold=True), bob.submit(["true"], name="bobs", hold=True)["id"]
-    lines = site.lines_of(site.sbatch(f"scancel {own}; scancel {theirs}; scancel -u bob; true"))
+    show_token = "grep -o 'tcj_[0-9a-f_]*' $TIDECELL_SLURM_FILE"
+    id_ = site.sbatch(f"scancel {own}; scancel {theirs}; scancel -u bob; {show_token}; {WAIT}")
+    site.says(id_, "tcj_")
+    *lines, token = site.output(id_).splitlines()
     assert [live.state_of(each) for each in (own, theirs)] == ["cancelled", "waiting"]
     assert lines == [f"scancel: error: bobs ({theirs}) is not (owner)'s"] * 2
+    live.apply("{kind: Profile, name: keyed, defaults: {env: {KEY: sesame}}}")
+    path, as_job = "/v1/documents/Profile", {"Authorization": f"Bearer {token}"}
+    assert "sesame" in live.http("GET", path).text
+    assert "sesame" not in live.http("GET", path, headers=as_job).raise_for_status().text
 
 
 def test_the_commands_load_nothing_heavy():

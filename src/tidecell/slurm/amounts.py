@@ -1,4 +1,4 @@
-"""The counts, sizes, GPUs and signals in options."""
+"""The counts, sizes, GPUs, signals and modes in options."""
 
 import re
 import signal
@@ -89,6 +89,13 @@ def gpus_in(options: Options) -> Gpus:
     return Gpus(
         counts.get("gpus"), per_node, counts.get("gpus-per-task"), min(models, default=None)
     )
+
+
+def parse_open_mode(text: str) -> str:
+    for mode in ("append", "truncate"):
+        if text and mode.startswith(text.lower()):
+            return mode
+    raise ValueError(f"{quote(text)} is neither append nor truncate")
 
 
 def parse_signal(text: str) -> int:

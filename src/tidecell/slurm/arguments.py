@@ -1,5 +1,6 @@
 """Command lines, read as GNU's `getopt_long` reads them, which Python's cannot quite do."""
 
+import os
 from collections.abc import Callable, Sequence
 from typing import TypeVar
 
@@ -23,6 +24,14 @@ class Options(dict[str, str]):
 
     def listed(self, name: str) -> list[str]:
         return [item.strip() for item in self.get(name, "").split(",") if item.strip()]
+
+    def fill_from_variables(self, prefix: str, entries: str) -> None:
+        """An entry is an option's name, or `NAME:ENDING` if its variable is named otherwise."""
+        for entry in entries.split():
+            name, _, ending = entry.partition(":")
+            value = os.environ.get(prefix + (ending or name.upper()), "")
+            if value.lower() not in ("", "0", "no", "false", "f"):
+                self.setdefault(name, value)
 
 
 class Grammar:

@@ -1,4 +1,6 @@
-"""`--dependency`, as a job's `after`, `after_any` and `after_failure`."""
+"""`--dependency`, as a job's `after`, `after_any`, `after_failure` and `after_start`."""
+
+import re
 
 from tidecell.slurm.api import Api, RefusalError
 from tidecell.slurm.jobs import (
@@ -12,17 +14,25 @@ from tidecell.slurm.jobs import (
 )
 from tidecell.specs.errors import InputError, quote
 
-KEYS = {"afterok": "after", "afterany": "after_any", "afternotok": "after_failure"}
+KEYS = {
+    "after": "after_start",
+    "afterok": "after",
+    "afterany": "after_any",
+    "afternotok": "after_failure",
+}
 
 BY_INDEX = "aftercorr"
 
-_UNSUPPORTED = ("after", "afterburstbuffer", "expand")
+_UNSUPPORTED = ("afterburstbuffer", "expand")
 
 
 def dependencies_of(text: str, name: str, api: Api, is_array: bool = False) -> dict[str, list[str]]:
     """For a job of that name. An array's also has BY_INDEX, with ids for `pair_by_index`."""
     if "?" in text:
         raise InputError("a choice (?) in --dependency is not supported by Tidecell")
+    if re.search(r"\+0*[1-9]", text):
+        raise InputError("a time (+) in --dependency is not supported by Tidecell")
+    text = re.sub(r"\+0+", "", text)
     found: dict[str, list[str]] = {}
     kind = "afterany"  # An id alone goes with the kind before it.
     for term in filter(None, text.replace(" ", "").split(",")):
@@ -34,8 +44,8 @@ def dependencies_of(text: str, name: str, api: Api, is_array: bool = False) -> d
         kind = kind if term[0].isdecimal() else words.pop(0).lower()
         if kind in _UNSUPPORTED:
             raise InputError(
-                f"--dependency={kind} is not supported by Tidecell, which has afterok, afterany, "
-                "afternotok, aftercorr and singleton"
+                f"--dependency={kind} is not supported by Tidecell, which has after, afterok, "
+                "afterany, afternotok, aftercorr and singleton"
             )
         if kind not in (*KEYS, BY_INDEX) or not all(words or [""]):
             raise InputError(f"Job dependency problem: {quote(term)} is not such as afterok:12:13")

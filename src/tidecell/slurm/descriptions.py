@@ -97,7 +97,7 @@ def _job(job: Job) -> Record:
         f"RunTime={format_duration(job.elapsed, True)} "
         f"TimeLimit={format_limit(job['time_limit'], True)}",
         f"SubmitTime={format_moment(job['submitted_at'], '')}",
-        f"StartTime={format_moment(job['started_at'], 'Unknown')} "
+        f"StartTime={format_moment(job.starts_at, 'Unknown')} "
         f"EndTime={format_moment(job.ends_at, 'Unknown')}",
         f"Partition={job['pool']}",
         f"NodeList={job.node_list or '(null)'}",

@@ -59,10 +59,12 @@ _ENDINGS = {
 _WAITS = {
     "release": "JobHeldUser",
     "admin": "JobHeldAdmin",
+    "delay": "BeginTime",
     "dependency": "Dependency",
     "turn": "JobArrayTaskLimit",
 }
 _JOB_ID = re.compile(r"([0-9]{1,15})(?:_([0-9]+|\[[^\]]+\]|\*))?(?:\.([0-9]{1,9}|batch))?")
+_LONGEST_NOTE = 1024
 _IDS_AT_ONCE, _CHANGES_AT_ONCE = 200, 1000
 
 
@@ -92,6 +94,8 @@ class Job:
             self.state, self.reason = ending or _ENDINGS[data["outcome"]]
             if data["reason"] == "dependency_failed":
                 self.reason = "DependencyNeverSatisfied"
+            elif not data["starts"]:
+                self.reason = self.note("reason", self.reason)
         elif data["state"] == "stopping":
             self.state, self.reason = "COMPLETING", "None"
         elif data["started_at"]:
@@ -160,9 +164,12 @@ class Job:
 
     @property
     def exit_code(self) -> str:
-        """With the signal that ended it, which a shell's code of 128 and up stands for."""
-        code = self["exit_code"] or 0
-        return f"0:{code - 128}" if 128 < code < 128 + 65 else f"{code}:0"
+        """A signal counts as 128 more, as in a shell, so that no failure's code begins with 0."""
+        return f"{self['exit_code'] or 0}:0"
+
+    @property
+    def starts_at(self) -> float | None:
+        return self["delayed_until"] if self.state == "PENDING" else self["started_at"]  # type: ignore[no-any-return]
 
     @property
     def gres(self) -> str:
@@ -275,7 +282,7 @@ def narrowed(jobs: list[Job], **wanted: Iterable[str]) -> list[Job]:
         "wckey": lambda job: (job.note("wckey"),),
     }
     for key, listed in wanted.items():
-        if choices := set(listed):
+        if choices := set(map(printable, listed)):
             jobs = [job for job in jobs if not choices.isdisjoint(values[key](job))]
     return jobs
 
@@ -290,6 +297,11 @@ def folding_arrays(jobs: Iterable[Job]) -> Iterator[Job]:
             if first is not job:
                 continue
         yield job
+
+
+def printable(text: str) -> str:
+    """As it is kept in an annotation, which other users' tables show."""
+    return "".join(each if each.isprintable() else "?" for each in text[:_LONGEST_NOTE])
 
 
 def own_job() -> int | None:

@@ -3,7 +3,7 @@
 import os
 import re
 import time
-from math import inf
+from math import ceil, inf
 from pathlib import Path
 from typing import Any
 
@@ -12,10 +12,18 @@ from tidecell.client.slurm_traces import path_without_commands
 from tidecell.slurm import CLUSTER, amounts, arrays
 from tidecell.slurm.api import Api, Data, RefusalError
 from tidecell.slurm.arguments import Options
-from tidecell.slurm.dependencies import BY_INDEX, dependencies_of, pair_by_index
+from tidecell.slurm.dependencies import BY_INDEX, KEYS, dependencies_of, pair_by_index
 from tidecell.slurm.exporting import exported, passes_all
 from tidecell.slurm.hardware import Choice, Hardware
-from tidecell.slurm.jobs import NOTE, JobId, change_jobs, find_jobs, own_account, own_host
+from tidecell.slurm.jobs import (
+    NOTE,
+    JobId,
+    change_jobs,
+    find_jobs,
+    own_account,
+    own_host,
+    printable,
+)
 from tidecell.slurm.layouts import lay_out
 from tidecell.slurm.plans import AGENT, KILL_WAIT, Plan
 from tidecell.slurm.program import warn
@@ -24,7 +32,7 @@ from tidecell.slurm.times import parse_limit, parse_moment
 from tidecell.specs import inheritance
 from tidecell.specs.errors import InputError, quote, suggest
 
-_NOTED = ("comment", "constraint", "cpus-per-task", "dependency", "qos", "wckey")
+_NOTED = "begin comment constraint cpus-per-task dependency exclude nodelist qos wckey"
 _TOLD_BY_NAME = """
     cpus-per-task cpus-per-gpu distribution gpu-bind gpus gpus-per-node gpus-per-task
     ntasks-per-gpu ntasks-per-node
@@ -32,7 +40,7 @@ _TOLD_BY_NAME = """
 # The options that a job is told of, and the ends of their variables' names.
 _TOLD = {name: name.upper().replace("-", "_") for name in _TOLD_BY_NAME.split()}
 _TOLD |= {"constraint": "JOB_CONSTRAINTS", "dependency": "JOB_DEPENDENCY"}
-_TOLD |= {"segment": "JOB_SEGMENT_SIZE"}
+_TOLD |= {"segment": "JOB_SEGMENT_SIZE", "open-mode": "OPEN_MODE"}
 _TOLD_IN_MEGABYTES = {"mem-per-cpu": "MEM_PER_CPU", "mem-per-gpu": "MEM_PER_GPU"}
 _COUNTING_TASKS = {"ntasks", "ntasks-per-node", "ntasks-per-gpu", "gpus-per-task"}
 _IN_SLURMS_WORDS = {
@@ -41,7 +49,6 @@ _IN_SLURMS_WORDS = {
     "unknown_job": "Job dependency problem",
     "dependency_failed": "Job dependency problem",
 }
-_LONGEST_NOTE = 1024
 _LEAST_MEMORY = 100 * 2**20  # The agent and `srun` count against the job's limit.
 
 
@@ -62,7 +69,7 @@ class Submission:
         self._is_batch = is_batch
         self.job = self._identity() | self._resources() | self._timing() | self._stopping()
         self.annotate(name=self._name, user=own_account(), tasks=str(self._layout.tasks))
-        self.annotate(**{name: options[name] for name in _NOTED if name in options})
+        self.annotate(**{name: options[name] for name in _NOTED.split() if name in options})
         self._environment = self._exported()
         self.plan = self._plan()
 
@@ -86,6 +93,8 @@ class Submission:
                 "/jobs", {"job": job, "environment": environment, "dry_run": dry_run}
             )
         except RefusalError as error:
+            if error.code == "dependency_failed" and self._is_batch and not dry_run:
+                return self._send_in_vain(error)
             raise InputError(self._explained(error)) from None
         for warning in change["warnings"]:
             warn(warning["message"])
@@ -94,6 +103,19 @@ class Submission:
             pair_by_index(self._api, id_, paired, job.get("after", []))
             if not self.job["hold"]:
                 change_jobs(self._api, "release", find_jobs(self._api, [JobId(id_)]), {id_})
+        return change
+
+    def _send_in_vain(self, error: RefusalError) -> Data:
+        """A pipeline needs this job's id, however soon the one before it has ended."""
+        waits = (*KEYS.values(), BY_INDEX)
+        self.job = {k: v for k, v in self.job.items() if k not in waits} | {"hold": True}
+        # It is stored without its dependencies, so a rerun must not run the script.
+        self.job["command"] = "echo its dependency was never met: submit it again >&2; exit 1"
+        self.annotate(reason="DependencyNeverSatisfied")
+        change = self.send()
+        id_ = change["documents"][0]["id"]
+        change_jobs(self._api, "cancel", find_jobs(self._api, [JobId(id_)]), {id_})
+        warn(f"job {id_} is cancelled, since {str(error).replace(self.job['name'], 'it')}")
         return change
 
     def _identity(self) -> Data:
@@ -140,11 +162,11 @@ class Submission:
         job: dict[str, Any] = {"time_limit_each_start": True}
         if "time" in options:
             job["time_limit"] = None if self._limit == inf else self._limit
-        if (options.read("begin", parse_moment) or 0) > now + 1:
-            raise InputError("a later --begin is not supported by Tidecell; submit it with --hold")
+        if (begin := options.read("begin", parse_moment) or 0) > time.time():
+            job["delay"] = ceil(begin - now)
         if deadline := options.read("deadline", parse_moment):
             job["max_wait"] = round(deadline - now - (0 if self._limit == inf else self._limit))
-            if job["max_wait"] < 0:
+            if job["max_wait"] < job.get("delay", 0):
                 raise InputError("it could not finish its --time by its --deadline")
         if "immediate" in options:
             job["max_wait"] = options.read("immediate", lambda text: int(text or 1))
@@ -257,11 +279,6 @@ def qos_named(qos: str, api: Api) -> dict[str, str]:
         known = ["normal", "P0", "P1", "P2", "P3", *profiles]
         raise InputError(f"Invalid qos specification {quote(qos)}{suggest(qos, known)}")
     return {}
-
-
-def printable(text: str) -> str:
-    """For an annotation, which other users' tables show."""
-    return "".join(each if each.isprintable() else "?" for each in text[:_LONGEST_NOTE])
 
 
 def _own_folder() -> Path:

@@ -1,5 +1,6 @@
 """Slurm's ways of writing time limits and moments, in both directions."""
 
+import os
 import re
 import time
 from datetime import datetime, timedelta
@@ -66,7 +67,9 @@ def format_limit(seconds: float | None, is_padded: bool = False) -> str:
 
 
 def format_moment(moment: float | None, otherwise: str) -> str:
-    return time.strftime("%Y-%m-%dT%H:%M:%S", time.localtime(moment)) if moment else otherwise
+    form = os.environ.get("SLURM_TIME_FORMAT", "")
+    form = form if "%" in form else "%Y-%m-%dT%H:%M:%S"
+    return time.strftime(form, time.localtime(moment)) if moment else otherwise
 
 
 def _read(text: str, forms: tuple[str, ...]) -> datetime | None:

@@ -1,6 +1,8 @@
-"""`sacct`: jobs that have finished too. It has a row for each job, and none for steps."""
+"""`sacct`: jobs that have finished too, and their steps."""
 
 import os
+import sys
+import time
 from functools import partial
 
 from tidecell.slurm import CLUSTER
@@ -10,12 +12,23 @@ from tidecell.slurm.arguments import Grammar, Options
 from tidecell.slurm.hardware import hosts_in
 from tidecell.slurm.jobs import (
     Job,
+    JobId,
     find_jobs,
     folding_arrays,
     narrowed,
     own_account,
     parse_ids,
     parse_states,
+)
+from tidecell.slurm.program import warn
+from tidecell.slurm.step_rows import (
+    CPU_TIMES,
+    Row,
+    format_cpu_time,
+    has_steps,
+    recorded_steps,
+    shown_of,
+    with_batch,
 )
 from tidecell.slurm.tables import Field, print_accounts
 from tidecell.slurm.times import format_duration, format_limit, format_moment, parse_moment
@@ -34,10 +47,12 @@ _GRAMMAR = Grammar(
 _USUAL = "JobID,JobName,Partition,Account,AllocCPUS,State,ExitCode"
 _BRIEF = "JobID,State,ExitCode"
 _LONG = f"{_USUAL},User,QOS,NNodes,NodeList,ReqMem,AllocTRES,Submit,Start,End,Elapsed,Timelimit"
-# Slurm has these only for steps, and leaves them empty in a job's own row.
+_LONG += ",NTasks,MaxRSS,AveRSS,TotalCPU"
+# Slurm has these only for steps, and Tidecell measures some of them.
 _OF_STEPS = """AveCPU AveDiskRead AveDiskWrite AvePages AveRSS AveVMSize MaxDiskRead MaxDiskWrite
     MaxPages MaxRSS MaxRSSNode MaxRSSTask MaxVMSize MaxVMSizeNode MinCPU NTasks TRESUsageInAve
     TRESUsageInMax TRESUsageInTot SystemCPU TotalCPU UserCPU"""
+_MOST_READ = 200  # Each job's steps take a request.
 
 
 def _state(job: Job) -> str:
@@ -52,6 +67,10 @@ def _fields(unit: str) -> list[Field[Job]]:
 
     def memory(job: Job) -> str:
         return format_size(job["memory"] * job["replicas"], unit) if job["memory"] else "0?"
+
+    def wait(job: Job) -> str:
+        until = job["started_at"] or job["finished_at"] or time.time()
+        return format_duration(until - job["submitted_at"], True)
 
     def limit(job: Job) -> object:
         return "UNLIMITED" if job["time_limit"] is None else -int(-job["time_limit"] // 60)
@@ -79,6 +98,7 @@ def _fields(unit: str) -> list[Field[Job]]:
         Field("NNodes", lambda job: job.node_count, -8),
         Field("NodeList", lambda job: job.node_list or "None assigned", -15),
         Field("Partition", lambda job: job["pool"], -10),
+        Field("Planned", wait, -10),
         Field("Priority", lambda job: job.rank, -10),
         Field("QOS", lambda job: job.qos, -10),
         Field("Reason", lambda job: job.reason, -22),
@@ -115,22 +135,51 @@ def main(arguments: list[str]) -> int:
     )
     wanted = stated.replace(",", " ").split()
     wanted = [each.title for each in fields] if stated.upper() == "ALL" else wanted
-    jobs = _chosen(options)
-    print_accounts(
-        fields, wanted, jobs if "array" in options else list(folding_arrays(jobs)), options
-    )
+    api, ids = Api(), parse_ids(options.listed("jobs") and [options["jobs"]])
+    jobs = _chosen(api, options, ids or None)
+    jobs = jobs if "array" in options else list(folding_arrays(jobs))
+    if "duplicates" in options and any(job["starts"] > 1 for job in jobs):
+        warn("--duplicates has no effect: only a job's latest start is shown")
+    # Tools that ask only for the states of a large array would be warned at every look.
+    measures = (name.lower().partition("%")[0].endswith(("rss", "cpu")) for name in wanted)
+    tells = sys.stderr.isatty() or any(measures)
+    rows = [Row(j, []) for j in jobs] if "allocations" in options else _rows(api, jobs, ids, tells)
+    print_accounts([_of_rows(each, unit) for each in fields], wanted, rows, options)
     return 0
 
 
-def _chosen(options: Options) -> list[Job]:
+def _of_rows(field: Field[Job], unit: str) -> Field[Row]:
+    def value(row: Row) -> object:
+        if field.title in CPU_TIMES:
+            return format_cpu_time(field.title, row.steps) if row.steps else ""
+        if row.is_step and field.title not in ("Account", "Cluster"):
+            return shown_of(row.job, row.steps[0], unit).get(field.title, "")
+        return field.value(row.job)
+
+    return Field(field.title, value, field.width)
+
+
+def _rows(api: Api, jobs: list[Job], ids: list[JobId], tells_of_gaps: bool) -> list[Row]:
+    begun = [job for job in jobs if has_steps(job)]
+    recorded = {job["id"]: recorded_steps(api, job) for job in begun[-_MOST_READ:]}
+    if tells_of_gaps and (begun[_MOST_READ:] or None in recorded.values()):
+        warn(f"steps are measured for the last {_MOST_READ} jobs, and in a job for that one alone")
+    rows, are_named = [], any(each.step for each in ids)
+    for job in jobs:
+        steps = with_batch(job, recorded.get(job["id"]) or [])
+        named = {each.step for each in ids if each.covers(job)} if are_named else {None}
+        rows += [Row(job, steps)] if None in named else []
+        rows += (Row(job, [each], True) for each in steps if named & {None, each.id})
+    return rows
+
+
+def _chosen(api: Api, options: Options, ids: list[JobId] | None) -> list[Job]:
     """Without ids or a start, those that were unfinished at some time today."""
-    ids = parse_ids(options.listed("jobs") and [options["jobs"]]) or None
     start, end = (
         options.read(name, partial(parse_moment, is_past=True)) for name in ("starttime", "endtime")
     )
     if start is None and not ids:
         start = parse_moment("today")
-    api = Api()
     sees_all = ids or "allusers" in options or api.user["role"] == "admin"
     users = options.listed("user") or ([] if sees_all else [own_account()])
     jobs = find_jobs(api, ids, users, since=start and max(0.0, start))

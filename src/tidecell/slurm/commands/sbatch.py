@@ -7,6 +7,7 @@ from pathlib import Path
 
 from tidecell.slurm import scripts
 from tidecell.slurm.allocations import wait_for
+from tidecell.slurm.amounts import parse_open_mode
 from tidecell.slurm.api import Api, Data
 from tidecell.slurm.arguments import Options
 from tidecell.slurm.arrays import parse_array
@@ -15,7 +16,7 @@ from tidecell.slurm.options import HETEROGENEOUS, SBATCH, from_variables, merged
 from tidecell.slurm.program import say
 from tidecell.slurm.submitting import Submission
 from tidecell.slurm.times import format_moment
-from tidecell.specs.errors import InputError, quote
+from tidecell.specs.errors import InputError
 
 
 def main(arguments: list[str]) -> int:
@@ -36,7 +37,7 @@ def main(arguments: list[str]) -> int:
         "error": options.get("error"),
     }
     streams = {key: "/dev/null" if each == "none" else each for key, each in streams.items()}
-    mode = options.read("open-mode", _open_mode)
+    mode = options.read("open-mode", parse_open_mode)
     plan = submission.plan._replace(script=script, arguments=tuple(words[1:]), open_mode=mode)
     submission.plan = plan._replace(**streams)  # type: ignore[arg-type]
     path = words and str(Path(words[0]).absolute())
@@ -70,13 +71,6 @@ def _script_of(options: Options, words: list[str]) -> tuple[str, str]:
         raise InputError(f"Unable to open file {words[0]}: {error.strerror}") from None
 
 
-def _open_mode(text: str) -> str:
-    for mode in ("append", "truncate"):
-        if text and mode.startswith(text.lower()):
-            return mode
-    raise ValueError(f"{quote(text)} is neither append nor truncate")
-
-
 def _tell_of_start(change: Data) -> None:
     id_, wait = change["documents"][0]["id"], next(iter(change["waits"]), None)
     start = wait["estimated_start"] if wait else time.time()
@@ -85,5 +79,5 @@ def _tell_of_start(change: Data) -> None:
 
 
 def _exit_code_of(job: Job) -> int:
-    """A job that was ended by a signal, or by Tidecell, gives 1."""
-    return 0 if job.state == "COMPLETED" else int(job.exit_code.partition(":")[0]) or 1
+    """A job that Tidecell ended gives 1."""
+    return 0 if job.state == "COMPLETED" else int(job["exit_code"] or 1)

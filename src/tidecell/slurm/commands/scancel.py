@@ -34,6 +34,9 @@ _GRAMMAR = Grammar(
 
 def main(arguments: list[str]) -> int:
     options, words = _GRAMMAR.parse(arguments, mixed=True)
+    options.fill_from_variables(
+        "SCANCEL_", f"batch full interactive state user {' '.join(_FILTERS)}"
+    )
     _GRAMMAR.check_supported(options)
     ids, api = parse_ids(words), Api()
     number = options.read("signal", parse_signal)

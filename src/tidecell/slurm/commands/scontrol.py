@@ -19,9 +19,10 @@ from tidecell.slurm.jobs import (
     own_account,
     own_job,
     parse_ids,
+    printable,
 )
 from tidecell.slurm.program import warn
-from tidecell.slurm.times import parse_limit
+from tidecell.slurm.times import parse_limit, parse_moment
 from tidecell.slurm.values import parse_count
 from tidecell.specs.errors import InputError, quote
 
@@ -104,7 +105,10 @@ def _requeue(api: Api, jobs: list[Job], holds: bool) -> None:
     if is_own := any(job["id"] == own_job() for job in jobs):
         # The stop may come before the answer, and the caller would take that for a failure.
         signal.signal(signal.SIGTERM, signal.SIG_IGN)
-    change_jobs(api, "rerun", [job for job in jobs if job["finished_at"]], hold=holds)
+    # Its --begin was a moment, which a rerun would otherwise put off again.
+    changes = {"delay": None} if any(job.note("begin") for job in jobs) else {}
+    finished = [job for job in jobs if job["finished_at"]]
+    change_jobs(api, "rerun", finished, hold=holds, changes=changes)
     change_jobs(
         api, "hold" if holds else "requeue", [job for job in jobs if not job["finished_at"]]
     )
@@ -136,7 +140,8 @@ def _update(api: Api, words: list[str]) -> None:
     # Jobs whose changes are alike go in one request.
     groups: dict[str, list[Job]] = {}
     for job in jobs:
-        groups.setdefault(repr((job["time_limit"], job["annotations"])), []).append(job)
+        likeness = job["time_limit"], job["annotations"], job["submitted_at"] // 1
+        groups.setdefault(repr(likeness), []).append(job)
     for group in groups.values():
         change_jobs(api, "update", group, changes=_changes(api, terms, group[0]))
 
@@ -149,6 +154,10 @@ def _changes(api: Api, terms: Options, job: Job) -> Data:
     for key, value in terms.items():
         if key == "timelimit":
             changes["time_limit"] = _limit(value, job["time_limit"])
+        elif key in ("starttime", "eligibletime"):
+            moment = terms.read(key, parse_moment) or 0
+            changes["delay"] = max(0.0, moment - job["submitted_at"])
+            notes["begin"] = value
         elif key == "partition":
             changes["pool"] = value
         elif key == "arraytaskthrottle":
@@ -166,9 +175,10 @@ def _changes(api: Api, terms: Options, job: Job) -> Data:
         else:
             raise InputError(
                 f"a change of {quote(key)} is not supported by Tidecell, which changes TimeLimit, "
-                "Partition, QOS, Dependency, ArrayTaskThrottle, JobName, Comment and WCKey"
+                "StartTime, Partition, QOS, Dependency, ArrayTaskThrottle, JobName, Comment and "
+                "WCKey"
             )
-    noted = {NOTE + key: submitting.printable(text) for key, text in notes.items()}
+    noted = {NOTE + key: printable(text) for key, text in notes.items()}
     return changes | ({"annotations": job["annotations"] | noted} if noted else {})
 
 

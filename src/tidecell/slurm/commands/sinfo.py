@@ -93,6 +93,7 @@ _TABLE = Table[Row](
 
 def main(arguments: list[str]) -> int:
     options = _GRAMMAR.parse_alone(arguments)
+    options.fill_from_variables("SINFO_", "partition sort")
     usual = (each for given, each in _FORMATS.items() if options.keys() >= {*given.split()})
     prefix, columns = _TABLE.columns(options, next(usual, os.environ.get("SINFO_FORMAT", _USUAL)))
     pools, hardware = options.listed("partition"), Hardware(Api())

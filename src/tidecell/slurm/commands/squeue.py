@@ -31,6 +31,7 @@ _GRAMMAR = Grammar(
     t/states|state+ u/user|users+ v/verbose""",
     "federation json L/licenses= P/priority R/reservation= sibling s/steps? yaml",
 )
+_IN_VARIABLES = "account array name:NAMES partition qos sort states user:USERS"
 _USUAL = "%.18i %.9P %.8j %.8u %.2t %.10M %.6D %R"
 _LONG = "%.18i %.9P %.8j %.8u %.8T %.10M %.9l %.6D %R"
 _STARTS = "%.18i %.9P %.8j %.8u %.2t %.19S %.6D %20Y %R"
@@ -67,6 +68,7 @@ _TABLE = Table[Job](
         "L timeleft": Field("TIME_LEFT", _time_left),
         "m minmemory": Field("MIN_MEMORY", lambda job: format_size(job["memory"] or 0)),
         "M timeused": Field("TIME", lambda job: format_duration(job.elapsed)),
+        "n reqnodes": Field("REQ_NODES", lambda job: job.note("nodelist")),
         "N nodelist": Field("NODELIST", lambda job: job.node_list),
         "o command": Field("COMMAND", lambda job: job.note("command", "(null)")),
         "p priority": Field("PRIORITY", lambda job: f"{job.rank / 4:.14f}"),
@@ -75,13 +77,15 @@ _TABLE = Table[Job](
         "Q prioritylong": Field("PRIORITY", lambda job: job.rank),
         "r reason": Field("REASON", lambda job: job.reason),
         "R reasonlist": Field("NODELIST(REASON)", _place),
-        "S starttime": Field("START_TIME", lambda job: format_moment(job["started_at"], "N/A")),
+        "S starttime": Field("START_TIME", lambda job: format_moment(job.starts_at, "N/A")),
         "t statecompact": Field("ST", lambda job: STATES[job.state]),
         "T state": Field("STATE", lambda job: job.state),
         "u username": Field("USER", lambda job: job.user),
         "v reservation": Field("RESERVATION", lambda _: "(null)"),
         "V submittime": Field("SUBMIT_TIME", lambda job: format_moment(job["submitted_at"], "")),
         "w wckey": Field("WCKEY", lambda job: job.note("wckey", "(null)")),
+        "x excnodes": Field("EXC_NODES", lambda job: job.note("exclude")),
+        "y nice": Field("NICE", lambda _: 0),
         "Y schednodes": Field("SCHEDNODES", lambda _: "(null)"),
         "Z workdir": Field("WORK_DIR", lambda job: job["workdir"] or "(null)"),
         "- cpus-per-task": Field("CPUS_PER_TASK", lambda job: job.note("cpus-per-task", "1")),
@@ -106,6 +110,9 @@ _SORT_KEYS: dict[str, Callable[[Job], object]] = {
 
 def main(arguments: list[str]) -> int:
     options, words = _GRAMMAR.parse(arguments, mixed=True)
+    options.fill_from_variables("SQUEUE_", _IN_VARIABLES)
+    if not (options.keys() & {"format", "long", "start"} or os.environ.get("SQUEUE_FORMAT")):
+        options.fill_from_variables("SQUEUE_", "Format:FORMAT2")
     _GRAMMAR.check_supported(options)
     if words and "jobs" not in options:
         raise InputError(f"Unrecognized option: {words[0]}")
@@ -130,8 +137,10 @@ def _show(api: Api, options: Options) -> None:
     )
     ids = parse_ids([options["jobs"]]) or None
     users = [own_account()] if "me" in options else options.listed("user")
-    period = {"state": UNFINISHED} if states <= _LIVE else {"since": time.time() - KEPT_FOR}
-    jobs = find_jobs(api, ids, users, **{} if ids else period)
+    # Scripts wait for a job by asking until its id is refused.
+    recent = {"since": time.time() - KEPT_FOR}
+    period = {"state": UNFINISHED} if states <= _LIVE and not ids else recent
+    jobs = find_jobs(api, ids, users, **period)
     if ids and not (jobs or ids[1:] or users):
         raise InputError("slurm_load_jobs error: Invalid job id specified")
     wanted = {name: options.listed(name) for name in ("account", "name", "partition", "qos")}

@@ -6,6 +6,7 @@ from pathlib import Path
 
 from tidecell.slurm import options as table
 from tidecell.slurm.allocations import allocated
+from tidecell.slurm.amounts import parse_open_mode
 from tidecell.slurm.arguments import Options
 from tidecell.slurm.program import warn
 from tidecell.slurm.running.launcher import Launcher
@@ -20,6 +21,12 @@ _OF_A_STEP = {
     "SLURM_DISTRIBUTION": "distribution",
     "SLURM_GPU_BIND": "gpu-bind",
     "SLURM_MPI_TYPE": "mpi",
+    "SLURM_OPEN_MODE": "open-mode",
+    "SLURM_UNBUFFEREDIO": "unbuffered",
+    "SLURM_WAIT": "wait",
+    "SRUN_ERROR": "error",
+    "SRUN_INPUT": "input",
+    "SRUN_OUTPUT": "output",
 }
 
 
@@ -46,6 +53,7 @@ def main(arguments: list[str]) -> int:
         [given, typed] if agents else [table.from_variables("SLURM_"), given, typed]
     )
     table.review(options, table.SRUN)
+    options.read("open-mode", parse_open_mode)
     is_cyclic(options.get("distribution", ""))
     if not is_known_binding(options.get("gpu-bind", "")):
         warn(table.no_effect(["gpu-bind"], "Tidecell knows none, single, per_task and map_gpu"))

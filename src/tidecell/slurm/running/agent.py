@@ -22,12 +22,15 @@ from typing import IO, NoReturn
 
 from tidecell.client.errors import ServerError
 from tidecell.slurm import credentials
+from tidecell.slurm.accounting import BATCH
 from tidecell.slurm.api import Api, Data
 from tidecell.slurm.installing import install_commands
 from tidecell.slurm.plans import KILL_WAIT, Plan, take_plan
 from tidecell.slurm.running import variables
 from tidecell.slurm.running.batch import Batch
+from tidecell.slurm.running.bookings import Share
 from tidecell.slurm.running.desk import Desk
+from tidecell.slurm.running.tasks import exit_code_of
 from tidecell.slurm.running.variables import Node
 from tidecell.slurm.running.wire import ADDRESSES, Agents, BrokenError
 from tidecell.slurm.times import format_moment
@@ -154,7 +157,13 @@ class Agent:
         environment = variables.DEFAULTS | variables.without_ranks(os.environ) | told
         environment |= variables.of_batch_script(self._nodes[0])
         batch = desk.batch = Batch(plan, environment, self._folder, self._folder / "bin")
-        threading.Thread(target=lambda: self._tell("exited", batch.wait()), daemon=True).start()
+        record = desk.log.begin(BATCH, BATCH, [Share(0, 1, plan.cpus, None)], self._nodes)
+
+        def follow() -> None:
+            desk.log.end(record, status := batch.shell.wait(), [batch.shell.usage])
+            self._tell("exited", exit_code_of(status))
+
+        threading.Thread(target=follow, daemon=True).start()
 
     def _stop(self) -> None:
         self._is_stopping = True
@@ -180,7 +189,7 @@ class Agent:
     def _send_own_signal(self) -> None:
         number, batch = self._plan.signal, self._desk.batch
         if number and self._plan.signals_shell and batch:
-            batch.signal_shell(number)
+            batch.shell.send_signal(number)
         for step in self._desk.steps() if number and not self._plan.signals_shell else ():
             step.signal(number or 0)
 

@@ -9,7 +9,8 @@ from pathlib import Path
 
 from tidecell.slurm.patterns import file_name
 from tidecell.slurm.plans import Plan
-from tidecell.slurm.running.tasks import exit_code_of, signal_group
+from tidecell.slurm.running.children import Child
+from tidecell.slurm.running.tasks import signal_group
 from tidecell.specs.errors import InputError
 
 _LOGIN_BASH = re.compile(r"\bbash\b.* (-[a-z]*l|--login)")
@@ -51,7 +52,7 @@ class Batch:
             environment["BASH_ENV"] = _after_login(folder, commands, environment.get("BASH_ENV"))
         try:
             with ExitStack() as stack:
-                self._process = subprocess.Popen(
+                process = subprocess.Popen(
                     [*interpreter, script, *plan.arguments],
                     stdin=stack.enter_context(Path(file_name(plan.input, environment)).open("rb")),
                     stdout=self._output,
@@ -62,18 +63,11 @@ class Batch:
         except OSError as fault:
             self.note(message := f"cannot start the script: {fault.filename}: {fault.strerror}")
             raise InputError(message) from None
-
-    def wait(self) -> int:
-        return exit_code_of(self._process.wait())
-
-    def signal_shell(self, number: int) -> None:
-        with suppress(ProcessLookupError):
-            if self._process.returncode is None:
-                os.kill(self._process.pid, number)
+        self.shell = Child(process)
 
     def signal_all(self, number: int = 0) -> bool:
         """Returns whether the shell or any of its children is left. By default it only looks."""
-        return signal_group(self._process.pid, number)
+        return signal_group(self.shell.pid, number)
 
     def note(self, text: str) -> None:
         with suppress(OSError):

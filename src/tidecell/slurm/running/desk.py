@@ -5,8 +5,10 @@ import threading
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 
+from tidecell.slurm.accounting import Usage
 from tidecell.slurm.running.batch import Batch
 from tidecell.slurm.running.bookings import Bookings, Wish
+from tidecell.slurm.running.step_log import StepLog
 from tidecell.slurm.running.tasks import Step
 from tidecell.slurm.running.variables import Node, is_of_the_node
 from tidecell.slurm.running.wire import BrokenError, Message, Wire
@@ -20,6 +22,7 @@ class Desk:
         self, node: Node, environment: Mapping[str, str], commands: str, tell: Callable[..., None]
     ) -> None:
         self.batch: Batch | None = None
+        self.log = StepLog()
         self.is_closed = False  # The job is ending, so no task starts.
         self._node, self._commands, self._tell = node, commands, tell
         self._of_node = {name: text for name, text in environment.items() if is_of_the_node(name)}
@@ -48,7 +51,9 @@ class Desk:
                 case {"do": "describe"}:
                     wire.send(node=self._node)
                 case {"do": "book"}:
-                    self._book(wire, Wish(**request["wish"]))
+                    self._book(wire, Wish(**request["wish"]), request["name"])
+                case {"do": "account"}:
+                    wire.send(steps=self.log.latest())
                 case {"do": "start"}:
                     self._start(wire, request)
                 case {"do": "hold"}:
@@ -60,8 +65,8 @@ class Desk:
                     wire.send()
                     self._tell(event)
 
-    def _book(self, wire: Wire, wish: Wish) -> None:
-        """The step has its shares until `srun` hangs up."""
+    def _book(self, wire: Wire, wish: Wish, name: str) -> None:
+        """The step has its shares until `srun` tells how it ended, or hangs up."""
 
         def waiting() -> None:
             if wire.is_readable():
@@ -74,10 +79,13 @@ class Desk:
         except InputError as error:
             wire.send(error=str(error))
             return
+        record = self.log.begin(str(number), name, shares, self._nodes)
+        ending: Message = {"status": None, "usages": []}
         try:
             wire.send(step=number, shares=shares, nodes=[self._nodes[each.node] for each in shares])
-            wire.receive()
+            ending = wire.answer()
         finally:
+            self.log.end(record, ending["status"], [Usage(*each) for each in ending["usages"]])
             self._bookings.release(number)
 
     def _start(self, wire: Wire, order: Message) -> None:
@@ -107,7 +115,7 @@ class Desk:
     def _signal(self, number: int, to: str | int) -> None:
         """`to` is a step's number, `steps`, `shell` or `all`."""
         if self.batch and to == "shell":
-            self.batch.signal_shell(number)
+            self.batch.shell.send_signal(number)
         elif self.batch and to == "all":
             self.batch.signal_all(number)
         for step in self.steps():

@@ -13,6 +13,7 @@ from math import inf
 from pathlib import Path
 
 from tidecell.client.slurm_traces import path_without_commands
+from tidecell.slurm.accounting import Usage
 from tidecell.slurm.arguments import Options
 from tidecell.slurm.exporting import exported
 from tidecell.slurm.plans import KILL_WAIT
@@ -44,14 +45,18 @@ class Launcher:
         self._events = queue.SimpleQueue[tuple[str, int, int]]()
         self._wires: dict[int, Wire] = {}
         self._has_been_ended = False
+        self._statuses: list[int] = []
+        self._usages: list[Usage] = []
 
     def run(self, command: list[str]) -> int:
         """The highest of its tasks' exit codes."""
         options, wish = self._options, wish_of(self._options, self._environment)
         folder = os.path.normpath(Path.cwd() / options.get("chdir", ""))
         with ExitStack() as stack:
-            booking = stack.enter_context(self._agents.call(0, do="book", wish=wish._asdict()))
-            answer = self._await(booking)
+            name = options.get("job-name") or Path(command[0]).name
+            booking = self._agents.call(0, do="book", wish=wish._asdict(), name=name)
+            answer = self._await(stack.enter_context(booking))
+            stack.callback(self._give_back, booking)
             self._step: int = answer["step"]
             shares = [Share(*each) for each in answer["shares"]]
             nodes = [Node(*each) for each in answer["nodes"]]
@@ -107,6 +112,13 @@ class Launcher:
             raise InputError(f"Unable to create step for job {self._job}: {answer['error']}")
         return answer
 
+    def _give_back(self, booking: Wire) -> None:
+        """It waits for the agent, so that the script's next line finds the step over."""
+        with suppress(BrokenError):
+            status = max(self._statuses, key=exit_code_of, default=1)
+            booking.send(status=status, usages=self._usages)
+            booking.receive()
+
     def _exported(self) -> dict[str, str]:
         given = self._environment
         usual = given.get("SRUN_EXPORT_ENV") or given.get("SLURM_EXPORT_ENV", "")
@@ -148,6 +160,7 @@ class Launcher:
                 else:
                     ranks.remove(message["rank"])
                     outputs.finish(message["rank"])
+                    self._usages += [Usage(*message["usage"])] if "usage" in message else []
                     self._events.put(("exited", message["rank"], message["status"]))
         except (BrokenError, OSError) as error:
             if not isinstance(error, BrokenError | BrokenPipeError):
@@ -157,7 +170,7 @@ class Launcher:
                 self._events.put(("exited", rank, -signal.SIGKILL))
 
     def _follow(self, tasks: dict[int, Task]) -> int:
-        left, highest, interrupted_at = set(tasks), 0, -inf
+        left, interrupted_at = set(tasks), -inf
         self._ends_at = time.monotonic() + self._time_limit
         while left:
             try:
@@ -168,7 +181,7 @@ class Launcher:
             now = time.monotonic()
             if event == "exited":
                 left.remove(number)
-                highest = max(highest, exit_code_of(status))
+                self._statuses.append(status)
                 self._note_exit(tasks[number], status, are_others_left=bool(left))
             elif event == "signal":
                 is_again = number == signal.SIGINT and now < interrupted_at + _TWICE_WITHIN
@@ -181,7 +194,7 @@ class Launcher:
                     self._wires[tasks[0].node].send(terminal=termios.tcgetwinsize(0))
             if left and now >= self._ends_at:
                 self._end()
-        return highest
+        return max(map(exit_code_of, self._statuses))
 
     def _note_exit(self, task: Task, status: int, are_others_left: bool) -> None:
         if status and "pty" not in self._options:

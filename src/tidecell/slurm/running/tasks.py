@@ -13,6 +13,7 @@ from collections.abc import Mapping
 from contextlib import suppress
 from functools import partial
 
+from tidecell.slurm.running.children import Child
 from tidecell.slurm.running.wire import CHUNK, STDERR, STDOUT, BrokenError, Chunk, Message, Wire
 
 _LOOK_EVERY = 0.25  # For a task that has exited, and left a child with its pipes.
@@ -45,7 +46,7 @@ class Step:
         self._wire, self._order = wire, order
         self._environment = order["env"] | of_node
         self._environment["PATH"] = f"{commands}{os.pathsep}{order['env'].get('PATH', os.defpath)}"
-        self._processes: list[subprocess.Popen[bytes]] = []
+        self._processes: list[Child] = []
         self._inputs: dict[int, int] = {}  # By rank.
         self._pumps: list[threading.Thread] = []
 
@@ -127,8 +128,8 @@ class Step:
         finally:
             for file in theirs:
                 os.close(file)
-        self._processes.append(process)
-        self._pumps.append(threading.Thread(target=self._pump, args=[rank, process, outputs]))
+        self._processes.append(child := Child(process))
+        self._pumps.append(threading.Thread(target=self._pump, args=[rank, child, outputs]))
         if task["reads"]:
             self._inputs[rank] = own_input
         else:
@@ -139,7 +140,7 @@ class Step:
             self._wire.send_chunk(Chunk(STDERR, task["rank"], said))
             self._wire.send(rank=task["rank"], status=getattr(error, "errno", 0) or 1)
 
-    def _pump(self, rank: int, process: "subprocess.Popen[bytes]", outputs: dict[int, int]) -> None:
+    def _pump(self, rank: int, process: Child, outputs: dict[int, int]) -> None:
         poller, left, reads_left = select.poll(), set(outputs), _LAST_READS
         for file in outputs:
             poller.register(file, select.POLLIN)
@@ -154,7 +155,7 @@ class Step:
                     else:
                         left.remove(file)
                         poller.unregister(file)
-            self._wire.send(rank=rank, status=process.wait())
+            self._wire.send(rank=rank, status=process.wait(), usage=process.usage)
         except BrokenError:
             signal_group(process.pid, signal.SIGKILL)
             process.wait()
