@@ -74,8 +74,11 @@ def test_after_start_waits_for_a_start_or_for_an_end_without_one():
     world.submit("both", gpu=1, after_start=["a", "b"])
     world.submit("strict", gpu=1, after_start="a", after="a")
     world.restart(twin=True)
+    world.submit("early", gpu=0, after_start="a")
     world.release("a")
+    world.restart(twin=True)
     world.advance(1)
+    world.finish("early")
     world.submit("late", gpu=1, after_start="a")
     assert world.running() == {"a", "late"}
     world.cancel("b")
