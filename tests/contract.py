@@ -229,7 +229,7 @@ class Contract(Entering):
         assert host.live.finished(job)["state"] == "succeeded"
 
     def test_a_key_of_another_back_end_is_refused(self, host):
-        foreign = {"runtime_env": {"pip": ["x"]}} if host.fields else {"image": "example"}
+        foreign = {"runtime_env": {"pip": ["x"]}} if host.fields else {"pull_secrets": "hub"}
         with pytest.raises(InputError, match="needs --backend"):
             host.submit("foreign", **foreign)
 

@@ -1,9 +1,23 @@
 """What holds on the two back ends that start processes themselves: local and Ray."""
 
 import json
+import shutil
+
+import pytest
+
+from tests.live import eventually
+from tidecell import InputError
 
 
 class OnMachines:
+    @pytest.mark.skipif(bool(shutil.which("podman")), reason="this machine has Podman")
+    def test_without_podman_an_image_is_refused_with_the_remedy(self, host):
+        client = host.live.client
+        node = client.nodes()[0]["name"]
+        eventually(lambda: "Images" in [each["name"] for each in client.checks(node)])
+        with pytest.raises(InputError, match="apt install podman"):
+            host.submit("contained", "true", image="python:3.12", upload=False)
+
     def test_a_replica_is_killed_once_its_folders_hold_more_than_its_disk(self, host, tmp_path):
         [settings] = host.live.client.documents("settings") or [{"kind": "Settings"}]
         host.live.apply(json.dumps(settings | {"sample_every": 0.2}))

@@ -7,7 +7,7 @@ from zoneinfo import ZoneInfo
 from tests.twins import Twins
 from tidecell.control import Core
 from tidecell.messages import inputs
-from tidecell.messages.actions import CancelFetch, Fetch, Launch, Stop, Throttle
+from tidecell.messages.actions import CancelFetch, Fetch, Launch, Pull, RemoveImage, Stop, Throttle
 from tidecell.messages.changeable import changed
 from tidecell.messages.dependencies import Awaited
 from tidecell.messages.events import Decision, Notice
@@ -82,6 +82,8 @@ class World:
         self.stopping = {}
         self.stop_order = []
         self.fetches = []
+        self.pulls = []
+        self.removed_images = []
         self.quotas = {}  # By name.
         self.cancelled_fetches = []
         self.events = []
@@ -350,6 +352,10 @@ class World:
                 self.stopping[action.attempt] = action
             case Fetch():
                 self.fetches.append((action.node, action.dataset.name))
+            case Pull():
+                self.pulls.append(action)
+            case RemoveImage():
+                self.removed_images.append((action.node, action.pinned))
             case CancelFetch():
                 self.cancelled_fetches.append((action.node, action.dataset))
             case Throttle():

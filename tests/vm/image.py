@@ -22,6 +22,7 @@ _PACKAGES = """
     ?essential systemd systemd-sysv dbus dbus-user-session libpam-systemd polkitd login mount
     passwd procps udev python3 python3-venv python-is-python3
     containerd runc containernetworking-plugins iproute2 kmod curl
+    podman crun uidmap docker-registry
 """
 _MODULES = ("overlay", "veth")
 _FILES = {

@@ -1,12 +1,11 @@
 """Refusing the keys of another back end, and the parts of admission that several share."""
 
 from tidecell.backends.protocol import AnyKind
-from tidecell.specs import AnyDocument, FromSecret, InputError, Job, Role
-from tidecell.specs.containers import CONTAINER_FIELDS
+from tidecell.specs import AnyDocument, FromSecret, InputError, Job, Role, Runnable
 from tidecell.specs.quantities import Range
 
 _OWN_KEYS = {
-    "kubernetes": (*CONTAINER_FIELDS, "deployment"),
+    "kubernetes": ("pull_secrets", "pod", "deployment"),
     "ray": ("runtime_env", "archive", "driver"),
 }
 
@@ -22,6 +21,10 @@ def refuse_foreign(document: AnyDocument, backend: str) -> None:
     ]
     if any(isinstance(value, FromSecret) for value in variables):
         needs.append(("a variable from a secret", "kubernetes"))
+    if getattr(document, "image", None) and not isinstance(document, Runnable):
+        needs.append(("image", "kubernetes"))
+    if backend == "kubernetes" and getattr(document, "runtime", None):
+        needs.append(("runtime", "local or ray"))
     if backend == "kubernetes" and isinstance(document, Job):
         stated = {
             "ray: true": document.ray,

@@ -11,10 +11,20 @@ from pathlib import Path
 from tidecell.backends.addresses import AddressBook
 from tidecell.backends.admission import refuse_foreign, with_head
 from tidecell.backends.environment import inheritable, ray_token, variables_of
+from tidecell.backends.images import with_runtime
 from tidecell.backends.local_hardware import NODE, LocalHardware
 from tidecell.backends.protocol import AnyKind, Tell
 from tidecell.backends.ranks import Rendezvous
-from tidecell.messages.actions import CancelFetch, Fetch, Launch, Limit, Stop, Throttle
+from tidecell.messages.actions import (
+    CancelFetch,
+    Fetch,
+    Launch,
+    Limit,
+    Pull,
+    RemoveImage,
+    Stop,
+    Throttle,
+)
 from tidecell.messages.health import Verdict
 from tidecell.messages.inputs import Cause, Exited
 from tidecell.messages.records import ReplicaRecord, WorkloadRecord
@@ -24,6 +34,7 @@ from tidecell.messages.tunnels import Destination, Tunnel
 from tidecell.node.accounts import give_folder, open_folder
 from tidecell.node.addresses import FILE, write_addresses
 from tidecell.node.checkpoints import with_checkpoints
+from tidecell.node.containers.runtime import image_checks
 from tidecell.node.disks import LOOK_FOR_ROOM_EVERY, is_disk_full
 from tidecell.node.downloads import pack_as
 from tidecell.node.gpus import Gpus
@@ -47,6 +58,7 @@ class LocalBackend:
         self.name, self.can_switch_accounts = "local", os.geteuid() == 0
         self.can_extend_time_limits = True
         self._folder = folder
+        self._gpus = gpus
         self._tell = tell
         self._public_host = public_host
         self._ports = Ports()
@@ -61,7 +73,7 @@ class LocalBackend:
 
     def admit(self, document: AnyKind, configuration: Configuration) -> AnyKind:
         refuse_foreign(document, "local")
-        return with_head(document)
+        return with_head(with_runtime(document, lambda: [image_checks(self._gpus)]))
 
     def launch(self, launch: Launch, environment: dict[str, str] | None) -> None:
         if launch.attempt in self._attempts:
@@ -99,6 +111,12 @@ class LocalBackend:
 
     def cancel_fetch(self, cancel: CancelFetch) -> None:
         self._station.fetches.cancel(cancel.dataset)
+
+    def pull(self, pull: Pull) -> None:
+        self._station.images.pull(pull, self._tell)
+
+    def remove_image(self, removal: RemoveImage) -> None:
+        self._station.images.remove(removal.pinned)
 
     def survey(self) -> frozenset[str]:
         found = frozenset(self._station.survey() | self._queued.keys())
@@ -141,7 +159,7 @@ class LocalBackend:
         self, record: WorkloadRecord, selection: Selection
     ) -> AsyncGenerator[bytes, None]:
         job = record.job
-        workdir = None if selection.checkpoint else job.workdir
+        workdir = None if selection.checkpoint else job.users_folder
         root = Path(workdir or self.checkpoint_dir(record.id, job.account))
         return pack_as(job.account, root, selection.path)
 
@@ -201,7 +219,9 @@ class LocalBackend:
             give_folder(checkpoint, launch.job.account)
         host = self._public_host if launch.is_called_directly else HOST
         log, peers = home / "log", self._peers_file(launch.workload, launch.job.account)
-        return Site(variables, addresses, host, port, launch.job.workdir, checkpoint, log, peers)
+        return Site(
+            variables, addresses, host, port, launch.job.users_folder, checkpoint, log, peers
+        )
 
     def _ports_of(self, launch: Launch) -> tuple[int, dict[str, list[str]]]:
         """Its own port, and the addresses of its gang."""

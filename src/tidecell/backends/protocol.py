@@ -4,7 +4,16 @@ from collections.abc import AsyncGenerator, Callable, Mapping, Sequence
 from typing import Protocol, TypeVar
 
 from tidecell.backends.archives import Archives
-from tidecell.messages.actions import CancelFetch, Fetch, Launch, Limit, Stop, Throttle
+from tidecell.messages.actions import (
+    CancelFetch,
+    Fetch,
+    Launch,
+    Limit,
+    Pull,
+    RemoveImage,
+    Stop,
+    Throttle,
+)
 from tidecell.messages.health import Verdict
 from tidecell.messages.inputs import Input, Welcome
 from tidecell.messages.reasons import Reason
@@ -108,6 +117,11 @@ class Backend(Protocol):
     def fetch(self, fetch: Fetch) -> None: ...
 
     def cancel_fetch(self, cancel: CancelFetch) -> None: ...
+
+    def pull(self, pull: Pull) -> None:
+        """Only for work that `admit` has given a `runtime`."""
+
+    def remove_image(self, removal: RemoveImage) -> None: ...
 
     def survey(self) -> frozenset[str]:
         """Tell every exit again, and name each attempt that was launched and not released."""

@@ -47,7 +47,9 @@ def run(
     priority: Annotated[Text, _field("P0 to P3; P2 by default.", "P")] = None,
     pool: Annotated[Text, _field("The pool of nodes.", "NAME")] = None,
     workdir: Annotated[Text, _field("By default, the current folder.", "DIR")] = None,
-    image: Annotated[Text, _field("On Kubernetes, what it runs in.", "IMAGE", "--image")] = None,
+    image: Annotated[
+        Text, _field("The container image that it runs in.", "IMAGE", "--image")
+    ] = None,
     upload: Annotated[
         bool | None, _field("On Ray, whether the folder is sent.", "", "--upload/--no-upload")
     ] = None,
@@ -121,7 +123,7 @@ def run(
         raise typer.Exit(run_on_terminal(connect(state), command, fields))
     if interactive:
         raise InputError("-it goes with neither -d nor --dry-run")
-    if not command:
+    if not (command := command or None) and not image:
         raise InputError("give a command, after --")
     if dry_run:
         print_change(connect(state).dry_run(command, **fields))
@@ -166,14 +168,14 @@ class _Attachment:
         self._receipt: Data = {}
         self._interrupted = self._has_gaps = False
 
-    def run(self, command: list[str], fields: Data) -> int:
+    def run(self, command: list[str] | None, fields: Data) -> int:
         with self._client.follower() as follower:
             code = self._run(command, fields, follower)
         if self._has_gaps:
             note("some of the job's output was lost, as marked above")
         return code or int(self._has_gaps)
 
-    def _run(self, command: list[str], fields: Data, follower: str) -> int:
+    def _run(self, command: list[str] | None, fields: Data, follower: str) -> int:
         signal.signal(signal.SIGINT, self._interrupt)
         self._receipt = self._client.submit(command, pause=self._pause, follower=follower, **fields)
         if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:

@@ -104,8 +104,9 @@ def _sizes_in(path: Path) -> Iterator[int]:
 
 def _to_upload(document: Runnable) -> str | None:
     runs_nothing = getattr(document, "adopt", None) or getattr(document, "driver", None)
-    has_folder = document.archive or document.has_image or "working_dir" in document.runtime_env
-    return document.workdir if document.upload and not (runs_nothing or has_folder) else None
+    has_folder = document.archive or "working_dir" in document.runtime_env
+    own = document.folder if document.has_image else document.workdir
+    return own if document.upload and not (runs_nothing or has_folder) else None
 
 
 def _within_limits(folder: Path, left_out: list[Path]) -> list[tuple[Path, int]]:

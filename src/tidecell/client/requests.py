@@ -33,6 +33,8 @@ def job_of(command: Any, fields: dict[str, Any]) -> "Job":
             data["workdir"] = str(Path(fields.get("workdir", ".")).absolute())
         elif "workdir" in fields:
             data["workdir"] = str(fields["workdir"])
+        if "folder" in fields or ("image" in fields and command and "workdir" not in fields):
+            data["folder"] = str(Path(fields.get("folder", ".")).absolute())
     except FileNotFoundError:
         raise InputError("the current folder no longer exists") from None
     if resources:

@@ -8,6 +8,7 @@ from math import inf
 
 from tidecell.control.seats import check_fit, shortfalls_of
 from tidecell.engine.engine import Engine
+from tidecell.engine.scheduling import pulling
 from tidecell.engine.state.bookings import Booking
 from tidecell.engine.state.services import Fleet
 from tidecell.messages.events import Gauge
@@ -25,6 +26,7 @@ from tidecell.specs.times.local_time import LocalTime
 
 _OCCURRENCES_BOOKED = 60
 _STEPS_KEPT = 400
+_PULL_AHEAD = 1800.0  # Before a service begins to grow for an event.
 
 
 @dataclass(slots=True)
@@ -187,6 +189,10 @@ class Calendar:
                 for step in islice(steps, 1):
                     edges.append(step.load_at or inf)
                     self._follow(engine, fleet, record, step)
+                    if fleet.service.runtime:
+                        edges.append(pull_at := step.grow_at - _PULL_AHEAD)
+                        if pull_at <= now < step.start:
+                            pulling.pull_ahead(engine, fleet, rollouts.newest(fleet.record))
         opened = []
         for window in engine.cluster.configuration.windows.values():
             for unix in islice(window.starts(max(0.0, self.epoch + now - window.duration)), 3):
@@ -218,7 +224,7 @@ class Calendar:
             fleet.record.loaded_version = version
             engine.outbox.store_service(fleet)
             service = rollouts.newest(fleet.record).service.model_copy(update={"version": version})
-            if reason := rollouts.begin(fleet.record, service):
+            if reason := rollouts.begin(fleet.record, service, now):
                 reason.reword(f"{reason}, for {_title(record, 'an event')}")
                 engine.outbox.tell_of(fleet, "rollout", reason)
 

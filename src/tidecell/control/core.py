@@ -22,7 +22,7 @@ from tidecell.engine.explain.cautions import cautions_of
 from tidecell.engine.explain.why import explain, explain_service
 from tidecell.engine.lifecycle import checks, exits, launching, nodes, readiness, silence
 from tidecell.engine.restore import restore
-from tidecell.engine.scheduling import arrivals, fetching
+from tidecell.engine.scheduling import arrivals, fetching, pulling
 from tidecell.engine.snapshot import conditions_of, learned_by, record_of, snapshot_of
 from tidecell.engine.state.cluster import Cluster
 from tidecell.engine.validation import validate
@@ -136,6 +136,8 @@ class Core:
                 fetching.fetched(engine, message)
             case inputs.Uncached():
                 fetching.uncached(engine, message)
+            case inputs.Pulled():
+                pulling.pulled(engine, message)
             case inputs.Trained():
                 self._steering.train(deployments.fleet_of(engine, message.service), message.state)
             case inputs.Scale():
@@ -175,6 +177,8 @@ class Core:
             self._damaged = False
             nodes.review(engine)
             calendar.check_bookings(engine)
+        if engine.cluster.caches.images.is_due(outbox.now):
+            pulling.tend(engine)
         if calendar.next_edge <= outbox.now:
             calendar.refresh(engine)
         if outbox.unsteered or steering.wake_at <= outbox.now:
@@ -224,7 +228,8 @@ class Core:
         if self._engine.cluster.constraints.are_stale:
             return self._engine.outbox.now
         timer = self._engine.dirty.next_time
-        soonest = min(self._steering.wake_at, self._calendar.next_edge, timer)
+        images = self._engine.cluster.caches.images.wake_at or inf
+        soonest = min(self._steering.wake_at, self._calendar.next_edge, timer, images)
         return None if soonest == inf else max(soonest, self._engine.outbox.now)
 
     def take_changes(self) -> Changes:
@@ -253,7 +258,7 @@ class Core:
 
     def pending_actions(self) -> list[Action]:
         """The actions that nothing has answered yet, to send again after a restart."""
-        return self._engine.pending_actions()
+        return [*self._engine.pending_actions(), *pulling.pending_pulls(self._engine.cluster)]
 
     def snapshot(self) -> Snapshot:
         """Without the services' forecasts and baselines, which only `learned` has."""

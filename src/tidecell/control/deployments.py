@@ -40,7 +40,8 @@ def deploy(engine: Engine, deployment: Deployment) -> Fleet:
         _change(engine, fleet, deployment, service)
     else:
         record = ServiceRecord(deployment.id, document, pool, engine.outbox.now, deployment.port)
-        record.revisions, record.size = [Revision(1, service)], service.replicas.low
+        record.revisions = [Revision(1, service, created_at=engine.now)]
+        record.size = service.replicas.low
         fleet = cluster.fleets[record.id] = Fleet(record, cluster.queue(service.tenant, pool))
         engine.outbox.tell_of(fleet, "submitted")
     engine.outbox.service_changed(fleet)
@@ -94,7 +95,7 @@ def _change(engine: Engine, fleet: Fleet, deployment: Deployment, service: Servi
         record.loaded_version = None
     running = service.model_copy(update={"version": record.loaded_version or service.version})
     if not rollouts.runs_alike(before, service) or record.rolled_back:
-        if reason := rollouts.begin(record, running):
+        if reason := rollouts.begin(record, running, engine.now):
             engine.outbox.tell_of(fleet, "rollout", reason)
         record.rolled_back = False
     rollouts.newest(record).service = running

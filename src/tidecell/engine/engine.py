@@ -145,7 +145,7 @@ class Engine(Context):
         for workload in self.cluster.workloads.values():
             launched = [r for r in workload.replicas if r.phase is Phase.LAUNCHED]
             peers = launching.peers_of(workload) if launched else {}
-            actions += [launching.launch_of(replica, peers, self.now) for replica in launched]
+            actions += [launching.launch_of(self, replica, peers) for replica in launched]
             if workload.record.limit_changed:
                 actions += launching.limits_of(workload, self.now)
             for replica in workload.leaving:

@@ -62,7 +62,7 @@ def substitute(engine: Engine, message: Substitute) -> None:
     workload.record.guest = guest | {replica.role.name: tuple(pods)}
     engine.outbox.store(workload)
     peers = launching.peers_of(workload)
-    engine.outbox.actions.append(launching.launch_of(replica, peers, engine.now))
+    engine.outbox.actions.append(launching.launch_of(engine, replica, peers))
 
 
 def disown(engine: Engine, workload: Workload, reason: Reason) -> None:

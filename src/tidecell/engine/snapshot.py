@@ -59,6 +59,7 @@ def conditions_of(cluster: Cluster) -> Conditions:
         caches={name: list(nodes) for name, nodes in caches.fetched.items()},
         fetches=[(node.name, name) for node, name in caches.fetching],
         failed_fetches=[(node.name, name) for node, name in caches.failed],
+        images=caches.images.copy(cluster.nodes),
     )
 
 

@@ -32,6 +32,7 @@ class Launch:
     pod: PodName | None = None  # Then there is nothing to run, but this to bind.
     time_left: float | None = None  # Of its time limit, for the node to enforce with no server.
     is_called_directly: bool = False  # So it must listen where players can reach it.
+    image: str = ""  # Pinned to its digest, if Tidecell has pulled it.
 
     @property
     def label(self) -> str:
@@ -78,6 +79,28 @@ class CancelFetch:
 
 
 @dataclass(slots=True)
+class Pull:
+    """Get an image onto a node. It is answered by `Pulled`."""
+
+    node: str
+    image: str  # As a document names it.
+    pinned: str = ""  # `REPOSITORY@DIGEST`. Without it, whatever that name stands for now.
+    image_id: str = ""  # Of the pinned image.
+
+    @property
+    def reference(self) -> str:
+        return self.pinned or self.image
+
+
+@dataclass(slots=True)
+class RemoveImage:
+    """Nothing needs this image any more. It is not answered."""
+
+    node: str
+    pinned: str
+
+
+@dataclass(slots=True)
 class Throttle:
     """Hold these attempts to so many CPUs, and lift every other quota on the node."""
 
@@ -85,4 +108,4 @@ class Throttle:
     quotas: dict[str, float]
 
 
-Action = Launch | Stop | Limit | Fetch | CancelFetch | Throttle
+Action = Launch | Stop | Limit | Fetch | CancelFetch | Pull | RemoveImage | Throttle

@@ -140,6 +140,7 @@ class Cause(StrEnum):
     OVER_MEMORY = "over_memory"  # The kernel killed it, and it had booked less or nothing.
     OUT_OF_MEMORY = "out_of_memory"  # The kernel killed it, though it was within its booking.
     OVER_DISK = "over_disk"  # Its node killed it, since its folders held more than its `disk`.
+    NO_IMAGE = "no_image"  # Its node turned out not to have the image that it had pulled.
     REFUSED = "refused"  # Its pod could not be bound, through no fault of the node.
     REMOVED = "removed"  # Someone else deleted a guest's pod.
 
@@ -235,6 +236,19 @@ class Uncached:
     node: str
     dataset: str
     is_damaged: bool = False
+
+
+@dataclass(slots=True)
+class Pulled:
+    """A pull of an image has ended."""
+
+    node: str
+    reference: str  # That of the `Pull`.
+    pinned: str = ""
+    image_id: str = ""
+    size: int = 0
+    fault: str = ""
+    is_nodes_fault: bool = False  # It could pull no image at all.
 
 
 @dataclass(slots=True)
@@ -437,6 +451,7 @@ Input = (
     | HoldBack
     | Fetched
     | Uncached
+    | Pulled
     | Probed
     | Sampled
     | NodeSignals

@@ -7,6 +7,7 @@ from tidecell.messages.dependencies import Awaited, Expectations
 from tidecell.messages.forecasts import ForecastState
 from tidecell.messages.guests import Guest, PriorityClass
 from tidecell.messages.health import CheckState, NodeHistory
+from tidecell.messages.images import Images
 from tidecell.messages.reasons import Reason
 from tidecell.messages.services import EventRecord, Member, ServiceRecord
 from tidecell.messages.signals import Baseline
@@ -238,6 +239,7 @@ class Conditions:
     caches: dict[str, list[str]] = field(default_factory=dict)  # Nodes that fetched each dataset.
     fetches: list[tuple[str, str]] = field(default_factory=list)  # In flight: node, dataset.
     failed_fetches: list[tuple[str, str]] = field(default_factory=list)
+    images: Images = field(default_factory=Images)
 
 
 @dataclass(slots=True)

@@ -36,6 +36,7 @@ class Revision:
     crashes: int = 0  # In a row.
     crashed_at: float = 0.0
     faulty: bool = False  # It was rolled back.
+    created_at: float = 0.0
 
 
 @dataclass(slots=True)

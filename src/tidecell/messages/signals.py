@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field
 
-GPU_SHARES = "GPU shares"  # The name of a check.
+GPU_SHARES, IMAGES, IMAGE_GPUS = "GPU shares", "Images", "GPUs in images"  # The names of checks.
 
 
 @dataclass(slots=True)

@@ -17,7 +17,9 @@ def command_of(launch: Launch, addresses: dict[str, list[str]]) -> Command:
     if launch.adopt:
         return (sys.executable, "-I", "-S", watcher.__file__, *launch.adopt.target())
     command = launch.job.all_roles()[launch.role].command or launch.job.command
-    assert command
+    assert command or launch.job.runtime
+    if not command:
+        return ()  # Its image has one.
     return _in_private_ray(launch, addresses, command) if launch.job.ray else command
 
 

@@ -12,6 +12,7 @@ from pathlib import Path
 from subprocess import DEVNULL, PIPE
 
 from tidecell.messages.actions import Launch
+from tidecell.node.containers.container import LAYER
 from tidecell.node.isolation import Confinement
 from tidecell.node.runs import Runs
 
@@ -71,12 +72,20 @@ class DiskWatch:
         """Begin a count in the background, if one is due."""
         if (self._counting and not self._counting.done()) or time.monotonic() < self._rests_until:
             return
-        if held := {name: each for name, each in self._runs.confinements().items() if each.disk}:
+        limited = (each for each in self._runs.confinements().items() if each[1].disk)
+        if held := {name: self._with_layer(name, each) for name, each in limited}:
             self._counting = asyncio.create_task(self._count(held))
 
     def close(self) -> None:
         if self._counting:
             self._counting.cancel()
+
+    def _with_layer(self, attempt: str, held: Confinement) -> Confinement:
+        """What a replica writes among an image's files is its own too."""
+        with suppress(OSError):
+            layer = (self._runs.folder_of(attempt) / LAYER).read_text()
+            return replace(held, own_folders=[*held.own_folders, layer])
+        return held
 
     async def _count(self, held: dict[str, Confinement]) -> None:
         began = time.monotonic()

@@ -11,6 +11,7 @@ from tidecell.messages.inputs import Cause
 from tidecell.messages.signals import GPU_SHARES, Check, NodeSignals
 from tidecell.node import isolation, oom, systemd, watcher
 from tidecell.node.cgroups import Cgroups, label_of
+from tidecell.node.containers.runtime import image_checks
 from tidecell.node.crowding import Crowding
 from tidecell.node.gpu_sharing import is_mps_on
 from tidecell.node.gpus import Gpus
@@ -163,6 +164,7 @@ def _checks(enforced: list[Check], meter: Meter, gpus: Gpus) -> list[Check]:
             if mps
             else "booked, not enforced: MPS is not running",
         ),
+        *image_checks(gpus),
         *meter.checks(),
         Check("GPU use and faults", bool(gpus.uuids), "NVML" if gpus.uuids else none),
     ]

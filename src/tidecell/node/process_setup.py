@@ -10,6 +10,7 @@ import time
 
 TYPE_CHECKING = False  # Importing `typing` would slow every start.
 if TYPE_CHECKING:
+    from collections.abc import Callable
     from typing import Any
 
 
@@ -19,8 +20,8 @@ def become_replica(order: "dict[str, Any]") -> int:
     if os.isatty(0):
         os.login_tty(os.dup(0))
     _confine(*order["confinement"])
-    env, inherited = order["env"], order["inherited"]
-    if code := _switch_to(order["account"], inherited.pop("group", None), env):
+    env, inherited, enter = order["env"], order["inherited"], order.get("enter")
+    if code := _switch_to(order["account"], inherited.pop("group", None), env, enter):
         return code
     _inherit(inherited)
     return _become(order["argv"], order["workdir"], env, order["files"])
@@ -72,20 +73,40 @@ def _put(path: str, value: int) -> bool:
     return True
 
 
-def _switch_to(account: str | None, group: int | None, env: dict[bytes, bytes]) -> int:
-    """Returns 0, or else a shell's code for a command that cannot be run."""
+def _entered(enter: "Callable[[], None] | None") -> bool:
+    try:
+        if enter:
+            enter()
+    except OSError as error:
+        os.write(2, f"tidecell: cannot enter its container: {error}\n".encode())
+        return False
+    return True
+
+
+def _switch_to(
+    account: str | None,
+    group: int | None,
+    env: dict[bytes, bytes],
+    enter: "Callable[[], None] | None",
+) -> int:
+    """Returns 0, or else a shell's code for a command that cannot be run.
+
+    `enter` takes it into its container, after which nothing may be imported or looked up.
+    """
+    os.get_exec_path()  # It imports a module, which the account may be unable to read.
     if account is None:
-        return 0
+        return 0 if _entered(enter) else 126
     import pwd
 
     try:
-        os.get_exec_path()  # It imports a module, which the account may be unable to read.
         entry = pwd.getpwnam(account)
         has_input = not os.path.samestat(os.fstat(0), os.stat(os.devnull))
         for stream in (0, 1, 2) if has_input else (1, 2):
             os.fchown(stream, entry.pw_uid, entry.pw_gid)  # Or it could not open /dev/stdout.
         os.initgroups(account, entry.pw_gid)
         os.setgid(group if group is not None and group in os.getgroups() else entry.pw_gid)
+        if not _entered(enter):
+            return 126
         os.setuid(entry.pw_uid)
     except (KeyError, OSError) as error:
         os.write(2, f"tidecell: cannot run as {account}: {error}\n".encode())

@@ -18,6 +18,7 @@ from contextlib import suppress
 from dataclasses import asdict, dataclass, field
 from math import inf
 from pathlib import Path
+from typing import Any
 
 import psutil
 
@@ -52,6 +53,7 @@ class Order:
     inherited: dict[str, int] = field(default_factory=dict)  # The submitter's umask and limits.
     mps: tuple[str, str] | None = None  # The folder and the UUID of a card that it shares.
     warning: tuple[int, float] | None = None  # A signal, and how long before its time limit.
+    container: dict[str, Any] | None = None  # What `containers.container` needs, for an image.
 
 
 @dataclass(slots=True)
@@ -254,6 +256,7 @@ def _spawn(folder: Path, order: Order) -> subprocess.Popen[bytes]:
         "warning": order.warning and (int(order.warning[0]), order.warning[1]),
         "inherited": order.inherited,
         "mps": order.mps,
+        "container": order.container,
         "memory": (held.has_memory_limit, held.memory),
     }
     folder.mkdir()

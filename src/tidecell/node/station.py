@@ -1,9 +1,10 @@
 """One machine's part in hosting: it starts, stops and measures replicas, and fetches datasets."""
 
 import logging
+import os
 import signal
 import sys
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, replace
 from importlib.resources import files
 from pathlib import Path
@@ -11,7 +12,11 @@ from pathlib import Path
 from tidecell.messages.actions import Launch
 from tidecell.messages.inputs import Cause, Exited, Fetched, Started, Uncached
 from tidecell.messages.signals import Check, NodeSignals
+from tidecell.node.cgroups import label_of
 from tidecell.node.commands import command_of
+from tidecell.node.containers.container import LAYER
+from tidecell.node.containers.images import ImageStore
+from tidecell.node.containers.orders import in_image
 from tidecell.node.datasets.caches import Caches
 from tidecell.node.datasets.fetches import Fetches
 from tidecell.node.disks import DiskWatch, with_disk_limit
@@ -55,6 +60,7 @@ class Station:
         tell: Callable[[Started | Exited | Fetched | Uncached], None],
         tied_to: int = 0,
         datasets: Path | None = None,
+        environment: Mapping[str, str] = os.environ,
     ) -> None:
         self.attempts: Runs = Runs(
             folder / "running/attempts",
@@ -62,6 +68,7 @@ class Station:
             self._exited,
         )
         self.checker = Checker(folder, tied_to)
+        self.images = ImageStore(label_of(folder), environment)
         self._node = node
         self._folder = folder
         self._gpus = gpus
@@ -84,7 +91,10 @@ class Station:
             if self.caches.has_lost(launch.job.datasets):  # So it is placed again, and fetches.
                 self._tell(Exited(launch.attempt, Cause.LOST, None))
                 return
-            self.attempts.start(launch.attempt, self._order(launch, arrange()))
+            order = self._order(launch, site := arrange())
+            if launch.job.runtime:
+                order = in_image(order, launch, site.workdir, self.images, self._gpus)
+            self.attempts.start(launch.attempt, order)
             self.caches.began(launch.attempt, launch.job.datasets)
             if launch.revision:
                 self._rearrange()
@@ -115,6 +125,7 @@ class Station:
         self.throttle({})  # Nobody would be left to lift a quota.
         self._host.close()
         self._disks.close()
+        self.images.close()
         self.attempts.close()
         self.fetches.close()
         self.checker.close()
@@ -166,6 +177,8 @@ class Station:
         )
 
     def _exited(self, exited: Exited) -> None:
+        if (self.attempts.folder_of(exited.attempt) / LAYER).exists():
+            self.images.remove_container(exited.attempt)
         self._rearrange()
         self.caches.touch(exited.attempt)
         self._tell(replace(exited, cause=self._host.cause_of(exited.attempt, exited.cause)))

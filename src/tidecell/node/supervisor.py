@@ -27,6 +27,8 @@ TYPE_CHECKING = False  # Importing `typing` would slow every start.
 if TYPE_CHECKING:
     from typing import Any
 
+    from tidecell.node.containers.container import Container
+
 ORDER, STATUS, PID, CONTROL = "order", "status", "pid", "control"
 LIMIT = "limit"  # When its time limit ends on the monotonic clock, if that was changed.
 KILLED = "killed"
@@ -128,6 +130,7 @@ class Supervisor:
         self._ties = [open_process(order["tied_to"])] if order["tied_to"] else []
         self._log = Log(order["log"], order["label"])
         self._child = 0
+        self._container: Container | None = None
         self._entrance = entrance.Entrance(folder.path, order, process_setup.become_replica)
         self._sharer = mps.Sharer(*order["mps"]) if order["mps"] else None
         self._termination: termination.Termination | None = None
@@ -148,6 +151,8 @@ class Supervisor:
             self._order["env"] |= self._sharer.join()
             if not self._sharer.pipes:
                 self._log.write(b"stderr", b"tidecell: MPS did not start, so it has no limits\n")
+        if self._order["container"] and not self._open_container():
+            return
         # Daemons then become our children when their parents exit, so none escapes the tree.
         ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
         self._entrance.keep_open()
@@ -198,6 +203,26 @@ class Supervisor:
         self._log.write(b"stderr", b"")
         if self._sharer:
             self._sharer.leave()
+        if self._container:
+            self._container.remove()
+
+    def _open_container(self) -> bool:
+        """Before it is a reaper, so that Podman's processes are no part of the replica's tree."""
+        if __package__:
+            from tidecell.node.containers import container
+        else:
+            from containers import container  # type: ignore[import-not-found,no-redef]
+
+        if self._sharer and self._sharer.pipes:
+            self._order["container"]["mounts"].append((*[self._sharer.pipes] * 2, False))
+        self._container = container.Container(self._folder.path, self._order)
+        try:
+            self._container.open()
+        except container.ContainerError as error:
+            self._log.write(b"stderr", os.fsencode(f"tidecell: {error}\n"))
+            self.code = 126
+            self.cause = "no_image" if isinstance(error, container.NoImageError) else self.cause
+        return self.code is None
 
     def _reap(self) -> bool:
         """Whether any process is left."""

@@ -47,7 +47,7 @@ def newest(record: ServiceRecord) -> Revision:
     return record.revision(record.rollout.candidate if record.rollout else record.stable)
 
 
-def begin(record: ServiceRecord, service: Service) -> Reason | None:
+def begin(record: ServiceRecord, service: Service, now: float) -> Reason | None:
     """Head for a way of running replicas. Any rollout under way is given up."""
     if runs_alike(newest(record).service, service):
         return None
@@ -56,7 +56,7 @@ def begin(record: ServiceRecord, service: Service) -> Reason | None:
     if runs_alike(stable.service, service):
         return _told("abandoned", f"it goes back to {_title_of(stable)}", stable)
     record.last_revision += 1
-    candidate = Revision(record.last_revision, service)
+    candidate = Revision(record.last_revision, service, created_at=now)
     record.revisions.append(candidate)
     share = service.rollout.canary or service.rollout.step
     record.rollout = Progress(candidate.number, share)

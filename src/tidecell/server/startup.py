@@ -130,7 +130,8 @@ def _key(document: AnyDocument) -> str:
 
 def _digest(documents: list[AnyDocument]) -> str:
     written = [
-        each.model_dump(mode="json", exclude_unset=True, exclude={"workdir"}) for each in documents
+        each.model_dump(mode="json", exclude_unset=True, exclude={"workdir", "folder"})
+        for each in documents
     ]
     return _hashed(json.dumps(written, sort_keys=True))
 

@@ -13,7 +13,17 @@ from typing import Any, TypeVar, assert_never
 from tidecell.backends import Backend, Tell
 from tidecell.control import Core
 from tidecell.ledger.meter import Meter
-from tidecell.messages.actions import Action, CancelFetch, Fetch, Launch, Limit, Stop, Throttle
+from tidecell.messages.actions import (
+    Action,
+    CancelFetch,
+    Fetch,
+    Launch,
+    Limit,
+    Pull,
+    RemoveImage,
+    Stop,
+    Throttle,
+)
 from tidecell.messages.events import Event, Notice, StayBegan, StayEnded
 from tidecell.messages.inputs import Input, Reconcile, Sampled
 from tidecell.messages.reasons import Reason
@@ -405,7 +415,7 @@ class Writer:
         for action in actions:
             match action:
                 case Launch() if action.pod or action.job.has_image:
-                    self.backend.launch(action, None)
+                    self.backend.launch(self.job_tokens.given_to(action), {})
                 case Launch():
                     environment = self.store.environment_of(action.workload, action.revision)
                     self.backend.launch(self.job_tokens.given_to(action), environment)
@@ -415,6 +425,10 @@ class Writer:
                     self.backend.limit(action)
                 case Fetch():
                     self.backend.fetch(action)
+                case Pull():
+                    self.backend.pull(action)
+                case RemoveImage():
+                    self.backend.remove_image(action)
                 case Throttle():
                     self.backend.throttle(action)
                 case CancelFetch():

@@ -9,7 +9,7 @@ from math import inf
 from tidecell.control import Core
 from tidecell.ledger.meter import Meter
 from tidecell.messages import inputs
-from tidecell.messages.actions import Action, Fetch, Launch, Stop
+from tidecell.messages.actions import Action, Fetch, Launch, Pull, RemoveImage, Stop
 from tidecell.messages.dependencies import Awaited, ruled_out
 from tidecell.messages.events import Decision, Event, StayEnded
 from tidecell.messages.reasons import QueueFullError, RefusedError
@@ -186,6 +186,11 @@ class Simulation:
         if isinstance(action, Stop):
             self._exit(action.attempt, inputs.Cause.STOPPED, now)
             return True
+        if isinstance(action, Pull):  # Images take no time here.
+            self.core.accept(inputs.Pulled(action.node, action.reference, action.reference), now)
+            return True
+        if isinstance(action, RemoveImage):
+            return False
         assert isinstance(action, Fetch)
         name = action.dataset.name
         self._schedule(now + self._load_time(action.node, name), inputs.Fetched(action.node, name))

@@ -1,13 +1,17 @@
-"""The parts of documents that say what a pod runs and mounts."""
+"""The parts of documents that say what a container runs and mounts."""
 
-from typing import Annotated, Self
+import re
+from typing import Annotated, Literal, Self
 
 from pydantic import AfterValidator, BeforeValidator, Field, JsonValue, model_validator
 
 from tidecell.specs.base import Spec, as_list, matching
 
-CONTAINER_FIELDS = ("image", "pull_secrets", "volumes", "pod")
+CONTAINER_FIELDS = ("image", "pull_secrets", "volumes", "pod", "folder", "runtime")
 
+_DOCKER_HUB = "docker.io"
+
+Runtime = Literal["podman"]
 Image = Annotated[str, AfterValidator(matching(r"[!-~]{1,512}", "an image such as python:3.12"))]
 ObjectName = Annotated[
     str,
@@ -19,6 +23,22 @@ ObjectName = Annotated[
     ),
 ]
 AbsolutePath = Annotated[str, AfterValidator(matching(r"/[^\0]*", "an absolute path"))]
+
+
+def repository_of(image: str) -> str:
+    """As a runtime names it: that of `busybox:1` is `docker.io/library/busybox`."""
+    path = re.sub(r":[^/]*$", "", image.partition("@")[0]).split("/")
+    has_host = len(path) > 1 and (path[0] == "localhost" or re.search("[.:]", path[0]))
+    host = path.pop(0).removeprefix("index.") if has_host else _DOCKER_HUB
+    if host == _DOCKER_HUB and len(path) == 1:
+        path.insert(0, "library")
+    return "/".join((host, *path))
+
+
+def version_of(image: str) -> str:
+    """Its `@DIGEST` if it has one, and else its `:TAG`."""
+    found = re.search("@.*", image) or re.search(":[^/]*$", image)
+    return found[0] if found else ":latest"
 
 
 class FromSecret(Spec):

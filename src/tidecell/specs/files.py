@@ -87,13 +87,25 @@ def parse_documents(text: bytes | str, source: str = "<text>") -> Documents:
 
 
 def _anchored(document: AnyDocument, folder: Path) -> AnyDocument:
-    # With an image, it is a folder of that.
-    if not isinstance(document, Runnable) or document.has_image:
+    if not isinstance(document, Runnable) or not (key := _folder_key(document)):
         return document
-    workdir = Path(document.workdir or ".")
-    if workdir.parts[:1] == ("~",):
-        workdir = workdir.expanduser()
-    return document.model_copy(update={"workdir": str((folder / workdir).resolve())})
+    own = Path(getattr(document, key) or ".")
+    if own.parts[:1] == ("~",):
+        own = own.expanduser()
+    return document.model_copy(update={key: str((folder / own).resolve())})
+
+
+def _folder_key(document: Runnable) -> str | None:
+    """The key that names the user's folder, which is where the user is unless it is stated.
+
+    With an image, `workdir` is a folder of that. Work that states one, or that runs its image's own
+    command, has no need of the user's.
+    """
+    if not document.has_image:
+        return "workdir"
+    parts = (document, *getattr(document, "roles", {}).values())
+    has_command = any(getattr(each, "command", True) for each in parts)
+    return "folder" if document.folder or (has_command and not document.workdir) else None
 
 
 def _document(written: Written) -> AnyDocument:

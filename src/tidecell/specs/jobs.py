@@ -6,7 +6,7 @@ from typing import Annotated, Literal, Self
 from pydantic import AfterValidator, BeforeValidator, Discriminator, Field, Tag, model_validator
 
 from tidecell.specs import base
-from tidecell.specs.containers import FromSecret, Image, PodTemplate, PullSecrets, Volumes
+from tidecell.specs.containers import FromSecret, Image, PodTemplate, PullSecrets, Runtime, Volumes
 from tidecell.specs.errors import quote
 from tidecell.specs.fields import Amount, Count, Rate, Seconds, Size, Span
 from tidecell.specs.hardware import Custom
@@ -178,6 +178,8 @@ class Job(base.Spec):
     pull_secrets: PullSecrets = ()
     volumes: Volumes = Field(default_factory=dict)
     pod: PodTemplate = Field(default_factory=dict)
+    folder: base.Text | None = None  # The user's own, for a replica in an image to see.
+    runtime: Runtime | None = None  # The server sets it where Tidecell pulls the image itself.
     profile: base.Name | None = None
     # The server sets these two, whatever they say: who submitted it, and whom it runs as.
     owner: str | None = None
@@ -201,6 +203,14 @@ class Job(base.Spec):
     @property
     def has_image(self) -> bool:
         return bool(self.image or (self.roles and any(role.image for role in self.roles.values())))
+
+    def image_of(self, role: str) -> str:
+        return (self.roles[role].image if self.roles else None) or self.image or ""
+
+    @property
+    def users_folder(self) -> str | None:
+        """With an image, its workdir is a folder of that."""
+        return self.folder if self.has_image else self.workdir
 
     @property
     def most_replicas(self) -> int:

@@ -19,6 +19,8 @@ _EACH_ONES_OWN = {
     "tenant",
     "profile",
     "workdir",
+    "folder",
+    "runtime",
     "archive",
     "driver",
     "adopt",
@@ -67,6 +69,8 @@ def _filled(document: T, defaults: Mapping[str, Any]) -> T:
     kind: type[BaseModel] = type(document)
     own = document.model_dump(mode="json", exclude_unset=True)
     given = {key: value for key, value in defaults.items() if key in kind.model_fields}
+    if given.get("image") and not document.has_image and document.workdir:
+        given["folder"] = document.workdir  # Its client knew of no image, so that is the user's.
     if isinstance(given.get("resources"), str):
         given["resources"] = size_named(given["resources"]) or given["resources"]
     if roles := own.get("roles"):

@@ -9,7 +9,14 @@ from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
 from tidecell.specs import base
 from tidecell.specs.colocation import Adopt, Interference
-from tidecell.specs.containers import CONTAINER_FIELDS, Image, PodTemplate, PullSecrets, Volumes
+from tidecell.specs.containers import (
+    CONTAINER_FIELDS,
+    Image,
+    PodTemplate,
+    PullSecrets,
+    Runtime,
+    Volumes,
+)
 from tidecell.specs.errors import quote
 from tidecell.specs.fields import Amount, Count, Fraction, Seconds, Size
 from tidecell.specs.jobs import MAX_REPLICAS, Environment, Job, Replicas, Resources
@@ -105,6 +112,8 @@ class _Online(base.Spec):
     pull_secrets: PullSecrets = ()
     volumes: Volumes = Field(default_factory=dict)
     pod: PodTemplate = Field(default_factory=dict)
+    folder: base.Text | None = None  # The user's own, for a replica in an image to see.
+    runtime: Runtime | None = None  # The server sets it where Tidecell pulls the image itself.
     profile: base.Name | None = None
     owner: str | None = None
     account: str | None = None

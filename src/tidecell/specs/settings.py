@@ -37,4 +37,5 @@ class Settings(Spec):
     share_account: bool = False
     eviction_loss: Seconds = 600.0
     log_limit: Annotated[Size, Field(ge=2**20)] = 100 * 2**20
+    keep_images: Annotated[Seconds, Field(ge=1)] = 3 * 86400.0
     history: Annotated[Seconds, Field(gt=0)] = 90 * 86400.0

@@ -70,6 +70,8 @@ def admitted(
         raise RefusedError(reason, (document.kind, document.name)) from None
     except InputError as error:
         raise InputError(f"{document.name}: {error}", (document.kind, document.name)) from None
+    if getattr(document, "folder", None):
+        update["folder"] = None  # No pod can see it.
     return document.model_copy(update=update) if update else document  # type: ignore[return-value]
 
 

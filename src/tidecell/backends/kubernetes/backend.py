@@ -53,7 +53,16 @@ from tidecell.backends.kubernetes.volumes.binding import VolumeBinder
 from tidecell.backends.kubernetes.volumes.objects import Claim
 from tidecell.backends.protocol import AnyKind, CoreHandle, Tell
 from tidecell.backends.tasks import Tasks
-from tidecell.messages.actions import CancelFetch, Fetch, Launch, Limit, Stop, Throttle
+from tidecell.messages.actions import (
+    CancelFetch,
+    Fetch,
+    Launch,
+    Limit,
+    Pull,
+    RemoveImage,
+    Stop,
+    Throttle,
+)
 from tidecell.messages.agents import CheckpointPlace
 from tidecell.messages.health import Verdict
 from tidecell.messages.records import ReplicaRecord, Snapshot, WorkloadRecord
@@ -238,6 +247,12 @@ class KubernetesBackend:
 
     def cancel_fetch(self, cancel: CancelFetch) -> None:
         self._fetches.cancel(cancel.node, cancel.dataset)
+
+    def pull(self, pull: Pull) -> None:
+        """Kubelets do that. A state folder that another back end used may still ask."""
+
+    def remove_image(self, removal: RemoveImage) -> None:
+        """Kubelets do that too."""
 
     def survey(self) -> frozenset[str]:
         self._fetches.sweep()

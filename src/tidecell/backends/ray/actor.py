@@ -23,8 +23,9 @@ from tidecell.backends.ray.outlets import Outlets
 from tidecell.backends.ray.sites import Sites
 from tidecell.backends.ray.tunnel_ends import TunnelEnds
 from tidecell.backends.ray.versions import CHECKPOINT
+from tidecell.messages.actions import Pull
 from tidecell.messages.health import Verdict
-from tidecell.messages.inputs import Cause, Exited, Fetched, Started, Uncached
+from tidecell.messages.inputs import Cause, Exited, Fetched, Pulled, Started, Uncached
 from tidecell.messages.signals import Check, NodeSignals
 from tidecell.messages.tunnels import Destination
 from tidecell.node.accounts import open_folder
@@ -175,6 +176,14 @@ class NodeActor(Outlets):
         """Opens a stream of tar entries, for `read_chunk`."""
         return self._keep(token_hex(8), self._stock.chunks(name, paths), 0)
 
+    async def pull(self, pull: Pull) -> Pulled:
+        answer: asyncio.Future[Pulled] = asyncio.get_running_loop().create_future()
+        self._station.images.pull(pull, answer.set_result)
+        return await answer
+
+    async def remove_image(self, pinned: str) -> None:
+        self._station.images.remove(pinned)
+
     async def throttle(self, quotas: dict[str, float]) -> None:
         self._station.throttle(quotas)
 
@@ -256,6 +265,7 @@ class NodeActor(Outlets):
                 self._tell,
                 raylet.pid(),
                 self._open / "datasets",
+                environment=raylet.environment(),
             )
             for attempt in self._opened.attempts.names():
                 self._states[attempt] = None

@@ -17,6 +17,7 @@ from ray.exceptions import RayError
 
 from tidecell.backends.admission import refuse_foreign, with_head
 from tidecell.backends.archives import Archives
+from tidecell.backends.images import with_runtime
 from tidecell.backends.leader_guard import LeaderGuard
 from tidecell.backends.protocol import AnyKind, CoreHandle, Tell
 from tidecell.backends.ray.admission import check
@@ -31,8 +32,18 @@ from tidecell.backends.ray.protocol import NAMESPACE
 from tidecell.backends.ray.replicas import Replicas
 from tidecell.backends.ray.tunnels import open_tunnel
 from tidecell.backends.tasks import Tasks
-from tidecell.messages.actions import CancelFetch, Fetch, Launch, Limit, Stop, Throttle
+from tidecell.messages.actions import (
+    CancelFetch,
+    Fetch,
+    Launch,
+    Limit,
+    Pull,
+    RemoveImage,
+    Stop,
+    Throttle,
+)
 from tidecell.messages.health import Verdict
+from tidecell.messages.inputs import Pulled
 from tidecell.messages.records import ReplicaRecord, Snapshot, WorkloadRecord
 from tidecell.messages.signals import Check, NodeSignals
 from tidecell.messages.states import FINISHED, State
@@ -167,7 +178,8 @@ class RayBackend:
         refuse_foreign(document, "ray")
         if isinstance(document, Runnable):
             check(document, self.archives)
-        return with_head(document)
+        checks = (link.checks for link in self._links.values())
+        return with_head(with_runtime(document, lambda: checks))
 
     def launch(self, launch: Launch, environment: dict[str, str] | None) -> None:
         if launch.job.driver:
@@ -192,6 +204,19 @@ class RayBackend:
 
     def cancel_fetch(self, cancel: CancelFetch) -> None:
         self._spreader.cancel(cancel.node, cancel.dataset)
+
+    def pull(self, pull: Pull) -> None:
+        async def send() -> None:
+            result = Pulled(pull.node, pull.reference, fault="it has left", is_nodes_fault=True)
+            if link := self._links.get(pull.node):
+                with suppress(GoneError):
+                    result = await link.call("pull", pull)
+            self._tell(result)
+
+        self._tasks.start(send())
+
+    def remove_image(self, removal: RemoveImage) -> None:
+        self._tasks.start(self._ask(removal.node, "remove_image", removal.pinned))
 
     def survey(self) -> frozenset[str]:
         return frozenset(self._replicas.survey() | self._grants.survey())
@@ -251,8 +276,10 @@ class RayBackend:
     ) -> AsyncGenerator[bytes, None]:
         job, sources = record.job, self._replicas.whereabouts.sources(record.id)
         download = Download(self._links, record.id, sources)
-        if not selection.checkpoint and job.workdir and not _has_copies(job):
-            return download.from_folder(job.workdir, selection.path, job.account, is_shared=False)
+        if not selection.checkpoint and job.users_folder and not _has_copies(job):
+            return download.from_folder(
+                job.users_folder, selection.path, job.account, is_shared=False
+            )
         if selection.checkpoint or not _has_copies(job):  # With no workdir, it ran there.
             if self._checkpoints:
                 root = self.checkpoint_dir(record.id, None)

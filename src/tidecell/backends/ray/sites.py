@@ -61,11 +61,12 @@ class Sites:
 
     async def prepare(self, errand: Errand) -> Site:
         launch, variables = errand.launch, dict(errand.variables)
-        job, workdir = launch.job, launch.job.workdir
+        job, workdir = launch.job, launch.job.users_folder
         if job.account:
             self._check_account(job.account)
-        # The submitter's own programs may not be on this node.
-        variables["PATH"] = _joined(variables.get("PATH"), os.environ.get("PATH"))
+        if not job.has_image:
+            # The submitter's own programs may not be on this node.
+            variables["PATH"] = _joined(variables.get("PATH"), os.environ.get("PATH"))
         upload = partial(self._unpack, job.archive) if job.archive else None
         if job.runtime_env:
             found, folder = await self._runtime_env(launch)

@@ -86,6 +86,18 @@ class Diagnosis:
             explanation.reason.reword(f"{explanation.reason}. {kept}")
         return explanation
 
+    def _image_reason(self, fits: bool) -> Reason | None:
+        images, own = self._cluster.caches.images, self._workload.shape.images
+        if fits and (pull := next((each for each in images.pulls if each.image in own), None)):
+            message = f"it waits for {pull.image} to be pulled to {pull.node}"
+            return Reason("fetching", message, {"node": pull.node})
+        for image in () if fits else own:
+            for node, failure in images.failures.get(image, {}).items():
+                if failure.until is not None:
+                    message = f"{node} cannot pull {image}: {failure.cause}; it fits nowhere else"
+                    return Reason("pull_failed", message, {"node": node})
+        return None
+
     def _diagnose(self, plan: Plan) -> Explanation:
         workload, cluster = self._workload, self._cluster
         made, obstacle = try_minimum(cluster, workload, self._now)
@@ -99,6 +111,8 @@ class Diagnosis:
         if made and (name := next(fetching, None)):
             message = f"it waits for {name} to be fetched"
             return Explanation(Reason("fetching", message, {"dataset": name}))
+        if workload.shape.images and (reason := self._image_reason(made)):
+            return Explanation(reason)
         if made:
             fits = Reason("next", "it fits, and starts at the next decision")
             return self._awaits_share_review() or self._awaits_turn() or Explanation(fits)

@@ -30,6 +30,7 @@ from tidecell.specs.quantities import format_seconds, format_size
 _LOSSES = {
     Cause.NODE_FAULT: "could not be launched",
     Cause.REFUSED: "could not be bound",
+    Cause.NO_IMAGE: "found its image gone",
     Cause.OUT_OF_MEMORY: "was killed as memory ran out",
 }
 _EXCESSES = {Cause.OVER_MEMORY: "memory", Cause.OVER_DISK: "disk"}
@@ -53,6 +54,10 @@ def exited(ctx: Context, news: Exited) -> None:
     if at > workload.last_exit:
         workload.last_exit = at
     transitions.exit(ctx, replica)
+    if news.cause is Cause.NO_IMAGE:
+        images, image = ctx.cluster.caches.images, workload.record.job.image_of(replica.role.name)
+        images.drop(node.name, images.pin_of(image, workload.images_since))
+        ctx.outbox.store_conditions()
     if news.killed:
         _tell_of_kill(ctx, replica)
     if replica.outcome:
@@ -158,7 +163,7 @@ def _lost(ctx: Context, replica: Replica, cause: Cause, at: float) -> None:
     who = f"{replica.role.name} {who}" if record.job.roles and not record.guest else who
     message = f"{who} {_LOSSES.get(cause, 'was lost')} on {replica.node.name}"
     reason = about(replica.node, cause.value, message)
-    never_ran = cause in (Cause.NODE_FAULT, Cause.REFUSED)
+    never_ran = cause in (Cause.NODE_FAULT, Cause.REFUSED, Cause.NO_IMAGE)
     is_steady = at - (record.running_since or 0.0) >= _STEADY_AFTER
     losses = 1 if is_steady else record.losses + 1
     if cause is Cause.LOST:

@@ -85,7 +85,7 @@ def in_the_way(ctx: Context, workload: Workload, placed: list[Replica]) -> list[
     return []
 
 
-def launch_of(replica: Replica, peers: dict[str, list[str]], now: float) -> Launch:
+def launch_of(ctx: Context, replica: Replica, peers: dict[str, list[str]]) -> Launch:
     workload, demand = replica.workload, replica.demand
     record = workload.record
     # Arguments are positional here and in `StayBegan`, since so many keywords slow every launch.
@@ -104,7 +104,10 @@ def launch_of(replica: Replica, peers: dict[str, list[str]], now: float) -> Laun
         peers,
     )
     launch.gpu_share, launch.gpu_memory = demand.share, demand.card_memory
-    launch.time_left = workload.time_left(now)
+    launch.time_left = workload.time_left(ctx.now)
+    if workload.shape.images:
+        images = ctx.cluster.caches.images
+        launch.image = images.pin_of(record.job.image_of(launch.role), workload.images_since)
     if record.guest:
         launch.pod = record.guest[replica.role.name][replica.index]
     if workload.fleet:
@@ -128,7 +131,7 @@ def _launch(ctx: Context, workload: Workload, replicas: list[Replica]) -> None:
     datasets = sum(ctx.cluster.caches.specs[n].size for n in names) if names else 0
     loses, (tenant, name), borrows = loss_of(workload), workload.name, False
     for replica in ordered:
-        launch, model = launch_of(replica, peers, now), replica.node.model
+        launch, model = launch_of(ctx, replica, peers), replica.node.model
         gpu = model.gpu_in(replica.demand)
         began = StayBegan(
             now,

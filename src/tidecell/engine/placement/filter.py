@@ -115,7 +115,9 @@ class NodeFilter:
         """Whether anything but room and its domain does."""
         shape = self.workload.shape
         is_strict = shape.strategy == "strict_spread"
-        return bool(shape.selector or shape.datasets or is_strict) or self._may_object
+        return (
+            bool(shape.selector or shape.datasets or shape.images or is_strict) or self._may_object
+        )
 
     @property
     def _may_object(self) -> bool:
@@ -150,6 +152,8 @@ class NodeFilter:
             return False
         if workload.record.kept_off and node.name in dict(workload.record.kept_off):
             return False
+        if shape.images and self._caches.images.keeps_off(node.name, shape.images):
+            return False
         if node in self.shunned or (workload.constraints and self._is_barred(node)):
             return False
         if self.hosts and shape.together and node is not self.hosts[0]:
@@ -180,6 +184,8 @@ class NodeFilter:
     def distance(self, node: Node) -> int:
         """How far a node is from its datasets. One with a rival for network or disk is farthest."""
         crowded = _CROWDED * node.is_crowded_for(self.workload)
+        if images := self.workload.shape.images:
+            crowded += self._caches.images.distance(node.name, images, self.workload.images_since)
         return crowded + self._caches.distance(node, self.workload.shape.datasets)
 
     def trim(self, space: Space) -> Room:

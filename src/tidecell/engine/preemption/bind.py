@@ -206,7 +206,8 @@ class Binder:
 
     def _least_harmful(self, cell: Cell, spots: list[Spot], sites: Iterator[Site]) -> Site | None:
         keys: dict[Site, tuple[Harm, bool, Harm, int, bool]] = {}
-        prefers = self._near or self._workload.shape.datasets or self._workload.heavy
+        shape = self._workload.shape
+        prefers = self._near or shape.datasets or shape.images or self._workload.heavy
         compared = 0
         for node, offset in sites:
             victims: list[Victim] = []

@@ -2,6 +2,7 @@
 
 from tidecell.engine.lifecycle.context import Context
 from tidecell.engine.scheduling.allocation import Allocation
+from tidecell.engine.scheduling.pulling import pull_for
 from tidecell.engine.state.workloads import Workload
 from tidecell.messages.inputs import Fetched, Uncached
 from tidecell.messages.reasons import Facts, Reason
@@ -68,4 +69,5 @@ def _fetch(ctx: Context, workload: Workload) -> bool:
             reason = Reason("fetching", message, {"dataset": name, "node": node.name})
             outbox.tell(workload, "fetching", reason)
             outbox.store_conditions()
-    return bool(cold)
+    lacks_image = bool(workload.shape.images) and pull_for(ctx, workload)
+    return bool(cold) or lacks_image

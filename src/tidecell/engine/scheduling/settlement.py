@@ -18,7 +18,8 @@ def settle(ctx: Context, allocation: Allocation, made: bool) -> bool:
     """Returns whether it was committed. If not, its queue is woken when a retry could help."""
     workload, plan = allocation.workload, allocation.plan
     queue = workload.queue
-    if made and not (workload.shape.datasets and fetch_for(ctx, allocation)):
+    needs_caches = workload.shape.datasets or workload.shape.images
+    if made and not (needs_caches and fetch_for(ctx, allocation)):
         if len(workload.replicas) == len(plan.placed):
             oversized.note_start(workload, plan.now)
             if not plan.is_for_fairness():

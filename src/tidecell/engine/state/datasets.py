@@ -21,6 +21,7 @@ class Caches:
         self, specs: dict[str, Dataset], nodes: dict[str, Node], conditions: Conditions
     ) -> None:
         self.specs = specs
+        self.images = conditions.images.copy(nodes)
         self.holders: dict[str, set[Node]] = {name: set() for name in specs}
         self.fetched: dict[str, list[str]] = {}
         # Where a fetch has failed, work runs without the cache.

@@ -55,6 +55,7 @@ class Shape:
     segment_within: str  # It is empty if it has no segments, or its pool has no level for them.
     selector: Selector
     datasets: tuple[str, ...]
+    images: tuple[str, ...]  # Those that must be pulled before it is placed.
     minimum: tuple[tuple[Role, int], ...]  # Each replica's role and index, hardest to fit first.
     most: int
     together: bool  # On one node.
@@ -107,6 +108,7 @@ def is_no_larger(small: Shape, large: Shape) -> bool:
         and _is_at_most(less.gpu_memory, more.gpu_memory)
         and (less.models, less.others, not less.gpu) == (more.models, more.others, not more.gpu)
         and (small.strategy, small.datasets) == (large.strategy, large.datasets)
+        and small.images == large.images
     )
 
 
@@ -130,8 +132,9 @@ def shape_of(
     selector = tuple(sorted(job.selector.items())) if job.selector else ()
     within, segment = job.within, job.segment or 0
     level = job.segment_within or lowest if segment else ""
+    images = tuple(job.image_of(name) for name, *_ in roles) if job.runtime else ()
     return _shared_shape(
-        roles, job.strategy, within, within in inner, segment, level, selector, job.datasets
+        roles, job.strategy, within, within in inner, segment, level, selector, job.datasets, images
     )
 
 
@@ -145,6 +148,7 @@ def _shared_shape(
     segment_within: str,
     selector: Selector,
     datasets: tuple[str, ...],
+    images: tuple[str, ...],
 ) -> Shape:
     roles = tuple(
         Role(position, name, request, counts.low, counts.high, leader)
@@ -162,11 +166,13 @@ def _shared_shape(
         segment_within=segment_within,
         selector=selector,
         datasets=tuple(dict.fromkeys(datasets)),
+        images=tuple(dict.fromkeys(images)),
         minimum=tuple((role, i) for role in hardest_first for i in range(role.fewest)),
         most=sum(role.most for role in roles),
         together=together,
         domain=domain,
-        choosy=bool(selector or datasets or domain or segment) or strategy == "strict_spread",
+        choosy=bool(selector or datasets or images or domain or segment)
+        or strategy == "strict_spread",
         elastic=any(role.most > role.fewest for role in roles),
         gpu=sum(role.fewest * role.request.gpu for role in roles),
         least_gpu=min(role.request.gpu for role in roles),

@@ -162,6 +162,14 @@ class Workload:
         return mention(name, self.record.job.tenant, otherwise, namespace)
 
     @property
+    def images_since(self) -> float:
+        """The time as of which the names of its images are looked up."""
+        member = self.record.member
+        if self.fleet and member:
+            return self.fleet.record.revision(member.revision).created_at
+        return self.record.submitted_at
+
+    @property
     def is_booked(self) -> bool:
         return self.fleet is not None and self.rank < self.fleet.booked
 

@@ -252,9 +252,11 @@ def declared(configuration: Configuration, kind: str) -> dict[str, Declaration]:
 
 def _change(store: Store, batch: Batch, wishes: _Wishes, rehearsals: _Rehearsals | None) -> Change:
     core, dry_run = batch.core, rehearsals is not None
-    # A pod's variables are its image's, so the submitter's are not even kept.
-    in_pods = any(each.has_image for each in (*wishes.jobs, *wishes.services))
-    environment = None if in_pods else wishes.environment
+    # Work in an image has that image's variables, so the submitter's are not even kept for it.
+    work = (*wishes.jobs, *wishes.services)
+    is_native = any(not (each.has_image or getattr(each, "adopt", None)) for each in work)
+    has_images = any(each.has_image for each in work)
+    environment = None if has_images and not is_native else wishes.environment
     configuration = wishes.configuration or core.configuration
     check_channels(core.configuration, configuration)
     for job in wishes.jobs:

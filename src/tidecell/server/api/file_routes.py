@@ -45,7 +45,7 @@ async def read_files(
     if not record.starts:
         raise RefusedError(Reason("not_found", f"{job.name} ({record.id}) has not started"))
     folders = {True: backend.checkpoint_dir(record.id, job.account)}
-    folders = folders if checkpoint else {False: job.workdir or "", **folders}
+    folders = folders if checkpoint else {False: job.users_folder or "", **folders}
     # A job on Ray prints the paths of its node's copies of those folders, and users paste them.
     if copy := re.match(rf"/.*/tidecell-node/.*?/jobs/{record.id}/([^/]+)", path):
         folders = {copy[1] == "checkpoint": copy[0]}

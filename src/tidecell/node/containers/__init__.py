@@ -1,0 +1,1 @@
+"""Running replicas in images, by way of Podman."""
