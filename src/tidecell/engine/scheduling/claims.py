@@ -91,6 +91,14 @@ class Claims:
         """Nodes that another owner needs are left to it, if that delays nothing (rule 1)."""
         allocation = self._allocation(workload, seats)
         made, needed = allocation.make(), workload.queue.pool.needed
+        if not made and allocation.booking and allocation.lifted:
+            # Held cells can draw the search onto a booking that it would otherwise have missed.
+            allocation.plan.roll_back()
+            plan = Plan(self._ctx.now)
+            beside = Allocation(self._ctx.cluster, workload, allocation.wanted, plan, seats)
+            if beside.make():
+                return beside, True
+            plan.roll_back()
         if not (made and seats and needed):
             return allocation, made
         others = {node for node, holder in needed.items() if holder.workload is not workload}
