@@ -9,7 +9,7 @@ from tidecell.messages.inputs import Rerun
 
 def check(engine: Engine, message: Rerun) -> list[Workload]:
     """They pass the checks of a submission, or it raises RefusedError."""
-    return list(admit(engine.cluster, message.submissions, engine.now))
+    return admit(engine.cluster, message.submissions, engine.now)
 
 
 def rerun(engine: Engine, message: Rerun) -> None:

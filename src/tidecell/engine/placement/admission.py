@@ -5,7 +5,7 @@ workload may not borrow. A request that has passed is remembered for its queue.
 """
 
 from collections import Counter
-from collections.abc import Collection, Iterable
+from collections.abc import Iterable
 from typing import NoReturn
 
 from tidecell.engine.placement.bare_fit import unfit
@@ -26,7 +26,7 @@ from tidecell.specs.quantities import format_resource, format_seconds
 _MAX_REMEMBERED = 10_000
 
 
-def admit(cluster: Cluster, submissions: Iterable[Submission], now: float) -> Collection[Workload]:
+def admit(cluster: Cluster, submissions: Iterable[Submission], now: float) -> list[Workload]:
     """The workloads for some submissions, not yet in the cluster. Raises if any is refused."""
     admitted: dict[int, Workload] = {}
     names: dict[tuple[str, str], Workload] = {}
@@ -60,13 +60,12 @@ def admit(cluster: Cluster, submissions: Iterable[Submission], now: float) -> Co
         workload = Workload(record, shape, cluster.queue(tenant, pool))
         check_fits(cluster, workload, subject)
         admitted[id_] = names[name] = workload
-        for above in workload.queue.tenant.lineage if each.counts_as else ():
-            if above.parent:
-                added[above] = added.get(above, 0) + each.counts_as
+        for above in workload.queue.tenant.lineage[:-1] if each.counts_as else ():
+            added[above] = added.get(above, 0) + each.counts_as
     for above, count in added.items():
         if above.waiting + count > above.max_queued:
             _refuse_queueing(above, count)
-    return admitted.values()
+    return list(admitted.values())
 
 
 def _check_name(

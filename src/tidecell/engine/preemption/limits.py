@@ -7,7 +7,6 @@ seats. A claim whose turn it is, and that would exceed the limit, evicts the few
 """
 
 from dataclasses import dataclass
-from math import inf
 from operator import le
 
 from tidecell.engine.placement.shortfall import LimitShortfall
@@ -15,9 +14,9 @@ from tidecell.engine.preemption.policy import LimitPolicy, PreemptionPolicy
 from tidecell.engine.preemption.selector import fewest_of
 from tidecell.engine.state.limits import Cap
 from tidecell.engine.state.plan import EvictionCause, Plan
-from tidecell.engine.state.queues import Order, order_of
+from tidecell.engine.state.queues import order_of, rank_of
 from tidecell.engine.state.tenants import Tenant
-from tidecell.engine.state.workloads import Band, Workload, least_usage
+from tidecell.engine.state.workloads import Workload, least_usage
 
 
 @dataclass(slots=True)
@@ -77,13 +76,7 @@ def goes_before(one: Workload, other: Workload, now: float) -> bool:
     """Only the head of a line is tried, so it must never wait for one behind it."""
     if one.line and one.line is other.line:
         return (one.age, one.id) < (other.age, other.id)
-    return _turn_of(one, now) < _turn_of(other, now)
-
-
-def _turn_of(workload: Workload, now: float) -> tuple[Band, float, Order]:
-    """Those that have long been first take turns, or a tenant with a large share would get none."""
-    since = workload.record.blocked_since if workload.has_long_been_first(now) else None
-    return workload.band, inf if since is None else since, order_of(workload, now)
+    return (rank_of(one, now), order_of(one, now)) < (rank_of(other, now), order_of(other, now))
 
 
 def _is_behind(

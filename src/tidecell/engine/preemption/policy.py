@@ -18,9 +18,7 @@ shrunk, but is stopped only for a guarantee, a booking or a service's own CPU an
 
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
-from functools import lru_cache
 from math import inf
-from typing import NamedTuple
 
 from tidecell.engine.state.cells import Commons
 from tidecell.engine.state.eviction_cost import NO_SHRINKS, Shrinks, Victim, victims_among
@@ -30,11 +28,10 @@ from tidecell.engine.state.plan import EvictionCause
 from tidecell.engine.state.queues import Queue
 from tidecell.engine.state.requests import P0, P1, P2, P3
 from tidecell.engine.state.tenants import Account, Tenant, Totals
-from tidecell.engine.state.workloads import ClassOrder, Replica, Workload
+from tidecell.engine.state.workloads import Replica, Workload
 from tidecell.specs import Settings
 
 _NOTHING: Totals = (0, 0, 0)
-_SLACK = 1 + 1e-9  # So that rounding never makes a bound too tight.
 
 
 @dataclass
@@ -227,7 +224,7 @@ class FairPolicy(PreemptionPolicy):
         The rival is the workload's tenant, or the workload itself if the tenant is the same.
         """
         if workload.queue is self.claimant.queue:
-            mine, theirs = _account_of(self.claimant), _account_of(workload)
+            mine, theirs = account_of(self.claimant), account_of(workload)
         else:
             self.compared_shares = True
             mine, theirs = self.claimant.queue.against(workload.queue)
@@ -280,7 +277,7 @@ class LoanPolicy(FairPolicy):
     """A borrower stops those of lower rank, or equals for a fair share. Services rank first."""
 
     def lead_over(self, workload: Workload) -> int:
-        return _lead(self.claimant, workload, _loan_rank(workload) - _loan_rank(self.claimant))
+        return _lead(self.claimant, workload, loan_rank(workload) - loan_rank(self.claimant))
 
     def reaches(self, workload: Workload) -> bool:
         lead = self.lead_over(workload)
@@ -494,61 +491,6 @@ def fair_from(claimant: Workload, settings: Settings) -> float:
     return max(claimant.record.waiting_since, claimant.queue.served_at) + settings.min_run_time
 
 
-def most_to_gain(grower: Workload, spare: Replica, seats: bool) -> float:
-    """A bound on the GPUs that an elastic workload's tenant may grow by, by taking this replica."""
-    donor = spare.workload
-    if donor.class_order or grower.is_booked:
-        return inf
-    lead = donor.priority - grower.priority if seats else _loan_rank(donor) - _loan_rank(grower)
-    if lead or grower.queue is donor.queue:
-        return inf if lead >= 0 else 0
-    mine, theirs = grower.queue.against(donor.queue)
-    lost = spare.demand
-    left = theirs.share(-lost.counted, -lost.cpu, -lost.memory) / theirs.weight * mine.weight
-    return left * mine.scale[0] - mine.gpu + 1 if mine.share() < left * _SLACK else 0
-
-
-def may_be_fair(grower: Workload, spare: Replica, most: float) -> bool:
-    """False only if shares surely forbid it to take the replica. `most` is `most_to_gain`."""
-    donor, roles = spare.workload, grower.shape.roles
-    if len(roles) > 1:
-        return True
-    wants = grower.queue.pool.least_usage(roles[0].request)["gpu"]
-    if donor.group != grower.group:
-        return wants <= most
-    mine, theirs = _account_of(grower), _account_of(donor)
-    lost = spare.demand
-    return mine.share(wants) <= theirs.share(-lost.counted, -lost.cpu, -lost.memory)
-
-
-class Reach(NamedTuple):
-    """All that a claimant might evict other than for fairness. It errs on the side of too much."""
-
-    seats: bool
-    rank: float
-    class_order: ClassOrder | None
-
-    @staticmethod
-    def of(claimant: Workload, seats: bool) -> "Reach":
-        if claimant.replicas:
-            return _shared_reach(seats, inf, None)
-        if not seats:
-            return _shared_reach(seats, _loan_rank(claimant), claimant.class_order)
-        is_booked = claimant.fleet and claimant.fleet.booked
-        return _shared_reach(seats, P0 if is_booked else claimant.priority, claimant.class_order)
-
-    def covers(self, replica: Replica) -> bool:
-        workload, role = replica.workload, replica.role
-        if role.most > role.fewest and workload.spare(role, self.seats) > 0:
-            return True
-        if self.class_order and workload.class_order:
-            return self.class_order < workload.class_order
-        return (workload.priority if self.seats else _loan_rank(workload)) > self.rank
-
-
-_shared_reach = lru_cache(maxsize=2**10)(Reach)
-
-
 def may_be_moved(workload: Workload) -> bool:
     """Whether it may be taken off a node that it disturbs, or that is being drained."""
     return not (workload.budget or workload.do_not_disrupt or workload.has_sessions)
@@ -590,11 +532,11 @@ def _is_firm_against(workload: Workload, claimant: Workload) -> bool:
     return workload.is_firm and not (by_class and _lead_by_priority(claimant, workload) > 0)
 
 
-def _loan_rank(workload: Workload) -> int:
+def loan_rank(workload: Workload) -> int:
     return 0 if workload.online else 2 if workload.priority == P3 else 1
 
 
-def _account_of(workload: Workload) -> Account:
+def account_of(workload: Workload) -> Account:
     """An account of one workload's own use, to compare it with another of its tenant."""
     account = Account(weight=1, scale=workload.queue.accounts[-1].scale, half_life=inf)
     account.gpu, account.cpu, account.memory = _totals_of(workload.replicas)

@@ -8,7 +8,7 @@ from functools import lru_cache
 
 from tidecell.engine.placement.search import Space
 from tidecell.engine.placement.shortfall import LEAVE, room_after
-from tidecell.engine.preemption.policy import Reach
+from tidecell.engine.preemption.bounds import Reach
 from tidecell.engine.state.capacity import CLOSED, Room
 from tidecell.engine.state.cells import Cell
 from tidecell.engine.state.queues import Holder

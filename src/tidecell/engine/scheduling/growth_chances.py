@@ -6,13 +6,8 @@ from typing import NamedTuple
 from tidecell.engine.lifecycle.context import Context
 from tidecell.engine.placement import spanning
 from tidecell.engine.placement.search import Space, node_of
-from tidecell.engine.preemption.policy import (
-    LoanPolicy,
-    Reach,
-    SeatPolicy,
-    may_be_fair,
-    most_to_gain,
-)
+from tidecell.engine.preemption.bounds import Reach, may_be_fair, most_to_gain
+from tidecell.engine.preemption.policy import LoanPolicy, SeatPolicy
 from tidecell.engine.scheduling.ceilings import Ceiling, Ceilings, ceiling_of
 from tidecell.engine.state.cells import Cell
 from tidecell.engine.state.index import Occupants

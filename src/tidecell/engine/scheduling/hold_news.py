@@ -3,12 +3,11 @@
 from collections.abc import Iterable
 
 from tidecell.engine.lifecycle.context import Context
-from tidecell.engine.placement.search import Space
-from tidecell.engine.preemption.policy import Reach
+from tidecell.engine.placement.search import Space, node_of
+from tidecell.engine.preemption.bounds import Reach
 from tidecell.engine.scheduling.defragment import is_worth_a_search
 from tidecell.engine.scheduling.outlook import stay_of
 from tidecell.engine.scheduling.oversized import leavers
-from tidecell.engine.state.cells import Cell
 from tidecell.engine.state.queues import UNTRIED, Holder
 from tidecell.engine.state.requests import WHOLE
 
@@ -41,7 +40,7 @@ def may_be_sooner(holder: Holder, space: Space) -> bool:
     if space in holder.places or workload.queue.pool.has_small_cells:
         return True
     shape = workload.shape
-    node = space.node if isinstance(space, Cell) else space
+    node = node_of(space)
     if node and shape.selector and not node.matches(shape.selector):
         return False
     if node and holder.domain and not holder.domain.has(node):

@@ -10,14 +10,13 @@ to a higher priority, and to those that have been first for longer.
 
 from collections.abc import Callable, Iterable, Iterator
 from functools import partial
-from math import inf
 
 from tidecell.engine.lifecycle import holding
 from tidecell.engine.lifecycle.context import Context
 from tidecell.engine.placement.holds import usable_hardware, waits_for_repairs
-from tidecell.engine.state.queues import UNTRIED, Hardware, Holder, Lane, Queue
+from tidecell.engine.state.queues import UNTRIED, Hardware, Holder, Lane, Queue, rank_of
 from tidecell.engine.state.requests import is_no_larger
-from tidecell.engine.state.workloads import Band, Workload
+from tidecell.engine.state.workloads import Workload
 
 _MAX_HOLDERS = 32  # For one commons or pool. Each costs a little whenever room opens there.
 
@@ -38,7 +37,7 @@ def yields(
     """Whether the claimant may have the cells that are held. A pass knows each `standing`."""
     if holder is claimant:
         return True
-    own, theirs = _rank(claimant, now), _rank(holder, now)
+    own, theirs = rank_of(claimant, now), rank_of(holder, now)
     if own != theirs:
         return own < theirs
     if claimant.queue is not holder.queue:
@@ -168,15 +167,9 @@ def _covers(holder: Workload, other: Workload) -> bool:
     return not holder.shape.selector or set(holder.shape.selector) <= set(other.shape.selector)
 
 
-def _rank(workload: Workload, now: float) -> tuple[Band, float]:
-    """Those that have long been first take turns, or a tenant with a large share would get none."""
-    since = workload.record.blocked_since
-    return workload.band, since if since is not None and workload.has_long_been_first(now) else inf
-
-
 def _comes_before(claimant: Workload, holder: Workload, now: float) -> bool:
     """Fair share is left out, since it swings too often for any hold to be met."""
-    own, theirs = _rank(claimant, now), _rank(holder, now)
+    own, theirs = rank_of(claimant, now), rank_of(holder, now)
     if own != theirs or claimant.queue is not holder.queue:
         return own < theirs
     return (claimant.age, claimant.id) < (holder.age, holder.id)

@@ -12,7 +12,8 @@ from typing import NamedTuple
 
 from tidecell.engine.placement.search import Space
 from tidecell.engine.placement.shortfall import LEAVE, room_after
-from tidecell.engine.preemption.policy import PreemptionPolicy, Reach
+from tidecell.engine.preemption.bounds import Reach
+from tidecell.engine.preemption.policy import PreemptionPolicy
 from tidecell.engine.state.capacity import Demand, Room
 from tidecell.engine.state.workloads import Replica
 

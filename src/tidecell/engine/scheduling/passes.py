@@ -6,7 +6,8 @@ from math import inf
 from tidecell.engine.lifecycle.context import Context
 from tidecell.engine.placement import inplace
 from tidecell.engine.placement.search import node_of
-from tidecell.engine.preemption.policy import LoanPolicy, Reach, SeatPolicy, fair_from
+from tidecell.engine.preemption.bounds import Reach
+from tidecell.engine.preemption.policy import LoanPolicy, SeatPolicy, fair_from
 from tidecell.engine.scheduling.ceilings import Ceilings
 from tidecell.engine.scheduling.hold_news import concerns
 from tidecell.engine.scheduling.holders import lacks_holder

@@ -13,7 +13,8 @@ from typing import NamedTuple
 from tidecell.engine.placement import spanning
 from tidecell.engine.placement.filter import cards_of, must_heed
 from tidecell.engine.placement.search import Space
-from tidecell.engine.preemption.policy import Reach, fair_from
+from tidecell.engine.preemption.bounds import Reach
+from tidecell.engine.preemption.policy import fair_from
 from tidecell.engine.scheduling.allocation import Allocation
 from tidecell.engine.scheduling.ceilings import Ceiling, Ceilings, ceiling_of
 from tidecell.engine.scheduling.holders import yields

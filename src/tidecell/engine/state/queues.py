@@ -326,3 +326,9 @@ def _leave_lane(line: Line, lane: Lane) -> None:
 
 def order_of(workload: Workload, now: float) -> Order:
     return workload.band, workload.queue.standing(now), workload.age, workload.id
+
+
+def rank_of(workload: Workload, now: float) -> tuple[Band, float]:
+    """Those that have long been first take turns, or a tenant with a large share would get none."""
+    since = workload.record.blocked_since
+    return workload.band, since if since is not None and workload.has_long_been_first(now) else inf
