@@ -192,12 +192,12 @@ class Cluster:
 
         return eventually(reasons)[0]
 
-    def describes(self, pod, event):
-        """Wait until `kubectl describe` shows such an event. Gives its line."""
-        eventually(lambda: pod["metadata"]["name"] in self.events(event))
+    def describes(self, pod, event, saying):
+        """Whether `kubectl describe` shows it. An earlier such event may have said otherwise."""
         namespace, name = (pod["metadata"][key] for key in ("namespace", "name"))
+        eventually(lambda: saying in self.events(event).get(name, ""))
         lines = self.kubectl("-n", namespace, "describe", "pod", name).splitlines()
-        return [line for line in lines if event in line][-1]
+        return any(event in line and saying in line for line in lines)
 
     def events(self, reason):
         """The latest message for each pod."""

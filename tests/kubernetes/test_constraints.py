@@ -156,6 +156,6 @@ def test_a_constraint_that_is_not_supported_leaves_a_pod_pending_and_says_so(clu
     causes = {"spread": "spread", "unbound": "not bound", "zonal": "anti-affinity"}
     for app, cause in causes.items():
         cluster.waits(app, saying=cause)
-        assert cause in cluster.describes(cluster.pods(app)[0], "FailedScheduling")
+        assert cluster.describes(cluster.pods(app)[0], "FailedScheduling", cause)
     cluster.runs("wishes")
     assert cluster.accepted("binding") == ["wishes"]

@@ -70,7 +70,7 @@ def test_a_job_that_could_never_run_whole_is_no_gang(cluster):
     cluster.apply(job("sweep", 10, gpu=1), job("capped", 3, "a"))
     cluster.apply(job("picky", 2, cpu=33, **on("n2")))
     cluster.runs("sweep", 8), cluster.runs("capped", 2), cluster.runs("picky")
-    assert "one by one" in cluster.describes(cluster.pods("sweep")[0], "NoGang")
+    assert cluster.describes(cluster.pods("sweep")[0], "NoGang", "one by one")
 
     tidecell.down()
     tidecell.up()

@@ -53,7 +53,7 @@ def test_a_higher_class_preempts_a_lower_one_unless_its_policy_is_never(cluster)
 
     cluster.apply(pod("claims", "a", gpu=4, labels={"tidecell.io/priority": "P0"}))
     cluster.waits("claims")
-    assert "tidecell-p0" in cluster.describes(cluster.pods("claims")[0], "PriorityLowered")
+    assert cluster.describes(cluster.pods("claims")[0], "PriorityLowered", "tidecell-p0")
     cluster.apply(pod("gold", "a", gpu=8, priorityClassName="tidecell-p0"))
     cluster.waits("gold")
     cluster.end("vital")

@@ -130,7 +130,7 @@ def test_a_pod_beside_offline_work_is_told_why_it_is_not_adopted(cluster):
     cluster.apply(deployment("lobby", 1), pod("batch"))
     cluster.runs("lobby"), cluster.runs("batch")
     tidecell.apply(LOBBY % "false")
-    assert "may not share n1" in cluster.describes(cluster.pods("lobby")[0], "NotAdopted")
+    assert cluster.describes(cluster.pods("lobby")[0], "NotAdopted", "may not share n1")
 
 
 def test_an_event_scales_an_adopted_deployment_and_training_gives_way(cluster):

@@ -24,7 +24,7 @@ def test_a_gang_waits_and_then_starts_whole(cluster):
 
     cluster.apply(job("gang", 3, gpu=8))
     cluster.waits("gang", 3, saying="GPU")
-    assert "GPU" in cluster.describes(cluster.pods("gang")[0], "FailedScheduling")
+    assert cluster.describes(cluster.pods("gang")[0], "FailedScheduling", "GPU")
     assert cluster.placed("gang") == []
     assert tidecell.state_of("default.gang") == "waiting"
 

@@ -68,7 +68,7 @@ def test_vllms_chart_gets_its_volume_provisioned_where_its_gpus_are(cluster, pro
     provisioner.give_up("storage-claim")
     second = provisioner.asked()["storage-claim"]
     assert {first, second} == {"n2", "n3"}
-    assert "being provisioned" in cluster.describes(cluster.pods("vllm")[0], "WaitingForVolumes")
+    assert cluster.describes(cluster.pods("vllm")[0], "WaitingForVolumes", "being provisioned")
     assert cluster.accepted("binding") == []
 
     cluster.tidecell.down(signal.SIGKILL)

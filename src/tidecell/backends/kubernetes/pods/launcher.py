@@ -132,24 +132,28 @@ class Launcher:
         raise BindingError(fault)
 
     async def _await_volumes(self, gang: list[_Parcel], binding: asyncio.Future[str]) -> None:
-        is_told = False
+        told: dict[Key, str] = {}  # By pod. Each is told again when its claim gets further.
         try:
             while not (await asyncio.wait([binding], timeout=_BETWEEN_CHECKS))[0]:
                 if not all(self._is_wanted(each.tracked) for each in gang):
                     raise BindingError("it lost its place while its volumes were being bound")
-                if not is_told and (unbound := self._unbound_in(gang)):
-                    is_told = True
-                    for each in gang:
-                        self._tell_of_wait(each.tracked, unbound)
+                unbound = self._unbound_in(gang)
+                for tracked in (each.tracked for each in gang if unbound):
+                    message = self._volume_wait_of(tracked, unbound)
+                    if told.get(tracked.key) != message:
+                        told[tracked.key] = message
+                        self._tell_of_wait(tracked, message)
         finally:
             binding.cancel()
         if fault := binding.result():
             raise BindingError(fault)
 
-    def _tell_of_wait(self, tracked: TrackedAttempt, unbound: dict[Key, None]) -> None:
+    def _volume_wait_of(self, tracked: TrackedAttempt, unbound: dict[Key, None]) -> str:
         pod = self._attempts.pod_of(tracked)
         own = (key for key in mounts_of(pod).claims if key in unbound) if pod else ()
-        message = f"it waits while {self._binder.progress_of(next(chain(own, unbound)))}"
+        return f"it waits while {self._binder.progress_of(next(chain(own, unbound)))}"
+
+    def _tell_of_wait(self, tracked: TrackedAttempt, message: str) -> None:
         if tracked.record.guest:
             self._reporter.tell(tracked.key, tracked.uid, "WaitingForVolumes", message)
         else:
