@@ -162,7 +162,6 @@ class Engine(Context):
     def wake_all(self) -> None:
         """Have the next decision try every queue, and check every limit that has a window."""
         self._must_trim = True
-        self._scheduler.start_afresh()
         for workload in self.dirty.launches:
             transitions.arm_time_limit(self, workload)
         for pool in self.cluster.pools.values():

@@ -1,8 +1,8 @@
 """Cheap bounds on what `policy` would allow, so that a hopeless attempt need not be made."""
 
+from dataclasses import dataclass
 from functools import lru_cache
 from math import inf
-from typing import NamedTuple
 
 from tidecell.engine.preemption.policy import account_of, loan_rank
 from tidecell.engine.state.requests import P0
@@ -38,17 +38,26 @@ def may_be_fair(grower: Workload, spare: Replica, most: float) -> bool:
     return mine.share(wants) <= theirs.share(-lost.counted, -lost.cpu, -lost.memory)
 
 
-class Reach(NamedTuple):
-    """All that a claimant might evict other than for fairness. It errs on the side of too much."""
+@dataclass(slots=True, frozen=True, eq=False)
+class Reach:
+    """All that a claimant might evict other than for fairness. It errs on the side of too much.
+
+    Equal ones are one object, which makes them quick to use as keys.
+    """
 
     seats: bool
     rank: float
     class_order: ClassOrder | None
 
     @staticmethod
+    def of_growth(seats: bool) -> "Reach":
+        """A workload that already runs may only shrink others."""
+        return _shared_reach(seats, inf, None)
+
+    @staticmethod
     def of(claimant: Workload, seats: bool) -> "Reach":
         if claimant.replicas:
-            return _shared_reach(seats, inf, None)
+            return Reach.of_growth(seats)
         if not seats:
             return _shared_reach(seats, loan_rank(claimant), claimant.class_order)
         is_booked = claimant.fleet and claimant.fleet.booked

@@ -31,9 +31,6 @@ class Claims:
         self._defragmenter = Defragmenter(ctx)
         self.shortlists: dict[tuple[Line, bool], Shortlist] = {}  # Kept for one cycle.
 
-    def start_afresh(self) -> None:
-        self._defragmenter.forget_rests()
-
     def take_turn(self, sieve: Sieve, line: Line, workload: Workload, seats: bool) -> bool:
         """Returns whether it, or one behind it in its line, was placed."""
         ctx, queue = self._ctx, workload.queue

@@ -43,10 +43,6 @@ class Scheduler:
         self._claims = Claims(ctx)
         self._growing: dict[Queue, None] = {}  # Queues with elastic workloads that want more.
 
-    def start_afresh(self) -> None:
-        """Forget what a rebuilt scheduler would not know."""
-        self._claims.start_afresh()
-
     def run(self) -> None:
         ctx = self._ctx
         dirty, constraints = ctx.dirty, ctx.cluster.constraints

@@ -15,7 +15,7 @@ from tidecell.engine.preemption.policy import DefragmentPolicy
 from tidecell.engine.scheduling.allocation import Allocation
 from tidecell.engine.scheduling.settlement import settle
 from tidecell.engine.state.plan import EvictionCause, Plan
-from tidecell.engine.state.queues import Holder
+from tidecell.engine.state.queues import Holder, Rest
 from tidecell.engine.state.requests import P2
 from tidecell.engine.state.workloads import Workload
 from tidecell.messages.reasons import Reason
@@ -33,25 +33,12 @@ class _Clearing:
     leavers: list[Workload]  # Service replicas, which stay until their replacements are ready.
 
 
-@dataclass(slots=True)
-class _Rest:
-    """A pause after a search that found nothing, with what that search knew."""
-
-    until: float
-    releases: int
-    retry_at: float
-
-
 class Defragmenter:
     """Plans and starts moves, and remembers those that are under way."""
 
     def __init__(self, ctx: Context) -> None:
         self._ctx = ctx
         self._clearings: dict[Workload, _Clearing] = {}
-        self._rests: dict[Workload, _Rest] = {}
-
-    def forget_rests(self) -> None:
-        self._rests.clear()
 
     def spots_being_cleared(self, workload: Workload) -> list[Spot] | None:
         for claimant, clearing in list(self._clearings.items()):
@@ -67,10 +54,8 @@ class Defragmenter:
             return False
         policy = DefragmentPolicy(workload, cluster.settings, self._ctx.now)
         has_waited = policy.has_passed(record.waiting_since + cluster.settings.min_run_time)
-        found = self._plan_moves_unless_resting(policy) if has_waited else None
+        found = self._plan_moves_unless_resting(holder, policy) if has_waited else None
         holder.retry_at = policy.retry_at
-        if rest := self._rests.get(workload):
-            holder.rests_until = rest.until
         if not found:
             return False
         allocation, movers = found
@@ -97,20 +82,19 @@ class Defragmenter:
         return allocation
 
     def _plan_moves_unless_resting(
-        self, policy: DefragmentPolicy
+        self, holder: Holder, policy: DefragmentPolicy
     ) -> tuple[Allocation, list[Workload]] | None:
         claimant, now = policy.claimant, policy.now
-        top, rest = claimant.queue.top, self._rests.get(claimant)
-        if rest and now < rest.until:
+        top, rest = claimant.queue.top, holder.rest
+        if now < rest.until:
             # If no seat has been freed since, a new search would find nothing until `retry_at`.
             has_news = top.releases != rest.releases
             policy.retry_by(rest.until if has_news else max(rest.until, rest.retry_at))
             return None
-        self._rests = {other: each for other, each in self._rests.items() if now < each.until}
         if not (found := self._plan_moves(policy)):
             waited = now - claimant.record.waiting_since
             until = now + min(_REST * waited, self._ctx.cluster.settings.min_run_time)
-            self._rests[claimant] = _Rest(until, top.releases, policy.retry_at)
+            holder.rest = Rest(until, top.releases, policy.retry_at)
         return found
 
     def _plan_moves(self, policy: DefragmentPolicy) -> tuple[Allocation, list[Workload]] | None:
@@ -172,7 +156,7 @@ class Defragmenter:
 def is_worth_a_search(ctx: Context, holder: Holder) -> bool:
     """Seats have been freed. If it is too early to search, the holder gets a turn later."""
     workload = holder.workload
-    due = max(holder.rests_until, workload.record.waiting_since + ctx.cluster.settings.min_run_time)
+    due = max(holder.rest.until, workload.record.waiting_since + ctx.cluster.settings.min_run_time)
     if holder.retry_at <= due or not _may_defragment(ctx, workload):
         return False
     if due > ctx.now:

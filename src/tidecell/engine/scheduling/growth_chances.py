@@ -75,7 +75,7 @@ class Chances:
             other = donor.replica.workload
             if other is workload or not may_be_fair(workload, donor.replica, donor.most):
                 continue
-            reach = Reach(seats, inf, None)
+            reach = Reach.of_growth(seats)
             spaces = dict.fromkeys(space for each in donor.replicas for space in each.spaces)
             if any(_could_use(workload, s, self._ceilings.of(s, reach)) for s in spaces):
                 kind = SeatPolicy if seats else LoanPolicy

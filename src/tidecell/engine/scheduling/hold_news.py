@@ -1,12 +1,12 @@
 """Whether what has opened could change a hold. Most openings cannot, and then cost it no turn."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 
 from tidecell.engine.lifecycle.context import Context
 from tidecell.engine.placement.search import Space, node_of
 from tidecell.engine.preemption.bounds import Reach
 from tidecell.engine.scheduling.defragment import is_worth_a_search
-from tidecell.engine.scheduling.outlook import stay_of
+from tidecell.engine.scheduling.outlook import Outlook, Stage, stay_of
 from tidecell.engine.scheduling.oversized import leavers
 from tidecell.engine.state.queues import UNTRIED, Holder
 from tidecell.engine.state.requests import WHOLE
@@ -34,8 +34,13 @@ def concerns(ctx: Context, holder: Holder, opened: Iterable[tuple[Space, int]]) 
     return False
 
 
-def may_be_sooner(holder: Holder, space: Space) -> bool:
-    """False if the space surely has no place that is free before the last of those held."""
+def may_be_sooner(
+    holder: Holder, space: Space, outlook: Callable[[], Outlook] | None = None
+) -> bool:
+    """False if the space surely has no place that is free before the last of those held.
+
+    An `outlook` makes that more exact, and dearer, since it asks who could really be evicted.
+    """
     workload = holder.workload
     if space in holder.places or workload.queue.pool.has_small_cells:
         return True
@@ -48,7 +53,7 @@ def may_be_sooner(holder: Holder, space: Space) -> bool:
     gpu = shape.gpu if shape.together else shape.minimum[-1][0].request.gpu
     lacking, spare = gpu - space.room.gpu, space.room.kind.size * WHOLE - gpu
     since, reach = holder.chosen_at or 0.0, None
-    for replica in leavers(workload, space):
+    for replica in (there := leavers(workload, space)):
         if lacking <= 0 or spare < 0:
             break
         leaves = stay_of(replica, since, False) < holder.wait
@@ -56,7 +61,10 @@ def may_be_sooner(holder: Holder, space: Space) -> bool:
             lacking -= replica.demand.gpu
         else:
             spare -= replica.demand.gpu
-    return lacking <= 0
+    if lacking > 0 or not outlook:
+        return lacking <= 0
+    stage = Stage(space, space.room, outlook().stays(there, is_held=False))
+    return stage.least_wait(gpu) < holder.wait
 
 
 def _is_due(holder: Holder, now: float) -> bool:

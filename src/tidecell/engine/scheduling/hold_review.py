@@ -25,7 +25,7 @@ from tidecell.engine.scheduling.hold_choice import Choice, Chooser
 from tidecell.engine.scheduling.hold_news import may_be_sooner
 from tidecell.engine.scheduling.hold_segments import SegmentChooser
 from tidecell.engine.scheduling.holders import displaced_by, outranked_by, take_over
-from tidecell.engine.scheduling.outlook import SHORTEST_STAY, Outlook, Stage
+from tidecell.engine.scheduling.outlook import SHORTEST_STAY, Outlook
 from tidecell.engine.scheduling.oversized import is_oversized, leavers
 from tidecell.engine.state import occupancy
 from tidecell.engine.state.cells import Cell
@@ -76,7 +76,7 @@ class HoldReview:
         is_new, is_stalled = holder.chosen_at is None, bool(opened) and now >= holder.review_at
         holder.seen = pool.openings.count
         if not (is_new or is_woken or is_stalled):
-            opened = list(filter(self._may_be_sooner, opened))
+            opened = [space for space in opened if may_be_sooner(holder, space, self._outlook)]
             if not (opened or any(space in holder.nodes for space, _ in news)):
                 return
         if is_new or is_stalled:
@@ -173,18 +173,6 @@ class HoldReview:
         kind = SeatPolicy if holder.seats else LoanPolicy
         policy = kind(self._workload, ctx.cluster.settings, ctx.now, (0, 0, 0))
         return Outlook(policy, holder.seats, holder.chosen_at or 0.0)
-
-    def _may_be_sooner(self, space: Space) -> bool:
-        """This also asks the policy whom it could really evict."""
-        holder, shape = self._holder, self._workload.shape
-        if not may_be_sooner(holder, space):
-            return False
-        if space in holder.places or self._workload.queue.pool.has_small_cells:
-            return True
-        there = leavers(self._workload, space)
-        gpu = shape.gpu if shape.together else shape.minimum[-1][0].request.gpu
-        stage = Stage(space, space.room, self._outlook().stays(there, is_held=False))
-        return stage.least_wait(gpu) < holder.wait
 
     def _may_hold(self, space: Space) -> bool:
         holder = self._holder

@@ -113,6 +113,14 @@ class Place(NamedTuple):
     cards: Cards
 
 
+class Rest(NamedTuple):
+    """A pause after a search for a defragmentation that found none, with what that search knew."""
+
+    until: float = -inf
+    releases: int = 0
+    retry_at: float = inf
+
+
 @dataclass(slots=True, eq=False, repr=False)
 class Holder:
     """A blocked workload for which cells are held against seats, or nodes against loans."""
@@ -134,7 +142,7 @@ class Holder:
     chosen_at: float | None = None  # When it last looked beyond its places and the openings.
     review_at: float = inf  # The hold has stalled if it is not met by then.
     retry_at: float = inf  # When time alone may allow a defragmentation.
-    rests_until: float = -inf  # No defragmentation is searched for before then.
+    rest: Rest = field(default_factory=Rest)
     seen: int = UNTRIED  # The pool's count of openings at its last turn.
     let_in: set[Workload] = field(default_factory=set)  # Lower priorities, seated in its places.
 
