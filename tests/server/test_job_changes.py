@@ -96,7 +96,8 @@ def test_an_arrays_failed_jobs_are_rerun_with_what_waited_for_them(team, tmp_pat
     assert printed.splitlines()[0] == f"lab/sweep-1 ({first + 1}) is queued again"
     assert team.finished(report)["state"] == "succeeded"
     assert [team.client.logs(first + i).count("run") for i in range(3)] == [1, 2, 1]
-    assert team.cli("rerun", "sweep", "--failed").stdout.startswith("No job was queued again")
+    printed = team.cli("rerun", "sweep", "--failed").stdout
+    assert printed == "No job was queued again: none has the status failed.\n"
 
 
 def test_a_job_is_not_rerun_for_an_owner_who_has_gone(team):

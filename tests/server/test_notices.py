@@ -133,7 +133,7 @@ def test_only_an_admin_chooses_an_address_and_a_tenant_sees_only_its_channels(li
     assert [(c["name"], c["tenants"]) for c in lead.documents("channels")] == [("ours", ["a"])]
     with pytest.raises(InputError, match="only an admin may change Channel"):
         lead.apply(live.write(channel("mine", hook)))
-    with pytest.raises(InputError, match=r"a has no channel 'theirs'; it has ours$"):
+    with pytest.raises(InputError, match=r"tenant a has no channel 'theirs'; it has ours$"):
         lead.submit(FOREVER, notify="theirs")
     job = {"name": "x", "command": "true", "notify": f"json://{hook.address}/"}
     answer = live.http("POST", "/v1/jobs", json={"job": job}, headers=lead.headers)

@@ -125,10 +125,12 @@ def rerun(
     """Queue finished jobs again, with the same id, log and checkpoint folder."""
     if not jobs:
         raise InputError("name the jobs to run again")
-    named, which = _selection(jobs, [*(status or ()), *["failed"] * failed], False, user, dry_run)
+    states = [*(status or ()), *["failed"] * failed]
+    named, which = _selection(jobs, states, False, user, dry_run)
     client = connect(state)
     answer = client.rerun(*named, role=role, hold=held, **which, **_changes(fields, unset))
-    _print(client, answer, "queued again", "none has ended so")
+    otherwise = f"none has the status {' or '.join(states)}" if states else "none has finished"
+    _print(client, answer, "queued again", otherwise)
 
 
 def cancel(

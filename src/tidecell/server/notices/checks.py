@@ -20,5 +20,5 @@ def check_notify(job: Job, configuration: Configuration) -> None:
         known = [n for n, each in configuration.channels.items() if each.is_open_to(job.tenant)]
         if name not in known:
             hint = f"it has {', '.join(sorted(known))}" if known else "an admin declares those"
-            message = f"{job.name}: {job.tenant} has no channel {quote(name)}; {hint}"
+            message = f"{job.name}: tenant {job.tenant} has no channel {quote(name)}; {hint}"
             raise InputError(message, (job.kind, job.name))
