@@ -7,6 +7,10 @@ from collections import Counter
 import grpc
 import pytest
 from grpc import StatusCode
+from h2.config import H2Configuration
+from h2.connection import H2Connection
+from h2.errors import ErrorCodes
+from h2.events import StreamEnded
 
 from tests.gateway_rig import free_port
 from tests.live import soon
@@ -129,6 +133,54 @@ async def test_a_stream_outlives_its_route_and_its_replicas_goaway(rig, channel)
     assert await match.code() == StatusCode.OK
     await soon(lambda: address not in rig.gateway.report().in_use)
     await stopping
+
+
+async def test_a_gateway_that_stops_gives_its_calls_some_time(rig, channel):
+    await rig.route(await replica(rig, echo))
+    match = channel.stream_stream("/Game/Play")()
+    await match.write(b"1")
+    assert await match.read() == b"1"
+    closing = asyncio.create_task(rig.gateway.close())
+    await match.write(b"2")
+    assert (await match.read(), closing.done()) == (b"2", False)
+    await match.done_writing()
+    assert await match.code() == StatusCode.OK
+    await closing
+
+
+async def test_a_gateway_that_stops_ends_a_call_that_goes_on(rig, channel, monkeypatch):
+    monkeypatch.setattr("tidecell.gateway.grpc.LAST_REQUESTS", 0)
+    await rig.route(await replica(rig, echo))
+    match = channel.stream_stream("/Game/Play")()
+    await match.write(b"1")
+    assert await match.read() == b"1"
+    await rig.gateway.close()
+    assert await match.code() == StatusCode.UNAVAILABLE
+
+
+async def test_a_call_that_a_replica_refuses_goes_to_another(rig, channel):
+    refused = []
+
+    async def refuses(reader, writer):
+        h2 = H2Connection(H2Configuration(client_side=False))
+        h2.initiate_connection()
+        while data := await reader.read(2**16):
+            for event in h2.receive_data(data):
+                if isinstance(event, StreamEnded):
+                    refused.append(event.stream_id)
+                    h2.reset_stream(event.stream_id, ErrorCodes.REFUSED_STREAM)
+            writer.write(h2.data_to_send())
+        writer.close()
+
+    server = await asyncio.start_server(refuses, "127.0.0.1", 0)
+    rig.stack.callback(server.close)
+    await rig.route(f"127.0.0.1:{server.sockets[0].getsockname()[1]}")
+    made = call(channel, move := os.urandom(40_000))
+    await soon(lambda: refused)
+    await rig.route(await replica(rig, echo))
+    assert await made == move
+    total = rig.traffic().total
+    assert (total.requests, total.errors) == (1, 0)
 
 
 async def test_replicas_that_limit_their_streams_and_connections_fail_no_call(rig, channel):

@@ -105,7 +105,7 @@ class Balancer:
     async def acquire(self, deadline: float, key: int | None = None) -> Target:
         """Raises OverloadedError. The deadline is on the event loop's clock."""
         # It overtakes nobody: whoever still waits has no use for the replicas that are open.
-        if target := self._pick(key):
+        if target := self.try_acquire(key):
             return target
         if not self._targets:
             self._news.set()
@@ -124,6 +124,25 @@ class Balancer:
             if isinstance(error, TimeoutError):
                 raise OverloadedError("no replica was free in time") from None
             raise
+
+    def try_acquire(self, key: int | None) -> Target | None:
+        """None if the request would have to wait."""
+        if key is None:
+            return self._take_turn()
+        homes, now = self._homes, monotonic()
+        target, used_at = homes.get(key, (None, now))
+        if not target or target not in self._routed or now - used_at > _KEYS_KEPT_FOR:
+            target = self._take_turn()
+        elif self._is_open(target):
+            target.tally.step(1)
+        else:
+            return None
+        if target:
+            homes[key] = target, now
+            homes.move_to_end(key)
+            if len(homes) > _KEYS_KEPT:
+                homes.popitem(last=False)
+        return target
 
     def release(self, target: Target) -> None:
         target.tally.step(-1)
@@ -157,24 +176,6 @@ class Balancer:
     def _is_open(self, target: Target) -> bool:
         return target.tally.in_flight < self.route.concurrency and not target.sidelined
 
-    def _pick(self, key: int | None) -> Target | None:
-        if key is None:
-            return self._take_turn()
-        homes, now = self._homes, monotonic()
-        target, used_at = homes.get(key, (None, now))
-        if not target or target not in self._routed or now - used_at > _KEYS_KEPT_FOR:
-            target = self._take_turn()
-        elif self._is_open(target):
-            target.tally.step(1)
-        else:
-            return None
-        if target:
-            homes[key] = target, now
-            homes.move_to_end(key)
-            if len(homes) > _KEYS_KEPT:
-                homes.popitem(last=False)
-        return target
-
     def _take_turn(self) -> Target | None:
         best, least, clock = None, 0.0, self._clock
         for target in filter(self._is_open, self._targets):
@@ -195,7 +196,7 @@ class Balancer:
             waiter, key = waiters.popleft()
             if waiter.done():
                 continue
-            if target := self._pick(key):
+            if target := self.try_acquire(key):
                 waiter.set_result(target)
             else:
                 passed_over.append((waiter, key))  # Its own replica is busy.

@@ -2,21 +2,21 @@
 
 import asyncio
 import re
-from collections import defaultdict
 from contextlib import suppress
 from math import inf
 from time import monotonic
 from urllib.parse import quote
 
 from h2.errors import ErrorCodes
-from h2.exceptions import ProtocolError
 from multidict import CIMultiDict
 
 from tidecell.gateway.balancer import Balancer, OverloadedError, Target
-from tidecell.gateway.frontend import CONNECT_PATIENCE, StreamFrontend
+from tidecell.gateway.frontend import LAST_REQUESTS, StreamFrontend
 from tidecell.gateway.guard import Guard
-from tidecell.gateway.http2 import Headers, Link, Part, Stream
-from tidecell.messages.traffic import host_and_port
+from tidecell.gateway.http2.headers import Headers
+from tidecell.gateway.http2.link import Link
+from tidecell.gateway.http2.pool import Pool
+from tidecell.gateway.http2.stream import Part, Stream
 
 _DEADLINE_EXCEEDED, _UNAVAILABLE = 4, 14
 _CODE_OF_STATUS = {401: 16, 403: 7}  # UNAUTHENTICATED and PERMISSION_DENIED.
@@ -28,29 +28,6 @@ _NOTICEABLE = 0.005  # A shorter wait is not taken off a call's deadline.
 _NEARLY = 0.9  # A caller that gives up after this much of its time has run out of it.
 
 
-class _CallError(Exception):
-    """The gateway ends the call itself, with a code and a cause."""
-
-
-class _Call:
-    """A caller's stream, with what the gateway knows of its progress."""
-
-    def __init__(self, stream: Stream, headers: CIMultiDict[str]) -> None:
-        self.stream, self.headers = stream, headers
-        self.began = monotonic()
-        timeout = _TIMEOUT.fullmatch(headers.get("grpc-timeout", ""))
-        self.allowed = int(timeout[1]) * _SECONDS_IN[timeout[2]] if timeout else inf
-
-    @property
-    def left(self) -> float:
-        return self.began + self.allowed - monotonic()
-
-    def head(self) -> Headers:
-        if self.allowed - self.left > _NOTICEABLE and self.left < 1e5:
-            self.headers["grpc-timeout"] = f"{max(1, int(self.left * 1000))}m"
-        return [(k.lower().encode("latin-1"), v.encode("latin-1")) for k, v in self.headers.items()]
-
-
 class GrpcFrontend(StreamFrontend):
     """A call counts as one request, which is in flight until its trailers have been passed on."""
 
@@ -58,15 +35,10 @@ class GrpcFrontend(StreamFrontend):
         super().__init__(balancer)
         self._guard = guard
         self._callers: set[Link] = set()
-        self._replicas: dict[Target, list[Link]] = {}
-        self._connecting: defaultdict[Target, asyncio.Lock] = defaultdict(asyncio.Lock)
+        self._replicas = Pool()
 
     def follow_routes(self) -> None:
-        for target in [each for each in self._connecting if not self.balancer.routes_to(each)]:
-            del self._connecting[target]
-        for target, links in self._replicas.items():
-            for link in () if self.balancer.routes_to(target) else links:
-                link.retire()
+        self._replicas.keep_only(self.balancer.routes_to)
 
     def stop_listening(self) -> None:
         super().stop_listening()
@@ -75,12 +47,21 @@ class GrpcFrontend(StreamFrontend):
 
     async def finish(self) -> None:
         self.follow_routes()
-        await super().finish()
-        await asyncio.sleep(0)  # For the last frames to be written.
+        callers = list(self._callers)
+        with suppress(TimeoutError):
+            async with asyncio.timeout(LAST_REQUESTS):
+                for link in callers:
+                    await link.lost.wait()
+        for link in callers:
+            link.abort()
+            await link.lost.wait()
+        await asyncio.sleep(0)  # For the last frames to the replicas to be written.
 
     def _accept(self) -> asyncio.BaseProtocol:
         link = Link(self._callers.discard, self._begin)
         self._callers.add(link)
+        if not (self._listener and self._listener.is_serving()):
+            link.retire()  # It came just as the port closed.
         return link
 
     def _begin(self, stream: Stream, raw: Headers) -> None:
@@ -93,136 +74,148 @@ class GrpcFrontend(StreamFrontend):
         self._guard.remove_credentials(headers)
         forwarded = [*headers.getall("x-forwarded-for", ()), stream.link.remote]
         headers["x-forwarded-for"] = ", ".join(forwarded)
-        stream.replay = []
-        task = self._start(self._handle(_Call(stream, headers)))
-        # Not in the task, which does not run at all if its caller cancels at once.
-        task.add_done_callback(
-            lambda _: stream.close(
-                ErrorCodes.NO_ERROR if stream.has_sent_all else ErrorCodes.CANCEL
-            )
-        )
+        _Call(stream, headers, self.balancer, self._replicas).place()
 
-        def changed() -> None:
-            if stream.reset_with is not None or stream.has_sent_all:
-                task.cancel()
 
-        stream.on_change = changed
+class _Call:
+    """A caller's stream, and the replica's stream to which it is joined.
 
-    async def _handle(self, call: _Call) -> None:
-        """It is cancelled once the call is over, whichever end finishes it."""
-        balancer = self.balancer
+    Their events drive it. It has a task only while it waits, since one for each call is costly.
+    """
+
+    def __init__(
+        self, caller: Stream, headers: CIMultiDict[str], balancer: Balancer, pool: Pool
+    ) -> None:
+        self._caller, self._headers = caller, headers
+        self._balancer, self._pool = balancer, pool
+        self._began = self._sent = monotonic()
+        timeout = _TIMEOUT.fullmatch(headers.get("grpc-timeout", ""))
+        self._allowed = int(timeout[1]) * _SECONDS_IN[timeout[2]] if timeout else inf
+        self._target: Target | None = None
+        self._replica: Stream | None = None
+        self._pending: asyncio.Task[None] | asyncio.TimerHandle | None = None
+        self._is_answered = False
+        caller.replay, caller.on_change = [], self._close
         balancer.tally.step(1)
+
+    @property
+    def _left(self) -> float:
+        return self._began + self._allowed - monotonic()
+
+    @property
+    def _is_nearly_late(self) -> bool:
+        return self._left <= self._allowed * (1 - _NEARLY) < inf
+
+    def place(self) -> None:
+        """Pass it to a replica, at once if one is free and connected."""
+        key = self._balancer.key_in(self._headers)
+        self._target = self._balancer.try_acquire(key)
+        if self._target and (link := self._pool.with_room(self._target)):
+            self._join(link)
+        else:
+            self._pending = asyncio.create_task(self._wait(key))
+
+    def _close(self) -> None:
+        """The caller has had its trailers or has gone."""
+        if self._replica and not self._is_answered and self._is_nearly_late:
+            self._count(failed=True)
+        self._leave_replica()
+        caller = self._caller
+        caller.close(ErrorCodes.NO_ERROR if caller.has_sent_all else ErrorCodes.CANCEL)
+        self._balancer.tally.step(-1)
+
+    async def _wait(self, key: int | None) -> None:
+        balancer = self._balancer
+        patience = min(balancer.route.wait, self._allowed) - (monotonic() - self._began)
+        deadline = asyncio.get_running_loop().time() + patience
         try:
-            await self._serve(call)
-        except OverloadedError as error:
-            code = _DEADLINE_EXCEEDED if call.left <= _NOTICEABLE else _UNAVAILABLE
-            _end(call.stream, code, f"{balancer.route.name}: {error}")
-        except _CallError as error:
-            _end(call.stream, error.args[0], f"{balancer.route.name}: {error.args[1]}")
-        finally:
-            balancer.tally.step(-1)
-
-    async def _serve(self, call: _Call) -> None:
-        balancer = self.balancer
-        deadline = asyncio.get_running_loop().time() + min(balancer.route.wait, call.left)
-        while True:
-            target = await balancer.acquire(deadline, balancer.key_in(call.headers))
-            try:
-                await self._exchange(call, target, await self._link_to(target))
-            except OSError:
-                # The replica has not acted on the call, so it may go again.
-                target.tally.meter.errors += 1
-                balancer.sideline(target)
-            finally:
-                balancer.release(target)
-
-    async def _exchange(self, call: _Call, target: Target, link: Link) -> None:
-        """Returns if the call is to go again on another connection."""
-        caller, replica, sent = call.stream, link.open(call.head()), monotonic()
-        tallies = ((target.tally, sent), (self.balancer.tally, call.began))
-        was_reset, is_answered = asyncio.Event(), False
-
-        def count(failed: bool) -> None:
-            nonlocal is_answered
-            for tally, since in tallies:
-                if is_answered:
-                    tally.meter.errors += failed
+            while True:
+                self._target = target = self._target or await balancer.acquire(deadline, key)
+                try:
+                    link = self._pool.with_room(target) or await self._pool.connect(target)
+                except OSError:
+                    target.tally.meter.errors += 1
+                    balancer.sideline(target)
+                    balancer.release(target)
+                    self._target = None
                 else:
-                    tally.answered(since, failed)
-            is_answered, caller.replay = True, None
+                    self._join(link)
+                    return
+        except OverloadedError as error:
+            self._pending = None
+            self._fail(_DEADLINE_EXCEEDED if self._left <= _NOTICEABLE else _UNAVAILABLE, error)
 
-        def changed() -> None:
-            # Once its trailers have come, a reset only says that it will read no more.
-            if replica.reset_with is not None and not replica.has_ended:
-                was_reset.set()
-
-        replica.on_headers = lambda headers, is_last: count(is_last and _has_failed(headers))
-        replica.on_change = changed
+    def _join(self, link: Link) -> None:
+        caller, headers, left = self._caller, self._headers, self._left
+        if self._allowed - left > _NOTICEABLE and left < 1e5:
+            headers["grpc-timeout"] = f"{max(1, int(left * 1000))}m"
+        head = [(k.lower().encode("latin-1"), v.encode("latin-1")) for k, v in headers.items()]
+        self._replica = replica = link.open(head)
+        self._sent = monotonic()
+        replica.on_headers, replica.on_change = self._replica_answered, self._replica_changed
         caller.peer, replica.peer = replica, caller
-        try:
-            caller.forward()
-            while not was_reset.is_set():
-                with suppress(TimeoutError):
-                    async with asyncio.timeout(self.balancer.route.timeout):
-                        await was_reset.wait()
-                # A call's own deadline takes the place of the service's timeout.
-                is_due = caller.has_ended and not is_answered and call.allowed == inf
-                if not was_reset.is_set() and (is_due or call.left <= 0):
-                    count(failed=True)
-                    raise _CallError(_DEADLINE_EXCEEDED, "a replica did not answer in time")
-            if replica.reset_with == ErrorCodes.REFUSED_STREAM and caller.replay is not None:
-                caller.rewind()
-                self.balancer.sideline(target)
-                return
-            count(failed=True)
-            if call.left <= call.allowed * (1 - _NEARLY) < inf:
-                raise _CallError(_DEADLINE_EXCEEDED, "a replica did not finish in time")
-            raise _CallError(_UNAVAILABLE, "a replica broke off the call")
-        except asyncio.CancelledError:
-            if not is_answered and call.left <= call.allowed * (1 - _NEARLY) < inf:
-                count(failed=True)
-            raise
-        finally:
-            replica.close()
+        self._check_later()
+        caller.forward()
 
-    async def _link_to(self, target: Target) -> Link:
-        """Raises OSError. Calls share a connection, up to the replica's limit on streams."""
+    def _leave_replica(self) -> None:
+        if self._pending:
+            self._pending.cancel()
+        if self._replica:
+            self._replica.close()
+        if self._target:
+            self._balancer.release(self._target)
+        self._pending = self._replica = self._target = None
 
-        def with_room() -> Link | None:
-            return next((each for each in self._replicas.get(target, ()) if each.has_room), None)
+    def _check_later(self) -> None:
+        loop = asyncio.get_running_loop()
+        self._pending = loop.call_later(self._balancer.route.timeout, self._check)
 
-        def lost(link: Link) -> None:
-            if link in (links := self._replicas.get(target, [])):
-                links.remove(link)
-            if not links:
-                self._replicas.pop(target, None)
+    def _check(self) -> None:
+        # A call's own deadline takes the place of the service's timeout.
+        is_due = self._caller.has_ended and not self._is_answered and self._allowed == inf
+        if is_due or self._left <= 0:
+            self._count(failed=True)
+            self._fail(_DEADLINE_EXCEEDED, "a replica did not answer in time")
+        else:
+            self._check_later()
 
-        if link := with_room():
-            return link
-        async with asyncio.timeout(CONNECT_PATIENCE), self._connecting[target]:
-            if link := with_room():
-                return link
-            address = host_and_port(target.address)
-            _, link = await asyncio.get_running_loop().create_connection(
-                lambda: Link(lost), *address
-            )
-            try:
-                await link.settled.wait()
-                if not link.has_room:
-                    raise ConnectionError("it takes no call")
-            except BaseException:
-                link.abort()
-                raise
-            self._replicas.setdefault(target, []).append(link)
-            return link
+    def _replica_answered(self, headers: Headers, is_last: bool) -> None:
+        self._count(is_last and dict(headers).get(b"grpc-status", b"2") in _FAILURES)
 
+    def _replica_changed(self) -> None:
+        replica, target = self._replica, self._target
+        # Once its trailers have come, a reset only says that it will read no more.
+        if not (replica and target) or replica.reset_with is None or replica.has_ended:
+            return
+        if replica.reset_with == ErrorCodes.REFUSED_STREAM and self._caller.replay is not None:
+            # The replica has not acted on the call, so it may go again.
+            self._balancer.sideline(target)
+            self._leave_replica()
+            self._caller.rewind()
+            self.place()
+            return
+        self._count(failed=True)
+        if self._is_nearly_late:
+            self._fail(_DEADLINE_EXCEEDED, "a replica did not finish in time")
+        else:
+            self._fail(_UNAVAILABLE, "a replica broke off the call")
 
-def _has_failed(trailers: Headers) -> bool:
-    return next((value for name, value in trailers if name == b"grpc-status"), b"2") in _FAILURES
+    def _count(self, failed: bool) -> None:
+        """A call's latency is the time until its first answer."""
+        assert self._target
+        for tally, since in (self._target.tally, self._sent), (self._balancer.tally, self._began):
+            if self._is_answered:
+                tally.meter.errors += failed
+            else:
+                tally.answered(since, failed)
+        self._is_answered, self._caller.replay = True, None
+
+    def _fail(self, code: int, cause: object) -> None:
+        """The trailers that this sends close the call."""
+        _end(self._caller, code, f"{self._balancer.route.name}: {cause}")
 
 
 def _end(stream: Stream, code: int, message: str) -> None:
     head = [] if stream.has_sent else [(b":status", b"200"), (b"content-type", b"application/grpc")]
     status = [(b"grpc-status", b"%d" % code), (b"grpc-message", quote(message, " /:`").encode())]
-    with suppress(ProtocolError):  # Its caller has just reset it.
-        stream.send(Part(head + status, is_last=True))
+    stream.send(Part(head + status, is_last=True))
