@@ -1,13 +1,14 @@
+import os
 import shutil
 from dataclasses import replace
 from unittest.mock import ANY
 
 import pytest
 
-from tests.live import is_gone, kill_replicas, pid_in, soon
+from tests.live import is_gone, kill_replicas, soon
 from tidecell.backends.local import LocalBackend
 from tidecell.messages.actions import CancelFetch, Fetch, Launch, Stop
-from tidecell.messages.inputs import Cause, Exited, Fetched
+from tidecell.messages.inputs import Cause, Exited, Fetched, Started
 from tidecell.node.gpus import Gpus
 from tidecell.specs import Dataset, Job
 from tidecell.specs.places import beside_state
@@ -90,9 +91,46 @@ async def test_a_machine_that_cannot_launch_is_at_fault(backend, told, tmp_path)
 async def test_a_cancelled_fetch_dies_and_only_its_successor_answers(backend, told, tmp_path):
     pid = beside_state(tmp_path) / "datasets/replays/pid"
     backend.fetch(Fetch("local", Dataset(name="replays", size=0, fetch="echo $$ > pid; sleep 600")))
-    await soon(pid.exists)
+    first = int(await soon(lambda: pid.exists() and pid.read_text()))
+    backend.launch(launch_of("true", datasets=["replays"]), {})  # As if placed for an older one.
+    assert await exit_in(told) == Exited("1.1", Cause.LOST, None)
+    told.clear()
     backend.cancel_fetch(CancelFetch("local", "replays"))
     backend.fetch(Fetch("local", Dataset(name="replays", size=0, fetch="true")))
     await soon(lambda: told and not list((tmp_path / "running/fetches").iterdir()))
     assert told == [Fetched("local", "replays", True)]
-    assert is_gone(pid_in(pid))
+    assert is_gone(first)
+    assert not pid.exists()
+
+
+async def fetches(backend, told, command):
+    told.clear()
+    backend.fetch(Fetch("local", Dataset(name="d", size=0, fetch=command)))
+    [news] = await soon(lambda: [each for each in told if isinstance(each, Fetched)])
+    return news.succeeded
+
+
+async def test_a_dataset_holds_nothing_of_an_earlier_or_a_failed_fetch(backend, told, tmp_path):
+    folder = beside_state(tmp_path) / "datasets/d"
+    for command, left in (("touch a", ["a"]), ("touch b", ["b"]), ("touch half; false", [])):
+        assert await fetches(backend, told, command) == bool(left)
+        assert [each.name for each in folder.iterdir()] == left
+    await soon(lambda: list(folder.parent.iterdir()) == [folder])
+
+
+async def test_a_fetch_leaves_the_files_that_were_put_there_by_hand(backend, told, tmp_path):
+    (folder := beside_state(tmp_path) / "datasets/d").mkdir(parents=True)
+    (folder / "mine").touch()
+    for command in ("false", "touch a", "touch b"):
+        await fetches(backend, told, command)
+    assert {each.name for each in folder.iterdir()} == {"mine", "a", "b"}
+
+
+async def test_a_dataset_that_is_being_read_changes_only_for_a_whole_one(backend, told, tmp_path):
+    folder = beside_state(tmp_path) / "datasets/d"
+    await fetches(backend, told, "touch a")
+    backend.launch(launch_of("sleep 600", datasets=["d"]), {"PATH": os.defpath})
+    await soon(lambda: any(isinstance(each, Started) for each in told))
+    for command, left in (("touch half; false", "a"), ("test -e ../d/a && touch b", "b")):
+        await fetches(backend, told, command)
+        assert [each.name for each in folder.iterdir()] == [left]

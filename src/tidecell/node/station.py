@@ -91,6 +91,7 @@ class Station:
             if self.caches.has_lost(launch.job.datasets):  # So it is placed again, and fetches.
                 self._tell(Exited(launch.attempt, Cause.LOST, None))
                 return
+            self.caches.drop_failed(launch.job.datasets)
             order = self._order(launch, site := arrange())
             if launch.job.runtime:
                 order = in_image(order, launch, site.workdir, self.images, self._gpus)

@@ -16,7 +16,7 @@ from tidecell.transfer.reading import list_folder
 
 _SPARE = 0.05  # Of the disk, which is left for what jobs write.
 _USES = "datasets"  # A file in the folder of each run that uses some.
-_TRASH = ".evicted-"  # No dataset's name begins with a dot.
+_TRASH, _NEXT = ".evicted-", ".next@"  # No dataset's name begins with a dot.
 
 
 class CacheState(StrEnum):
@@ -44,6 +44,7 @@ class Caches:
         self._pins = Counter[str]()
         self._coming: dict[str, int] = {}  # The sizes of those that are being filled.
         self._clearing = asyncio.Lock()
+        self._sweeps: set[asyncio.Task[None]] = set()
 
     def state_of(self, name: str) -> CacheState | None:
         with suppress(OSError, ValueError):
@@ -91,12 +92,13 @@ class Caches:
             self._evicted(name)
 
     def has_lost(self, names: Collection[str]) -> bool:
-        """Whether any was evicted after a replica was placed for it. It is true once for each."""
+        """Whether any has gone since a replica was placed for it. An eviction counts only once."""
         lost = [name for name in names if self.state_of(name) is CacheState.EVICTED]
         for name in lost:
             self._evicted(name)
             self._record(name).unlink()
-        return any(not (self.folder / name).exists() for name in lost)
+        is_refilled = any(name in self._coming for name in names)
+        return is_refilled or any(not (self.folder / name).exists() for name in lost)
 
     async def make_room(self, dataset: Dataset, keep: Collection[str]) -> None:
         """Begin to fill it. If it cannot fit whatever goes, nothing does: its size may be wrong."""
@@ -118,9 +120,65 @@ class Caches:
                         self._evict(name)
             await self._empty_trash()
 
-    async def empty(self, name: str) -> None:
-        self._throw_away(name)
-        await self._empty_trash()
+    def claim(self, name: str) -> bool:
+        """Make its folder. False if that holds what somebody else put there, which must stay."""
+        folder = self.folder / name
+        folder.mkdir(parents=True, exist_ok=True)
+        if not (folder.is_symlink() or any(folder.iterdir())):
+            self.records.mkdir(exist_ok=True)
+            self._own(name).touch()
+        return self._is_own(name)
+
+    def clear_for_fetch(self, name: str) -> Path:
+        """Where its command runs. That starts from nothing, or two versions would be mixed.
+
+        While a replica reads the old files, the new ones go beside them until `settle`.
+        """
+        self._throw_away(f"{_NEXT}{name}")
+        if self.claim(name):
+            if name in self.read_by_replicas():
+                (beside := self.folder / f"{_NEXT}{name}").mkdir()
+                return beside
+            self._empty(name)
+            self.claim(name)
+        return self.folder / name
+
+    def settle(self, name: str, succeeded: bool) -> bool:
+        """Its command has ended. Returns whether the folder now has what that fetched."""
+        beside = self.folder / f"{_NEXT}{name}"
+        try:
+            if succeeded and beside.exists():
+                self._throw_away(name)
+                beside.rename(self.folder / name)
+            self._throw_away(beside.name)
+        except OSError:
+            succeeded = False
+        self.mark(name, CacheState.WHOLE if succeeded else CacheState.FAILED)
+        self.drop_failed([name])
+        self._sweep()
+        return succeeded
+
+    def drop_failed(self, names: Collection[str]) -> None:
+        """Jobs run without a dataset whose fetch has failed, and must not find a part of it."""
+        for name in names:
+            is_failed = self.state_of(name) is CacheState.FAILED and self._is_own(name)
+            if is_failed and name not in self.read_by_replicas():
+                with suppress(OSError):
+                    self._empty(name)
+                self._sweep()
+
+    def _empty(self, name: str) -> None:
+        self._forget(name)
+        (self.folder / name).mkdir()
+
+    def _sweep(self) -> None:
+        async def sweep() -> None:
+            async with self._clearing:
+                with suppress(OSError):
+                    await self._empty_trash()
+
+        self._sweeps.add(task := asyncio.create_task(sweep()))
+        task.add_done_callback(self._sweeps.discard)
 
     def _unused(self, keep: Collection[str]) -> list[str]:
         """The least recently used first. One that is being filled counts as in use."""
@@ -129,9 +187,13 @@ class Caches:
         unused = (name for name in settled if name not in busy)
         return sorted(unused, key=lambda name: self._record(name).stat().st_mtime_ns)
 
-    def _evict(self, name: str) -> None:
+    def _forget(self, name: str) -> None:
         self.manifest_file(name).unlink(missing_ok=True)
         self._throw_away(name)
+        self._own(name).unlink(missing_ok=True)
+
+    def _evict(self, name: str) -> None:
+        self._forget(name)
         self._record(name).write_text(CacheState.EVICTED)  # In place, since the disk may be full.
         self._evicted(name)
 
@@ -163,6 +225,13 @@ class Caches:
         with suppress(OSError):
             return (self._attempts.folder_of(attempt) / _USES).read_text().split()
         return []
+
+    def _is_own(self, name: str) -> bool:
+        return self._own(name).exists() and not (self.folder / name).is_symlink()
+
+    def _own(self, name: str) -> Path:
+        """A file that exists if the folder was empty when Tidecell began to fill it."""
+        return self.records / f"{name}.own"
 
     def _record(self, name: str) -> Path:
         return self.records / f"{name}.state"

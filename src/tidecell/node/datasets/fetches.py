@@ -43,6 +43,8 @@ class Fetches:
             self.runs.release(run)
         if self._caches.state_of(name) is CacheState.FILLING:
             self._caches.mark(name, CacheState.FAILED)
+            if task or run:  # Else it is a copy from another node, which may still be writing.
+                self._caches.settle(name, succeeded=False)
 
     def names(self) -> list[str]:
         return [*self._starting, *(run.partition("@")[0] for run in self.runs.names())]
@@ -56,11 +58,11 @@ class Fetches:
         self, dataset: Dataset, environment: dict[str, str], keep: Collection[str]
     ) -> None:
         name, command = dataset.name, dataset.fetch or "true"
-        cache, log = self._caches.folder / name, self._logs / f"{name}.log"
+        log = self._logs / f"{name}.log"
         env = environment | {"TIDECELL_DATASET": name, "CUDA_VISIBLE_DEVICES": ""}
         try:
+            cache = self._caches.clear_for_fetch(name)
             await self._caches.make_room(dataset, keep)
-            cache.mkdir(exist_ok=True)
             log.parent.mkdir(exist_ok=True)
             order = Order(command, str(cache), env, log, "fetch", tied_to=self._tied_to)
             # The suffix tells it from a cancelled fetch that has yet to die.
@@ -79,5 +81,4 @@ class Fetches:
         self._finish(exited.attempt.partition("@")[0], succeeded)
 
     def _finish(self, name: str, succeeded: bool) -> None:
-        self._caches.mark(name, CacheState.WHOLE if succeeded else CacheState.FAILED)
-        self._ended(name, succeeded)
+        self._ended(name, self._caches.settle(name, succeeded))

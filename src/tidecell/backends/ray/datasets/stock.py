@@ -107,7 +107,6 @@ class Stock:
         name, caches = dataset.name, self._caches
         async with self._locks[name]:
             with caches.pinned(name):
-                # A copy that failed leaves it damaged, so that the origin's command starts afresh.
                 was_damaged = caches.state_of(name) is CacheState.DAMAGED
                 try:
                     if source:
@@ -120,15 +119,14 @@ class Stock:
                 if filled is Filled.WHOLE:
                     caches.mark(name, CacheState.WHOLE)
                 elif caches.state_of(name) is CacheState.FILLING:
+                    # A copy that broke off counts as damaged, so that the next goes on from there.
                     caches.mark(name, CacheState.DAMAGED if source else CacheState.FAILED)
                 return filled
 
-    async def _read_origin(self, dataset: Dataset, keep: Collection[str], afresh: bool) -> Filled:
+    async def _read_origin(self, dataset: Dataset, keep: Collection[str], mends: bool) -> Filled:
         name, caches = dataset.name, self._caches
         folder, file = caches.folder / name, caches.manifest_file(name)
-        if afresh and name not in caches.read_by_replicas():
-            await caches.empty(name)
-        elif afresh and (manifest := await asyncio.to_thread(Manifest.load, file)):
+        if mends and (manifest := await asyncio.to_thread(Manifest.load, file)):
             await asyncio.to_thread(manifests.remove_faults, manifest, folder)
         file.unlink(missing_ok=True)
         command = self._commands[name] = asyncio.get_running_loop().create_future()
@@ -176,6 +174,7 @@ class Stock:
         if self._fetches.names().count(name):  # An earlier server had it read the origin.
             self._fetches.cancel(name)
         await self._caches.make_room(dataset, keep)
+        self._caches.claim(name)
         bringing = asyncio.get_running_loop().run_in_executor(self._threads, bring)
         try:
             await asyncio.shield(bringing)
