@@ -58,6 +58,18 @@ def test_a_member_submits_with_cpu_and_memory_and_finds_their_own_jobs(browser, 
         )
 
 
+def test_with_an_image_the_forms_folder_is_the_users_own(browser, shared):
+    with tab(browser, shared) as page:
+        enter(page, shared.client)
+        page.goto("/submit")
+        for label, value in {"Name": "fit", "Image": "python:3.12", "Folder": "/srv"}.items():
+            page.get_by_role("textbox", name=label).fill(value)
+        with page.expect_request("**/v1/jobs") as sent:
+            press(page, "Try it first")
+        job = {"name": "fit", "image": "python:3.12", "folder": "/srv"}
+        assert sent.value.post_data_json["job"] == job
+
+
 def test_a_plan_that_now_harms_more_is_shown_before_it_is_submitted(browser, shared):
     with tab(browser, shared) as page:
         enter(page, shared.client)

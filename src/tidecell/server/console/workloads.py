@@ -109,7 +109,7 @@ async def show_submit(request: Request, writer: TheWriter, user: TheUser) -> Res
         "submit",
         profiles=[each for each in profiles if each.defaults.keys() <= Job.model_fields.keys()],
         tenants=tenant_names(writer.core, user.tenant),
-        takes_images=writer.backend.name == "kubernetes",
+        needs_image=writer.backend.name == "kubernetes",
     )
 
 

@@ -11,7 +11,9 @@ const button = form.querySelector("button");
 let tried = null; // The job as it was tried, and the harm that its reader was shown.
 
 function job() {
-  const fields = Object.entries(fieldsOf(form));
+  // With an image, `workdir` would name a folder of that, and the user's own is `folder`.
+  const given = fieldsOf(form);
+  const fields = Object.entries(given).map(([name, value]) => [name === "workdir" && given.image ? "folder" : name, value]);
   const [resources, rest] = [true, false].map((is) => Object.fromEntries(fields.filter(([name]) => RESOURCES.includes(name) === is)));
   return Object.keys(resources).length ? {...rest, resources} : rest;
 }
