@@ -149,7 +149,7 @@ def _make_folder(stack: ExitStack) -> str:
     files = Path(os.environ["TIDECELL_RUN_DIR"], "ray")
     try:
         files.mkdir()  # There it goes with the replica's files, even if this is killed.
-    except PermissionError:  # It runs as another account than the server.
+    except (PermissionError, FileNotFoundError):  # It runs as another account, or in an image.
         folder.mkdir(mode=0o700)
         stack.callback(shutil.rmtree, folder, ignore_errors=True)
     else:
