@@ -19,8 +19,9 @@ def test_it_is_refused_with_the_remedy_only_if_no_node_could_run_it():
     assert admitted(BARE, READY).runtime == admitted(no_gpus).runtime == "podman"
     with pytest.raises(InputError, match="j: no node can run its image: install Podman"):
         admitted(BARE)
-    with pytest.raises(InputError, match="install the toolkit"):
-        admitted(no_gpus, resources={"gpu": 1})
+    for resources in ({"gpu": 1}, {"custom": {"mig-1g.10gb": 1}}):
+        with pytest.raises(InputError, match="install the toolkit"):
+            admitted(no_gpus, resources=resources)
 
 
 @pytest.mark.parametrize(

@@ -3,7 +3,7 @@
 import pytest
 
 from tests.harness import World, nodes
-from tidecell.messages.inputs import Cause, Pulled
+from tidecell.messages.inputs import Cause, NodeReport, Pulled
 from tidecell.specs import Settings
 
 IN_IMAGE = {"image": "trainer:1", "runtime": "podman"}
@@ -127,6 +127,26 @@ def test_work_goes_to_another_node_than_one_without_podman():
     answer(world, fault="Podman is not installed", is_nodes_fault=True)
     answer(world)
     assert world.nodes_of("job") == ["n2"]
+
+
+def test_only_gpu_work_in_an_image_keeps_off_a_node_that_cannot_give_it_gpus():
+    world = World(nodes(2, gpu=4))
+    world.tell(NodeReport("n1", image_gpus_fault="install the toolkit"))
+    for name in ("first", "second"):
+        world.submit(name, gpu=4, **IN_IMAGE)
+        answer(world)
+    assert (world.nodes_of("first"), world.state("second")) == (["n2"], "waiting")
+    world.restart()
+    assert "n1 cannot give an image its GPUs: install the" in world.why("second").reason.message
+    world.submit("plain", gpu=4)
+    assert world.nodes_of("plain") == ["n1"]
+    world.finish("plain")
+    world.submit("cpu", gpu=0, cpu=1, **IN_IMAGE)  # The first has all the CPUs of n2.
+    answer(world)
+    assert world.nodes_of("cpu") == ["n1"]
+    world.finish("cpu")
+    world.tell(NodeReport("n1"))
+    assert world.nodes_of("second") == ["n1"]
 
 
 def test_an_image_that_has_gone_from_its_node_is_pulled_again_at_no_retry():

@@ -7,6 +7,7 @@ from tidecell.backends.protocol import AnyKind
 from tidecell.messages.signals import IMAGE_GPUS, IMAGES, Check
 from tidecell.specs import InputError, Job, Runnable
 from tidecell.specs.errors import quote
+from tidecell.specs.topology import is_mig
 
 _PART = r"[a-z0-9]+(?:(?:[._]|__|-+)[a-z0-9]+)*"
 _IMAGE = re.compile(
@@ -54,7 +55,8 @@ def _check_job(job: Job) -> None:
 
 
 def _check_nodes(job: Job, nodes: list[list[Check]]) -> None:
-    uses_gpus = any(role.resources.gpu for role in job.all_roles().values())
+    needs = [role.resources for role in job.all_roles().values()]
+    uses_gpus = any(each.gpu or any(map(is_mig, each.custom)) for each in needs)
     for name in (IMAGES, IMAGE_GPUS) if uses_gpus else (IMAGES,):
         found = [check for checks in nodes for check in checks if check.name == name]
         if found and not any(check.works for check in found):

@@ -53,6 +53,7 @@ class Images:
     failures: dict[str, dict[str, PullFailure]] = field(default_factory=dict)  # By name and node.
     review_at: float | None = None  # When unused images are next looked for.
     wake_at: float | None = None  # The soonest of that and the failures' ends.
+    no_gpus: dict[str, str] = field(default_factory=dict)  # Why a node gives an image none.
 
     def copy(self, nodes: Container[str]) -> "Images":
         """With only what concerns these nodes."""
@@ -65,7 +66,9 @@ class Images:
             for image, failed in self.failures.items()
         }
         pulls = tuple(each for each in self.pulls if each.node in nodes)
-        return Images(dict(self.answers), copies, pulls, failures, self.review_at, self.wake_at)
+        no_gpus = {node: why for node, why in self.no_gpus.items() if node in nodes}
+        timers = self.review_at, self.wake_at
+        return Images(dict(self.answers), copies, pulls, failures, *timers, no_gpus)
 
     def pin_of(self, image: str, since: float) -> str:
         """For work that came at that time. It is empty until the name has been looked up."""
@@ -86,7 +89,9 @@ class Images:
             others = tuple(each for each in copies.nodes if each != node)
             self.copies[pinned] = replace(copies, nodes=others)
 
-    def keeps_off(self, node: str, images: Iterable[str]) -> bool:
+    def keeps_off(self, node: str, images: Iterable[str], uses_gpus: bool) -> bool:
+        if uses_gpus and node in self.no_gpus:
+            return True
         failures = (self.failures.get(image, {}).get(node) for image in images)
         return any(each and each.until is not None for each in failures)
 

@@ -384,6 +384,7 @@ class NodeReport:
     amounts: dict[str, int] = field(default_factory=dict)
     which_gpus: tuple[int, ...] = ()  # If that is known.
     removed: bool = False  # On purpose, so that to lose it while it is empty is no fault.
+    image_gpus_fault: str = ""  # Why work in an image cannot have its GPUs.
 
 
 @dataclass(slots=True, frozen=True)

@@ -61,6 +61,10 @@ def mig_resource(profile: str) -> str:
     return f"mig-{profile.replace('+', '.')}"
 
 
+def is_mig(resource: str) -> bool:
+    return resource.startswith("mig-")
+
+
 def _even_groups(gpus: int, together: Together) -> Cells | None:
     every = range(gpus)
     cells = {tuple(b for b in every if a == b or together(a, b)) for a in every}

@@ -31,6 +31,7 @@ from tidecell.messages.tunnels import Destination
 from tidecell.node.accounts import open_folder
 from tidecell.node.addresses import FILE, Addresses, write_addresses
 from tidecell.node.checkpoints import with_checkpoints
+from tidecell.node.containers.runtime import image_checks
 from tidecell.node.datasets.caches import CacheState
 from tidecell.node.datasets.manifests import Contents
 from tidecell.node.logs import trim, whole_entries
@@ -84,8 +85,9 @@ class NodeActor(Outlets):
         found = describe_machine(gpus, self._folder)
         levels = {name: [*map(list, cells)] for name, cells in found.groups().items()}
         sizes = len(gpus.devices), found.gpu_model, found.gpu_memory, found.disk
+        checks = image_checks(gpus)
         return protocol.Description(
-            version("tidecell"), self._identity, *sizes, levels, found.custom, ids
+            version("tidecell"), self._identity, *sizes, levels, found.custom, ids, checks
         )
 
     async def ports(self, count: int) -> list[int]:

@@ -344,7 +344,9 @@ class RayBackend:
         except (GoneError, RayError, TimeoutError):
             return None
         signals: NodeSignals = answer[0]
-        link.checks = answer[1]
+        before, link.checks = link.image_gpus_fault, answer[1]
+        if link.image_gpus_fault != before:
+            self._membership.wake()
         granted = link.holds.granted_gpus()
         for gpu in signals.gpus:
             gpu.outside_memory = 0 if gpu.gpu in granted else gpu.outside_memory

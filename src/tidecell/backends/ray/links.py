@@ -13,7 +13,7 @@ from tidecell.backends.ray import protocol
 from tidecell.backends.ray.actor import NodeActor
 from tidecell.backends.ray.holds import GPU, Holds
 from tidecell.backends.ray.nodes import RayNode
-from tidecell.messages.signals import Check
+from tidecell.messages.signals import IMAGE_GPUS, Check
 
 FOREIGN = "a Tidecell with another state folder holds it"
 
@@ -48,6 +48,10 @@ class Link:
     @property
     def is_starting(self) -> bool:
         return self.fault == _STARTING or (not self.fault and self.outside is None)
+
+    @property
+    def image_gpus_fault(self) -> str:
+        return next((c.detail for c in self.checks if c.name == IMAGE_GPUS and not c.works), "")
 
     async def call(self, method: str, *arguments: Any) -> Any:
         """Until it is answered. Raises GoneError, or what the method itself raised."""
@@ -86,7 +90,7 @@ class Link:
             self._actor.restart.remote()
             await asyncio.sleep(10)
             raise RayError(f"it has Tidecell {found.version}, and the server has {_VERSION}")
-        self.description = found
+        self.description, self.checks = found, found.checks
 
     async def retire(self) -> None:
         """End the replicas and the actor of a node that is still there, if they are ours."""

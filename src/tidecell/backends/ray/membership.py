@@ -138,7 +138,8 @@ class Membership:
         # A node that is larger than its type has that much to spare.
         used = {n: v - (has.get(n, 0) - least.get(n, 0)) for n, v in room_of(missing, ceil).items()}
         amounts = {name: amount for name, amount in used.items() if amount > 0}
-        return NodeReport(link.name, "ready", len(gpus), amounts, gpus)
+        fault = link.image_gpus_fault
+        return NodeReport(link.name, "ready", len(gpus), amounts, gpus, image_gpus_fault=fault)
 
     async def _leave_others(self, nodes: dict[str, RayNode]) -> None:
         """Of nodes that are no longer selected, before their work is started elsewhere."""

@@ -5,6 +5,7 @@ from enum import Enum, auto
 
 from tidecell.messages.actions import Launch
 from tidecell.messages.inputs import CANNOT_START, Cause, Exited, Started, Uncached
+from tidecell.messages.signals import Check
 from tidecell.specs import FromFile, FromSecret
 
 NAMESPACE = "tidecell"
@@ -28,6 +29,7 @@ class Description:
     levels: dict[str, list[list[int]]] = field(default_factory=dict)
     mig: dict[str, int] = field(default_factory=dict)
     gpu_ids: dict[str, int] = field(default_factory=dict)  # For each of Ray's, Tidecell's number.
+    checks: list[Check] = field(default_factory=list)  # Those that work needs before any sample.
 
 
 @dataclass(slots=True)

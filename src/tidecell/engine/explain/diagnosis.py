@@ -96,7 +96,24 @@ class Diagnosis:
                 if failure.until is not None:
                     message = f"{node} cannot pull {image}: {failure.cause}; it fits nowhere else"
                     return Reason("pull_failed", message, {"node": node})
+        if not fits and (unable := self._unable_nodes()):
+            name, why = unable[0], images.no_gpus[unable[0]]
+            message = f"it fits nowhere else, and {name} cannot give an image its GPUs: {why}"
+            return Reason("no_gpus_in_images", message, {"node": name})
         return None
+
+    def _unable_nodes(self) -> list[str]:
+        """Those that it could use and that give an image no GPUs, if that is why it waits."""
+        cluster, workload, images = self._cluster, self._workload, self._cluster.caches.images
+        nodes = (cluster.nodes[name] for name in sorted(images.no_gpus))
+        own = (node for node in nodes if node.pool is workload.queue.pool)
+        if not (names := [node.name for node in own if node.matches(workload.shape.selector)]):
+            return []
+        no_gpus, images.no_gpus = images.no_gpus, {}
+        try:
+            return names if try_minimum(cluster, workload, self._now)[0] else []
+        finally:
+            images.no_gpus = no_gpus
 
     def _diagnose(self, plan: Plan) -> Explanation:
         workload, cluster = self._workload, self._cluster

@@ -68,6 +68,13 @@ def report(ctx: Context, report: NodeReport) -> None:
         if lost:
             _lose_work(ctx, node, reason)
         damage.node_changed(ctx, node, reason, alert=lost and not is_planned, later=True)
+    no_gpus = ctx.cluster.caches.images.no_gpus
+    if report.image_gpus_fault != no_gpus.get(name, ""):
+        no_gpus[name] = report.image_gpus_fault
+        if not report.image_gpus_fault:
+            del no_gpus[name]
+        ctx.outbox.store_conditions()
+        ctx.dirty.wake_pool(node.pool)
     if report.which_gpus:
         cede_gpus(ctx, node, report.which_gpus, later=True)
     if used != condition.outside:

@@ -152,7 +152,7 @@ class NodeFilter:
             return False
         if workload.record.kept_off and node.name in dict(workload.record.kept_off):
             return False
-        if shape.images and self._caches.images.keeps_off(node.name, shape.images):
+        if shape.images and self._caches.images.keeps_off(node.name, shape.images, shape.uses_gpus):
             return False
         if node in self.shunned or (workload.constraints and self._is_barred(node)):
             return False

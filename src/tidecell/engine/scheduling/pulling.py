@@ -48,6 +48,7 @@ def pull_ahead(ctx: Context, fleet: Fleet, revision: Revision) -> None:
         for node in ctx.cluster.nodes.values():
             is_able = node.pool is fleet.queue.pool and node.matches(shape.selector)
             is_able = is_able and (not shape.gpu or bool(node.model.gpus))
+            is_able = is_able and not (shape.uses_gpus and node.name in images.no_gpus)
             if is_able and not (images.has(node.name, pinned) or node.condition.cordoned):
                 _ask(ctx, PendingPull(node.name, image, pinned, asked_at, job.tenant))
 

@@ -10,6 +10,7 @@ from tidecell.specs import Job, Resources
 from tidecell.specs.jobs import MAIN_ROLE
 from tidecell.specs.levels import IN_EVERY_NODE
 from tidecell.specs.quantities import Range, thousandths
+from tidecell.specs.topology import is_mig
 
 WHOLE = 1000  # One GPU, in thousandths.
 P0, P1, P2, P3 = range(4)
@@ -64,6 +65,7 @@ class Shape:
     elastic: bool
     gpu: int  # Of the minimum.
     least_gpu: int  # Of one replica.
+    uses_gpus: bool  # In any role, whole or as MIG instances.
 
 
 shared_request = lru_cache(maxsize=2**16)(Request)
@@ -176,7 +178,12 @@ def _shared_shape(
         elastic=any(role.most > role.fewest for role in roles),
         gpu=sum(role.fewest * role.request.gpu for role in roles),
         least_gpu=min(role.request.gpu for role in roles),
+        uses_gpus=any(_uses_gpus(role.request) for role in roles),
     )
+
+
+def _uses_gpus(request: Request) -> bool:
+    return bool(request.gpu) or any(is_mig(name) for name, _ in request.others)
 
 
 def _size(request: Request) -> tuple[int, ...]:
