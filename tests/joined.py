@@ -26,6 +26,8 @@ class Joined(Live):
         self.work.mkdir()
         self.env = quiet_environment(self.folder / "home") | {"TIDECELL_STATE": str(self.state)}
         self.env["RAY_gcs_rpc_server_reconnect_timeout_s"] = "10"  # In place of a minute.
+        # Ray then finds a killed node gone in three seconds, and is as patient with a slow one.
+        self.env |= {"RAY_health_check_initial_delay_ms": "0", "RAY_health_check_period_ms": "500"}
         self.members = {HEAD: Member.head_of(self.state)}
 
     def up(self, *arguments):

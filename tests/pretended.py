@@ -14,6 +14,7 @@ from tidecell.server.platforms import Platform
 class Pretended(Platform):
     name, can_switch_accounts, reconciler, archives = "local", None, None, None
     can_extend_time_limits = True
+    machines = None
 
     def connect(self, tell):
         self._tell, self._alive, self.hardware = tell, set(), self

@@ -10,8 +10,8 @@ import psutil
 import pytest
 
 from tidecell import InputError
-from tidecell.backends.ray.machines import checks, invitations, keeper
-from tidecell.backends.ray.machines.member import Member, Settings, files_beside
+from tidecell.backends.ray.machines import checks, invitations, keeper, leaving
+from tidecell.backends.ray.machines.member import Member, Running, Settings, files_beside
 from tidecell.backends.ray.machines.starting import HeadOptions, wants_head
 from tidecell.node.accounts import as_owner_of, give_folder
 from tidecell.node.gpus import Gpus
@@ -92,6 +92,22 @@ def test_ray_is_given_every_guard_whatever_the_user_has_set(tmp_path, monkeypatc
     assert os.environ["RAY_USAGE_STATS_ENABLED"] == "0"
     assert os.environ["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] == "0"
     assert Path(os.environ["HOME"], "ray_bootstrap_config.yaml").read_text() == "{}"
+
+
+def test_what_an_earlier_ray_left_or_a_job_that_wrote_nothing_keeps_no_machine(tmp_path):
+    (own := Member(tmp_path / "own")).keep(Settings(name="b", files=tmp_path))
+    (home := tmp_path / "jobs/1/checkpoint").mkdir(parents=True)
+    leaving.note_awaited(own, {home.parent: "train"})
+    (attempt := tmp_path / "store/b/running/attempts/1.1").mkdir(parents=True)
+    os.utime(attempt, (0, 0))
+    with keeper._locked(own):
+        own.publish(Running(address="", ray_address=""))
+        assert leaving.reason_to_stay(own) is None
+        (home / "saved").touch()
+        assert "the latest files of train" in leaving.reason_to_stay(own)
+        attempt.with_name("2.1").mkdir()
+        assert "b runs 1 replica" in leaving.reason_to_stay(own)
+    assert leaving.reason_to_stay(own) is None
 
 
 @pytest.mark.parametrize("form", ["{}", " tidecell join {}\r\n", "12:00:01 tidecell join {}"])

@@ -19,6 +19,7 @@ from tests.live import PATIENCE, eventually, is_gone, until_exists
 from tests.rays import need_offline
 from tidecell import InputError
 from tidecell.backends.ray.machines.invitations import invite
+from tidecell.backends.ray.machines.leaving import reason_to_stay
 
 ANN, BO = "daemon", "bin"
 ALL = {HEAD, "b", "c"}
@@ -49,6 +50,7 @@ def test_a_gang_runs_across_the_machines_and_outlives_the_server(cluster):
     job = cluster.submit("gang", script + until_exists(cluster.folder / "go"), replicas=3, gpu=1)
     eventually(lambda: len(re.findall(r"(?m)\d+$", cluster.client.logs(job))) == 3)
     assert cluster.down() == 0
+    assert cluster.cli("invite").stdout.startswith("tidecell join https://")
     cluster.up()
     assert cluster.ready() == ALL
 
@@ -62,7 +64,14 @@ def test_a_gang_runs_across_the_machines_and_outlives_the_server(cluster):
 
 
 def test_a_wrong_or_expired_line_or_a_taken_name_is_refused_and_nothing_is_kept(cluster):
-    line = cluster.cli("invite", "--expires", "1m").stdout.split()[-1]
+    admin = cluster.user("admin", role="admin")
+    laptop = {
+        "TIDECELL_URL": (cluster.state / "url").read_text().strip(),
+        "TIDECELL_TOKEN": admin.token,
+    }
+    laptop = cluster.env | laptop | {"TIDECELL_STATE": str(cluster.folder / "laptop")}
+    line = cluster.cli("invite", "--expires", "10m", env=laptop).stdout.split()[-1]
+    assert ("admin", "for 10m") in [(each["user"], each["detail"]) for each in admin.audit()]
     start, expiry, signature, fingerprint = re.fullmatch(r"(.*/)(\d+)-(.*)-(.*)", line).groups()
     expired = invite(cluster.members[HEAD], "127.0.0.1", lifetime=-120)
     for given, why in (
@@ -73,6 +82,9 @@ def test_a_wrong_or_expired_line_or_a_taken_name_is_refused_and_nothing_is_kept(
     ):
         assert why in cluster.join("d", given, code=2)
     assert "has a node named b" in cluster.join("d", line, "--name", "b", code=2)
+    twice = "join", line, "--name", "d", "--advertise", "127.0.0.3", *cluster.at("d")
+    no_gpus = cluster.env | {"CUDA_VISIBLE_DEVICES": ""}
+    assert "is in the cluster as c" in cluster.cli(*twice, env=no_gpus, code=2).stderr
     assert not (cluster.folder / "d").exists()
     assert "is in a cluster" in cluster.join("b", line, code=2)
 
@@ -205,9 +217,20 @@ def test_a_rebooted_machine_rejoins_by_the_units_command_and_then_leaves(cluster
         service = cluster.fork(*words, *cluster.at("c"), stdout=log, stderr=log)
     eventually(lambda: cluster.members["c"].running() and cluster.ready() == ALL)
 
-    job = cluster.submit_to("c", "stays", "echo $TIDECELL_NODE is back; exec sleep 600")
-    cluster.writes(job, "c is back")
-    assert "`tidecell drain c`" in cluster.cli("leave", *cluster.at("c"), code=2).stderr
+    script = "touch $TIDECELL_CHECKPOINT_DIR/saved; echo $TIDECELL_NODE is back; exec sleep 600"
+    cluster.writes(job := cluster.submit_to("c", "stays", script), "c is back")
+    cluster.reaches(job, "running")
+
+    def refusals():
+        """On the machine, and by way of the server."""
+        return [cluster.cli("leave", *how, code=2).stderr for how in (["c"], cluster.at("c"))]
+
+    assert all("`tidecell drain c`" in each for each in refusals())
+    cluster.client.drain("c")
+    cluster.reaches(job, "waiting")
+    eventually(lambda: "latest files" in (reason_to_stay(cluster.members["c"]) or ""))
+    assert all("c has the latest files of stays" in each for each in refusals())
+    assert "is the head" in cluster.cli("leave", HEAD, code=2).stderr
     assert "c has left" in cluster.cli("leave", "--now", *cluster.at("c")).stdout
     assert service.wait(PATIENCE) == 0
     eventually(lambda: cluster.ready() == {HEAD, "b"})
@@ -227,6 +250,10 @@ def test_work_resumes_after_the_head_has_rebooted_and_tearing_down_stops_its_ray
     cluster.power_off(HEAD)
     cluster.up("--tear-down", "--no-link").client.release(job)
     cluster.writes(job, f"b\t{HEAD}")
+    cluster.reaches(job, "running")
+    assert "b has left" in cluster.cli("leave", "b").stdout
+    eventually(lambda: cluster.ready() == {HEAD} and not cluster.members["b"].keeper())
+    assert not cluster.members["b"].exists()
     raylet = cluster.raylet(HEAD).pid
     assert cluster.down() == 0
     assert "tidecell join" not in cluster.printed()

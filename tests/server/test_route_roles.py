@@ -161,6 +161,8 @@ TABLE = {
     "drain_node": ("admin", "POST /v1/nodes/none/drain"),
     "uncordon_node": ("admin", "POST /v1/nodes/none/uncordon"),
     "set_node_health": ("admin", "POST /v1/nodes/none/health", {"broken": False}),
+    "invite_machines": ("admin", "POST /v1/invitations", {}),
+    "remove_node": ("admin", "DELETE /v1/nodes/none"),
     "try_channel": ("admin", "POST /v1/channels/none/test"),
     "pause_evictions": ("admin", "POST /v1/pause"),
     "resume_evictions": ("admin", "POST /v1/resume"),

@@ -54,7 +54,7 @@ class LocalBackend:
 
     def __init__(self, folder: Path, gpus: Gpus, tell: Tell, public_host: str = HOST) -> None:
         self.hardware = LocalHardware(describe_machine(gpus, folder))
-        self.reconciler = self.archives = None
+        self.reconciler = self.archives = self.machines = None
         self.name, self.can_switch_accounts = "local", os.geteuid() == 0
         self.can_extend_time_limits = True
         self._folder = folder

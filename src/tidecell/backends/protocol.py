@@ -78,6 +78,16 @@ class Reconciler(Protocol):
         """The batch is stored, and its actions are about to be sent. Only read the core."""
 
 
+class Machines(Protocol):
+    """Those of a cluster that Tidecell put together itself."""
+
+    def invitation(self, lifetime: float) -> str:
+        """The secret URL with which a machine joins."""
+
+    async def remove(self, node: str, now: bool) -> None:
+        """Raises InputError while work needs the node, unless it is to go `now`."""
+
+
 class Backend(Protocol):
     """What hosts replicas: this machine, Kubernetes or Ray."""
 
@@ -93,6 +103,9 @@ class Backend(Protocol):
 
     @property
     def reconciler(self) -> Reconciler | None: ...
+
+    @property
+    def machines(self) -> Machines | None: ...
 
     @property
     def archives(self) -> Archives | None:

@@ -1,9 +1,9 @@
-"""`tidecell invite`, `join` and `leave`. Each acts on the machine where it is run."""
+"""`tidecell invite`, `join` and `leave`."""
 
 import os
 import sys
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from importlib.util import find_spec
 from ipaddress import IPv4Address
 from pathlib import Path
@@ -11,7 +11,8 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from tidecell.cli.options import StateOption, pairs, parsed
+from tidecell.cli.options import StateOption, connect, pairs, parsed
+from tidecell.cli.screen.completion import node_names
 from tidecell.cli.terminal import note, say
 from tidecell.specs import InputError
 from tidecell.specs.base import is_name
@@ -19,6 +20,7 @@ from tidecell.specs.errors import quote
 from tidecell.specs.hardware import MAX_GPUS_IN_NODE
 from tidecell.specs.places import SYSTEM_STATE
 from tidecell.specs.quantities import format_seconds, parse_seconds, plural
+from tidecell.specs.ray import LONGEST_INVITATION
 
 if TYPE_CHECKING:
     from tidecell.backends.ray.machines.member import Member, Settings
@@ -30,32 +32,18 @@ AdvertiseOption = Annotated[
 LabelOption = Annotated[
     list[str] | None, typer.Option(metavar="KEY=VALUE", help="A label for this machine's node.")
 ]
-_FolderOption = Annotated[
-    Path | None,
-    typer.Option("--state", metavar="DIR", help="Where this machine keeps its keys and settings."),
-]
-_LONGEST_INVITATION = 30 * 86400
 
 
 def invite(
     expires: Annotated[str, typer.Option(metavar="TIME", help="How long the line works.")] = "1h",
     state: StateOption = None,
 ) -> None:
-    """On the head, print a line with which other machines join."""
-    if not 0 < (lifetime := parsed("expires", parse_seconds, expires)) <= _LONGEST_INVITATION:
+    """Print a line with which other machines join."""
+    if not 0 < (lifetime := parsed("expires", parse_seconds, expires)) <= LONGEST_INVITATION:
         raise InputError("--expires is more than 0, and at most 30d")
-    with _on_this_machine():
-        from tidecell.backends.ray.machines import invitations
-        from tidecell.backends.ray.machines.member import Member
-        from tidecell.client.state import StateFolder
-
-        folders = [StateFolder(state).path] + [SYSTEM_STATE] * (not (state or os.geteuid()))
-        for head in map(Member.head_of, folders):
-            if running := head.running():
-                say(f"tidecell join {invitations.invite(head, running.address, lifetime)}")
-                note(f"keep it secret: for {format_seconds(lifetime)} it lets anyone in")
-                return
-    raise InputError(f"no head runs on {folders[0]}; `tidecell up --backend ray` starts one")
+    url = _heads_own_line(state, lifetime) or connect(state).invite(lifetime)["url"]
+    say(f"tidecell join {url}")
+    note(f"keep it secret: for {format_seconds(lifetime)} it lets anyone in")
 
 
 def join(
@@ -73,7 +61,10 @@ def join(
     foreground: Annotated[
         bool, typer.Option("--foreground", help="Stay, and wait for the head if need be.")
     ] = False,
-    state: _FolderOption = None,
+    state: Annotated[
+        Path | None,
+        typer.Option(metavar="DIR", help="Where this machine keeps its keys and settings."),
+    ] = None,
 ) -> None:
     """Add this machine to a cluster."""
     if name is not None and not is_name(name):
@@ -99,25 +90,33 @@ def join(
 
 
 def leave(
-    now: Annotated[bool, typer.Option("--now", help="Even if that kills what runs here.")] = False,
-    state: _FolderOption = None,
+    node: Annotated[
+        str | None,
+        typer.Argument(help="For an admin to name another machine.", autocompletion=node_names),
+    ] = None,
+    now: Annotated[bool, typer.Option("--now", help="Even if work needs the machine.")] = False,
+    state: Annotated[
+        Path | None,
+        typer.Option(metavar="DIR", help="As it was given to `join`. With a NODE, the server's."),
+    ] = None,
 ) -> None:
-    """Take this machine out of the cluster that it joined."""
+    """Take this machine, or the one that is named, out of the cluster that it joined."""
+    if node is not None:
+        connect(state).leave(node, now)
+        say(f"{node} has left. What its jobs wrote stays on its disk")
+        return
     with _on_this_machine():
-        from tidecell.backends.ray.machines import starting
+        from tidecell.backends.ray.machines import leaving, starting
         from tidecell.backends.ray.machines.member import Member
 
         own = Member.joining(state)
         if not (own.exists() and (settings := own.settings()).head):
             raise InputError(
-                f"this machine has joined no cluster, by {own.folder}. "
-                "A head ends with `tidecell up --backend ray --tear-down`"
+                f"this machine has joined no cluster, by {own.folder}. `tidecell leave NODE` "
+                "takes out another, and a head ends with `tidecell up --backend ray --tear-down`"
             )
-        if own.running() and (count := own.replicas()) and not now:
-            raise InputError(
-                f"{settings.name} runs {plural(count, 'replica')}. `tidecell drain "
-                f"{settings.name}` lets work save and move first, and --now kills it"
-            )
+        if not now and (reason := leaving.reason_to_stay(own)):
+            raise InputError(reason)
         starting.stop(own)
         own.forget()
         say(f"{settings.name} has left. What its jobs wrote stays in {settings.files}")
@@ -131,6 +130,24 @@ def advertised(text: str | None) -> str | None:
 
 def labels_of(items: list[str] | None) -> dict[str, str]:
     return dict(pairs("label", items or [], "KEY=VALUE"))
+
+
+def _heads_own_line(state: Path | None, lifetime: float) -> str | None:
+    """On the head it needs no login, and no server that is running."""
+    if sys.platform != "linux" or (os.environ.get("TIDECELL_URL") and not state):
+        return None
+    from tidecell.backends.ray.machines.member import Member
+    from tidecell.client.state import StateFolder
+
+    folder = StateFolder(state)
+    is_systems = not (state or os.geteuid() or folder.is_claimed())
+    for head in map(Member.head_of, [folder.path] + [SYSTEM_STATE] * is_systems):
+        with suppress(OSError):
+            if running := head.running():
+                from tidecell.backends.ray.machines.invitations import invite
+
+                return invite(head, running.address, lifetime)
+    return None
 
 
 def _enrol(own: "Member", url: str | None, stated: Mapping[str, object]) -> None:
@@ -165,7 +182,7 @@ def _stay(own: "Member") -> None:
     """It takes over from a keeper in the background, so that systemd has the node."""
     from tidecell.backends.ray.machines import starting
 
-    if own.running() and own.replicas():
+    if own.replicas():
         raise InputError("this machine's node runs work in the background; try again once idle")
     starting.stop(own)
     sys.stdout.flush()

@@ -242,6 +242,14 @@ class Client(Entering, Changing, Governing):
         body = {"broken": broken, "gpus": list(gpus)}
         return self._server.request("POST", f"/nodes/{segment(node)}/health", body)
 
+    def invite(self, expires: float | str = "1h") -> Data:
+        """Machines join with the answer's `url`, which is secret, until its `expires_at`."""
+        return self._server.request("POST", "/invitations", {"expires": expires})
+
+    def leave(self, node: str, now: bool = False) -> Data:
+        """Take out a machine that joined. While work needs it, that is refused unless `now`."""
+        return self._server.request("DELETE", f"/nodes/{segment(node)}", now=now)
+
     def pause(self) -> Data:
         return self._server.request("POST", "/pause")
 

@@ -199,8 +199,8 @@ class _Ray(Platform):
         self._backend = RayBackend(
             self._folder, identity, choice.ray_labels, choice.checkpoints, self._leader_guard, tell
         )
-        # Every machine that joins a root head is root too, and no other account can reach its Ray.
-        self._backend.can_switch_accounts = bool(self._head) and os.geteuid() == 0
+        if self._head:
+            self._backend.lead(self._head, self._running.address)
         return self._backend
 
     async def open(self, writer: Writer) -> None:

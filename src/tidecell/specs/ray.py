@@ -6,6 +6,7 @@ from pydantic import AfterValidator, JsonValue
 
 from tidecell.specs.base import matching
 
+LONGEST_INVITATION = 30 * 86400  # Of a line with which machines join.
 RAY_FIELDS = ("runtime_env", "upload", "archive")
 
 RuntimeEnv = dict[str, JsonValue]

@@ -82,7 +82,7 @@ class KubernetesBackend:
     def __init__(self, folder: Path, api: Api, identity: str, tell: Tell) -> None:
         self.reconciler, self.archives = self, None
         self.name, self.can_switch_accounts = "kubernetes", None
-        self.can_extend_time_limits = False
+        self.can_extend_time_limits, self.machines = False, None
         self._api = api
         self._wake: Callable[[], None] = lambda: None
         self._alarm: tuple[float, asyncio.TimerHandle] | None = None

@@ -3,6 +3,7 @@
 import asyncio
 import os
 import shutil
+import signal
 import time
 from collections.abc import Sequence
 from contextlib import suppress
@@ -18,7 +19,8 @@ from tidecell.backends.archives import Archives
 from tidecell.backends.ray import protocol, raylet
 from tidecell.backends.ray.datasets.stock import Stock
 from tidecell.backends.ray.folders import Folders
-from tidecell.backends.ray.machines.member import FILES_VARIABLE
+from tidecell.backends.ray.machines import leaving
+from tidecell.backends.ray.machines.member import FILES_VARIABLE, FOLDER_VARIABLE, Member
 from tidecell.backends.ray.outlets import Outlets
 from tidecell.backends.ray.sites import Sites
 from tidecell.backends.ray.tunnel_ends import TunnelEnds
@@ -43,6 +45,7 @@ from tidecell.specs import Dataset, HealthCheck
 _LONGEST_POLL, _LOOK_EVERY = 5.0, 0.1
 _OUTPUT_AT_ONCE = 2**22
 _OUTPUT_KEPT = 100 * 2**20  # Even once copied, since a standby that takes over copies it again.
+_TIME_TO_ANSWER = 1.0  # Before the node that it runs on is stopped.
 _KEEP_ARCHIVES = 600.0  # Since a replica last needed one.
 _PATIENCE = 60.0  # Without a word from the server, after which no replica is held back.
 
@@ -70,6 +73,9 @@ class NodeActor(Outlets):
         self._lapse: asyncio.TimerHandle | None = None
         self._term = 0
         self._tunnels = TunnelEnds()
+        own = os.environ.get(FOLDER_VARIABLE)
+        self._member = Member(Path(own)) if own else None
+        self._awaited: dict[int, str] | None = None  # As it was last noted.
 
     async def obey(self, term: int, method: str, *arguments: Any) -> Any:
         """A server's calls come this way. Once a server has been heard, none before it is."""
@@ -135,8 +141,11 @@ class NodeActor(Outlets):
         await self._sites.release(attempt)
         self._archives.sweep(needed=())
 
-    async def news(self, known: tuple[float, int], offsets: dict[str, int]) -> protocol.News:
-        """It waits a while for there to be any."""
+    async def news(
+        self, known: tuple[float, int], offsets: dict[str, int], awaited: dict[int, str]
+    ) -> protocol.News:
+        """It waits a while for there to be any. `awaited` are the jobs that need files of here."""
+        self._note_awaited(awaited)
         station, loop = self._station, asyncio.get_running_loop()
         if self._lapse:
             self._lapse.cancel()
@@ -232,6 +241,21 @@ class NodeActor(Outlets):
         """For Ray to start it anew. An orderly exit would have Ray kill its children."""
         os._exit(1)
 
+    async def leave(self, awaited: dict[int, str], now: bool) -> str | None:
+        """As `tidecell leave` does on this machine. Returns why it has not."""
+        if not (own := self._member):
+            return f"{self._node} did not join with `tidecell join`"
+        if own.exists():
+            if not own.settings().head:
+                return f"{self._node} is the head, which ends with `tidecell up --tear-down`"
+            self._note_awaited(awaited)
+            if not now and (reason := leaving.reason_to_stay(own)):
+                return reason
+            own.forget()
+        if keeper := own.keeper():
+            asyncio.get_running_loop().call_later(_TIME_TO_ANSWER, os.kill, keeper, signal.SIGTERM)
+        return None
+
     async def retire(self, identity: str) -> bool:
         """Whether it works for that store. If so, nothing of its own runs any more."""
         if identity != self._identity:
@@ -286,6 +310,13 @@ class NodeActor(Outlets):
             self._tell(protocol.failed_launch(attempt, is_nodes_fault=isinstance(error, OSError)))
         finally:
             self._preparing.pop(attempt, None)
+
+    def _note_awaited(self, jobs: dict[int, str]) -> None:
+        if self._member and jobs != self._awaited:
+            homes = {self._folders.home(job): name for job, name in jobs.items()}
+            with suppress(OSError):  # The server says it again every few seconds.
+                leaving.note_awaited(self._member, homes)
+                self._awaited = jobs
 
     def _give_up_preparing(self, attempt: str) -> None:
         if task := self._preparing.pop(attempt, None):

@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import os
 import shutil
 import socket
 import time
@@ -19,7 +20,7 @@ from tidecell.backends.admission import refuse_foreign, with_head
 from tidecell.backends.archives import Archives
 from tidecell.backends.images import with_runtime
 from tidecell.backends.leader_guard import LeaderGuard
-from tidecell.backends.protocol import AnyKind, CoreHandle, Tell
+from tidecell.backends.protocol import AnyKind, CoreHandle, Machines, Tell
 from tidecell.backends.ray.admission import check
 from tidecell.backends.ray.announcer import Announcer
 from tidecell.backends.ray.datasets.spreader import Spreader
@@ -27,6 +28,7 @@ from tidecell.backends.ray.downloads import Download
 from tidecell.backends.ray.grants import Grants
 from tidecell.backends.ray.internals import ray_constants, services
 from tidecell.backends.ray.links import FOREIGN, GoneError, Link
+from tidecell.backends.ray.machines.member import Member
 from tidecell.backends.ray.membership import Membership
 from tidecell.backends.ray.protocol import NAMESPACE
 from tidecell.backends.ray.replicas import Replicas
@@ -99,6 +101,7 @@ class RayBackend:
         self.reconciler, self.name, self.can_switch_accounts = self, "ray", False
         self.archives = Archives(folder / "archives")
         self.can_extend_time_limits = True
+        self.machines: Machines | None = None
         self._tell = tell
         self._checkpoints = checkpoints / identity if checkpoints else None
         self._loop = asyncio.get_running_loop()
@@ -125,6 +128,14 @@ class RayBackend:
         self._archives_used: dict[int, str | None] = {}
         self._services_archives: set[str | None] = set()
         self._swept_at, self._booted_at = -inf, time.time() - time.monotonic()
+
+    def lead(self, head: Member, address: str) -> None:
+        """Say that this Ray is one that Tidecell started, with its head at that address."""
+        from tidecell.backends.ray.machines.roster import Roster
+
+        self.machines = Roster(head, address, self._links, self._replicas.whereabouts.awaited_on)
+        # Every machine that joins a root head is root too, and no other account can reach its Ray.
+        self.can_switch_accounts = os.geteuid() == 0
 
     async def open(self, snapshot: Snapshot, wake: Callable[[], None]) -> list[Link]:
         """`wake` asks for a batch. It waits a while for the nodes to be ready, and returns them."""

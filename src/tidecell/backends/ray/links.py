@@ -40,6 +40,7 @@ class Link:
         self.checks: list[Check] = []
         self.outside: tuple[dict[str, float], tuple[int, ...]] | None = None  # Once it is known.
         self.is_gone = False
+        self.has_left = False  # It was told to, so it is no loss when it goes.
         self._identity = identity
         self._leader_guard = leader_guard
         self._actor: Any = None

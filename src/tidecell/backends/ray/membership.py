@@ -51,6 +51,7 @@ class Membership:
         self._known = Configuration()
         self._task_of: dict[Link, asyncio.Task[None]] = {}
         self._told: dict[str, NodeReport] = {}
+        self._removed: set[str] = set()  # The names of those that an admin took out.
         self._adopted: object = None
         self._adopt_at = 0.0
 
@@ -112,7 +113,7 @@ class Membership:
         # A node that Ray has replaced under the same name has lost its work too.
         for name, node in before.nodes.items():
             if name not in self.links or self.links[name].node.id != node.labels.get(NODE_ID):
-                self._report(core, NodeReport(name, "lost"))
+                self._report(core, NodeReport(name, "lost", removed=name in self._removed))
         described = [(link.node.id, link.description) for link in self.links.values()]
         if described != self._adopted or core.steady >= self._adopt_at:
             self._adopted = described
@@ -161,6 +162,7 @@ class Membership:
         nodes = {id_: node for id_, node in living.items() if self._manages(node)}
         for link in [link for link in self.links.values() if link.node.id not in nodes]:
             del self.links[link.name]
+            (self._removed.add if link.has_left else self._removed.discard)(link.name)
             self._task_of.pop(link).cancel()
             self._tasks.start(link.close())
             self.wake()

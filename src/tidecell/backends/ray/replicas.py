@@ -87,6 +87,7 @@ class Replicas:
         if (gang := gang_of(record)) and not record.member:
             self._places[record.id] = gang
         self._resizes.stored(record)
+        self.whereabouts.stored(record)
 
     def launch(self, launch: Launch, environment: dict[str, str] | None) -> None:
         attempt = self.attempts[launch.attempt]
@@ -138,7 +139,8 @@ class Replicas:
         # Only what was sent before the question must be in the answer.
         expected = {name for name, attempt in own.items() if attempt.is_sent}
         offsets = {name: attempt.copy.offset for name, attempt in own.items()}
-        news: News = await link.try_call("news", known, offsets)
+        awaited = self.whereabouts.awaited_on(link.name)
+        news: News = await link.try_call("news", known, offsets, awaited)
         for name, state in news.attempts.items():
             attempt = self.attempts.get(name)
             if not attempt or attempt.node != link.name:

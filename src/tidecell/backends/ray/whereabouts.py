@@ -6,6 +6,8 @@ from pathlib import Path
 
 from tidecell.backends.ray.links import Link
 from tidecell.backends.ray.protocol import Sources
+from tidecell.messages.records import WorkloadRecord
+from tidecell.messages.states import FINISHED, State
 from tidecell.specs.places import home_in
 
 
@@ -15,6 +17,20 @@ class Whereabouts:
     def __init__(self, folder: Path, links: dict[str, Link]) -> None:
         self._folder = folder
         self._links = links
+        self._awaited: dict[str, dict[int, str]] = {}
+
+    def stored(self, record: WorkloadRecord) -> None:
+        """A job needs its earlier nodes until all of its next start runs, with their files."""
+        if record.state is State.RUNNING or record.state in FINISHED:
+            for jobs in self._awaited.values():
+                jobs.pop(record.id, None)
+        elif record.starts and not record.member:
+            for node in self.sources(record.id).expected:
+                self._awaited.setdefault(node, {})[record.id] = f"{record.job.name} ({record.id})"
+
+    def awaited_on(self, node: str) -> dict[int, str]:
+        """The jobs that will start again, and whose latest files are there. Each has its name."""
+        return dict(self._awaited.get(node, {}))
 
     def note(self, workload: int, start: int, node: str) -> None:
         starts = self._read(workload)

@@ -1,5 +1,6 @@
 """The routes for the cluster: its documents, nodes, tenants and brake."""
 
+import time
 from dataclasses import replace
 from importlib.metadata import version
 from typing import Annotated, Literal
@@ -7,6 +8,7 @@ from typing import Annotated, Literal
 from fastapi import APIRouter
 from pydantic import Field
 
+from tidecell.backends.protocol import Machines
 from tidecell.messages import inputs
 from tidecell.messages.access import UserRole
 from tidecell.messages.health import NodeHealth
@@ -15,7 +17,16 @@ from tidecell.messages.signals import Check, NodeReading
 from tidecell.messages.status import NodeStatus, TenantStatus, Waiter
 from tidecell.server.api import changes, views
 from tidecell.server.api.idempotency import IDEMPOTENT
-from tidecell.server.api.models import ApplyRequest, Change, HealthRequest, Page, ServerStatus
+from tidecell.server.api.models import (
+    ApplyRequest,
+    Change,
+    HealthRequest,
+    Invitation,
+    InvitationRequest,
+    Page,
+    Removal,
+    ServerStatus,
+)
 from tidecell.server.api.parameters import Paging, TheWriter
 from tidecell.server.api.service_routes import TheServing
 from tidecell.server.auth.audit import Done
@@ -23,7 +34,8 @@ from tidecell.server.auth.job_tokens import BY_A_JOB
 from tidecell.server.auth.route_roles import TheUser
 from tidecell.server.batch import Batch
 from tidecell.server.writer import Writer
-from tidecell.specs import Declaration
+from tidecell.specs import Declaration, InputError
+from tidecell.specs.quantities import format_seconds
 
 router = APIRouter(tags=["cluster"])
 
@@ -153,6 +165,23 @@ async def set_node_health(writer: TheWriter, node: str, request: HealthRequest) 
     return await _change_node(writer, inputs.SetHealth(node, request.broken, request.gpus), detail)
 
 
+@router.post("/invitations")
+async def invite_machines(writer: TheWriter, request: InvitationRequest) -> Invitation:
+    """Any number of machines may join with it, until it expires."""
+    machines = _machines_of(writer)
+    await writer.perform(lambda _: Done(f"for {format_seconds(request.expires)}"))
+    expires_at = int(time.time() + request.expires)
+    return Invitation(url=machines.invitation(request.expires), expires_at=expires_at)
+
+
+@router.delete("/nodes/{node}")
+async def remove_node(writer: TheWriter, node: str, now: bool = False) -> Removal:
+    """Have a machine that joined leave. While work needs it, that takes `now`."""
+    await _machines_of(writer).remove(node, now)
+    await writer.perform(lambda _: None)  # An empty step leaves an entry in the audit log.
+    return Removal(name=node)
+
+
 @router.post("/pause")
 async def pause_evictions(writer: TheWriter) -> ServerStatus:
     await writer.perform(lambda batch: batch.accept(inputs.SetPaused(True)))
@@ -163,6 +192,15 @@ async def pause_evictions(writer: TheWriter) -> ServerStatus:
 async def resume_evictions(writer: TheWriter) -> ServerStatus:
     await writer.perform(lambda batch: batch.accept(inputs.SetPaused(False)))
     return await get_status(writer)
+
+
+def _machines_of(writer: Writer) -> Machines:
+    if not (machines := writer.backend.machines):
+        raise InputError(
+            "machines join and leave only a Ray that Tidecell has started, "
+            "as `tidecell up --backend ray` does with no --ray-address"
+        )
+    return machines
 
 
 async def _change_node(

@@ -10,7 +10,8 @@ from tidecell.messages.reasons import Blocker, Reason
 from tidecell.messages.states import Outcome, Phase, State
 from tidecell.specs import Document, Job
 from tidecell.specs.base import Spec
-from tidecell.specs.fields import Count
+from tidecell.specs.fields import Count, Seconds
+from tidecell.specs.ray import LONGEST_INVITATION
 
 T = TypeVar("T")
 
@@ -63,6 +64,27 @@ class HealthRequest(RequestBody):
 
     broken: bool
     gpus: tuple[Count, ...] = Field((), description="None of them means the whole node.")
+
+
+class InvitationRequest(RequestBody):
+    """A line to make, with which machines join."""
+
+    expires: Annotated[Seconds, Field(gt=0, le=LONGEST_INVITATION)] = Field(
+        3600.0, description="From now, and at most 30 days."
+    )
+
+
+class Invitation(BaseModel):
+    """What `tidecell join` takes."""
+
+    url: str = Field(description="Whoever has it can run anything on every machine.")
+    expires_at: float
+
+
+class Removal(BaseModel):
+    """A machine that has left."""
+
+    name: str
 
 
 class Page(BaseModel, Generic[T]):

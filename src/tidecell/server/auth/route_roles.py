@@ -45,7 +45,7 @@ _ROUTES = {
     """,
     Rule(UserRole.ADMIN): """
         cordon_node drain_node uncordon_node set_node_health pause_evictions resume_evictions
-        list_audit watch_routes report_traffic try_channel
+        list_audit watch_routes report_traffic try_channel invite_machines remove_node
     """,
 }
 RULES = {name: rule for rule, names in _ROUTES.items() for name in names.split()}

@@ -4,7 +4,7 @@ import asyncio
 import logging
 import socket
 import ssl
-from collections.abc import AsyncIterator, Callable, Collection
+from collections.abc import AsyncIterator, Callable, Mapping
 from contextlib import asynccontextmanager
 from secrets import token_hex
 
@@ -34,9 +34,9 @@ def make_credentials(head: Member, address: str) -> None:
 
 @asynccontextmanager
 async def admitting(
-    head: Member, listener: socket.socket, ray_address: str, names: Callable[[], Collection[str]]
+    head: Member, listener: socket.socket, ray_address: str, nodes: Callable[[], Mapping[str, str]]
 ) -> AsyncIterator[None]:
-    """`names` gives those of the living nodes, and may block."""
+    """`nodes` gives the address of each living node by its name, and may block."""
     token, ray = head.read(member.TOKEN), checks.own_facts().ray
 
     async def admit(request: web.Request) -> web.Response:
@@ -48,9 +48,8 @@ async def admitting(
             own = checks.own_facts().model_copy(update={"ray": ray})
             if faults := checks.mismatches(asked.facts, own):
                 return refusal(request, "; ".join(faults))
-            if asked.name in await asyncio.to_thread(names):
-                advice = "Give another --name or, if that was this machine, wait a minute"
-                return refusal(request, f"the cluster has a node named {asked.name}. {advice}")
+            if clash := _clash(asked, await asyncio.to_thread(nodes)):
+                return refusal(request, clash)
             signer = head.read(member.AUTHORITY_KEY)
             certificate = certificates.node_certificate(signer, asked.key, str(asked.address))
         except ValueError:
@@ -79,3 +78,15 @@ async def admitting(
         yield
     finally:
         await runner.cleanup()
+
+
+def _clash(asked: Application, living: Mapping[str, str]) -> str | None:
+    """A machine that was two nodes would give each of its GPUs to two jobs."""
+    same = sorted(name for name, address in living.items() if address == str(asked.address))
+    if same and not asked.pretends:
+        advice = "If it has just restarted or left, wait a minute"
+        return f"this machine, at {asked.address}, is in the cluster as {same[0]}. {advice}"
+    if asked.name in living:
+        advice = "Give another --name or, if that was this machine, wait a minute"
+        return f"the cluster has a node named {asked.name}. {advice}"
+    return None

@@ -28,6 +28,7 @@ class Application(BaseModel):
     address: IPv4Address
     key: str  # The public half.
     facts: Facts
+    pretends: bool = False  # It was given --fake-gpus, and so offers no real GPU.
 
 
 class Admission(BaseModel):
@@ -59,6 +60,7 @@ def enrol(own: Member, settings: Settings, ticket: str) -> Running:
                 address=IPv4Address(address),
                 key=public,
                 facts=own_facts(),
+                pretends=settings.fake_gpus is not None,
             )
             line.request("POST", ROUTE, asked.model_dump_json())
             response = line.getresponse()

@@ -160,6 +160,7 @@ def _set_environment(own: Member, settings: Settings, folder: Path) -> None:
         os.environ.pop(name, None)
     os.environ.setdefault("XDG_CONFIG_HOME", str(Path.home() / ".config"))  # For pip's settings.
     places = {
+        member.FOLDER_VARIABLE: own.folder,
         member.FILES_VARIABLE: settings.files,
         member.HOME_VARIABLE: Path.home(),
         "HOME": home,
@@ -209,11 +210,11 @@ def _door(
         return nullcontext()
     from tidecell.backends.ray.machines.admitting import admitting
 
-    def names() -> set[str]:
+    def nodes() -> dict[str, str]:
         rows = node.get_gcs_client().get_all_node_info(timeout=10).values()
-        return {row.node_name for row in rows if row.state == row.ALIVE}
+        return {row.node_name: row.node_manager_address for row in rows if row.state == row.ALIVE}
 
-    return admitting(own, listener, node.gcs_address, names)
+    return admitting(own, listener, node.gcs_address, nodes)
 
 
 if __name__ == "__main__":

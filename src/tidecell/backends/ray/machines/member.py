@@ -17,7 +17,8 @@ JOIN_PORT = 7471
 # The files of a member's folder. Only the head has the authority's key.
 TOKEN, CERTIFICATE, KEY = "token", "node.crt", "node.key"
 AUTHORITY, AUTHORITY_KEY = "ca.crt", "ca.key"
-# Variables for the node's actor: where it keeps its files, and the home of the machine's account.
+# Variables for the node's actor: this folder, where it keeps its files, and its account's home.
+FOLDER_VARIABLE = "TIDECELL_NODE_FOLDER"
 FILES_VARIABLE, HOME_VARIABLE = "TIDECELL_NODE_FILES", "TIDECELL_NODE_HOME"
 
 
@@ -111,7 +112,14 @@ class Member:
             self._running.unlink(missing_ok=True)
 
     def replicas(self) -> int:
-        return len(list(self.settings().files.glob("*/*/running/attempts/*")))
+        """Of the Ray that runs. Those that ended with an earlier one may have left folders."""
+        count, settings = 0, self.settings()
+        if self.running():
+            since = self.lock.stat().st_mtime
+            for folder in settings.files.glob(f"*/{settings.name}/running/attempts/*"):
+                with suppress(FileNotFoundError):
+                    count += folder.stat().st_mtime >= since
+        return count
 
     def credentials(self) -> dict[str, str]:
         """The variables with which Ray's processes encrypt, and prove that they belong."""
