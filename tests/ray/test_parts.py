@@ -1,11 +1,18 @@
 """The parts that need no running Ray."""
 
+from types import SimpleNamespace
+
 import pytest
 
 from tidecell.backends.ray import raylet
 from tidecell.backends.ray.copies import Copy
+from tidecell.backends.ray.links import Link
+from tidecell.backends.ray.membership import Membership
+from tidecell.backends.ray.nodes import RayNode
 from tidecell.node import logs
+from tidecell.node.containers import runtime
 from tidecell.node.gpus import Gpus
+from tidecell.specs import NodeType
 
 CARDS = Gpus(devices=(1, 3), uuids=("GPU-aa11", "GPU-bb33"))
 
@@ -48,3 +55,17 @@ def test_rays_ids_stand_only_for_gpus_that_are_there(monkeypatch, listed, found,
     monkeypatch.setattr(raylet, "find_gpus", lambda: found)
     gpus, ids = raylet.gpus_of(2)
     assert (ids, len(gpus.devices)) == (numbers, len(numbers))
+
+
+def test_a_node_is_reported_with_what_keeps_its_gpus_from_images(monkeypatch):
+    monkeypatch.setattr(runtime, "has_podman", lambda: True)
+    link = Link("n", RayNode("id", "n", "", {}, {}), "", None, None)
+    link.fault, link.outside = "", ({}, ())
+    membership = Membership("", None, {}, None, None)
+    types, nodes = {"t": NodeType(name="t", cpu=1, memory="1Gi")}, {"n": SimpleNamespace(type="t")}
+    membership._known = SimpleNamespace(node_types=types, nodes=nodes)
+    for has_cdi in (False, True):
+        monkeypatch.setattr(runtime, "_has_cdi", lambda has_cdi=has_cdi: has_cdi)
+        link.checks = runtime.image_checks(CARDS)
+        fault = membership._report_of(link).image_gpus_fault
+        assert fault == "" if has_cdi else "nvidia-ctk cdi generate" in fault
