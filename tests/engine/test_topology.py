@@ -145,6 +145,11 @@ def test_a_new_level_does_not_change_what_a_segment_means():
     assert world.size("gang") == 2
 
 
+def test_a_known_level_is_refused_for_the_lack_of_its_labels():
+    with pytest.raises(RefusedError, match="no level 'rack'; none of its nodes has a label for it"):
+        World(nodes(4, 4)).submit("gang", gpu=4, replicas=2, within="rack")
+
+
 def test_segments_need_a_level():
     with pytest.raises(RefusedError, match="no level above the node"):
         World(nodes(4, 4)).submit("gang", gpu=4, replicas=4, segment=2)

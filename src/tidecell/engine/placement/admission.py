@@ -205,7 +205,9 @@ def _unknown_level(pool: Pool, level: str | None) -> Reason | None:
     )
     if not level or level in levels:
         return None
-    message = f"pool {pool.name} has no level {level!r}{suggest(level, levels)}"
+    is_known = pool.domains.knows(level)
+    hint = "; none of its nodes has a label for it" if is_known else suggest(level, levels)
+    message = f"pool {pool.name} has no level {level!r}{hint}"
     return Reason("unknown_level", message, {"level": level})
 
 

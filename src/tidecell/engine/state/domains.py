@@ -61,6 +61,10 @@ class Domains:
             self._singles.append(node.domains[NODE])
         return self._singles
 
+    def knows(self, level: str) -> bool:
+        """Whether a node could have that level, though none may have it yet."""
+        return level in self._by_level
+
     def levels_in(self, outer: Domain | None) -> tuple[str, ...]:
         """Those below that of `outer`, smallest first."""
         levels = self.levels[::-1]
