@@ -3,9 +3,11 @@
 Each is a real process, with its own arguments, folder, environment and signals.
 """
 
+import atexit
 import gc
 import json
 import os
+import runpy
 import select
 import signal
 import socket
@@ -20,6 +22,8 @@ _IMPORTS = """
     tidecell.backends.kubernetes.backend sqlalchemy.dialects.postgresql.psycopg psycopg
     sqlalchemy.dialects.sqlite httpcore rich.table anyio._backends._asyncio
     uvicorn.protocols.http.httptools_impl tidecell.reports.pages tidecell.client.client
+    uvicorn.protocols.websockets.wsproto_impl uvicorn.lifespan.off concurrent.futures.thread
+    encodings.idna pkgutil tidecell.slurm.scripts tidecell.cli.entering tidecell.client.processes
 """
 _LONGEST_REQUEST = 2**17
 
@@ -37,7 +41,7 @@ class Warm:
         return is_plain and _read_at_startup(options["env"]) == self._startup
 
     def start(self, command, cwd, env, stdout, stderr):
-        """As `Popen` does, given open files."""
+        """As `Popen` does, given a Python script and open files."""
         request = json.dumps([command, str(cwd), env]).encode()
         assert len(request) < _LONGEST_REQUEST
         news, its = os.pipe()
@@ -113,13 +117,21 @@ def _await_turn():
     return json.loads(request), streams
 
 
+def _leave(codes):
+    """Python would go on to free every module, which in a fork costs more than most commands do."""
+    if codes:
+        sys.stdout.flush()
+        sys.stderr.flush()
+        os._exit(*codes)
+
+
 def _main():
+    atexit.register(_leave, codes := [])  # The first to be registered is the last to run.
     gc.disable()
     sys.modules["httpx._main"] = None
     for name in _IMPORTS.split():
         import_module(name)
-    cli = sys.modules["tidecell.cli"]
-    cli.make_app()
+    sys.modules["tidecell.cli"].make_app()
     gc.freeze()
     gc.enable()
 
@@ -130,7 +142,12 @@ def _main():
     os.chdir(cwd)
     os.environ.clear()
     os.environ.update(env)
-    cli.main()
+    try:
+        runpy.run_path(sys.argv[0], run_name="__main__")
+    except SystemExit as end:
+        if isinstance(end.code, int | None):
+            codes.append(end.code or 0)
+        raise
 
 
 if __name__ == "__main__":
