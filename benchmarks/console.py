@@ -9,8 +9,7 @@ from pathlib import Path
 from statistics import median, quantiles
 
 from tests.browser import chromium, tab
-from tests.live import Live
-from tests.pretended import program_in
+from tests.live import pretending
 
 RACKS, TENANTS, WORKLOADS = 50, 20, 50_000
 CLUSTER = [
@@ -49,7 +48,7 @@ def large_cluster():
     rng = random.Random(0)
     with (
         tempfile.TemporaryDirectory() as folder,
-        closing(Live(Path(folder), program_in(Path(folder)))) as live,
+        closing(pretending(Path(folder))) as live,
     ):
         live.start().apply("\n---\n".join(CLUSTER))
         for number in range(WORKLOADS // 100):

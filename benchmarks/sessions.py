@@ -6,8 +6,7 @@ from contextlib import closing
 from pathlib import Path
 from statistics import quantiles
 
-from tests.live import Live, eventually
-from tests.pretended import program_in
+from tests.live import eventually, pretending
 
 REPLICAS, STARTS, TARGET_MS = 1000, 300, 20
 CLUSTER = """
@@ -32,7 +31,7 @@ CASES = {
 def milliseconds_to_start(keys):
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
-        with closing(Live(folder, program_in(folder))) as live:
+        with closing(pretending(folder)) as live:
             live.start().apply(CLUSTER + keys)
             eventually(lambda: live.client.service("match")["ready"] == REPLICAS)
             times = []

@@ -12,8 +12,7 @@ from threading import Event
 
 import httpx
 
-from tests.live import Live
-from tests.pretended import program_in
+from tests.live import pretending
 
 JOBS, FEW_JOBS, DOCUMENTS, NODES, TENANTS, FLOOD = 50_000, 600, 5_000, 512, 16, 12
 SAMPLES, TARGET = 100_000, 0.5
@@ -108,7 +107,7 @@ def serving(nodes):
     """Its back end starts no process, and its jobs never end."""
     with (
         tempfile.TemporaryDirectory() as folder,
-        closing(Live(Path(folder), program_in(Path(folder)))) as live,
+        closing(pretending(Path(folder))) as live,
     ):
         text = "\n---\n".join(CLUSTER).replace("NODES", str(nodes + 2))
         live.start().apply(text.replace("EACH", str(nodes // TENANTS)))

@@ -1,3 +1,4 @@
+import gc
 import os
 import re
 import shutil
@@ -9,9 +10,9 @@ from pathlib import Path
 
 import pytest
 
-from tests.live import Live
+from tests.dealing import Dealer
+from tests.live import Live, pretending
 from tests.postgresql import PostgreSQL
-from tests.pretended import program_in
 from tests.warm import Warm
 from tests.workers import group_of_its_own, worker_count
 from tidecell.cli import collect_garbage_seldom
@@ -27,7 +28,7 @@ main()
 
 collect_ignore = ["vm", "gpu"]  # `make test-vm` and `make test-gpu` run those.
 collect_garbage_seldom()
-Live.slackens = 0.05  # Of a wait so far, which `eventually` adds to its next pause.
+Live.slackens = 0.1  # Of a wait so far, which `eventually` adds to its next pause.
 pytest.register_assert_rewrite("tests.contract", "tests.contract_entering")
 # Jobs get this environment, and must find its python3 and torchrun.
 os.environ["PATH"] = os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]])
@@ -43,8 +44,16 @@ def pytest_xdist_auto_num_workers():
     return worker_count()
 
 
+def pytest_xdist_make_scheduler(config, log):
+    return Dealer(config, log) if config.getvalue("dist") == "loadfile" else None
+
+
+def pytest_collection_finish():
+    gc.freeze()  # Else each full collection walks all that the tests have imported.
+
+
 def pytest_collection_modifyitems(items):
-    """The longest first, so that workers end together. Each then starts one control plane."""
+    """The longest first, so that workers end together."""
     first = ["ray", "e2e", "kubernetes", "tests"]
     items.sort(key=lambda item: [*first, item.path.parent.name].index(item.path.parent.name))
 
@@ -66,7 +75,7 @@ def live(tmp_path):
 @pytest.fixture
 def pretended(tmp_path):
     """As `live`, but its server takes any nodes that are declared, and starts no process."""
-    live = Live(tmp_path, program_in(tmp_path))
+    live = pretending(tmp_path)
     yield live
     live.close()
 

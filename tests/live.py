@@ -19,10 +19,14 @@ import pytest
 from tests.workers import sweep_groups_of
 from tidecell import Client
 from tidecell.node.logs import read_log
+from tidecell.node.ports import Ports
 
 TIDECELL = str(Path(sys.executable).with_name("tidecell"))
 PATIENCE = 180  # Only so that a test which is broken ends.
 FOREVER = ["sleep", "600"]
+# Chromium refuses several ports below these.
+_FIRST_PORT = 7000 + 180 * (int(os.environ.get("PYTEST_XDIST_WORKER", "gw0")[2:]) % 16)
+_PORTS = Ports(range(_FIRST_PORT, _FIRST_PORT + 180))
 
 TWO_TENANTS = """
 kind: Tenant
@@ -56,9 +60,17 @@ def need(program, why="`make test` installs it"):
         (pytest.fail if os.environ.get("CI") else pytest.skip)(f"{program} is missing; {why}")
 
 
+def free_port():
+    """One that nobody takes before its server has bound it.
+
+    It lies below those that the kernel and Tidecell hand out, in a block of this worker's own.
+    """
+    return _PORTS.free()
+
+
 def until_exists(path):
     """A shell command that ends when the test says so."""
-    return f"while [ ! -e {path} ]; do sleep 0.02; done"
+    return f"while [ ! -e {path} ]; do sleep 0.05; done"
 
 
 def pid_in(path):
@@ -100,8 +112,17 @@ class Live:
         self.env = os.environ | {"TIDECELL_STATE": str(self.state)}
         self.client = Client(state=self.state)
         self.server = None
+        self._forkable = {TIDECELL}
         self._processes = []
         self._clients = [self.client]
+
+    def patch(self, source):
+        """Each later process runs this source first, perhaps with Tidecell imported already."""
+        ending = "from tidecell.cli import main\nmain()\n"
+        self.program = self.write(f"#!{sys.executable} -P\n{source}\n{ending}", "tidecell")
+        self.program.chmod(0o755)
+        self._forkable.add(self.program)
+        return self
 
     def up(self, *arguments, gpus=2):
         return self.start("--fake-gpus", gpus, *arguments)
@@ -145,8 +166,9 @@ class Live:
     def fork(self, *arguments, **options):
         """Like `spawn`, but for files as its output, and far quicker where it can be."""
         options = {"cwd": self.folder, "env": self.env} | options
-        if self.warm and self.program == TIDECELL and self.warm.can_start(options):
-            self._processes.append(self.warm.start([TIDECELL, *map(str, arguments)], **options))
+        if self.warm and self.program in self._forkable and self.warm.can_start(options):
+            command = [*map(str, (self.program, *arguments))]
+            self._processes.append(self.warm.start(command, **options))
             return self._processes[-1]
         return self.spawn(*arguments, **options)
 
@@ -191,7 +213,9 @@ class Live:
         return self.client.wait(job, PATIENCE)[0]
 
     def clear(self):
-        for job in reversed(self.client.jobs(states=["waiting", "starting", "running"])):
+        # One that is stopping may have been evicted, and would then start again.
+        unfinished = ["waiting", "starting", "running", "stopping"]
+        for job in reversed(self.client.jobs(states=unfinished)):
             self.client.cancel(job["id"])
         eventually(lambda: not self.client.jobs(states=["stopping"]))
 
@@ -213,3 +237,9 @@ class Live:
             if str(self.state.resolve()) in process.cmdline():
                 return process
         return None
+
+
+def pretending(folder):
+    """Its servers take any nodes that are declared, and start no process."""
+    find = f"import sys; sys.path.append({str(Path(__file__).parents[1])!r})"
+    return Live(folder).patch(f"{find}\nfrom tests.pretended import pretend; pretend()")

@@ -15,7 +15,7 @@ from pathlib import Path
 
 import psycopg
 
-from tests.live import PATIENCE, eventually, need
+from tests.live import PATIENCE, eventually, free_port, need
 
 PASSWORD = "correct-horse"
 
@@ -39,8 +39,7 @@ class PostgreSQL:
             nobody = pwd.getpwnam("nobody")
             os.chown(self._folder, nobody.pw_uid, nobody.pw_gid)
             self._as |= {"user": nobody.pw_uid, "group": nobody.pw_gid, "extra_groups": []}
-        with socket.create_server(("127.0.0.1", 0)) as taken:
-            self.port = taken.getsockname()[1]
+        self.port = free_port()
         self._settings = [f"port={self.port}", "listen_addresses=127.0.0.1", f"fsync={durable:d}"]
         self._settings.append(f"unix_socket_directories={self._folder}")
         trust = ["--auth-local=trust", "--auth-host=scram-sha-256", "--username=admin"]

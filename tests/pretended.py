@@ -1,9 +1,6 @@
 """`tidecell`, with a back end whose nodes are only declared, and which starts no process."""
 
-import sys
-
 from tidecell import InputError
-from tidecell.cli import main
 from tidecell.messages.inputs import Cause, Exited, Started
 from tidecell.messages.tunnels import TunnelError
 from tidecell.node.logs import Excerpt
@@ -80,13 +77,5 @@ class Pretended(Platform):
         pass
 
 
-def program_in(folder):
-    program = folder / "tidecell"
-    program.write_text(f'#!/bin/sh\nexec {sys.executable} -P {__file__} "$@"')
-    program.chmod(0o755)
-    return program
-
-
-if __name__ == "__main__":
+def pretend():
     serve.platform_for = lambda *_: Pretended()
-    main()

@@ -16,7 +16,7 @@ from pathlib import Path
 import psutil
 import pytest
 
-from tests.live import PATIENCE, Live, eventually, kill_replicas
+from tests.live import PATIENCE, Live, eventually, free_port, kill_replicas
 from tests.workers import sweep_groups_of
 
 _NODE = """
@@ -63,18 +63,13 @@ def quiet_environment(home):
     }
 
 
-def _free_port():
-    with socket.create_server(("127.0.0.1", 0)) as taken:
-        return taken.getsockname()[1]
-
-
 class RayCluster:
     """Its nodes are n1, n2 and so on. The first is the head."""
 
     def __init__(self, prestart=False):
         assert is_offline()
         self.folder = Path(tempfile.mkdtemp(prefix="ray-"))  # Short, since sockets go in it.
-        self.address = f"127.0.0.1:{_free_port()}"
+        self.address = f"127.0.0.1:{free_port()}"
         self.env = quiet_environment(self.folder / "home") | {"RAY_AUTH_MODE": "token"}
         self.env["RAY_AUTH_TOKEN"] = secrets.token_hex()
         self.env |= {} if prestart else _FEW_STARTS

@@ -4,14 +4,13 @@ import os
 import subprocess
 from contextlib import contextmanager
 
-from tidecell.node.ports import FOR_THE_GATEWAY, Ports
+from tests.live import free_port
 
 
 @contextmanager
 def traefik_for(live, entry_points, poll_every="100ms"):
     """`entry_points` has the transport of each, by name. It gives their addresses."""
-    ports = Ports(FOR_THE_GATEWAY)
-    addresses = {name: f"127.0.0.1:{ports.free()}" for name in entry_points}
+    addresses = {name: f"127.0.0.1:{free_port()}" for name in entry_points}
     url, token = ((live.state / name).read_text().strip() for name in ("url", "token"))
     options = {
         "global.checkNewVersion": "false",

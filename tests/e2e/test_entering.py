@@ -13,7 +13,7 @@ import aiohttp
 import pytest
 
 from tests.contract_entering import ECHO, echoed
-from tests.live import FOREVER, PATIENCE, eventually, is_gone, pid_in
+from tests.live import FOREVER, PATIENCE, eventually, free_port, is_gone, pid_in
 from tests.terminals import Terminal
 from tidecell import Client, InputError, ServerError
 
@@ -232,8 +232,7 @@ def test_a_tunnel_goes_through_tls(live):
     issue = "openssl req -x509 -newkey ed25519 -nodes -subj /CN=tidecell -addext"
     command = [*issue.split(), "subjectAltName=IP:127.0.0.2", "-keyout", key, "-out", certificate]
     subprocess.run(command, check=True, capture_output=True)
-    with socket.create_server(("127.0.0.2", 0)) as probe:
-        port = probe.getsockname()[1]
+    port = free_port()
     live.up("--host", "127.0.0.2", "--port", port, "--tls-cert", certificate, "--tls-key", key)
     job, token = running(live, "far"), (live.state / "token").read_text()
     with Client(f"https://127.0.0.2:{port}", token, ca=str(certificate)) as client:

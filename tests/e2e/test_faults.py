@@ -1,7 +1,6 @@
 """A full disk, a lost database and a jump of the clock, under a real server."""
 
 import subprocess
-import sys
 from contextlib import suppress
 
 import pytest
@@ -12,12 +11,10 @@ from tests.rays import need_offline
 from tidecell import ServerError
 
 # Only this process sees the jump, which is so many seconds as the file says.
-ON_ITS_OWN_CLOCK = """#!{python}
+ON_ITS_OWN_CLOCK = """
 import pathlib, time
 true_time = time.time
 time.time = lambda: true_time() + float(pathlib.Path("{file}").read_text())
-from tidecell.cli import main
-main()
 """
 
 
@@ -111,9 +108,7 @@ def test_jumps_of_the_clock_are_alerts_and_count_for_nothing(live):
         live.write(str(seconds), "offset.new").replace(offset)
 
     jump_to(0)
-    live.program = live.write(ON_ITS_OWN_CLOCK.format(python=sys.executable, file=offset), "up")
-    live.program.chmod(0o700)
-    start_two(live.up())
+    start_two(live.patch(ON_ITS_OWN_CLOCK.format(file=offset)).up())
     jump_to(year)
     live.reaches(live.submit("brief", time_limit=1), "failed")
     live.down()

@@ -4,16 +4,15 @@ import json
 import os
 import secrets
 import shutil
-import socket
 import ssl
 import subprocess
 import sys
-from contextlib import ExitStack, suppress
+from contextlib import suppress
 from pathlib import Path
 
 import httpx
 
-from tests.live import PATIENCE, eventually
+from tests.live import PATIENCE, eventually, free_port
 
 DEPLOY = Path(__file__).parents[2] / "deploy"
 PROGRAMS = ("etcd", "etcdctl", "kube-apiserver", "kube-controller-manager", "kubectl")
@@ -25,6 +24,8 @@ _CONTROLLERS = (
     "persistentvolume-binder,ephemeral-volume,pvc-protection,pv-protection,"
     "resourceclaim-controller"
 )
+# By default Go collects garbage eagerly, and its idle threads spin on cores that other tests need.
+_GO = {"GOGC": "400", "GOMAXPROCS": "1"}
 _AUDIT_POLICY = {
     "apiVersion": "audit.k8s.io/v1",
     "kind": "Policy",
@@ -38,17 +39,11 @@ def find(program):
     return shutil.which(program, path=folders)
 
 
-def _free_ports(count):
-    with ExitStack() as stack:
-        taken = [stack.enter_context(socket.create_server(("127.0.0.1", 0))) for _ in range(count)]
-        return [each.getsockname()[1] for each in taken]
-
-
 class ControlPlane:
     def __init__(self, folder, log_requests=True):
         self.folder = folder
         self.token = secrets.token_hex()
-        self._etcd, self._peer, self._port = _free_ports(3)
+        self._etcd, self._peer, self._port = (free_port() for _ in range(3))
         self.url = f"https://127.0.0.1:{self._port}"
         # The API server makes these. Its key signs the service accounts' tokens too.
         self.certificate, self.key = folder / "apiserver.crt", folder / "apiserver.key"
@@ -128,7 +123,7 @@ class ControlPlane:
     def run(self, program, *arguments):
         with (self.folder / f"{program}.log").open("a") as log:
             self._processes[program] = subprocess.Popen(
-                [find(program), *arguments], cwd=self.folder, env={}, stdout=log, stderr=log
+                [find(program), *arguments], cwd=self.folder, env=_GO, stdout=log, stderr=log
             )
 
     def kill(self, program):
@@ -167,7 +162,7 @@ class ControlPlane:
         done = subprocess.run(
             [find(program), *map(str, arguments)],
             input=stdin,
-            env={"HOME": str(self.folder)},
+            env=_GO | {"HOME": str(self.folder)},
             capture_output=True,
             text=True,
             timeout=PATIENCE,

@@ -1,12 +1,11 @@
 import signal
-import socket
 
 import httpx
 import pytest
 
 from tests.kubernetes.objects import name_of, nodes, pod
 from tests.kubernetes.server import Server
-from tests.live import eventually, is_gone
+from tests.live import eventually, free_port, is_gone
 from tests.postgresql import Line
 from tests.standbys import assert_deposed, leads, stand_by
 from tests.test_chart import main_of, rendered
@@ -38,8 +37,7 @@ def test_a_standby_takes_over_from_a_leader_that_is_cut_off(cluster, standby, ch
     line = Line(postgresql, url)
     leader.env["TIDECELL_DATABASE"], standby.env["TIDECELL_DATABASE"] = line.url, url
     cluster.up(nodes(4))
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        port = free.getsockname()[1]
+    port = free_port()
 
     def probe(path):
         return httpx.get(f"http://127.0.0.1:{port}{path}", trust_env=False, verify=False).text

@@ -8,8 +8,8 @@ from contextlib import closing
 import pytest
 
 from tests.harness import Nodes, NodeType, Tenant
-from tests.live import Live, eventually, soon
-from tests.pretended import Pretended, program_in
+from tests.live import eventually, pretending, soon
+from tests.pretended import Pretended
 from tidecell import InputError
 from tidecell.messages.inputs import Cancel, SetPaused
 from tidecell.server import backlog, batch, writer
@@ -185,7 +185,7 @@ def test_a_server_that_is_killed_part_way_finishes_the_request_when_it_is_back(t
         live.start()
         return found
 
-    with closing(Live(tmp_path, program_in(tmp_path))) as live:
+    with closing(pretending(tmp_path)) as live:
         live.start().apply(
             "{kind: NodeType, name: n, cpu: 8, memory: 8Gi, gpu: 1}\n---\n{kind: Nodes, names: n1}"
         )

@@ -6,8 +6,7 @@ import sys
 from contextlib import closing
 from pathlib import Path
 
-from tests.live import Live
-from tests.pretended import program_in
+from tests.live import pretending
 from tests.rays import need_offline
 
 EXAMPLES = os.environ.get("TIDECELL_TEST_EXAMPLES")
@@ -31,7 +30,7 @@ WORLD = """
 def test_no_request_breaks_the_server_and_answers_are_as_documented(tmp_path):
     # Random commands start no process here, and random URLs reach nothing.
     need_offline()
-    with closing(Live(tmp_path, program_in(tmp_path))) as live:
+    with closing(pretending(tmp_path)) as live:
         live.start().apply(WORLD)
         url, token = ((live.state / name).read_text().strip() for name in ("url", "token"))
         checks = "not_a_server_error,content_type_conformance,response_schema_conformance"

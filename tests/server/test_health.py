@@ -5,7 +5,7 @@ import subprocess
 
 import httpx
 
-from tests.live import eventually
+from tests.live import eventually, free_port
 from tidecell.server import tls
 from tidecell.server.api import health
 
@@ -15,8 +15,7 @@ def probe(url):
 
 
 def test_probes_need_no_token_and_the_probes_port_serves_nothing_else(live):
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        port = free.getsockname()[1]
+    port = free_port()
     live.up("--health-port", port)
     for path in ("/healthz", "/readyz"):
         assert probe(f"http://127.0.0.1:{port}{path}") == 200

@@ -4,7 +4,6 @@ import html
 import os
 import pty
 import re
-import socket
 import time
 
 import httpx
@@ -14,7 +13,7 @@ from playwright.sync_api import expect
 
 from tests.browser import chromium
 from tests.identity_provider import CLIENT_ID, CLIENT_SECRET, provider_on_loopback, signed
-from tests.live import PATIENCE, Live, need
+from tests.live import PATIENCE, Live, free_port, need
 from tidecell import Client
 from tidecell.client.errors import ServerError
 from tidecell.specs import InputError
@@ -31,8 +30,7 @@ GROUPS = """
 @pytest.fixture(scope="module")
 def _world(tmp_path_factory):
     live = Live(tmp_path_factory.mktemp("sign-on"))
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        live.port = free.getsockname()[1]
+    live.port = free_port()
     live.url = f"http://127.0.0.1:{live.port}"
     live.env["TIDECELL_OIDC_CLIENT_SECRET"] = CLIENT_SECRET
     with provider_on_loopback(f"{live.url}/sign-in/oidc/callback") as live.provider:

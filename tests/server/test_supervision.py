@@ -1,7 +1,6 @@
 """A server in which something raises an error that nobody expected."""
 
 import asyncio
-import sys
 import time
 
 import pytest
@@ -14,7 +13,7 @@ from tidecell.server.supervision import Supervision
 from tidecell.store import Store, postgresql_at
 
 # The method raises for as long as there is a file `broken`.
-WITH_A_FAULT = """#!{python}
+WITH_A_FAULT = """
 import os, pkgutil
 import tidecell.server.writer
 tidecell.server.writer.RECONCILE_EVERY = tidecell.server.writer.RETRY_AFTER = 0.1
@@ -25,14 +24,11 @@ for target in "{target}".split():
             raise KeyError("a planted fault")
         return sound(*arguments)
     setattr(owner, name, faulty)
-from tidecell.cli import main
-main()
 """
 
 
 def start_with_fault_in(live, target, *arguments):
-    live.program = live.write(WITH_A_FAULT.format(python=sys.executable, target=target), "up")
-    live.program.chmod(0o700)
+    live.patch(WITH_A_FAULT.format(target=target))
     live.up(*arguments).reaches(live.submit("stays", "echo $$ > pid; sleep 600"), "running")
     (live.folder / "broken").touch()
 

@@ -3,7 +3,6 @@
 import os
 import socket
 import sqlite3
-import sys
 from contextlib import closing
 
 import pytest
@@ -13,12 +12,10 @@ from tidecell import InputError, ServerError
 from tidecell.client.state import StateFolder
 from tidecell.specs import mounts
 
-WITH_MOUNTS = """#!{python}
+WITH_MOUNTS = """
 import pathlib
 from tidecell.specs import mounts
 mounts.MOUNTS = pathlib.Path("{table}")
-from tidecell.cli import main
-main()
 """
 
 
@@ -49,8 +46,7 @@ def test_on_nfs_a_folder_works_without_the_write_ahead_log(live, mount):
     live.server.kill()
     live.server.wait()
     mount("nfs4")
-    live.program = live.write(WITH_MOUNTS.format(python=sys.executable, table=mounts.MOUNTS), "up")
-    live.program.chmod(0o700)
+    live.patch(WITH_MOUNTS.format(table=mounts.MOUNTS))
     live.up()
     (live.folder / "go").touch()
     assert live.finished("runs")["starts"] == 1

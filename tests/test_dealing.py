@@ -1,0 +1,33 @@
+from types import SimpleNamespace
+
+from tests.dealing import Dealer
+
+FOLDERS = ("ray", "kubernetes", "server")
+TESTS = [f"tests/{f}/test_{i}.py::test_{j}" for f in FOLDERS for i in range(6) for j in range(4)]
+
+
+class Worker:
+    shutting_down = False
+
+    def __init__(self):
+        self.gateway, self.given = SimpleNamespace(id=""), []
+        self.send_runtest_some = self.given.extend
+
+    def shutdown(self):
+        self.shutting_down = True
+
+
+def test_each_test_is_dealt_once_and_two_of_four_workers_start_a_control_plane():
+    options = SimpleNamespace(loadscopereorder=False)
+    dealer = Dealer(SimpleNamespace(getvalue=lambda _: ["4*popen"], option=options))
+    for worker in (workers := [Worker() for _ in range(4)]):
+        dealer.add_node(worker)
+        dealer.add_node_collection(worker, TESTS)
+    dealer.schedule()
+    for turn in range(len(TESTS)):
+        for worker in workers:
+            for index in worker.given[turn : turn + 1]:
+                dealer.mark_test_complete(worker, index)
+    assert sorted(index for each in workers for index in each.given) == list(range(len(TESTS)))
+    folders = [[*dict.fromkeys(TESTS[i].split("/")[1] for i in each.given)] for each in workers]
+    assert folders == [["kubernetes", "server"]] * 2 + [["ray", "server"]] * 2
