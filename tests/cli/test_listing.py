@@ -10,7 +10,7 @@ import sys
 
 import pytest
 
-from tests.live import PATIENCE, eventually
+from tests.live import PATIENCE, eventually, until_exists
 from tidecell import InputError
 
 HOLDS_100MI = [sys.executable, "-c", "import time; x = b'x' * (100 << 20); time.sleep(600)"]
@@ -25,7 +25,7 @@ def names(live, *arguments):
     return [row["NAME"] for row in table(live, "jobs", *arguments)]
 
 
-def on_a_terminal(live, *arguments, until):
+def on_a_terminal(live, *arguments, until, once_running=lambda: None):
     ours, its = pty.openpty()
     process = live.spawn(*arguments, stdout=its, stderr=its, env=live.env | {"COLUMNS": "80"})
     os.close(its)
@@ -33,6 +33,8 @@ def on_a_terminal(live, *arguments, until):
     while until.encode() not in shown:
         assert select.select([ours], [], [], PATIENCE)[0]
         shown += os.read(ours, 2**16)
+        if b"running" in shown:
+            once_running()
     process.send_signal(signal.SIGINT)
     process.wait(PATIENCE)
     os.close(ours)
@@ -143,9 +145,11 @@ def test_watching_in_a_pipe_prints_a_line_for_each_change(shared):
     assert rows.wait(PATIENCE) == 0
 
 
-def test_watching_on_a_terminal_draws_the_table_anew(shared):
-    shared.reaches(shared.submit("watched", "sleep 4; exit 7"), "running")
-    shown = on_a_terminal(shared, "get", "jobs", "watched", "-w", until="failed (7)")
+def test_watching_on_a_terminal_draws_the_table_anew(shared, tmp_path):
+    go = tmp_path / "go"
+    shared.reaches(shared.submit("watched", f"{until_exists(go)}; exit 7"), "running")
+    words = "get", "jobs", "watched", "-w"
+    shown = on_a_terminal(shared, *words, until="failed (7)", once_running=go.touch)
     assert shown.startswith("\x1b[?1049h")
 
 

@@ -59,7 +59,7 @@ def test_an_owner_calls_back_the_empty_game_server_and_waits_for_the_match(clust
     cluster.runs("first")
     cluster.apply(pod("second", "a", gpu=4), pod_of(cluster, "wary", gpu=1))
     cluster.waits("second", saying="disruption budget")
-    assert "GameServer default/busy" in tidecell.printed()
+    eventually(lambda: "GameServer default/busy" in tidecell.printed())
     cluster.waits("wary", saying="game server")
     assert cluster.accepted("eviction") == ["empty"]
     set_state(cluster, "busy", "Ready")

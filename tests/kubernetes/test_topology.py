@@ -1,6 +1,7 @@
 """Nodes' labels make the levels, and a gang's affinity and annotations keep it within them."""
 
 import json
+from datetime import timedelta
 
 import pytest
 
@@ -130,6 +131,7 @@ def test_consecutive_ranks_make_a_segment(cluster, notes):
 @pytest.mark.parametrize("make", [indexed, lambda *given, **more: job(*given, gpu=8, **more)])
 def test_a_pod_that_replaces_another_joins_its_segment(cluster, make):
     tidecell = cluster.up(racks("ax1", "ax2", "ay1", "ay2"), TOPOLOGY)
+    cluster.kubelet.lag = timedelta(minutes=1)
     cluster.apply(make("train", 4, annotations=SEGMENTS["kueue"]))
     cluster.runs("train", 4)
     cluster.add(*racks("ax3", "az1"))

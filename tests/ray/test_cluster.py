@@ -1,8 +1,10 @@
 """Tidecell on three real Ray nodes of four pretended GPUs. The tests share one server."""
 
 import json
+import math
 import signal
 import textwrap
+import time
 from contextlib import suppress
 from zipfile import ZipFile
 
@@ -212,13 +214,16 @@ def test_a_runtime_env_is_built_by_ray(tidecell, tmp_path):
     broken = {"runtime_env": {"py_modules": [f"file://{tmp_path}/missing.zip"]}}
     tidecell.submit("broken", replicas="1..2", **broken)
     service = {"kind": "Service", "name": "web", "command": "true", "upload": False}
+    began = time.monotonic()
     tidecell.apply(json.dumps(service | {"resources": {"cpu": 0.01}} | broken))
     tidecell.finished("job")
     assert tidecell.client.logs("job") == "hello Ray\n"
     assert tidecell.finished("broken")["exit_code"] == 126
     assert "missing.zip" in tidecell.client.logs("broken")
     tidecell.writes("web", "missing.zip")
-    assert tidecell.client.logs("web").count("cannot prepare") < 6  # It backs off.
+    # It backs off: the second try comes at once, and later ones after 1, 2, 4 s and so on.
+    tries = tidecell.client.logs("web").count("cannot prepare")
+    assert tries <= 2 + math.log2(1 + time.monotonic() - began)
     tidecell.client.delete("service", "web")
     with pytest.raises(InputError, match="not a file"):
         tidecell.submit("other", runtime_env={"pip": "requirements.txt"})
@@ -414,7 +419,7 @@ def test_a_killed_nodes_gang_resumes_elsewhere_and_the_node_may_join_again(tidec
     assert all(map(is_gone, first))
     assert tidecell.nodes_of("gang") == ["n1", "n2"]
     assert tidecell.client.job("gang")["failures"] == 0
-    assert "may be missing here, since n3 was lost" in tidecell.client.logs("gang")
+    tidecell.writes("gang", "may be missing here, since n3 was lost")
 
     labels = {"nvidia.com/gpu.clique": "c1", "example.com/block": "b1"}
     tidecell.cluster.add("n3", resources={"ssd": 1}, labels=labels)

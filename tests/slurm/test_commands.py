@@ -5,6 +5,7 @@ import re
 import signal
 import subprocess
 import sys
+import time
 from pathlib import Path
 
 import pytest
@@ -158,12 +159,13 @@ def test_dependencies_wait_for_whole_arrays_and_for_namesakes(site):
 
 
 def test_a_job_waits_for_its_begin_and_another_for_its_start(site):
+    began = int(time.time())
     first = site.sbatch(WAIT, "--begin=now+1hour")
     second = site.sbatch("true", f"-d after:{first}")
     env = {"SQUEUE_FORMAT2": "Reason:12,StartTime", "SLURM_TIME_FORMAT": "%s"}
     reason, start, *rest = site.out("squeue -h", env=env).split()
     assert (reason, rest) == ("BeginTime", ["Dependency", "N/A"])
-    assert int(start) - site.live.client.job(first)["submitted_at"] == pytest.approx(3600, abs=2)
+    assert began <= int(start) - 3600 <= site.live.client.job(first)["submitted_at"] + 1
     site.run(f"scontrol update JobId={first} StartTime=now")
     assert site.live.finished(second)["state"] == "succeeded"
     # A pipeline goes on though its first job was too quick for the next line's `sbatch`.
