@@ -94,7 +94,7 @@ def main():
         return
     with large_cluster() as live:
         alone = scheduling_times(live)
-        with chromium() as browser, tab(browser, live) as page:
+        with chromium(shutil.which("chromium")) as browser, tab(browser, live) as page:
             page.goto(live.client.console_link())
             page.wait_for_selector(PAGES["/"])
             for path in PAGES:

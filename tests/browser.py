@@ -9,10 +9,13 @@ from tests import live
 
 
 @contextmanager
-def chromium():
+def chromium(program=None):
+    """The headless shell has the same engine, and spends no CPU on windows that nobody sees."""
+    program = program or shutil.which("chromium-headless-shell") or shutil.which("chromium")
+    live.need(program or "chromium-headless-shell", "install Debian's")
     flags = ["--disable-gpu", "--disable-quic", "--disable-background-networking"]
     with sync_playwright() as playwright:
-        browser = playwright.chromium.launch(executable_path=shutil.which("chromium"), args=flags)
+        browser = playwright.chromium.launch(executable_path=program, args=flags)
         expect.set_options(timeout=1000 * live.PATIENCE)
         yield browser
         browser.close()

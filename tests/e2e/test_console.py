@@ -9,7 +9,7 @@ import pytest
 from playwright.sync_api import expect
 
 from tests.browser import chromium, tab
-from tests.live import TWO_TENANTS, eventually, need
+from tests.live import TWO_TENANTS, eventually
 
 PAGES = ("/", "/workloads", "/submit", "/tenants", "/services", "/calendar", "/costs", "/ask")
 MARKUP = "<img src=x onerror=alert(1)><script>alert(2)</script>"
@@ -63,7 +63,6 @@ reason: {MARKUP}
 
 @pytest.fixture(scope="module")
 def browser():
-    need("chromium", "install Debian's")
     with chromium() as browser:
         yield browser
 

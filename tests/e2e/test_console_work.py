@@ -9,7 +9,7 @@ from playwright.sync_api import expect
 
 from tests.browser import chromium, tab
 from tests.e2e.test_console import MARKUP, enter
-from tests.live import eventually, need, until_exists
+from tests.live import eventually, until_exists
 
 LAB = """
 {kind: Settings, share_account: true, sample_every: 0.2}
@@ -20,7 +20,6 @@ LAB = """
 
 @pytest.fixture(scope="module")
 def browser():
-    need("chromium", "install Debian's")
     with chromium() as browser:
         yield browser
 

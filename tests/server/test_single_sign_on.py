@@ -13,7 +13,7 @@ from playwright.sync_api import expect
 
 from tests.browser import chromium
 from tests.identity_provider import CLIENT_ID, CLIENT_SECRET, provider_on_loopback, signed
-from tests.live import PATIENCE, Live, free_port, need
+from tests.live import PATIENCE, Live, free_port
 from tidecell import Client
 from tidecell.client.errors import ServerError
 from tidecell.specs import InputError
@@ -243,7 +243,6 @@ def test_login_at_a_terminal_says_where_to_get_a_token(world, tmp_path):
 
 
 def test_a_browser_comes_back_to_its_page_and_can_make_changes(world):
-    need("chromium", "install Debian's")
     world.provider.people["ann"] = {"groups": ["moba"]}
     with chromium() as real:
         page = real.new_page(base_url=world.url)
