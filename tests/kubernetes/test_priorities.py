@@ -16,7 +16,8 @@ def test_no_pod_is_online_or_more_important_for_its_owners_kind(cluster):
     cluster.apply(job("train", 2, "a", gpu=8))
     cluster.runs("train", 2)
     game = pod("agones", "a", labels={"agones.dev/role": "gameserver"})
-    owner = {"apiVersion": "agones.dev/v1", "kind": "GameServer", "name": "agones", "uid": "1"}
+    # No test defines this version. The garbage collector would find that the owner is missing.
+    owner = {"apiVersion": "agones.dev/v0", "kind": "GameServer", "name": "agones", "uid": "1"}
     game["metadata"]["ownerReferences"] = [owner | {"controller": True}]
     shard = deployment("shard", 1, "a") | {"kind": "StatefulSet"}
     cluster.apply(game, shard, deployment("web", 1, "a", cpu="100m"))
