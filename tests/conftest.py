@@ -54,7 +54,7 @@ def pytest_collection_finish():
 
 def pytest_collection_modifyitems(items):
     """The longest first, so that workers end together."""
-    first = ["ray", "e2e", "kubernetes", "tests"]
+    first = ["cluster", "ray", "e2e", "kubernetes", "tests"]
     items.sort(key=lambda item: [*first, item.path.parent.name].index(item.path.parent.name))
 
 
