@@ -14,7 +14,7 @@ export PATH := $(CURDIR)/$(VENV)/bin:$(PATH):$(CURDIR)/$(TOOLS)/bin:$(CURDIR)/$(
 up: $(VENV)/bin/tidecell
 	$(VENV)/bin/tidecell up examples/game-studio --fake-gpus 4 --state .tidecell --tear-down $(ARGS)
 
-# tests/conftest.py chooses the number of workers, and the order.
+# tests/conftest.py chooses the number of workers, the order, and which worker gets which file.
 test: $(INSTALLED) $(PROGRAMS)
 	$(VENV)/bin/python -m compileall -q src
 	tests/offline $(VENV)/bin/pytest -n auto --maxprocesses 4 --dist loadfile \
