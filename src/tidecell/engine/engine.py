@@ -118,16 +118,13 @@ class Engine(Context):
         """Fire timers, free what must be freed and schedule, until all is settled. Then launch."""
         dirty = self.dirty
         while True:
-            due = dirty.due(self.now) if dirty.next_time <= self.now else ()
-            for timer, subject in due:
-                self._fire(timer, subject)
+            due = self._fire_timers() if dirty.next_time <= self.now else ()
             if dirty.shared or dirty.damaged or dirty.squeezed:
                 nodes.review(self)
             if self.draining or self._must_trim:
                 self._clear_out()
-            for workload in arrays.give_turns(self) if dirty.arrays else ():
-                transitions.begin_waiting(self, workload)
-                queueing.enqueue(self, workload)
+            if dirty.arrays:
+                self._give_turns()
             self._scheduler.run()
             expired = due and self._expire(due)
             while dirty.reviews:
@@ -167,6 +164,17 @@ class Engine(Context):
         for pool in self.cluster.pools.values():
             holding.release_all(self, pool)
             self.dirty.start_afresh(pool)
+
+    def _fire_timers(self) -> list[tuple[Timer, Subject]]:
+        due = self.dirty.due(self.now)
+        for timer, subject in due:
+            self._fire(timer, subject)
+        return due
+
+    def _give_turns(self) -> None:
+        for workload in arrays.give_turns(self):
+            transitions.begin_waiting(self, workload)
+            queueing.enqueue(self, workload)
 
     def _clear_out(self) -> None:
         """Evict from draining nodes, and what is above a cap that a window no longer raises."""

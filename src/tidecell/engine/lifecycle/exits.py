@@ -38,7 +38,8 @@ MAX_LOSSES = 6  # In a row, each within `_STEADY_AFTER` of its start.
 _STEADY_AFTER = 600.0
 _PROMPT = 1.0  # News of an exit that is no older than this is taken to be of now.
 # Looking up an enum's member is slow, and every exit needs these.
-_EXITED, _NODE_FAULT, _SUCCEEDED = Cause.EXITED, Cause.NODE_FAULT, Outcome.SUCCEEDED
+_EXITED, _NODE_FAULT, _NO_IMAGE = Cause.EXITED, Cause.NODE_FAULT, Cause.NO_IMAGE
+_SUCCEEDED = Outcome.SUCCEEDED
 
 
 def exited(ctx: Context, news: Exited) -> None:
@@ -54,7 +55,7 @@ def exited(ctx: Context, news: Exited) -> None:
     if at > workload.last_exit:
         workload.last_exit = at
     transitions.exit(ctx, replica)
-    if news.cause is Cause.NO_IMAGE:
+    if news.cause is _NO_IMAGE:
         images, image = ctx.cluster.caches.images, workload.record.job.image_of(replica.role.name)
         images.drop(node.name, images.pin_of(image, workload.images_since))
         ctx.outbox.store_conditions()

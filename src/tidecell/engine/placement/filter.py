@@ -122,24 +122,14 @@ class NodeFilter:
     @property
     def _may_object(self) -> bool:
         """Whether anything but its shape does."""
-        workload = self.workload
         return bool(
-            workload.heavy
-            or workload.record.kept_off
-            or workload.queue.pool.online
-            or self._platform_may_object
+            may_be_kept_off(self.workload, self.seats)
             or self.excluded
             or self.barred
             or self.shunned
             or self.held
-            or (self.hosts and workload.shape.together)
+            or (self.hosts and self.workload.shape.together)
         )
-
-    @property
-    def _platform_may_object(self) -> bool:
-        """Whether a platform may keep it from room that the indexes show."""
-        pool = self.workload.queue.pool
-        return self.workload.is_constrained or (self.seats and bool(pool.shared or pool.budgeted))
 
     def admits(self, node: Node, gone: Container[Replica] = ()) -> bool:
         return (not self.domain or self.domain.has(node)) and self.allows(node, gone)
@@ -243,7 +233,7 @@ class NodeFilter:
             self.hosts or shape.together or self._tells_nodes_apart or self.domain
         ):
             [(role, index)] = wanted
-            screen = self._screen(role) if self._platform_may_object else None
+            screen = self._screen(role) if _platform_may_object(self.workload, self.seats) else None
             lets_in = screen or (self.passes if self.shunned else None)
             spot = best_spot(self.fresh_indexes(), role, index, lets_in)
             if spot and self.workload.queue.pool.on_probation:
@@ -405,6 +395,20 @@ class NodeFilter:
             )
 
         return iter(sorted(sites, key=turn))
+
+
+def may_be_kept_off(workload: Workload, seats: bool) -> bool:
+    """Whether a node that suits its shape and has room may be ruled out before any attempt."""
+    if workload.heavy or workload.record.kept_off or workload.queue.pool.online:
+        return True
+    return _platform_may_object(workload, seats)
+
+
+def _platform_may_object(workload: Workload, seats: bool) -> bool:
+    """Whether a platform may keep it from room that the indexes show."""
+    pool = workload.queue.pool
+    is_constrained = workload.constraints and workload.is_constrained
+    return bool(is_constrained or (seats and (pool.shared or pool.budgeted)))
 
 
 def must_heed(borrower: Workload, holder: Workload) -> bool:

@@ -56,14 +56,14 @@ def on_probation(spot: Spot, workload: Workload) -> Spot | None:
     return replace(spot, space=min(idle, key=attrgetter("ordinal"))) if idle else None
 
 
-def site_on_probation(entries: list[FreeCell], workload: Workload) -> FreeCell | None:
-    """The riskiest hardware that is not borrowed, if it has yet to prove itself."""
+def first_site(entries: list[FreeCell], workload: Workload) -> FreeCell:
+    """The stock's first, or else its riskiest that is not borrowed, if the work may prove that."""
     pool = workload.queue.pool
     if not (pool.on_probation and _may_prove(workload)):
-        return None
+        return entries[0]
     end = bisect_left(entries, (NO_HARM, inf))
     is_unproven = end and pool.nodes[entries[end - 1].ordinal] in pool.on_probation
-    return entries[end - 1] if is_unproven else None
+    return entries[end - 1 if is_unproven else 0]
 
 
 def _may_prove(workload: Workload) -> bool:

@@ -14,7 +14,7 @@ from itertools import islice
 
 from tidecell.engine.placement.filter import NodeFilter
 from tidecell.engine.placement.inplace import seat_of
-from tidecell.engine.placement.reliability import site_on_probation
+from tidecell.engine.placement.reliability import first_site
 from tidecell.engine.placement.search import Spot, lay_out
 from tidecell.engine.placement.shortfall import LEAVE, RoomShortfall
 from tidecell.engine.placement.spanning import Spanned
@@ -35,7 +35,7 @@ from tidecell.engine.state.eviction_cost import (
 from tidecell.engine.state.nodes import Node
 from tidecell.engine.state.plan import EvictionCause, Plan
 from tidecell.engine.state.requests import WHOLE
-from tidecell.engine.state.workloads import Replica
+from tidecell.engine.state.workloads import Replica, Workload
 
 _SITES_COMPARED = 24
 _SITES_SEEN_FOR_A_DOMAIN = 256  # Beyond twice those that are needed.
@@ -162,7 +162,7 @@ class Binder:
             closest = pool.stocks[kind.model].ranked(near)[source.level][:1] if near else ()
             if closest and closest[0].harm == NO_HARM and not choosy:
                 return pool.nodes[closest[0].ordinal], closest[0].offset
-            first = site_on_probation(entries, self._workload) or entries[0]
+            first = first_site(entries, self._workload)
             exact = fills and source is kind and not (self._paused or self._growing)
             is_best = first.harm == NO_HARM or (exact and first.harm != PROTECTED)
             if is_best and not (choosy or near):
@@ -277,6 +277,16 @@ class Binder:
             if enough := [domain for domain, count in free.items() if count >= len(unbound)]:
                 return min(enough, key=free.__getitem__)
         return None
+
+
+def harmless_site(cell: Cell, workload: Workload) -> Site | None:
+    """A `Binder`'s choice for work that is not choosy, if it splits nothing and harms nobody."""
+    pool, kind = cell.commons.pool, cell.kind
+    if entries := pool.stocks[kind.model].ranked()[kind.level]:
+        harm, _, ordinal, offset = first_site(entries, workload)
+        if harm == NO_HARM:
+            return pool.nodes[ordinal], offset
+    return None
 
 
 def _shifted(spots: list[Spot], offset: int) -> list[Cards]:

@@ -4,18 +4,18 @@ That is the commonest decision of all, and most of its cost would be to join a l
 job is seated here only where a pass would have done just the same. Any other joins its line.
 """
 
-from tidecell.engine.lifecycle import holding, queueing, transitions
+from tidecell.engine.lifecycle import queueing, transitions
 from tidecell.engine.lifecycle.context import Context
-from tidecell.engine.placement.filter import NodeFilter, is_lent
+from tidecell.engine.placement.filter import NodeFilter, is_lent, may_be_kept_off
 from tidecell.engine.placement.reliability import on_probation
 from tidecell.engine.placement.search import best_spot
-from tidecell.engine.preemption.bind import Binder
+from tidecell.engine.preemption.bind import Binder, harmless_site
 from tidecell.engine.scheduling.oversized import wronged_by
-from tidecell.engine.scheduling.settlement import commit, note_served
+from tidecell.engine.scheduling.settlement import announce, commit, note_served
 from tidecell.engine.state.cells import Cell
 from tidecell.engine.state.occupancy import occupy
 from tidecell.engine.state.plan import Plan
-from tidecell.engine.state.workloads import Replica, Workload, is_shared
+from tidecell.engine.state.workloads import Replica, Workload
 
 
 def receive(ctx: Context, workload: Workload) -> None:
@@ -46,13 +46,13 @@ def _is_plain(ctx: Context, workload: Workload) -> bool:
     """Whether it is one replica that only a lack of room could hold up, or keep off a node."""
     cluster, record, shape, queue = ctx.cluster, workload.record, workload.shape, workload.queue
     pool = queue.pool
-    if shape.most > 1 or shape.together or shape.choosy or workload.caps or workload.heavy:
+    if shape.most > 1 or shape.together or shape.choosy or workload.caps:
         return False
-    if record.after or record.outcome or record.held or record.kept_off or record.job.array_limit:
+    if record.after or record.outcome or record.held or record.delayed_until:
         return False
-    if record.delayed_until:
+    if record.job.array_limit:
         return False
-    if pool.needed or pool.has_small_cells or pool.online or pool.shared or pool.budgeted:
+    if pool.needed or pool.has_small_cells or may_be_kept_off(workload, True):
         return False
     is_barred = cluster.moments or cluster.over_budget or cluster.constraints.in_force
     return not (is_barred or queue.chain[-1].queues)
@@ -64,15 +64,16 @@ def _seat(ctx: Context, workload: Workload) -> bool:
     if not spot or (queue.pool.on_probation and on_probation(spot, workload)):
         return False
     cell = spot.space
-    if isinstance(cell, Cell) and (node := cell.node) and not (node.loans or node.outside):
-        # There is nothing to bind and nobody to call back, so nothing could have to be undone.
+    assert isinstance(cell, Cell)
+    if not cell.node and (site := harmless_site(cell, workload)):
+        cell.bind(*site)
+    if (node := cell.node) and not (node.loans or node.outside):
+        # There is nobody to call back, so nothing could have to be undone.
         cards = cell.node_cards(spot.cards)
-        occupy(Replica(workload, role, index, node, spot.demand, cards, cell), ctx.now)
-        if is_shared(workload, cell):
-            queue.served_at = workload.record.served_at = ctx.now
-            ctx.dirty.share_changed(queue)
-        if queue.pool.loan_holders:
-            holding.note_newcomer(ctx, node)
+        replica = Replica(workload, role, index, node, spot.demand, cards, cell)
+        occupy(replica, ctx.now)
+        note_served(workload, (replica,), ctx.now)
+        announce(ctx, workload, (replica,))
         transitions.place(ctx, workload, is_first=True)
         return True
     if is_lent(cell):
@@ -82,6 +83,6 @@ def _seat(ctx: Context, workload: Workload) -> bool:
     if is_refused or len(plan.victims) > 1 or (plan.victims and wronged_by(plan, workload)):
         plan.roll_back()
         return False
-    note_served(plan, workload)
+    note_served(workload, plan.placed, ctx.now)
     commit(ctx, plan, workload)
     return True

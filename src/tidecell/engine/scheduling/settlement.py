@@ -1,5 +1,7 @@
 """What follows an attempt to allocate: its plan is committed, or rolled back and retried later."""
 
+from collections.abc import Sequence
+
 from tidecell.engine.lifecycle import evicting, holding, launching, queueing
 from tidecell.engine.lifecycle.context import Context
 from tidecell.engine.placement import inplace
@@ -11,7 +13,7 @@ from tidecell.engine.scheduling.fetching import fetch_for
 from tidecell.engine.state.bookings import guard_for
 from tidecell.engine.state.limits import Cap
 from tidecell.engine.state.plan import Plan
-from tidecell.engine.state.workloads import Workload, is_shared, least_usage
+from tidecell.engine.state.workloads import Replica, Workload, is_shared, least_usage
 
 
 def settle(ctx: Context, allocation: Allocation, made: bool) -> bool:
@@ -23,7 +25,7 @@ def settle(ctx: Context, allocation: Allocation, made: bool) -> bool:
         if len(workload.replicas) == len(plan.placed):
             oversized.note_start(workload, plan.now)
             if not plan.is_for_fairness():
-                note_served(plan, workload)
+                note_served(workload, plan.placed, plan.now)
         commit(ctx, plan, workload)
         for holder in allocation.lifted:
             holding.fill(holder)
@@ -46,10 +48,22 @@ def settle(ctx: Context, allocation: Allocation, made: bool) -> bool:
     return False
 
 
-def note_served(plan: Plan, claimant: Workload) -> None:
+def note_served(claimant: Workload, placed: Sequence[Replica], now: float) -> None:
     """A tenant that gets shared hardware in its turn has no cause to stop others for a while."""
-    if _has_shared(plan, claimant):
-        claimant.queue.served_at = claimant.record.served_at = plan.now
+    if _has_shared(claimant, placed):
+        claimant.queue.served_at = claimant.record.served_at = now
+
+
+def announce(ctx: Context, claimant: Workload, placed: Sequence[Replica]) -> None:
+    """New replicas concern the borrowers beside them, their nodes' holders, and rivals."""
+    pool = claimant.queue.pool
+    for replica in placed:
+        if replica.node.loans and replica.cell:
+            ctx.dirty.offer_seats(replica.node)
+        if pool.loan_holders:
+            holding.note_newcomer(ctx, replica.node)
+    if pool.waiting_on_fair_share and _has_shared(claimant, placed):
+        ctx.dirty.share_changed(claimant.queue)
 
 
 def commit(ctx: Context, plan: Plan, claimant: Workload) -> None:
@@ -59,14 +73,10 @@ def commit(ctx: Context, plan: Plan, claimant: Workload) -> None:
         evicting.note_seats(ctx, plan, claimant)
     if plan.victims:
         evicting.stop_victims(ctx, plan, claimant)
-    for replica in plan.placed:
-        if replica.cell and replica.node.loans:
-            ctx.dirty.offer_seats(replica.node)
-    if claimant.queue.pool.loan_holders:
-        for replica in (*plan.placed, *(each for each, _ in plan.reseated)):
-            holding.note_newcomer(ctx, replica.node)
-    is_watched = claimant.queue.pool.waiting_on_fair_share
-    if is_watched and (plan.victims or plan.reseated or _has_shared(plan, claimant)):
+    announce(ctx, claimant, plan.placed)
+    for replica, _ in plan.reseated:
+        holding.note_newcomer(ctx, replica.node)
+    if plan.victims or plan.reseated:
         ctx.dirty.share_changed(claimant.queue)
     if claimant.shape.elastic and len(claimant.replicas) > len(claimant.shape.minimum):
         ctx.dirty.became_evictable(claimant)
@@ -101,8 +111,8 @@ def seat_in_place(ctx: Context, workload: Workload) -> bool:
     return True
 
 
-def _has_shared(plan: Plan, claimant: Workload) -> bool:
-    if len(placed := plan.placed) == 1:
+def _has_shared(claimant: Workload, placed: Sequence[Replica]) -> bool:
+    if len(placed) == 1:
         return is_shared(claimant, placed[0].cell)
     return any(is_shared(claimant, replica.cell) for replica in placed)
 

@@ -40,9 +40,11 @@ class Cell:
     offset: int = 0
     fixed: bool = False
     home: Node | None = None  # Where a fixed cell is, unless another node replaces that one.
+    members: tuple[Cell, ...] = field(init=False)  # The commons' cells that a seat here is in.
 
     def __post_init__(self) -> None:
         self.room = self.filed = self.kind.empty
+        self.members = (self,)
 
     def set_room(self, room: Room) -> None:
         index = self.commons.index
@@ -54,11 +56,6 @@ class Cell:
     @property
     def hardware(self) -> Hardware:
         return self.commons, self.kind.model
-
-    @property
-    def members(self) -> tuple[Cell, ...]:
-        """The cells of the commons that a seat in this one is in."""
-        return (self,)
 
     def add(self, replica: Replica) -> None:
         demand, cards = self.use_of(replica)
@@ -72,12 +69,10 @@ class Cell:
 
     def use_of(self, replica: Replica) -> tuple[Demand, Cards]:
         """What a replica that is seated here takes of this cell."""
-        seat, offset = replica.cell, self.offset
-        if seat is self:
-            cards = replica.cards
-            return replica.demand, tuple([card - offset for card in cards]) if offset else cards
+        if (seat := replica.cell) is self:
+            return replica.demand, self.own_cards(replica.cards) if self.offset else replica.cards
         assert isinstance(seat, Span)
-        return next((part.demand, part.cards) for part in seat.parts if part.cell is self)
+        return seat.part_in(self)
 
     def own_cards(self, cards: Cards) -> Cards:
         """A node's cards, counted from the start of this cell."""
@@ -159,11 +154,10 @@ class Span(Cell):
     def __init__(self, node: Node, parts: tuple[Part, ...]) -> None:
         first = parts[0].cell
         super().__init__(first.commons, node.model.whole, first.ordinal, first.number, node=node)
-        self.parts = parts
+        self.parts, self.members = parts, tuple(part.cell for part in parts)
 
-    @property
-    def members(self) -> tuple[Cell, ...]:
-        return tuple(part.cell for part in self.parts)
+    def part_in(self, cell: Cell) -> tuple[Demand, Cards]:
+        return next((part.demand, part.cards) for part in self.parts if part.cell is cell)
 
     def add(self, replica: Replica) -> None:
         for part in self.parts:
