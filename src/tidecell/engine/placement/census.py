@@ -5,7 +5,7 @@ they only decide the order in which domains are tried. The search and the binder
 """
 
 from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from functools import cached_property
 from operator import itemgetter
 from typing import NamedTuple
@@ -15,12 +15,15 @@ from tidecell.engine.placement.filter import NodeFilter
 from tidecell.engine.placement.search import Space, node_of, offers_in
 from tidecell.engine.state.capacity import Demand, Room
 from tidecell.engine.state.domains import Domain
-from tidecell.engine.state.eviction_cost import NO_HARM, Harm, Victim, harm_of
+from tidecell.engine.state.eviction_cost import NO_HARM, Harm, Victim, harm_of_evicting, total_of
 from tidecell.engine.state.node_types import Model
 from tidecell.engine.state.nodes import Node
 from tidecell.engine.state.requests import WHOLE, Role
 from tidecell.engine.state.workloads import Replica, Workload
 from tidecell.specs.levels import Path
+
+# The harm of clearing some places, by who suffers it, so that each counts once in a slot.
+_Costs = dict[Victim | Space, Harm]
 
 
 class _Places(NamedTuple):
@@ -33,10 +36,10 @@ class _Places(NamedTuple):
     floats: bool  # Whether they need a cell that is not bound yet.
     ordinal: int
     number: int
-    victims: tuple[Victim, ...]
+    costs: _Costs
 
 
-_ALL_BUT_VICTIMS = itemgetter(slice(-1))  # Victims have no order.
+_ALL_BUT_COSTS = itemgetter(slice(-1))  # Costs have no order.
 
 
 class Slot(NamedTuple):
@@ -96,7 +99,7 @@ class Census:
 
     def slots(self, domain: Domain, size: int, gpu_model: str | None = None) -> Iterator[Slot]:
         """Cut the domain's places, best first, into runs of so many."""
-        places = sorted(self._places_in(domain, gpu_model), key=_ALL_BUT_VICTIMS)
+        places = sorted(self._places_in(domain, gpu_model), key=_ALL_BUT_COSTS)
         spare = sum(each.number for each in places if not each.evicts)
         floating, turn = self.floating, 0
         run: list[tuple[_Places, int]] = []
@@ -160,8 +163,7 @@ class Census:
         if not demand or node_filter.bars(node, self._role):
             return []
         is_open = node_filter.allows(node)
-        everyone = (*node.seats, *node.loans)
-        if not (is_open or (self._evictable and node_filter.allows(node, gone=everyone))):
+        if not (is_open or (self._evictable and node_filter.allows(node, {*node.replicas()}))):
             return []
         most = node.model.whole.empty.count(demand)
         most = min(most, 1) if workload.shape.strategy == "strict_spread" else most
@@ -169,25 +171,25 @@ class Census:
         idle = node.room.count(demand) if node_filter.seats and not self._fixed_only else most
         is_unproven = node in node.pool.on_probation
         found = []
-        for evicts, tier, floats, number, occupants in sorted(
-            self._offers_on(node, demand, is_open), key=lambda each: each[:3]
+        for evicts, tier, floats, number, space in sorted(
+            self._offers_on(node, demand, is_open), key=itemgetter(0, 1, 2)
         ):
             number = min(number, most)
             harmless = 0 if evicts else min(number, idle)
             most, idle = most - number, idle - harmless
             rest = is_unproven, floats, node.ordinal
             if harmless:
-                found.append(_Places(False, tier, NO_HARM, *rest, harmless, ()))
+                found.append(_Places(False, tier, NO_HARM, *rest, harmless, {}))
             if number > harmless:
-                victims = tuple(dict.fromkeys(map(self._victim, occupants or node.loans)))
-                harm = harm_of(victims)
-                found.append(_Places(evicts, tier, harm, *rest, number - harmless, victims))
+                costs = self._costs_in(space if _occupants_of(space) else node)
+                harm = total_of(costs.values())
+                found.append(_Places(evicts, tier, harm, *rest, number - harmless, costs))
         return found
 
     def _offers_on(
         self, node: Node, demand: Demand, is_open: bool
-    ) -> Iterator[tuple[bool, int, bool, int, Iterable[Replica]]]:
-        """Whether they evict, their tier, whether they float, their number, and who is there."""
+    ) -> Iterator[tuple[bool, int, bool, int, Space]]:
+        """Whether they evict, their tier, whether they float, their number, and what to clear."""
         node_filter = self._filter
         spaces: Iterable[Space] = node.cells if node_filter.seats else (node,)
         for space in spaces:
@@ -198,19 +200,33 @@ class Census:
                 continue
             room = node_filter.trim(space)
             if free := self._count(room, demand) if is_open else 0:
-                yield False, tier, False, free, ()
+                yield False, tier, False, free, node
             if space in self._evictable:
                 most = self._count(space.room.bare(), demand)
                 if demand.share == WHOLE and demand.gpu and not self._spans:
                     most = min(most, (space.room.gpu + self._evictable[space]) // demand.gpu)
-                there = node.loans if isinstance(space, Node) else space.seats
                 if most > free:
-                    yield True, tier, False, most - free, there
+                    yield True, tier, False, most - free, space
         if node.model in self._floating and node.taken != node.model.whole.mask:
             room = node.model.whole.empty
             tier, _ = self._floating[node.model]
             if number := self._count(room.only(~node.taken) if node.taken else room, demand):
-                yield not is_open, tier, True, number, ()
+                yield not is_open, tier, True, number, node
+
+    def _costs_in(self, space: Space) -> _Costs:
+        """Workloads that have nothing elsewhere are priced as one, since there may be very many."""
+        costs: _Costs = {}
+        loners = []
+        for replica in _occupants_of(space):
+            workload, seat = replica.workload, replica.cell
+            if workload.shape.most == 1 and (seat is space or not seat):
+                loners.append((workload, workload.replicas))
+            else:
+                victim = self._victim(replica)
+                costs[victim] = victim.harm
+        if loners:
+            costs[space] = harm_of_evicting(loners, stops=True)
+        return costs
 
     def _victim(self, replica: Replica) -> Victim:
         """One for each workload, so that a gang's stop counts once in a slot."""
@@ -243,11 +259,16 @@ def roomiest(node_filter: NodeFilter, level: str, gpu: int, outer: Domain | None
     return sorted(domains, key=lambda each: (size[each] < gpu, -free[each], each.path))
 
 
+def _occupants_of(space: Space) -> Collection[Replica]:
+    return space.loans if isinstance(space, Node) else space.seats
+
+
 def _slot(run: list[tuple[_Places, int]], spare: int, turn: int, domain: Domain) -> Slot:
+    costs = {who: harm for each, _ in run for who, harm in each.costs.items()}
     return Slot(
         run[-1][0].evicts,
         max([each.tier for each, _ in run]),
-        harm_of({victim: None for each, _ in run for victim in each.victims}),
+        total_of(costs.values()),
         sum([number for each, number in run if each.is_unproven]),
         sum([number for each, number in run if each.floats]),
         spare,

@@ -66,8 +66,9 @@ class WhatIf(Shortfall):
 
     def places(self, space: Space, role: Role) -> int:
         node_filter = self.node_filter
-        passes = node_filter.passes(space, self.gone) and not node_filter.bars(space, role)
-        return self.count(node_filter.picked(space, self.room(space)), role) if passes else 0
+        count = self.count(node_filter.picked(space, self.room(space)), role)
+        is_open = count and node_filter.passes(space, self.gone)
+        return count if is_open and not node_filter.bars(space, role) else 0
 
     def spaces_of(self, replica: Replica) -> tuple[Space, ...]:
         if not self.node_filter.seats:
@@ -77,10 +78,14 @@ class WhatIf(Shortfall):
 
     def is_met(self) -> bool:
         workload, self._spread = self.node_filter.workload, None
-        self.lack = next(((role, short) for role, short in self._short.items() if short > 0), None)
+        for role, short in self._short.items():
+            if short > 0:
+                self.lack = role, short
+                return False
+        self.lack = None
         # Roles compete for the same room, and cells for the same node.
         is_limited = self._shape.strategy == "strict_spread" or workload.roles_with_quotas
-        if not self.lack and (len(self._short) > 1 or is_limited or workload.must_spread):
+        if len(self._short) > 1 or is_limited or workload.must_spread:
             search = self.search()
             self.lack = search.stuck
             self._spread = search if isinstance(search, SpreadSearch) else None

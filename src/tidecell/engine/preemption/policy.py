@@ -111,10 +111,12 @@ class PreemptionPolicy(_ClaimantPolicy):
         return EvictionCause.PRIORITY
 
     def candidates(self, occupants: Iterable[Occupants], seats: bool) -> Iterator[Replica]:
-        """The replicas that might be taken. Most of a cluster is ruled out group by group."""
+        """Each replica that might be taken, once. Most are ruled out group by group."""
         for each in occupants:
-            for replicas in each.groups.values():
+            reached = set()
+            for group, replicas in each.groups.items():
                 if self.reaches(next(iter(replicas)).workload):
+                    reached.add(group)
                     yield from replicas
             for (workload, role), replicas in each.elastic.items():
                 if workload.placed[role.position] <= role.fewest and not workload.record.done:
@@ -122,7 +124,8 @@ class PreemptionPolicy(_ClaimantPolicy):
                 if workload.spare(role, seats) > 0 and self.may_shrink(workload):
                     # A minimum may take any number of them, so only growth is weighed.
                     one = (next(iter(replicas)),)
-                    if not self.growing or self.allows([Victim(workload, one, stops=False)]):
+                    is_fair = not self.growing or self.allows([Victim(workload, one, stops=False)])
+                    if is_fair and workload.group not in reached:
                         yield from replicas
 
     def retry_by(self, time: float) -> None:

@@ -43,7 +43,7 @@ def choose_span_victims(
 ) -> list[Victim] | None:
     """Victims whose going lets the replicas fit, such that none of them could stay."""
     seats = [commons.seats for commons in node_filter.workload.queue.chain]
-    reached = policy.victims(dict.fromkeys(policy.candidates(seats, True)))
+    reached = policy.victims(list(policy.candidates(seats, True)))
     options = [victim for victim in reached if policy.allows([victim])]
     shortfall = SpanShortfall(node_filter, wanted)
 

@@ -3,8 +3,9 @@
 Every space (a cell for seats, a node for loans) in which the policy reaches someone makes a bid:
 its cheapest victims that would free one more place, priced by their harm for each place won. The
 cheapest bid is taken, the spaces that its victims leave bid again, and so on until the claimant
-fits. Bids wait in a heap and are priced again when they come to the top, since an earlier one may
-have used up what an elastic workload can spare. The selector then puts back all who can stay.
+fits. Bids wait in a heap and are priced again when they come to the top, if an earlier one has
+changed their node or what an elastic workload can spare. The selector then puts back all who can
+stay.
 """
 
 from collections import Counter
@@ -25,6 +26,7 @@ from tidecell.engine.preemption.selector import cheapest_of, select_victims
 from tidecell.engine.state.capacity import Room
 from tidecell.engine.state.cells import Cell
 from tidecell.engine.state.eviction_cost import Shrinks, Victim, harm_of, kin_beside, kind_of
+from tidecell.engine.state.nodes import Node
 from tidecell.engine.state.plan import EvictionCause
 from tidecell.engine.state.requests import Role
 from tidecell.engine.state.workloads import Replica, Wanted
@@ -48,6 +50,8 @@ class _Bid(NamedTuple):
     ticket: int  # Of equal prices, the earlier bid wins.
     space: Space
     victims: list[Victim]
+    places: int  # That they free.
+    won: int  # Those of them that were wanted.
 
 
 @dataclass(slots=True)
@@ -69,7 +73,7 @@ class Prospects:
         queue, seats = self._filter.workload.queue, self._filter.seats
         occupants = [commons.seats for commons in queue.chain] if seats else [queue.pool.loans]
         found: dict[Space, int] = {}
-        for replica in dict.fromkeys(self._policy.candidates(occupants, seats)):
+        for replica in self._policy.candidates(occupants, seats):
             for space in replica.spaces:
                 found[space] = found.get(space, 0) + replica.demand.gpu
         return found
@@ -124,6 +128,7 @@ class _Auction:
         self.paid = _Price()  # The dearest bid that was taken.
         self._taken: list[Victim] = []
         self._shrunk: Shrinks = Counter()
+        self._left: set[Node] = set()  # The nodes of the victims that are taken.
         self._bids: dict[Role, list[_Bid]] = {}
         self._tickets = count()
         self._count = cache(what_if.count)  # Equal nodes pass through the same few rooms.
@@ -141,6 +146,7 @@ class _Auction:
             shrunk = (r for each in bid.victims if not each.stops for r in each.replicas)
             self._shrunk.update(map(kind_of, shrunk))
             leaving = [r for each in bid.victims for r in each.replicas if r not in what_if.gone]
+            self._left.update([replica.node for replica in leaving])
             yield bid.victims
             for space in {space: None for r in leaving for space in what_if.spaces_of(r)}:
                 for role in self._bids:
@@ -171,8 +177,7 @@ class _Auction:
             if not self._what_if.could_use(old.space):
                 passed_over.append(old)
                 continue
-            # A bid is out of date only once some victim has been taken.
-            bid = self._bid(old.space, role, short) if self._taken else old
+            bid = old if self._stands(old, short) else self._bid(old.space, role, short)
             if bid and bid.price > old.price:
                 heappush(bids, bid)
             elif bid and self._may_add(bid.victims):
@@ -180,6 +185,11 @@ class _Auction:
                     heappush(bids, each)
                 return bid
         return None
+
+    def _stands(self, bid: _Bid, short: int) -> bool:
+        """Whether the victims that have been taken can have made no difference to it."""
+        is_untouched = not (self._shrunk or node_of(bid.space) in self._left)
+        return not self._taken or (is_untouched and bid.won == min(short, bid.places))
 
     def _may_add(self, victims: list[Victim]) -> bool:
         for_fairness = EvictionCause.FAIR_SHARE in map(self._policy.cause, victims)
@@ -227,10 +237,11 @@ class _Auction:
         more = cheapest_of(shortfall, options) if clashing <= shortfall.gone.keys() else None
         if more is None or not (victims := forced + more):
             return None
-        won, harm = min(short, places_in(shortfall.room) - had), harm_of(victims)
+        places, harm = places_in(shortfall.room) - had, harm_of(victims)
+        won = min(short, places)
         work, gangs = harm.work / won, harm.gangs / won
         costs = (gangs, work) if policy.fewest_gangs_first else (work, gangs)
         kin = kin_beside(victims[0], node, what_if.gone)
         spread, packed = (0, kin) if victims[0].workload.shape.strategy == "pack" else (-kin, 0)
         price = _Price(harm.step, costs, spread, harm.age, packed, space.ordinal)
-        return _Bid(price, next(self._tickets), space, victims)
+        return _Bid(price, next(self._tickets), space, victims, places, won)

@@ -206,6 +206,7 @@ class Room:
     def can_take(self, demand: Demand, cards: Cards) -> bool:
         return (
             self.blocked != CLOSED
+            and len(cards) * demand.share <= self.gpu
             and all(map(le, demand.amounts, self.free))
             and all(self.count_on(card, demand) for card in cards)
         )

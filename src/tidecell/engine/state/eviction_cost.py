@@ -9,7 +9,7 @@ work that began last goes first. Who may be a victim at all is decided in `preem
 from __future__ import annotations
 
 from collections import Counter, defaultdict
-from collections.abc import Callable, Container, Iterable
+from collections.abc import Callable, Collection, Container, Iterable
 from dataclasses import dataclass, field
 from math import inf
 from typing import TYPE_CHECKING, NamedTuple
@@ -59,22 +59,43 @@ class Victim:
     harm: Harm = field(init=False)
 
     def __post_init__(self) -> None:
-        size, began, workload = 0, inf, self.workload
-        for replica in self.replicas:
+        self.harm = harm_of_evicting(((self.workload, self.replicas),), self.stops)
+
+
+def harm_of_evicting(taken: Iterable[tuple[Workload, Iterable[Replica]]], stops: bool) -> Harm:
+    """What it would cost in all to take these replicas from each workload."""
+    gravest, work, gangs, began = 0.0, 0, 0, inf
+    for workload, replicas in taken:
+        size = 0
+        for replica in replicas:
             if (launched := replica.launched_at) is not None:
                 size += replica.demand.gpu + replica.demand.cpu // _CPUS_WORTH_A_GPU
                 began = launched if launched < began else began
-        if size and self.stops:
-            size += _COST_OF_A_STOP
-        steps = _STOP if self.stops and not (workload.fleet and workload.is_spare) else _SHRINK
-        priority, order = workload.class_order or (workload.priority, 0)
-        step = _CLOSE_A_HOST if workload.fleet and workload.has_sessions else steps[priority]
-        self.harm = Harm(step - order / _RANKS_IN_A_STEP, size, self.stops, -began)
+        work += size + _COST_OF_A_STOP if size and stops else size
+        gangs += stops
+        if workload.fleet or workload.class_order:
+            step = _step_of(workload, stops)
+        else:
+            step = (_STOP if stops else _SHRINK)[workload.priority]
+        gravest = step if step > gravest else gravest
+    return Harm(gravest, work, gangs, -began)
+
+
+def _step_of(workload: Workload, stops: bool) -> float:
+    """The step for a service's replica, or for a pod of some class."""
+    priority, order = workload.class_order or (workload.priority, 0)
+    steps = _STOP if stops and not workload.is_spare else _SHRINK
+    step = _CLOSE_A_HOST if workload.has_sessions else steps[priority]
+    return step - order / _RANKS_IN_A_STEP
 
 
 def harm_of(victims: Iterable[Victim]) -> Harm:
-    if len(harms := [victim.harm for victim in victims]) < 2:
-        return harms[0] if harms else NO_HARM
+    return total_of([victim.harm for victim in victims])
+
+
+def total_of(harms: Collection[Harm]) -> Harm:
+    if len(harms) < 2:
+        return next(iter(harms), NO_HARM)
     steps, work, gangs, ages = zip(*harms, strict=True)
     return Harm(max(steps), sum(work), sum(gangs), max(ages))
 
