@@ -1,61 +1,52 @@
 """The name service: a service's replicas, and the weight of each that is ready."""
 
 from collections.abc import Mapping
+from functools import cache, partial
+from operator import attrgetter
 
 from tidecell.engine.state.requests import WHOLE
 from tidecell.engine.state.services import Fleet
-from tidecell.engine.state.workloads import Replica, Workload
+from tidecell.engine.state.workloads import Workload
 from tidecell.messages.services import Member
 from tidecell.messages.status import MemberStatus
 from tidecell.policies import rollouts
 
 
 def members_of(fleet: Fleet, quotas: Mapping[str, float]) -> list[MemberStatus]:
-    versions = {each.number: each.service.version for each in fleet.record.revisions}
-    members = (fleet.members | fleet.leaving).items()
-    found = [_status(workload, each, versions[each.revision], quotas) for workload, each in members]
-    sums: dict[int, float] = dict.fromkeys((each.number for each in fleet.record.revisions), 0.0)
-    protocol = fleet.record.protocol
-    alike = {each.number for each in fleet.record.revisions if each.service.protocol == protocol}
-    for status in found:
-        status.weight *= status.revision in alike
-        sums[status.revision] += status.weight
+    revisions, protocol = fleet.record.revisions, fleet.record.protocol
+    versions = {each.number: each.service.version for each in revisions}
+    alike = {each.number for each in revisions if each.service.protocol == protocol}
+    found, sums = [], dict.fromkeys(versions, 0.0)
+    for workload, member in (fleet.members | fleet.leaving).items():
+        status = _status(workload, member, versions[member.revision], quotas)
+        status.weight *= member.revision in alike
+        sums[member.revision] += status.weight
+        found.append(status)
     factors = rollouts.factors(fleet.record, sums)
+    rounded = cache(partial(round, ndigits=6))  # Rounding is slow, and most weights are equal.
     for status in found:
-        status.weight = round(status.weight * factors[status.revision], 6)
-    return sorted(found, key=lambda status: status.replica)
+        status.weight = rounded(status.weight * factors[status.revision])
+    return sorted(found, key=attrgetter("replica"))
 
 
 def _status(
     workload: Workload, member: Member, version: str | None, quotas: Mapping[str, float]
 ) -> MemberStatus:
-    replica = next(iter(workload.replicas or workload.leaving), None)
-    weight = 0.0
-    if not replica:
-        state = "waiting"
-    elif workload.leaving:
+    """Its arguments are positional, since so many keywords would double the time for each."""
+    who, sessions = (member.index, member.revision, version), len(member.sessions)
+    if not (replica := next(iter(workload.replicas or workload.leaving), None)):
+        return MemberStatus(*who, "waiting", None, None, [], False, None, 0.0, sessions)
+    node, weight = replica.node, 0.0
+    if workload.leaving:
         state = "draining"
     elif member.ready:
         state = "closing" if member.is_closing else "ready"
-        weight = _strength(replica) * quotas.get(replica.attempt, 1.0)
+        size = replica.demand.gpu or replica.demand.cpu or WHOLE
+        weight = size / WHOLE * node.model.speed * quotas.get(replica.attempt, 1.0)
     else:
         state = "unanswering" if member.was_ready else "warming"
+    attempt, gpus = replica.attempt or None, list(replica.gpus())
+    on_loan = not replica.cell and replica in workload.replicas
     return MemberStatus(
-        replica=member.index,
-        revision=member.revision,
-        version=version,
-        state=state,
-        attempt=(replica.attempt or None) if replica else None,
-        node=replica.node.name if replica else None,
-        gpus=list(replica.gpus()) if replica else [],
-        on_loan=bool(workload.loans),
-        address=replica.address if replica else None,
-        weight=weight,
-        sessions=len(member.sessions),
+        *who, state, attempt, node.name, gpus, on_loan, replica.address, weight, sessions
     )
-
-
-def _strength(replica: Replica) -> float:
-    """Its size, in GPUs or else in CPUs, times its node's speed."""
-    size = replica.demand.gpu or replica.demand.cpu or WHOLE
-    return size / WHOLE * replica.node.model.speed

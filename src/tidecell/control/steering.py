@@ -14,7 +14,13 @@ from tidecell.messages.latencies import LONGEST_POOLED
 from tidecell.messages.reasons import Reason
 from tidecell.policies import idleness, rollouts
 from tidecell.policies.canary import Evidence
-from tidecell.policies.scaling import PERIOD, Autoscaler, Standing, planner_class
+from tidecell.policies.scaling import (
+    PERIOD,
+    Autoscaler,
+    Standing,
+    planner_class,
+    prepare_to_forecast,
+)
 from tidecell.specs.quantities import plural
 
 _REPEAT_NOTES_AFTER = 600.0
@@ -141,9 +147,11 @@ class Steering:
     def _steer(self, engine: Engine, fleet: Fleet, floor: Floor | None) -> None:
         record, watch, now = fleet.record, self.watch(fleet.record.id), engine.outbox.now
         total, each = fleet.census()
+        if not watch.scaler.planner:
+            prepare_to_forecast(fleet.service)
         if total.ready and fleet.service.scales_itself:
             watch.expects_metrics_by = min(watch.expects_metrics_by, now + _FIRST_METRICS)
-        self._resize(engine, fleet, floor)
+        self._resize(engine, fleet, total, floor)
         while not engine.cluster.paused and (reason := rollouts.advance(record, each, now)):
             _tell_rollout(engine, fleet, reason)
         early = floor is not None and now < floor.start
@@ -162,12 +170,11 @@ class Steering:
             _forget_revisions(fleet, each)
             self._report(engine, fleet, total, floor)
 
-    def _resize(self, engine: Engine, fleet: Fleet, floor: Floor | None) -> None:
+    def _resize(self, engine: Engine, fleet: Fleet, total: Census, floor: Floor | None) -> None:
         record, outbox, watch = fleet.record, engine.outbox, self.watch(fleet.record.id)
         proposal = watch.scaler.size(outbox.now, fleet.service)
         if fleet.service.sessions and fleet.service.scales_itself:
-            hosts = sum(bool(member.sessions) for member in fleet.members.values())
-            for_spares = watch.scaler.size_with_spares(outbox.now, fleet.service, hosts)
+            for_spares = watch.scaler.size_with_spares(outbox.now, fleet.service, total.hosts)
             if for_spares[0] > (proposal[0] if proposal else record.size):
                 proposal = for_spares
         if fleet.service.scales_itself and proposal:

@@ -15,7 +15,7 @@ from tidecell.engine.state.nodes import Node, Pool
 from tidecell.engine.state.occupancy import room_with
 from tidecell.engine.state.queues import Holder, Queue
 from tidecell.engine.state.requests import WHOLE
-from tidecell.engine.state.services import Fleet
+from tidecell.engine.state.services import Fleet, standing_of
 from tidecell.engine.state.tenants import Account
 from tidecell.engine.state.workloads import Replica, Workload, usage_of
 from tidecell.messages.states import FINISHED, Phase, State
@@ -157,6 +157,9 @@ def _check_fleet(fleet: Fleet, workloads: list[Workload]) -> None:
     _expect({w for w in workloads if w.record.outcome} == fleet.leaving.keys(), f"{fleet}")
     indexes = {member.index for member in (fleet.members | fleet.leaving).values()}
     _expect(len(indexes) == len(workloads), f"{fleet} uses an index twice")
+    _expect(indexes == fleet.indexes, f"the indexes of {fleet}")
+    standings = Counter(standing_of(*each) for each in fleet.members.items())
+    _expect(standings == fleet.standings(), f"the census of {fleet}")
     for rank, (workload, member) in enumerate(fleet.members.items()):
         _expect(workload.rank == rank, f"the ranks of {fleet}")
         _expect(not member.ready or workload.replicas, f"{fleet} has a ready member with no place")

@@ -166,6 +166,12 @@ def planner_class() -> "type[Planner]":
     return Planner
 
 
+def prepare_to_forecast(service: Service) -> None:
+    """Import now what its first sample will need. By then, its users would have to wait for it."""
+    if service.forecast and (service.scales_itself or service.load_for_one()):
+        planner_class()
+
+
 def _terms_of(
     service: Service, capacity: float, start_time: float = 0.0, epoch: float = 0.0
 ) -> Terms:

@@ -36,6 +36,7 @@ def check(ctx: Context, workload: Workload) -> None:
         if not member.was_ready:
             fleet.record.start_time = ctx.now - began
         member.ready, member.was_ready = ready, True
+        fleet.recount(workload)
         ctx.outbox.store(workload)
         ctx.dirty.reconcile(fleet)
     if ctx.now < warm_at:

@@ -9,7 +9,7 @@ first, and it is stopped only when that is ready. A member with sessions is neve
 from collections.abc import Iterator
 from functools import partial
 from heapq import heappop, heappush
-from itertools import count, islice
+from itertools import count, filterfalse, islice
 from typing import NamedTuple
 
 from tidecell.engine.lifecycle import queueing, stopping, transitions
@@ -52,28 +52,27 @@ def reconcile(ctx: Context, fleet: Fleet) -> None:
     """Add and end members until each revision has as many as are wanted."""
     delays = _note_ended(ctx, fleet)
     replaced = _settle_moves(ctx, fleet)
-    own: dict[int, list[Workload]] = {each.number: [] for each in fleet.record.revisions}
     fleet.drained = _leave_draining_nodes(ctx, fleet)
     closing = set(fleet.drained)
-    for workload, member in fleet.members.items():
-        if workload.id not in replaced and workload not in closing:
-            own[member.revision].append(workload)
+    going = {each for each in replaced | closing if each in fleet.members}
+    counts = fleet.census()[1]
     # An adopted Deployment makes its own replicas.
     for revision in () if fleet.service.deployment else fleet.record.revisions:
-        surplus = len(own[revision.number]) - revision.wanted
-        if surplus > 0:
-            closing |= _retire(ctx, fleet, own[revision.number], surplus)
+        number = revision.number
+        staying = counts[number].members - sum(fleet.members[w].revision == number for w in going)
+        if (surplus := staying - revision.wanted) > 0:
+            own = [w for w, m in fleet.members.items() if m.revision == number and w not in going]
+            closing |= _retire(ctx, fleet, own, surplus)
         elif surplus < 0:
-            _recruit(ctx, fleet, revision, -surplus, delays.get(revision.number, []))
-    for workload, member in fleet.members.items():
-        if member.is_closing != (workload in closing):
-            member.is_closing = not member.is_closing
-            ctx.outbox.store(workload)
+            _recruit(ctx, fleet, revision, -surplus, delays.get(number, []))
+    if closing or any(each.is_closing for each in fleet.standings()):
+        _close_only(ctx, fleet, closing)
     # Retiring a replacement leaves the member that it was for to be counted again.
     if not (replaced and fleet.ended):
         ctx.dirty.reconciled(fleet)
     fleet.ended.clear()
-    _rank(ctx, fleet)
+    if not fleet.is_ranked:
+        _rank(ctx, fleet)
     ctx.outbox.service_changed(fleet)
     if fleet.record.deleted and not (fleet.members or fleet.leaving):
         transitions.finish_service(ctx, fleet)
@@ -108,8 +107,7 @@ def _add(ctx: Context, workload: Workload) -> None:
 def _new_members(ctx: Context, fleet: Fleet, revision: Revision) -> Iterator[Workload]:
     record, now, job = fleet.record, ctx.now, revision.service.replica()
     shape = shape_of(job, online=True)
-    taken = {member.index for member in (fleet.members | fleet.leaving).values()}
-    for index in (index for index in count() if index not in taken):
+    for index in filterfalse(fleet.indexes.__contains__, count()):
         record.serial += 1
         id_ = record.id << _SERIAL_BITS | record.serial
         own = WorkloadRecord(id_, job, record.pool, now, online=True, waiting_since=now)
@@ -136,6 +134,15 @@ def _retire(ctx: Context, fleet: Fleet, members: list[Workload], number: int) ->
         if not (workload.has_sessions or (halted and workload.record.running_since is not None)):
             stopping.end(ctx, workload, Outcome.CANCELLED)
     return {workload for workload in chosen if workload.has_sessions}
+
+
+def _close_only(ctx: Context, fleet: Fleet, closing: set[Workload]) -> None:
+    """The others take sessions again."""
+    for workload, member in fleet.members.items():
+        if member.is_closing != (workload in closing):
+            member.is_closing = not member.is_closing
+            fleet.recount(workload)
+            ctx.outbox.store(workload)
 
 
 def _leave_draining_nodes(ctx: Context, fleet: Fleet) -> set[Workload]:
@@ -194,10 +201,11 @@ def _by_strategy(fleet: Fleet, members: list[Workload]) -> Iterator[Workload]:
             heappush(heap, entry(there))
 
 
-def _settle_moves(ctx: Context, fleet: Fleet) -> set[int]:
+def _settle_moves(ctx: Context, fleet: Fleet) -> set[Workload]:
     """Complete or abandon moves. Returns the members that still wait for their replacements."""
-    replaced: set[int] = set()
-    for new, member in [each for each in fleet.members.items() if each[1].replaces]:
+    replaced: set[Workload] = set()
+    for new, member in fleet.replacements():
+        fleet.recount(new)
         old = ctx.cluster.workloads.get(member.replaces or 0)
         if not old or old.record.outcome:
             member.replaces = None
@@ -207,7 +215,7 @@ def _settle_moves(ctx: Context, fleet: Fleet) -> set[int]:
             ctx.outbox.store(new)
             stopping.end(ctx, old, Outcome.CANCELLED)
         elif new.replicas or any(replica.node.condition.is_draining for replica in old.replicas):
-            replaced.add(old.id)
+            replaced.add(old)
         else:
             stopping.end(ctx, new, Outcome.CANCELLED)
     return replaced
@@ -268,6 +276,7 @@ def _back_off(ctx: Context, revision: Revision, crashed: Workload) -> float:
 
 def _rank(ctx: Context, fleet: Fleet) -> None:
     """Number the members by age. The oldest make up the minimum, and use the booked seats."""
+    fleet.is_ranked = True
     for rank, workload in enumerate(fleet.members):
         if workload.rank != rank:
             workload.rank = rank

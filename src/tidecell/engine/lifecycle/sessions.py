@@ -74,7 +74,7 @@ def _choose(fleet: Fleet, length: float) -> Workload:
     """The fullest that has a place, so that the others empty. Seats come before loans."""
     revisions = {each.number: each for each in fleet.record.revisions}
     places = {n: r.service.sessions.per_replica for n, r in revisions.items() if r.service.sessions}
-    replaced = {member.replaces for member in fleet.members.values()}
+    replaced = {member.replaces for _, member in fleet.replacements()}
     unfit, best, best_rank, ideal = list[str](), None, None, None
     for workload, member in fleet.members.items():
         # Most are just like the best so far but younger, and so cannot beat it.
@@ -118,8 +118,9 @@ def _set(ctx: Context, workload: Workload, member: Member, sessions: dict[str, f
     fleet, before = workload.fleet, member.sessions
     assert fleet
     member.sessions = sessions
+    fleet.recount(workload)
     ctx.outbox.store_sessions(workload)
-    if len(sessions) < len(before) and any(each.is_closing for each in fleet.members.values()):
+    if len(sessions) < len(before) and any(each.is_closing for each in fleet.standings()):
         ctx.dirty.reconcile(fleet)  # Another may be the idlest now.
     if bool(sessions) == bool(before):
         return

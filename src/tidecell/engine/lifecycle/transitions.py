@@ -113,7 +113,7 @@ def enter(ctx: Context, workload: Workload) -> None:
     cluster.workloads[workload.id] = workload
     if fleet := workload.fleet:
         assert record.member
-        (fleet.leaving if record.outcome else fleet.members)[workload] = record.member
+        fleet.file(workload)
         for until in record.member.sessions.values():
             ctx.dirty.set(until, Timer.SESSION, workload)
     elif not record.guest:
@@ -396,7 +396,7 @@ def conclude(ctx: Context, workload: Workload, outcome: Outcome, reason: Reason 
     assert record.outcome is None, f"{workload.id} has an outcome already"
     record.outcome, record.reason = outcome, reason
     if fleet := workload.fleet:
-        fleet.leaving[workload] = fleet.members.pop(workload)
+        fleet.file(workload)
         fleet.ended.append(workload)
         ctx.dirty.reconcile(fleet)
 
@@ -405,11 +405,11 @@ def revoke_outcome(ctx: Context, workload: Workload) -> None:
     """Late news shows that it was not stopped after all."""
     record = workload.record
     assert record.outcome in (None, *REVOCABLE), f"{workload.id}: {record.outcome} is final"
-    if record.outcome and (fleet := workload.fleet):
-        fleet.members[workload] = fleet.leaving.pop(workload)
+    had_ended, record.outcome, record.reason = record.outcome, None, None
+    if had_ended and (fleet := workload.fleet):
+        fleet.file(workload)
         fleet.ended[:] = [each for each in fleet.ended if each is not workload]
         ctx.dirty.reconcile(fleet)
-    record.outcome = record.reason = None
 
 
 def finish(ctx: Context, workload: Workload) -> None:
@@ -420,7 +420,7 @@ def finish(ctx: Context, workload: Workload) -> None:
     update_state(ctx, workload)
     del cluster.workloads[workload.id]
     if fleet := workload.fleet:
-        del fleet.leaving[workload]
+        fleet.file(workload)
         ctx.dirty.reconcile(fleet)
     elif not record.guest:
         del cluster.names[workload.name]

@@ -100,6 +100,8 @@ def _enter(replica: Replica, now: float) -> None:
         node.pool.loans.add(replica)
     for account in accounts:
         account.charge(now, demand.counted, demand.cpu, demand.memory)
+    if workload.fleet:
+        workload.fleet.recount(workload)
 
 
 def _leave(replica: Replica, now: float) -> None:
@@ -117,3 +119,5 @@ def _leave(replica: Replica, now: float) -> None:
         node.pool.loans.remove(replica)
     for account in accounts:
         account.charge(now, -demand.counted, -demand.cpu, -demand.memory)
+    if workload.fleet:
+        workload.fleet.recount(workload)

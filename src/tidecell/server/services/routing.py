@@ -83,8 +83,8 @@ def _route(status: ServiceStatus) -> Route:
         max_body=service.max_body,
         endpoints=[
             Endpoint(each.attempt, each.replica, each.version, each.address, each.weight)
-            for each in status.members
-            if each.weight and each.attempt and each.address and not service.adopt
+            for each in ([] if service.adopt else status.members)
+            if each.weight and each.attempt and each.address
         ],
         public=service.public,
         protocol=status.record.protocol,
