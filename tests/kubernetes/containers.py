@@ -61,7 +61,7 @@ class Container:
         self._process = subprocess.Popen(
             [self._mapped(each) for each in command],
             env=self._env,
-            cwd=folder,
+            cwd=self._mounts.get(main.get("workingDir"), folder),
             stdin=subprocess.DEVNULL,
             stdout=subprocess.PIPE,
             stderr=subprocess.STDOUT,

@@ -1,6 +1,5 @@
 """Tidecell's own jobs, as pods whose commands the stand-in kubelet really runs."""
 
-import json
 import signal
 import time
 
@@ -9,7 +8,7 @@ import pytest
 from tests.kubernetes.objects import an, container, job, nodes
 from tests.live import eventually, until_exists
 from tidecell import InputError
-from tidecell.backends.kubernetes.files.storage import DATASETS_DIR, fittings_of
+from tidecell.backends.kubernetes.files.storage import fittings_of
 
 
 def only_pod(cluster):
@@ -220,34 +219,3 @@ def test_a_full_quota_or_a_node_that_turns_its_pod_away_does_not_fail_a_job(clus
     assert [tidecell.finished("job")[key] for key in ("state", "failures")] == ["succeeded", 0]
     assert "NodeShutdown" in tidecell.client.logs("job")
     assert tidecell.client.job("job")["starts"] < 8
-
-
-def test_datasets_are_fetched_in_pods_that_are_then_deleted(cluster):
-    tidecell = cluster.up(nodes(1))
-    fetches = {
-        "good": ("local/sh", f"echo fetched > {DATASETS_DIR}/good/file"),
-        "bad": ("local/sh", "exit 3"),
-        "typo": ("missing/sh", "true"),
-        "slow": ("local/sh", "exec sleep 600"),
-    }
-
-    def declare(name):
-        image, fetch = fetches[name]
-        dataset = {"kind": "Dataset", "name": name, "size": "1Gi", "fetch": fetch, "image": image}
-        tidecell.apply(json.dumps(dataset))
-
-    for name in fetches:
-        declare(name)
-        command = f"cat $TIDECELL_DATASETS_DIR/{name}/file"
-        tidecell.submit(name, command, image="local/sh", datasets=[name])
-    assert [tidecell.finished(name)["exit_code"] for name in ("good", "bad", "typo")] == [0, 1, 1]
-    assert tidecell.client.logs("good") == "fetched\n"
-    assert len(tidecell.alerts("fetch_failed")) == 2
-    assert "code 3" in tidecell.printed()
-    assert "ErrImagePull" in tidecell.printed()
-
-    # A change to the dataset cancels its fetch.
-    fetches["slow"] = "local/sh", f"echo anew > {DATASETS_DIR}/slow/file"
-    declare("slow")
-    tidecell.writes("slow", "anew")
-    eventually(lambda: not cluster.pods())

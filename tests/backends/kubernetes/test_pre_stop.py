@@ -9,7 +9,7 @@ from secrets import token_hex
 import pytest
 
 from tests.live import PATIENCE, eventually
-from tidecell.backends.kubernetes.pods.pre_stop import pre_stop_command
+from tidecell.backends.kubernetes.pods.scripts import pre_stop_command
 
 # It saves if it was asked once, and its helper, which would obey a signal, is still there.
 SAVER = """

@@ -139,7 +139,7 @@ class KubernetesBackend:
             cache, predicates, budgets, undisturbed, Allocations(cache, register), self._candidates
         )
         self._deployments = Deployments(api, cache, tasks, self._stir)
-        self._fetches = Fetches(api, cache, identity, evictor, tasks, tell)
+        self._fetches = Fetches(api, cache, identity, attempts, evictor, tasks, tell)
         self._check_pods = CheckPods(api, cache, identity, evictor.delete)
         self.config_maps = ConfigMaps(api, self._hold_back)
         self.hardware = self._inventory.hardware

@@ -9,16 +9,21 @@ from tidecell.backends.kubernetes.client.api import Api, ApiError
 from tidecell.backends.kubernetes.client.objects import Key, Pod, pods_in
 from tidecell.backends.kubernetes.cluster.cache import ClusterCache
 from tidecell.backends.kubernetes.files.storage import DATASETS_DIR
+from tidecell.backends.kubernetes.pods.attempts import Attempts
 from tidecell.backends.kubernetes.pods.endings import ending_of_own, hitch_of
 from tidecell.backends.kubernetes.pods.evictor import Evictor
 from tidecell.backends.kubernetes.pods.render import datasets_volume, literal_argv
+from tidecell.backends.kubernetes.pods.scripts import fetch_command
 from tidecell.backends.protocol import Tell
 from tidecell.backends.tasks import Tasks
 from tidecell.messages.actions import Fetch
 from tidecell.messages.exit_codes import ending_of
 from tidecell.messages.inputs import Fetched
+from tidecell.specs.base import argv_of
 
 _log = logging.getLogger(__name__)
+
+_CACHES = "/run/tidecell/caches"  # Where a pod that fetches has all of its node's datasets.
 
 
 @dataclass(eq=False, repr=False)
@@ -28,6 +33,7 @@ class Fetches:
     _api: Api
     _cache: ClusterCache
     _identity: str
+    _attempts: Attempts
     _evictor: Evictor
     _tasks: Tasks
     _tell: Tell
@@ -64,15 +70,22 @@ class Fetches:
 
     async def _create(self, key: Key, fetch: Fetch) -> None:
         dataset = fetch.dataset
-        cache = f"{DATASETS_DIR}/{dataset.name}"
+        # No dataset's name begins with a dot.
+        cache, next_ = f"{DATASETS_DIR}/{dataset.name}", f".next@{dataset.name}"
+        paths = (f"{_CACHES}/{each}" for each in (dataset.name, next_, f".own@{dataset.name}"))
+        is_read = "yes" if self._is_read(fetch) else ""
+        command = fetch_command(*paths, is_read, *argv_of(dataset.fetch or "true"))
         variables = {"TIDECELL_DATASET": dataset.name, words.VISIBLE_GPUS: "void"}
         main = {
             "name": words.MAIN_CONTAINER,
             "image": dataset.image,
-            "command": literal_argv(dataset.fetch or "true"),
+            "command": literal_argv(command),
             "workingDir": cache,
             "env": [{"name": name, "value": value} for name, value in variables.items()],
-            "volumeMounts": [{"name": "cache", "mountPath": cache, "subPath": dataset.name}],
+            "volumeMounts": [
+                {"name": "cache", "mountPath": cache, "subPath": next_},
+                {"name": "cache", "mountPath": _CACHES},
+            ],
         }
         spec = {
             "nodeName": fetch.node,
@@ -90,6 +103,14 @@ class Fetches:
         except ApiError as error:
             if error.code != 409 or error.may_pass:
                 self._end(key, str(error))
+
+    def _is_read(self, fetch: Fetch) -> bool:
+        """Whether work on the node still reads what an earlier command fetched."""
+        return any(
+            each.replica.node == fetch.node and fetch.dataset.name in each.record.job.datasets
+            for each in self._attempts.by_attempt.values()
+            if not each.exit
+        )
 
     def _pod_changed(self, old: Pod | None, new: Pod | None) -> None:
         pod = new or old

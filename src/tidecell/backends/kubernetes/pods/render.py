@@ -17,7 +17,7 @@ from tidecell.backends.kubernetes.cluster.cache import ClusterCache
 from tidecell.backends.kubernetes.files.storage import DATASETS_DIR, Manifest, claimed, host_folder
 from tidecell.backends.kubernetes.placement.constraints import Candidate, GpuNeed, candidates_of
 from tidecell.backends.kubernetes.pods.host_ports import ports_for
-from tidecell.backends.kubernetes.pods.pre_stop import POD_VARIABLE, pre_stop_command
+from tidecell.backends.kubernetes.pods.scripts import POD_VARIABLE, pre_stop_command
 from tidecell.backends.ranks import Rendezvous
 from tidecell.messages.actions import Launch
 from tidecell.specs import FromSecret, Job
