@@ -88,6 +88,16 @@ async def test_metadata_trailers_a_status_and_the_deadline_pass(rig, channel):
     assert (total.requests, total.errors, sum(total.latencies.values())) == (2, 1, 2)
 
 
+async def test_spaces_around_a_value_are_dropped_and_fail_no_call(rig, channel):
+    async def handler(_, context):
+        await context.abort(StatusCode.NOT_FOUND, f"[{dict(context.invocation_metadata())['id']}] ")
+
+    await rig.route(await replica(rig, handler))
+    for _ in range(2):
+        made = call(channel, metadata=[("id", " 7 ")])
+        assert (await made.code(), await made.details()) == (StatusCode.NOT_FOUND, "[7]")
+
+
 async def test_large_messages_pass_beside_a_stream_that_nobody_reads(rig, channel):
     async def handler(moves, _):
         async for move in moves:
@@ -164,6 +174,7 @@ async def test_a_call_that_a_replica_refuses_goes_to_another(rig, channel):
     async def refuses(reader, writer):
         h2 = H2Connection(H2Configuration(client_side=False))
         h2.initiate_connection()
+        h2.increment_flow_control_window(2**30)  # The call may come here many times.
         while data := await reader.read(2**16):
             for event in h2.receive_data(data):
                 if isinstance(event, StreamEnded):

@@ -122,7 +122,7 @@ MALFORMED = {
         "a capital": [head([*REQUEST, (b"A", b"")])],
         "no name": [head([*REQUEST, (b"", b"a")])],
         "a line break": [head([*REQUEST, (b"a", b"b\r\nc: d")])],
-        "a space at the end": [head([*REQUEST, (b"a", b"b ")])],
+        "a blank path": [head([*REQUEST[:2], (b":path", b" "), REQUEST[3]])],
         "a header of HTTP/1": [head([*REQUEST, (b"transfer-encoding", b"")])],
         "another te": [head([*REQUEST, (b"te", b"gzip")])],
         "no method": [head(REQUEST[1:])],

@@ -24,7 +24,8 @@ _HUFFMAN = 0x80
 _NOT_TO_INDEX = frozenset({b"authorization", b"cookie", b"set-cookie", b"grpc-timeout"})
 
 _NAME = re.compile(rb":?[!-9;-@\[-~]+")  # Printable, with no capital and no later colon.
-_VALUE = re.compile(rb"(?![ \t])[^\0\r\n]*(?<![ \t])")
+_VALUE = re.compile(rb"[^\0\r\n]*")
+_SPACES = b" \t"
 _OF_HTTP_1 = frozenset(
     {b"connection", b"keep-alive", b"proxy-connection", b"transfer-encoding", b"upgrade"}
 )
@@ -36,6 +37,7 @@ class Decoder:
 
     def __init__(self) -> None:
         self._table = HeaderTable()
+        self._has_seen_spaces = False
 
     def decode(self, block: bytes) -> Headers:
         """Raises HPACKDecodingError or ProtocolError."""
@@ -64,7 +66,8 @@ class Decoder:
             headers.append(field)
             if (size := size + table_entry_size(*field)) > LARGEST_HEADERS:
                 raise DenialOfServiceError("the headers are too large")
-        return headers
+        # HTTP/2 forbids spaces around a value, but gRPC's libraries send them and allow this.
+        return list(map(_stripped, headers)) if self._has_seen_spaces else headers
 
     def _literal(self, block: bytes, at: int, bits: int) -> tuple[Field, int]:
         """A field is checked once, here, however often the table then supplies it."""
@@ -75,6 +78,7 @@ class Decoder:
             raise ProtocolError("a header has a character that it may not have")
         if name == b"te" and value.lower() != b"trailers":
             raise ProtocolError("`te` may only be `trailers`")
+        self._has_seen_spaces |= value != value.strip(_SPACES)
         return (name, value), at
 
 
@@ -162,6 +166,15 @@ def _split(headers: Headers) -> tuple[dict[bytes, bytes], Headers]:
         elif name in _OF_HTTP_1:
             raise ProtocolError("HTTP/2 has no headers about the connection")
     return pseudo, headers[len(pseudo) :]
+
+
+def _stripped(field: Field) -> Field:
+    stripped = field[0], field[1].strip(_SPACES)
+    return (
+        NeverIndexedHeaderTuple(*stripped)
+        if isinstance(field, NeverIndexedHeaderTuple)
+        else stripped
+    )
 
 
 def _integer(block: bytes, at: int, bits: int) -> tuple[int, int]:
