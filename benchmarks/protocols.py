@@ -1,217 +1,170 @@
-"""Each protocol's added latency and greatest rate, through the gateway and through Traefik.
+"""Each protocol's added latency, CPU and greatest rate, through the gateway and through Traefik."""
 
-As a script, with a kind of message as its argument, it is the replica that echoes them.
-"""
-
-import asyncio
 import json
-import os
 import shutil
-import socket
 import sys
 import tempfile
-import time
-from contextlib import AsyncExitStack, ExitStack, closing
+from collections import deque
+from contextlib import ExitStack, closing
+from dataclasses import dataclass, field
+from operator import sub
 from pathlib import Path
-from statistics import median, quantiles
+from select import select
+from statistics import mean, median, quantiles
+from time import perf_counter
 from urllib.parse import urlsplit
 
-import aiohttp
-import grpc
-from aiohttp import web
+import psutil
 
+from benchmarks import echoes
+from benchmarks.echoes import KINDS
 from tests.live import Live, eventually
 from tests.traefik import traefik_for
 
-RATE, SECONDS, ROUNDS, CONNECTIONS = 1000, 2, 5, 20
-WARM_UP = 200  # Messages of each round that are not timed.
-FLAT_OUT_SECONDS, PATIENCE = 3, 60
-STRAIGHT, GATEWAY = "straight to the replica", "the gateway"
-MOVE = bytes(64)
-# The protocol of each kind of message. A gRPC call is balanced anew, and a stream's message is not.
-KINDS = {
-    "http": "http",
-    "websocket": "http",
-    "grpc-call": "grpc",
-    "grpc-stream": "grpc",
-    "tcp": "tcp",
-    "udp": "udp",
-}
-ANSWER = b"HTTP/1.1 200 OK\r\nContent-Length: 64\r\n\r\n" + MOVE
+RATE, CONNECTIONS = 1000, 20
+ROUNDS, CALM_ROUNDS = 7, 4
+TIMED, WARM_UP = 1000, 100  # The messages of each round.
+FLAT_OUT_SECONDS, PATIENCE = 1, 10
+GATEWAY = "the gateway"
 
 
-class Echo(asyncio.Protocol, asyncio.DatagramProtocol):
-    def __init__(self, answer=None):
-        self.answer = answer
+@dataclass
+class Round:
+    """One way's turn."""
 
-    def connection_made(self, transport):
-        self.transport = transport
-
-    def data_received(self, data):
-        self.transport.write(self.answer or data)
-
-    def datagram_received(self, data, address):
-        self.transport.sendto(data, address)
+    latencies: list  # In milliseconds.
+    cpu_seconds: float  # The proxy's.
+    stolen_share: float  # Of the cores' time, which the host of a virtual machine kept for others.
 
 
-async def echo_socket(request):
-    player = web.WebSocketResponse()
-    await player.prepare(request)
-    async for move in player:
-        await player.send_bytes(move.data)
-    return player
+@dataclass
+class Way:
+    """A way to a replica, with what has been measured of it."""
+
+    name: str
+    address: str
+    proxy: psutil.Process | None = None
+    callers: list = field(default_factory=list)
+    rounds: list = field(default_factory=list)
+
+    def run_a_round(self):
+        before, latencies, after = self.clocks(), latencies_of(self.callers), self.clocks()
+        cpu, stolen, seconds = map(sub, after, before)
+        self.rounds.append(Round(latencies, cpu, stolen / seconds / psutil.cpu_count()))
+
+    def clocks(self):
+        cpu = sum(self.proxy.cpu_times()[:2]) if self.proxy else 0.0
+        return cpu, psutil.cpu_times().steal, perf_counter()
+
+    def calm_rounds(self):
+        """They are chosen by what the host did, so a proxy's own pauses stay in the figures."""
+        return sorted(self.rounds, key=lambda each: round(each.stolen_share, 2))[:CALM_ROUNDS]
 
 
-async def echo_call(move, _):
-    return move
+def answered(callers, within=None):
+    """`select` keeps time to the microsecond, where an event loop would send in bursts."""
+    ready = select(callers, [], [], PATIENCE if within is None else within)[0]
+    assert ready or within is not None, "a message was lost"
+    return [each for each in ready if each.receive()]
 
 
-async def echo_stream(moves, _):
-    async for move in moves:
-        yield move
+def latencies_of(callers):
+    """Each runs from when its message was due, so a stall counts for all that it holds up."""
+    free, due_at, latencies = deque(callers), {}, []
+    schedule = deque(range(WARM_UP + TIMED))
+    start = perf_counter()
+    while schedule or due_at:
+        early = start + schedule[0] / RATE - perf_counter() if schedule and free else None
+        if early is not None and early <= 0:
+            due_at[caller := free.popleft()] = start + schedule.popleft() / RATE
+            caller.send()
+            continue
+        for caller in answered(callers, early):
+            if (due := due_at.pop(caller)) >= start + WARM_UP / RATE:
+                latencies.append(1000 * (perf_counter() - due))
+            free.append(caller)
+    return latencies
 
 
-async def serve(kind, host, port):
-    loop = asyncio.get_running_loop()
-    if kind == "udp":
-        await loop.create_datagram_endpoint(Echo, (host, port))
-    elif kind == "websocket":
-        await loop.create_server(web.Server(echo_socket), host, port)
-    elif KINDS[kind] == "grpc":
-        methods = {
-            "Call": grpc.unary_unary_rpc_method_handler(echo_call),
-            "Stream": grpc.stream_stream_rpc_method_handler(echo_stream),
-        }
-        server = grpc.aio.server(handlers=[grpc.method_handlers_generic_handler("Echo", methods)])
-        server.add_insecure_port(f"{host}:{port}")
-        await server.start()
-    else:
-        await loop.create_server(lambda: Echo(ANSWER if kind == "http" else None), host, port)
-    await asyncio.Event().wait()
+def greatest_rate(callers):
+    start, count, busy = perf_counter(), 0, len(callers)
+    for caller in callers:
+        caller.send()
+    while busy:
+        for caller in answered(callers):
+            count += 1
+            if perf_counter() < start + FLAT_OUT_SECONDS:
+                caller.send()
+            else:
+                busy -= 1
+    return count / (perf_counter() - start)
 
 
-async def connected(stack, kind, address):
-    """A function that sends one message on a new connection, and waits for its answer."""
-    loop, authority = asyncio.get_running_loop(), f"{kind}.default"
-    if kind == "websocket":
-        session = await stack.enter_async_context(aiohttp.ClientSession())
-        opening = session.ws_connect(f"ws://{address}", headers={"Host": authority})
-        player = await stack.enter_async_context(opening)
-        send, receive = player.send_bytes, player.receive_bytes
-    elif KINDS[kind] == "grpc":
-        options = [("grpc.default_authority", authority), ("grpc.enable_http_proxy", 0)]
-        options += [("grpc.use_local_subchannel_pool", 1)]
-        channel = await stack.enter_async_context(grpc.aio.insecure_channel(address, options))
-        if kind == "grpc-call":
-            call = channel.unary_unary("/Echo/Call")
-            return lambda: call(MOVE)
-        stream = channel.stream_stream("/Echo/Stream")()
-        send, receive = stream.write, stream.read
-    else:
-        transport = socket.SOCK_DGRAM if kind == "udp" else socket.SOCK_STREAM
-        line = stack.enter_context(socket.socket(type=transport))
-        line.connect((address.split(":")[0], int(address.split(":")[1])))
-        line.setblocking(False)
-        request = f"GET /move HTTP/1.1\r\nHost: {authority}\r\n\r\n".encode()
-
-        async def send(move):
-            await loop.sock_sendall(line, request if kind == "http" else move)
-
-        async def receive():
-            answer = b""
-            while not answer.endswith(MOVE):
-                more = await loop.sock_recv(line, 4096)
-                assert more, answer
-                answer += more
-            return answer[-len(MOVE) :]
-
-    async def exchange():
-        await send(MOVE)
-        assert await receive() == MOVE
-
-    return exchange
-
-
-async def latencies_of(exchanges):
-    """The median and the p99 at RATE, in milliseconds. A wait for a busy connection counts."""
-    latencies, start = [], time.perf_counter()
-
-    async def on_schedule(first, exchange):
-        for number in range(first, WARM_UP + RATE * SECONDS, CONNECTIONS):
-            began = start + number / RATE
-            if (early := began - time.perf_counter()) > 0:
-                await asyncio.sleep(early)
-                began = time.perf_counter()
-            await exchange()
-            if number >= WARM_UP:
-                latencies.append(1000 * (time.perf_counter() - began))
-
-    await asyncio.gather(*map(on_schedule, range(CONNECTIONS), exchanges))
+def percentiles(rounds):
+    """The median and the p99 of all their messages."""
+    latencies = [latency for each in rounds for latency in each.latencies]
     return median(latencies), quantiles(latencies, n=100)[-1]
 
 
-async def greatest_rate(exchanges):
-    count, start = 0, time.perf_counter()
-
-    async def flat_out(exchange):
-        nonlocal count
-        while time.perf_counter() < start + FLAT_OUT_SECONDS:
-            await exchange()
-            count += 1
-            await asyncio.sleep(0)
-
-    await asyncio.gather(*map(flat_out, exchanges))
-    return count / (time.perf_counter() - start)
-
-
-async def measure(kind, address, method):
-    # A datagram that is lost would be waited for without end.
-    async with asyncio.timeout(PATIENCE), AsyncExitStack() as stack:
-        return await method([await connected(stack, kind, address) for _ in range(CONNECTIONS)])
-
-
 def compare(kind, ways):
-    """The ways take turns, so that a moment of other work on the machine decides no figure."""
-    rounds = [
-        {name: asyncio.run(measure(kind, address, latencies_of)) for name, address in ways.items()}
-        for _ in range(ROUNDS)
-    ]
-    for name, address in ways.items():
-        medians, tails = zip(*(each[name] for each in rounds), strict=True)
-        middle, p99 = median(medians), median(tails)
-        if name == STRAIGHT:
-            base = middle, p99
-            figures = f"{kind}, {name}: median {middle:.2f} ms, p99 {p99:.2f} ms"
+    """The ways take turns, so that other work on the machine falls on all alike."""
+    for way in ways * ROUNDS:
+        way.run_a_round()
+    straight = percentiles(ways[0].calm_rounds())
+    for way in ways:
+        calm = way.calm_rounds()
+        middle, p99 = percentiles(calm)
+        if way.proxy:
+            target = " (2)" if way.name == GATEWAY else ""
+            cpu = 1000 * mean(each.cpu_seconds for each in way.rounds) / (WARM_UP + TIMED)
+            figures = f"  {way.name} adds {middle - straight[0]:.2f} ms to the median and "
+            figures += f"{p99 - straight[1]:.2f} ms to the p99{target}, for {cpu:.2f} ms of CPU"
         else:
-            figures = f"  {name} adds {middle - base[0]:.2f} ms to the median and "
-            figures += f"{p99 - base[1]:.2f} ms to the p99{' (2)' if name == GATEWAY else ''}"
-        most = asyncio.run(measure(kind, address, greatest_rate))
-        spread = f"the rounds' p99 was {min(tails):.1f} to {max(tails):.1f} ms"
-        print(f"{figures}; {spread}; at most {most:,.0f} a second")
+            figures = f"{kind}, {way.name}: median {middle:.2f} ms, p99 {p99:.2f} ms"
+        print(f"{figures}; at most {greatest_rate(way.callers):,.0f} a second")
+        stolen = [mean(each.stolen_share for each in rounds) for rounds in (calm, way.rounds)]
+        print(
+            f"    the host took {stolen[0]:.1%} of the cores; in all {ROUNDS} rounds it took "
+            f"{stolen[1]:.1%}, and the p99 was {percentiles(way.rounds)[1]:.2f} ms"
+        )
 
 
 def document(kind):
-    service = {"kind": "Service", "name": kind, "protocol": KINDS[kind], "public": True}
-    service |= {"command": [sys.executable, "-m", __spec__.name, kind], "resources": {"cpu": 0.1}}
-    return json.dumps(service | {"workdir": str(Path(__file__).parents[1])})
+    protocol = KINDS[kind][0]
+    service = {"kind": "Service", "name": kind, "protocol": protocol, "public": True}
+    service |= {"command": [sys.executable, "-P", echoes.__file__, kind], "resources": {"cpu": 0.1}}
+    # The gRPC replicas would echo a health check too.
+    return json.dumps(service | ({"probe": "tcp"} if protocol == "grpc" else {}))
+
+
+def is_routed(address):
+    """Traefik listens, and then routes, some time after it has started."""
+    try:
+        echoes.WebSocketCaller(address, "websocket.default").close()
+    except (OSError, AssertionError):
+        return False
+    return True
 
 
 def main():
-    with tempfile.TemporaryDirectory() as folder, ExitStack() as stack:
+    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder, ExitStack() as stack:
         live = stack.enter_context(closing(Live(Path(folder))))
         live.up().apply("\n---\n".join(map(document, KINDS)))
         eventually(lambda: all(live.client.resolve(kind) for kind in KINDS))
         entry_points, at = {"web": "tcp", "default/tcp": "tcp", "default/udp": "udp"}, {}
         if shutil.which("traefik"):
             at = stack.enter_context(traefik_for(live, entry_points, poll_every="5s"))
+            [traefik] = [each for each in psutil.Process().children() if each.name() == "traefik"]
+            eventually(lambda: is_routed(at["web"]))
         else:
             print("traefik is not on PATH, so only the gateway is measured")
-        for kind in KINDS:
-            ways = {STRAIGHT: live.client.resolve(kind)[0]["address"]}
-            ways[GATEWAY] = urlsplit(live.client.service(kind)["url"]).netloc
-            ways |= {"Traefik": at.get(f"default/{kind}", at["web"])} if at else {}
-            compare(kind, ways)
-
-
-if __name__ == "__main__":
-    asyncio.run(serve(sys.argv[1], os.environ["TIDECELL_HOST"], int(os.environ["PORT"])))
+        for kind, (_, caller, _) in KINDS.items():
+            url = live.client.service(kind)["url"]
+            ways = [Way("straight to the replica", live.client.resolve(kind)[0]["address"])]
+            ways += [Way(GATEWAY, urlsplit(url).netloc, live.gateway())]
+            ways += [Way("Traefik", at.get(f"default/{kind}", at["web"]), traefik)] if at else []
+            with ExitStack() as connections:
+                for way in ways * CONNECTIONS:
+                    opened = closing(caller(way.address, f"{kind}.default"))
+                    way.callers.append(connections.enter_context(opened))
+                compare(kind, ways)
