@@ -10,7 +10,7 @@ from tidecell.control import deployments, job_changes, sessions
 from tidecell.control.applying import apply, needs_rebuild
 from tidecell.control.calendar import Calendar
 from tidecell.control.colocation import Colocation
-from tidecell.control.naming import members_of
+from tidecell.control.naming import check_listed, members_of
 from tidecell.control.rebuilding import Rebuild
 from tidecell.control.rehearsals import foresee_start, play
 from tidecell.control.starvation import add_shortage
@@ -440,6 +440,8 @@ class Core:
     def validate(self) -> None:
         """Recompute every index and check the rules. It holds after each `decide`."""
         validate(self._engine.cluster)
+        for fleet in self._engine.cluster.fleets.values():
+            check_listed(fleet)
 
     def _admit(self, engine: Engine, message: inputs.Apply | inputs.Welcome) -> None:
         mark = engine.cluster.mark()

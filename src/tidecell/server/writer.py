@@ -158,6 +158,9 @@ class Writer:
                     with suppress(TimeoutError):
                         async with asyncio.timeout(self._idle_time()):
                             await self._wake.wait()
+                    if not self._requests:
+                        # A request that is just being read then shares the commit of the news.
+                        await asyncio.sleep(0)
         except Exception:
             self._core = None  # It may be ahead of the store.
             raise

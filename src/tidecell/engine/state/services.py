@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from tidecell.messages.mentions import OTHERS_WORK, mention
 from tidecell.messages.services import Member, ServiceRecord
+from tidecell.messages.status import MemberStatus
 
 if TYPE_CHECKING:
     from tidecell.engine.state.queues import Queue
@@ -66,6 +67,8 @@ class Fleet:
         self.busyness: dict[str, int] = {}  # By attempt, at the last sample. The idle have none.
         self.indexes: set[int] = set()  # Those of its members, and of those that are leaving.
         self.is_ranked = True  # Whether each member's rank is its place in `members`.
+        # Ready members as the name service last told of them, each with its strength.
+        self.listed: dict[Workload, tuple[MemberStatus, float]] = {}
         self._standings: dict[Workload, Standing] = {}  # As they were last counted.
         self._counts = Counter[Standing]()
         self._stale: set[Workload] = set()
@@ -107,8 +110,9 @@ class Fleet:
         self.recount(workload)
 
     def recount(self, workload: Workload) -> None:
-        """Something in a member's `Standing` may have changed."""
+        """A member's `Standing`, place or sessions may have changed."""
         self._stale.add(workload)
+        self.listed.pop(workload, None)
 
     def standings(self) -> Counter[Standing]:
         """How many members have each. It costs only those that changed. Do not change it."""
