@@ -53,8 +53,9 @@ $(VENV)/bin/tidecell: pyproject.toml requirements-dev.txt
 	$(VENV)/bin/pip install --quiet --constraint requirements-dev.txt --editable .
 	touch $@
 
-# Apart from the above, since Ray and PyTorch are large.
+# Apart from the above, since Ray and PyTorch are large. Debian 12's pip never resolves these.
 $(INSTALLED): $(VENV)/bin/tidecell
+	$(VENV)/bin/pip install --quiet 'pip>=23.2'
 	$(VENV)/bin/pip install --quiet --constraint requirements-dev.txt --editable '.[dev]'
 	touch $@
 
