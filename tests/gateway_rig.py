@@ -1,19 +1,14 @@
 """A gateway in the test's own event loop, with one service."""
 
 import asyncio
-import socket
 from dataclasses import replace
 from hashlib import sha256
 
 from aiohttp import web
 
+from tests.live import free_port
 from tidecell.gateway.gateway import Gateway
 from tidecell.messages.traffic import Caller, Endpoint, Route, Routes
-
-
-def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as spare:
-        return spare.getsockname()[1]
 
 
 class Rig:

@@ -10,8 +10,7 @@ from websockets.asyncio.client import connect
 from websockets.asyncio.server import serve
 from websockets.exceptions import ConnectionClosed, InvalidStatus
 
-from tests.gateway_rig import free_port
-from tests.live import soon
+from tests.live import free_port, soon
 from tidecell.messages.traffic import host_and_port
 from tidecell.server.services.protocol_probes import udp_listens
 

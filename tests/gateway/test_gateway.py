@@ -14,8 +14,7 @@ from aiohttp import web
 from yarl import URL
 
 from tests import serving
-from tests.gateway_rig import free_port
-from tests.live import soon
+from tests.live import free_port, soon
 
 pytestmark = pytest.mark.anyio
 

@@ -2,7 +2,10 @@
 
 import asyncio
 import os
+import socket
+import time
 from collections import Counter
+from contextlib import closing
 
 import grpc
 import pytest
@@ -10,10 +13,11 @@ from grpc import StatusCode
 from h2.config import H2Configuration
 from h2.connection import H2Connection
 from h2.errors import ErrorCodes
-from h2.events import StreamEnded
+from h2.events import RequestReceived, StreamEnded, TrailersReceived
+from hpack import NeverIndexedHeaderTuple
 
-from tests.gateway_rig import free_port
-from tests.live import soon
+from tests.live import free_port, soon
+from tidecell.messages.traffic import host_and_port
 from tidecell.server.services.protocol_probes import grpc_serves
 
 pytestmark = pytest.mark.anyio
@@ -220,6 +224,89 @@ async def test_a_replica_that_hangs_or_dies_fails_the_call(rig, channel):
     assert not made.done()
     await rig.server.stop(None)
     assert await made.code() == StatusCode.UNAVAILABLE
+
+
+async def test_the_timeout_runs_from_the_end_of_a_request(rig, channel):
+    async def hangs(*_):
+        await asyncio.sleep(600)
+
+    await rig.route(await replica(rig, hangs), timeout=0.2)
+    upload = channel.stream_unary("/Game/Play")()
+    await upload.write(b"1")
+    await asyncio.sleep(0.1)
+    ended = time.monotonic()
+    await upload.done_writing()
+    assert await upload.code() == StatusCode.DEADLINE_EXCEEDED
+    assert time.monotonic() - ended >= 0.2
+
+
+async def test_a_call_does_not_go_back_and_forth_between_silent_replicas(rig, channel, monkeypatch):
+    monkeypatch.setattr("tidecell.gateway.http2.pool.CONNECT_PATIENCE", 0.02)
+    monkeypatch.setattr("tidecell.gateway.balancer._SIDELINED_FOR", 0)
+    silent = [rig.stack.enter_context(socket.create_server(("127.0.0.1", 0))) for _ in range(2)]
+    await rig.route(*(f"127.0.0.1:{each.getsockname()[1]}" for each in silent), wait=0.01)
+    assert await call(channel).details() == "a/bots: no replica could be reached in time"
+    assert [each.errors for each in rig.traffic().replicas.values()] == [1, 0]
+    await rig.route()
+    assert rig.gateway.report().in_use == []
+
+
+async def test_an_error_that_quotes_a_long_request_ends_no_other_call(rig, channel):
+    async def handler(moves, context):
+        async for move in moves:
+            if len(move) > 1:
+                await context.abort(StatusCode.INVALID_ARGUMENT, f"no such move: {move.decode()}")
+            yield move
+
+    await rig.route(await replica(rig, handler))
+    match = channel.stream_stream("/Game/Play")()
+    await match.write(b"1")
+    assert await match.read() == b"1"
+    made = call(channel, b"x" * 2**21)
+    assert await made.details() == "a/bots: a replica's answer is faulty: the headers are too large"
+    await match.write(b"2")
+    assert await match.read() == b"2"
+
+
+async def test_a_strict_replica_gets_nothing_for_which_it_would_end_its_connection(rig):
+    seen, statuses = [], {}
+
+    async def strict(reader, writer):
+        h2 = H2Connection(H2Configuration(client_side=False, normalize_inbound_headers=False))
+        h2.initiate_connection()
+        with closing(writer):
+            while data := await reader.read(2**16):
+                for event in h2.receive_data(data):
+                    seen.append(event)
+                    if isinstance(event, StreamEnded):
+                        answer = [(":status", "200"), ("grpc-status", "0")]
+                        h2.send_headers(event.stream_id, answer, end_stream=True)
+                writer.write(h2.data_to_send())
+
+    server = await asyncio.start_server(strict, "127.0.0.1", 0)
+    rig.stack.callback(server.close)
+    await rig.route(f"127.0.0.1:{server.sockets[0].getsockname()[1]}", protocol="grpc")
+    head = [(":method", "POST"), (":scheme", "http"), (":path", "/a"), (":authority", "b")]
+    client = H2Connection()
+    client.initiate_connection()
+    # These fit h2's limit of 65,536, but not with `x-forwarded-for`.
+    client.send_headers(1, [*head, *[("a", "b" * 4050)] * 16], end_stream=True)
+    own = [("cookie", "a=1 ; tidecell-x=2"), NeverIndexedHeaderTuple("key", "secret")]
+    client.send_headers(3, head + own)
+    client.send_headers(3, [("tidecell-token", "secret")], end_stream=True)
+    reader, writer = await asyncio.open_connection(*host_and_port(rig.address))
+    with closing(writer):
+        writer.write(client.data_to_send())
+        while len(statuses) < 2:
+            data = await reader.read(2**16)
+            assert data
+            for event in client.receive_data(data):
+                if hasattr(event, "headers"):
+                    statuses[event.stream_id] = dict(event.headers)[b"grpc-status"]
+    assert statuses == {1: b"8", 3: b"0"}
+    [request] = [each for each in seen if isinstance(each, RequestReceived | TrailersReceived)]
+    secrets = {field for field in request.headers if not field.indexable}
+    assert secrets == {(b"cookie", b"a=1"), (b"key", b"secret")}
 
 
 async def test_a_call_needs_a_token_which_its_replica_never_gets(rig, channel):

@@ -9,6 +9,7 @@ from h2 import events
 from h2.config import H2Configuration
 from h2.connection import H2Connection
 from h2.errors import ErrorCodes
+from h2.exceptions import DenialOfServiceError
 from h2.settings import SettingCodes
 from hyperframe.frame import (
     ContinuationFrame,
@@ -22,7 +23,7 @@ from hyperframe.frame import (
     WindowUpdateFrame,
 )
 
-from tidecell.gateway.http2.frames import PREFACE, FrameReader
+from tidecell.gateway.http2.frames import PREFACE, FrameReader, header_frames
 from tidecell.gateway.http2.headers import Decoder, Encoder
 from tidecell.gateway.http2.link import Link
 from tidecell.gateway.http2.stream import STREAM_WINDOW, Part
@@ -126,6 +127,7 @@ MALFORMED = {
         "a header of HTTP/1": [head([*REQUEST, (b"transfer-encoding", b"")])],
         "another te": [head([*REQUEST, (b"te", b"gzip")])],
         "no method": [head(REQUEST[1:])],
+        "a tunnel with a path": [head([(b":method", b"CONNECT"), *REQUEST[1:]])],
         "no host": [head(REQUEST[:3])],
         "two hosts": [head([*REQUEST, (b"host", b"c")])],
         "two paths": [head([*REQUEST, (b":path", b"/b")])],
@@ -181,13 +183,55 @@ async def test_whatever_is_malformed_ends_its_connection_and_begins_no_call():
     assert wire.is_closed
 
 
-@pytest.mark.parametrize("frame", [DataFrame(1, b"a"), head(REQUEST), head(OK, 3)])
+@pytest.mark.parametrize("frame", [DataFrame(1, b"a"), head(b"\xbe"), head(OK, 3)])
 async def test_a_malformed_answer_ends_the_replicas_connection(frame):
     wire = Wire(Link(lambda _: None))
     stream = wire.link.open(REQUEST)
     await wire.take()
     await wire.answers_to(SettingsFrame(), frame)
     assert (wire.is_closed, list(stream.inbox)) == (True, [])
+
+
+async def test_faulty_headers_in_an_answer_end_only_their_stream_and_the_table_keeps_step():
+    wire, encoder = Wire(Link(lambda _: None)), hpack.Encoder()
+    await wire.take()
+    await wire.answers_to(SettingsFrame())
+    faults = [[(b"a", b"b\n")], [(b"A", b"")], [(b"connection", b"")], REQUEST]
+    faults += [[(b"a", b"b" * 3000)] * 22, [(b"a", b"b" * 2**17)]]
+    # The second time, a field comes from the table.
+    for number, fault in enumerate(each for each in faults for _ in range(2)):
+        spoiled, sound = wire.link.open(REQUEST), wire.link.open(REQUEST)
+        await wire.take()
+        late = [(b"late", b"%d" % number)]
+        block = encoder.encode(OK + fault + late, huffman=False)
+        [reset] = await wire.answers_to(
+            header_frames(spoiled.id, block, False),
+            DataFrame(spoiled.id, b"a"),
+            head(encoder.encode(OK + late), sound.id),
+        )
+        assert (reset.stream_id, reset.error_code) == (spoiled.id, spoiled.reset_with)
+        assert [*spoiled.inbox, *sound.inbox] == [Part(OK + late, False)]
+
+
+def test_a_huge_value_is_not_decoded_but_empties_the_table():
+    decoder = Decoder()
+    decoder.decode(b"\x40\1a\1b")
+    with pytest.raises(DenialOfServiceError):
+        decoder.decode(b"\x40\1a\xff\x81\xff\x07" + b"\xff" * 2**17)  # No Huffman code.
+    with pytest.raises(hpack.InvalidTableIndex):
+        decoder.decode(b"\xbe")
+
+
+async def test_a_link_that_cannot_write_takes_no_new_call():
+    wire = Wire(link := Link(lambda _: None))
+    await wire.take()
+    await wire.answers_to(SettingsFrame())
+    link.pause_writing()
+    assert not link.has_room
+    link.resume_writing()
+    assert link.has_room
+    wire.abort()  # The link hears of it only in the next turn of the event loop.
+    assert not link.has_room
 
 
 async def test_a_call_is_not_begun_if_it_is_cancelled_at_once_or_is_one_too_many():

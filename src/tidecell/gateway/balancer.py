@@ -162,6 +162,13 @@ class Balancer:
             target.sidelined = True
             asyncio.get_running_loop().call_later(_SIDELINED_FOR, restore)
 
+    def could_not_reach(self, target: Target, deadline: float) -> None:
+        """Raises OverloadedError past the deadline, lest silent replicas take turns for ever."""
+        target.tally.meter.errors += 1
+        self.sideline(target)
+        if asyncio.get_running_loop().time() >= deadline:
+            raise OverloadedError("no replica could be reached in time")
+
     def report(self) -> tuple[ServiceTraffic, list[str]]:
         """Its traffic since the last call, and the attempts that it may still use."""
         meters = {attempt: target.tally.take() for attempt, target in self._known.items()}

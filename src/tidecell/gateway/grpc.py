@@ -8,6 +8,7 @@ from time import monotonic
 from urllib.parse import quote
 
 from h2.errors import ErrorCodes
+from hpack import NeverIndexedHeaderTuple
 from multidict import CIMultiDict
 
 from tidecell.gateway.balancer import Balancer, OverloadedError, Target
@@ -18,7 +19,7 @@ from tidecell.gateway.http2.link import Link
 from tidecell.gateway.http2.pool import Pool
 from tidecell.gateway.http2.stream import Part, Stream
 
-_DEADLINE_EXCEEDED, _UNAVAILABLE = 4, 14
+_DEADLINE_EXCEEDED, _RESOURCE_EXHAUSTED, _INTERNAL, _UNAVAILABLE = 4, 8, 13, 14
 _CODE_OF_STATUS = {401: 16, 403: 7}  # UNAUTHENTICATED and PERMISSION_DENIED.
 # The codes that OpenTelemetry counts as a server's errors. The others blame the caller.
 _FAILURES = frozenset({b"2", b"4", b"12", b"13", b"14", b"15"})
@@ -74,7 +75,8 @@ class GrpcFrontend(StreamFrontend):
         self._guard.remove_credentials(headers)
         forwarded = [*headers.getall("x-forwarded-for", ()), stream.link.remote]
         headers["x-forwarded-for"] = ", ".join(forwarded)
-        _Call(stream, headers, self.balancer, self._replicas).place()
+        secrets = {field[0] for field in raw if type(field) is NeverIndexedHeaderTuple}
+        _Call(stream, headers, secrets, self.balancer, self._replicas).place()
 
 
 class _Call:
@@ -84,9 +86,15 @@ class _Call:
     """
 
     def __init__(
-        self, caller: Stream, headers: CIMultiDict[str], balancer: Balancer, pool: Pool
+        self,
+        caller: Stream,
+        headers: CIMultiDict[str],
+        secrets: set[bytes],
+        balancer: Balancer,
+        pool: Pool,
     ) -> None:
-        self._caller, self._headers = caller, headers
+        """`secrets` names the headers that the caller wants kept out of every table."""
+        self._caller, self._headers, self._secrets = caller, headers, secrets
         self._balancer, self._pool = balancer, pool
         self._began = self._sent = monotonic()
         timeout = _TIMEOUT.fullmatch(headers.get("grpc-timeout", ""))
@@ -134,8 +142,7 @@ class _Call:
                 try:
                     link = self._pool.with_room(target) or await self._pool.connect(target)
                 except OSError:
-                    target.tally.meter.errors += 1
-                    balancer.sideline(target)
+                    balancer.could_not_reach(target, deadline)
                     balancer.release(target)
                     self._target = None
                 else:
@@ -150,11 +157,17 @@ class _Call:
         if self._allowed - left > _NOTICEABLE and left < 1e5:
             headers["grpc-timeout"] = f"{max(1, int(left * 1000))}m"
         head = [(k.lower().encode("latin-1"), v.encode("latin-1")) for k, v in headers.items()]
+        if secrets := self._secrets:
+            head = [NeverIndexedHeaderTuple(*each) if each[0] in secrets else each for each in head]
+        if not link.takes(head):
+            self._pending = None
+            self._fail(_RESOURCE_EXHAUSTED, "the metadata is larger than a replica takes")
+            return
         self._replica = replica = link.open(head)
         self._sent = monotonic()
         replica.on_headers, replica.on_change = self._replica_answered, self._replica_changed
         caller.peer, replica.peer = replica, caller
-        self._check_later()
+        self._check_after(self._balancer.route.timeout)
         caller.forward()
 
     def _leave_replica(self) -> None:
@@ -166,18 +179,19 @@ class _Call:
             self._balancer.release(self._target)
         self._pending = self._replica = self._target = None
 
-    def _check_later(self) -> None:
-        loop = asyncio.get_running_loop()
-        self._pending = loop.call_later(self._balancer.route.timeout, self._check)
+    def _check_after(self, seconds: float) -> None:
+        self._pending = asyncio.get_running_loop().call_later(seconds, self._check)
 
     def _check(self) -> None:
-        # A call's own deadline takes the place of the service's timeout.
-        is_due = self._caller.has_ended and not self._is_answered and self._allowed == inf
-        if is_due or self._left <= 0:
+        patience = self._balancer.route.timeout
+        # A call's own deadline takes the place of the timeout, which runs from the request's end.
+        if self._caller.has_ended and not self._is_answered and self._allowed == inf:
+            patience -= monotonic() - max(self._sent, self._caller.ended_at)
+        if patience <= 0 or self._left <= 0:
             self._count(failed=True)
             self._fail(_DEADLINE_EXCEEDED, "a replica did not answer in time")
         else:
-            self._check_later()
+            self._check_after(patience)
 
     def _replica_answered(self, headers: Headers, is_last: bool) -> None:
         self._count(is_last and dict(headers).get(b"grpc-status", b"2") in _FAILURES)
@@ -195,7 +209,9 @@ class _Call:
             self.place()
             return
         self._count(failed=True)
-        if self._is_nearly_late:
+        if replica.fault:
+            self._fail(_INTERNAL, f"a replica's answer is faulty: {replica.fault}")
+        elif self._is_nearly_late:
             self._fail(_DEADLINE_EXCEEDED, "a replica did not finish in time")
         else:
             self._fail(_UNAVAILABLE, "a replica broke off the call")

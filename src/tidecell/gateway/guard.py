@@ -63,7 +63,7 @@ class Guard:
         for value in headers.popall(hdrs.COOKIE, ()):
             kept = [c for c in value.split(";") if not c.lstrip().startswith(_CONSOLE_COOKIE)]
             if kept:
-                headers.add(hdrs.COOKIE, ";".join(kept).lstrip())
+                headers.add(hdrs.COOKIE, ";".join(kept).strip(" \t"))
 
 
 def _bearer_in(authorization: str) -> str:

@@ -118,8 +118,7 @@ class HttpFrontend(StreamFrontend):
                 return await self._exchange(request, target, headers, body, began)
             except (aiohttp.ClientConnectorError, aiohttp.ConnectionTimeoutError):
                 # Nothing was sent, so any request may go again.
-                target.tally.meter.errors += 1
-                balancer.sideline(target)
+                balancer.could_not_reach(target, deadline)
             except (aiohttp.ClientError, TimeoutError) as error:
                 if isinstance(error.__cause__, _TooLargeError):
                     raise _TooLargeError from None

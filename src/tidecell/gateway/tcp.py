@@ -45,8 +45,7 @@ class TcpFrontend(StreamFrontend):
                 async with asyncio.timeout(CONNECT_PATIENCE):
                     replica = await asyncio.open_connection(*host_and_port(target.address))
             except OSError:
-                target.tally.meter.errors += 1
-                balancer.sideline(target)
+                balancer.could_not_reach(target, deadline)
             else:
                 target.tally.answered(sent, failed=False)
                 balancer.tally.answered(began, failed=False)

@@ -20,7 +20,9 @@ _HEAD = struct.Struct("!BHBBL")  # The length in two pieces, the type, the flags
 _DATA, _HEADERS, _CONTINUATION = 0, 1, 9
 _END_STREAM, _END_HEADERS = 1, 4
 _ID_BITS = 2**31 - 1
-_MOST_CONTINUATIONS = 64
+# A replica's error may quote a whole request. It is read to its end, to spare the other calls.
+_LARGEST_FROM_A_REPLICA = 2**24
+_SMALLEST_FRAGMENT = 2**10  # What a frame of a block counts for, so that empty ones have a limit.
 
 
 @dataclass(slots=True)
@@ -40,7 +42,6 @@ class HeaderBlock:
     stream_id: int
     data: bytes
     is_last: bool
-    continuations: int = 0
 
 
 class FrameReader:
@@ -50,6 +51,9 @@ class FrameReader:
         self._preface = PREFACE if expects_preface else b""  # What is still to come of it.
         self._rest = b""
         self._block: HeaderBlock | None = None
+        self._fragments: list[bytes] = []
+        self._largest_block = LARGEST_HEADERS if expects_preface else _LARGEST_FROM_A_REPLICA
+        self._room = 0
 
     def read(self, received: bytes) -> Iterator[Data | HeaderBlock | Frame]:
         """Raises ProtocolError or HyperframeError."""
@@ -81,20 +85,23 @@ class FrameReader:
         id_, block = frame.stream_id, self._block
         match frame:
             case ContinuationFrame() if block and block.stream_id == id_:
-                block.data += frame.data
-                block.continuations += 1
-                if len(block.data) > LARGEST_HEADERS or block.continuations > _MOST_CONTINUATIONS:
+                self._fragments.append(frame.data)
+                self._room -= max(len(frame.data), _SMALLEST_FRAGMENT)
+                if self._room < 0:
                     raise DenialOfServiceError("the headers are too large")
             case _ if block or isinstance(frame, ContinuationFrame | PushPromiseFrame):
                 raise ProtocolError("that frame has no place here")
             case HeadersFrame():
-                block = HeaderBlock(id_, frame.data, "END_STREAM" in frame.flags)
+                self._block = block = HeaderBlock(id_, b"", "END_STREAM" in frame.flags)
+                self._fragments, self._room = [frame.data], self._largest_block - len(frame.data)
             case DataFrame():
                 return Data(id_, frame.data, "END_STREAM" in frame.flags, length - len(frame.data))
             case _:
                 return frame
-        self._block = None if "END_HEADERS" in frame.flags else block
-        return None if self._block else block
+        if "END_HEADERS" not in frame.flags:
+            return None
+        block.data, self._block, self._fragments = b"".join(self._fragments), None, []
+        return block
 
 
 def data_frames(id_: int, data: bytes, is_last: bool) -> bytes:

@@ -33,14 +33,14 @@ _OF_A_REQUEST = frozenset({b":method", b":scheme", b":path", b":authority"})
 
 
 class Decoder:
-    """One direction of a connection. After an error it is of no more use."""
+    """One direction of a connection. After an HPACKDecodingError it is of no more use."""
 
     def __init__(self) -> None:
         self._table = HeaderTable()
-        self._has_seen_spaces = False
+        self._has_seen_odd_field = False
 
     def decode(self, block: bytes) -> Headers:
-        """Raises HPACKDecodingError or ProtocolError."""
+        """Raises HPACKDecodingError, or ProtocolError once the table has had the whole block."""
         headers: Headers = []
         at = size = 0
         while at < len(block):
@@ -55,7 +55,7 @@ class Decoder:
                 self._table.add(*field)
             elif first & _TABLE_SIZE:
                 table_size, at = _integer(block, at, 5)
-                if headers or table_size > HeaderTable.DEFAULT_SIZE:
+                if size or table_size > HeaderTable.DEFAULT_SIZE:
                     raise HPACKDecodingError("the table cannot be resized so")
                 self._table.maxsize = table_size
                 continue
@@ -63,22 +63,19 @@ class Decoder:
                 field, at = self._literal(block, at, 4)
                 if first & _NEVER_INDEXED:
                     field = NeverIndexedHeaderTuple(*field)
-            headers.append(field)
-            if (size := size + table_entry_size(*field)) > LARGEST_HEADERS:
-                raise DenialOfServiceError("the headers are too large")
-        # HTTP/2 forbids spaces around a value, but gRPC's libraries send them and allow this.
-        return list(map(_stripped, headers)) if self._has_seen_spaces else headers
+            if (size := size + table_entry_size(*field)) <= LARGEST_HEADERS:
+                headers.append(field)
+        if size > LARGEST_HEADERS:
+            raise DenialOfServiceError("the headers are too large")
+        return list(map(_checked, headers)) if self._has_seen_odd_field else headers
 
     def _literal(self, block: bytes, at: int, bits: int) -> tuple[Field, int]:
-        """A field is checked once, here, however often the table then supplies it."""
+        """Until a field is odd, each is checked only here, however often the table supplies it."""
         index, at = _integer(block, at, bits)
         name, at = (self._table.get_by_index(index)[0], at) if index else _string(block, at)
         value, at = _string(block, at)
-        if not (_NAME.fullmatch(name) and _VALUE.fullmatch(value)):
-            raise ProtocolError("a header has a character that it may not have")
-        if name == b"te" and value.lower() != b"trailers":
-            raise ProtocolError("`te` may only be `trailers`")
-        self._has_seen_spaces |= value != value.strip(_SPACES)
+        if _fault_in(name, value) or value != value.strip(_SPACES):
+            self._has_seen_odd_field = True
         return (name, value), at
 
 
@@ -128,7 +125,7 @@ def check_request(headers: Headers) -> int | None:
     """Returns the length of its content, if it gives one. Raises ProtocolError."""
     pseudo, rest = _split(headers)
     is_whole = pseudo.get(b":method") and pseudo.get(b":scheme") and pseudo.get(b":path")
-    if not (is_whole and pseudo.keys() <= _OF_A_REQUEST):
+    if not (is_whole and pseudo.keys() <= _OF_A_REQUEST) or pseudo[b":method"] == b"CONNECT":
         raise ProtocolError("those are not a request's pseudo-headers")
     hosts = [value for name, value in rest if name == b"host"]
     authority = pseudo.get(b":authority", hosts[0] if hosts else None)
@@ -168,8 +165,19 @@ def _split(headers: Headers) -> tuple[dict[bytes, bytes], Headers]:
     return pseudo, headers[len(pseudo) :]
 
 
-def _stripped(field: Field) -> Field:
+def _fault_in(name: bytes, value: bytes) -> str | None:
+    if not (_NAME.fullmatch(name) and _VALUE.fullmatch(value)):
+        return "a header has a character that it may not have"
+    if name == b"te" and value.lower() != b"trailers":
+        return "`te` may only be `trailers`"
+    return None
+
+
+def _checked(field: Field) -> Field:
+    # HTTP/2 forbids spaces around a value, but gRPC's libraries send them and allow this.
     stripped = field[0], field[1].strip(_SPACES)
+    if fault := _fault_in(*stripped):
+        raise ProtocolError(fault)
     return (
         NeverIndexedHeaderTuple(*stripped)
         if isinstance(field, NeverIndexedHeaderTuple)
@@ -187,7 +195,9 @@ def _string(block: bytes, at: int) -> tuple[bytes, int]:
     length, start = _integer(block, at, 7)
     if len(text := block[start : start + length]) < length:
         raise HPACKDecodingError("a header is cut short")
-    return decode_huffman(text) if block[at] & _HUFFMAN else text, start + length
+    # Decoding is slow, and a longer text is refused and too large for the table either way.
+    is_coded = block[at] & _HUFFMAN and length <= LARGEST_HEADERS
+    return decode_huffman(text) if is_coded else text, start + length
 
 
 def _counted(text: bytes) -> bytearray:

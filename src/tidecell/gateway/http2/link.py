@@ -3,12 +3,14 @@
 import asyncio
 from collections.abc import Callable
 from contextlib import suppress
+from itertools import starmap
 from typing import cast
 
 from h2.errors import ErrorCodes
 from h2.exceptions import ProtocolError
 from h2.settings import SettingCodes, Settings
 from hpack import HPACKError
+from hpack.table import table_entry_size
 from hyperframe.exceptions import HyperframeError, InvalidFrameError
 from hyperframe.frame import (
     Frame,
@@ -43,7 +45,7 @@ class Link(asyncio.Protocol):
     """From a caller if it has `on_request`, and otherwise to a replica.
 
     Whatever breaks the protocol ends the connection, so nothing malformed reaches a replica's
-    connection, which callers share.
+    connection, which callers share. There, an answer's faulty headers end only their stream.
     """
 
     def __init__(
@@ -60,7 +62,7 @@ class Link(asyncio.Protocol):
         self._on_lost, self._on_request = on_lost, on_request
         self._transport: asyncio.Transport | None = None
         self._streams: dict[int, Stream] = {}
-        self._requests: list[tuple[Stream, Headers]] = []  # Those of the data that is being read.
+        self._requests: dict[Stream, Headers] = {}  # Those of the data that is being read.
         self._last_id = -1
         self._most_streams = 0  # That the other end takes.
         self._received = 0
@@ -74,7 +76,15 @@ class Link(asyncio.Protocol):
 
     @property
     def has_room(self) -> bool:
-        return not self.is_retired and len(self._streams) < self._most_streams
+        # No window holds headers back, so they would pile up for a replica that does not read.
+        if self.is_retired or self.is_paused or not self._transport or self._transport.is_closing():
+            return False
+        return len(self._streams) < self._most_streams
+
+    def takes(self, headers: Headers) -> bool:
+        """Some servers end the whole connection over headers that are past their limit."""
+        limit = self._settings.max_header_list_size
+        return limit is None or sum(starmap(table_entry_size, headers)) <= limit
 
     def open(self, headers: Headers) -> Stream:
         self._last_id += 2
@@ -85,6 +95,7 @@ class Link(asyncio.Protocol):
 
     def forget(self, stream: Stream) -> None:
         self._streams.pop(stream.id, None)
+        self._requests.pop(stream, None)
         if self.is_retired:
             self._flush_soon()
 
@@ -148,15 +159,17 @@ class Link(asyncio.Protocol):
         except HPACKError:
             self._fail(ErrorCodes.COMPRESSION_ERROR)
         # Only now, so that a request which was cancelled at once costs a replica nothing.
-        requests, self._requests = self._requests, []
-        for stream, headers in requests:
-            if self._on_request and stream.reset_with is None:
+        requests, self._requests = self._requests, {}
+        for stream, headers in requests.items():
+            if self._on_request:
                 self._on_request(stream, headers)
 
     def _handle(self, frame: frames.Data | frames.HeaderBlock | Frame) -> None:
         match frame:
+            case frames.HeaderBlock() if self.is_from_caller:
+                self._receive_request(frame)
             case frames.HeaderBlock():
-                self._receive_headers(frame)
+                self._receive_answer(frame)
             case frames.Data():
                 self._received += len(frame.data) + frame.padding
                 if self._received >= _REFILL_AFTER:
@@ -189,20 +202,30 @@ class Link(asyncio.Protocol):
             raise ProtocolError("that stream was never opened")
         return self._streams.get(id_)
 
-    def _receive_headers(self, block: frames.HeaderBlock) -> None:
+    def _receive_request(self, block: frames.HeaderBlock) -> None:
         # Those of a stream that has closed are decoded too, since they may change the table.
         id_, headers, is_last = block.stream_id, self._decoder.decode(block.data), block.is_last
-        if self.is_from_caller and id_ > self._last_id and id_ % 2:
+        if id_ > self._last_id and id_ % 2:
             request = self._streams[id_] = Stream(self, id_, check_request(headers))
             self._last_id = id_
             if self.is_retired or len(self._streams) > _MOST_STREAMS:
                 request.close(ErrorCodes.REFUSED_STREAM)
                 return
-            self._requests.append((request, headers))
+            self._requests[request] = headers
             if is_last:
                 request.receive_data(b"", 0, is_last)
         elif stream := self._stream(id_):
             stream.receive_headers(headers, is_last)
+
+    def _receive_answer(self, block: frames.HeaderBlock) -> None:
+        stream = self._stream(block.stream_id)
+        try:
+            headers = self._decoder.decode(block.data)
+            if stream:
+                stream.receive_headers(headers, block.is_last)
+        except ProtocolError as error:
+            if stream:
+                stream.reject(str(error))
 
     def _follow(self, changes: dict[int, int]) -> None:
         settings = self._settings

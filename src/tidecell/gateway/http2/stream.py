@@ -3,6 +3,7 @@
 from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass
+from time import monotonic
 from typing import TYPE_CHECKING
 
 from h2.errors import ErrorCodes
@@ -43,8 +44,10 @@ class Stream:
         self.inbox: deque[Part] = deque()
         self.peer: Stream | None = None
         self.has_ended = False  # The other end has sent all that it will.
+        self.ended_at = 0.0
         self.has_sent = self.has_sent_all = False
         self.reset_with: int | None = None
+        self.fault: str | None = None  # Why this end reset it.
         self.on_headers: Callable[[Headers, bool], None] = _ignore
         self.on_change: Callable[[], None] = _ignore  # It was reset, or has sent all.
         self.replay: list[Part] | None = None  # What was passed on, while that is little.
@@ -59,6 +62,10 @@ class Stream:
             check_trailers(headers)
             if not is_last:
                 raise ProtocolError("trailers must end their stream")
+            if self.link.is_from_caller:
+                # gRPC's requests have no trailers, and some servers end a connection over them.
+                self.receive_data(b"", 0, is_last)
+                return
         elif check_response(headers).startswith(b"1"):
             if is_last:
                 raise ProtocolError("an interim response cannot end its stream")
@@ -97,6 +104,12 @@ class Stream:
             self.reset_with = code
             self.link.forget(self)
             self.on_change()
+
+    def reject(self, fault: str) -> None:
+        """Reset it for what it received. Its connection goes on."""
+        self.fault = fault
+        self.link.send_frame(RstStreamFrame(self.id, ErrorCodes.PROTOCOL_ERROR))
+        self.was_reset(ErrorCodes.PROTOCOL_ERROR)
 
     def send(self, part: Part) -> Part | None:
         """Returns what the windows had no room for."""
@@ -161,7 +174,8 @@ class Stream:
             self._length_left -= size
             if self._length_left < 0 or (is_last and self._length_left):
                 raise ProtocolError("a request's content is not as long as it said")
-        self.has_ended = is_last
+        if is_last:
+            self.has_ended, self.ended_at = True, monotonic()
 
     def _credit(self, size: int) -> None:
         """Let the other end send so much more."""
