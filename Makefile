@@ -43,7 +43,7 @@ bench: $(INSTALLED) $(PROGRAMS)
 manifests: $(HELM)
 	$(PYTHON) deploy/generate.py
 
-# After a change to the dependencies in pyproject.toml.
+# After a change to the dependencies in pyproject.toml. No pin may need a later Python than 3.11.0.
 pin: $(INSTALLED)
 	$(VENV)/bin/pip freeze --exclude tidecell | sed 's/+cpu$$//' > requirements-dev.txt
 
@@ -53,9 +53,8 @@ $(VENV)/bin/tidecell: pyproject.toml requirements-dev.txt
 	$(VENV)/bin/pip install --quiet --constraint requirements-dev.txt --editable .
 	touch $@
 
-# Apart from the above, since Ray and PyTorch are large. Debian 12's pip never resolves these.
+# Apart from the above, since Ray and PyTorch are large.
 $(INSTALLED): $(VENV)/bin/tidecell
-	$(VENV)/bin/pip install --quiet 'pip>=23.2'
 	$(VENV)/bin/pip install --quiet --constraint requirements-dev.txt --editable '.[dev]'
 	touch $@
 

@@ -1,7 +1,8 @@
-"""Private parts of Ray and PyTorch are used, so other versions get a clear message."""
+"""Versions of dependencies. Private parts of Ray and PyTorch are used, so others get a message."""
 
 import asyncio
 import importlib
+import importlib.metadata
 import struct
 import sys
 import tomllib
@@ -9,9 +10,22 @@ from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
+from packaging.specifiers import SpecifierSet
 
 from tidecell.node import private_ray, rendezvous
 from tidecell.specs import InputError
+
+
+def test_what_is_pinned_installs_on_the_oldest_python():
+    """Else pip searches without end, as on Debian 12, whose Python is 3.11.2."""
+    pins = (Path(__file__).parents[1] / "requirements-dev.txt").read_text().split()
+    needs = {
+        pin: each.metadata.get("Requires-Python", "")
+        for each in importlib.metadata.distributions()
+        if (pin := f"{each.name}=={each.version}") in pins
+    }
+    assert needs
+    assert [pin for pin, need in needs.items() if "3.11.0" not in SpecifierSet(need)] == []
 
 
 def test_the_extras_have_the_bounds_that_the_messages_name():
