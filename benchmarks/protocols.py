@@ -24,7 +24,7 @@ from tests.traefik import traefik_for
 RATE, CONNECTIONS = 1000, 20
 ROUNDS, CALM_ROUNDS = 7, 4
 TIMED, WARM_UP = 1000, 100  # The messages of each round.
-FLAT_OUT_SECONDS, PATIENCE = 1, 10
+FLAT_OUT_ROUNDS, FLAT_OUT_SECONDS, PATIENCE = 3, 0.5, 10
 GATEWAY = "the gateway"
 
 
@@ -46,6 +46,7 @@ class Way:
     proxy: psutil.Process | None = None
     callers: list = field(default_factory=list)
     rounds: list = field(default_factory=list)
+    rates: list = field(default_factory=list)
 
     def run_a_round(self):
         before, latencies, after = self.clocks(), latencies_of(self.callers), self.clocks()
@@ -110,6 +111,8 @@ def compare(kind, ways):
     """The ways take turns, so that other work on the machine falls on all alike."""
     for way in ways * ROUNDS:
         way.run_a_round()
+    for way in ways * FLAT_OUT_ROUNDS:
+        way.rates.append(greatest_rate(way.callers))
     straight = percentiles(ways[0].calm_rounds())
     for way in ways:
         calm = way.calm_rounds()
@@ -121,7 +124,7 @@ def compare(kind, ways):
             figures += f"{p99 - straight[1]:.2f} ms to the p99{target}, for {cpu:.2f} ms of CPU"
         else:
             figures = f"{kind}, {way.name}: median {middle:.2f} ms, p99 {p99:.2f} ms"
-        print(f"{figures}; at most {greatest_rate(way.callers):,.0f} a second")
+        print(f"{figures}; at most {median(way.rates):,.0f} a second")
         stolen = [mean(each.stolen_share for each in rounds) for rounds in (calm, way.rounds)]
         print(
             f"    the host took {stolen[0]:.1%} of the cores; in all {ROUNDS} rounds it took "
