@@ -101,7 +101,9 @@ def rates(arm, nodes, make_pods, count):
 
     with ExitStack() as stack:
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
-        plane = stack.enter_context(closing(ControlPlane(folder, log_requests=False))).start()
+        # Its programs run with Go's defaults, as in a real cluster.
+        plane = ControlPlane(folder, log_requests=False, go_settings={})
+        stack.enter_context(closing(plane)).start()
         asyncio.run(post_all(plane, (("/api/v1/nodes", each) for each in nodes)))
         pods = make_pods(plane, count)
         asyncio.run(post_all(plane, ((_PODS, each) for each in pods)))

@@ -40,8 +40,8 @@ def find(program):
 
 
 class ControlPlane:
-    def __init__(self, folder, log_requests=True):
-        self.folder = folder
+    def __init__(self, folder, log_requests=True, go_settings=_GO):
+        self.folder, self._go = folder, go_settings
         self.token = secrets.token_hex()
         self._etcd, self._peer, self._port = (free_port() for _ in range(3))
         self.url = f"https://127.0.0.1:{self._port}"
@@ -123,7 +123,7 @@ class ControlPlane:
     def run(self, program, *arguments):
         with (self.folder / f"{program}.log").open("a") as log:
             self._processes[program] = subprocess.Popen(
-                [find(program), *arguments], cwd=self.folder, env=_GO, stdout=log, stderr=log
+                [find(program), *arguments], cwd=self.folder, env=self._go, stdout=log, stderr=log
             )
 
     def kill(self, program):
