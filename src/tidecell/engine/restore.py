@@ -119,10 +119,9 @@ def _workload(cluster: Cluster, record: records.WorkloadRecord) -> Workload:
     # What is learned is stored only now and then, so after a crash the records know more.
     queue.note_served(record.served_at)
     member = record.member
-    own = replace(record, replicas=(), member=member and replace(member))
     fleet = cluster.fleets[member.service] if member else None
     shape = shape_of(job, record.online, cluster.inner_levels, record.segment_level)
-    workload = Workload(own, shape, queue, fleet)
+    workload = Workload(record.copy(replicas=()), shape, queue, fleet)
     workload.heavy = cluster.traffic.heavy_in(job)
     workload.age = queueing.age_of(workload, cluster.settings)
     return workload

@@ -29,8 +29,7 @@ def snapshot_of(cluster: Cluster) -> Snapshot:
 
 def record_of(workload: Workload) -> WorkloadRecord:
     """A copy, which later decisions leave alone."""
-    record, replicas = workload.record, replica_records(workload)
-    return replace(record, replicas=replicas, member=record.member and replace(record.member))
+    return workload.record.copy(replica_records(workload))
 
 
 def replica_records(workload: Workload) -> tuple[ReplicaRecord, ...]:

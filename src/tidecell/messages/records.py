@@ -1,6 +1,7 @@
 """What the store keeps, so that the core can be rebuilt exactly. A new field needs a default."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields, replace
+from operator import attrgetter
 
 from tidecell.messages.access import UserRole
 from tidecell.messages.dependencies import Awaited, Expectations
@@ -138,6 +139,12 @@ class WorkloadRecord:
     limit_changed: bool = False  # In this run, so a node may still have the old time limit.
     setbacks: Setbacks | None = None  # Of this run.
 
+    def copy(self, replicas: tuple[ReplicaRecord, ...]) -> "WorkloadRecord":
+        """With those replicas. It is several times as quick as `replace`."""
+        twin = WorkloadRecord(*_values_of(self))
+        twin.replicas, twin.member = replicas, self.member and replace(self.member)
+        return twin
+
     def changed_with(self, job: Job) -> tuple[str, ...]:
         """What `changed` is once that document has taken the place of its own."""
         keys = (key for key, value in job if value != getattr(self.job, key))
@@ -185,6 +192,9 @@ class WorkloadRecord:
     def whole(self) -> int:
         """The job itself, or the service that it is a replica of."""
         return self.member.service if self.member else self.id
+
+
+_values_of = attrgetter(*(each.name for each in fields(WorkloadRecord)))
 
 
 @dataclass(slots=True)
