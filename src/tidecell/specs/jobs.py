@@ -23,6 +23,7 @@ MAX_ANNOTATIONS = 16_384  # Characters in all, since lists carry them.
 DEPENDENCY_KEYS = ("after", "after_any", "after_failure", "after_start")
 
 _ALL = slice(None)
+_NO_MINIMUM = "a job needs a minimum of at least 1 replica"
 _SIZE = re.compile(r"[Cc]([0-9]{1,6})-([0-9]{1,6})(?:-([0-9]{1,9}))?")
 _TORCHRUN = re.compile(r"torchrun|torch\.distributed\.run")
 
@@ -299,22 +300,15 @@ class Job(base.Spec):
 
     @model_validator(mode="after")
     def _check_gang(self) -> Self:
-        if self.roles and (self.replicas != (1, 1) or self.resources != Resources()):
-            raise ValueError("a job with roles gives replicas and resources in each role")
-        if sum(role.leader for role in self.roles.values()) > 1:
-            raise ValueError("only one role can be the leader")
-        if any(role.leader and not role.replicas.low for role in self.roles.values()):
-            raise ValueError("the leader needs a minimum of at least 1 replica")
-        counts = [role.replicas for role in self.roles.values()] or [self.replicas]
-        if not any(count.low for count in counts):
-            raise ValueError("a job needs a minimum of at least 1 replica")
-        if self.most_replicas > MAX_REPLICAS:
-            raise ValueError(f"a job has at most {MAX_REPLICAS:,} replicas")
+        if self.roles:
+            self._check_roles()
+        elif not self.replicas.low:
+            raise ValueError(_NO_MINIMUM)
         if self.strategy == "strict_spread" and self.within in ("gpu", "node"):
             raise ValueError(f"strict_spread needs several nodes, so not within: {self.within}")
         if self.segment_within and not self.segment:
             raise ValueError("segment_within needs a segment: how many replicas stay together")
-        for count in counts if self.segment else ():
+        for count in self.replicas_by_role().values() if self.segment else ():
             size = self.segment or 1
             if count.low < count.high and (count.low % size or count.high % size):
                 raise ValueError(
@@ -326,3 +320,16 @@ class Job(base.Spec):
                 "an array's name has at most 110 characters, to leave room for indexes"
             )
         return self
+
+    def _check_roles(self) -> None:
+        roles = self.roles.values()
+        if self.replicas != (1, 1) or self.resources != Resources():
+            raise ValueError("a job with roles gives replicas and resources in each role")
+        if sum(role.leader for role in roles) > 1:
+            raise ValueError("only one role can be the leader")
+        if any(role.leader and not role.replicas.low for role in roles):
+            raise ValueError("the leader needs a minimum of at least 1 replica")
+        if not any(role.replicas.low for role in roles):
+            raise ValueError(_NO_MINIMUM)
+        if self.most_replicas > MAX_REPLICAS:
+            raise ValueError(f"a job has at most {MAX_REPLICAS:,} replicas")

@@ -36,10 +36,11 @@ class Numbered(NamedTuple):
 
 def check_job(job: Job, configuration: Configuration, kind: str = "Job") -> None:
     """What a live job, or a service's replica, needs beyond what the core asks of it."""
-    for name, role in job.all_roles().items():
-        if not (role.command or job.command or role.image or job.image or job.driver):
-            who = f"role {name} of {job.name}" if job.roles else job.name
-            raise _refusal(job, "no_command", f"{who} needs a command", kind)
+    if not (job.command or job.image or job.driver):
+        for name, role in job.all_roles().items():
+            if not (role.command or role.image):
+                who = f"role {name} of {job.name}" if job.roles else job.name
+                raise _refusal(job, "no_command", f"{who} needs a command", kind)
     if job.workdir is not None and not job.workdir.startswith("/"):
         raise _refusal(job, "relative_workdir", f"the workdir of {job.name} must be absolute", kind)
     if not configuration.allows_tenant(job.tenant):
