@@ -1,3 +1,4 @@
+import json
 from dataclasses import replace
 
 import pytest
@@ -84,6 +85,28 @@ def test_a_busy_cluster_comes_back_exactly(engine):
     assert Store(engine).snapshot() == snapshot
     told = [event for event in world.events if isinstance(event, Decision | Notice)]
     assert [event for _, event in store.story(None, 0, 1000)] == told
+
+
+def test_a_record_is_stored_without_its_defaults_but_with_a_key_changed_back_to_one(engine):
+    store, commit = Store(engine), submitting(Job(name="a", priority="P1"), 1)
+    store.commit(commit)
+    with engine.connect() as connection:
+        body = connection.exec_driver_sql("SELECT record FROM workloads").scalar()
+    assert json.loads(body) == {"id": 1, "pool": "default", "submitted_at": 0.0}
+    [record] = commit.changes.workloads
+    changed = replace(record, job=Job(name="a"), changed=("priority",), exit_code=0)
+    store.commit(Commit(Changes([changed])))
+    assert store.record_of(1) == changed
+
+
+def test_an_unfinished_job_is_found_by_what_it_says_in_any_order(engine):
+    store, env = Store(engine), {"A": "1", "B": "2"}
+    same, array = Job(name="same", env=env), Job(name="array", array=2)
+    for first, job in ((1, same), (2, Job(name="other")), (3, array)):
+        store.commit(submitting(job, first))
+    reordered = Job(name="same", env=dict(reversed(env.items())))
+    unlike = Job(name="other", retries=1), Job(name="other", tenant="b"), Job(name="array-0")
+    assert store.find_unfinished([reordered, array, *unlike]) == {1: same, 3: array}
 
 
 def test_a_commit_that_fails_part_way_leaves_nothing(engine):

@@ -24,6 +24,9 @@ from tidecell.specs.tenants import lineage_of
 from tidecell.store import Backlog, Store, Submitted
 
 SLICE = 500  # Jobs.
+# Seconds. A large request is parsed in one step and checked in another, and nobody should wait for
+# both. So each is followed by time enough to answer those who have waited.
+REST = 0.1
 # So many cost as much as submitting one job.
 _DEPENDENCIES_LIKE_A_JOB, _DELETIONS_LIKE_A_JOB = 100, 5
 _INDEXES = re.compile(r"(-[0-9]+)+$")

@@ -17,7 +17,8 @@ from tidecell.store.schema import (
     workloads,
 )
 
-# Each launch needs one of these, and making a statement takes longer than running it.
+# Each submission or launch needs one of these, and making a statement takes longer than running it.
+_KNOWN = select(environments.c.digest).where(environments.c.digest == bindparam("digest"))
 _OF_JOB = (
     select(environments.c.body)
     .select_from(environments.join(documents).join(workloads))
@@ -41,9 +42,8 @@ def write_environments(
     for each, alike in groupby(given):  # A burst of submissions mostly has one.
         bodies += [None if each is None else json.dumps(each, sort_keys=True)] * len(list(alike))
     digests = {body: hashlib.sha256(body.encode()).hexdigest() for body in set(bodies) if body}
-    column = environments.c.digest
     for body, digest in digests.items():
-        if not connection.scalar(select(column).where(column == digest)):
+        if not connection.scalar(_KNOWN, {"digest": digest}):
             connection.execute(insert(environments), {"digest": digest, "body": body})
     return [digests[body] if body else None for body in bodies]
 

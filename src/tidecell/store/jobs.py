@@ -1,9 +1,9 @@
 """The rows of jobs: what was submitted, and each one's record."""
 
 from collections.abc import Collection
-from dataclasses import dataclass
+from dataclasses import MISSING, dataclass, fields
 from itertools import groupby
-from typing import Any
+from typing import Any, TypeVar
 
 from pydantic import TypeAdapter
 from pydantic_core import from_json
@@ -18,9 +18,15 @@ from tidecell.store.environments import write_environments
 from tidecell.store.rows import UNFINISHED, UNSUCCESSFUL, Rows, stretch, within
 from tidecell.store.schema import documents, workloads
 
+T = TypeVar("T")
+
+# A job's row leaves these out, since they would be nine tenths of it while it waits.
+RECORD_DEFAULTS = {f.name: f.default for f in fields(WorkloadRecord) if f.default is not MISSING}
+
 _RECORD = TypeAdapter(WorkloadRecord)
+_STORED = [(f.name, f.default) for f in fields(WorkloadRecord) if f.name != "job"]
 _UPDATE = update(workloads).where(workloads.c.id == bindparam("key"))
-_NAMES_AT_ONCE = 400  # An old SQLite takes 999 parameters.
+_AT_ONCE = 400  # An old SQLite takes 999 parameters.
 _LARGEST_ID = 2**63 - 1
 
 
@@ -46,9 +52,7 @@ def write_jobs(
     new: list[dict[str, Any]] = []
     changed: list[dict[str, Any]] = []
     for record in {record.id: record for record in records}.values():
-        # A job has its document's keys, but for those that have been changed since.
-        same = {"job": Job.model_fields.keys() - record.changed} if record.changed else {"job"}
-        body = _RECORD.dump_json(record, exclude=same).decode()
+        body = _record_body(record)
         row = {"state": record.state.value, "record": body, "finished_at": record.finished_at}
         if record.id in document_of:
             job = record.job
@@ -141,20 +145,27 @@ def read_document(connection: Connection, workload: int) -> Job:
     return Job.model_validate_json(connection.execute(query).scalar_one())
 
 
-def read_unfinished_documents(connection: Connection, names: list[str]) -> list[tuple[int, Job]]:
-    """Those of these names that have an unfinished job, each with its first id."""
-    column, found = workloads.c, set[int]()
-    for start in range(0, len(names), _NAMES_AT_ONCE):
-        some = names[start : start + _NAMES_AT_ONCE]
+def find_unfinished(connection: Connection, jobs: list[Job]) -> dict[int, Job]:
+    """By their first ids, those that were submitted just so and have an unfinished job."""
+    column, by_name = workloads.c, {(job.tenant, job.name): job for job in jobs}
+    own = column.document, column.tenant, func.coalesce(column.array_name, column.name)
+    namesakes: dict[int, Job] = {}
+    for names in _in_parts([job.name for job in jobs]):
         # The state is not left to the database, which would scan every unfinished job for it.
-        named = or_(column.name.in_(some), column.array_name.in_(some))
-        rows = connection.execute(select(column.document, column.state).where(named).distinct())
-        found.update(document for document, state in rows if state in UNFINISHED)
-    ids, bodies = sorted(found), list[Any]()
-    for start in range(0, len(ids), _NAMES_AT_ONCE):
-        wanted = documents.c.id.in_(ids[start : start + _NAMES_AT_ONCE])
-        bodies += connection.execute(select(documents.c.id, documents.c.body).where(wanted))
-    return [(id_, Job.model_validate_json(body)) for id_, body in bodies]
+        named = or_(column.name.in_(names), column.array_name.in_(names))
+        rows = connection.execute(select(*own, column.state).where(named).distinct()).all()
+        for id_, tenant, name, state in rows:
+            if state in UNFINISHED and (job := by_name.get((tenant, name))):
+                namesakes[id_] = job
+    found = {}
+    for ids in _in_parts(sorted(namesakes)):
+        query = select(documents.c.id, documents.c.body).where(documents.c.id.in_(ids))
+        for id_, body in connection.execute(query).all():
+            job = namesakes[id_]
+            # Comparing texts is far quicker, but equal jobs may have their keys in another order.
+            if body == _document_body(job) or Job.model_validate_json(body) == job:
+                found[id_] = job
+    return found
 
 
 def read_documents_between(connection: Connection, first: int, last: int) -> list[tuple[int, Job]]:
@@ -200,8 +211,7 @@ def matching(query: Rows, wanted: JobFilter) -> Rows:
 
 def _write_documents(connection: Connection, submitted: list[Submitted]) -> None:
     digests = write_environments(connection, [each.environment for each in submitted])
-    # Reading defaults back would be most of a restart. So changing one needs a migration.
-    bodies = (each.job.model_dump_json(exclude_defaults=True) for each in submitted)
+    bodies = (_document_body(each.job) for each in submitted)
     rows = [
         {"id": each.ids[0], "kind": each.job.kind, "body": body, "environment": digest}
         | {"owner": each.job.owner}
@@ -211,9 +221,28 @@ def _write_documents(connection: Connection, submitted: list[Submitted]) -> None
         connection.execute(insert(documents), rows)
 
 
+def _in_parts(values: list[T]) -> list[list[T]]:
+    return [values[start : start + _AT_ONCE] for start in range(0, len(values), _AT_ONCE)]
+
+
+def _document_body(job: Job) -> str:
+    # Reading defaults back would be most of a restart. So changing one needs a migration.
+    return job.model_dump_json(exclude_defaults=True)
+
+
+def _record_body(record: WorkloadRecord) -> str:
+    stated: dict[str, Any] = {
+        name: True for name, default in _STORED if getattr(record, name) != default
+    }
+    if record.changed:  # A job has its document's keys, but for those that have been changed since.
+        stated["job"] = set(record.changed)
+    return _RECORD.dump_json(record, include=stated).decode()
+
+
 def _record(document: Job, name: str, body: str) -> WorkloadRecord:
     job = document.model_copy(update={"name": name, "array": None}) if document.array else document
     stored = from_json(body)
     if changes := stored.get("job"):
         job = Job.model_validate(job.model_dump(mode="json", exclude_defaults=True) | changes)
-    return _RECORD.validate_python(stored | {"job": job})
+    stored["job"] = job
+    return _RECORD.validate_python(stored)

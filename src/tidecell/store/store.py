@@ -60,7 +60,7 @@ class Store:
     summarise = _reading(summaries.read_summaries)
     outcomes = _reading(jobs.read_outcomes)
     record_of = _reading(jobs.read_record)
-    unfinished_documents = _reading(jobs.read_unfinished_documents)
+    find_unfinished = _reading(jobs.find_unfinished)
     documents_between = _reading(jobs.read_documents_between)
     documents_named = _reading(jobs.read_documents_named)
     environment_of = _reading(environments.read_environment)

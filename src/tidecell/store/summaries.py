@@ -18,7 +18,7 @@ from tidecell.messages.states import Outcome, State
 from tidecell.specs import Job
 from tidecell.specs.quantities import parse_range, parse_size
 from tidecell.store.events import KEYS
-from tidecell.store.jobs import JobFilter, matching
+from tidecell.store.jobs import RECORD_DEFAULTS, JobFilter, matching
 from tidecell.store.rows import UNFINISHED, stretch
 from tidecell.store.schema import documents, events, workloads
 
@@ -102,12 +102,13 @@ def read_summaries(
 def _summary(
     document: int, name: str, tenant: str, job: Any, record: Any, now: float
 ) -> JobSummary:
-    """Documents are stored without their defaults, and older records lack the newer fields."""
+    """Documents and records are stored without their defaults."""
+    record = RECORD_DEFAULTS | record
     job = job | record["job"] if "job" in record else job
     roles = list(job["roles"].values()) if job.get("roles") else [job]
     needs, reason = roles[0].get("resources", {}), record["reason"] or {}
     began, memory = record["running_since"], needs.get("memory")
-    ran = now - began if began else record["run_time"] - record.get("earlier_time", 0.0)
+    ran = now - began if began else record["run_time"] - record["earlier_time"]
     if not began and record["starts"] and record["outcome"]:
         began = (
             record["started_at"] if record["starts"] == 1 else (record["finished_at"] or now) - ran
@@ -130,8 +131,8 @@ def _summary(
         "array_index": record["array_index"],
         "array_limit": job.get("array_limit"),
         "waits_for": _awaited(job, record) if record["state"] == "waiting" else None,
-        "delayed_until": record.get("delayed_until"),
-        "after": record["after"],
+        "delayed_until": record["delayed_until"],
+        "after": list(record["after"]),
         "replicas": sum(_range(role.get("replicas", "1")).low for role in roles),
         "nodes": list(dict.fromkeys(each["node"] for each in record["replicas"])),
         "gpu": needs.get("gpu", 0.0),
@@ -151,13 +152,13 @@ def _summary(
 
 
 def _awaited(job: Any, record: Any) -> _Wait | None:
-    if held := record.get("held"):
+    if held := record["held"]:
         return "release" if held["needs"] == "member" else "admin"
-    if record.get("delayed_until"):
+    if record["delayed_until"]:
         return "delay"
     if record["after"]:
         return "dependency"
-    return "turn" if job.get("array_limit") and not record.get("has_turn") else None
+    return "turn" if job.get("array_limit") and not record["has_turn"] else None
 
 
 def _add_last_nodes(connection: Connection, finished: list[JobSummary]) -> None:

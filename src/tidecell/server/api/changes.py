@@ -23,7 +23,6 @@ from tidecell.server.api.views import decision_view, why_view
 from tidecell.server.auth import permissions
 from tidecell.server.batch import Batch
 from tidecell.server.forks import Fork, search_time
-from tidecell.server.lanes import LONGEST_REST
 from tidecell.server.notices.checks import check_channels, check_notify
 from tidecell.server.writer import Writer
 from tidecell.specs import (
@@ -88,7 +87,7 @@ async def apply(
     size = sum(each.size if isinstance(each, Job) else 1 for each in documents)
     async with _turn(writer, user, size, dry_run):
         if len(documents) > backlog.SLICE:
-            await asyncio.sleep(LONGEST_REST)  # Others have waited while these were parsed.
+            await asyncio.sleep(backlog.REST)  # Others have waited while these were parsed.
         step = applying(writer, documents, environment, rehearsals, user)
         return await completed(writer, step, rehearsals)
 
@@ -153,14 +152,14 @@ def applying(
         wishes.configuration = None if after == before else after
         kept = _already_submitted(admitted, writer.store)
         for document in admitted:
-            if isinstance(document, Service | Function):
-                wishes.services.append(document)
-            elif isinstance(document, Event):
-                wishes.events.append(document)
-            elif isinstance(document, Job) and (document.tenant, document.name) in kept:
+            if isinstance(document, Job) and (document.tenant, document.name) in kept:
                 wishes.receipts.append(kept[document.tenant, document.name])
             elif isinstance(document, Job):
                 wishes.jobs.append(document)
+            elif isinstance(document, Service | Function):
+                wishes.services.append(document)
+            elif isinstance(document, Event):
+                wishes.events.append(document)
         wishes.events = [
             permissions.claimed_event(each, user, batch.core, wishes.services)
             for each in wishes.events
@@ -360,12 +359,9 @@ def _check_distinct(documents: Sequence[AnyDocument]) -> None:
     """Workloads share their tenant's names, whatever their kinds."""
     seen: set[tuple[str | None, str, bool]] = set()
     for each in documents:
-        if not isinstance(each, Declaration):
-            key = (
-                None if isinstance(each, Event) else each.tenant,
-                each.name,
-                isinstance(each, QuotaRequest),
-            )
+        if isinstance(each, Runnable | Event | QuotaRequest):
+            tenant = None if each.kind == "Event" else each.tenant
+            key = tenant, each.name, each.kind == "QuotaRequest"
             if key in seen:
                 raise InputError(
                     f"{each.kind} {each.name!r} is declared twice", (each.kind, each.name)
@@ -377,11 +373,10 @@ def _already_submitted(
     documents: Sequence[AnyDocument], store: Store
 ) -> dict[tuple[str, str], Receipt]:
     """By tenant and name, the jobs that are unfinished and were written just so."""
-    jobs = {(each.tenant, each.name): each for each in documents if isinstance(each, Job)}
+    jobs = [each for each in documents if isinstance(each, Job)]
     return {
         (job.tenant, job.name): _job_receipt(job, range(first, first + job.size), "unchanged")
-        for first, job in store.unfinished_documents([name for _, name in jobs])
-        if jobs.get((job.tenant, job.name)) == job
+        for first, job in store.find_unfinished(jobs).items()
     }
 
 
