@@ -6,7 +6,7 @@ import weakref
 
 import pytest
 
-from tidecell.server.tasks.garbage import Collector
+from tidecell.server.tasks.garbage import Collector, making_old_objects
 
 
 class Loop:
@@ -24,3 +24,12 @@ def test_memory_that_new_jobs_explain_causes_no_collection(workloads, is_collect
         assert (garbage() is None) == is_collected
     finally:
         gc.enable()
+
+
+def test_a_large_core_is_old_at_once_and_can_still_be_collected():
+    with making_old_objects():
+        core = [[] for _ in range(100_000)]
+    try:
+        assert any(each is core for each in gc.get_objects(generation=2))
+    finally:
+        gc.freeze()  # As the tests' imports were before.

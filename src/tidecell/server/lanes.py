@@ -11,7 +11,7 @@ from tidecell.messages.reasons import QueueFullError, Reason
 
 MOST_WAITING = 100  # Of one user's requests, in one lane.
 # Others need several turns of the event loop, so a rest as long as one request follows it.
-LONGEST_REST = 0.03
+_LONGEST_REST = 0.03
 
 
 class Lane:
@@ -35,7 +35,7 @@ class Lane:
                 await asyncio.sleep(self._rest if ahead else 0)
                 began = time.monotonic()
                 yield
-                self._rest = min(LONGEST_REST, time.monotonic() - began)
+                self._rest = min(_LONGEST_REST, time.monotonic() - began)
         finally:
             self._requests[user] -= 1
             if not self._requests[user]:

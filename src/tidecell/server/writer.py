@@ -1,12 +1,11 @@
 """The one writer: it takes inputs in batches, stores what follows, and only then acts."""
 
 import asyncio
-import gc
 import logging
 import time
 from collections import deque
-from collections.abc import Callable, Collection, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Collection
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any, TypeVar, assert_never
 
@@ -32,11 +31,12 @@ from tidecell.server.api.idempotency import KEY, Key
 from tidecell.server.auth.audit import ACTOR, Actor, deed_of
 from tidecell.server.auth.identities import follow_provider
 from tidecell.server.auth.job_tokens import JobTokens
-from tidecell.server.backlog import clear_a_slice
+from tidecell.server.backlog import REST, clear_a_slice
 from tidecell.server.batch import Batch, NeedsRebuildError, PostponedError
 from tidecell.server.clock import Clock
 from tidecell.server.instalments import instalments_of
-from tidecell.server.lanes import LONGEST_REST, Lanes
+from tidecell.server.lanes import Lanes
+from tidecell.server.tasks.garbage import making_old_objects
 from tidecell.specs import InputError
 from tidecell.specs.quantities import format_seconds
 from tidecell.store import Backlog, Commit, DamagedError, DeposedError, Owed, Store, StoreError
@@ -199,7 +199,7 @@ class Writer:
         had_backlog = bool(self.backlog)
         try:
             while not ((core := self._core) and (now := self.clock.now()) is not None):
-                with _no_collections():
+                with making_old_objects():
                     self._restore()
             batch = Batch(core, now, self._last_id, self.access, self.governance, self.backlog)
             batch.is_rebuilding = self._rebuild is not None
@@ -245,7 +245,7 @@ class Writer:
         has_acted = self._act(actions, batch)
         if self.backlog and not had_backlog:
             # This batch has checked all of the backlog, which can take longer than any slice.
-            self._rest_until = time.monotonic() + LONGEST_REST
+            self._rest_until = time.monotonic() + REST
         if has_slice:
             self._rest_until = time.monotonic() + _REST_FOR
             self._backlog_moved.set()
@@ -470,16 +470,6 @@ class Writer:
                 self.store.commit(Commit(events=[notice]))
                 self._outage = None
                 self._publish([notice])
-
-
-@contextmanager
-def _no_collections() -> Iterator[None]:
-    """While the core is built, each would walk them all and find nothing."""
-    gc.disable()
-    try:
-        yield
-    finally:
-        gc.enable()
 
 
 def _told(error: Exception) -> str:

@@ -7,6 +7,8 @@ when its memory has doubled for the jobs that it has, which takes several replac
 
 import gc
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 _YOUNG = 50_000  # So many new objects are walked in about 20 ms.
 _NEVER = 2**31 - 1
@@ -14,8 +16,21 @@ _FIXED_COST = 15_000  # The modules take as much memory as so many jobs.
 
 
 def take_over_collections() -> None:
-    gc.freeze()  # A full collection would otherwise walk every module.
     gc.set_threshold(_YOUNG, 0, _NEVER)
+
+
+@contextmanager
+def making_old_objects() -> Iterator[None]:
+    """For building a core, in which a collection would walk everything and find nothing."""
+    gc.disable()
+    try:
+        yield
+        if gc.get_count()[0] > _YOUNG:
+            # Thawing puts all that is frozen in the oldest generation, without walking it.
+            gc.freeze()
+            gc.unfreeze()
+    finally:
+        gc.enable()
 
 
 class Collector:
