@@ -53,6 +53,8 @@ def test_a_request_has_a_size_limit(shared):
         (r'{"job": {"name": "j", "command": "echo \ud800"}}', "UTF-8"),
         (r'{"job": {"name": "j", "command": "true", "\ud800": 1}}', "UTF-8"),
         (r'{"job": {"name": "j", "command": "true"}, "environment": {"A": "\u0000"}}', "'A'"),
+        ('{"job": {"name": "j"}, "environment": {"A": "=", "B=": ""}}', "'B='"),
+        ('{"job": {"name": "j"}, "environment": {"A": "=", "": "b"}}', "variable ''"),
         (r'{"job": {"name": "j", "command": "true"}, "environment": {"A": "\ud800"}}', "environ"),
         ('{"job": ', "JSON"),
     ],

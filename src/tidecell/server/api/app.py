@@ -4,6 +4,7 @@ from collections.abc import Collection
 from importlib.metadata import version
 
 from fastapi import Depends, FastAPI
+from fastapi.requests import HTTPConnection
 from fastapi.security import HTTPBearer
 
 from tidecell.server import summaries
@@ -27,7 +28,7 @@ from tidecell.server.api.pacing import paced
 from tidecell.server.api.problems import handle_problems
 from tidecell.server.api.redaction import note_reader, redacting
 from tidecell.server.auth.middleware import AuthMiddleware, Keys
-from tidecell.server.auth.route_roles import user_of
+from tidecell.server.auth.route_roles import check_role
 from tidecell.server.auth.sessions import Sessions
 from tidecell.server.console import (
     calendar,
@@ -57,6 +58,17 @@ ROUTERS = [
 ]
 
 
+class _BeforeEveryRoute(HTTPBearer):
+    """One dependency, since FastAPI takes longer to resolve each than these take to run.
+
+    Its base class only tells the OpenAPI document of the token, which `AuthMiddleware` checks.
+    """
+
+    async def __call__(self, request: HTTPConnection) -> None:
+        check_role(request)
+        note_reader(request)
+
+
 def create_app(
     writer: Writer,
     serving: Serving,
@@ -73,12 +85,7 @@ def create_app(
         redoc_url=None,
         responses={status: {"model": Problem} for status in ("4XX", "503")},
         generate_unique_id_function=lambda route: route.name,
-        # The first is for the document, since the gate checks the token.
-        dependencies=[
-            Depends(HTTPBearer(auto_error=False)),
-            Depends(user_of),
-            Depends(note_reader),
-        ],
+        dependencies=[Depends(_BeforeEveryRoute(scheme_name="HTTPBearer"))],
     )
     app.state.writer, app.state.serving, app.state.followers = writer, serving, followers
     app.state.keys, app.state.sessions, app.state.page_cache = (

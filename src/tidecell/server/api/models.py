@@ -17,10 +17,16 @@ T = TypeVar("T")
 
 
 def _fit_for_a_process(environment: dict[str, str]) -> dict[str, str]:
-    for name, value in environment.items():
-        if not name or "=" in name or b"\0" in os.fsencode(name + value):
-            raise ValueError(f"variable {name!r} cannot be given to a process")
+    names, values = "".join(environment), "".join(environment.values())
+    # All are checked at once, since every submission has dozens.
+    if "" in environment or _is_unfit(names, values):
+        name = next(k for k, value in environment.items() if not k or _is_unfit(k, value))
+        raise ValueError(f"variable {name!r} cannot be given to a process")
     return environment
+
+
+def _is_unfit(name: str, value: str) -> bool:
+    return "=" in name or b"\0" in os.fsencode(name + value)
 
 
 class RequestBody(Spec):

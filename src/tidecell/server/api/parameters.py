@@ -9,7 +9,6 @@ from fastapi import Depends, Query, Request
 from tidecell.server.api.followers import Followers
 from tidecell.server.api.models import DecisionView, Page
 from tidecell.server.api.views import decision_view
-from tidecell.server.auth.route_roles import TheUser
 from tidecell.server.writer import Writer
 
 MAX_PAGE = 1000
@@ -47,13 +46,13 @@ async def _followers(request: Request) -> Followers:
 
 
 async def _follower(
-    user: TheUser,
+    request: Request,
     follower: Annotated[
         str | None,
         Query(max_length=64, description="Any key of yours, for which unread output is kept."),
     ] = None,
 ) -> str | None:
-    return f"{user.name} {follower}" if follower else None
+    return f"{request.scope['user'].name} {follower}" if follower else None
 
 
 TheFollowers = Annotated[Followers, Depends(_followers)]

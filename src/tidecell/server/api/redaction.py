@@ -11,7 +11,8 @@ from functools import cache, wraps
 from inspect import iscoroutinefunction
 from typing import Any, TypeVar
 
-from fastapi import APIRouter, Request
+from fastapi import APIRouter
+from fastapi.requests import HTTPConnection
 from fastapi.routing import APIRoute
 from pydantic import BaseModel
 
@@ -55,8 +56,8 @@ def problem_shown_to(user: User | None, error: InputError) -> Problem:
     return Problem(code=reason.code, message=reason.message, facts=reason.facts, subject=subject)
 
 
-async def note_reader(request: Request) -> None:
-    """Every route depends on this, so that `redacting` knows who asked."""
+def note_reader(request: HTTPConnection) -> None:
+    """It is called before every route, so that `redacting` knows who asked."""
     _READER.set(request.scope["user"])
 
 

@@ -3,6 +3,7 @@
 from typing import Annotated, NamedTuple
 
 from fastapi import Depends, Request
+from fastapi.requests import HTTPConnection
 
 from tidecell.messages.access import User, UserRole
 from tidecell.messages.reasons import ForbiddenError
@@ -57,13 +58,13 @@ _FOR_JOBS = """
 FOR_JOBS = frozenset(_FOR_JOBS.split())
 
 
-async def user_of(request: Request) -> User:
-    """Every route depends on this. One with no rule is for nobody."""
+def check_role(request: HTTPConnection) -> None:
+    """It is called before every route. One with no rule is for nobody."""
     user: User = request.scope["user"]
     name = request.scope["route"].name
     rule = RULES.get(name)
     if rule and not rule.role:
-        return user
+        return
     if not (rule and rule.role and user.is_at_least(rule.role)) or (rule.whole and user.tenant):
         needs = (
             f"the role {rule.role}{' over the whole cluster' * rule.whole}" if rule else "a rule"
@@ -74,10 +75,14 @@ async def user_of(request: Request) -> User:
     BY_A_JOB.set(request.scope["is_job"])
     query = request.scope["query_string"].decode("latin-1")
     ACTOR.set((user.name, name, "?".join(filter(None, (request.scope["path"], query)))[:1000]))
+
+
+async def _user(request: Request) -> User:
+    user: User = request.scope["user"]
     return user
 
 
-TheUser = Annotated[User, Depends(user_of)]
+TheUser = Annotated[User, Depends(_user)]
 
 
 def scope_for(user: User, tenant: str | None) -> str:
