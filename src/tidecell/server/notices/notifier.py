@@ -13,6 +13,7 @@ from tidecell.messages.notices import Sent, Topic
 from tidecell.messages.reasons import Reason
 from tidecell.server.notices.sending import ChannelError, send
 from tidecell.server.notices.wording import message_of
+from tidecell.server.tasks.beat import until_beat
 from tidecell.server.writer import UnavailableError, Writer
 from tidecell.store import StoreError
 
@@ -37,7 +38,7 @@ class Notifier:
         try:
             while True:
                 await self._start_due()
-                await asyncio.sleep(_LOOK_EVERY)
+                await asyncio.sleep(until_beat(_LOOK_EVERY))
         finally:
             await self._tasks.close()
 

@@ -15,6 +15,7 @@ from tidecell.server.services.gateway_link import GatewayLink
 from tidecell.server.services.probes import Probes
 from tidecell.server.services.routing import Routing
 from tidecell.server.services.sampling import Sampler
+from tidecell.server.tasks.beat import until_beat
 from tidecell.server.writer import UnavailableError, Writer
 
 _TEND_EVERY = 0.5
@@ -48,7 +49,7 @@ class Serving:
         try:
             while True:
                 self._tend_gateway()
-                await asyncio.sleep(min(_TEND_EVERY, self._sample_every))
+                await asyncio.sleep(min(until_beat(_TEND_EVERY), self._sample_every))
         finally:
             self._probes.close()
             self._gateway.close()
@@ -133,7 +134,7 @@ class Serving:
         while True:
             # In short naps, since the setting may change.
             while (left := began + self._sample_every - loop.time()) > 0:
-                await asyncio.sleep(min(left, _TEND_EVERY))
+                await asyncio.sleep(min(left, until_beat(_TEND_EVERY)))
             began = loop.time()
             try:
                 await self.measure()

@@ -9,6 +9,7 @@ from contextlib import suppress
 from tidecell.messages.inputs import Checkpointed
 from tidecell.node.disks import LOOK_FOR_ROOM_EVERY
 from tidecell.server.api import quotas
+from tidecell.server.tasks.beat import until_beat
 from tidecell.server.tasks.checking import NodeChecks
 from tidecell.server.tasks.garbage import Collector
 from tidecell.server.tasks.housekeeping import Housekeeping
@@ -19,7 +20,7 @@ from tidecell.server.writer import UnavailableError, Writer
 from tidecell.specs import Configuration
 from tidecell.store import StoreError
 
-_TICK = 0.25
+_TICK = 0.5
 _SAMPLES_BETWEEN_BILLS = 6
 _HOUR = 3600.0
 
@@ -57,17 +58,16 @@ class PeriodicTasks:
             with suppress(UnavailableError, StoreError):
                 configuration = self._writer.core.configuration
                 wishes = configuration.tenants, configuration.prices, configuration.settings
-                if wishes != seen or time.monotonic() > last + interval(
-                    configuration.settings.sample_every
-                ):
-                    last, seen = time.monotonic(), wishes
+                now = time.monotonic() // _TICK * _TICK  # So that no turn comes a hair too soon.
+                if wishes != seen or now >= last + interval(configuration.settings.sample_every):
+                    last, seen = now, wishes
                     try:
                         await task(configuration)
                     except (UnavailableError, StoreError):
                         pass  # The writer tells of those.
                     except Exception:  # It is done again at its next turn.
                         _log.exception("a periodic task failed")
-            await asyncio.sleep(_TICK if task == self._tend_grants else 4 * _TICK)
+            await asyncio.sleep(until_beat(_TICK if task == self._tend_grants else 2 * _TICK))
 
     async def _notice_checkpoints(self, _: Configuration) -> None:
         writer = self._writer
