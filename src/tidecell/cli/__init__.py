@@ -104,3 +104,5 @@ def main() -> None:
     except ServerError as error:
         note(str(error))
         sys.exit(1)
+    finally:
+        gc.freeze()  # Python would otherwise walk all objects several times on its way out.
