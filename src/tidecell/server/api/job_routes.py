@@ -6,7 +6,7 @@ from dataclasses import replace
 from typing import Annotated, NamedTuple
 
 from anyio import from_thread
-from fastapi import APIRouter, Depends, Path, Query
+from fastapi import APIRouter, Depends, Path, Query, Request
 
 from tidecell.messages.reasons import Reason, RefusedError
 from tidecell.messages.records import WorkloadRecord
@@ -17,12 +17,13 @@ from tidecell.server.api.deletions import Deletion, deletion_of
 from tidecell.server.api.idempotency import IDEMPOTENT
 from tidecell.server.api.names import find_jobs
 from tidecell.server.api.parameters import (
+    FollowerKey,
     Paging,
-    TheFollower,
-    TheFollowers,
     TheWriter,
     decisions_page,
+    follower_named,
 )
+from tidecell.server.api.redaction import reader
 from tidecell.server.api.usage import usage_now, usage_so_far
 from tidecell.server.auth.route_roles import TheUser, scope_for
 from tidecell.server.batch import Batch
@@ -63,16 +64,16 @@ One = Annotated[WorkloadRecord, Depends(_one)]
 
 @router.post("/jobs", dependencies=IDEMPOTENT)
 async def submit_job(
-    writer: TheWriter,
-    user: TheUser,
-    followers: TheFollowers,
-    follower: TheFollower,
-    request: models.SubmitRequest,
+    http: Request, request: models.SubmitRequest, follower: FollowerKey = None
 ) -> models.Change:
     """Submit a job or an array. It is durable once this answers."""
+    # Having FastAPI resolve these as dependencies would add a tenth to each submission.
+    writer, followers, user = http.app.state.writer, http.app.state.followers, reader()
     change = await changes.submit(writer, request.job, request.environment, request.dry_run, user)
     if follower and not change.dry_run and (first := change.documents[0].id):
-        followers.expect(follower, range(first, first + change.documents[0].count))
+        followers.expect(
+            follower_named(user, follower), range(first, first + change.documents[0].count)
+        )
     return change
 
 

@@ -6,9 +6,11 @@ from typing import Annotated, TypeVar
 
 from fastapi import Depends, Query, Request
 
+from tidecell.messages.access import User
 from tidecell.server.api.followers import Followers
 from tidecell.server.api.models import DecisionView, Page
 from tidecell.server.api.views import decision_view
+from tidecell.server.auth.route_roles import TheUser
 from tidecell.server.writer import Writer
 
 MAX_PAGE = 1000
@@ -17,6 +19,10 @@ T = TypeVar("T")
 Cursor = Annotated[int, Query(ge=0, le=2**53, description="`next` of the page before.")]
 LogCursor = Annotated[
     int, Query(ge=-(2**53), le=2**53, description="`next`, or else -N for the last N bytes of it.")
+]
+FollowerKey = Annotated[
+    str | None,
+    Query(max_length=64, description="Any key of yours, for which unread output is kept."),
 ]
 
 
@@ -45,14 +51,12 @@ async def _followers(request: Request) -> Followers:
     return followers
 
 
-async def _follower(
-    request: Request,
-    follower: Annotated[
-        str | None,
-        Query(max_length=64, description="Any key of yours, for which unread output is kept."),
-    ] = None,
-) -> str | None:
-    return f"{request.scope['user'].name} {follower}" if follower else None
+def follower_named(user: User, key: str) -> str:
+    return f"{user.name} {key}"
+
+
+async def _follower(user: TheUser, follower: FollowerKey = None) -> str | None:
+    return follower_named(user, follower) if follower else None
 
 
 TheFollowers = Annotated[Followers, Depends(_followers)]
