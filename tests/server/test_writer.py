@@ -1,6 +1,7 @@
 import asyncio
 import os
 import sqlite3
+from collections import Counter
 from contextlib import closing
 
 import pytest
@@ -172,3 +173,13 @@ async def test_a_deleted_tenant_is_not_brought_back_by_its_past_usage(rig):
     rig.writer.store_learned()
     await configure(lambda old: old.without("Tenant", "gone"))
     assert "gone" not in {each.tenant for each in rig.store.snapshot().learned.usage}
+
+
+async def test_a_burst_that_arrives_over_several_turns_shares_few_batches(rig):
+    answers = []
+    for _ in range(60):
+        answers += [rig.writer.perform(lambda batch: batch) for _ in range(2)]
+        await asyncio.sleep(0)
+    sizes = Counter(map(id, await asyncio.gather(*answers)))
+    assert len(sizes) <= 4
+    assert max(sizes.values()) < 60

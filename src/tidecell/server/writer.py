@@ -45,6 +45,7 @@ RECONCILE_EVERY = 10.0
 LEARN_EVERY = 60.0
 _MOMENTARY = (Reconcile, Sampled, NodeSignals)  # After a failed batch, new ones will come.
 RETRY_AFTER = 1.0
+_ENOUGH_REQUESTS = 50  # A commit costs little beside so many.
 _MOST_FAILURES = 5  # In a row, and through no fault of the database.
 _WORK_FOR, _REST_FOR = 0.05, 0.015  # Long work leaves the event loop to others between its slices.
 
@@ -146,6 +147,7 @@ class Writer:
         """It raises the error from which it cannot recover. No request is left unanswered."""
         try:
             while True:
+                await self._gather_requests()
                 self._wake.clear()
                 if self._rebuild and time.monotonic() >= self._rest_until:
                     self._rebuild_a_little(self._rebuild)
@@ -185,6 +187,14 @@ class Writer:
 
     def wake(self) -> None:
         self._wake.set()
+
+    async def _gather_requests(self) -> None:
+        """While a burst keeps coming in, so that it shares a commit. A lone one goes at once."""
+        known = 1
+        while known < len(self._requests) < _ENOUGH_REQUESTS:
+            known = len(self._requests)
+            await asyncio.sleep(0)  # A request is read in one turn of the event loop,
+            await asyncio.sleep(0)  # and handled in the next.
 
     def _idle_time(self) -> float:
         if self._rebuild or self.backlog:
