@@ -170,6 +170,7 @@ class Core:
         """The actions and events of every input since the last call, and of what they allow."""
         engine = self._at(now)
         outbox, calendar, steering = engine.outbox, self._calendar, self._steering
+        now = engine.now
         if self._rebuild:
             arrivals.put_in_line(engine)
             return outbox.take()
@@ -177,11 +178,11 @@ class Core:
             self._damaged = False
             nodes.review(engine)
             calendar.check_bookings(engine)
-        if engine.cluster.caches.images.is_due(outbox.now):
+        if (pull_at := engine.cluster.caches.images.wake_at) is not None and pull_at <= now:
             pulling.tend(engine)
-        if calendar.next_edge <= outbox.now:
+        if calendar.next_edge <= now:
             calendar.refresh(engine)
-        if outbox.unsteered or steering.wake_at <= outbox.now:
+        if outbox.unsteered or steering.wake_at <= now:
             steering.steer(engine, calendar.floors)
         engine.decide()
         while outbox.unsteered:

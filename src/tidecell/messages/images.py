@@ -107,9 +107,6 @@ class Images:
                 total += (_PULLING if is_pulling else _COLD) * max(1, size)
         return total
 
-    def is_due(self, now: float) -> bool:
-        return self.wake_at is not None and self.wake_at <= now
-
     def set_timer(self) -> None:
         ends = (each.until for nodes in self.failures.values() for each in nodes.values())
         self.wake_at = min((at for at in (self.review_at, *ends) if at is not None), default=None)

@@ -20,21 +20,27 @@ from tidecell.specs.quantities import format_seconds
 
 def enqueue(ctx: Context, workload: Workload) -> None:
     """Put it in line for its minimum, unless something other than hardware holds it up."""
+    if clear_for_queue(ctx, workload):
+        workload.queue.remove(workload)
+        appraise(ctx, workload)
+        workload.queue.add_waiting(workload, ctx.now)
+        ctx.dirty.queued(workload)
+
+
+def clear_for_queue(ctx: Context, workload: Workload) -> bool:
+    """Whether only hardware can hold it up. If not, it is left to wait for what does."""
     record = workload.record
-    if record.after or record.outcome or record.held or (workload.leaving and workload.is_stuck):
-        return
-    if record.delayed_until:
-        return
+    if record.after or record.outcome or record.held or record.delayed_until:
+        return False
+    if workload.leaving and workload.is_stuck:
+        return False
     if record.job.array_limit and not record.has_turn:
         arrays.await_turn(ctx, workload)
-        return
-    if ctx.cluster.holding_back(workload):
+        return False
+    if ctx.cluster.over_budget and ctx.cluster.holding_back(workload):
         dequeue(ctx, workload)
-        return
-    workload.queue.remove(workload)
-    appraise(ctx, workload)
-    workload.queue.add_waiting(workload, ctx.now)
-    ctx.dirty.queued(workload)
+        return False
+    return True
 
 
 def appraise(ctx: Context, workload: Workload) -> None:

@@ -445,7 +445,10 @@ def finish_service(ctx: Context, fleet: Fleet) -> None:
 def arm_time_limit(ctx: Context, workload: Workload) -> None:
     """Note when its time limit ends its run, or would end one that began now."""
     began = ctx.now if (since := workload.record.running_since) is None else since
-    if (left := workload.time_left(began)) is not None:
+    if (left := workload.time_left(began)) is None:
+        return
+    # Most launch in the instant that they are placed, and their timer is then set already.
+    if workload.ends_at != began + left or workload.ends_at <= ctx.now:
         _disarm_time_limit(workload)
         workload.ends_at = began + left
         insort(workload.queue.pool.ends, (workload.ends_at, workload.id, workload))

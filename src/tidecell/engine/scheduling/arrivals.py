@@ -26,36 +26,31 @@ def receive(ctx: Context, workload: Workload) -> None:
     if dirty.families or not chain or chain[-1].queues or ctx.cluster.constraints.in_force:
         queueing.enqueue(ctx, workload)
     else:
-        dirty.swap_arrival(workload)
+        dirty.arrival = workload
 
 
 def put_in_line(ctx: Context) -> None:
-    if workload := ctx.dirty.swap_arrival(None):
+    if workload := ctx.dirty.arrival:
+        ctx.dirty.arrival = None
         queueing.enqueue(ctx, workload)
 
 
-def seat_or_enqueue(ctx: Context) -> None:
-    workload = ctx.dirty.swap_arrival(None)
-    assert workload
-    queueing.appraise(ctx, workload)
-    if ctx.dirty.families or not (_is_plain(ctx, workload) and _seat(ctx, workload)):
-        queueing.enqueue(ctx, workload)
+def seat_or_enqueue(ctx: Context, workload: Workload) -> None:
+    ctx.dirty.arrival = None
+    if queueing.clear_for_queue(ctx, workload):
+        queueing.appraise(ctx, workload)
+        if ctx.dirty.families or not (_is_plain(ctx, workload) and _seat(ctx, workload)):
+            queueing.enqueue(ctx, workload)
 
 
 def _is_plain(ctx: Context, workload: Workload) -> bool:
-    """Whether it is one replica that only a lack of room could hold up, or keep off a node."""
-    cluster, record, shape, queue = ctx.cluster, workload.record, workload.shape, workload.queue
-    pool = queue.pool
+    """Whether it is one replica that only a lack of room could keep off a node."""
+    cluster, shape, queue = ctx.cluster, workload.shape, workload.queue
     if shape.most > 1 or shape.together or shape.choosy or workload.caps:
         return False
-    if record.after or record.outcome or record.held or record.delayed_until:
+    if queue.pool.needed or queue.pool.has_small_cells or may_be_kept_off(workload, True):
         return False
-    if record.job.array_limit:
-        return False
-    if pool.needed or pool.has_small_cells or may_be_kept_off(workload, True):
-        return False
-    is_barred = cluster.moments or cluster.over_budget or cluster.constraints.in_force
-    return not (is_barred or queue.chain[-1].queues)
+    return not (cluster.moments or cluster.constraints.in_force or queue.chain[-1].queues)
 
 
 def _seat(ctx: Context, workload: Workload) -> bool:

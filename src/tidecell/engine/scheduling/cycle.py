@@ -58,7 +58,7 @@ class Scheduler:
             elif dirty.rebound:
                 self._queue_borrowers()
             elif dirty.arrival:
-                arrivals.seat_or_enqueue(ctx)
+                arrivals.seat_or_enqueue(ctx, dirty.arrival)
             elif constraints.in_force and constraints.are_stale:
                 # Some may have yet to grow, so the next cycle must look at them again.
                 for queue in take_all(self._growing):

@@ -58,19 +58,19 @@ class Cell:
         return self.commons, self.kind.model
 
     def add(self, replica: Replica) -> None:
-        demand, cards = self.use_of(replica)
-        self.set_room(self.room.take(demand, cards))
+        cards = self.own_cards(replica.cards) if self.offset else replica.cards
+        self.set_room(self.room.take(replica.demand, cards))
         self.seats[replica] = None
 
     def remove(self, replica: Replica) -> None:
-        demand, cards = self.use_of(replica)
-        self.set_room(self.room.give(demand, cards))
+        cards = self.own_cards(replica.cards) if self.offset else replica.cards
+        self.set_room(self.room.give(replica.demand, cards))
         del self.seats[replica]
 
     def use_of(self, replica: Replica) -> tuple[Demand, Cards]:
         """What a replica that is seated here takes of this cell."""
         if (seat := replica.cell) is self:
-            return replica.demand, self.own_cards(replica.cards) if self.offset else replica.cards
+            return replica.demand, self.own_cards(replica.cards)
         assert isinstance(seat, Span)
         return seat.part_in(self)
 
@@ -160,13 +160,15 @@ class Span(Cell):
         return next((part.demand, part.cards) for part in self.parts if part.cell is cell)
 
     def add(self, replica: Replica) -> None:
-        for part in self.parts:
-            part.cell.add(replica)
+        for cell, _, demand, cards in self.parts:
+            cell.set_room(cell.room.take(demand, cards))
+            cell.seats[replica] = None
         self.seats[replica] = None
 
     def remove(self, replica: Replica) -> None:
-        for part in self.parts:
-            part.cell.remove(replica)
+        for cell, _, demand, cards in self.parts:
+            cell.set_room(cell.room.give(demand, cards))
+            del cell.seats[replica]
         del self.seats[replica]
 
     def bind(self, node: Node, offset: int) -> None:

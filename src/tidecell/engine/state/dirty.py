@@ -51,7 +51,7 @@ class Dirty:
     """The work that is pending, and the timers that will bring more."""
 
     def __init__(self) -> None:
-        self.arrival: Workload | None = None  # A new job that is not in line yet.
+        self.arrival: Workload | None = None  # A new job that `arrivals` has yet to put in line.
         self.families: dict[Commons, None] = {}  # Top commons whose queues may get seats.
         self.pools: dict[Pool, None] = {}  # Pools whose queues may get loans.
         self.rebound: dict[Node, None] = {}  # Nodes whose borrowers may get seats where they run.
@@ -71,11 +71,6 @@ class Dirty:
         self.next_time = inf  # Of the first timer.
         self._timers: list[_Alarm] = []
         self._ticket = count()
-
-    def swap_arrival(self, workload: Workload | None) -> Workload | None:
-        """Returns the one that was there."""
-        earlier, self.arrival = self.arrival, workload
-        return earlier
 
     def queued(self, workload: Workload) -> None:
         if workload.priority == P0 and not (workload.fleet or workload.goes_by_class):

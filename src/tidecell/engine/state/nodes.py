@@ -93,13 +93,13 @@ class Node:
         return mask_of(cards.union(*(replica.cards for replica in self.quarantined)))
 
     def matches(self, selector: Selector) -> bool:
-        return not selector or all(map(self._meets, selector))
-
-    def _meets(self, term: tuple[str, str]) -> bool:
-        key, value = term
-        if key in (ONLY_NODES, NOT_NODES):
-            return (self.name in _names_in(value)) == (key == ONLY_NODES)
-        return self.labels.get(key) == value
+        for key, value in selector:
+            if key in (ONLY_NODES, NOT_NODES):
+                if (self.name in _names_in(value)) != (key == ONLY_NODES):
+                    return False
+            elif self.labels.get(key) != value:
+                return False
+        return True
 
     def is_crowded_for(self, workload: Workload) -> bool:
         """Whether another heavy user of the same network or disk is here."""

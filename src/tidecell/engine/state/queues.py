@@ -15,7 +15,6 @@ from math import inf
 from typing import TYPE_CHECKING, NamedTuple
 
 from tidecell.engine.state.requests import sharer_of
-from tidecell.engine.state.scoring import as_mixed
 from tidecell.engine.state.tenants import Account, Tenant
 
 if TYPE_CHECKING:
@@ -223,11 +222,9 @@ class Queue:
 
     def observe(self, shape: Shape, count: int = 1) -> None:
         """Add so many workloads to the request mixes that place them."""
-        for role in shape.roles:
-            if weight := role.request.gpu and count * role.fewest:
-                request = as_mixed(role.request)
-                for mix in self._mixes:
-                    mix.observe(request, weight)
+        for request, weight in shape.mixed if count else ():
+            for mix in self._mixes:
+                mix.observe(request, count * weight)
 
     def forget_failures(self) -> None:
         self.is_doubted, self.is_nudged, self.may_lack_holders = False, [True, True], True

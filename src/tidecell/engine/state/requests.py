@@ -66,6 +66,7 @@ class Shape:
     gpu: int  # Of the minimum.
     least_gpu: int  # Of one replica.
     uses_gpus: bool  # In any role, whole or as MIG instances.
+    mixed: tuple[tuple[Request, int], ...]  # What its minimum adds to a request mix, with weights.
 
 
 shared_request = lru_cache(maxsize=2**16)(Request)
@@ -179,6 +180,14 @@ def _shared_shape(
         gpu=sum(role.fewest * role.request.gpu for role in roles),
         least_gpu=min(role.request.gpu for role in roles),
         uses_gpus=any(_uses_gpus(role.request) for role in roles),
+        mixed=tuple((_as_mixed(r.request), r.fewest) for r in roles if r.request.gpu and r.fewest),
+    )
+
+
+def _as_mixed(request: Request) -> Request:
+    """Without the parts that no score looks at, so that a mix has fewer kinds."""
+    return shared_request(
+        request.gpu, request.gpu_memory, request.cpu, request.memory, request.models, (), 0
     )
 
 

@@ -10,7 +10,7 @@ from math import ceil
 from typing import NamedTuple
 
 from tidecell.engine.state.capacity import Cards, CellKind, Demand, Room
-from tidecell.engine.state.requests import WHOLE, Request, shared_request
+from tidecell.engine.state.requests import WHOLE, Request
 from tidecell.engine.state.stranding import Stranding
 
 _MEMORY = 20_000  # Requests; older ones fade.
@@ -53,7 +53,7 @@ class Mix:
         self._remembered = 0
 
     def observe(self, request: Request, weight: int) -> None:
-        """The request has a GPU, and is as `as_mixed` gives it."""
+        """The request is one of some shape's `mixed`."""
         self._fresh[request] += weight
         self._until_relearning -= weight
         if self._until_relearning <= 0:
@@ -139,15 +139,6 @@ class Mix:
         self._ranks = {}
         self._cards = {}
         self._remembered = 0
-
-
-def as_mixed(request: Request) -> Request:
-    """Without the parts that no score looks at, so that a mix has fewer kinds."""
-    if not (request.sharer or request.others):
-        return request
-    return shared_request(
-        request.gpu, request.gpu_memory, request.cpu, request.memory, request.models, (), 0
-    )
 
 
 def _batch_after(weights: dict[Request, float]) -> float:
