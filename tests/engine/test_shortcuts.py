@@ -4,7 +4,7 @@ import random
 
 import pytest
 
-from tests.harness import Tenant, World, nodes, owns
+from tests.harness import Settings, Tenant, World, nodes, owns
 from tidecell.engine.lifecycle import queueing
 from tidecell.engine.scheduling import arrivals
 
@@ -46,3 +46,22 @@ def test_a_stop_for_fairness_that_becomes_possible_between_two_reviews_comes_at_
     assert world.state("poor") == "waiting"
     world.advance(1)
     assert world.state("poor") == "running"
+
+
+def test_a_job_that_has_long_been_first_takes_what_is_held_for_an_older_one_that_came_back():
+    world = World(nodes(1, gpu=8), Settings(lending=False))
+    p1 = {"priority": "P1"}  # So that nobody is promoted.
+    world.submit("stays", gpu=2, **p1)
+    world.submit_many("early", 2, gpu=3, **p1)
+    world.submit("older", gpu=8, hold=True, **p1)
+    world.advance(1)
+    world.submit("between", gpu=7, hold=True, **p1)
+    world.advance(1)
+    world.submit("first", gpu=6, **p1)
+    world.advance(3600)
+    world.release("older")
+    world.release("between")
+    world.advance(5 * 3600)
+    for name in sorted(world.running() - {"stays"}):
+        world.finish(name)
+    assert world.running() == {"stays", "first"}

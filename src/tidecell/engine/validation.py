@@ -145,6 +145,9 @@ def _check_lanes(queue: Queue) -> None:
         _expect(heads and heads == sorted(heads), "a lane is out of order")
         sizes = Counter(line.gpu for line in lane.lines)
         _expect((lane.sizes, lane.gpu) == (sizes, min(sizes)), "a lane's sizes are out of date")
+        waiters = (entry.workload for line in lane.lines for entry in line.entries)
+        firsts = {each for each in waiters if each.record.blocked_since is not None}
+        _expect(lane.firsts.keys() == firsts, "a lane has lost track of who has led it")
         for line in lane.lines:
             _expect(line.lane is lane, "a line is in the wrong lane")
             _expect(line.entries == sorted(line.entries), "a line is out of order")

@@ -121,6 +121,7 @@ def review(ctx: Context, queue: Queue) -> None:
         entry = lane.lines[0].entries[0]
         if entry.workload.record.blocked_since is None:
             entry.workload.record.blocked_since = ctx.now
+            lane.firsts[entry.workload] = None
             ctx.outbox.store(entry.workload)
             ctx.dirty.retry(queue, ctx.now + queue.pool.promote_after)
         if (priority := entry.workload.priority) >= P2 and not entry.workload.fleet:

@@ -26,17 +26,17 @@ def receive(ctx: Context, workload: Workload) -> None:
     if dirty.families or not chain or chain[-1].queues or ctx.cluster.constraints.in_force:
         queueing.enqueue(ctx, workload)
     else:
-        dirty.arrival = workload
+        dirty.set_arrival(workload)
 
 
 def put_in_line(ctx: Context) -> None:
     if workload := ctx.dirty.arrival:
-        ctx.dirty.arrival = None
+        ctx.dirty.set_arrival(None)
         queueing.enqueue(ctx, workload)
 
 
 def seat_or_enqueue(ctx: Context, workload: Workload) -> None:
-    ctx.dirty.arrival = None
+    ctx.dirty.set_arrival(None)
     if queueing.clear_for_queue(ctx, workload):
         queueing.appraise(ctx, workload)
         if ctx.dirty.families or not (_is_plain(ctx, workload) and _seat(ctx, workload)):

@@ -73,10 +73,13 @@ class Sieve:
             if rest[-1].entries and not lacks_holder(lane, rest[-1].head, self._view.now):
                 break
             yield rest.pop()
+        # What is held for the first is no room for the others, so it is kept out of their bounds.
+        if rest and rest[-1].entries and self._is_holder(rest[-1].head):
+            yield from filter(self._is_worth_a_turn, [rest.pop()])
         bounds = None
         while rest and lane.lines:
             # Each start leaves less, and most often too little for any of the others.
-            if (now := self._bounds()) != bounds:
+            if (now := self._bounds(rest[-1])) != bounds:
                 gpu, backfill_gpu, backfill_time, cpu, memory = bounds = now
                 fair_gpu = self._fair_gpu
                 if max(gpu, fair_gpu, backfill_gpu) < lane.gpu and not lane.has_untried[way]:
@@ -102,10 +105,11 @@ class Sieve:
         view, head = self._view, line.entries[0].workload
         if self.is_hopeful(line, head, None) or (view.seats and self.may_backfill(line)):
             return True
-        queue = line.queue
-        if head in (queue.holders if view.seats else queue.pool.loan_holders):
-            return False
-        return (view.seats and queue.may_lack_holders) or head.has_long_been_first(view.now)
+        return head.has_long_been_first(view.now) and not self._is_holder(head)
+
+    def _is_holder(self, workload: Workload) -> bool:
+        queue = workload.queue
+        return workload in (queue.holders if self._view.seats else queue.pool.loan_holders)
 
     def is_hopeful(self, line: Line, workload: Workload, holder: Holder | None) -> bool:
         view = self._view
@@ -174,9 +178,12 @@ class Sieve:
                 return True
         return self._view.seats and spanning.parts(workload) is not None
 
-    def _bounds(self) -> _Bounds:
+    def _bounds(self, first: Line) -> _Bounds:
+        """For this line and those behind it. Only one that has led the lane could have more."""
         lane, view = self._lane, self._view
-        head, sharer, pool = lane.head, lane.sharer, lane.head.queue.pool
+        sharer, pool = lane.sharer, first.queue.pool
+        is_foremost = first.entries and len(lane.firsts) <= (lane.head in lane.firsts)
+        head = first.head if is_foremost else lane.head
         if self._news and view.seats and pool.has_small_cells:
             return _Bounds(_ANY_GPU, _ANY_GPU, inf, inf, inf)
         gpu = backfill_gpu = cpu = memory = -1

@@ -51,7 +51,7 @@ class Dirty:
     """The work that is pending, and the timers that will bring more."""
 
     def __init__(self) -> None:
-        self.arrival: Workload | None = None  # A new job that `arrivals` has yet to put in line.
+        self.arrival: Workload | None = None  # A new job that is not in line yet.
         self.families: dict[Commons, None] = {}  # Top commons whose queues may get seats.
         self.pools: dict[Pool, None] = {}  # Pools whose queues may get loans.
         self.rebound: dict[Node, None] = {}  # Nodes whose borrowers may get seats where they run.
@@ -71,6 +71,9 @@ class Dirty:
         self.next_time = inf  # Of the first timer.
         self._timers: list[_Alarm] = []
         self._ticket = count()
+
+    def set_arrival(self, workload: Workload | None) -> None:
+        self.arrival = workload
 
     def queued(self, workload: Workload) -> None:
         if workload.priority == P0 and not (workload.fleet or workload.goes_by_class):

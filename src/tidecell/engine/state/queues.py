@@ -81,6 +81,7 @@ class Lane:
     sharer: int  # The class of those with whom its fractions could share a card.
     lines: list[Line] = field(default_factory=list)
     sizes: dict[int, int] = field(default_factory=dict)  # How many lines have each `gpu`.
+    firsts: dict[Workload, None] = field(default_factory=dict)  # Those that lead it, or have.
     # Whether a line may be untried for loans, and for seats.
     has_untried: list[bool] = field(default_factory=lambda: [True, True])
     on_hardware: bool = False  # If so, a change to other tenants' cells may give it seats.
@@ -268,6 +269,8 @@ class Queue:
         if left is not None and left < line.shortest:
             line.shortest = left
         line.failed, lane.has_untried = [UNTRIED, UNTRIED], [True, True]
+        if record.blocked_since is not None:
+            lane.firsts[workload] = None
         workload.line = line
         self.announce()
 
@@ -288,6 +291,8 @@ class Queue:
         if not (line := workload.line):
             return
         workload.line, lane, entries = None, line.lane, line.entries
+        if lane:
+            lane.firsts.pop(workload, None)
         if lane and entries[0].workload is workload:
             _leave_lane(line, lane)
             del entries[0]
