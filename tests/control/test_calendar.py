@@ -165,6 +165,19 @@ def test_a_window_raises_a_limit_and_takes_it_back():
     assert (world.running(), world.record("large").reason.code) == ({"small"}, "window_closed")
 
 
+def test_a_window_that_closes_on_firm_work_stops_only_what_uses_what_is_over_the_limit():
+    raised = {"a": {"gpu": 8, "cpu": 64}}
+    night = Window(name="night", start="00:00", duration="8h", limits=raised)
+    world = World(nodes(1, gpu=8), Tenant(name="a", limit={"gpu": 1, "cpu": 7}), night)
+    world.submit("firm", tenant="a", gpu=2, cpu=2, priority="P1")
+    world.submit("trainer", tenant="a", gpu=1, cpu=1)
+    world.submit("large", tenant="a", cpu=4)
+    world.submit("small", tenant="a", cpu=2, priority="P3")
+    world.submit("smallest", tenant="a", cpu=1)
+    world.advance(8 * HOUR)
+    assert world.running() == {"firm", "large", "smallest"}
+
+
 def test_a_window_opens_a_pool_to_jobs_and_services_use_it_at_any_time():
     night = Window(
         name="night", start="00:00", duration="6h", timezone="Asia/Shanghai", pools="default"

@@ -6,6 +6,7 @@ from tidecell.engine.placement.shortfall import LimitShortfall
 from tidecell.engine.preemption.policy import WindowPolicy
 from tidecell.engine.preemption.selector import fewest_of
 from tidecell.engine.state.limits import Cap
+from tidecell.engine.state.workloads import usage_of
 from tidecell.messages.reasons import Reason
 from tidecell.specs.quantities import format_resource
 
@@ -16,8 +17,13 @@ def trim(ctx: Context, cap: Cap) -> None:
     if not excess:
         return
     options = WindowPolicy().victims(cap.members)
+    # Where all that may go is too little of one resource, the rest is no reason to stop others.
+    most = usage_of({replica for victim in options for replica in victim.replicas})
+    excess = {name: min(amount, most[name]) for name, amount in excess.items() if most.get(name)}
+    if not excess:
+        return
     name = next(iter(excess))
     message = f"a window closed, so {cap.title} is {format_resource(name, cap.amounts[name])}"
     reason = Reason("window_closed", message, {"resource": name, "limit": cap.amounts[name]})
-    for victim in fewest_of(LimitShortfall(cap, excess), options) or options:
+    for victim in fewest_of(LimitShortfall(cap, excess), options) or ():
         stopping.remove(ctx, victim, reason)
