@@ -4,7 +4,7 @@ import re
 
 import pytest
 
-from tests.harness import Tenant, World, nodes, owns
+from tests.harness import Settings, Tenant, World, nodes, owns
 from tidecell.messages import inputs
 from tidecell.messages.reasons import RefusedError
 
@@ -46,6 +46,16 @@ def test_the_remedy_really_starts_the_job(asked, field, value):
     world.cancel("job")
     world.submit("changed", **asked | {field: value})
     assert world.state("changed") == "running"
+
+
+def test_a_remedy_counts_on_no_room_that_is_held_for_a_job_ahead():
+    world = World(nodes(1, gpu=4), Settings(lending=False))
+    world.submit("half", gpu=2, priority="P1")
+    world.submit("first", gpu=4)
+    world.submit("job", gpu=2)
+    assert world.why("job").remedy.facts == {"field": "priority", "value": "P1"}
+    world.update("job", priority="P1")
+    assert world.state("job") == "running"
 
 
 def test_why_tells_of_the_last_stop():

@@ -64,10 +64,10 @@ class Diagnosis:
             plan.lift_hold(hold)
         try:
             explanation = self._diagnose(plan)
-            if has_time() and explanation.reason.code != "fetching" and not workload.fleet:
-                explanation.remedy = smallest_change(self._cluster, workload, self._now, has_time)
         finally:
             plan.roll_back()
+        if has_time() and explanation.reason.code != "fetching" and not workload.fleet:
+            explanation.remedy = smallest_change(self._cluster, workload, self._now, has_time)
         if held := sum(hold.demand.gpu for hold in workload.holds):
             gpus = format_resource("gpu", held)
             first, behind = f"It is first in line, with {gpus} held", f"It has {gpus} held for it"

@@ -10,7 +10,10 @@ from typing import Any
 
 from tidecell.engine.placement.misfits import largest_below
 from tidecell.engine.scheduling.allocation import try_minimum
+from tidecell.engine.scheduling.holders import holders_around, yields
 from tidecell.engine.state.cluster import Cluster
+from tidecell.engine.state.plan import Plan
+from tidecell.engine.state.queues import order_of
 from tidecell.engine.state.requests import PRIORITIES, WHOLE, shape_of
 from tidecell.engine.state.workloads import Workload
 from tidecell.messages.reasons import Facts, Reason
@@ -24,11 +27,7 @@ def smallest_change(
     cluster: Cluster, workload: Workload, now: float, has_time: Callable[[], bool]
 ) -> Reason | None:
     def starts(job: Job) -> bool:
-        record = replace(workload.record, job=job)
-        shape = shape_of(job, workload.online, cluster.inner_levels, record.segment_level)
-        variant = Workload(record, shape, workload.queue)
-        variant.constraints = workload.constraints
-        return has_time() and try_minimum(cluster, variant, now)[0]
+        return has_time() and _would_start(cluster, workload, job, now)
 
     for field, value, job in _changes(workload, starts):
         if starts(job):
@@ -39,6 +38,33 @@ def smallest_change(
             facts: Facts = {"field": field, "value": str(value or "")}
             return Reason("change", how, facts)
     return None
+
+
+def _would_start(cluster: Cluster, workload: Workload, job: Job, now: float) -> bool:
+    """A changed job keeps its age, but loses its holds and what it has earned by being first."""
+    record = replace(workload.record, job=job, promoted=False, blocked_since=None)
+    shape = shape_of(job, workload.online, cluster.inner_levels, record.segment_level)
+    variant = Workload(record, shape, workload.queue)
+    variant.age, variant.heavy = workload.age, workload.heavy
+    variant.constraints = workload.constraints
+    if workload in workload.queue.holders and not _is_next(variant, now):
+        return False  # Another would become the holder, and might take any room that is free.
+    plan = Plan(now)
+    for holder in holders_around(workload, seats=True) if workload.queue.chain else ():
+        if holder.workload is workload or yields(holder.workload, variant, now):
+            for hold in list(holder.workload.holds):
+                plan.lift_hold(hold)
+    try:
+        return try_minimum(cluster, variant, now)[0]
+    finally:
+        plan.roll_back()
+
+
+def _is_next(variant: Workload, now: float) -> bool:
+    """Whether nobody would have a turn for seats before it."""
+    heads = (lane.head for queue in variant.queue.top.queues for lane in queue.lanes.values())
+    own = order_of(variant, now)
+    return all(own < order_of(head, now) for head in heads if head.id != variant.id)
 
 
 def _changes(workload: Workload, starts: Callable[[Job], bool]) -> Iterator[_Change]:
