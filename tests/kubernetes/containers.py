@@ -1,4 +1,4 @@
-"""A pod's container `main`, run as a plain process.
+"""A container of a pod, run as a plain process.
 
 Nothing is mounted. Each volume is a folder, whose path replaces its mount path in the command and
 the variables.
@@ -36,32 +36,34 @@ def field(pod, path):
 
 
 class Container:
-    def __init__(self, plane, pod, folder):
+    def __init__(self, plane, pod, folder, name="main"):
         self.lines = []  # Each with the time at which it was written.
         self.ended = threading.Event()
         self._entered = []
         self._plane, self._pod, self._folder = plane, pod, folder
-        [main] = (each for each in pod["spec"]["containers"] if each["name"] == "main")
+        every = pod["spec"].get("initContainers", []) + pod["spec"]["containers"]
+        [spec] = (each for each in every if each["name"] == name)
+        self._tells_output = spec.get("terminationMessagePolicy") == "FallbackToLogsOnError"
         volumes = {each["name"]: each for each in pod["spec"].get("volumes", ())}
         self._mounts = {
             each["mountPath"]: self._fill(volumes[each["name"]]) / each.get("subPath", "")
-            for each in main.get("volumeMounts", ())
+            for each in spec.get("volumeMounts", ())
         }
         for mount in self._mounts.values():
             mount.mkdir(parents=True, exist_ok=True)
         variables = {}
-        for each in main.get("env", ()):
+        for each in spec.get("env", ()):
             variables[each["name"]] = self._value(each, variables)
         command = [
-            expand(each, variables) for each in main.get("command", []) + main.get("args", [])
+            expand(each, variables) for each in spec.get("command", []) + spec.get("args", [])
         ]
         path = os.pathsep.join([str(Path(sys.executable).parent), os.defpath])
         self._env = {"PATH": path} | {k: self._mapped(value) for k, value in variables.items()}
-        self._hook = main.get("lifecycle", {}).get("preStop", {}).get("exec", {}).get("command")
+        self._hook = spec.get("lifecycle", {}).get("preStop", {}).get("exec", {}).get("command")
         self._process = subprocess.Popen(
             [self._mapped(each) for each in command],
             env=self._env,
-            cwd=self._mounts.get(main.get("workingDir"), folder),
+            cwd=self._mounts.get(spec.get("workingDir"), folder),
             stdin=subprocess.DEVNULL,
             stdout=subprocess.PIPE,
             stderr=subprocess.STDOUT,
@@ -89,6 +91,11 @@ class Container:
         with self._process:
             code = self._process.wait()
         return code if code >= 0 else 128 - code
+
+    def last_words(self):
+        """The message in its status, if it has failed."""
+        output = b"".join(line for _, line in self.lines[-80:])[-2048:]
+        return output.decode(errors="replace") if self._tells_output else ""
 
     def stop(self, grace):
         """Its preStop hook runs first, and counts against the grace."""

@@ -45,6 +45,7 @@ class Kubelet:
         self._plane = plane
         self._containers = {}
         self._begun, self._stopping = set(), set()
+        self._turns = threading.Lock()  # So that no container starts in a pod that is stopping.
         # A block of its own, since tests run side by side and their pods use the same ports.
         first = ipaddress.ip_address("127.1.0.1") + (random.randrange(60_000) << 8)
         self._addresses = (str(first + number) for number in itertools.count())
@@ -61,20 +62,23 @@ class Kubelet:
         pod = new or old
         uid = pod["metadata"]["uid"]
         if not new:
+            with self._turns:
+                self._stopping.add(uid)
             if container := self._containers.get(uid):
                 _in_background(container.stop, 0)
         elif not node_of(pod) or node_of(pod) in self.silent:
             return
         elif "deletionTimestamp" in pod["metadata"]:
             if uid not in self._stopping:
-                self._stopping.add(uid)
+                with self._turns:
+                    self._stopping.add(uid)
                 _in_background(self._stop, pod)
         elif uid not in self._begun:
             self._begun.add(uid)
             self._start(pod)
 
-    def end(self, pod, code=0, reason=None):
-        state = self._terminated(code, reason)
+    def end(self, pod, code=0, reason=None, message=""):
+        state = self._terminated(code, reason, message)
         # Only the container `main` ever ends by itself.
         goes_on = (
             len(pod["spec"]["containers"]) > 1 and pod["metadata"]["uid"] not in self._stopping
@@ -116,10 +120,45 @@ class Kubelet:
             return
         address = next(self._addresses)
         status = {"podIP": address, "hostIP": "127.0.0.1", "startTime": self._now()}
+        first = pod["spec"].get("initContainers", ())
+        if first := [each for each in first if each["image"].startswith(RUNNABLE)]:
+            _in_background(self._initialize, pod, first, status)
+        else:
+            self._start_main(pod, status)
+
+    def _initialize(self, pod, first, status):
+        """Its init containers run in turn, and one that fails is the pod's last."""
+        waiting, ended = {"waiting": {"reason": "PodInitializing"}}, []
+        self._report(pod, "Pending", waiting, **status)
+        for each in first:
+            if not (container := self._run(pod, status, each["name"])):
+                break
+            code = container.wait()
+            state = self._terminated(code, message=container.last_words() if code else "")
+            ended.append(self._status_of(each, state, ready=not code))
+            if code:
+                break
+        else:
+            self._start_main(pod, status | {"initContainerStatuses": ended})
+            return
+        self._report(pod, "Failed", waiting, initContainerStatuses=ended)
+
+    def _run(self, pod, status, name):
+        """None if the pod is stopping."""
+        uid = pod["metadata"]["uid"]
+        with self._turns:
+            if uid in self._stopping:
+                return None
+            seen = pod | {"status": status}
+            self._containers[uid] = Container(self._plane, seen, self.folder, name)
+            return self._containers[uid]
+
+    def _start_main(self, pod, status):
         container = None
-        if any(each["image"].startswith(RUNNABLE) for each in pod["spec"]["containers"]):
-            container = Container(self._plane, pod | {"status": status}, self.folder)
-            self._containers[pod["metadata"]["uid"]] = container
+        is_runnable = any(each["image"].startswith(RUNNABLE) for each in pod["spec"]["containers"])
+        if is_runnable and not (container := self._run(pod, status, "main")):
+            self.end(pod, 143)
+            return
         self._report(pod, "Running", {"running": {"startedAt": self._now()}}, **status)
         if container:
             _in_background(self._attend, pod, container)
@@ -140,11 +179,12 @@ class Kubelet:
             state = self._terminated(code)
             self._report(pod, "Failed", state, reason="DeadlineExceeded")
         else:
-            self.end(pod, code)
+            self.end(pod, code, message=container.last_words() if code else "")
 
-    def _terminated(self, code, reason=None):
+    def _terminated(self, code, reason=None, message=""):
         reason = reason or ("Error" if code else "Completed")
-        return {"terminated": {"exitCode": code, "reason": reason, "finishedAt": self._now()}}
+        how = {"exitCode": code, "reason": reason, "message": message}
+        return {"terminated": how | {"finishedAt": self._now()}}
 
     def _stop(self, pod):
         container = self._containers.get(pod["metadata"]["uid"])
@@ -160,19 +200,19 @@ class Kubelet:
         options = {"gracePeriodSeconds": 0, "preconditions": {"uid": pod["metadata"]["uid"]}}
         self._plane.api.request("DELETE", path_of(pod), json=options)
 
+    def _status_of(self, container, state, ready):
+        return {
+            "name": container["name"],
+            "image": container["image"],
+            "imageID": self.image_id(container["image"]),
+            "ready": ready,
+            "restartCount": 0,
+            "state": state,
+        }
+
     def _report(self, pod, phase, state, **more):
         ready = phase == "Running"
-        containers = [
-            {
-                "name": each["name"],
-                "image": each["image"],
-                "imageID": self.image_id(each["image"]),
-                "ready": ready,
-                "restartCount": 0,
-                "state": state,
-            }
-            for each in pod["spec"]["containers"]
-        ]
+        containers = [self._status_of(each, state, ready) for each in pod["spec"]["containers"]]
         conditions = [
             {"type": kind, "status": str(ready), "lastTransitionTime": self._now()}
             for kind in ("ContainersReady", "Ready")

@@ -8,9 +8,9 @@ from tidecell.backends.kubernetes import vocabulary as words
 from tidecell.backends.kubernetes.client.api import Api, ApiError
 from tidecell.backends.kubernetes.client.objects import Key, Pod, pods_in
 from tidecell.backends.kubernetes.cluster.cache import ClusterCache
-from tidecell.backends.kubernetes.files.storage import DATASETS_DIR
+from tidecell.backends.kubernetes.files.storage import DATASETS_DIR, Manifest
 from tidecell.backends.kubernetes.pods.attempts import Attempts
-from tidecell.backends.kubernetes.pods.endings import ending_of_own, hitch_of
+from tidecell.backends.kubernetes.pods.endings import Ending, ending_of_own, hitch_of
 from tidecell.backends.kubernetes.pods.evictor import Evictor
 from tidecell.backends.kubernetes.pods.render import datasets_volume, literal_argv
 from tidecell.backends.kubernetes.pods.scripts import fetch_command
@@ -18,12 +18,13 @@ from tidecell.backends.protocol import Tell
 from tidecell.backends.tasks import Tasks
 from tidecell.messages.actions import Fetch
 from tidecell.messages.exit_codes import ending_of
-from tidecell.messages.inputs import Fetched
+from tidecell.messages.inputs import Cause, Fetched
+from tidecell.specs import Dataset
 from tidecell.specs.base import argv_of
 
 _log = logging.getLogger(__name__)
 
-_CACHES = "/run/tidecell/caches"  # Where a pod that fetches has all of its node's datasets.
+_COMMAND_CONTAINER = "fetch"
 
 
 @dataclass(eq=False, repr=False)
@@ -69,29 +70,13 @@ class Fetches:
         return words.JOBS_NAMESPACE, f"fetch-{digest}-{self._identity}"
 
     async def _create(self, key: Key, fetch: Fetch) -> None:
-        dataset = fetch.dataset
-        # No dataset's name begins with a dot.
-        cache, next_ = f"{DATASETS_DIR}/{dataset.name}", f".next@{dataset.name}"
-        paths = (f"{_CACHES}/{each}" for each in (dataset.name, next_, f".own@{dataset.name}"))
-        is_read = "yes" if self._is_read(fetch) else ""
-        command = fetch_command(*paths, is_read, *argv_of(dataset.fetch or "true"))
-        variables = {"TIDECELL_DATASET": dataset.name, words.VISIBLE_GPUS: "void"}
-        main = {
-            "name": words.MAIN_CONTAINER,
-            "image": dataset.image,
-            "command": literal_argv(command),
-            "workingDir": cache,
-            "env": [{"name": name, "value": value} for name, value in variables.items()],
-            "volumeMounts": [
-                {"name": "cache", "mountPath": cache, "subPath": next_},
-                {"name": "cache", "mountPath": _CACHES},
-            ],
-        }
+        *first, main = _containers_for(fetch.dataset, self._is_read(fetch))
         spec = {
             "nodeName": fetch.node,
             "restartPolicy": "Never",
             "tolerations": [{"operator": "Exists"}],  # The work that it is for was let on.
             "automountServiceAccountToken": False,
+            "initContainers": first,
             "containers": [main],
             "volumes": [{"name": "cache"} | datasets_volume(self._cache, key[0])],
         }
@@ -134,8 +119,7 @@ class Fetches:
             self._end(pod.key, f"{hitch.reason}: {hitch.message}")
             self._delete(new)
         elif ending := ending_of_own(new):
-            _, code, remark = ending
-            self._end(pod.key, "" if code == 0 else remark or f"it {ending_of(code)}")
+            self._end(pod.key, _fault_of(new, ending))
             self._delete(new)
 
     def _end(self, key: Key, fault: str) -> None:
@@ -147,6 +131,52 @@ class Fetches:
     def _delete(self, pod: Pod) -> None:
         self._leaving.add(pod.uid)
         self._evictor.delete(pod)
+
+
+def _containers_for(dataset: Dataset, is_read: bool) -> list[Manifest]:
+    """The steps of `fetch.sh`, in order. The dataset's command sees no other dataset.
+
+    All have the dataset's image, since Tidecell's own is not on a node that has no agent.
+    """
+    staging = f".next@{dataset.name}"  # No dataset's name begins with a dot.
+    folder, stage, own = (
+        f"{DATASETS_DIR}/{each}" for each in (dataset.name, staging, f".own@{dataset.name}")
+    )
+    variables = {"TIDECELL_DATASET": dataset.name, words.VISIBLE_GPUS: "void"}
+    mount = {"name": "cache", "mountPath": DATASETS_DIR}
+
+    def container(name: str, *arguments: str) -> Manifest:
+        return {
+            "name": name,
+            "image": dataset.image,
+            "command": literal_argv(fetch_command(*arguments)),
+            "env": [{"name": key, "value": value} for key, value in variables.items()],
+            "terminationMessagePolicy": "FallbackToLogsOnError",
+        }
+
+    over_all = {"volumeMounts": [mount], "securityContext": {"runAsUser": 0}}
+    staged = {"volumeMounts": [mount | {"subPath": f"{staging}/new"}]}
+    pulled = {"imagePullPolicy": "IfNotPresent"}  # The first container has pulled it.
+    command = argv_of(dataset.fetch or "true")
+    return [
+        container("prepare", "prepare", folder, stage, own, "yes" if is_read else "") | over_all,
+        container(_COMMAND_CONTAINER, "run", folder, *command) | staged | pulled,
+        container(words.MAIN_CONTAINER, "settle", folder, stage, own) | over_all | pulled,
+    ]
+
+
+def _fault_of(pod: Pod, ending: Ending) -> str:
+    """Empty if it succeeded. A container that fails leaves the end of its output as its message."""
+    cause, code, remark = ending
+    if code == 0:
+        return ""
+    for each in (*pod.status.init_container_statuses, *pod.status.container_statuses):
+        if cause is Cause.EXITED and (exit_ := each.state.terminated) and exit_.exit_code:
+            who = "it" if each.name == _COMMAND_CONTAINER else f"its pod's container {each.name}"
+            is_killed = exit_.reason == "OOMKilled"
+            how = "ran out of memory" if is_killed else ending_of(exit_.exit_code)
+            return ": ".join(filter(None, (f"{who} {how}", " ".join(exit_.message.split()))))
+    return remark or f"it {ending_of(code)}"
 
 
 def _edition_of(fetch: Fetch) -> str:
