@@ -5,7 +5,6 @@ import logging
 import time
 from contextlib import suppress
 from dataclasses import dataclass, field
-from itertools import chain
 
 import msgspec
 
@@ -26,6 +25,7 @@ from tidecell.backends.kubernetes.pods.rendezvous import RendezvousError, Rendez
 from tidecell.backends.kubernetes.vocabulary import GPUS, NODE_CHECKPOINTS
 from tidecell.backends.kubernetes.volumes.binding import BindingError, VolumeBinder
 from tidecell.backends.kubernetes.volumes.mounts import mounts_of
+from tidecell.backends.kubernetes.volumes.waits import VolumeWaits
 from tidecell.backends.tasks import Tasks
 from tidecell.messages.actions import Launch
 from tidecell.messages.inputs import CANNOT_START, Cause
@@ -132,26 +132,25 @@ class Launcher:
         raise BindingError(fault)
 
     async def _await_volumes(self, gang: list[_Parcel], binding: asyncio.Future[str]) -> None:
-        told: dict[Key, str] = {}  # By pod. Each is told again when its claim gets further.
         try:
-            while not (await asyncio.wait([binding], timeout=_BETWEEN_CHECKS))[0]:
-                if not all(self._is_wanted(each.tracked) for each in gang):
-                    raise BindingError("it lost its place while its volumes were being bound")
-                unbound = self._unbound_in(gang)
-                for tracked in (each.tracked for each in gang if unbound):
-                    message = self._volume_wait_of(tracked, unbound)
-                    if told.get(tracked.key) != message:
-                        told[tracked.key] = message
-                        self._tell_of_wait(tracked, message)
+            claims_of = {each.tracked: self._claims_of(each.tracked) for each in gang}
+            unbound = self._unbound_in(gang)
+            waits = VolumeWaits(claims_of, unbound, self._binder.progress_of)
+            with self._binder.watching(unbound, waits.changed):
+                while not (await asyncio.wait([binding], timeout=_BETWEEN_CHECKS))[0]:
+                    # Each is reviewed when its pod changes, so there is no need to do that here.
+                    if not all(map(self._is_due, claims_of)):
+                        raise BindingError("it lost its place while its volumes were being bound")
+                    for tracked, progress in waits.news().items():
+                        self._tell_of_wait(tracked, f"it waits while {progress}")
         finally:
             binding.cancel()
         if fault := binding.result():
             raise BindingError(fault)
 
-    def _volume_wait_of(self, tracked: TrackedAttempt, unbound: dict[Key, None]) -> str:
+    def _claims_of(self, tracked: TrackedAttempt) -> tuple[Key, ...]:
         pod = self._attempts.pod_of(tracked)
-        own = (key for key in mounts_of(pod).claims if key in unbound) if pod else ()
-        return f"it waits while {self._binder.progress_of(next(chain(own, unbound)))}"
+        return mounts_of(pod).claims if pod else ()
 
     def _tell_of_wait(self, tracked: TrackedAttempt, message: str) -> None:
         if tracked.record.guest:
@@ -336,8 +335,12 @@ class Launcher:
             self._attempts.end(tracked, (Cause.EXITED, CANNOT_START, why))
 
     def _is_wanted(self, tracked: TrackedAttempt) -> bool:
+        self._attempts.review(tracked)
+        return self._is_due(tracked)
+
+    def _is_due(self, tracked: TrackedAttempt) -> bool:
+        """Whether it is still to be sent, as of its last review."""
         attempts = self._attempts
-        attempts.review(tracked)
         return attempts.is_open(tracked) and not (tracked.is_stopping or attempts.is_there(tracked))
 
 

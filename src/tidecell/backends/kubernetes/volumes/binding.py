@@ -3,11 +3,12 @@
 import asyncio
 import time
 from collections import Counter
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 
 from tidecell.backends.kubernetes.client.api import MERGE_PATCH, Api, ApiError
-from tidecell.backends.kubernetes.client.objects import Key
+from tidecell.backends.kubernetes.client.objects import Key, Object
 from tidecell.backends.kubernetes.cluster.cache import ClusterCache
 from tidecell.backends.kubernetes.volumes import objects as storage
 from tidecell.backends.kubernetes.volumes.matching import Choice, Matcher
@@ -17,7 +18,6 @@ from tidecell.specs.quantities import format_seconds
 TIME_TO_BIND = 600.0  # As kube-scheduler's default.
 
 _AT_ONCE = 32
-_BETWEEN_LOOKS = 0.1
 # Before a node where provisioning failed is tried again.
 _FIRST_PAUSE, _LONGEST_PAUSE = 10.0, 300.0
 
@@ -42,12 +42,32 @@ class VolumeBinder:
     def __post_init__(self) -> None:
         self._failures = Counter[Key]()
         self._requests = asyncio.Semaphore(_AT_ONCE)
-        self._cache.claims.listeners.append(self._claim_changed)
+        self._watchers: dict[Key, list[Callable[[Key], None]]] = {}
+        self._cache.claims.listeners += [self._claim_changed, self._tell_watchers]
+        self._cache.volumes.listeners.append(self._tell_watchers)
+
+    @contextmanager
+    def watching(self, keys: Collection[Key], watcher: Callable[[Key], None]) -> Iterator[None]:
+        """Meanwhile it is told of each change to those claims and volumes."""
+        for key in keys:
+            self._watchers.setdefault(key, []).append(watcher)
+        try:
+            yield
+        finally:
+            for key in keys:
+                self._watchers[key].remove(watcher)
+                if not self._watchers[key]:
+                    del self._watchers[key]
 
     def lacks_some(self, claims: Collection[Key]) -> bool:
         return any(key not in self._matcher.assumed for key in claims)
 
-    def progress_of(self, claim: Key) -> str:
+    def progress_of(self, claim: Key) -> str | None:
+        """None once it no longer waits for a volume."""
+        if not (
+            (found := self._cache.claims.items.get(claim)) and self._cache.awaits_consumer(found)
+        ):
+            return None
         choice = self._matcher.assumed.get(claim)
         how = f"provisioned for {choice.node}" if choice and not choice.volume else "bound"
         return f"the volume claim {claim[1]} is being {how}"
@@ -104,7 +124,21 @@ class VolumeBinder:
                 # Nothing can be told from the copy that is written over until the watch has news.
                 outdated = target.metadata.resource_version
                 was_written = await self._write(target, claim, choice)
-            await asyncio.sleep(_BETWEEN_LOOKS)
+                continue  # The news may have come before the answer.
+            volumes = {("", name) for name in (choice.volume, claim.spec.volume_name) if name}
+            await self._change_to({key, *volumes}, give_up_at)
+
+    async def _change_to(self, keys: Collection[Key], until: float) -> None:
+        changed = asyncio.Event()
+        with self.watching(keys, lambda _: changed.set()), suppress(TimeoutError):
+            async with asyncio.timeout(until - time.monotonic()):
+                await changed.wait()
+
+    def _tell_watchers(self, old: Object | None, new: Object | None) -> None:
+        changed = new or old
+        assert changed
+        for watcher in self._watchers.get(changed.key, ()):
+            watcher(changed.key)
 
     async def _write(
         self, target: storage.Claim | storage.Volume, claim: storage.Claim, choice: Choice
