@@ -28,16 +28,20 @@ def press(page, name):
     page.get_by_role("button", name=name, exact=True).click()
 
 
+def fill_in_a_job(page, client, **fields):
+    """Signs in and fills the form for a new job, given the label of each field."""
+    enter(page, client)
+    page.goto("/submit")
+    for label, value in fields.items():
+        page.get_by_role("textbox", name=label).fill(value)
+
+
 def test_a_member_submits_with_cpu_and_memory_and_finds_their_own_jobs(browser, live):
     live.up().apply(LAB)
     ann = live.user("ann", tenant="lab")
     live.reaches(live.submit("hog", tenant="lab", gpu=2), "running")
     with tab(browser, live, timezone_id="Asia/Tokyo") as page:
-        enter(page, ann)
-        page.goto("/submit")
-        fields = {"Name": "fit", "Command": "true", "GPUs": "1", "CPUs": "0.5", "Memory": "lots"}
-        for label, value in fields.items():
-            page.get_by_role("textbox", name=label).fill(value)
+        fill_in_a_job(page, ann, Name="fit", Command="true", GPUs="1", CPUs="0.5", Memory="lots")
         press(page, "Try it first")
         expect(page.locator("main output")).to_have_text(re.compile("^Memory: 'lots' is not"))
         page.get_by_label("Memory").fill("3Gi")
@@ -59,10 +63,7 @@ def test_a_member_submits_with_cpu_and_memory_and_finds_their_own_jobs(browser, 
 
 def test_with_an_image_the_forms_folder_is_the_users_own(browser, shared):
     with tab(browser, shared) as page:
-        enter(page, shared.client)
-        page.goto("/submit")
-        for label, value in {"Name": "fit", "Image": "python:3.12", "Folder": "/srv"}.items():
-            page.get_by_role("textbox", name=label).fill(value)
+        fill_in_a_job(page, shared.client, Name="fit", Image="python:3.12", Folder="/srv")
         with page.expect_request("**/v1/jobs") as sent:
             press(page, "Try it first")
         job = {"name": "fit", "image": "python:3.12", "folder": "/srv"}
@@ -71,10 +72,7 @@ def test_with_an_image_the_forms_folder_is_the_users_own(browser, shared):
 
 def test_a_plan_that_now_harms_more_is_shown_before_it_is_submitted(browser, shared):
     with tab(browser, shared) as page:
-        enter(page, shared.client)
-        page.goto("/submit")
-        for label, value in {"Name": "urgent", "Command": "true", "GPUs": "2"}.items():
-            page.get_by_role("textbox", name=label).fill(value)
+        fill_in_a_job(page, shared.client, Name="urgent", Command="true", GPUs="2")
         page.get_by_label("Priority").select_option("P1")
         press(page, "Try it first")
         expect(page.locator("main output")).to_contain_text("would start")
