@@ -26,6 +26,7 @@ END
 
 mkdir -p $keys /etc/cni/net.d /var/lib/tidecell-state
 ln -s /mnt/bin/* /usr/local/bin/
+rm -f /etc/cni/net.d/*  # containerd takes the first network there, which would be Podman's.
 cp /mnt/pods.conflist /etc/cni/net.d/
 for module in /opt/modules/*; do insmod "$module"; done
 ip address add $address/32 dev lo
