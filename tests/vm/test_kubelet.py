@@ -57,6 +57,7 @@ with client.spawn("entered", ["sh"], stdin=True, terminal=(31, 97)) as shell:
     client.wait("entered", 300)
 print("all is well")
 """
+DATASETS = "/var/lib/tidecell/datasets"
 SPIN = "while :; do :; done"
 # It uses all of its CPU while the node has the file /tmp/busy.
 WEB = f"""
@@ -85,9 +86,11 @@ def cluster(tmp_path_factory):
         guest.wait_for_boot()
         cluster = Cluster(guest)
         cluster.start()
-        cluster.install()
-        yield cluster
-        cluster.run("kubectl get events -A")
+        try:
+            cluster.install()
+            yield cluster
+        finally:
+            cluster.run("kubectl get events -A")
 
 
 def test_the_agent_finds_the_kubelets_groups(cluster):
@@ -156,6 +159,51 @@ def test_the_ways_in_which_a_container_fails_are_told_apart(cluster):
     assert cluster.finished("slow")["outcome"] == "timed_out"
     assert cluster.finished("typo")["exit_code"] == 127
     assert "executable file not found" in cluster.logs("typo")
+
+
+def declare(cluster, name, fetch, image=BUSYBOX):
+    dataset = {"kind": "Dataset", "name": name, "size": "1Mi", "fetch": fetch, "image": image}
+    cluster.tidecell("/apply", {"documents": [dataset]})
+
+
+def files_for(cluster, job, *datasets):
+    """What a job that is not root finds of some datasets."""
+    command = f"cd $TIDECELL_DATASETS_DIR; find {' '.join(datasets)} -type f 2>/dev/null; true"
+    user = {"spec": {"securityContext": {"runAsUser": 1000}}}
+    cluster.submit(job, command, datasets=datasets, pod=user)
+    assert cluster.finished(job)["state"] == "succeeded"
+    return sorted(cluster.logs(job).split())
+
+
+def test_a_fetch_needs_no_root_and_reaches_no_other_dataset(cluster):
+    cluster.run(f"mkdir -p {DATASETS}/curated/a; touch {DATASETS}/curated/a/precious")
+    cluster.run(f"echo old > {DATASETS}/curated/a/index")
+    # Only its owner can set a folder's mode, as tar and rsync do.
+    declare(cluster, "plain", "chmod 755 . && touch by-$(id -u)", TIDECELL)
+    search = "find / -name proc -prune -o -name sys -prune -o -name precious -print"
+    declare(cluster, "curated", f"rm -f $({search}); mkdir a; echo new > a/index; touch .more")
+    found = files_for(cluster, "look", "plain", "curated")
+    assert found == ["curated/.more", "curated/a/index", "curated/a/precious", "plain/by-10001"]
+    assert cluster.run(f"cat {DATASETS}/curated/a/index") == "new"
+
+
+def test_a_fetch_that_fails_or_is_interrupted_leaves_nothing(cluster):
+    fails = "mkdir a; touch a/half; chmod 555 a; echo no such bucket >&2; exit 3"
+    declare(cluster, "broken", fails, TIDECELL)
+    assert files_for(cluster, "without", "broken") == []
+    log = cluster.run("kubectl -n tidecell logs deploy/tidecell -c main")
+    assert "cannot fetch broken to lab: it exited with code 3: no such bucket" in log
+    halves = f"find {DATASETS} -name half"
+    assert cluster.run(halves) == ""
+
+    declare(cluster, "changed", "touch half; sleep 9999")
+    cluster.submit("patient", "ls -A $TIDECELL_DATASETS_DIR/changed", datasets=["changed"])
+    cluster.guest.until(f"{halves} | grep .")
+    declare(cluster, "changed", "touch whole")
+    cluster.finished("patient")
+    assert (cluster.logs("patient"), cluster.run(halves)) == ("whole\n", "")
+    pods = "/api/v1/namespaces/tidecell-jobs/pods"
+    eventually(lambda: "fetch-" not in str(cluster.kubernetes(pods)["items"]))
 
 
 def test_the_agent_throttles_a_loan_while_the_service_needs_its_cpu(cluster):
