@@ -11,13 +11,15 @@ from pathlib import Path
 from typing import Literal, get_args, get_origin, get_type_hints
 
 from pydantic import BaseModel
+from pydantic_core import to_json
 
 from tidecell.messages.events import Event, Gauge
 from tidecell.messages.records import WorkloadRecord
 from tidecell.messages.services import ServiceRecord
 from tidecell.server.api.app import ROUTERS
-from tidecell.specs import Job
+from tidecell.specs import Job, Resources, Role
 from tidecell.store import events, singletons
+from tidecell.store.jobs import RECORD_DEFAULTS
 
 PINNED = Path(__file__).with_name("pinned")
 
@@ -76,6 +78,18 @@ def stored(once=False):
     return found
 
 
+def defaults():
+    """Those that a job's document and its record leave out, as words."""
+    found = {f"workloads.{name}": value for name, value in RECORD_DEFAULTS.items()}
+    for path, kind in (("documents", Job), ("documents.roles", Role), ("resources", Resources)):
+        optional = {name: f for name, f in kind.model_fields.items() if not f.is_required()}
+        for name, field in optional.items():
+            value = field.get_default(call_default_factory=True)
+            if not isinstance(value, Resources):
+                found[f"{path}.{name}"] = value
+    return {path: {to_json(value).decode()} for path, value in found.items()}
+
+
 def pinned(name):
     lines = (line.split(": ") for line in (PINNED / name).read_text().splitlines())
     return {key: set(words.split()) for key, words in lines}
@@ -96,8 +110,13 @@ def test_stored_records_lose_no_field_and_no_value():
     assert {path: words for path, words in lost.items() if words} == {}
 
 
+def test_what_is_stored_by_leaving_it_out_keeps_its_meaning():
+    assert defaults() == pinned("defaults.txt")
+
+
 if __name__ == "__main__":
-    for name, today in (("routes.txt", routes()), ("stored.txt", stored(once=True))):
+    files = {"routes.txt": routes(), "stored.txt": stored(once=True), "defaults.txt": defaults()}
+    for name, today in files.items():
         before = pinned(name)
         merged = {key: before.get(key, set()) | today.get(key, set()) for key in before | today}
         lines = (f"{key}: {' '.join(sorted(merged[key]))}\n" for key in sorted(merged))
