@@ -97,17 +97,28 @@ def test_what_can_never_run_is_refused_with_the_rest_of_its_batch(asked, cause):
     assert world.core.snapshot().workloads == []
 
 
-def test_a_rehearsal_shows_what_would_happen_and_changes_nothing():
+def test_a_rehearsal_shows_what_would_happen():
     world = World(nodes(1, gpu=4))
     world.submit("training", gpu=4)
     world.advance(10)
-    before = world.core.snapshot()
     _, events = world.core.rehearse(
         inputs.Apply((world.submission("urgent", gpu=1, priority="P1"),)), world.now
     )
     story = [(event.name, event.kind) for event in events if hasattr(event, "kind")]
     assert story == [("urgent", "submitted"), ("training", "stopped"), ("urgent", "started")]
-    assert world.core.snapshot() == before
+
+
+def test_a_rehearsal_has_the_holds_where_they_are():
+    """A core that is built anew would hold the large node, whose time limit is by now nearer."""
+    small = nodes(1, gpu=2, cpu=8, name="small", labels={"size": "small"})
+    world = World(nodes(1, gpu=4), small, Settings(lending=False))
+    world.submit("whole", gpu=4, time_limit="9h")
+    world.submit("cpus", cpu=3, selector={"size": "small"})
+    world.submit("first", gpu=2)
+    world.advance(5 * 3600)
+    assert world.node("small1").gpu_held == 2
+    _, events = world.core.rehearse(inputs.Apply((world.submission("job", gpu=1),)), world.now)
+    assert [each.kind for each in events if hasattr(each, "kind")] == ["submitted"]
 
 
 @pytest.mark.parametrize(

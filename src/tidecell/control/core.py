@@ -348,11 +348,16 @@ class Core:
         return [workload.record for workload in constraints.unknown]
 
     def rehearse(self, message: inputs.Input, now: float) -> "tuple[Core, list[Event]]":
-        """A copy that has taken the input, and what it did, its victims exiting at once."""
-        copy = self._copy(now)
-        copy.decide(now)
-        copy.accept(message, now)
-        return copy, play(copy, now)
+        """A core that has taken the input, and what it did, its victims exiting at once.
+
+        Call it only in a fork, since that is most often this very core. One that is built anew
+        may hold other hardware, so it is used only where this one would wait for news.
+        """
+        is_waiting = self._rebuild or self._engine.cluster.constraints.in_force
+        core = self._copy(now) if is_waiting else self
+        core.decide(now)
+        core.accept(message, now)
+        return core, play(core, now)
 
     def nodes(self) -> list[NodeStatus]:
         return status.node_statuses(self._engine.cluster)

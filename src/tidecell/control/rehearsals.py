@@ -1,4 +1,4 @@
-"""Playing the future through on a copy of the core, with victims that exit at once."""
+"""Playing the future through on a core that is then thrown away, with victims that exit at once."""
 
 from collections.abc import Callable
 from typing import Protocol
