@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.harness import World, nodes
+from tests.harness import World, nodes, owns
 from tidecell.messages import inputs
 from tidecell.messages.reasons import RefusedError
 
@@ -28,6 +28,19 @@ def test_a_drain_moves_what_may_be_moved():
     world.advance(1)
     world.tell(inputs.Cordon("n1", drain=True))
     assert [world.nodes_of(name) for name in world.ids] == [["n1"], ["n1"], ["spare1"], []]
+
+
+@pytest.mark.parametrize(("replicas", "starts"), [("1..4", 1), ("2..4", 2)])
+def test_a_drain_of_its_seats_stops_an_elastic_job_only_if_too_few_loans_are_left(replicas, starts):
+    world = World(nodes(3, gpu=3), owns("a", 1), owns("b", 2))
+    world.submit("owner", tenant="b", gpu=1, replicas=4)
+    world.submit("job", tenant="a", gpu=1, replicas=replicas)
+    world.advance(60)
+    [seated] = {replica.node for replica in world.replicas("job") if replica.seat}
+    world.finish("owner")
+    world.tell(inputs.Cordon(seated, drain=True))
+    assert seated not in world.nodes_of("job")
+    assert (world.state("job"), world.record("job").starts) == ("running", starts)
 
 
 def test_a_drain_waits_while_evictions_are_paused():

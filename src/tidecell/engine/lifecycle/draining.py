@@ -1,5 +1,7 @@
 """Moving work off the nodes that are being drained."""
 
+from collections import Counter
+
 from tidecell.engine.lifecycle import services, stopping
 from tidecell.engine.lifecycle.context import Context
 from tidecell.engine.lifecycle.damage import about
@@ -16,9 +18,26 @@ def drain(ctx: Context) -> None:
         for workload in [replica.workload for replica in in_order(node.replicas())]:
             if workload.fleet and not workload.is_being_replaced:
                 _move(ctx, workload, reason)
+        for victim in DrainPolicy().victims(node.seats):
+            if victim.stops and _can_go_on_as_loans(ctx, victim.workload):
+                stopping.unseat_all(ctx, victim.workload, reason)
         for replicas in (node.loans, node.seats):
             for victim in DrainPolicy().victims(replicas):
                 stopping.remove(ctx, victim, reason)
+
+
+def _can_go_on_as_loans(ctx: Context, workload: Workload) -> bool:
+    """Whether it has its minimum on other nodes, if its loans there stand in for its seats."""
+    if not (workload.loans and workload.may_borrow):
+        return False
+    staying = Counter(
+        replica.role
+        for replica in workload.replicas
+        if not any(r.is_newcomer or r.node in ctx.draining for r in workload.segment_of(replica))
+    )
+    return all(
+        staying[role] + workload.without_need(role) >= role.fewest for role in workload.shape.roles
+    )
 
 
 def _move(ctx: Context, workload: Workload, reason: Reason) -> None:
