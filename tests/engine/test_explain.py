@@ -22,6 +22,18 @@ def test_why_gives_the_cause_the_blockers_the_remedy_and_the_start():
     assert (why.remedy.message, why.estimated_start) == ("with gpu: 2 it would start now", 7200)
 
 
+def test_the_estimate_takes_it_that_a_services_new_replicas_will_answer():
+    world = World(nodes(2, gpu=2))
+    world.submit("first", gpu=2, priority="P0", time_limit="1h")
+    world.submit("second", gpu=2, priority="P0", time_limit="5h")
+    world.deploy("chat", gpu=2)
+    world.advance(1)
+    world.submit("job", gpu=2)
+    estimate = world.why("job").estimated_start
+    world.advance(6 * 3600)
+    assert estimate == world.record("job").started_at == 5 * 3600
+
+
 def test_the_estimate_counts_the_jobs_ahead():
     world = World(nodes(1, gpu=4))
     world.submit_many("job", 4, gpu=4, time_limit="1h")
