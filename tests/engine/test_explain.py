@@ -34,6 +34,25 @@ def test_the_estimate_takes_it_that_a_services_new_replicas_will_answer():
     assert estimate == world.record("job").started_at == 5 * 3600
 
 
+def test_in_a_fork_the_estimate_keeps_what_is_held_for_another():
+    def full():
+        world = World(nodes(1, gpu=4))
+        for name, tenant, gpu, hours, pause in [
+            ("evicted", "c", 1, 1, 400),
+            ("large", "c", 3, 3, 0),
+            ("small", "b", 1, 3, 1000),
+            ("job", "a", 4, 3, 400),
+        ]:
+            world.submit(name, tenant=tenant, gpu=gpu, time_limit=hours * 3600, resumable=True)
+            world.advance(pause)
+        return world
+
+    fork, world = full(), full()
+    estimate = fork.core.explain(fork.ids["job"], fork.now, in_a_fork=True).estimated_start
+    world.advance(5 * 3600)
+    assert estimate == world.record("job").started_at
+
+
 def test_the_estimate_counts_the_jobs_ahead():
     world = World(nodes(1, gpu=4))
     world.submit_many("job", 4, gpu=4, time_limit="1h")

@@ -294,9 +294,16 @@ class Core:
         return sorted(found)
 
     def explain(
-        self, workload: int, now: float, has_time: Callable[[], bool] = lambda: True
+        self,
+        workload: int,
+        now: float,
+        has_time: Callable[[], bool] = lambda: True,
+        in_a_fork: bool = False,
     ) -> Explanation:
-        """The search for a remedy and an estimate is given up once `has_time` says no."""
+        """The search for a remedy and an estimate is given up once `has_time` says no.
+
+        With `in_a_fork` the estimate is exact, but this core is of no use afterwards.
+        """
         engine = self._at(now)
         if fleet := engine.cluster.fleets.get(workload):
             return explain_service(engine, fleet)
@@ -308,7 +315,8 @@ class Core:
         is_known = found.replicas or explanation.reason.code == "share_review"
         if not is_known and self.size <= _MAX_WORKLOADS_FORESEEN and has_time():
             now = engine.outbox.now
-            explanation.estimated_start = foresee_start(self._copy(now), workload, now, has_time)
+            core = self._to_play_on(now) if in_a_fork else self._copy(now)
+            explanation.estimated_start = foresee_start(core, workload, now, has_time)
         return explanation
 
     def reason(self, workload: int, now: float) -> Reason:
@@ -350,11 +358,9 @@ class Core:
     def rehearse(self, message: inputs.Input, now: float) -> "tuple[Core, list[Event]]":
         """A core that has taken the input, and what it did, its victims exiting at once.
 
-        Call it only in a fork, since that is most often this very core. One that is built anew
-        may hold other hardware, so it is used only where this one would wait for news.
+        Call it only in a fork, since that is most often this very core.
         """
-        is_waiting = self._rebuild or self._engine.cluster.constraints.in_force
-        core = self._copy(now) if is_waiting else self
+        core = self._to_play_on(now)
         core.decide(now)
         core.accept(message, now)
         return core, play(core, now)
@@ -468,6 +474,11 @@ class Core:
         if now > engine.now:
             engine.advance(now)
         return engine
+
+    def _to_play_on(self, now: float) -> "Core":
+        """A copy may hold other hardware, so it is used only where this one would wait for news."""
+        is_waiting = self._rebuild or self._engine.cluster.constraints.in_force
+        return self._copy(now) if is_waiting else self
 
     def _copy(self, now: float) -> "Core":
         """No back end tells a copy any node constraints, so it keeps the present ones."""

@@ -122,9 +122,10 @@ async def get_job(writer: TheWriter, record: One) -> models.JobDetail:
 
 @router.get("/jobs/{job}/why")
 async def explain_job(writer: TheWriter, user: TheUser, record: One) -> models.Why:
-    def explain() -> models.Why:
-        current = writer.core.record(record.id)
-        found = writer.core.explain(record.id, time.time(), search_time()) if current else None
+    def explain(in_a_fork: bool = False) -> models.Why:
+        core = writer.core
+        current = core.record(record.id)
+        found = core.explain(record.id, time.time(), search_time(), in_a_fork) if current else None
         keeps_priority = found and found.remedy and found.remedy.facts["field"] != "priority"
         if found and keeps_priority and record.job.priority < user.max_priority:
             found.remedy = None  # This user could not submit the changed job.
@@ -135,7 +136,7 @@ async def explain_job(writer: TheWriter, user: TheUser, record: One) -> models.W
     if record.state in (State.WAITING, State.STOPPING):
         async with writer.lanes.explanations.turn(user.name):
             if writer.core.unfinished_among([record.id]):
-                return await Fork(explain).answer()
+                return await Fork(lambda: explain(in_a_fork=True)).answer()
     if not (record.state in FINISHED or writer.core.unfinished_among([record.id])):
         # It has finished since it was read.
         record = next(iter(writer.store.jobs(JobFilter(id=record.id))), record)
