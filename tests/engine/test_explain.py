@@ -53,6 +53,35 @@ def test_in_a_fork_the_estimate_keeps_what_is_held_for_another():
     assert estimate == world.record("job").started_at
 
 
+def test_no_remedy_counts_on_a_turn_at_a_limit_that_the_change_would_forfeit():
+    world = World(nodes(2, gpu=4), Tenant(name="c", limit={"gpu": 4}), owns("a", 1), owns("b", 1))
+    for name, tenant, gpu in [("older", "c", 4), ("small", "c", 2), ("b", "b", 1), ("a", "a", 1)]:
+        world.submit(name, tenant=tenant, gpu=gpu)
+        world.advance(1)
+    world.submit("job", tenant="c", gpu=3, priority="P3")
+    assert world.record("job").first_at_limits == ("c",)
+    assert world.why("job").remedy is None
+    world.update("job", gpu=1)
+    assert "older (c, P2) has waited for the rest first" in world.why("job").reason.message
+
+
+def test_no_remedy_counts_on_room_under_a_limit_that_an_older_job_has_yet_to_claim():
+    world = World(nodes(2, gpu=4), owns("c", 1, limit={"gpu": 6}), owns("a", 1))
+    world.submit("owner", tenant="a", gpu=4, priority="P1")
+    world.submit("older", tenant="c", gpu=4, replicas="1..3")
+    world.advance(1)
+    world.submit("pair", tenant="c", gpu=1, replicas=2)
+    world.advance(700)
+    world.submit("urgent", tenant="c", gpu=1, priority="P1")
+    world.advance(700)
+    world.submit("job", tenant="c", gpu=1, replicas=2)
+    world.advance(700)
+    remedy = world.why("job").remedy
+    assert not remedy or remedy.facts["field"] != "replicas"
+    world.update("job", replicas="1..2")
+    assert "older (c, P2) has waited for the rest first" in world.why("job").reason.message
+
+
 def test_the_estimate_counts_the_jobs_ahead():
     world = World(nodes(1, gpu=4))
     world.submit_many("job", 4, gpu=4, time_limit="1h")

@@ -9,13 +9,15 @@ from dataclasses import replace
 from typing import Any
 
 from tidecell.engine.placement.misfits import largest_below
+from tidecell.engine.preemption.limits import goes_before
 from tidecell.engine.scheduling.allocation import try_minimum
 from tidecell.engine.scheduling.holders import holders_around, yields
 from tidecell.engine.state.cluster import Cluster
+from tidecell.engine.state.limits import Cap
 from tidecell.engine.state.plan import Plan
 from tidecell.engine.state.queues import order_of
 from tidecell.engine.state.requests import PRIORITIES, WHOLE, shape_of
-from tidecell.engine.state.workloads import Workload
+from tidecell.engine.state.workloads import Workload, least_usage
 from tidecell.messages.reasons import Facts, Reason
 from tidecell.specs import Job
 from tidecell.specs.quantities import Range, format_seconds, format_size, thousandths
@@ -54,10 +56,33 @@ def _would_start(cluster: Cluster, workload: Workload, job: Job, now: float) -> 
         if holder.workload is workload or yields(holder.workload, variant, now):
             for hold in list(holder.workload.holds):
                 plan.lift_hold(hold)
+    firsts = {cap: cap.first for cap in workload.caps}
+    for cap in firsts:
+        cap.first = _first_at(cap, variant, now)
     try:
         return try_minimum(cluster, variant, now)[0]
     finally:
         plan.roll_back()
+        for cap, first in firsts.items():
+            cap.first = first
+
+
+def _first_at(cap: Cap, variant: Workload, now: float) -> Workload | None:
+    """Whose turn it would be at a limit, once the change has had those ahead of it tried again."""
+    first = None if cap.first and cap.first.id == variant.id else cap.first
+    for queue in (variant.queue, *cap.stalled):
+        for head in (line.head for line in queue.waiting.values()):
+            is_ahead = all(goes_before(head, other, now) for other in (variant, first) if other)
+            if is_ahead and head.id != variant.id and _waits_at(cap, head):
+                first = head
+    return first
+
+
+def _waits_at(cap: Cap, workload: Workload) -> bool:
+    """Whether that limit blocks it now, and would not if nothing else ran."""
+    needs = least_usage(workload, workload.shape.minimum)
+    could_fit = all(needs.get(name, 0) <= most for name, most in cap.amounts.items())
+    return cap in workload.caps and could_fit and bool(cap.excess(needs))
 
 
 def _is_next(variant: Workload, now: float) -> bool:
