@@ -178,6 +178,15 @@ def test_a_window_that_closes_on_firm_work_stops_only_what_uses_what_is_over_the
     assert world.running() == {"firm", "large", "smallest"}
 
 
+def test_a_window_that_closes_stops_a_loan_rather_than_smaller_jobs_in_the_guarantee():
+    night = Window(name="night", start="00:00", duration="8h", limits={"a": {"gpu": 16}})
+    world = World(nodes(2, gpu=8), owns("a", 1, limit={"gpu": 8}), owns("b", 1), night)
+    world.submit("seated", tenant="a", gpu=2)
+    world.submit("borrower", tenant="a", gpu=8)
+    world.advance(8 * HOUR)
+    assert (world.stopped(), world.running()) == (["borrower"], {"seated"})
+
+
 def test_a_window_opens_a_pool_to_jobs_and_services_use_it_at_any_time():
     night = Window(
         name="night", start="00:00", duration="6h", timezone="Asia/Shanghai", pools="default"
