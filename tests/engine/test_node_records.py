@@ -333,3 +333,18 @@ def test_a_success_on_other_gpus_of_the_same_node_is_no_evidence_against_it():
         world.finish(f"{array}0", code=1)
         world.finish(f"{array}1")
     assert (states(world), world.alerts()) == (["ready"], [])
+
+
+def test_a_service_replica_is_no_longer_moved_once_its_node_passes_its_check():
+    world = World(nodes(2, gpu=1), CHECK)
+    for node in ("n1", "n2"):
+        check(world, node, "passed")
+    world.deploy("chat", gpu=1)
+    world.submit("job", gpu=1, priority="P1")
+    [home] = [launch.node for launch in world.alive.values() if launch.revision]
+    check(world, home, "failed")
+    assert len(world.members("chat")) == 2
+    check(world, home, "passed")
+    assert len(world.members("chat")) == 1
+    world.finish("job")
+    assert [launch.node for launch in world.alive.values()] == [home]

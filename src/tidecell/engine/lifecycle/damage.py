@@ -62,8 +62,11 @@ def reassess(ctx: Context, node: Node) -> None:
         _discharge(node)
     if node.condition.is_draining:
         ctx.draining[node] = None
-    else:
-        ctx.draining.pop(node, None)
+    elif node in ctx.draining:
+        del ctx.draining[node]
+        # Its service replicas may stay, so their services give up the moves that still wait.
+        for fleet in filter(None, (replica.workload.fleet for replica in node.replicas())):
+            ctx.dirty.reconcile(fleet)
 
 
 def charge(ctx: Context, stock: Stock, before: Counter[Tenant]) -> None:

@@ -163,8 +163,6 @@ def uncordon(ctx: Context, name: str) -> None:
     ctx.cluster.caches.forget_failures(node)
     for replica in list(node.quarantined):
         exits.give_up(ctx, replica.attempt)
-    for fleet in filter(None, (replica.workload.fleet for replica in node.replicas())):
-        ctx.dirty.reconcile(fleet)
     damage.node_changed(ctx, node, about(node, "uncordoned", f"{name} is uncordoned"))
 
 
