@@ -191,3 +191,14 @@ def test_another_owner_is_not_delayed_for_a_job_that_needs_its_node():
     world = another_owner_on_the_needed_node(NO_LENDING)
     world.submit("late", tenant="easy", gpu=1)
     assert world.nodes_of("late") == ["n1"]
+
+
+def test_idle_hardware_is_lent_once_waiting_would_no_longer_start_the_gang_it_was_held_for():
+    world = World(nodes(2, gpu=4), owns("owner", 2))
+    world.submit_many("early", 2, tenant="b", gpu=1)
+    world.submit("large", tenant="c", gpu=4, replicas=2)
+    world.advance(LONG_FIRST)
+    world.submit("small", tenant="d", gpu=4)
+    assert world.state("small") == "waiting"
+    world.tell(inputs.Cordon("n1"))
+    assert world.state("small") == "running"

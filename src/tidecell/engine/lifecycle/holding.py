@@ -25,7 +25,8 @@ def move(
     for space, own in had.items():
         if held.get(space) is holder:
             del held[space]
-            if own != places.get(space):
+            # One that has given up its hardware holds nothing, though its places may be the same.
+            if own != places.get(space) or not holder.hardware:
                 ctx.dirty.no_longer_held(space)
     holder.places, holder.until = places, until
     if holder.hardware:
