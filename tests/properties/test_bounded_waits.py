@@ -168,3 +168,7 @@ def wait_out(case):
 
     assert trickle.flow(bound * len(own), until=is_first), f"an older job starves\n{case}"
     assert trickle.flow(bound, until=has_started), f"{world.why('job').reason.message}\n{case}"
+
+
+def test_a_seat_calls_back_another_loan_than_the_oversized_gang_that_has_just_been_placed():
+    wait_out(viable(2871034283, borrows=True))

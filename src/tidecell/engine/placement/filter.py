@@ -65,6 +65,7 @@ class NodeFilter:
         "is_growing",
         "seats",
         "shunned",
+        "spared",
         "workload",
         "zone",
     )
@@ -82,6 +83,7 @@ class NodeFilter:
         self.zone = ANYWHERE  # The cards of its node that a workload within a cell keeps to.
         self.excluded: set[Space] = set()
         self.shunned: Collection[Node] = ()  # Left out for now, so that others are tried first.
+        self.spared: Collection[Workload] = ()  # Its seats may not call these back.
         self.held: dict[Space, list[Place]] = {}  # For other borrowers.
         for holder in () if seats else queue.pool.loan_holders.values():
             if holder.hardware and must_heed(workload, holder.workload):

@@ -255,6 +255,8 @@ class Binder:
     def _victims(self, cell: Cell, loans: Iterable[Replica]) -> list[Victim]:
         heeds = self._node_filter.heeds_budgets
         policy = CallBackPolicy(self._workload, cell.commons, self._growing, heeds_budgets=heeds)
+        if spared := self._node_filter.spared:
+            loans = [each for each in loans if each.workload not in spared]
         return [] if self._paused else policy.victims(loans)
 
     def _domain_for(self, cells: dict[Cell, list[Spot]]) -> Domain | None:

@@ -56,7 +56,7 @@ class Allocation(Placing):
         return self._make_clear_of(wronged, evicting)
 
     def _make_clear_of(self, wronged: dict[Workload, Collection[Node]], evicting: bool) -> bool:
-        """Try other nodes than these gangs', and then the cells that are not open to them."""
+        """Try other victims, then other nodes, and then the cells that are not open to them."""
         plan, node_filter, chain = self.plan, self.node_filter, self.workload.queue.chain
         mark, shunned = plan.mark(), node_filter.shunned
 
@@ -70,6 +70,9 @@ class Allocation(Placing):
                 plan.roll_back(mark)
             return not more
 
+        node_filter.spared = {gang for gang in wronged if gang.replicas}
+        if node_filter.spared and is_made():
+            return True
         known = 0
         while known < len(wronged):
             known = len(wronged)
