@@ -211,7 +211,8 @@ def test_a_rebooted_machine_rejoins_by_the_units_command_and_then_leaves(cluster
     unit.read(pytestconfig.rootpath / "deploy/tidecell-node.service")
     before = cluster.raylet("c").pid
     psutil.Process(cluster.members["c"].keeper()).kill()
-    eventually(lambda: is_gone(before))
+    # Until Ray misses it, the old node looks ready, and the job below could be sent there.
+    eventually(lambda: is_gone(before) and cluster.ready() != ALL)
     with (cluster.folder / "unit.log").open("w") as log:
         words = unit["Service"]["ExecStart"].split()[1:]
         service = cluster.fork(*words, *cluster.at("c"), stdout=log, stderr=log)
