@@ -81,8 +81,7 @@ def _first_at(cap: Cap, variant: Workload, now: float) -> Workload | None:
 def _waits_at(cap: Cap, workload: Workload) -> bool:
     """Whether that limit blocks it now, and would not if nothing else ran."""
     needs = least_usage(workload, workload.shape.minimum)
-    could_fit = all(needs.get(name, 0) <= most for name, most in cap.amounts.items())
-    return cap in workload.caps and could_fit and bool(cap.excess(needs))
+    return cap in workload.caps and cap.could_allow(needs) and bool(cap.excess(needs))
 
 
 def _is_next(variant: Workload, now: float) -> bool:

@@ -151,4 +151,4 @@ def give_up_turns(ctx: Context, workload: Workload, seats: bool, but: Cap | None
 def _is_too_large(allocation: Allocation) -> bool:
     """Whether it would break a limit all alone, so that waiting for it would be in vain."""
     usage, caps = allocation.least_usage(), allocation.workload.caps
-    return any(usage.get(name, 0) > most for cap in caps for name, most in cap.amounts.items())
+    return not all(cap.could_allow(usage) for cap in caps)

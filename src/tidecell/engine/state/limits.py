@@ -43,6 +43,10 @@ class Cap:
         else:
             del self.members[replica]
 
+    def could_allow(self, wanted: dict[str, int]) -> bool:
+        """Whether that much would be within it if nothing else ran."""
+        return all(wanted.get(name, 0) <= most for name, most in self.amounts.items())
+
     def excess(self, wanted: dict[str, int], counted: bool = False) -> dict[str, int]:
         """By how much `wanted` breaks the cap, on each resource that it asks for.
 
